@@ -1,0 +1,122 @@
+"""Turning the plan's micro-batches into tensors. This is the code that loader workers run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import Dataset
+
+from accel_asr.data import audio
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.manifest import Utterance
+from accel_asr.data.plan import MicroBatch
+from accel_asr.data.selection import Problem
+from accel_asr.seeding import Stream, seed_everything
+
+# Tensors go to the device. Anything else, NumPy arrays included, stays on the host, where reading it is free.
+Inputs = dict[str, Any]
+Clip = tuple[Utterance, audio.Wave]
+
+
+class Collator(Protocol):
+    """What the data path needs from a model family."""
+
+    sample_rate: int
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None: ...
+
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs: ...
+
+    def count(self, inputs: Inputs) -> int: ...
+
+
+@dataclass
+class Batch:
+    plan: MicroBatch
+    inputs: Inputs
+    count: int  # what the loss is a sum over; 0 for a filler
+    rows: list[int] = field(default_factory=list)  # the utterances that count, in the order of `inputs`
+    seconds: float = 0.0
+    padded_seconds: float = 0.0
+    failures: list[str] = field(default_factory=list)
+    loss_inputs: Inputs | None = None  # in validation: only the utterances that have a loss, if not all do
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        return self._with_tensors(torch.Tensor.pin_memory)
+
+    def _with_tensors(self, change: Any) -> "Batch":
+        inputs, loss_inputs = tree_map_only(torch.Tensor, change, (self.inputs, self.loss_inputs))
+        return replace(self, inputs=inputs, loss_inputs=loss_inputs)
+
+
+class Batches(Dataset[Batch]):
+    def __init__(self, corpus: Corpus, family: Collator, seed: int = 0) -> None:
+        self.corpus, self.family, self.seed = corpus, family, seed
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def __getitem__(self, plan: MicroBatch) -> Batch:
+        seed_everything(self.seed, Stream.COLLATE, plan.epoch, plan.index)
+        clips, failures = {}, []
+        for row in plan.rows:
+            try:
+                clips[row] = (self.corpus.utterances[row], self._load(self.corpus.utterances[row], plan.speed))
+            except audio.AudioError as error:
+                failures.append(str(error))
+        if not clips:
+            return Batch(plan, self._stand_in(plan), 0, failures=[] if plan.filler else failures)
+        inputs = self._collate(list(clips.values()))
+        if plan.filler:
+            return Batch(plan, inputs, 0)
+        seconds = [len(wave) / self.family.sample_rate for _, wave in clips.values()]
+        batch = Batch(plan, inputs, self.family.count(inputs), list(clips), sum(seconds), max(seconds) * len(seconds))
+        return self._finish(replace(batch, failures=failures), list(clips.values()))
+
+    def _load(self, utterance: Utterance, speed: float) -> audio.Wave:
+        return audio.load(utterance, self.family.sample_rate)
+
+    def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
+        return batch
+
+    def _collate(self, clips: list[Clip]) -> Inputs:
+        return self.family.collate([utterance for utterance, _ in clips], [wave for _, wave in clips])
+
+    def _problem(self, utterance: Utterance, wave: audio.Wave) -> Problem | None:
+        return self.family.problem(utterance, len(wave) / self.family.sample_rate)
+
+    def _stand_in(self, plan: MicroBatch) -> Inputs:
+        """Faint noise in place of a micro-batch with no readable file: the other ranks still need this one's pass."""
+        samples = int((self.corpus.seconds[plan.rows[0]] + 0.1) * self.family.sample_rate)
+        noise = np.random.normal(0, 1e-3, samples).astype(np.float32)
+        return self._collate([(self.corpus.utterances[plan.rows[0]], noise)])
+
+
+class TrainingBatches(Batches):
+    def _load(self, utterance: Utterance, speed: float) -> audio.Wave:
+        wave = audio.load(utterance, self.family.sample_rate, speed)
+        if self._problem(utterance, wave):
+            # At this speed the clip no longer fits its text or its model, so it keeps its own.
+            wave = audio.load(utterance, self.family.sample_rate)
+            if problem := self._problem(utterance, wave):
+                raise audio.AudioError(f"{utterance.place} is not as it was measured: {problem.reason}.")
+        return wave
+
+
+class ScoringBatches(Batches):
+    """Every utterance is decoded, but only those that fit their text have a loss."""
+
+    def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
+        fitting = [clip for clip in clips if (problem := self._problem(*clip)) is None or problem.has_loss]
+        if len(fitting) == len(clips):
+            return batch
+        if not fitting:
+            return replace(batch, count=0)
+        inputs = self._collate(fitting)
+        return replace(batch, loss_inputs=inputs, count=self.family.count(inputs))

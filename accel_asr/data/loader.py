@@ -1,0 +1,103 @@
+"""Loaders, and the life of their worker processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from operator import itemgetter
+
+import torch
+from torch.utils.data import DataLoader
+
+from accel_asr.data.batches import Batch, Batches
+from accel_asr.data.plan import MicroBatch
+from accel_asr.job import DataSection
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+_MOST_WORKERS = 8
+
+
+class _Sampler:
+    """Has neither `batch_size` nor `set_epoch`: Accelerate would drop batches for one and override the other."""
+
+    def __init__(self, plan: Callable[[], Iterable[MicroBatch]]) -> None:
+        self.plan = plan
+
+    def __iter__(self) -> Iterator[list[MicroBatch]]:
+        return ([micro_batch] for micro_batch in self.plan())
+
+
+def worker_count(settings: DataSection, device: torch.device, cores: int) -> int:
+    """On a CPU a worker would take a core from the model, which needs it more."""
+    if settings.workers != "auto":
+        return settings.workers
+    return 0 if device.type == "cpu" else max(1, min(cores - 1, _MOST_WORKERS))
+
+
+def build_loader(
+    batches: Batches, plan: Callable[[], Iterable[MicroBatch]], workers: int, device: torch.device
+) -> DataLoader[Batch]:
+    return DataLoader(
+        batches,
+        batch_sampler=_Sampler(plan),
+        collate_fn=itemgetter(0),
+        num_workers=workers,
+        prefetch_factor=4 if workers else None,
+        pin_memory=device.type == "cuda",
+        worker_init_fn=_serve_the_trainer,
+        generator=torch.Generator(),  # or each iter() would draw from the global generator
+    )
+
+
+def _serve_the_trainer(worker: int) -> None:
+    """A signal to the process group must not kill a worker before the trainer has saved. The trainer's death must."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+@contextmanager
+def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
+    """Iterate over a loader, and end its workers afterwards: they ignore the SIGTERM that Python sends at exit."""
+    workers: set[multiprocessing.process.BaseProcess] = set()
+
+    def batches() -> Generator[Batch, None, None]:
+        others = set(multiprocessing.active_children())
+        # Workers inherit the blocked signals, which covers them until they have set their own handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            iterator = iter(loader)
+            first = next(iterator, None)  # a prepared loader starts its workers only now
+        finally:
+            workers.update(set(multiprocessing.active_children()) - others)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if first is not None:
+            yield first
+            yield from iterator
+
+    stream = batches()
+    try:
+        yield stream
+    finally:
+        stream.close()
+        _end(workers)
+
+
+def _end(workers: set[multiprocessing.process.BaseProcess]) -> None:
+    alive = [worker for worker in workers if worker.is_alive()]
+    if alive:
+        # torch's own handler would report these deaths as a failure.
+        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for worker in alive:
+            worker.kill()
+            worker.join()
+        signal.signal(signal.SIGCHLD, handler)

@@ -1,0 +1,73 @@
+"""Writing files and folders so that a kill at any instant leaves the old one or the new one, never a part."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_TEMPORARY = ".tmp-"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f"{_TEMPORARY}{uuid.uuid4().hex[:8]}-{path.name}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    temporary = _temporary(path)
+    try:
+        temporary.write_bytes(content)
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
+    """A temporary folder that becomes `path` if the block ends well, and vanishes otherwise."""
+    temporary = _temporary(path)
+    try:
+        temporary.mkdir(parents=True)
+        yield temporary
+        for written in [*temporary.iterdir(), temporary]:
+            sync(written)
+        if replace and path.exists():
+            remove_folder(path)
+        temporary.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that half a folder is never taken for a whole one."""
+    shutil.rmtree(path.rename(_temporary(path)), ignore_errors=True)
+
+
+def move_aside(path: Path, target: Path) -> Path:
+    """Rename to `target`, or to a numbered name beside it if that is taken."""
+    target.parent.mkdir(exist_ok=True)
+    free, number = target, 1
+    while free.exists():
+        free = target.with_name(f"{target.name}-{(number := number + 1)}")
+    return path.rename(free)
+
+
+def clear_debris(folder: Path) -> None:
+    """Remove what killed writers left. Only the holder of the run's lock may."""
+    for path in folder.glob(f"{_TEMPORARY}????????-*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""Errors meant for users. The command line prints their message, with no traceback."""
+
+import importlib
+import re
+from collections.abc import Iterable
+from types import ModuleType
+
+EXIT_STOPPED = 75
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class RunError(Exception):
+    """The work cannot go on, though the job and the data may be sound."""
+
+    exit_code = 1
+
+
+class UserError(RunError):
+    """The job, the data or the command is wrong. The message names the place, the cause and the way out."""
+
+    exit_code = 2
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a transcript or a path cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s")
+
+
+def reason(error: OSError) -> str:
+    return error.strerror or str(error)
+
+
+def disk_error(error: OSError) -> RunError:
+    return RunError(f"{error.filename}: {reason(error)}." if error.filename else f"{reason(error)}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{error.name} is not installed. In the accel-asr folder, run: pip install ".[{extra}]"'
+        ) from None

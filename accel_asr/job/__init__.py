@@ -1,0 +1,29 @@
+"""The job: its schema, its TOML files, and how two jobs differ."""
+
+from accel_asr.job.schema import (
+    AugmentSection,
+    CheckpointSection,
+    DataSection,
+    DecodeSection,
+    Job,
+    LogSection,
+    ModelSection,
+    OptimSection,
+    Section,
+    TrainSection,
+)
+from accel_asr.job.values import JobPath
+
+__all__ = [
+    "AugmentSection",
+    "CheckpointSection",
+    "DataSection",
+    "DecodeSection",
+    "Job",
+    "JobPath",
+    "LogSection",
+    "ModelSection",
+    "OptimSection",
+    "Section",
+    "TrainSection",
+]

@@ -1,0 +1,170 @@
+"""Every key of a job that does not belong to one model family."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from accel_asr.job.values import Interval, JobPath, NamedSets, Names, Paths, SaveInterval, Size, ValidInterval
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+# Two ways to say one thing. Giving one, by --set over the file or by the file over a default, drops the other.
+ALTERNATIVES = (
+    ("data", "batch_seconds", "batch_size"),
+    ("train", "epochs", "steps"),
+    ("train", "accumulate", "batches_per_step"),
+)
+
+
+def key(default: Any, description: str, **constraints: Any) -> Any:
+    return Field(default, description=description, **constraints)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    def refuse_unread(self, names: tuple[str, ...], why: str) -> None:
+        """A setting that would have no effect is an error, not a surprise."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no effect {why}. Remove it")
+
+
+class DataSection(Section):
+    train: Paths = key(..., "A manifest, or a list of manifests.", min_length=1)
+    valid: NamedSets = key({}, "A manifest, or a table of named ones. The first ranks the checkpoints.")
+    test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
+    audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
+    batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.")
+    batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.")
+    min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
+    max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out.")
+    max_unreadable: NonNegativeInt = key(100, "Utterances per epoch that may fail to decode before the run stops.")
+    workers: NonNegativeInt | Literal["auto"] = key("auto", "Audio-decoding processes per rank; auto is 0 on a CPU.")
+    slices: Literal[1] = key(1, "Parts that an epoch visits the corpus in. Only 1 is supported.")
+
+
+class ModelSection(Section):
+    """A family subclasses this to declare its own keys."""
+
+    family: str = key("conformer", 'A built-in family, or your own as `"my.module:MyFamily"`.')
+    code_dir: JobPath | None = key(None, "Where your own modules are imported from. Default: the job's folder.")
+    init_from: JobPath | None = key(None, "Start from the weights of this checkpoint, run or safetensors file.")
+    init_exclude: Names = key([], "Patterns of tensors not to take from `init_from`.")
+    init_rename: dict[str, str] = key({}, "Prefixes of names in `init_from`, and what they are called here.")
+    freeze: Names = key([], "Patterns of tensors that stay fixed, running statistics included.")
+
+    @model_validator(mode="after")
+    def _init_keys_need_a_source(self) -> Self:
+        if self.init_from is None:
+            self.refuse_unread(("init_exclude", "init_rename"), "without init_from")
+        return self
+
+
+class AugmentSection(Section):
+    enabled: bool = key(True, "False turns off all augmentation.")
+    speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = key(
+        [0.9, 1.0, 1.1], "Each micro-batch is played at one of these speeds.", min_length=1
+    )
+
+    @property
+    def active_speeds(self) -> list[float]:
+        return self.speeds if self.enabled else [1.0]
+
+
+class OptimSection(Section):
+    name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer: adamw, adam or sgd.")
+    lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
+    schedule: Literal["cosine", "linear", "inverse-sqrt", "tri-stage", "constant"] = key(
+        "cosine", "After warm-up: cosine, linear, inverse-sqrt, tri-stage or constant."
+    )
+    warmup_steps: NonNegativeInt | Literal["auto"] = key("auto", "auto is a tenth of the run, at most 10,000 steps.")
+    clip_norm: NonNegativeFloat = key(5.0, "The gradient's largest norm. 0 is no clipping.")
+    weight_decay: NonNegativeFloat = key(0.01, "Applied to matrices and kernels, not to biases or norms.")
+    betas: list[Fraction] = key([0.9, 0.98], "For adamw and adam.", min_length=2, max_length=2)
+    eps: PositiveFloat = key(1e-8, "For adamw and adam.")
+    momentum: Fraction = key(0.0, "For sgd.")
+
+    @model_validator(mode="after")
+    def _keys_fit_the_optimizer(self) -> Self:
+        self.refuse_unread(("betas", "eps") if self.name == "sgd" else ("momentum",), f"on {self.name}")
+        return self
+
+
+class TrainSection(Section):
+    epochs: PositiveInt | None = key(None, "The run's length. Give this or `steps`.")
+    steps: PositiveInt | None = key(None, "The run's length in optimizer steps.")
+    accumulate: PositiveInt | None = key(None, "Micro-batches per step on each rank. 1 if not given.")
+    batches_per_step: PositiveInt | None = key(None, "Micro-batches per step over all ranks, whatever their number.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
+        "auto", "fp32, bf16 or fp16. auto takes the launcher's, else bf16 or fp16 on a GPU and fp32 on a CPU."
+    )
+    tf32: bool = key(True, "Let NVIDIA GPUs use TF32 for fp32 products.")
+    compile: Literal["auto", False] = key("auto", "There is no compiled path, so auto and false both run eagerly.")
+    gradient_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+    threads: PositiveInt | Literal["auto"] = key("auto", "Threads per rank on a CPU; auto shares out the cores.")
+    log_every: PositiveInt = key(50, "Steps between `train` lines.")
+    valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
+    patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")
+    max_skipped_steps: PositiveInt = key(10, "Non-finite steps in a row that stop the run.")
+    max_hours: PositiveFloat | None = key(None, "Save and stop this long after each start.")
+    stall_minutes: PositiveFloat = key(10.0, "Several ranks stop when one step takes this long.")
+
+    @model_validator(mode="after")
+    def _has_a_length(self) -> Self:
+        if self.epochs is None and self.steps is None:
+            raise ValueError("needs a length: epochs = 40, or steps = 10000")
+        return self
+
+
+class CheckpointSection(Section):
+    every: SaveInterval = key(Interval(30, "minute"), "Extra saves between validations: a time, or steps. 0 is off.")
+    keep_best: NonNegativeInt = key(10, "How many of the best checkpoints stay. 0 keeps every checkpoint.")
+    keep_last: NonNegativeInt = key(2, "How many of the latest stay too. The newest always does.")
+    metric: str = key("wer", "What ranks checkpoints: wer, cer, loss, acc, or another metric of the family.")
+    average_best: NonNegativeInt = key(5, "How many are averaged when training ends. 0 is off.")
+    exclude: Names = key([], "Patterns of frozen tensors to leave out of checkpoints.")
+    max_shard_size: Size = key("2GB", "The largest file of tensors, unless one tensor is larger.")
+
+
+class DecodeSection(Section):
+    method: str = key("auto", "For test sets, `evaluate` and `transcribe`. auto is the best that the model has.")
+    valid_method: str = key("greedy", "For validation.")
+    normalize: Literal["basic", "none"] = key("basic", "basic ignores case and punctuation in scores; none does not.")
+
+
+class LogSection(Section):
+    trackers: Names = key(["tensorboard"], "Any that Accelerate knows.")
+
+
+class Job(Section):
+    output_dir: JobPath = key(..., "The run's folder.")
+    seed: NonNegativeInt = key(0, "Decides the first weights, the data order, dropout and augmentation.")
+    data: DataSection
+    model: ModelSection
+    augment: AugmentSection
+    optim: OptimSection
+    train: TrainSection
+    checkpoint: CheckpointSection
+    decode: DecodeSection
+    log: LogSection
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        for name, one, other in ALTERNATIVES:
+            section = getattr(self, name)
+            if getattr(section, one) is not None and getattr(section, other) is not None:
+                raise ValueError(f"[{name}] has both {one} and {other}. Keep one")
+        if self.train.patience and not self.data.valid:
+            raise ValueError("train.patience counts validations, but there is no data.valid")
+        return self

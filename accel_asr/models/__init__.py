@@ -1,0 +1,5 @@
+"""Model families, and what a user needs to write one."""
+
+from accel_asr.models.family import Family, Output
+
+__all__ = ["Family", "Output"]

@@ -1,0 +1,44 @@
+"""The attention decoder."""
+
+import torch
+from torch import Tensor, nn
+
+from accel_asr.models.conformer.layers import CrossAttention, FeedForward, SelfAttention, position_angles
+from accel_asr.models.conformer.options import ConformerOptions
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, options: ConformerOptions) -> None:
+        super().__init__()
+        self.attention = SelfAttention(options.width, options.heads)
+        self.cross_attention = CrossAttention(options.width, options.heads)
+        self.feed_forward = FeedForward(options.width, options.feed_forward)
+        self.dropout = nn.Dropout(options.dropout)
+
+    def forward(self, x: Tensor, memory: Tensor, inside: Tensor) -> Tensor:
+        x = x + self.dropout(self.attention(x))
+        x = x + self.dropout(self.cross_attention(x, memory, inside))
+        return x + self.dropout(self.feed_forward(x))
+
+
+def _with_positions(x: Tensor) -> Tensor:
+    angles = position_angles(x.shape[1], x.shape[2], x.device)
+    return x + torch.cat([angles.sin(), angles.cos()], -1)
+
+
+class Decoder(nn.Module):
+    def __init__(self, options: ConformerOptions, tokens: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(tokens, options.width)
+        self.dropout = nn.Dropout(options.dropout)
+        self.blocks = nn.ModuleList(DecoderBlock(options) for _ in range(options.decoder_layers))
+        self.norm = nn.LayerNorm(options.width)
+        self.output = nn.Linear(options.width, tokens)
+
+    def forward(self, tokens: Tensor, memory: Tensor, inside: Tensor, last_only: bool = False) -> Tensor:
+        """Logits for the token after each of (hypotheses, length) `tokens`."""
+        # The encoder's rotary positions are only relative, and the decoder has to know which frames come first.
+        x, memory = self.dropout(_with_positions(self.embedding(tokens))), _with_positions(memory)
+        for block in self.blocks:
+            x = block(x, memory, inside)
+        return self.output(self.norm(x[:, -1] if last_only else x))

@@ -1,0 +1,98 @@
+"""The Conformer encoder, and the protocol for putting another in its place."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from accel_asr.models.conformer.layers import FeedForward, SelfAttention, rotary_table
+from accel_asr.models.conformer.options import ConformerOptions
+from accel_asr.models.features import length_mask
+
+Count = TypeVar("Count", int, Tensor)
+
+
+class Encoder(nn.Module):
+    """Subclass this for `model.encoder`.
+
+    `forward(features, frames)` takes (batch, frames, mel_bins) features, zero beyond each length in `frames`, and
+    returns (batch, output frames, width).
+    """
+
+    def __init__(self, options: ConformerOptions) -> None:
+        super().__init__()
+
+    @staticmethod
+    def output_frames(frames: Count, options: ConformerOptions) -> Count:
+        """How many frames come out. The trainer asks before it builds the model, to see what CTC can align."""
+        return (frames + options.subsampling - 1) // options.subsampling
+
+
+class Subsampling(nn.Module):
+    def __init__(self, options: ConformerOptions) -> None:
+        super().__init__()
+        self.margin = options.subsampling - 1
+        channels, bins, layers = 1, options.mel_bins, list[nn.Module]()
+        for _ in range(options.subsampling.bit_length() - 1):
+            layers += [nn.Conv2d(channels, options.subsampling_channels, 3, stride=2), nn.ReLU()]
+            channels, bins = options.subsampling_channels, (bins - 1) // 2
+        self.convolutions = nn.Sequential(*layers)
+        self.output = nn.Linear(channels * bins, options.width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Padding the input once, and no layer, shows each utterance the same zeros at its end in any batch.
+        x = F.pad(features, (0, 0, self.margin, self.margin))[..., None].permute(0, 3, 1, 2)  # channels last
+        return self.output(self.convolutions(x).permute(0, 2, 3, 1).flatten(2))
+
+
+class Convolution(nn.Module):
+    """Layer normalisation stands in for the paper's batch normalisation, which would tie results to the batch."""
+
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.gate = nn.Linear(width, 2 * width)
+        self.depthwise = nn.Conv2d(width, width, (1, kernel), padding=(0, kernel // 2), groups=width)
+        self.inner_norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, x: Tensor, inside: Tensor) -> Tensor:
+        x = F.glu(self.gate(self.norm(x))) * inside[..., None]
+        # As a channels-last image of height 1, (batch, frames, width) needs no copy.
+        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        return self.output(F.silu(self.inner_norm(x)))
+
+
+class ConformerBlock(nn.Module):
+    def __init__(self, options: ConformerOptions) -> None:
+        super().__init__()
+        self.first_feed_forward = FeedForward(options.width, options.feed_forward)
+        self.attention = SelfAttention(options.width, options.heads)
+        self.convolution = Convolution(options.width, options.kernel)
+        self.last_feed_forward = FeedForward(options.width, options.feed_forward)
+        self.norm = nn.LayerNorm(options.width)
+        self.dropout = nn.Dropout(options.dropout)
+
+    def forward(self, x: Tensor, inside: Tensor, rotary: Tensor) -> Tensor:
+        x = torch.add(x, self.dropout(self.first_feed_forward(x)), alpha=0.5)
+        x = x + self.dropout(self.attention(x, inside, rotary))
+        x = x + self.dropout(self.convolution(x, inside))
+        return self.norm(torch.add(x, self.dropout(self.last_feed_forward(x)), alpha=0.5))
+
+
+class ConformerEncoder(Encoder):
+    def __init__(self, options: ConformerOptions) -> None:
+        super().__init__(options)
+        self.options = options
+        self.subsampling = Subsampling(options)
+        self.dropout = nn.Dropout(options.dropout)
+        self.blocks = nn.ModuleList(ConformerBlock(options) for _ in range(options.layers))
+
+    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
+        x = self.dropout(self.subsampling(features).float())  # the residual stream stays fp32 under autocast
+        inside = length_mask(self.output_frames(frames, self.options), x.shape[1])
+        rotary = rotary_table(x.shape[1], self.options.width // self.options.heads, x.device)
+        for block in self.blocks:
+            x = block(x, inside, rotary)
+        return x

@@ -1,0 +1,167 @@
+"""The Conformer as a family."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from accel_asr.data import audio
+from accel_asr.data.batches import Inputs
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.manifest import Utterance
+from accel_asr.data.selection import Problem
+from accel_asr.errors import UserError, counted, listed
+from accel_asr.models import features, vocabulary
+from accel_asr.models.conformer import search
+from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
+from accel_asr.models.conformer.network import PADDING, Network
+from accel_asr.models.conformer.options import ConformerOptions, SearchSection
+from accel_asr.models.family import Family
+from accel_asr.models.registry import import_class
+from accel_asr.models.specaugment import SpecAugmentSection
+from accel_asr.seeding import Stream, generator
+
+STATISTICS_FILE = "features.json"
+
+_STATISTICS_UTTERANCES = 1000
+_TOKEN_TENSORS = ("ctc", "decoder.embedding", "decoder.output")
+_SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
+    "tiny": (30.0, 2e-3),
+    "small": (100.0, 1.5e-3),
+    "base": (200.0, 1e-3),
+    "large": (200.0, 5e-4),
+}
+
+
+class ConformerFamily(Family):
+    Options, Augment, Decode = ConformerOptions, SpecAugmentSection, SearchSection
+    sample_rate = features.SAMPLE_RATE
+    resumable_options = ("dropout", "label_smoothing")
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
+        vocabulary.TOKENS_FILE: _TOKEN_TENSORS,
+        vocabulary.PIECES_FILE: _TOKEN_TENSORS,
+        STATISTICS_FILE: ("encoder",),
+    }
+    options: ConformerOptions
+
+    def __init__(self, options: ConformerOptions, augment: SpecAugmentSection) -> None:
+        super().__init__(options, augment)
+        self.encoder: type[Encoder] = ConformerEncoder
+        if options.encoder is not None:
+            self.encoder = import_class(options.encoder, Encoder, options.code_dir, "model.encoder")
+        self._margin = round(options.pad_seconds * self.sample_rate)
+
+    @classmethod
+    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        batch_seconds, lr = _SIZE_DEFAULTS.get(str(model.get("size")), _SIZE_DEFAULTS["tiny"])
+        return {"data.batch_seconds": batch_seconds, "optim.lr": lr}
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        weight = self.options.ctc_weight
+        return ("acc", "attention_loss") * (weight < 1) + ("ctc_loss",) * (weight > 0)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("rescore", "beam", "greedy") if 0 < self.options.ctc_weight < 1 else ("beam", "greedy")
+
+    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        options, assets = self.options, {}
+        if STATISTICS_FILE not in kept:
+            assets[STATISTICS_FILE] = features.Statistics.measure(
+                self._sample(corpus, seed), options.mel_bins
+            ).to_bytes()
+        if vocabulary.TOKENS_FILE in kept:
+            self._refuse_another_vocabulary(kept)
+            return assets
+        if options.vocabulary_file is not None:
+            return assets | vocabulary.read_vocabulary(options.vocabulary_file)
+        texts = (utterance.target for utterance in corpus.utterances)
+        return assets | vocabulary.build_vocabulary(texts, options.vocabulary, options.vocabulary_size)
+
+    def _refuse_another_vocabulary(self, kept: Mapping[str, bytes]) -> None:
+        file = self.options.vocabulary_file
+        if (file is not None and vocabulary.read_vocabulary(file).items() - kept.items()) or (
+            self.options.vocabulary != "char" and vocabulary.PIECES_FILE not in kept
+        ):
+            raise UserError(
+                "The job asks for another vocabulary than that of model.init_from. To start the parts that depend "
+                f"on it afresh, set model.init_exclude = {json.dumps(_TOKEN_TENSORS)}."
+            )
+
+    def _sample(self, corpus: Corpus, seed: int) -> Iterator[audio.Wave]:
+        for row in generator(seed, Stream.FIT).permutation(len(corpus))[:_STATISTICS_UTTERANCES]:
+            with contextlib.suppress(audio.AudioError):  # training names such a file when it reaches it
+                yield audio.load(corpus.utterances[row], self.sample_rate)
+
+    def restore(self, assets: Mapping[str, bytes]) -> None:
+        self.vocabulary = vocabulary.Vocabulary(assets)
+        self.statistics = features.Statistics.from_bytes(assets[STATISTICS_FILE])
+        if len(self.statistics.mean) != self.options.mel_bins:
+            raise UserError(f"model.mel_bins must be {len(self.statistics.mean)}, as in the model it starts from.")
+
+    def _frames(self, samples: int) -> int:
+        return max(1, features.frame_count(samples + 2 * self._margin))
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        samples = round(seconds * self.sample_rate)
+        if samples < features.WINDOW:
+            return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
+        label = self.vocabulary.encode(utterance.target)
+        # CTC needs a blank between repeated tokens.
+        needed = len(label) + sum(one == other for one, other in itertools.pairwise(label))
+        frames = self.encoder.output_frames(self._frames(samples), self.options)
+        if frames < max(needed * (self.options.ctc_weight > 0), 1):
+            return Problem(
+                "too short for CTC to align the text (see model.subsampling, model.pad_seconds, model.vocabulary)",
+                f"{counted(frames, 'frame')}, needs {needed}",
+            )
+        if vocabulary.UNKNOWN in label:
+            return Problem(
+                "with characters outside the vocabulary (from model.vocabulary_file or model.init_from)",
+                listed(f'"{token}"' for token in self.vocabulary.unknown(utterance.target)),
+                has_loss=True,
+            )
+        return None
+
+    def build(self) -> Network:
+        return Network(self.options, self.augment, self.encoder(self.options), self.statistics, len(self.vocabulary))
+
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
+        encoded = [self.vocabulary.encode(utterance.target) for utterance in utterances]
+        samples = np.zeros((len(waves), max(features.WINDOW, max(map(len, waves)) + 2 * self._margin)), np.float32)
+        labels = np.full((len(waves), max(1, *map(len, encoded))), PADDING, np.int64)
+        for row, (wave, label) in enumerate(zip(waves, encoded, strict=True)):
+            samples[row, self._margin : self._margin + len(wave)] = wave
+            labels[row, : len(label)] = label
+        frames = [self._frames(len(wave)) for wave in waves]
+        return {
+            "waves": torch.from_numpy(samples),
+            "frames": torch.tensor(frames),
+            "labels": torch.from_numpy(labels),
+            "output_frames": [self.encoder.output_frames(count, self.options) for count in frames],
+            "label_lengths": [len(label) for label in encoded],
+        }
+
+    def count(self, inputs: Inputs) -> int:
+        """Tokens, and one end mark per utterance, so that silence counts too."""
+        return sum(inputs["label_lengths"]) + len(inputs["label_lengths"])
+
+    def decode(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[str]:
+        memory, inside = model.encode(inputs["waves"], inputs["frames"])
+        greedy = settings.method == "greedy"
+        if model.ctc is None:
+            assert model.decoder is not None
+            found = search.attention_beam(model.decoder, memory, inside, 1 if greedy else settings.beam)
+        elif greedy:
+            found = search.ctc_greedy(model.ctc_log_probs(memory), inputs["output_frames"])
+        else:
+            candidates = search.ctc_prefix_beam(model.ctc_log_probs(memory), inputs["output_frames"], settings.beam)
+            found = [hypotheses[0][0] for hypotheses in candidates]
+            if model.decoder is not None and settings.method == "rescore":
+                found = search.rescore(model.decoder, memory, inside, candidates, settings.ctc_weight)
+        return [self.vocabulary.decode(tokens) for tokens in found]

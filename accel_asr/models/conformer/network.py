@@ -1,0 +1,72 @@
+"""The whole network, from samples to the joint CTC and attention loss."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from accel_asr.models.conformer.decoder import Decoder
+from accel_asr.models.conformer.encoder import Encoder
+from accel_asr.models.conformer.options import ConformerOptions
+from accel_asr.models.family import Output
+from accel_asr.models.features import Features, Statistics, length_mask
+from accel_asr.models.specaugment import SpecAugmentSection, spec_augment
+from accel_asr.models.vocabulary import BLANK, BOUNDARY
+
+PADDING = BLANK  # pads labels; no transcript holds it
+
+
+def teacher_forcing(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The decoder's inputs and targets for padded labels: the boundary goes before the one and after the other."""
+    ends = (labels != PADDING).sum(1, keepdim=True)
+    return F.pad(labels, (1, 0), value=BOUNDARY), F.pad(labels, (0, 1), value=PADDING).scatter(1, ends, BOUNDARY)
+
+
+class Network(nn.Module):
+    def __init__(
+        self,
+        options: ConformerOptions,
+        augment: SpecAugmentSection,
+        encoder: Encoder,
+        statistics: Statistics,
+        tokens: int,
+    ) -> None:
+        super().__init__()
+        self.options, self.augment = options, augment
+        self.features = Features(statistics, options.feature_mean == "utterance")
+        self.encoder = encoder
+        self.ctc = nn.Linear(options.width, tokens) if options.ctc_weight > 0 else None
+        self.decoder = Decoder(options, tokens) if options.ctc_weight < 1 else None
+
+    def encode(self, waves: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, output frames, width), and the mask of the frames that are not padding."""
+        features = self.features(waves, frames)
+        if self.training and self.augment.enabled:
+            features = spec_augment(features, frames, self.augment)
+        encoded = self.encoder(features, frames)
+        return encoded, length_mask(self.encoder.output_frames(frames, self.options), encoded.shape[1])
+
+    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        assert self.ctc is not None
+        return self.ctc(encoded).float().log_softmax(-1)
+
+    def forward(
+        self, waves: Tensor, frames: Tensor, labels: Tensor, output_frames: list[int], label_lengths: list[int]
+    ) -> Output:
+        """The lengths come as lists too, because CTC reads them on the host."""
+        encoded, inside = self.encode(waves, frames)
+        targets_count, weight = sum(label_lengths) + len(label_lengths), self.options.ctc_weight
+        losses, metrics = [], dict[str, tuple[Tensor, Tensor | int]]()
+        if self.ctc is not None:
+            log_probs = self.ctc_log_probs(encoded).transpose(0, 1)
+            loss = F.ctc_loss(log_probs, labels, output_frames, label_lengths, BLANK, "sum")  # type: ignore[arg-type]
+            losses.append(weight * loss)
+            metrics["ctc_loss"] = (loss.detach(), targets_count)
+        if self.decoder is not None:
+            tokens, targets = teacher_forcing(labels)
+            logits, targets = self.decoder(tokens, encoded, inside).float().flatten(0, 1), targets.flatten()
+            smoothing = self.options.label_smoothing
+            loss = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum", label_smoothing=smoothing)
+            losses.append((1 - weight) * loss)
+            metrics["attention_loss"] = (loss.detach(), targets_count)
+            metrics["acc"] = (((logits.argmax(-1) == targets) & (targets != PADDING)).sum(), targets_count)
+        return Output(torch.stack(losses).sum(), metrics)

@@ -1,0 +1,90 @@
+"""The protocol between the trainer and a kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from accel_asr.data.audio import Wave
+from accel_asr.data.batches import Inputs
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.manifest import Utterance
+from accel_asr.data.selection import Problem
+from accel_asr.job import AugmentSection, DecodeSection, ModelSection
+
+
+class Output(NamedTuple):
+    """What a model's `forward(**inputs)` returns. Sums, not means: the loop divides once, over the whole step."""
+
+    loss: Tensor
+    metrics: Mapping[str, tuple[Tensor, Tensor | int]] = {}  # name: (sum, count)
+
+
+class Family(ABC):
+    """Everything that is particular to one kind of model. It holds no weights, and is copied to loader workers."""
+
+    # The job's sections. Subclass them to add keys.
+    Options: ClassVar[type[ModelSection]] = ModelSection
+    Augment: ClassVar[type[AugmentSection]] = AugmentSection
+    Decode: ClassVar[type[DecodeSection]] = DecodeSection
+
+    sample_rate: int = 16_000
+    skips_parameters: ClassVar[bool] = False  # whether a forward pass may leave trainable parameters unused
+    resumable_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that a resume may change
+    # For each asset, patterns of the tensors that mean nothing without it.
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
+
+    def __init__(self, options: Any, augment: Any) -> None:
+        self.options, self.augment = options, augment
+
+    @classmethod
+    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults for the job, such as `{"optim.lr": 1e-3}`, given the [model] section as the user wrote it."""
+        return {}
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names in `Output.metrics`. In ranking, more is better for those that end in `acc`."""
+        return ()
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The ways to decode, best first."""
+        return ("greedy",)
+
+    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Derive the assets, such as a vocabulary, from the training data, as files for every checkpoint.
+
+        `kept` holds those that come from `model.init_from`; they take precedence, so they need not be made.
+        """
+        return {}
+
+    def restore(self, assets: Mapping[str, bytes]) -> None:  # noqa: B027 - optional
+        """Take up the assets. Every process calls this before any of the methods below."""
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        """Why the model cannot train on this utterance, if it cannot."""
+        return None
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """A new model, whose `forward(**inputs)` returns an `Output`."""
+
+    @abstractmethod
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        """The inputs of one micro-batch. Tensors are moved to the device; other values stay on the host."""
+
+    @abstractmethod
+    def count(self, inputs: Inputs) -> int:
+        """How many targets the loss is summed over. The step's total must be known before its first backward pass."""
+
+    @abstractmethod
+    def decode(self, model: Any, inputs: Inputs, settings: Any) -> list[str]:
+        """One hypothesis per utterance, by `settings.method`."""
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The repeated layers: FSDP shards, and gradient checkpointing recomputes, one at a time."""
+        if isinstance(model, nn.ModuleList):
+            return list(model)
+        return [block for child in model.children() for block in self.blocks(child)]

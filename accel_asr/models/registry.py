@@ -1,0 +1,98 @@
+"""Finding a job's family, and validating the job against that family's keys."""
+
+import importlib
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import create_model
+
+from accel_asr.errors import UserError, listed
+from accel_asr.job import DecodeSection, Job
+from accel_asr.job.changes import updated
+from accel_asr.job.source import JobSource
+from accel_asr.job.values import job_path
+from accel_asr.models.family import Family
+
+FAMILIES = {"conformer": "accel_asr.models.conformer.family:ConformerFamily"}
+
+_DEFAULTS = {"data.batch_seconds": 60.0}
+_REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
+
+T = TypeVar("T")
+
+
+def import_class(reference: str, base: type[T], code_dir: Path | None, place: str) -> type[T]:
+    found = _REFERENCE.fullmatch(reference)
+    if not found:
+        raise UserError(f'{place} should look like "my.module:My{base.__name__}", not "{reference}".')
+    if code_dir is not None and str(code_dir) not in sys.path:
+        sys.path.append(str(code_dir))
+        importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(found[1])
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{place}: there is no module "{error.name}" in {code_dir} or on Python\'s path. '
+            "If the code is elsewhere, add --set model.code_dir=FOLDER."
+        ) from None
+    member = getattr(module, found[2], None)
+    if not (isinstance(member, type) and issubclass(member, base)):
+        raise UserError(f'{place}: {module.__file__} has no subclass of {base.__name__} named "{found[2]}".')
+    return member
+
+
+def _family_class(name: object, code_dir: Path | None, place: str) -> type[Family]:
+    if not isinstance(name, str) or (name not in FAMILIES and ":" not in name):
+        raise UserError(f'{place} should be one of {listed(FAMILIES)}, or like "my.module:MyFamily", not "{name}".')
+    return import_class(FAMILIES.get(name, name), Family, code_dir, place)  # type: ignore[type-abstract]
+
+
+def schema_of(family: type[Family]) -> type[Job]:
+    sections = {"model": family.Options, "augment": family.Augment, "decode": family.Decode}
+    return create_model("Job", __base__=Job, **{name: (kind, ...) for name, kind in sections.items()})  # type: ignore[call-overload]
+
+
+def users_code(model: Mapping[str, Any]) -> list[str]:
+    """The classes that a [model] section names outside this package."""
+    return [model[name] for name in ("family", "encoder") if isinstance(model.get(name), str) and ":" in model[name]]
+
+
+def resolve_job(source: JobSource) -> Job:
+    """The validated job, with its family's keys and defaults."""
+    model, code_dir = source.table["model"], None
+    if users_code(model):
+        try:
+            code_dir = job_path(model.get("code_dir", "."), source.folder)
+        except ValueError as error:
+            raise UserError(f"{source.place('model.code_dir')}: model.code_dir {error}.") from None
+    family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
+    job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
+    job = updated(job, "model", code_dir=code_dir) if code_dir else job
+    _check_offers(job, family(job.model, job.augment), source)
+    return job
+
+
+def _check_offers(job: Job, family: Family, source: JobSource) -> None:
+    offers = {
+        "checkpoint.metric": (job.checkpoint.metric, ["wer", "cer", "loss", *family.metrics]),
+        "decode.method": (job.decode.method, ["auto", *family.methods]),
+        "decode.valid_method": (job.decode.valid_method, ["auto", *family.methods]),
+    }
+    for name, (value, offered) in offers.items():
+        if value not in offered:
+            raise UserError(
+                f'{source.place(name)}: {name} is "{value}", but this model has only {listed(offered, 12)}.'
+            )
+
+
+def family_of(job: Job) -> Family:
+    return _family_class(job.model.family, job.model.code_dir, "model.family")(job.model, job.augment)
+
+
+def decoding(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
+    """The settings with `method` set to the one that will run."""
+    method = settings.valid_method if validating else settings.method
+    return settings.model_copy(update={"method": family.methods[0] if method == "auto" else method})
