@@ -1,0 +1,1 @@
+"""The only code that knows one process from DDP, FSDP and DeepSpeed."""

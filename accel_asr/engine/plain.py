@@ -1,0 +1,208 @@
+"""One process and DDP, where each rank holds the whole model. The sharded engines build on this."""
+
+import functools
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from accel_asr.engine import launcher
+from accel_asr.engine.ranks import Ranks
+from accel_asr.errors import RunError, UserError
+from accel_asr.job import OptimSection, TrainSection
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+LossScale = tuple[float, int]  # the scale, and the steps since it changed
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_STARTED = {DistributedType.FSDP: "fsdp", DistributedType.DEEPSPEED: "deepspeed"}
+
+
+class Engine:
+    """Weights are fp32 under every engine, and half precision is autocast, so that all give the same result."""
+
+    sharded: ClassVar[bool] = False
+    module: nn.Module  # the family's own model
+    model: nn.Module  # the prepared one, which the loop calls
+    optimizer: Any
+
+    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
+        self.ranks, self.device, self.train, self.optim = ranks, ranks.device, train, optim
+        self.name = ranks.request.engine
+        self.accumulate = accumulate
+        self.precision = self._choose_precision()
+        self._refuse_conflict("gradient_accumulation_steps", self._launchers_accumulation(), accumulate)
+        self.accelerator = Accelerator(
+            # The loop reads a whole step ahead, so the loader's end must not close a window.
+            gradient_accumulation_plugin=GradientAccumulationPlugin(accumulate, sync_with_dataloader=False),
+            dataloader_config=DataLoaderConfiguration(non_blocking=self.device.type == "cuda"),
+            **self._accelerator_options(),
+        )
+        if self.device.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+        started = _STARTED.get(self.accelerator.distributed_type, "ddp" if ranks.world_size > 1 else "single")
+        if started != self.name:
+            raise RunError(f"The launcher asked for {self.name}, but {started} started.")
+
+    def _accelerator_options(self) -> dict[str, Any]:
+        return {"cpu": self.ranks.on_cpu, "mixed_precision": "no" if self.precision == "fp32" else self.precision}
+
+    def _launchers_precision(self) -> str | None:
+        return launcher.precision()
+
+    def _launchers_accumulation(self) -> int | None:
+        """1 is what `accelerate config` writes when nobody chose, so it counts as unset."""
+        value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+        return int(value) if value.isdigit() and value != "1" else None
+
+    def _refuse_conflict(self, name: str, theirs: object, ours: object) -> None:
+        job_key = {"gradient_accumulation_steps": "train.accumulate", "gradient_clipping": "optim.clip_norm"}
+        if theirs is not None and theirs != ours:
+            raise UserError(
+                f"The launch configuration has {name} = {theirs}, but the job's "
+                f"{job_key.get(name, 'train.precision')} is {ours}. Set it in the job only."
+            )
+
+    def _choose_precision(self) -> str:
+        theirs = self._launchers_precision()
+        if self.train.precision != "auto":
+            self._refuse_conflict("mixed_precision", theirs, self.train.precision)
+            return self.train.precision
+        if theirs or self.device.type != "cuda":
+            return theirs or "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+    @property
+    def description(self) -> str:
+        return self.name
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Its cache would keep a whole half-precision copy of a sharded model."""
+        half = _HALF_TYPES.get(self.precision)
+        return torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=not self.sharded)
+
+    def place(self, model: nn.Module) -> None:
+        """Called before the optimizer is built."""
+        model.to(self.device)
+
+    def prepare(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
+    ) -> None:
+        self.module = model
+        if self.train.gradient_checkpointing:
+            if not blocks:
+                raise UserError("train.gradient_checkpointing has no effect: the family names no repeated blocks.")
+            for block in blocks:
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        self._configure(model, blocks, skips_parameters)
+        self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+
+    def _configure(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
+        if self.precision == "fp16" and self.accelerator.scaler is None:
+            # On a CPU Accelerate would silently run fp32.
+            self.accelerator.scaler, self.accelerator.native_amp = torch.amp.GradScaler(self.device.type), True
+        # DDP compares the strides of a convolution's dimensions of size 1, which mean nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        stored = model.state_dict().keys()
+        self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+            # Otherwise DDP reorders its buckets after a start's first step. That changes the order in which three
+            # or more ranks add, so a resumed run would differ in the last bit.
+            find_unused_parameters=skips_parameters or (self.ranks.on_cpu and self.ranks.world_size > 2),
+            broadcast_buffers=any(name in stored for name, _ in model.named_buffers()),
+            gradient_as_bucket_view=True,
+        )
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def finish_step(self) -> float:
+        """Unscale, clip and step. Returns the gradient's norm; if that is not finite, all ranks skipped the step."""
+        norm = self.accelerator.clip_grad_norm_(self.module.parameters(), self.optim.clip_norm or math.inf)
+        value = float(self._whole(norm))  # the step's one read from the device
+        if math.isfinite(value):
+            self.optimizer.step()
+        elif (scaler := self.accelerator.scaler) is not None:
+            scaler.update()
+        self.optimizer.zero_grad()
+        return value
+
+    @property
+    def loss_scale(self) -> LossScale | None:
+        if self.accelerator.scaler is None:
+            return None
+        state = self.accelerator.scaler.state_dict()
+        return state["scale"], state["_growth_tracker"]
+
+    def restore_loss_scale(self, saved: LossScale) -> None:
+        if (scaler := self.accelerator.scaler) is not None:
+            scaler.load_state_dict({**scaler.state_dict(), "scale": saved[0], "_growth_tracker": saved[1]})
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def _share_of(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        return whole.to(parameter.device, parameter.dtype, copy=True)
+
+    def weights(self, names: Sequence[str]) -> NamedTensors:
+        """Whole tensors, one at a time. Under a sharded engine, all ranks must run through this together."""
+        tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return ((name, self._whole(tensors[name])) for name in names)
+
+    def optimizer_state(self) -> NamedTensors:
+        """Like `weights`, with names such as `ctc.weight.exp_avg`."""
+        for name, parameter in self.module.named_parameters():
+            for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
+                if value is not None:
+                    yield f"{name}.{key}", self._whole(value)
+
+    def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
+        """Parameters that `saved` lacks start afresh."""
+        parameters = dict(self.module.named_parameters())
+        for full_name in saved:
+            name, _, key = full_name.rpartition(".")
+            parameter, value = parameters[name], saved[full_name]
+            state = self.optimizer.state[parameter]
+            state[key] = value.to(parameter.device, copy=True) if key == "step" else self._share_of(value, parameter)
+
+    def _held(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    @property
+    def parameter_bytes(self) -> int:
+        """Held by this rank."""
+        return sum(self._held(parameter).nbytes for parameter in self.module.parameters())
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """Held by this rank, once a step was taken."""
+        values = (value for state in self.optimizer.state.values() for value in state.values())
+        return sum(self._held(value).nbytes for value in values if isinstance(value, Tensor))
+
+    @contextmanager
+    def whole_model(self) -> Iterator[nn.Module]:
+        """The model for validation. It never talks to other ranks, so each may decode as long as it needs."""
+        try:
+            yield self.module.eval()
+        finally:
+            self.module.train()
+
+    def release(self) -> None:
+        """Free the memory of the model and the optimizer."""
+        for name in ("module", "model", "optimizer", "_inner"):
+            vars(self).pop(name, None)
+        self.accelerator.free_memory()
+
+    def close(self) -> None:
+        """Let this process start another engine."""
+        self.release()
+        self.accelerator.state._reset_state()
+        self.accelerator.gradient_state._reset_state()

@@ -1,0 +1,43 @@
+"""What FSDP and DeepSpeed have in common."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel_asr.engine.plain import Engine
+from accel_asr.errors import UserError
+
+
+class ShardedEngine(Engine):
+    sharded = True
+
+    def place(self, model: nn.Module) -> None:
+        """The engine moves the model itself, as the whole of it may not fit."""
+
+    def prepare(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
+    ) -> None:
+        if skips_parameters:
+            raise UserError(f"This family skips parameters in some steps, which would deadlock {self.name}. Use DDP.")
+        # A copy of the structure with no weights, taken before the engine adds its hooks.
+        hollow: dict[int, Any] = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
+        self._twin = copy.deepcopy(model, hollow).to(self.device).eval()
+        # Inside `forward`, since DeepSpeed switches off an autocast around it.
+        model.forward = self.autocast()(model.forward)  # type: ignore[operator]
+        super().prepare(model, optimizer, blocks, skips_parameters)
+
+    @contextmanager
+    def whole_model(self) -> Iterator[nn.Module]:
+        """Gathers the weights into the twin for the time being. The optimizer's state stays sharded."""
+        tensors = dict(self._twin.named_parameters()) | dict(self._twin.named_buffers())
+        try:
+            for name, whole in self.weights(list(tensors)):
+                tensors[name].data = whole.to(self.device)
+            yield self._twin
+        finally:
+            for parameter in self._twin.parameters():
+                parameter.data = parameter.new_empty(0)

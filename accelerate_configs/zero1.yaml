@@ -1,0 +1,7 @@
+# Optimizer state is sharded.
+distributed_type: DEEPSPEED
+compute_environment: LOCAL_MACHINE
+num_machines: 1
+num_processes: 2  # one per GPU; --num_processes overrides it
+deepspeed_config:
+  zero_stage: 1

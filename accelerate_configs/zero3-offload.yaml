@@ -1,0 +1,9 @@
+# As zero3, with the shards kept in host memory.
+distributed_type: DEEPSPEED
+compute_environment: LOCAL_MACHINE
+num_machines: 1
+num_processes: 2  # one per GPU; --num_processes overrides it
+deepspeed_config:
+  zero_stage: 3
+  offload_optimizer_device: cpu
+  offload_param_device: cpu
