@@ -1,0 +1,83 @@
+"""Averaging checkpoints, tensor by tensor."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from accel_asr.checkpoint.base import locate_base, whole_weights
+from accel_asr.checkpoint.folder import Checkpoint, Contents, write_checkpoint
+from accel_asr.checkpoint.state import DamagedError, State
+from accel_asr.checkpoint.store import AVERAGE, Store, Warn, ranked, sound
+from accel_asr.errors import UserError, listed
+
+
+def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
+    """Up to `count` sound checkpoints: the best by `metric`, or the last if there is none."""
+    candidates = Store(run).comparable(warn)
+    if candidates and metric is not None:
+        known = dict.fromkeys(
+            name for one in candidates for name, value in one.state.scores.items() if value is not None
+        )
+        if not known:
+            raise UserError(f"{run} has no validated checkpoint, so none can be ranked. Average the last with --last.")
+        if metric not in known:
+            raise UserError(f'{run} has no score named "{metric}". It has {listed(known, 12)}.')
+        candidates = ranked(candidates, metric)
+    chosen = list(itertools.islice(sound(candidates, warn), count))
+    if not chosen:
+        raise UserError(f"{run} has no sound checkpoint to average.")
+    return chosen
+
+
+def mean_tensors(newest_first: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Summed in float64, since half precision would lose small values and overflow. Counters are not averaged."""
+    for name, newest in newest_first[0].items():
+        if not (newest.is_floating_point() or newest.is_complex()):
+            yield name, newest
+            continue
+        total = newest.to(torch.complex128 if newest.is_complex() else torch.float64, copy=True)
+        for other in newest_first[1:]:
+            total += other[name].to(total.dtype)
+        yield name, (total / len(newest_first)).to(newest.dtype)
+
+
+def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: int, base: Path | None = None) -> None:
+    _refuse_to_replace_other_files(target)
+    newest, *older = sorted(chosen, key=lambda checkpoint: -checkpoint.state.step)
+    weights = [checkpoint.weights() for checkpoint in (newest, *older)]
+    for checkpoint, tensors in zip(older, weights[1:], strict=True):
+        if _identity(checkpoint, tensors) != _identity(newest, weights[0]):
+            raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
+    whole_weights(newest, base)  # an average without its base would be of no use
+    excluded = newest.state.excluded
+    state = State(
+        step=newest.state.step,
+        epoch=newest.state.epoch,
+        position=newest.state.position,
+        data=newest.state.data,
+        excluded=excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))}),
+        averaged=sorted(checkpoint.state.step for checkpoint in chosen),
+    )
+    contents = Contents(state, newest.job_text, newest.assets, mean_tensors(weights), None)
+    write_checkpoint(target, contents, max_shard_bytes, replace=True)
+
+
+def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
+    excluded = checkpoint.state.excluded
+    return {name: tensor.shape for name, tensor in tensors.items()}, checkpoint.assets, excluded and excluded.digest
+
+
+def _refuse_to_replace_other_files(target: Path) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    try:
+        state = Checkpoint.open(target).state
+        if state.averaged and all(path.name in (*state.checksums, "state.json") for path in target.iterdir()):
+            return
+    except (DamagedError, NotADirectoryError):
+        if target.name == AVERAGE and Store(target.parent).steps():
+            return  # a run's own average, damaged
+    raise UserError(f"{target} holds files that are not an average's, so it is not replaced. Give another with -o.")

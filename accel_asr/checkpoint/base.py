@@ -1,0 +1,71 @@
+"""The base: tensors that checkpoints leave out, stored once and found again by their digest."""
+
+import hashlib
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from accel_asr import disk
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.shards import MODEL, Shards, only, shard_files, write_shards
+from accel_asr.checkpoint.state import Excluded
+from accel_asr.errors import UserError, listed
+from accel_asr.patterns import parts
+
+BASE = "base"
+
+
+def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
+    """Of names, types, shapes and values, so it is the same in any file that holds these tensors."""
+    total = hashlib.sha256()
+    for name in sorted(names):
+        tensor = tensors[name].detach().cpu().contiguous()
+        total.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
+        total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def write_base(run: Path, tensors: Mapping[str, Tensor], names: Iterable[str], max_shard_bytes: int) -> None:
+    with disk.new_folder(run / BASE, replace=True) as folder:
+        write_shards(folder, MODEL, ((name, tensors[name].detach()) for name in names), max_shard_bytes)
+
+
+def locate_base(checkpoint: Checkpoint, given: Path | None) -> Path:
+    """`--base`, else the base beside the checkpoint, else the one that it was written with."""
+    excluded = checkpoint.state.excluded
+    assert excluded is not None
+    if given is not None:
+        places = [given / BASE, given]
+    else:
+        places = [(checkpoint.run or checkpoint.path.parent) / BASE, Path(excluded.base)]
+    for place in places:
+        if place.is_file() or shard_files(place, MODEL):
+            return place
+    raise UserError(
+        f"{checkpoint.path} leaves out {_described(excluded)}, and their base is not at "
+        f"{given or ' or '.join(map(str, dict.fromkeys(places)))}. Point at it with --base PATH."
+    )
+
+
+def _described(excluded: Excluded) -> str:
+    return f"the tensors of {listed(parts(excluded.keys))} (from {excluded.origin})"
+
+
+def whole_weights(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
+    """The checkpoint's weights together with those that it left out."""
+    excluded = checkpoint.state.excluded
+    if excluded is None:
+        if base is not None:
+            raise UserError(f"--base has no effect: {checkpoint.path} leaves out no tensors.")
+        return checkpoint.weights()
+    place = locate_base(checkpoint, base)
+    tensors = Shards([place] if place.is_file() else shard_files(place, MODEL))
+    if any(name not in tensors for name in excluded.keys) or digest(tensors, excluded.keys) != excluded.digest:
+        raise UserError(
+            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. "
+            "Point at the right one with --base PATH."
+        )
+    return ChainMap(checkpoint.weights(), only(tensors, excluded.keys))  # type: ignore[arg-type]

@@ -1,0 +1,40 @@
+"""Which validations are best, which checkpoints stay, and when patience runs out."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from accel_asr.checkpoint.state import Scores, State, Validation
+from accel_asr.job import CheckpointSection
+
+
+def _cost(scores: Scores, metric: str) -> float:
+    value = scores.get(metric)
+    if value is None or not math.isfinite(value):
+        return math.inf
+    return -value if metric.endswith("acc") else value
+
+
+def best_first(validations: Iterable[Validation], metric: str) -> list[int]:
+    """The steps that have the score. Error rates tie often on a small set, so the loss decides next, then recency."""
+    scored = [one for one in validations if _cost(one.scores, metric) < math.inf]
+    scored.sort(key=lambda one: (_cost(one.scores, metric), _cost(one.scores, "loss"), -one.step))
+    return [one.step for one in scored]
+
+
+def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
+    """An equal score is no gain."""
+    best, count = math.inf, 0
+    for validation in history:
+        cost = _cost(validation.scores, metric)
+        best, count = (cost, 0) if cost < best else (best, count + 1)
+    return count
+
+
+def steps_to_prune(saved: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
+    """Of the `saved` steps, in rising order, those that are neither among the best nor the latest."""
+    if settings.keep_best == 0:
+        return []
+    steps = [step for step in saved if state.ranked_after < step <= state.step]
+    best = best_first((one for one in state.history if one.step in steps), settings.metric)
+    kept = {*best[: settings.keep_best], *steps[-max(settings.keep_last, 1) :]}
+    return [step for step in steps if step not in kept]

@@ -1,0 +1,110 @@
+"""The checkpoints of one run, and finding the model that a path stands for."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from accel_asr import disk
+from accel_asr.checkpoint import ranking
+from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, Checkpoint
+from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, Validation
+from accel_asr.errors import UserError
+from accel_asr.job import CheckpointSection
+from accel_asr.job.source import JobSource
+
+AVERAGE, DAMAGED = "average", "damaged"
+
+_NAME = re.compile(r"step-(\d{8,})")
+
+Warn = Callable[[str], None]
+
+
+class Store:
+    def __init__(self, run: Path) -> None:
+        self.run, self.folder = run, run / CHECKPOINTS
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest_sound(self, after: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The newest checkpoint that can be resumed, and what is wrong with each newer one."""
+        damaged: dict[Path, str] = {}
+        for path in (self.path(step) for step in reversed(self.steps()) if step > after):
+            try:
+                return Checkpoint.open(path).verify(optimizer=True), damaged
+            except DamagedError as error:
+                damaged[path] = str(error)
+        return None, damaged
+
+    def set_aside(self, path: Path) -> Path:
+        return disk.move_aside(path, self.run / DAMAGED / path.name)
+
+    def prune(self, state: State, settings: CheckpointSection) -> None:
+        for step in ranking.steps_to_prune(self.steps(), state, settings):
+            with contextlib.suppress(FileNotFoundError):
+                disk.remove_folder(self.path(step))
+
+    def comparable(self, warn: Warn) -> list[Checkpoint]:
+        """The checkpoints since the ranking last started afresh, newest first. Only their states are checked."""
+        found = []
+        for step in reversed(self.steps()):
+            with _passing_over_damage(warn):
+                found.append(Checkpoint.open(self.path(step)))
+        return [checkpoint for checkpoint in found if checkpoint.state.step > found[0].state.ranked_after]
+
+
+@contextlib.contextmanager
+def _passing_over_damage(warn: Warn) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        warn(f"{error} That checkpoint is passed over.")
+
+
+def sound(checkpoints: list[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
+    for checkpoint in checkpoints:
+        with _passing_over_damage(warn):
+            yield checkpoint.verify()
+
+
+def ranked(checkpoints: list[Checkpoint], metric: str) -> list[Checkpoint]:
+    by_step = {checkpoint.state.step: checkpoint for checkpoint in checkpoints}
+    validations = (Validation(step=step, scores=one.state.scores) for step, one in by_step.items())
+    return [by_step[step] for step in ranking.best_first(validations, metric)]
+
+
+def checkpoint_settings(run: Path) -> CheckpointSection:
+    """The run's [checkpoint] section, read without importing its family."""
+    paths = [run / JOB_FILE, *(Store(run).path(step) / JOB_FILE for step in reversed(Store(run).steps()))]
+    return JobSource(next((path for path in paths if path.exists()), paths[0])).section("checkpoint", CheckpointSection)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Even one that has lost its state."""
+    return (path / STATE_FILE).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)
+
+
+def best_checkpoint(run: Path, warn: Warn) -> Checkpoint:
+    """With nothing to rank by, the newest."""
+    newest_first = Store(run).comparable(warn)
+    best_first = ranked(newest_first, checkpoint_settings(run).metric) if newest_first else []
+    for checkpoint in sound(best_first + [one for one in newest_first if one not in best_first], warn):
+        return checkpoint
+    raise UserError(f"{run} has no sound checkpoint.")
+
+
+def find_model(path: Path, warn: Warn) -> Checkpoint:
+    """A checkpoint or an average; for a run, its average, else its best checkpoint."""
+    if is_checkpoint(path):
+        return Checkpoint.open(path).verify()
+    if (path / AVERAGE).is_dir():
+        return Checkpoint.open(path / AVERAGE).verify()
+    if Store(path).steps():
+        return best_checkpoint(path, warn)
+    fault = "holds no checkpoint" if path.exists() else "does not exist"
+    raise UserError(f"{path} {fault}. Give a run, a checkpoint or an average.")

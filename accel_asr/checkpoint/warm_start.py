@@ -1,0 +1,88 @@
+"""`model.init_from`: starting a new run from another model's weights."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from accel_asr import patterns
+from accel_asr.checkpoint.base import whole_weights
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.shards import MODEL, Renamed, Shards, shard_files
+from accel_asr.checkpoint.store import Warn, find_model, is_checkpoint
+from accel_asr.checkpoint.weights import load_weights
+from accel_asr.errors import UserError, counted, listed
+from accel_asr.job import ModelSection
+from accel_asr.models.tensors import aliases
+
+
+class WarmStart:
+    def __init__(self, settings: ModelSection, base: Path | None, warn: Warn) -> None:
+        assert settings.init_from is not None
+        self.source, self._exclude = settings.init_from, settings.init_exclude
+        self._assets: dict[str, bytes] = {}
+        tensors: Mapping[str, Tensor]
+        if self.source.is_file():
+            tensors = Shards([self.source])
+            self._assets = _assets_beside(self.source)
+        elif not is_checkpoint(self.source) and shard_files(self.source, MODEL):
+            tensors = Shards(shard_files(self.source, MODEL))
+        elif not self.source.exists():
+            raise UserError(f"model.init_from: {self.source} does not exist.")
+        else:
+            checkpoint = find_model(self.source, warn)
+            self.source, self._assets, tensors = checkpoint.path, checkpoint.assets, whole_weights(checkpoint, base)
+        self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
+
+    def _is_excluded(self, name: str) -> bool:
+        return any(patterns.matches(pattern, name) for pattern in self._exclude)
+
+    def kept_assets(self, dependants: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
+        """The source's assets, without those whose dependent tensors all start afresh."""
+        taken = [name for name in self._tensors if not self._is_excluded(name)]
+        return {
+            asset: content
+            for asset, content in self._assets.items()
+            if asset not in dependants
+            or any(patterns.matches(one, name) for one in dependants[asset] for name in taken)
+        }
+
+    def apply(self, model: nn.Module) -> str:
+        """Returns one line on what was taken and what was not."""
+        stored_as = aliases(model)
+        chosen = patterns.select(
+            self._exclude, {name: name for name in self._tensors} | stored_as, "model.init_exclude"
+        )
+        taken = {name: name for name in self._tensors if stored_as.get(name, name) not in chosen}
+        way_out = "Name such parts in model.init_exclude, or map their names with model.init_rename."
+        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", chosen, way_out)
+        gaps = f"; not taken, by model.init_exclude: {listed(self._exclude, 12)} ({counted(len(chosen), 'tensor')})"
+        return f"{counted(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
+
+
+def _assets_beside(file: Path) -> dict[str, bytes]:
+    """A checkpoint's weights mean nothing without its vocabulary, also when the file is named, not the folder."""
+    if not is_checkpoint(file.parent):
+        return {}
+    checkpoint = Checkpoint.open(file.parent)
+    return checkpoint.verify().assets if file.name in checkpoint.state.checksums else {}
+
+
+def _new_names(names: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+    """Each new name, and the source's. The longest prefix that matches at a dot wins; "" matches every name."""
+    prefixes = {old.strip("."): new.strip(".") for old, new in renames.items()}
+    unused, result = set(prefixes), dict[str, str]()
+    for name in names:
+        new = name
+        if found := [old for old in prefixes if not old or f"{name}.".startswith(f"{old}.")]:
+            old = max(found, key=len)
+            unused.discard(old)
+            new = f"{prefixes[old]}.{name[len(old) :].lstrip('.')}".strip(".")
+        if result.setdefault(new, name) != name:
+            raise UserError(f"model.init_rename gives both {result[new]} and {name} the name {new}.")
+    if unused:
+        raise UserError(
+            f'model.init_rename: "{min(unused)}" starts no name in model.init_from. '
+            f"Its parts are {listed(patterns.parts(names), 12)}."
+        )
+    return result

@@ -1,0 +1,177 @@
+"""The commands. Each imports its machinery when it runs, so that `--help` needs no torch."""
+
+import json
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel_asr import __version__, exiting
+from accel_asr.engine import launcher
+from accel_asr.errors import counted
+from accel_asr.reporting.terminal import scores_in_words, show, show_warning
+
+app = typer.Typer(
+    help="Train speech recognisers. `accelerate launch -m accel_asr` takes the same commands.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the job, such as train.epochs=60.")
+]
+Base = Annotated[Path | None, typer.Option(metavar="PATH", help="Where the base of the excluded tensors lies now.")]
+Model = Annotated[
+    Path, typer.Argument(help="A checkpoint, an average, or a run: its average, else its best checkpoint.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        show(f"accel-asr {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    job: Annotated[Path, typer.Argument(help="A TOML file.")], overrides: Overrides = None, base: Base = None
+) -> None:
+    """Train a job, or continue the run that it began."""
+    from accel_asr.engine.watch import Watch
+    from accel_asr.job.source import JobSource
+
+    source = JobSource(job, overrides or [])
+    with Watch() as watch:
+        from accel_asr.run import commands
+
+        raise typer.Exit(commands.train(source, commands.Options(base and base.absolute()), watch))
+
+
+@app.command()
+def resume(
+    ckpt: Annotated[Path, typer.Option(metavar="PATH", help="A checkpoint, or a run for its newest sound one.")],
+    overrides: Overrides = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Restart these tensors and their optimizer state, once.")
+    ] = None,
+    base: Base = None,
+    allow_data_change: Annotated[
+        bool, typer.Option("--allow-data-change", help="Go on with other data or batches; restarts the epoch.")
+    ] = False,
+) -> None:
+    """Continue from a checkpoint. `--set output_dir=NEW` branches off."""
+    from accel_asr.engine.watch import Watch
+
+    patterns = [pattern.strip() for given in exclude or [] for pattern in given.split(",") if pattern.strip()]
+    with Watch() as watch:
+        from accel_asr.run import commands
+
+        options = commands.Options(base and base.absolute(), patterns, allow_data_change)
+        raise typer.Exit(commands.resume(ckpt, overrides or [], options, watch))
+
+
+@app.command()
+def average_best(
+    run: Annotated[Path, typer.Argument(help="A run, or the folder of its job.toml.")] = Path(),
+    count: Annotated[int | None, typer.Option("-n", min=1, help="How many. Default: checkpoint.average_best.")] = None,
+    metric: Annotated[str | None, typer.Option(help="What to rank by. Default: checkpoint.metric.")] = None,
+    last: Annotated[bool, typer.Option("--last", help="Take the latest checkpoints, not the best.")] = False,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="Default: RUN/average.")] = None,
+    base: Base = None,
+) -> None:
+    """Average a run's best checkpoints."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run import finishing
+
+        show(finishing.average_best(run, count, metric, last, output, base, show_warning))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    manifest: Annotated[Path, typer.Argument(help="JSON Lines of key, source and target.")],
+    overrides: Overrides = None,
+    hyp: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each key, reference and hypothesis here.")
+    ] = None,
+    as_json: AsJson = False,
+    base: Base = None,
+) -> None:
+    """Score a model on a manifest."""
+    with exiting.output_kept_clean():
+        from accel_asr.engine.ranks import Ranks
+        from accel_asr.run.inference import Recognizer
+
+        with closing(Ranks()) as ranks:
+            result = Recognizer.load(model, overrides or [], base, ranks, with_loss=True).evaluate(manifest, hyp)
+    if ranks.is_main and as_json:
+        print(json.dumps(result))
+    elif ranks.is_main:
+        show(f"{result['model']} on {counted(result['utterances'], 'utterance')}")
+        show(f"{scores_in_words(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})")
+
+
+@app.command()
+def transcribe(
+    model: Model,
+    audio: Annotated[list[str], typer.Argument(help="Audio files.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    base: Base = None,
+) -> None:
+    """Print the text of each audio file, one line per file."""
+    with exiting.output_kept_clean():
+        from accel_asr.engine.ranks import Ranks
+        from accel_asr.run.inference import Recognizer
+
+        with closing(Ranks()) as ranks:
+            texts = Recognizer.load(model, overrides or [], base, ranks, with_loss=False).transcribe(audio)
+    for path, text in zip(audio, texts, strict=True) if ranks.is_main else ():
+        if as_json:
+            print(json.dumps({"path": path, "text": text}))
+        else:
+            show(text)
+
+
+@app.command()
+def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where it all goes.")] = Path("demo")) -> None:
+    """Speak a small synthetic corpus, then train, average and transcribe."""
+    from accel_asr.engine.watch import Watch
+
+    with Watch() as watch:
+        from accel_asr.demo import run_demo
+
+        raise typer.Exit(run_demo(folder, watch))
+
+
+@app.command()
+def configs(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where they go.")] = Path("accelerate_configs"),
+) -> None:
+    """Write the launch configurations for DDP, FSDP, DeepSpeed and several machines."""
+    from accel_asr.engine.configs import write_configs
+
+    for path in write_configs(folder):
+        show(str(path))
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command in this process, and return its exit code."""
+    return exiting.exit_code(lambda: app(arguments, prog_name="accel-asr"))
+
+
+def main() -> None:
+    exiting.leave(run(sys.argv[1:]))

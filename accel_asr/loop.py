@@ -1,0 +1,132 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from accel_asr import totals
+from accel_asr.checkpoint.saver import Saver
+from accel_asr.checkpoint.state import State
+from accel_asr.course import Course
+from accel_asr.data.batches import Batch
+from accel_asr.data.loader import iterating
+from accel_asr.engine.plain import Engine
+from accel_asr.engine.watch import Stop, Watch
+from accel_asr.errors import RunError
+from accel_asr.evaluate import Validator
+from accel_asr.faults import Faults
+from accel_asr.reporting.reporter import Reporter
+from accel_asr.seeding import Stream, seed_everything
+
+
+@dataclass
+class Loop:
+    seed: int
+    state: State
+    course: Course
+    engine: Engine
+    loader: Iterable[Batch]
+    totals: totals.Totals
+    faults: Faults
+    validator: Validator
+    saver: Saver
+    reporter: Reporter
+    watch: Watch
+
+    def run(self) -> Stop:
+        """Train until the run is over or told to stop. Either way it ends with a checkpoint on disk."""
+        state, course, watch = self.state, self.course, self.watch
+        stop, error = Stop.NO, None
+        if state.validation_due:
+            # The time limit lets this one finish, or a run of short starts might never get past it.
+            self.validator.validate(state, lambda: watch.agreed_stop() > Stop.MAX_HOURS)
+            self.save()
+            stop = watch.agreed_stop() if state.validation_due else Stop.NO
+
+        with iterating(self.loader) as batches:
+            while not (stop or error or course.is_over(state)):
+                rate = course.learning_rate(state)
+                course.advance(state)
+                window, error = self.train_step(batches, rate)
+
+                epoch = course.finished_epoch(state)
+                flags = self.saver.is_due(state.step, epoch), any(batch.failures for batch in window)
+                stop, (save_due, any_unreadable) = watch.agree(flags)
+                if any_unreadable:
+                    error = self.faults.unreadable(window, state) or error
+
+                self.report(rate, epoch)
+                if course.validation_falls(state):
+                    state.validation_due = save_due = True
+                    if not error:
+                        self.validator.validate(state, watch.agreed_stop)
+                        stop = watch.agreed_stop()
+                if save_due or stop or error:
+                    self.save()
+
+        self.saver.finish()
+        if error:
+            raise error
+        return Stop.NO if course.is_over(state) and not state.validation_due else stop
+
+    def train_step(self, batches: Iterator[Batch], rate: float) -> tuple[list[Batch], RunError | None]:
+        """One optimizer step, over this rank's next `accumulate` micro-batches."""
+        engine, started = self.engine, time.perf_counter()
+        window = [next(batches) for _ in range(engine.accumulate)]
+        wait = time.perf_counter() - started
+
+        engine.set_learning_rate(rate)  # before the backward pass, inside which DeepSpeed steps
+        sums = self.forward_and_backward(window)
+        norm = engine.finish_step()
+
+        taken = math.isfinite(norm)
+        self.totals.add_step(window, norm if taken else None, time.perf_counter() - started, wait)
+        if not taken:
+            return window, self.faults.skipped(window, [one["loss"] for one in sums], self.state)
+        self.state.skipped_in_a_row = 0
+        for batch, one in zip(window, sums, strict=True):
+            if batch.count:
+                self.totals.add(one)
+        return window, None
+
+    def forward_and_backward(self, window: Sequence[Batch]) -> list[dict[str, Any]]:
+        """Leaves the gradient of the mean loss over every target of the step, on all ranks."""
+        accelerator, model, device = self.engine.accelerator, self.engine.model, self.engine.device
+        own_targets = torch.full((1,), sum(batch.count for batch in window), device=device)
+        targets = accelerator.gather(own_targets).sum().clamp_min(1)
+        # Every engine averages over ranks and over the window. This undoes both, and divides by the targets once.
+        scale = accelerator.num_processes * len(window) / targets
+
+        sums = []
+        for batch in window:
+            seed_everything(self.seed, Stream.FORWARD, batch.plan.epoch, batch.plan.index, device)
+            with accelerator.accumulate(model):
+                output = model(**batch.inputs)
+                accelerator.backward(output.loss * (scale if batch.count else 0.0))
+            sums.append(totals.sums_of(output, batch.count, self.totals.metrics))
+        return sums
+
+    def report(self, rate: float, finished_epoch: int | None) -> None:
+        state, left = self.state, self.course.steps_left(self.state)
+        self.reporter.advance(state.step, state.step + left, state.epoch)
+        log_due = state.step % self.course.train.log_every == 0 or left == 0
+        if log_due or finished_epoch:
+            state.add_totals(self.totals.drain(self.engine.accelerator.gather))
+        if log_due:
+            fields = totals.train_fields(state.unlogged, self.totals.metrics)
+            if scale := self.engine.loss_scale:
+                fields["loss_scale"] = scale[0]
+            self.reporter.event("train", state.step, {"epoch": state.epoch, "lr": rate, **fields})
+            state.unlogged = {}
+        if finished_epoch:
+            self.reporter.event("epoch", state.step, {"epoch": state.epoch, **totals.epoch_fields(state.epoch_totals)})
+
+    def save(self) -> None:
+        state = self.state
+        state.add_totals(self.totals.drain(self.engine.accelerator.gather))
+        state.loss_scale, state.metrics_lines = self.engine.loss_scale, self.reporter.metrics_lines
+        self.saver.save(state)

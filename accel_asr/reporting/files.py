@@ -1,0 +1,58 @@
+"""`metrics.jsonl` and `train.log`."""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from accel_asr import disk
+
+METRICS_FILE, LOG_FILE = "metrics.jsonl", "train.log"
+
+
+class LineFile:
+    """Appends whole lines. On a full disk they wait in memory, so that training goes on and none is lost."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._waiting = bytearray()
+        self._lock = threading.Lock()
+
+    def add(self, line: str) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._waiting += f"{line}\n".encode(errors="backslashreplace")
+            self._write(sync=False)
+
+    def sync(self) -> None:
+        with self._lock:
+            self._write(sync=True)
+
+    def _write(self, sync: bool) -> None:
+        with self.path.open("ab", buffering=0) as file:
+            while self._waiting:
+                del self._waiting[: file.write(self._waiting)]
+            if sync:
+                os.fsync(file.fileno())
+
+
+def whole_lines(path: Path) -> list[bytes]:
+    """Without a last line that a kill cut short."""
+    return [line + b"\n" for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def cut_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
+    """Drop what a resumed run will write again: the lines after `length`, except the events to keep."""
+    lines = whole_lines(path)
+    kept = lines[:length] + [line for line in lines[length:] if keep(_event(line))]
+    if path.exists() and path.stat().st_size != sum(map(len, kept)):
+        disk.write_file(path, b"".join(kept))
+    return len(kept)
+
+
+def _event(line: bytes) -> str:
+    try:
+        return str(json.loads(line)["event"])
+    except (ValueError, KeyError, TypeError):
+        return ""  # a power cut can leave zeros where unsynced lines were

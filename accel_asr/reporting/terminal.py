@@ -1,0 +1,94 @@
+"""The terminal: a live progress display, or plain lines where there is no terminal."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from accel_asr.errors import printable
+
+
+def show(text: str, error: bool = False) -> None:
+    """A closed pipe or a full disk under the output must not end a run."""
+    with contextlib.suppress(OSError):
+        stream = sys.stderr if error else sys.stdout
+        print(
+            printable(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True
+        )
+
+
+def show_warning(text: str) -> None:
+    show(f"Warning: {text}", error=True)
+
+
+def scores_in_words(scores: Mapping[str, Any]) -> str:
+    shapes = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer": "CER {:.2f}%"}
+    return "  ".join(shape.format(scores[name]) for name, shape in shapes.items() if scores.get(name) is not None)
+
+
+def step_in_words(fields: Mapping[str, Any]) -> str:
+    return (
+        f"{scores_in_words(fields)}  lr {fields['lr']:.2e}  {fields['audio_seconds_per_second']:,.0f} audio s/s  "
+        f"data wait {fields['data_wait']:.0%}"
+    ).strip()
+
+
+class _TwoLines(Progress):
+    """The figures go on a line of their own, so that they fit 80 columns."""
+
+    figures = ""
+
+    def get_renderables(self) -> Any:
+        yield from super().get_renderables()
+        yield Text(self.figures, style="dim", no_wrap=True)
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console()
+        self._progress: _TwoLines | None = None
+        self._first: tuple[int, float] | None = None
+        self.place = self.time_left = ""
+
+    @property
+    def is_live(self) -> bool:
+        return self._progress is not None
+
+    def advance(self, step: int, total: int, epoch: int) -> None:
+        now = time.monotonic()
+        first_step, started = self._first = self._first or (step, now)
+        self.place = f"step {step}/{total}  epoch {epoch}"
+        if step > first_step:
+            self.time_left = f"{timedelta(seconds=round((total - step) * (now - started) / (step - first_step)))} left"
+        if self._progress is None and self._console.is_terminal and not self._console.is_dumb_terminal:
+            columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
+            self._progress = _TwoLines(*columns, console=self._console, transient=True, refresh_per_second=2)
+            self._progress.add_task("", left="")
+            self._progress.start()
+            self._console.show_cursor()  # a kill would leave it hidden
+        if self._progress is not None:
+            task = self._progress.task_ids[0]
+            self._progress.update(task, description=self.place, completed=step, total=total, left=self.time_left)
+
+    def set_figures(self, figures: str) -> None:
+        if self._progress is not None:
+            self._progress.figures = figures
+
+    def show(self, text: str, error: bool = False) -> None:
+        if self._progress is None:
+            show(text, error)
+            return
+        with contextlib.suppress(OSError):
+            self._console.print(Text(printable(text), style="yellow" if error else ""), soft_wrap=True)
+
+    def close(self) -> None:
+        progress, self._progress = self._progress, None
+        if progress is not None:
+            with contextlib.suppress(OSError):
+                progress.stop()

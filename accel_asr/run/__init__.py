@@ -1,0 +1,1 @@
+"""Building the parts of a run, and owning its folder."""

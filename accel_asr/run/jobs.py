@@ -1,0 +1,47 @@
+"""Jobs that a run has stored, and what may change in them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tomlkit
+
+from accel_asr.errors import UserError
+from accel_asr.job import Job
+from accel_asr.job.changes import differences, found_again, relocate
+from accel_asr.job.source import JobSource, parse_override, to_toml
+from accel_asr.job.values import job_path
+from accel_asr.models.registry import family_of, resolve_job
+
+CODE_DIR = "model.code_dir"
+
+_FIXED = ("seed", "model.", "optim.name", "checkpoint.exclude")
+
+
+def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequence[str] = ()) -> Job:
+    """The job as it was stored, for a run that now lies at `run`. Of the overrides, only the code's folder applies."""
+    code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
+    source = JobSource(path, code_dir, text=text)
+    model, stored_run = source.table["model"], source.table.get("output_dir")
+    if run is not None and not code_dir and isinstance(model.get("code_dir"), str) and isinstance(stored_run, str):
+        model["code_dir"] = str(found_again(job_path(model["code_dir"], source.folder), Path(stored_run), run))
+    job = resolve_job(source)
+    return job if run is None else relocate(job, run)
+
+
+def overridden(job: Job, path: Path, overrides: Sequence[str]) -> Job:
+    return resolve_job(JobSource(path, overrides, text=to_toml(job)))
+
+
+def given_differences(old: Job, new: Job, given: Sequence[str]) -> list[str]:
+    """Only keys that the user chose count, so that a release with another default still continues the run."""
+    return [change for name, change in differences(old, new).items() if name in given and name != CODE_DIR]
+
+
+def refuse_fixed_changes(old: Job, new: Job, checkpoint: Path) -> None:
+    free = {CODE_DIR, *(f"model.{name}" for name in family_of(old).resumable_options)}
+    fixed = [change for name, change in differences(old, new).items() if name.startswith(_FIXED) and name not in free]
+    if fixed:
+        raise UserError(
+            f"A resume cannot change {', '.join(fixed)}: the checkpoint would lose its meaning. To start a new run "
+            f"from its weights, write a job with model.init_from = {tomlkit.string(str(checkpoint)).as_string()}."
+        )

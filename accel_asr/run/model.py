@@ -1,0 +1,69 @@
+"""A run's model: built, frozen, and filled from a checkpoint or a warm start."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from accel_asr import patterns
+from accel_asr.checkpoint import base
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.shards import only
+from accel_asr.checkpoint.state import Excluded
+from accel_asr.checkpoint.warm_start import WarmStart
+from accel_asr.checkpoint.weights import load_weights
+from accel_asr.errors import UserError, counted, listed
+from accel_asr.job import Job
+from accel_asr.models import tensors
+from accel_asr.models.family import Family
+from accel_asr.seeding import Stream, seed_everything
+
+
+@dataclass(frozen=True)
+class Model:
+    module: nn.Module
+    saved_names: list[str]
+    excluded_names: list[str]
+    optimizer_state: Mapping[str, Tensor]
+    origin: str  # of the weights, in words
+
+    def exclusion(self, job: Job, earlier: Excluded | None) -> Excluded | None:
+        place = str(job.output_dir / base.BASE)
+        if earlier is not None or not self.excluded_names:
+            return earlier and earlier.model_copy(update={"base": place})
+        digest = base.digest(tensors.stored_tensors(self.module), self.excluded_names)
+        origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
+        return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=place)
+
+
+def build_model(
+    job: Job, family: Family, source: Checkpoint | WarmStart | None, base_path: Path | None, restart: Sequence[str]
+) -> Model:
+    seed_everything(job.seed, Stream.WEIGHTS)
+    module = family.build()
+    stored_as = tensors.aliases(module)
+    frozen = tensors.freeze(module, job.model.freeze)
+    excluded = patterns.select(job.checkpoint.exclude, stored_as, "checkpoint.exclude")
+    if trained := sorted(excluded - frozen):
+        raise UserError(
+            f"checkpoint.exclude covers tensors whose training would be lost: {listed(trained)}. "
+            "Add them to model.freeze, or narrow the pattern."
+        )
+
+    optimizer_state: Mapping[str, Tensor] = {}
+    origin = f"random, from seed {job.seed}"
+    if isinstance(source, WarmStart):
+        origin = source.apply(module)
+    elif source is not None:
+        fresh = patterns.select(restart, stored_as, "--exclude")
+        if fixed := sorted(fresh & frozen):
+            raise UserError(f"--exclude covers frozen tensors, which would stay random for good: {listed(fixed)}.")
+        load_weights(module, base.whole_weights(source, base_path), source.path, fresh)
+        saved = source.optimizer_state()
+        optimizer_state = only(saved, (name for name in saved if name.rpartition(".")[0] not in fresh))
+        origin = str(source.path)
+        if fresh:
+            origin += f"; restarted, by --exclude: {listed(restart, 12)} ({counted(len(fresh), 'tensor')})"
+    names = list(dict.fromkeys(stored_as.values()))
+    return Model(module, [name for name in names if name not in excluded], sorted(excluded), optimizer_state, origin)

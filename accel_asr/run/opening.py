@@ -1,0 +1,172 @@
+"""What `train` and `resume` will do: which job, in which folder, from which checkpoint. The main rank decides."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.state import DamagedError
+from accel_asr.checkpoint.store import Store, is_checkpoint
+from accel_asr.errors import UserError
+from accel_asr.job import Job
+from accel_asr.job.changes import differences
+from accel_asr.job.source import JobSource, parse_override, to_toml
+from accel_asr.job.values import job_path
+from accel_asr.run import jobs
+from accel_asr.run.folder import RECORD_FILE, Record, RunFolder
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Plain values, since it travels to the other ranks."""
+
+    job_text: str
+    record: Record
+    checkpoint: Checkpoint | None = None
+    changed: list[str] = field(default_factory=list)  # keys that differ from the checkpoint's job, or were just set
+    damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints that were passed over
+    finished: bool = False
+    is_branch: bool = False
+
+
+def open_job(job: Job, source: JobSource, stack: ExitStack) -> Opening:
+    folder = RunFolder(job.output_dir)
+    stack.enter_context(folder.locked())
+    record, resume = folder.record(), f"accel-asr resume --ckpt {shlex.quote(str(folder.path))}"
+    new = Opening(to_toml(job), Record(began_with=to_toml(job), given=source.given))
+    if record is None:
+        folder.refuse_if_used("Choose another output_dir" + (f", or run: {resume}" if folder.store.steps() else "."))
+        return new
+    if record.status == "failed" and record.step == 0 and not folder.store.steps():
+        return new  # it failed before its first step, so there is nothing to lose
+
+    code_dir = [f"{jobs.CODE_DIR}={job.model.code_dir}"] if job.model.code_dir else []
+    first = jobs.stored_job(folder.path / RECORD_FILE, record.began_with, None, code_dir)
+    current = _current_job(folder, record, None, code_dir)
+    given = [*source.given, *record.given]
+    if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given):
+        raise UserError(
+            f"{folder.path} holds a run that began with another job: {', '.join(changes)}. Choose another "
+            f"output_dir, or continue that run with: {resume} --set KEY=VALUE"
+        )
+    return _continue(folder, record, None, code_dir)
+
+
+def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> Opening:
+    named = _named_checkpoint(path)
+    run = named.run if named else path
+    target = _output_dir(overrides)
+    if target is not None and (run is None or target.resolve() != run.resolve()):
+        return _branch(named, run, RunFolder(target), overrides, stack)
+    if run is None:
+        raise UserError(f"{path} lies in no run's folder. Give it one with --set output_dir=NEW.")
+    folder = RunFolder(run)
+    stack.enter_context(folder.locked())
+    return _continue(folder, folder.record(), named, overrides)
+
+
+def _named_checkpoint(path: Path) -> Checkpoint | None:
+    """None for a run."""
+    if not is_checkpoint(path):
+        if not (Store(path).steps() or RunFolder(path).record()):
+            fault = "is neither a checkpoint nor a run" if path.exists() else "does not exist"
+            raise UserError(f"--ckpt: {path} {fault}. Give a run's folder, or one like RUN/checkpoints/step-00001200.")
+        return None
+    try:
+        checkpoint = Checkpoint.open(path.resolve() if path.is_symlink() else path)
+        if checkpoint.state.averaged:
+            raise UserError(
+                f"{path} is an average, which has no optimizer to resume. Start from it with model.init_from."
+            )
+        return checkpoint.verify(optimizer=True)
+    except DamagedError as error:
+        raise DamagedError(f"{error} Give the run's folder to resume from its newest sound checkpoint.") from None
+
+
+def _output_dir(overrides: Sequence[str]) -> Path | None:
+    value = dict(map(parse_override, overrides)).get("output_dir")
+    try:
+        return None if value is None else job_path(value, None)
+    except ValueError as error:
+        raise UserError(f"--set: output_dir {error}.") from None
+
+
+def _newest_sound(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
+    checkpoint, damaged = Store(run).newest_sound()
+    if damaged and checkpoint is None:
+        raise DamagedError(
+            "\n  ".join([f"No checkpoint of {run} is sound:", *damaged.values()])
+            + "\nRestore one from a copy. To start again from step 0, move them out of the run."
+        )
+    return checkpoint, damaged
+
+
+def _current_job(
+    folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None, overrides: Sequence[str]
+) -> Job:
+    """The run's own job holds the overrides of earlier resumes, whether or not a checkpoint followed them."""
+    path = folder.path / JOB_FILE
+    if path.exists():
+        return jobs.stored_job(path, None, folder.path, overrides)
+    text = checkpoint.job_text if checkpoint else record.began_with if record else None
+    return jobs.stored_job(path, text, folder.path, overrides)
+
+
+def _continue(folder: RunFolder, record: Record | None, named: Checkpoint | None, overrides: Sequence[str]) -> Opening:
+    if named is None:
+        checkpoint, damaged = _newest_sound(folder.path)
+    else:
+        newer, damaged = folder.store.newest_sound(after=named.state.step)
+        if newer is not None:
+            raise UserError(
+                f"{named.path} is older than {newer.path.name}, which resuming it here would destroy. "
+                "Branch off with --set output_dir=NEW, or give the run's folder to resume the newest."
+            )
+        checkpoint = named
+    current = _current_job(folder, record, checkpoint, overrides)
+    job = jobs.overridden(current, folder.path / JOB_FILE, overrides)
+    changed = _changed(checkpoint, job, overrides)
+    return Opening(
+        to_toml(job),
+        record or Record(began_with=to_toml(current), given=JobSource(folder.path, text=to_toml(current)).given),
+        checkpoint,
+        changed,
+        damaged,
+        finished=record is not None
+        and record.status == "finished"
+        and not (damaged or differences(current, job))
+        and checkpoint is not None
+        and checkpoint.state.step == record.step,
+    )
+
+
+def _branch(
+    named: Checkpoint | None, run: Path | None, folder: RunFolder, overrides: Sequence[str], stack: ExitStack
+) -> Opening:
+    checkpoint, damaged = _newest_sound(run) if named is None and run else (named, {})
+    if checkpoint is None:
+        raise UserError(f"{run} has no checkpoint to branch off from.")
+    stack.enter_context(folder.locked())
+    folder.refuse_if_used("Branch into a new folder, or resume that one without --set output_dir.")
+    if named is None and run:
+        current = _current_job(RunFolder(run), None, checkpoint, overrides)
+    else:
+        current = jobs.stored_job(checkpoint.path / JOB_FILE, None, run, overrides)
+    text = to_toml(job := jobs.overridden(current, checkpoint.path / JOB_FILE, overrides))
+    record = Record(began_with=text, given=JobSource(folder.path, text=text).given)
+    return Opening(text, record, checkpoint, _changed(checkpoint, job, overrides), damaged, is_branch=True)
+
+
+def _changed(checkpoint: Checkpoint | None, job: Job, overrides: Sequence[str]) -> list[str]:
+    if checkpoint is None:
+        return []
+    saved = jobs.stored_job(
+        checkpoint.path / JOB_FILE,
+        None,
+        checkpoint.run,
+        [f"{jobs.CODE_DIR}={job.model.code_dir}"] * bool(job.model.code_dir),
+    )
+    jobs.refuse_fixed_changes(saved, job, checkpoint.path)
+    return [*differences(saved, job), *(parse_override(override)[0] for override in overrides)]

@@ -1,0 +1,101 @@
+"""Carrying a checkpoint's state over to other hardware, other settings or other data."""
+
+import shlex
+from collections.abc import Collection, Mapping
+
+from accel_asr.checkpoint.state import State
+from accel_asr.data.plan import StepShape
+from accel_asr.errors import UserError, counted, listed
+from accel_asr.job import Job, TrainSection
+from accel_asr.run.data import Data
+
+_PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "augment.speeds", "augment.enabled")
+_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds")
+_SCORING_KEYS = ("decode.valid_method", "decode.normalize")
+
+
+def step_shape(
+    settings: TrainSection, state: State, changed: Collection[str], world_size: int
+) -> tuple[StepShape, str]:
+    """The step's size on this many ranks, and a warning if it cannot be the run's. Records the size in the state."""
+    if settings.batches_per_step is not None:
+        state.batches_per_step = settings.batches_per_step
+    elif state.step == 0 or {"train.accumulate", "train.batches_per_step"} & set(changed):
+        state.batches_per_step = (settings.accumulate or 1) * world_size
+    if state.step == 0:
+        state.schedule_batches_per_step = state.batches_per_step
+    wanted = state.batches_per_step
+    if wanted % world_size == 0:
+        return StepShape(wanted, world_size), ""
+    cannot = f"{counted(world_size, 'rank')} cannot share a step of {counted(wanted, 'micro-batch')} evenly"
+    if settings.batches_per_step is not None:
+        shape = StepShape(wanted, world_size)
+        return shape, f"{cannot}, so each step wastes {counted(shape.slots - wanted, 'pass')} on fillers."
+    shape = StepShape(max(round(wanted / world_size), 1) * world_size, world_size)
+    return shape, (
+        f"{cannot}, so the step's size is now {shape.batches} and the run will differ from an unbroken one. "
+        f"To keep the size at the cost of idle passes, add --set train.batches_per_step={wanted}."
+    )
+
+
+def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], allow_change: bool) -> list[str]:
+    """Fit the state to the data, or refuse data that is not the checkpoint's. Returns what to warn of."""
+    old, new, warnings = state.data, data.digests, []
+    if state.step:
+        reordered = _training_changes(job, old, new, changed)
+        reranked = _ranking_digest(old) not in (None, _ranking_digest(new))
+        if (reordered or reranked) and not allow_change:
+            raise UserError(_refusal(job, reordered, reranked))
+        if reordered:
+            warnings.append(f"{' and '.join(reordered)} changed, so {_restart_epoch(state, len(data.plan))}.")
+        if reranked or (state.history and set(_SCORING_KEYS) & set(changed)):
+            restart_ranking(state)
+            warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
+        for name in old.keys() & new.keys() - {"train", "plan"}:
+            if old[name] != new[name] and not (reranked and old[name] == _ranking_digest(old)):
+                warnings.append(f"The {' set '.join(name.split('/', 1))} changed since the checkpoint.")
+    state.data, state.epoch_batches = new, len(data.plan)
+    return warnings
+
+
+def restart_ranking(state: State) -> None:
+    state.history, state.ranked_after, state.validation_due = [], state.step, False
+
+
+def _ranking_digest(digests: Mapping[str, str]) -> str | None:
+    return next((digest for name, digest in digests.items() if name.startswith("valid/")), None)
+
+
+def _training_changes(job: Job, old: Mapping[str, str], new: Mapping[str, str], changed: Collection[str]) -> list[str]:
+    changes = []
+    if old["train"] != new["train"]:
+        limits = [name for name in _SELECTION_KEYS if name in changed]
+        changes.append(f"The training data ({listed([*job.data.train, *limits])})")
+    if old["plan"] != new["plan"]:
+        changes.append(listed(name for name in _PLAN_KEYS if name in changed) or "The batch plan")
+    return changes
+
+
+def _restart_epoch(state: State, batches: int) -> str:
+    if state.position == state.epoch_batches:
+        state.position = batches
+        return f"epoch {state.epoch + 1} is planned anew"
+    state.position, state.epoch_totals, state.unreadable = 0, {}, 0
+    return f"epoch {state.epoch} starts again"
+
+
+def _refusal(job: Job, reordered: list[str], reranked: bool) -> str:
+    faults, costs = [], []
+    if reordered:
+        faults.append(
+            f"{' and '.join(reordered)} changed since the checkpoint, so its place in the epoch means nothing."
+        )
+        costs.append("the epoch")
+    if reranked:
+        manifest = next(iter(job.data.valid.values()), "now none")
+        faults.append(f"The validation data ({manifest}) changed since the checkpoint, so scores would not compare.")
+        costs.append("the ranking")
+    return (
+        f"{' '.join(faults)} Undo the change, or keep the weights and restart {' and '.join(costs)}: "
+        f"accel-asr resume --ckpt {shlex.quote(str(job.output_dir))} --allow-data-change (with the same --set, if any)"
+    )

@@ -1,0 +1,150 @@
+"""What a run says before its first step."""
+
+import importlib.metadata
+import math
+import platform
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+from torch import nn
+
+from accel_asr import __version__
+from accel_asr.checkpoint.state import State
+from accel_asr.course import Course
+from accel_asr.data.audio import TOLERANCE_SECONDS
+from accel_asr.data.corpus import Corpus
+from accel_asr.engine.plain import Engine
+from accel_asr.errors import counted
+from accel_asr.job import Job
+from accel_asr.models.family import Family
+from accel_asr.models.tensors import stored_tensors
+from accel_asr.reporting.reporter import Reporter
+from accel_asr.run.data import Data
+from accel_asr.run.model import Model
+
+Row = tuple[str, str]
+
+
+def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, Any]:
+    libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
+    versions = {"accel-asr": __version__, "python": platform.python_version()}
+    return {
+        "world_size": engine.ranks.world_size,
+        "engine": engine.name,
+        "engine_detail": engine.description,
+        "device": engine.device.type,
+        "precision": engine.precision,
+        "accumulate": engine.accumulate,
+        "batches_per_step": step_batches,
+        "parameter_bytes": engine.parameter_bytes,
+        "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
+        "data": state.data,
+    }
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Made before the engine shards the model, which changes what its tensors report."""
+
+    job: Job
+    family: Family
+    data: Data
+    model: Model
+    engine: Engine
+    course: Course
+    state: State
+
+    def report(self, reporter: Reporter) -> None:
+        rows = [("Run", str(self.job.output_dir)), *self._data_rows(), *self._model_rows(), *self._engine_rows()]
+        reporter.say("\n".join(f"{label:<12}{text}" for label, text in [*rows, self._disk_row()]))
+        if self.state.step == 0:
+            for why, names in self.data.left_out.reasons.items():
+                reporter.note("\n  ".join([f"Left out, {why}:", *names]))
+            reporter.note(f"Model structure:\n{self.model.module}")
+
+    def _data_rows(self) -> Iterator[Row]:
+        data, settings = self.data, self.job.data
+        yield "Train", _size(data.train)
+        for why, names in data.left_out.reasons.items():
+            more = " and others, all in train.log" if len(names) > 1 else ""
+            yield "Left out", f"{len(names):,} {why}: {names[0]}{more}"
+        yield from (("", remark) for remark in _remarks(data.train))
+        if settings.batch_seconds and (over := int((data.train.seconds > settings.batch_seconds).sum())):
+            yield "", f"{over:,} longer than data.batch_seconds, each in a micro-batch of its own"
+        for label, sets in (("Valid", data.valid), ("Test", data.test)):
+            for name, corpus in sets.items():
+                yield label, ("" if name == label.lower() else f"{name}: ") + _size(corpus)
+                yield from (("", remark) for remark in (*_remarks(corpus), *self._without_loss(corpus)))
+        if not data.valid:
+            yield "Valid", "none, so nothing is ranked and the latest checkpoint is the result"
+
+    def _without_loss(self, corpus: Corpus) -> Iterator[str]:
+        problems = (self.family.problem(utterance, seconds) for utterance, seconds in corpus)
+        for (why, has_loss), count in Counter((one.reason, one.has_loss) for one in problems if one).items():
+            yield f"{count:,} {why}: scored all the same" + ("" if has_loss else ", but left out of the loss")
+
+    def _model_rows(self) -> Iterator[Row]:
+        sizes: dict[str, Counter[bool]] = {}
+        for name, parameter in self.model.module.named_parameters():
+            sizes.setdefault(name.split(".")[0], Counter())[parameter.requires_grad] += parameter.numel()
+        total = sum(sizes.values(), Counter[bool]())
+        yield "Model", f"{self.job.model.family}: {total[True]:,} trainable and {total[False]:,} frozen parameters"
+        for part, size in sizes.items():
+            yield "", f"{part}: {size[True]:,} trainable, {size[False]:,} frozen"
+        yield "Weights", self.model.origin
+
+    def _engine_rows(self) -> Iterator[Row]:
+        engine, state, course = self.engine, self.state, self.course
+        device = f"{engine.device.type} with {counted(torch.get_num_threads(), 'thread')}"
+        if engine.device.type == "cuda":
+            device = torch.cuda.get_device_name(engine.device)
+        per_epoch = math.ceil(state.epoch_batches / course.step_batches)
+        yield "Engine", f"{engine.description}, {counted(engine.ranks.world_size, 'rank')} on {device}"
+        yield (
+            "Precision",
+            engine.precision + (" with TF32" if engine.device.type == "cuda" and course.train.tf32 else ""),
+        )
+        yield (
+            "Steps",
+            (
+                f"{course.steps_left(state):,} to go, {per_epoch:,} per epoch, "
+                f"each of {counted(course.step_batches, 'micro-batch')} (accumulate {engine.accumulate} per rank)"
+            ),
+        )
+
+    def _disk_row(self) -> Row:
+        settings, optim, tensors = self.job.checkpoint, self.job.optim, stored_tensors(self.model.module)
+        moments = int(optim.momentum > 0) if optim.name == "sgd" else 2
+        saved = [tensors[name] for name in self.model.saved_names]
+        each = sum(one.nbytes * (1 + moments * (isinstance(one, nn.Parameter) and one.requires_grad)) for one in saved)
+        text = f"{decimal(each)} per checkpoint, and all are kept"
+        free = shutil.disk_usage(self.job.output_dir).free
+        if settings.keep_best:
+            count = settings.keep_best * bool(self.data.valid) + max(settings.keep_last, 1) + 1  # one is being written
+            text = f"{decimal(each)} per checkpoint, up to {decimal(each * count)} for {count}"
+            text += ", which is MORE than is free" if each * count > free else ""
+        if self.model.excluded_names:
+            text += f"; {decimal(sum(tensors[name].nbytes for name in self.model.excluded_names))} once, in base/"
+        return "Disk", f"{text}; {decimal(free)} free"
+
+
+def _size(corpus: Corpus) -> str:
+    seconds = float(corpus.seconds.sum())
+    minutes = f" ({seconds / 60:.1f} minutes)" if seconds < 3600 else ""
+    return f"{counted(len(corpus), 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"
+
+
+def _remarks(corpus: Corpus) -> Iterator[str]:
+    channels = corpus.index[:, 2].tolist()
+    if mixed := sum(one.channel is None and count > 1 for one, count in zip(corpus.utterances, channels, strict=True)):
+        yield f'{mixed:,} with several channels, which are mixed; "channel" in the manifest picks one'
+    wrong = [
+        one for one, seconds in corpus if one.duration is not None and abs(one.duration - seconds) > TOLERANCE_SECONDS
+    ]
+    if wrong:
+        yield f'{len(wrong):,} whose "duration" is not the file\'s, such as {wrong[0].place}: used whole; "offset" cuts'

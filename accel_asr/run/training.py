@@ -1,0 +1,224 @@
+"""One start of a run: assemble its parts, train, then average and test."""
+
+import contextlib
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from accel_asr import disk, optim
+from accel_asr.checkpoint import base
+from accel_asr.checkpoint.folder import JOB_FILE
+from accel_asr.checkpoint.saver import Constants, Saver
+from accel_asr.checkpoint.state import State
+from accel_asr.checkpoint.store import AVERAGE
+from accel_asr.checkpoint.warm_start import WarmStart
+from accel_asr.course import Course
+from accel_asr.data.batches import TrainingBatches
+from accel_asr.data.loader import build_loader, worker_count
+from accel_asr.engine import launcher
+from accel_asr.engine.ranks import Ranks
+from accel_asr.engine.start import set_threads, start_engine
+from accel_asr.engine.watch import Stop, Watch
+from accel_asr.errors import EXIT_STOPPED, RunError, UserError, counted
+from accel_asr.evaluate import Evaluator, Validator
+from accel_asr.faults import Faults
+from accel_asr.job.changes import settings, updated
+from accel_asr.job.source import JobSource, to_toml
+from accel_asr.job.values import byte_count
+from accel_asr.loop import Loop
+from accel_asr.models.registry import decoding, family_of, resolve_job
+from accel_asr.models.tensors import stored_tensors
+from accel_asr.reporting.files import METRICS_FILE, cut_metrics
+from accel_asr.reporting.reporter import MainReporter, Reporter
+from accel_asr.reporting.trackers import check_trackers
+from accel_asr.run import resuming
+from accel_asr.run.data import Indexer, prepare_data
+from accel_asr.run.finishing import average_and_test
+from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
+from accel_asr.run.model import build_model
+from accel_asr.run.opening import Opening
+from accel_asr.run.summary import Summary, start_fields
+from accel_asr.totals import Totals
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `train` and `resume` that are not part of the job."""
+
+    base: Path | None = None
+    exclude: Sequence[str] = ()
+    allow_data_change: bool = False
+
+
+class Training:
+    """Building it checks everything and writes nothing, so a mistake leaves the run's folder as it was."""
+
+    def __init__(self, opening: Opening, options: Options, ranks: Ranks, watch: Watch, stack: ExitStack) -> None:
+        self.opening, self.options, self.ranks, self.watch, self.stack = opening, options, ranks, watch, stack
+        self.job = job = resolve_job(JobSource(Path(JOB_FILE), text=opening.job_text))
+        self.folder, self.family, self.reporter = RunFolder(job.output_dir), family_of(job), Reporter()
+        checkpoint = opening.checkpoint
+        self.state = state = checkpoint.state.model_copy(deep=True) if checkpoint else State()
+        require_shared(job.output_dir, ranks)
+        ranks.on_main(lambda: check_trackers(job.log.trackers))
+        set_threads(ranks, job.train)
+
+        self.shape, warning = resuming.step_shape(job.train, state, opening.changed, ranks.world_size)
+        self.warnings = [warning] if warning else []
+        self.engine = start_engine(ranks, job.train, job.optim, self.shape.accumulate)
+        stack.callback(self.engine.close)
+
+        warm = (
+            WarmStart(job.model, options.base, self.warnings.append) if job.model.init_from and not checkpoint else None
+        )
+        assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
+        self.indexer = Indexer(ranks, job.data.audio_root, checkpoint.run if checkpoint else None)
+        self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
+        self.warnings += resuming.adopt_data(job, self.data, state, opening.changed, options.allow_data_change)
+        self.model = build_model(job, self.family, checkpoint or warm, options.base, options.exclude)
+        state.excluded = ranks.on_main(lambda: self.model.exclusion(job, state.excluded))
+        self._set_course()
+
+    def _set_course(self) -> None:
+        job, state, options = self.job, self.state, self.options
+        length = Course(job.train, job.optim, job.checkpoint.metric, self.shape.batches).schedule_length(state)
+        # Stored as a number, so that lengthening the run does not send it back into its warm-up.
+        self.job = job = updated(job, "optim", warmup_steps=optim.warmup_length(job.optim, length))
+        self.course = Course(job.train, job.optim, job.checkpoint.metric, self.shape.batches)
+        if options.base and not (self.opening.checkpoint or job.model.init_from):
+            raise UserError("--base has no effect: the run starts from no checkpoint.")
+        if options.exclude:
+            resuming.restart_ranking(state)
+            if self.opening.checkpoint is None:
+                raise UserError("--exclude has no effect: the run has no checkpoint yet.")
+        if self.course.is_over(state):
+            if options.exclude:
+                raise UserError("--exclude would leave those parts untrained. Lengthen the run with --set.")
+            state.validation_due |= bool(self.data.valid) and not state.scores
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        self.ranks.on_main(self._begin)
+        try:
+            stop = self._train() or self._finish()
+        except BaseException as error:
+            if self.ranks.is_main:
+                self.reporter.note(f"Error: {error}")
+                with contextlib.suppress(OSError):
+                    self.folder.set_status("failed", self.state.step, str(error))
+            raise
+        finally:
+            self.reporter.close()
+        self.ranks.on_main(lambda: self._end(stop))
+        return EXIT_STOPPED if stop else 0
+
+    def _begin(self) -> None:
+        folder, opening, state = self.folder, self.opening, self.state
+        folder.tidy()
+        if opening.is_branch and opening.checkpoint:
+            folder.branch_from(opening.checkpoint)
+        folder.write_record(opening.record.model_copy(update={"status": "running", "step": state.step, "reason": ""}))
+        disk.write_file(folder.path / JOB_FILE, to_toml(self.job).encode())
+        self.indexer.keep(folder.path)
+        self._keep_base()
+
+        goes_on = not self.course.is_over(state)
+        # The test scores of a finished run stay when it is lengthened. Those of a last step are about to be redone.
+        kept = {"start", "test"} if goes_on and opening.record.step == state.step else {"start"}
+        reporter = MainReporter(
+            folder.path, cut_metrics(folder.path / METRICS_FILE, state.metrics_lines, kept.__contains__)
+        )
+        self.reporter = reporter
+        for path, fault in opening.damaged.items():
+            moved = "" if opening.is_branch else f" That checkpoint was set aside as {folder.store.set_aside(path)}."
+            reporter.warn(f"{fault}{moved} The run goes on from step {state.step}.")
+        if goes_on and (folder.path / AVERAGE).exists():
+            aside = disk.move_aside(folder.path / AVERAGE, folder.path / f"{AVERAGE}-step-{state.step:08}")
+            reporter.say(f"Training goes on, so the earlier average is now {aside}.")
+        Summary(self.job, self.family, self.data, self.model, self.engine, self.course, state).report(reporter)
+        for warning in self.warnings:
+            reporter.warn(warning)
+        reporter.track(self.job.log.trackers, state.step, settings(self.job))
+
+    def _keep_base(self) -> None:
+        checkpoint, names, own = self.opening.checkpoint, self.model.excluded_names, self.folder.path / base.BASE
+        if names and (checkpoint is None or base.locate_base(checkpoint, self.options.base) != own):
+            size = byte_count(self.job.checkpoint.max_shard_size)
+            base.write_base(self.folder.path, stored_tensors(self.model.module), names, size)
+
+    def _train(self) -> Stop:
+        engine, module, state = self.engine, self.model.module, self.state
+        engine.place(module)
+        optimizer = optim.build_optimizer(module, self.job.optim)
+        engine.prepare(module, optimizer, self.family.blocks(module), self.family.skips_parameters)
+        engine.load_optimizer_state(self.model.optimizer_state)
+        if state.loss_scale is not None:
+            engine.restore_loss_scale(state.loss_scale)
+        loop = self._loop()
+        self.reporter.event("start", state.step, start_fields(engine, state, self.shape.batches))
+        self.ranks.wait()
+        self.watch.arm(self.ranks, self.folder.path / STOP_FILE, self.job.train)
+        try:
+            return loop.run()
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"The device ran out of memory in step {state.step}. Lower data.batch_seconds or data.batch_size and "
+                "raise train.accumulate, or set train.gradient_checkpointing = true."
+            ) from None
+        finally:
+            loop.saver.close()
+
+    def _loop(self) -> Loop:
+        job, engine, data, state, reporter = self.job, self.engine, self.data, self.state, self.reporter
+        start = (self.shape, state.epoch, state.position)
+        workers = worker_count(job.data, engine.device, launcher.local_cores())
+        batches = TrainingBatches(data.train, self.family, job.seed)
+        loader = build_loader(batches, lambda: data.plan.deal(*start), workers, engine.device)
+        constants = Constants(self.model.saved_names, to_toml(job), data.assets)
+        saver = Saver(self.folder.store, job.checkpoint, engine, constants, reporter, self.watch.beat)
+        if self.opening.checkpoint is not None:
+            # A restart is saved at once, so that the next resume does not need its flag again.
+            saver.saved_step = state.step
+            saver.wanted = bool(self.options.exclude or state.data != self.opening.checkpoint.state.data)
+        decode = decoding(job.decode, self.family, validating=True)
+        evaluator = Evaluator(self.family, job.data, decode, self.ranks, autocast=engine.autocast)
+        return Loop(
+            seed=job.seed,
+            state=state,
+            course=self.course,
+            engine=engine,
+            loader=engine.accelerator.prepare_data_loader(loader),
+            totals=Totals(self.family.metrics, engine.device, self.ranks.is_main, self.ranks.world_size),
+            faults=Faults(engine, data.train, reporter, job.data.max_unreadable, job.train.max_skipped_steps),
+            validator=Validator(evaluator, engine, data.valid, reporter),
+            saver=saver,
+            reporter=reporter,
+            watch=self.watch,
+        )
+
+    def _finish(self) -> Stop:
+        if self.course.steps_left(self.state):
+            patience = counted(self.job.train.patience, "validation")
+            self.reporter.say(f"Ending early: no gain in {self.job.checkpoint.metric} for {patience} (train.patience).")
+        del self.model
+        self.engine.release()
+        # As in the loop, the time limit does not cut short a start that has done nothing else.
+        took_steps = self.opening.checkpoint is None or self.state.step > self.opening.checkpoint.state.step
+        bearable = Stop.NO if took_steps else Stop.MAX_HOURS
+        return average_and_test(
+            self.job, self.family, self.data.test, self.state.step, self.ranks, self.watch, self.reporter, bearable
+        )
+
+    def _end(self, stop: Stop) -> None:
+        step, run = self.state.step, shlex.quote(str(self.folder.path))
+        self.reporter.sync()
+        self.folder.set_status("stopped" if stop else "finished", step, str(stop) if stop else "")
+        if stop:
+            command = f"{launcher.command()} resume --ckpt {run}"
+            self.reporter.say(f"Stopped by {stop} and saved at step {step}. To continue:\n  {command}")
+        else:
+            self.reporter.say(f"Finished at step {step}. To use the model:\n  accel-asr transcribe {run} AUDIO...")
