@@ -9,8 +9,8 @@ from torch import Tensor
 
 from accel_asr.checkpoint.base import locate_base, whole_weights
 from accel_asr.checkpoint.folder import Checkpoint, Contents, write_checkpoint
-from accel_asr.checkpoint.state import DamagedError, State
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, ranked, sound
+from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
+from accel_asr.checkpoint.store import Store, Warn, ranked, sound
 from accel_asr.errors import UserError, listed
 
 
@@ -45,7 +45,8 @@ def mean_tensors(newest_first: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple
 
 
 def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: int, base: Path | None = None) -> None:
-    _refuse_to_replace_other_files(target)
+    if not is_replaceable(target):
+        raise UserError(f"{target} holds files that are not an average's, so it is not replaced. Give another with -o.")
     newest, *older = sorted(chosen, key=lambda checkpoint: -checkpoint.state.step)
     weights = [checkpoint.weights() for checkpoint in (newest, *older)]
     for checkpoint, tensors in zip(older, weights[1:], strict=True):
@@ -70,14 +71,12 @@ def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
     return {name: tensor.shape for name, tensor in tensors.items()}, checkpoint.assets, excluded and excluded.digest
 
 
-def _refuse_to_replace_other_files(target: Path) -> None:
+def is_replaceable(target: Path) -> bool:
+    """Only if nothing is there that could not be averaged again."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
+        return True
     try:
         state = Checkpoint.open(target).state
-        if state.averaged and all(path.name in (*state.checksums, "state.json") for path in target.iterdir()):
-            return
     except (DamagedError, NotADirectoryError):
-        if target.name == AVERAGE and Store(target.parent).steps():
-            return  # a run's own average, damaged
-    raise UserError(f"{target} holds files that are not an average's, so it is not replaced. Give another with -o.")
+        return False
+    return bool(state.averaged) and all(path.name in (*state.checksums, STATE_FILE) for path in target.iterdir())

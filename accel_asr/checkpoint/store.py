@@ -44,6 +44,14 @@ class Store:
     def set_aside(self, path: Path) -> Path:
         return disk.move_aside(path, self.run / DAMAGED / path.name)
 
+    def retire_average(self, step: int) -> str | None:
+        """Move an outdated average out of the way, so that the run no longer stands for it. Returns what to say."""
+        if not (self.run / AVERAGE).exists():
+            return None
+        return (
+            f"The earlier average is now {disk.move_aside(self.run / AVERAGE, self.run / f'{AVERAGE}-step-{step:08}')}"
+        )
+
     def prune(self, state: State, settings: CheckpointSection) -> None:
         for step in ranking.steps_to_prune(self.steps(), state, settings):
             with contextlib.suppress(FileNotFoundError):

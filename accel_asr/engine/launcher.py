@@ -1,4 +1,4 @@
-"""What the launcher asked for. It speaks through the environment, so this needs no torch."""
+"""What the launcher asked for. It speaks through the environment, so importing this needs no torch."""
 
 import itertools
 import os
@@ -109,14 +109,23 @@ def _sibling_tasks() -> int:
     return max(int(os.environ.get(name) or 1) for name in names)
 
 
+def _launchers_option(name: str) -> str | None:
+    spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+    words = [piece for word in _launchers_arguments() for piece in word.split("=", 1)]
+    return next((after for word, after in itertools.pairwise(words) if word in spellings), None)
+
+
 def _refuse_unstarted_ranks(ranked: bool) -> None:
-    """Without a distributed type that starts ranks, `accelerate launch --num_processes 2` silently starts one."""
-    if ranked:
+    """Without a distributed type that starts ranks, `accelerate launch` silently starts one process for any number."""
+    if ranked or not any("accelerate" in word for word in _launchers_arguments()[:3]):
         return
-    words = " ".join(_launchers_arguments()).replace("=", " ").split()
-    counts = [after for word, after in itertools.pairwise(words) if word in ("--num_processes", "--num-processes")]
-    if counts and counts[0] != "1":
+    from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+
+    count, config = _launchers_option("num_processes"), _launchers_option("config_file") or default_config_file
+    if count is None and Path(config).is_file() and "--cpu" not in _launchers_arguments():
+        count = load_config_from_file(config).num_processes
+    if int(count or 1) > 1:
         raise UserError(
-            f"The launcher was asked for {counts[0]} processes but started one. Its configuration needs "
+            f"The launcher was asked for {count} processes but started one. Its configuration needs "
             "distributed_type: MULTI_GPU, as in accelerate_configs/ddp.yaml, which also gives real ranks on a CPU."
         )

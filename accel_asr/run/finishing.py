@@ -5,7 +5,7 @@ from pathlib import Path
 
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, is_checkpoint
+from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, is_checkpoint, ranked
 from accel_asr.data.corpus import Corpus
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.watch import Stop, Watch
@@ -72,7 +72,7 @@ def average_and_test(
 ) -> Stop:
     """Stops for any reason above `bearable`."""
     with watch.patiently():
-        result = ranks.on_main(lambda: _result(job, reporter))
+        result = ranks.on_main(lambda: _result(job, step, reporter))
         model = load_model(family, result, None, ranks.device) if sets else None
         ranks.wait()
     if model is not None:
@@ -84,10 +84,13 @@ def average_and_test(
     return Stop.NO
 
 
-def _result(job: Job, reporter: Reporter) -> Checkpoint:
+def _result(job: Job, step: int, reporter: Reporter) -> Checkpoint:
     run, settings = job.output_dir, job.checkpoint
     count = min(settings.average_best, settings.keep_best or settings.average_best)
-    if count and any(one.state.scores.get(settings.metric) is not None for one in Store(run).comparable(reporter.warn)):
+    averaging = count and ranked(Store(run).comparable(reporter.warn), settings.metric)
+    if not (averaging and average.is_replaceable(run / AVERAGE)) and (retired := Store(run).retire_average(step)):
+        reporter.say(retired)
+    if averaging:
         chosen = average.choose(run, count, settings.metric, reporter.warn)
         average.write_average(chosen, run / AVERAGE, byte_count(settings.max_shard_size))
         reporter.say(_in_words(chosen, settings.metric, run / AVERAGE))

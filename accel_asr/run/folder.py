@@ -35,7 +35,7 @@ class Record(BaseModel):
     """`run.json`. A run that was killed still says `running`; the lock tells whether it is."""
 
     status: Status = "running"
-    step: int = 0
+    step: int = 0  # of the newest checkpoint when the status was set
     reason: str = ""
     began_with: str  # the first job, resolved
     given: list[str]  # the keys of it that the user chose

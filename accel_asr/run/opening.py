@@ -11,7 +11,7 @@ from accel_asr.checkpoint.state import DamagedError
 from accel_asr.checkpoint.store import Store, is_checkpoint
 from accel_asr.errors import UserError
 from accel_asr.job import Job
-from accel_asr.job.changes import differences
+from accel_asr.job.changes import differences, settings
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
 from accel_asr.run import jobs
@@ -40,9 +40,9 @@ def open_job(job: Job, source: JobSource, stack: ExitStack) -> Opening:
         folder.refuse_if_used("Choose another output_dir" + (f", or run: {resume}" if folder.store.steps() else "."))
         return new
     if record.status == "failed" and record.step == 0 and not folder.store.steps():
-        return new  # it failed before its first step, so there is nothing to lose
+        return new  # it failed before its first checkpoint, so there is nothing to lose
 
-    code_dir = [f"{jobs.CODE_DIR}={job.model.code_dir}"] if job.model.code_dir else []
+    code_dir = _code_of(job)
     first = jobs.stored_job(folder.path / RECORD_FILE, record.began_with, None, code_dir)
     current = _current_job(folder, record, None, code_dir)
     given = [*source.given, *record.given]
@@ -128,18 +128,21 @@ def _continue(folder: RunFolder, record: Record | None, named: Checkpoint | None
     current = _current_job(folder, record, checkpoint, overrides)
     job = jobs.overridden(current, folder.path / JOB_FILE, overrides)
     changed = _changed(checkpoint, job, overrides)
-    return Opening(
-        to_toml(job),
-        record or Record(began_with=to_toml(current), given=JobSource(folder.path, text=to_toml(current)).given),
-        checkpoint,
-        changed,
-        damaged,
-        finished=record is not None
-        and record.status == "finished"
-        and not (damaged or differences(current, job))
-        and checkpoint is not None
-        and checkpoint.state.step == record.step,
-    )
+    record = record or _new_record(current)
+    finished = record.status == "finished" and (checkpoint is None or checkpoint.state.step == record.step)
+    if finished and checkpoint is None and overrides:
+        raise UserError(f"{folder.path} is finished and its checkpoints are gone. Start from it with model.init_from.")
+    return Opening(to_toml(job), record, checkpoint, changed, damaged, finished and not differences(current, job))
+
+
+def _new_record(job: Job) -> Record:
+    """For a run with no job file of its user's, every key counts as chosen."""
+    return Record(began_with=to_toml(job), given=list(settings(job)))
+
+
+def _code_of(job: Job) -> list[str]:
+    """The override that makes an earlier version of a job find its code where this one does."""
+    return [f"{jobs.CODE_DIR}={job.model.code_dir}"] if job.model.code_dir else []
 
 
 def _branch(
@@ -154,19 +157,14 @@ def _branch(
         current = _current_job(RunFolder(run), None, checkpoint, overrides)
     else:
         current = jobs.stored_job(checkpoint.path / JOB_FILE, None, run, overrides)
-    text = to_toml(job := jobs.overridden(current, checkpoint.path / JOB_FILE, overrides))
-    record = Record(began_with=text, given=JobSource(folder.path, text=text).given)
-    return Opening(text, record, checkpoint, _changed(checkpoint, job, overrides), damaged, is_branch=True)
+    job = jobs.overridden(current, checkpoint.path / JOB_FILE, overrides)
+    changed = _changed(checkpoint, job, overrides)
+    return Opening(to_toml(job), _new_record(job), checkpoint, changed, damaged, is_branch=True)
 
 
 def _changed(checkpoint: Checkpoint | None, job: Job, overrides: Sequence[str]) -> list[str]:
     if checkpoint is None:
         return []
-    saved = jobs.stored_job(
-        checkpoint.path / JOB_FILE,
-        None,
-        checkpoint.run,
-        [f"{jobs.CODE_DIR}={job.model.code_dir}"] * bool(job.model.code_dir),
-    )
+    saved = jobs.stored_job(checkpoint.path / JOB_FILE, None, checkpoint.run, _code_of(job))
     jobs.refuse_fixed_changes(saved, job, checkpoint.path)
     return [*differences(saved, job), *(parse_override(override)[0] for override in overrides)]

@@ -43,7 +43,7 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
     old, new, warnings = state.data, data.digests, []
     if state.step:
         reordered = _training_changes(job, old, new, changed)
-        reranked = _ranking_digest(old) not in (None, _ranking_digest(new))
+        reranked = old.get(_ranking_set(old)) not in (None, new.get(_ranking_set(new)))
         if (reordered or reranked) and not allow_change:
             raise UserError(_refusal(job, reordered, reranked))
         if reordered:
@@ -51,8 +51,8 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
         if reranked or (state.history and set(_SCORING_KEYS) & set(changed)):
             restart_ranking(state)
             warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
-        for name in old.keys() & new.keys() - {"train", "plan"}:
-            if old[name] != new[name] and not (reranked and old[name] == _ranking_digest(old)):
+        for name in sorted(old.keys() & new.keys() - {"train", "plan", _ranking_set(old)}):
+            if old[name] != new[name]:
                 warnings.append(f"The {' set '.join(name.split('/', 1))} changed since the checkpoint.")
     state.data, state.epoch_batches = new, len(data.plan)
     return warnings
@@ -62,8 +62,8 @@ def restart_ranking(state: State) -> None:
     state.history, state.ranked_after, state.validation_due = [], state.step, False
 
 
-def _ranking_digest(digests: Mapping[str, str]) -> str | None:
-    return next((digest for name, digest in digests.items() if name.startswith("valid/")), None)
+def _ranking_set(digests: Mapping[str, str]) -> str:
+    return next((name for name in digests if name.startswith("valid/")), "")
 
 
 def _training_changes(job: Job, old: Mapping[str, str], new: Mapping[str, str], changed: Collection[str]) -> list[str]:

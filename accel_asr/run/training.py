@@ -14,7 +14,6 @@ from accel_asr.checkpoint import base
 from accel_asr.checkpoint.folder import JOB_FILE
 from accel_asr.checkpoint.saver import Constants, Saver
 from accel_asr.checkpoint.state import State
-from accel_asr.checkpoint.store import AVERAGE
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.course import Course
 from accel_asr.data.batches import TrainingBatches
@@ -109,7 +108,7 @@ class Training:
             if self.ranks.is_main:
                 self.reporter.note(f"Error: {error}")
                 with contextlib.suppress(OSError):
-                    self.folder.set_status("failed", self.state.step, str(error))
+                    self.folder.set_status("failed", max(self.folder.store.steps(), default=0), str(error))
             raise
         finally:
             self.reporter.close()
@@ -136,9 +135,8 @@ class Training:
         for path, fault in opening.damaged.items():
             moved = "" if opening.is_branch else f" That checkpoint was set aside as {folder.store.set_aside(path)}."
             reporter.warn(f"{fault}{moved} The run goes on from step {state.step}.")
-        if goes_on and (folder.path / AVERAGE).exists():
-            aside = disk.move_aside(folder.path / AVERAGE, folder.path / f"{AVERAGE}-step-{state.step:08}")
-            reporter.say(f"Training goes on, so the earlier average is now {aside}.")
+        if goes_on and (retired := folder.store.retire_average(state.step)):
+            reporter.say(retired)
         Summary(self.job, self.family, self.data, self.model, self.engine, self.course, state).report(reporter)
         for warning in self.warnings:
             reporter.warn(warning)

@@ -17,7 +17,7 @@ SIZES = {
 
 
 def _sized(description: str) -> Any:
-    return Field(description=f"{description} Set by `size`.")
+    return Field(description=description)
 
 
 class ConformerOptions(ModelSection):

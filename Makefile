@@ -1,0 +1,34 @@
+BIN := .venv/bin
+
+.PHONY: install demo test test-all lint accuracy bench
+
+install: .venv/with-all
+
+demo: .venv/with-demo
+	$(BIN)/accel-asr demo
+
+test: .venv/with-all
+	$(BIN)/pytest -n 2 --dist loadfile -m "not matrix"
+
+test-all: .venv/with-all
+	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m scripts.crash_test
+
+lint: .venv/with-all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+accuracy: .venv/with-demo
+	$(BIN)/python -m scripts.accuracy
+
+bench: .venv/with-demo
+	$(BIN)/python -m scripts.bench_save
+
+.venv/with-demo: setup.cfg
+	scripts/install.sh demo
+	@touch $@
+
+.venv/with-all: setup.cfg
+	scripts/install.sh deepspeed,demo,dev
+	@touch $@ .venv/with-demo

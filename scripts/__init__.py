@@ -1,0 +1,1 @@
+"""Scripts for developers. Run them from the top folder, as `python -m scripts.NAME`."""

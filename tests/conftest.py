@@ -1,0 +1,32 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import command, write_job
+
+os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def _finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    command("train", write_job(folder, {"data.test": "valid.jsonl"}))
+    return folder.rename(folder.with_name(f"{folder.name}-gone"))
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    """A finished run of 3 epochs of 8 steps, moved here with its job and its data."""
+    shutil.copytree(_finished, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "run"

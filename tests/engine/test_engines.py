@@ -1,0 +1,181 @@
+"""Each engine on two real CPU ranks, against one process. One launch per engine runs all of its tasks."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from scripts import tones
+from tests.launching import run_on_ranks, task
+from tests.reference import assert_follows_the_plain_loop, uneven_job
+from tests.support import (
+    MICRO,
+    assert_identical,
+    command,
+    edit_rows,
+    events,
+    losses,
+    sets,
+    state,
+    tensors,
+    toy_job,
+    write_job,
+)
+
+ENGINES = {"ddp": "ddp", "fsdp": "fsdp", **dict.fromkeys(["zero1", "zero2", "zero3", "zero3-offload"], "deepspeed")}
+TINY = {key: value for key, value in MICRO.items() if not key.startswith("model.")}
+
+
+def write_jobs(folder):
+    """Steps are 4 micro-batches, or 2 where an epoch is to end on a filler."""
+    four, two = {"train.batches_per_step": 4}, {"train.batches_per_step": 2}
+    short = {"train.epochs": 1, **four}
+    write_job(folder, {**four, "train.epochs": 5, "train.valid_every": 5}, "tiny.toml", TINY)
+    write_job(folder, {**four, "data.test": "valid.jsonl", "checkpoint.max_shard_size": "20KB"}, "micro.toml")
+    write_job(folder, {**short, "train.precision": "bf16"}, "bf16.toml")
+    write_job(folder, {**short, "train.gradient_checkpointing": True}, "recomputed.toml")
+    write_job(folder, {**short, "model.ctc_weight": 0.0, "decode.valid_method": "beam"}, "attention.toml")
+    toy_job(folder, {**two, "train.precision": "fp16", "data.batch_size": 1, "train.epochs": 1}, "fp16.toml")
+    toy_job(folder, {**two, "model.freeze": "front", "checkpoint.exclude": "front"}, "frozen.toml")
+    shutil.copy(folder / "train.jsonl", folder / "poisoned.jsonl")
+    edit_rows(folder / "poisoned.jsonl", lambda rows: rows[5].update(poison=True))
+    toy_job(folder, {**two, "data.train": "poisoned.jsonl"}, "poisoned.toml")
+    tones.write_corpus(folder / "one.jsonl", ["abc"])
+    write_job(folder, {**two, "data.train": "one.jsonl", "data.valid": "one.jsonl"}, "one.toml")
+    write_job(folder, {**two, "data.train": "valid.jsonl", "data.batch_size": 1, "train.epochs": 2}, "seven.toml")
+    uneven_job(folder)
+
+
+JOBS = ["tiny", "micro", "bf16", "recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven"]
+BROKEN = {"micro": 3, "fp16": 6, "frozen": 5}
+
+
+@pytest.fixture(scope="module")
+def single(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    write_jobs(folder)
+    for name in JOBS:
+        command("train", folder / f"{name}.toml", *sets({"output_dir": folder / "single" / name}))
+    return folder / "single"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name == "zero3-offload")) for name in ENGINES],
+)
+def launch(request, single):
+    config, folder = request.param, single.parent
+
+    def train(name, run, *more, **options):
+        return task("train", f"{name}.toml", "--set", f"output_dir={config}/{run}", *more, **options)
+
+    tasks = {name: train(name, name) for name in JOBS}
+    tasks["uneven"] = train("uneven", "uneven", "--set", "train.accumulate=2")
+    for name, step in BROKEN.items():
+        tasks[f"{name}-stopped"] = train(name, f"{name}-broken", stop_at=step)
+        tasks[f"{name}-resumed"] = train(name, f"{name}-broken")
+    tasks["left-stopped"] = train("micro", "left", stop_at=3)
+    tasks["evaluate"] = task("evaluate", "single/micro", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl")
+    tasks["precision"] = train("bf16", "no", environment={"ACCELERATE_MIXED_PRECISION": "fp16"})
+    tasks["accumulation"] = train("micro", "no", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5"})
+    results = run_on_ranks(folder, config, tasks)
+
+    codes = {
+        name: 75 if name.endswith("stopped") else 2 if name in ("precision", "accumulation") else 0 for name in tasks
+    }
+    assert {name: result.code for name, result in results.items()} == codes, [one.err for one in results.values()]
+    for run in (path for path in (folder / config).iterdir() if path.is_dir()):
+        assert {(line["engine"], line["world_size"]) for line in events(run, "start")} == {(ENGINES[config], 2)}
+    return SimpleNamespace(config=config, runs=folder / config, results=results)
+
+
+def assert_close_runs(run, other):
+    assert losses(run) == pytest.approx(losses(other), abs=1e-4)
+    for field in ("lr", "grad_norm"):
+        ours, theirs = ([line[field] for line in events(one, "train")] for one in (run, other))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+    for ours, theirs in zip(events(run, "valid"), events(other, "valid"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)
+    for stem in ("model", "optimizer"):
+        torch.testing.assert_close(tensors(run, stem), tensors(other, stem), rtol=0, atol=2e-4)
+
+
+def test_the_tiny_conformer_matches_one_process_with_dropout_and_augmentation(launch, single):
+    assert len(losses(launch.runs / "tiny")) == 10
+    assert_close_runs(launch.runs / "tiny", single / "tiny")
+
+
+def test_a_ranks_memory_shrinks_where_it_should(launch, single):
+    whole, start = events(single / "tiny", "start")[0]["parameter_bytes"], events(launch.runs / "tiny", "start")[0]
+    weights, moments = {"ddp": (1, 2), "zero1": (1, 1), "zero2": (1, 1)}.get(launch.config, (0.5, 1))
+    assert start["parameter_bytes"] / whole == pytest.approx(weights, abs=0.01)
+    assert launch.results["tiny"].optimizer_bytes / whole == pytest.approx(moments, abs=0.02)
+    if launch.config.startswith("zero"):
+        assert start["engine_detail"] == f"deepspeed ZeRO-{launch.config[4]}" + " with offload" * ("-" in launch.config)
+
+
+def test_accumulation_clipping_and_a_short_window_match_a_plain_loop(launch, single):
+    assert_follows_the_plain_loop(launch.runs / "uneven", single.parent / "uneven.toml")
+
+
+def test_bf16_really_runs(launch, single):
+    run, fp32 = launch.runs / "bf16", losses(single / "recomputed")
+    assert events(run, "start")[0]["precision"] == "bf16" and not any(
+        line["skipped_steps"] for line in events(run, "train")
+    )
+    assert losses(run) == pytest.approx(fp32, rel=0.01) and losses(run) != pytest.approx(fp32, abs=1e-5)
+
+
+def test_fp16_overflows_are_skipped_and_lower_the_scale(launch):
+    lines = events(launch.runs / "fp16", "train")
+    skipped = sum(line["skipped_steps"] for line in lines)
+    assert 0 < skipped < len(lines) and lines[-1]["loss_scale"] == 65536 / 2**skipped
+
+
+@pytest.mark.parametrize("name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven"])
+def test_each_case_matches_one_process(launch, single, name):
+    assert_close_runs(launch.runs / name, single / name)
+
+
+def test_all_ranks_skip_a_step_that_is_not_finite_on_one(launch):
+    assert sum(line["skipped_steps"] for line in events(launch.runs / "poisoned", "train")) == 3
+    assert launch.results["poisoned"].err.count("train-5") == 3
+
+
+def test_each_clip_counts_once_though_ranks_run_short(launch):
+    for name, clips in (("one", 1), ("seven", 7)):
+        assert {line["utterances"] for line in events(launch.runs / name) if "utterances" in line} == {clips}
+
+
+def test_excluded_and_tied_tensors_stay_out_of_the_shards(launch, single):
+    assert not any(name.startswith(("front.", "head.")) for name in tensors(launch.runs / "frozen"))
+    assert state(launch.runs / "frozen")["excluded"]["digest"] == state(single / "frozen")["excluded"]["digest"]
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_signal_to_one_rank_stops_all_and_the_resume_changes_no_bit(launch, name):
+    assert f"Stopped by SIGTERM and saved at step {BROKEN[name]}" in launch.results[f"{name}-stopped"].out
+    assert_identical(launch.runs / f"{name}-broken", launch.runs / name)
+
+
+def test_one_process_goes_on_from_its_checkpoint(launch, single, tmp_path):
+    command("resume", "--ckpt", launch.runs / "left", "--set", "output_dir=here")
+    command("average-best", "here", "-n", 2)
+    assert_close_runs(tmp_path / "here", single / "micro")
+
+
+def test_ranks_decode_what_one_process_does(launch, single, tmp_path):
+    wanted = json.loads(
+        command("evaluate", single / "micro", single.parent / "valid.jsonl", "--json", "--hyp", "h").out
+    )
+    assert json.loads(launch.results["evaluate"].out) == pytest.approx(wanted, abs=1e-5)
+    assert (launch.runs / "hypotheses.jsonl").read_text() == (tmp_path / "h").read_text()
+    assert events(launch.runs / "micro", "test")[0] == pytest.approx(events(single / "micro", "test")[0], abs=1e-4)
+
+
+def test_a_launcher_setting_that_conflicts_with_the_job_is_refused_by_name(launch):
+    assert "mixed_precision = fp16, but the job's train.precision is bf16" in launch.results["precision"].err
+    assert "gradient_accumulation_steps = 5, but the job's train.accumulate is 2" in launch.results["accumulation"].err
+    assert not (launch.runs / "no").exists()
