@@ -11,7 +11,7 @@ _TRI_STAGE_FLOOR = 0.01
 
 
 def build_optimizer(model: nn.Module, settings: OptimSection) -> torch.optim.Optimizer:
-    """A fused optimizer over the trainable parameters. Biases and norms get no weight decay."""
+    """The optimizer of the trainable parameters. Biases and norms get no weight decay."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trainable if p.ndim >= 2], "weight_decay": settings.weight_decay},
@@ -19,7 +19,8 @@ def build_optimizer(model: nn.Module, settings: OptimSection) -> torch.optim.Opt
     ]
     groups = [group for group in groups if group["params"]]
     if settings.name == "sgd":
-        return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum, fused=True)
+        # FSDP cannot run the fused SGD.
+        return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum, foreach=True)
     adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
     return adam(groups, lr=settings.lr, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
 

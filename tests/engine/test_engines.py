@@ -45,11 +45,12 @@ def write_jobs(folder):
     tones.write_corpus(folder / "one.jsonl", ["abc"])
     write_job(folder, {**two, "data.train": "one.jsonl", "data.valid": "one.jsonl"}, "one.toml")
     write_job(folder, {**two, "data.train": "valid.jsonl", "data.batch_size": 1, "train.epochs": 2}, "seven.toml")
+    toy_job(folder, {**two, "optim.name": "sgd", "optim.momentum": 0.9}, "momentum.toml")
     uneven_job(folder)
 
 
-JOBS = ["tiny", "micro", "bf16", "recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven"]
-BROKEN = {"micro": 3, "fp16": 6, "frozen": 5}
+JOBS = ["tiny", "micro", "bf16", "recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven", "momentum"]
+BROKEN = {"micro": 3, "momentum": 2, "fp16": 6, "frozen": 5}
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +95,7 @@ def launch(request, single):
 def assert_close_runs(run, other):
     assert losses(run) == pytest.approx(losses(other), abs=1e-4)
     for field in ("lr", "grad_norm"):
-        ours, theirs = ([line[field] for line in events(one, "train")] for one in (run, other))
+        ours, theirs = ([line[field] or 0 for line in events(one, "train")] for one in (run, other))
         assert ours == pytest.approx(theirs, rel=1e-3)
     for ours, theirs in zip(events(run, "valid"), events(other, "valid"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
@@ -134,7 +135,7 @@ def test_fp16_overflows_are_skipped_and_lower_the_scale(launch):
     assert 0 < skipped < len(lines) and lines[-1]["loss_scale"] == 65536 / 2**skipped
 
 
-@pytest.mark.parametrize("name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven"])
+@pytest.mark.parametrize("name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven", "momentum"])
 def test_each_case_matches_one_process(launch, single, name):
     assert_close_runs(launch.runs / name, single / name)
 
