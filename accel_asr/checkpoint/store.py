@@ -63,7 +63,7 @@ class Store:
         for step in reversed(self.steps()):
             with _passing_over_damage(warn):
                 found.append(Checkpoint.open(self.path(step)))
-        return [checkpoint for checkpoint in found if checkpoint.state.step > found[0].state.ranked_after]
+        return found[:1] + [one for one in found[1:] if one.state.step > found[0].state.ranked_after]
 
 
 @contextlib.contextmanager

@@ -111,6 +111,7 @@ class Engine:
             self.accelerator.scaler, self.accelerator.native_amp = torch.amp.GradScaler(self.device.type), True
         # DDP compares the strides of a convolution's dimensions of size 1, which mean nothing.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate always passes it
         stored = model.state_dict().keys()
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
             # Otherwise DDP reorders its buckets after a start's first step. That changes the order in which three

@@ -79,7 +79,6 @@ class Watch:
         self._ranks, self._stop_file, self._max_hours = ranks, stop_file, settings.max_hours
         self._stall_minutes = settings.stall_minutes if ranks.world_size > 1 else None
         self._armed = True
-        self.beat()
 
     def agree(self, flags: Sequence[bool] = ()) -> tuple[Stop, list[bool]]:
         """Meet the other ranks. All get the same reason to stop, and learn which flags any of them raised."""

@@ -1,6 +1,6 @@
 """Every key of a job that does not belong to one model family."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -10,10 +10,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
-from accel_asr.job.values import Interval, JobPath, NamedSets, Names, Paths, SaveInterval, Size, ValidInterval
+from accel_asr.job.values import Interval, JobPath, NamedSets, Names, Paths, SaveInterval, Size, ValidInterval, keyword
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -32,6 +34,13 @@ def key(default: Any, description: str, **constraints: Any) -> Any:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _keywords_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        words = [word for part in (kind, *get_args(kind)) if get_origin(part) is Literal for word in get_args(part)]
+        return keyword(value, words)
 
     def refuse_unread(self, names: tuple[str, ...], why: str) -> None:
         """A setting that would have no effect is an error, not a surprise."""

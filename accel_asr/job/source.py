@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,8 @@ class JobSource:
             self.table = tomllib.loads(self.text)
         except tomllib.TOMLDecodeError as error:
             hint = " Write Windows paths with / or in 'single quotes'." if "\\" in self.text else ""
-            raise UserError(f"{path}: this is not valid TOML: {error}.{hint}") from None
+            line = re.search(r"at line (\d+)", str(error))
+            raise UserError(f"{path}{f':{line[1]}' if line else ''}: this is not valid TOML: {error}.{hint}") from None
         self.overrides = dict(parse_override(override) for override in overrides)
         for dotted, value in self.overrides.items():
             self._override(dotted, value)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +36,12 @@ def job_path(value: Any, folder: Path | None) -> Path:
 
 def _path(value: Any, info: ValidationInfo) -> Path:
     return job_path(value, (info.context or {}).get("folder"))
+
+
+def keyword(value: Any, words: Iterable[Any]) -> Any:
+    """The word that `value` spells in another letter case, such as adamw for AdamW; otherwise `value` itself."""
+    spellings = {word.lower(): word for word in words if isinstance(word, str)}
+    return spellings.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _as_list(value: Any) -> Any:

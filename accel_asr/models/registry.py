@@ -13,7 +13,7 @@ from accel_asr.errors import UserError, listed
 from accel_asr.job import DecodeSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import JobSource
-from accel_asr.job.values import job_path
+from accel_asr.job.values import job_path, keyword
 from accel_asr.models.family import Family
 
 FAMILIES = {"conformer": "accel_asr.models.conformer.family:ConformerFamily"}
@@ -63,6 +63,8 @@ def users_code(model: Mapping[str, Any]) -> list[str]:
 def resolve_job(source: JobSource) -> Job:
     """The validated job, with its family's keys and defaults."""
     model, code_dir = source.table["model"], None
+    if "family" in model:
+        model["family"] = keyword(model["family"], FAMILIES)
     if users_code(model):
         try:
             code_dir = job_path(model.get("code_dir", "."), source.folder)
@@ -71,21 +73,23 @@ def resolve_job(source: JobSource) -> Job:
     family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
     job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
     job = updated(job, "model", code_dir=code_dir) if code_dir else job
-    _check_offers(job, family(job.model, job.augment), source)
-    return job
+    return _with_offered_choices(job, family(job.model, job.augment), source)
 
 
-def _check_offers(job: Job, family: Family, source: JobSource) -> None:
+def _with_offered_choices(job: Job, family: Family, source: JobSource) -> Job:
     offers = {
         "checkpoint.metric": (job.checkpoint.metric, ["wer", "cer", "loss", *family.metrics]),
         "decode.method": (job.decode.method, ["auto", *family.methods]),
         "decode.valid_method": (job.decode.valid_method, ["auto", *family.methods]),
     }
     for name, (value, offered) in offers.items():
-        if value not in offered:
+        if (choice := keyword(value, offered)) not in offered:
             raise UserError(
                 f'{source.place(name)}: {name} is "{value}", but this model has only {listed(offered, 12)}.'
             )
+        section, key = name.split(".")
+        job = updated(job, section, **{key: choice})
+    return job
 
 
 def family_of(job: Job) -> Family:

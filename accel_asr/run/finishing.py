@@ -13,7 +13,7 @@ from accel_asr.errors import UserError, counted, listed
 from accel_asr.evaluate import Evaluator, InterruptedByStop, score_sets
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource
-from accel_asr.job.values import absolute, byte_count, job_path
+from accel_asr.job.values import absolute, byte_count, job_path, keyword
 from accel_asr.models.family import Family
 from accel_asr.models.registry import decoding
 from accel_asr.reporting.reporter import Reporter
@@ -30,7 +30,7 @@ def average_best(
         raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
     run = _find_run(absolute(path))
     settings = checkpoint_settings(run)
-    metric = None if last else metric or settings.metric
+    metric = None if last else keyword(metric, ("wer", "cer", "loss", "acc")) or settings.metric
     chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
     if count and len(chosen) < count:
         warn(f"-n is {count}, but the run has only {counted(len(chosen), 'checkpoint')} to choose from.")

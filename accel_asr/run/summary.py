@@ -19,7 +19,7 @@ from accel_asr.course import Course
 from accel_asr.data.audio import TOLERANCE_SECONDS
 from accel_asr.data.corpus import Corpus
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import counted
+from accel_asr.errors import counted, listed
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.tensors import stored_tensors
@@ -143,6 +143,8 @@ def _remarks(corpus: Corpus) -> Iterator[str]:
     channels = corpus.index[:, 2].tolist()
     if mixed := sum(one.channel is None and count > 1 for one, count in zip(corpus.utterances, channels, strict=True)):
         yield f'{mixed:,} with several channels, which are mixed; "channel" in the manifest picks one'
+    if extra := dict.fromkeys(name for one in corpus.utterances for name in one.extra):
+        yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
     wrong = [
         one for one, seconds in corpus if one.duration is not None and abs(one.duration - seconds) > TOLERANCE_SECONDS
     ]

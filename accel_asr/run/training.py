@@ -4,7 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -101,6 +101,8 @@ class Training:
 
     def run(self) -> int:
         """Returns the exit code."""
+        self.ranks.on_main(self.folder.tidy)
+        self.watch.arm(self.ranks, self.folder.path / STOP_FILE, self.job.train)
         self.ranks.on_main(self._begin)
         try:
             stop = self._train() or self._finish()
@@ -117,7 +119,6 @@ class Training:
 
     def _begin(self) -> None:
         folder, opening, state = self.folder, self.opening, self.state
-        folder.tidy()
         if opening.is_branch and opening.checkpoint:
             folder.branch_from(opening.checkpoint)
         folder.write_record(opening.record.model_copy(update={"status": "running", "step": state.step, "reason": ""}))
@@ -154,12 +155,13 @@ class Training:
         optimizer = optim.build_optimizer(module, self.job.optim)
         engine.prepare(module, optimizer, self.family.blocks(module), self.family.skips_parameters)
         engine.load_optimizer_state(self.model.optimizer_state)
+        # An open file would hold its disk space after the checkpoint is pruned.
+        self.model = replace(self.model, optimizer_state={})
         if state.loss_scale is not None:
             engine.restore_loss_scale(state.loss_scale)
         loop = self._loop()
         self.reporter.event("start", state.step, start_fields(engine, state, self.shape.batches))
-        self.ranks.wait()
-        self.watch.arm(self.ranks, self.folder.path / STOP_FILE, self.job.train)
+        self.watch.agree()  # the clock for stalls starts here
         try:
             return loop.run()
         except torch.OutOfMemoryError:
@@ -218,5 +220,7 @@ class Training:
         if stop:
             command = f"{launcher.command()} resume --ckpt {run}"
             self.reporter.say(f"Stopped by {stop} and saved at step {step}. To continue:\n  {command}")
+            if launcher.launched():
+                self.reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
         else:
             self.reporter.say(f"Finished at step {step}. To use the model:\n  accel-asr transcribe {run} AUDIO...")

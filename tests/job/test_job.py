@@ -31,6 +31,18 @@ def test_set_replaces_the_other_way_to_say_a_thing():
     assert resolved.model.freeze == ["encoder", "ctc"]
 
 
+def test_keywords_may_be_in_any_case():
+    words = [
+        "optim.name=AdamW",
+        "train.precision=BF16",
+        "model.size=Base",
+        "checkpoint.metric=CER",
+        "data.workers=Auto",
+    ]
+    words += ["model.family=Conformer", "decode.method=Beam"]
+    assert settings(job(SHORTEST, *words)) == settings(job(SHORTEST, *map(str.lower, words)))
+
+
 def test_a_resolved_job_reads_back_the_same_from_anywhere():
     first = job(SHORTEST, "train.valid_every=5 epochs", "checkpoint.every=0.5 hours", "model.size=base")
     assert settings(job(to_toml(first), path="elsewhere/job.toml")) == settings(first)
@@ -51,7 +63,7 @@ def test_a_bom_and_crlf_change_nothing(tmp_path, saved):
         ('[optim]\nlr = "fast"', 'job.toml:9: optim.lr should be a number, not "fast"'),
         ("[optim]\nlr = nan", "job.toml:9: optim.lr should be a finite number"),
         ("[optim]\nmomentum = 0.9", "momentum has no effect on adamw"),
-        ("[optim\n", "not valid TOML"),
+        ("[optim\n", "job.toml:8: this is not valid TOML"),
         ("steps = 5", "both epochs and steps"),
         ("patience = 2", "no data.valid"),
         ('valid_every = "often"', "job.toml:8: train.valid_every should be a number of steps"),

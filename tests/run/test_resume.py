@@ -212,6 +212,12 @@ def test_changed_validation_data_restarts_the_ranking_and_prunes_nothing_earlier
     assert saved_steps(finished)[:3] == [8, 16, 24] and min(state(finished / "average")["averaged"]) > 24
 
 
+def test_a_run_may_end_on_the_step_where_its_ranking_restarts(tmp_path):
+    command("train", write_job(tmp_path), stop_at=11)
+    command("resume", "--ckpt", "run", *sets({"train.steps": 11, "decode.valid_method": "beam"}))
+    assert state(tmp_path / "run/average")["averaged"] == [11]
+
+
 def test_another_step_size_still_ends_the_schedule_on_time(finished, tmp_path):
     command("train", "job.toml", "--set", "output_dir=other", stop_at=10)
     command("resume", "--ckpt", "other", "--set", "train.accumulate=2")

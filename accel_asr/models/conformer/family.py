@@ -57,7 +57,7 @@ class ConformerFamily(Family):
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        batch_seconds, lr = _SIZE_DEFAULTS.get(str(model.get("size")), _SIZE_DEFAULTS["tiny"])
+        batch_seconds, lr = _SIZE_DEFAULTS.get(str(model.get("size")).lower(), _SIZE_DEFAULTS["tiny"])
         return {"data.batch_seconds": batch_seconds, "optim.lr": lr}
 
     @property

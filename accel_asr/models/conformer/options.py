@@ -45,7 +45,10 @@ class ConformerOptions(ModelSection):
     @model_validator(mode="before")
     @classmethod
     def _fill_in_the_size(cls, table: dict[str, Any]) -> dict[str, Any]:
-        return {**dict(zip(_DIMENSIONS, SIZES.get(str(table.get("size")), SIZES["tiny"]), strict=True)), **table}
+        return {
+            **dict(zip(_DIMENSIONS, SIZES.get(str(table.get("size")).lower(), SIZES["tiny"]), strict=True)),
+            **table,
+        }
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
