@@ -18,7 +18,7 @@ from accel_asr.data.plan import Plan
 from accel_asr.engine import launcher
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import RunError
+from accel_asr.errors import RunError, UserError
 from accel_asr.job import DataSection, DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.reporting.reporter import Reporter, rounded
@@ -114,6 +114,12 @@ def score_sets(
 ) -> list[Scores]:
     """Nothing is reported until all sets are done, so that an interrupted validation can be repeated whole."""
     results = {name: evaluator.run(model, corpus, should_stop) for name, corpus in sets.items()}
+    for name, result in results.items():
+        if len(result.failures) > min(evaluator.data.max_unreadable, len(result.hypotheses) - 1):
+            raise UserError(
+                f'{len(result.failures):,} of the {len(result.hypotheses):,} utterances of the {event} set "{name}" '
+                f"could not be read, which is all or more than data.max_unreadable. The last: {result.failures[-1]}"
+            )
     for name, result in results.items():
         for failure in result.failures:
             reporter.warn(f"Scored as an empty hypothesis: {failure}")

@@ -14,6 +14,7 @@ from accel_asr.reporting.terminal import show
 
 # Usually all ranks meet the same error. The launcher ends the others once the main one has reported it.
 _SECONDS_FOR_THE_MAIN_RANK = 5
+_NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error|remote process exited")
 
 
@@ -26,7 +27,14 @@ def exit_code(command: Callable[[], object]) -> int:
         return _report(error)
     except OSError as error:
         return _report(disk_error(error))
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
+        if _NO_MEMORY.search(f"{type(error).__name__} {error}"):
+            return _report(
+                RunError(
+                    "Out of memory. Lower data.batch_seconds or data.batch_size and raise train.accumulate, set "
+                    "train.gradient_checkpointing = true, or shard the model with FSDP or ZeRO."
+                )
+            )
         if not (launcher.world_size() > 1 and _LOST_RANK.search(str(error))):
             raise
         rank = launcher.global_rank()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from accel_asr.data.batches import Batch
 from accel_asr.data.loader import iterating
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.watch import Stop, Watch
-from accel_asr.errors import RunError
+from accel_asr.errors import UserError
 from accel_asr.evaluate import Validator
 from accel_asr.faults import Faults
 from accel_asr.reporting.reporter import Reporter
@@ -40,40 +40,35 @@ class Loop:
     def run(self) -> Stop:
         """Train until the run is over or told to stop. Either way it ends with a checkpoint on disk."""
         state, course, watch = self.state, self.course, self.watch
-        stop, error = Stop.NO, None
+        stop = Stop.NO
         if state.validation_due:
             # The time limit lets this one finish, or a run of short starts might never get past it.
-            self.validator.validate(state, lambda: watch.agreed_stop() > Stop.MAX_HOURS)
-            self.save()
+            self.validate_and_save(lambda: watch.agreed_stop() > Stop.MAX_HOURS)
             stop = watch.agreed_stop() if state.validation_due else Stop.NO
 
         with iterating(self.loader) as batches:
-            while not (stop or error or course.is_over(state)):
+            while not (stop or course.is_over(state)):
                 rate = course.learning_rate(state)
                 course.advance(state)
-                window, error = self.train_step(batches, rate)
+                window = self.train_step(batches, rate)
 
                 epoch = course.finished_epoch(state)
                 flags = self.saver.is_due(state.step, epoch), any(batch.failures for batch in window)
                 stop, (save_due, any_unreadable) = watch.agree(flags)
                 if any_unreadable:
-                    error = self.faults.unreadable(window, state) or error
+                    self.faults.unreadable(window, state)
 
                 self.report(rate, epoch)
                 if course.validation_falls(state):
-                    state.validation_due = save_due = True
-                    if not error:
-                        self.validator.validate(state, watch.agreed_stop)
-                        stop = watch.agreed_stop()
-                if save_due or stop or error:
+                    self.validate_and_save(watch.agreed_stop)
+                    stop = watch.agreed_stop()
+                elif save_due or stop:
                     self.save()
 
         self.saver.finish()
-        if error:
-            raise error
         return Stop.NO if course.is_over(state) and not state.validation_due else stop
 
-    def train_step(self, batches: Iterator[Batch], rate: float) -> tuple[list[Batch], RunError | None]:
+    def train_step(self, batches: Iterator[Batch], rate: float) -> list[Batch]:
         """One optimizer step, over this rank's next `accumulate` micro-batches."""
         engine, started = self.engine, time.perf_counter()
         window = [next(batches) for _ in range(engine.accumulate)]
@@ -83,15 +78,14 @@ class Loop:
         sums = self.forward_and_backward(window)
         norm = engine.finish_step()
 
-        taken = math.isfinite(norm)
-        self.totals.add_step(window, norm if taken else None, time.perf_counter() - started, wait)
-        if not taken:
-            return window, self.faults.skipped(window, [one["loss"] for one in sums], self.state)
-        self.state.skipped_in_a_row = 0
-        for batch, one in zip(window, sums, strict=True):
-            if batch.count:
-                self.totals.add(one)
-        return window, None
+        if math.isfinite(norm):
+            self.state.skipped_in_a_row = 0
+            for batch, one in zip(window, sums, strict=True):
+                self.totals.add(one if batch.count else {})
+        else:
+            self.faults.skipped(window, [one["loss"] for one in sums], self.state)
+        self.totals.add_step(window, norm, time.perf_counter() - started, wait)
+        return window
 
     def forward_and_backward(self, window: Sequence[Batch]) -> list[dict[str, Any]]:
         """Leaves the gradient of the mean loss over every target of the step, on all ranks."""
@@ -124,6 +118,16 @@ class Loop:
             state.unlogged = {}
         if finished_epoch:
             self.reporter.event("epoch", state.step, {"epoch": state.epoch, **totals.epoch_fields(state.epoch_totals)})
+
+    def validate_and_save(self, should_stop: Callable[[], object]) -> None:
+        """If a stop or bad data cuts the validation short, the step is saved with its validation still due."""
+        self.state.validation_due = True
+        try:
+            self.validator.validate(self.state, should_stop)
+        except UserError:
+            self.save()
+            raise
+        self.save()
 
     def save(self) -> None:
         state = self.state

@@ -1,5 +1,6 @@
 """Sums over steps. They stay on the device until they are logged or saved."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -46,15 +47,15 @@ class Totals:
         for name, value in sums.items():
             self._sums[name] = self._sums[name] + (value.to(self._dtype) if isinstance(value, Tensor) else value)
 
-    def add_step(self, window: Sequence[Batch], norm: float | None, seconds: float, wait: float) -> None:
-        """`norm` is None if the step was skipped."""
+    def add_step(self, window: Sequence[Batch], norm: float, seconds: float, wait: float) -> None:
+        """A step whose `norm` is not finite was skipped."""
         for batch in window:
             self.add(
                 {"utterances": len(batch.rows), "audio_seconds": batch.seconds, "padded_seconds": batch.padded_seconds}
             )
         self.add({"seconds": seconds / self._world_size, "wait": wait / self._world_size})
         if self._is_main:
-            self.add({"skipped": 1} if norm is None else {"steps": 1, "grad_norm": norm})
+            self.add({"steps": 1, "grad_norm": norm} if math.isfinite(norm) else {"skipped": 1})
 
     def drain(self, gather: Callable[[Tensor], Tensor]) -> dict[str, float]:
         """The totals of all ranks since the last call."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from scripts import tones
 from tests.support import command, events, refused, sets, write_job
 
 
@@ -59,6 +60,16 @@ def test_a_run_without_an_average_stands_for_its_best_checkpoint(finished):
     shutil.rmtree(finished / "average")
     best = min(events(finished, "valid"), key=lambda line: (line["wer"], line["loss"]))["step"]
     assert json.loads(command("evaluate", "run", "valid.jsonl", "--json").out)["model"].endswith(f"step-{best:08}")
+
+
+def test_the_jobs_audio_root_is_not_forced_on_another_corpus(tmp_path):
+    command("train", write_job(tmp_path, {"data.audio_root": ".", "train.epochs": 1}))
+    other = tones.write_corpus(tmp_path / "other/valid.jsonl", ["abcde", "edcba"])
+    losses = [
+        json.loads(command("evaluate", "run", other, "--json", *more).out)["loss"]
+        for more in ([], ["--set", "data.audio_root=other"], ["--set", "data.audio_root=."])
+    ]
+    assert losses[0] == losses[1] != losses[2]
 
 
 def test_named_sets_are_all_scored(tmp_path):

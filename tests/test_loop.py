@@ -1,5 +1,7 @@
 import json
 import math
+import multiprocessing
+import shutil
 from collections import Counter
 from unittest import mock
 
@@ -114,7 +116,7 @@ def test_patience_ends_the_run_after_saving_and_outlasts_a_resume(tmp_path):
     command("train", job, stop_at=19)
     assert "Ending early: no gain in loss for 3 validations" in command("train", job).out
     assert saved_steps(tmp_path / "run")[-1] == 32 and status(tmp_path / "run") == "finished"
-    assert (tmp_path / "run/average").is_dir()
+    assert (tmp_path / "run/average").is_dir() and "--set train.patience=MORE" in command("train", job).out
 
 
 def test_without_validation_the_latest_checkpoint_is_the_result(tmp_path):
@@ -158,13 +160,56 @@ def test_filters_that_leave_nothing_are_named_with_counts(tmp_path):
     assert f"{22 - short} longer than data.max_seconds = 0.51" in error
 
 
-def test_unreadable_files_are_named_and_an_empty_epoch_is_an_error(tmp_path):
-    command("train", write_job(tmp_path), stop_at=8)
-    for path in (tmp_path / "train").iterdir():
+def test_an_outage_of_the_audio_stops_the_run_and_costs_it_nothing(finished, tmp_path):
+    run = tmp_path / "outage"
+    command("train", "job.toml", "--set", "output_dir=outage", stop_at=8)
+    shutil.move("train", "away")
+    assert "train/0.wav does not exist" in refused("resume", "--ckpt", run)
+    for path in shutil.copytree(tmp_path / "away", tmp_path / "train").iterdir():
         path.write_bytes(b"lost")
-    assert "more than data.max_unreadable = 4" in refused("resume", "--ckpt", "run", "--set", "data.max_unreadable=4")
-    error = refused("resume", "--ckpt", "run", "--set", "data.max_unreadable=100")
+    assert "more than data.max_unreadable = 4" in refused("resume", "--ckpt", run, "--set", "data.max_unreadable=4")
+    error = refused("resume", "--ckpt", run, "--set", "data.max_unreadable=100")
     assert "Epoch 2 was empty" in error and "cannot be decoded as audio" in error
+    shutil.copytree("away", "train", dirs_exist_ok=True)
+    command("resume", "--ckpt", run)
+    assert_identical(run, finished)
+
+
+def test_a_validation_set_that_cannot_be_read_gives_no_score(finished, tmp_path):
+    command("train", "job.toml", "--set", "output_dir=outage", stop_at=10)
+    shutil.copytree("valid", "kept")
+    for path in (tmp_path / "valid").iterdir():
+        path.write_bytes(b"lost")
+    assert '7 of the 7 utterances of the valid set "valid"' in refused("resume", "--ckpt", "outage")
+    assert state(tmp_path / "outage")["step"] == 16
+    shutil.copytree("kept", "valid", dirs_exist_ok=True)
+    command("resume", "--ckpt", "outage")
+    assert_identical(tmp_path / "outage", finished)
+
+
+def test_a_dead_worker_is_named(tmp_path):
+    train_step = Loop.train_step
+
+    def killing(loop, *arguments):
+        if loop.state.step == 3:
+            multiprocessing.active_children()[0].kill()
+        return train_step(loop, *arguments)
+
+    with mock.patch.object(Loop, "train_step", killing):
+        error = command("train", write_job(tmp_path, {"data.workers": 1}), expect=1).err
+    assert "decodes audio died (exit code -9)" in error and "data.workers" in error
+
+
+def test_ruined_weights_neither_push_out_sound_ones_nor_count_as_finished(tmp_path):
+    run, settings = tmp_path / "run", {"data.valid": None, "checkpoint.every": 2, "checkpoint.keep_last": 1}
+    command("train", write_job(tmp_path, settings), stop_at=10)
+    error = command("resume", "--ckpt", run, "--set", "optim.lr=1e39", expect=1).err
+    assert "from before step 11" in error and saved_steps(run)[0] == 10
+    assert (
+        "Nor are the weights" in command("resume", "--ckpt", run, *sets({"train.max_skipped_steps": 99}), expect=1).err
+    )
+    command("resume", "--ckpt", run / "checkpoints/step-00000010", "--set", "output_dir=again")
+    assert all(tensor.isfinite().all() for tensor in tensors(tmp_path / "again").values())
 
 
 def test_a_non_finite_step_is_skipped_and_a_streak_stops_the_run(tmp_path):
@@ -178,7 +223,7 @@ def test_a_non_finite_step_is_skipped_and_a_streak_stops_the_run(tmp_path):
     edit_rows(tmp_path / "train.jsonl", lambda rows: [row | {"poison": True} for row in rows])
     last_line = command("train", job, "--set", "output_dir=streak", expect=1).err.splitlines()[-1]
     assert "3 steps in a row" in last_line and "train-" in last_line
-    assert state(tmp_path / "streak")["step"] == 3 and status(tmp_path / "streak") == "failed"
+    assert status(tmp_path / "streak") == "failed"
 
 
 def test_running_out_of_memory_names_the_setting_and_the_job_may_then_change(tmp_path):

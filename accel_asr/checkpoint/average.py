@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import tomlkit
 import torch
 from torch import Tensor
 
 from accel_asr.checkpoint.base import locate_base, whole_weights
-from accel_asr.checkpoint.folder import Checkpoint, Contents, write_checkpoint
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, Contents, write_checkpoint
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
 from accel_asr.checkpoint.store import Store, Warn, ranked, sound
 from accel_asr.errors import UserError, listed
+from accel_asr.job.source import JobSource
 
 
 def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
@@ -62,8 +64,16 @@ def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: i
         excluded=excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))}),
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
-    contents = Contents(state, newest.job_text, newest.assets, mean_tensors(weights), None)
+    contents = Contents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)
     write_checkpoint(target, contents, max_shard_bytes, replace=True)
+
+
+def _job_text(checkpoint: Checkpoint) -> str:
+    """With the way to decode that the run has now: a resume may have changed it since."""
+    job = tomlkit.parse(checkpoint.job_text)
+    if checkpoint.run and (checkpoint.run / JOB_FILE).exists():
+        job.update({"decode": decode} if (decode := JobSource(checkpoint.run / JOB_FILE).table["decode"]) else {})
+    return tomlkit.dumps(job)
 
 
 def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
@@ -71,12 +81,13 @@ def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
     return {name: tensor.shape for name, tensor in tensors.items()}, checkpoint.assets, excluded and excluded.digest
 
 
-def is_replaceable(target: Path) -> bool:
-    """Only if nothing is there that could not be averaged again."""
+def is_replaceable(target: Path, steps: Sequence[int] | None = None) -> bool:
+    """Whether it is empty, or an average and nothing else; with `steps`, an average of those."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return True
     try:
         state = Checkpoint.open(target).state
     except (DamagedError, NotADirectoryError):
         return False
-    return bool(state.averaged) and all(path.name in (*state.checksums, STATE_FILE) for path in target.iterdir())
+    wanted = bool(state.averaged) if steps is None else state.averaged == sorted(steps)
+    return wanted and all(path.name in (*state.checksums, STATE_FILE) for path in target.iterdir())

@@ -12,13 +12,23 @@ from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, Shards, write_shards
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, read_state
 from accel_asr.errors import UserError
 
-JOB_FILE = "job.toml"
+JOB_FILE, RECORD_FILE = "job.toml", "run.json"
 CHECKPOINTS = "checkpoints"
 
 
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_run(folder: Path) -> bool:
+    """A project may keep a checkpoint in a `checkpoints` of its own, and its files must not be taken for a run's."""
+    if (folder / RECORD_FILE).is_file() and b'"began_with"' in (folder / RECORD_FILE).read_bytes():
+        return True
+    jobs = list((folder / CHECKPOINTS).glob(f"step-*/{JOB_FILE}"))
+    if (folder / JOB_FILE).is_file():
+        return any(job.read_bytes() == (folder / JOB_FILE).read_bytes() for job in jobs)
+    return bool(jobs) and not any((folder / name).exists() for name in (RECORD_FILE, "metrics.jsonl", "train.log"))
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,9 @@ class Checkpoint:
     @property
     def run(self) -> Path | None:
         """The run in whose folder it lies now."""
-        if self.path.parent.name == CHECKPOINTS:
+        if self.path.parent.name == CHECKPOINTS and is_run(self.path.parent.parent):
             return self.path.parent.parent
-        return self.path.parent if self.state.averaged and (self.path.parent / CHECKPOINTS).is_dir() else None
+        return self.path.parent if self.state.averaged and is_run(self.path.parent) else None
 
     def verify(self, optimizer: bool = False) -> "Checkpoint":
         """A model can be used without its optimizer's files, so those are checked only on request."""

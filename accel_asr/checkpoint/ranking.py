@@ -32,7 +32,8 @@ def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
 
 def steps_to_prune(saved: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
     """Of the `saved` steps, in rising order, those that are neither among the best nor the latest."""
-    if settings.keep_best == 0:
+    # Amid non-finite steps the weights may be ruined, and must not push out the last sound ones.
+    if settings.keep_best == 0 or state.skipped_in_a_row:
         return []
     steps = [step for step in saved if state.ranked_after < step <= state.step]
     best = best_first((one for one in state.history if one.step in steps), settings.metric)

@@ -59,10 +59,10 @@ class Corpus:
 
 
 def index_name(utterances: Sequence[Utterance]) -> str:
-    """Names the measurements of these rows, so that they can be kept."""
+    """Names the measurements of these rows at these paths, so that they can be kept."""
     digest = hashlib.sha256()
     for one in utterances:
-        digest.update(repr((one.source, one.offset, one.duration, one.channel)).encode())
+        digest.update(repr((str(one.root), one.source, one.offset, one.duration, one.channel)).encode())
     return digest.hexdigest()[:32]
 
 

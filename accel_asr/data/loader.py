@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from accel_asr.data.batches import Batch, Batches
 from accel_asr.data.plan import MicroBatch
+from accel_asr.errors import RunError
 from accel_asr.job import DataSection
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
@@ -87,6 +88,16 @@ def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
     stream = batches()
     try:
         yield stream
+    except (RuntimeError, OSError, EOFError):
+        # A worker's death shows as one of these, anywhere, and now and then before the system has reported it.
+        for worker in workers:
+            worker.join(0.2)
+        if codes := [worker.exitcode for worker in workers if worker.exitcode]:
+            raise RunError(
+                f"A process that decodes audio died (exit code {codes[0]}), most often for lack of memory or of room "
+                "in /dev/shm. Lower data.workers; a run continues from its last checkpoint."
+            ) from None
+        raise
     finally:
         stream.close()
         _end(workers)

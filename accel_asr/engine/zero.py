@@ -67,7 +67,22 @@ class ZeroEngine(ShardedEngine):
         return {"mixed_precision": "no", "deepspeed_plugin": zero_config.plugin(config)}
 
     def _configure(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
-        """The configuration was completed when the engine started."""
+        if self._stage < 3:
+            return
+        # Left to itself, ZeRO-3 moves the whole model to the device before it shards it.
+        offload = self._config["zero_optimization"].get("offload_param") or {}
+        deepspeed.zero.Init(
+            module=model,
+            dtype=torch.float32,
+            config_dict_or_path={
+                "train_micro_batch_size_per_gpu": 1,
+                "zero_optimization": self._config["zero_optimization"],
+            },
+            remote_device="cpu" if offload.get("device") == "cpu" else None,
+            pin_memory=offload.get("pin_memory", False),
+        )
+        for buffer in model.buffers():
+            buffer.data = buffer.to(self.device)
 
     def prepare(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool

@@ -37,7 +37,9 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _keywords_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, int) and abs(value) >= 2**63:
+            raise ValueError("should fit in 64 bits")
         kind = cls.model_fields[info.field_name or ""].annotation
         words = [word for part in (kind, *get_args(kind)) if get_origin(part) is Literal for word in get_args(part)]
         return keyword(value, words)
@@ -54,12 +56,14 @@ class DataSection(Section):
     valid: NamedSets = key({}, "A manifest, or a table of named ones. The first ranks the checkpoints.")
     test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
     audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
-    batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.")
-    batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.")
+    batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.", le=1e6)
+    batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.", le=10**6)
     min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
     max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out.")
     max_unreadable: NonNegativeInt = key(100, "Utterances per epoch that may fail to decode before the run stops.")
-    workers: NonNegativeInt | Literal["auto"] = key("auto", "Audio-decoding processes per rank; auto is 0 on a CPU.")
+    workers: Annotated[int, Field(ge=0, le=1024)] | Literal["auto"] = key(
+        "auto", "Audio-decoding processes per rank; auto is 0 on a CPU."
+    )
     slices: Literal[1] = key(1, "Parts that an epoch visits the corpus in. Only 1 is supported.")
 
 
@@ -121,7 +125,9 @@ class TrainSection(Section):
     tf32: bool = key(True, "Let NVIDIA GPUs use TF32 for fp32 products.")
     compile: Literal["auto", False] = key("auto", "There is no compiled path, so auto and false both run eagerly.")
     gradient_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
-    threads: PositiveInt | Literal["auto"] = key("auto", "Threads per rank on a CPU; auto shares out the cores.")
+    threads: Annotated[int, Field(gt=0, le=1024)] | Literal["auto"] = key(
+        "auto", "Threads per rank on a CPU; auto shares out the cores."
+    )
     log_every: PositiveInt = key(50, "Steps between `train` lines.")
     valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
     patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")

@@ -70,6 +70,10 @@ def resolve_job(source: JobSource) -> Job:
             code_dir = job_path(model.get("code_dir", "."), source.folder)
         except ValueError as error:
             raise UserError(f"{source.place('model.code_dir')}: model.code_dir {error}.") from None
+    elif "code_dir" in model:
+        raise UserError(
+            f"{source.place('model.code_dir')}: model.code_dir has no effect: the job names no code of yours."
+        )
     family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
     job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
     job = updated(job, "model", code_dir=code_dir) if code_dir else job

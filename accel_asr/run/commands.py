@@ -33,6 +33,7 @@ def _start(decide: Callable[[ExitStack], Opening], options: Options, watch: Watc
         if ranks.is_main:
             job = tomllib.loads(opening.job_text)
             run, length = job["output_dir"], "steps" if "steps" in job["train"] else "epochs"
+            length = "patience" if opening.record.reason == "train.patience" else length
             show(
                 f"{run} is finished, at step {opening.record.step}. To train it further:\n"
                 f"  accel-asr resume --ckpt {shlex.quote(run)} --set train.{length}=MORE"

@@ -37,7 +37,14 @@ class Indexer:
 
         def kept_or_measured() -> Index:
             index = self._kept(name)
-            return index if index is not None and index.shape == (len(utterances), 3) else measure_all(utterances)
+            # Where all the audio is gone, as on a disk that is not mounted, measuring says so before any step.
+            if (
+                index is not None
+                and index.shape == (len(utterances), 3)
+                and any(one.path.exists() for one in utterances)
+            ):
+                return index
+            return measure_all(utterances)
 
         self._indexes[name] = self._ranks.on_main(kept_or_measured)
         return Corpus(utterances, self._indexes[name])
@@ -50,6 +57,9 @@ class Indexer:
 
     def keep(self, run: Path) -> None:
         (run / INDEX).mkdir(exist_ok=True)
+        for path in (run / INDEX).glob(f"{'[0-9a-f]' * 32}.npy"):
+            if path.stem not in self._indexes:
+                path.unlink()
         for name, index in self._indexes.items():
             content, path = io.BytesIO(), run / INDEX / f"{name}.npy"
             np.save(content, index, allow_pickle=False)

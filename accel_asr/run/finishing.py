@@ -88,10 +88,11 @@ def _result(job: Job, step: int, reporter: Reporter) -> Checkpoint:
     run, settings = job.output_dir, job.checkpoint
     count = min(settings.average_best, settings.keep_best or settings.average_best)
     averaging = count and ranked(Store(run).comparable(reporter.warn), settings.metric)
-    if not (averaging and average.is_replaceable(run / AVERAGE)) and (retired := Store(run).retire_average(step)):
+    chosen = average.choose(run, count, settings.metric, reporter.warn) if averaging else []
+    same = chosen and average.is_replaceable(run / AVERAGE, [one.state.step for one in chosen])
+    if not same and (retired := Store(run).retire_average(step)):
         reporter.say(retired)
-    if averaging:
-        chosen = average.choose(run, count, settings.metric, reporter.warn)
+    if chosen:
         average.write_average(chosen, run / AVERAGE, byte_count(settings.max_shard_size))
         reporter.say(_in_words(chosen, settings.metric, run / AVERAGE))
         return Checkpoint.open(run / AVERAGE)

@@ -15,18 +15,18 @@ from pydantic import BaseModel, ValidationError
 
 from accel_asr import disk
 from accel_asr.checkpoint.base import BASE
-from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, Checkpoint
+from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, RECORD_FILE, Checkpoint
 from accel_asr.checkpoint.store import AVERAGE, Store
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, listed, reason
 from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, whole_lines
 
-RECORD_FILE, STOP_FILE, INDEX = "run.json", "STOP", "index"
+STOP_FILE, INDEX = "STOP", "index"
 
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3  # a run that was just killed may still be going down
 _SHARING_SECONDS = 10
-_OUR_NAMES = (RECORD_FILE, JOB_FILE, METRICS_FILE, LOG_FILE, STOP_FILE, CHECKPOINTS, AVERAGE, BASE)
+_OUR_NAMES = (RECORD_FILE, JOB_FILE, METRICS_FILE, LOG_FILE, CHECKPOINTS, AVERAGE, BASE)
 
 Status = Literal["running", "stopped", "failed", "finished"]
 
@@ -39,6 +39,7 @@ class Record(BaseModel):
     reason: str = ""
     began_with: str  # the first job, resolved
     given: list[str]  # the keys of it that the user chose
+    restarts: dict[int, list[str]] = {}  # the patterns of each `resume --exclude`, by its checkpoint's step
 
 
 class RunFolder:
@@ -103,13 +104,13 @@ class RunFolder:
     def branch_from(self, checkpoint: Checkpoint) -> None:
         """Take over a checkpoint with the earlier ones and their metrics, so that ranking and averaging go on."""
         step, source = checkpoint.state.step, checkpoint.run
-        _link_folder(checkpoint.path, self.store.path(step))
         if source is not None:
             lines = whole_lines(source / METRICS_FILE)[: checkpoint.state.metrics_lines]
             disk.write_file(self.path / METRICS_FILE, b"".join(lines))
-            for earlier in (one for one in Store(source).steps() if one < step):
-                with contextlib.suppress(FileNotFoundError):  # a live run may prune it meanwhile
-                    _link_folder(Store(source).path(earlier), self.store.path(earlier))
+        _link_folder(checkpoint.path, self.store.path(step))
+        for earlier in (one for one in Store(source).steps() if one < step) if source else ():
+            with contextlib.suppress(FileNotFoundError):  # a live run may prune it meanwhile
+                _link_folder(checkpoint.path.with_name(self.store.path(earlier).name), self.store.path(earlier))
 
 
 def _process_start() -> float:

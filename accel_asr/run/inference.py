@@ -32,6 +32,8 @@ _SETTABLE = ("decode", "data.batch_seconds", "data.batch_size", "data.workers", 
 
 
 def load_model(family: Family, checkpoint: Checkpoint, base: Path | None, device: torch.device) -> nn.Module:
+    if device.type == "cuda":  # so that a run's test and a later `evaluate` agree
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     model = family.build()
     load_weights(model, whole_weights(checkpoint, base), checkpoint.path)
     return model.to(device).eval()
@@ -61,7 +63,7 @@ class Recognizer:
     path: Path
     model: nn.Module
     evaluator: Evaluator
-    audio_root: Path | None
+    root_is_given: bool
 
     @classmethod
     def load(
@@ -72,7 +74,14 @@ class Recognizer:
         family = family_of(job)
         family.restore(checkpoint.assets)
         evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, with_loss)
-        return cls(checkpoint.path, load_model(family, checkpoint, base, ranks.device), evaluator, job.data.audio_root)
+        root_is_given = "data.audio_root" in dict(map(parse_override, overrides))
+        return cls(checkpoint.path, load_model(family, checkpoint, base, ranks.device), evaluator, root_is_given)
+
+    def _audio_root(self, manifest: Path) -> Path | None:
+        """The job's root goes for manifests that lie beside its own. Others may use the same names for other audio."""
+        data = self.evaluator.data
+        folders = {path.resolve().parent for path in (*data.train, *data.valid.values(), *data.test.values())}
+        return data.audio_root if self.root_is_given or manifest.resolve().parent in folders else None
 
     def _decode(self, utterances: Sequence[Utterance]) -> Result:
         corpus = Corpus(utterances, self.evaluator.ranks.on_main(lambda: measure_all(utterances)))
@@ -88,7 +97,7 @@ class Recognizer:
     def evaluate(self, manifest: Path, hypotheses_file: Path | None) -> dict[str, Any]:
         if hypotheses_file is not None:
             _check_hypotheses_file(hypotheses_file)
-        utterances = read_manifest(manifest, self.audio_root)
+        utterances = read_manifest(manifest, self._audio_root(manifest))
         result, decode = self._decode(utterances), self.evaluator.decode
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
             rows = (

@@ -10,7 +10,7 @@ from accel_asr.job import Job
 from accel_asr.job.changes import differences, found_again, relocate
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.registry import family_of, resolve_job, users_code
 
 CODE_DIR = "model.code_dir"
 
@@ -21,6 +21,8 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
     """The job as it was stored, for a run that now lies at `run`. Of the overrides, only the code's folder applies."""
     code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
     source = JobSource(path, code_dir, text=text)
+    if not users_code(source.table["model"]):
+        source.table["model"].pop("code_dir", None)
     model, stored_run = source.table["model"], source.table.get("output_dir")
     if run is not None and not code_dir and isinstance(model.get("code_dir"), str) and isinstance(stored_run, str):
         model["code_dir"] = str(found_again(job_path(model["code_dir"], source.folder), Path(stored_run), run))

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.folder import JOB_FILE, RECORD_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.state import DamagedError
 from accel_asr.checkpoint.store import Store, is_checkpoint
 from accel_asr.errors import UserError
 from accel_asr.job import Job
-from accel_asr.job.changes import differences, settings
+from accel_asr.job.changes import differences, settings, updated
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
 from accel_asr.run import jobs
-from accel_asr.run.folder import RECORD_FILE, Record, RunFolder
+from accel_asr.run.folder import Record, RunFolder
+
+_DATA_PATHS = ("train", "valid", "test", "audio_root")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Opening:
     job_text: str
     record: Record
     checkpoint: Checkpoint | None = None
-    changed: list[str] = field(default_factory=list)  # keys that differ from the checkpoint's job, or were just set
+    changed: list[str] = field(default_factory=list)  # keys that differ from the checkpoint's job
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints that were passed over
     finished: bool = False
     is_branch: bool = False
@@ -44,14 +47,19 @@ def open_job(job: Job, source: JobSource, stack: ExitStack) -> Opening:
 
     code_dir = _code_of(job)
     first = jobs.stored_job(folder.path / RECORD_FILE, record.began_with, None, code_dir)
-    current = _current_job(folder, record, None, code_dir)
+    current = _current_job(folder, record, None, code_dir, relocated=False)
     given = [*source.given, *record.given]
-    if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given):
+    # The run's own job holds the number that "auto" came to.
+    given_now = [name for name in given if name != "optim.warmup_steps" or job.optim.warmup_steps != "auto"]
+    if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given_now):
         raise UserError(
             f"{folder.path} holds a run that began with another job: {', '.join(changes)}. Choose another "
             f"output_dir, or continue that run with: {resume} --set KEY=VALUE"
         )
-    return _continue(folder, record, None, code_dir)
+    # In a copied project the job names the copied data. Only what a resume has pointed elsewhere stays so.
+    elsewhere = differences(first, current).keys() & differences(current, job).keys()
+    paths = {name: getattr(job.data, name) for name in _DATA_PATHS if f"data.{name}" not in elsewhere}
+    return _continue(folder, record, None, code_dir, paths)
 
 
 def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> Opening:
@@ -64,13 +72,13 @@ def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> O
         raise UserError(f"{path} lies in no run's folder. Give it one with --set output_dir=NEW.")
     folder = RunFolder(run)
     stack.enter_context(folder.locked())
-    return _continue(folder, folder.record(), named, overrides)
+    return _continue(folder, folder.record(), named, overrides, {})
 
 
 def _named_checkpoint(path: Path) -> Checkpoint | None:
     """None for a run."""
     if not is_checkpoint(path):
-        if not (Store(path).steps() or RunFolder(path).record()):
+        if not is_run(path):
             fault = "is neither a checkpoint nor a run" if path.exists() else "does not exist"
             raise UserError(f"--ckpt: {path} {fault}. Give a run's folder, or one like RUN/checkpoints/step-00001200.")
         return None
@@ -98,23 +106,27 @@ def _newest_sound(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
     if damaged and checkpoint is None:
         raise DamagedError(
             "\n  ".join([f"No checkpoint of {run} is sound:", *damaged.values()])
-            + "\nRestore one from a copy. To start again from step 0, move them out of the run."
+            + "\nRestore one from a copy, or start again with another output_dir."
         )
     return checkpoint, damaged
 
 
 def _current_job(
-    folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None, overrides: Sequence[str]
+    folder: RunFolder,
+    record: Record | None,
+    checkpoint: Checkpoint | None,
+    overrides: Sequence[str],
+    relocated: bool = True,
 ) -> Job:
     """The run's own job holds the overrides of earlier resumes, whether or not a checkpoint followed them."""
     path = folder.path / JOB_FILE
-    if path.exists():
-        return jobs.stored_job(path, None, folder.path, overrides)
-    text = checkpoint.job_text if checkpoint else record.began_with if record else None
-    return jobs.stored_job(path, text, folder.path, overrides)
+    text = None if path.exists() else checkpoint.job_text if checkpoint else record.began_with if record else None
+    return jobs.stored_job(path, text, folder.path if relocated else None, overrides)
 
 
-def _continue(folder: RunFolder, record: Record | None, named: Checkpoint | None, overrides: Sequence[str]) -> Opening:
+def _continue(
+    folder: RunFolder, record: Record | None, named: Checkpoint | None, overrides: Sequence[str], paths: dict[str, Any]
+) -> Opening:
     if named is None:
         checkpoint, damaged = _newest_sound(folder.path)
     else:
@@ -125,14 +137,18 @@ def _continue(folder: RunFolder, record: Record | None, named: Checkpoint | None
                 "Branch off with --set output_dir=NEW, or give the run's folder to resume the newest."
             )
         checkpoint = named
-    current = _current_job(folder, record, checkpoint, overrides)
+    current = updated(_current_job(folder, record, checkpoint, overrides), "data", **paths)
     job = jobs.overridden(current, folder.path / JOB_FILE, overrides)
     changed = _changed(checkpoint, job, overrides)
     record = record or _new_record(current)
     finished = record.status == "finished" and (checkpoint is None or checkpoint.state.step == record.step)
-    if finished and checkpoint is None and overrides:
-        raise UserError(f"{folder.path} is finished and its checkpoints are gone. Start from it with model.init_from.")
-    return Opening(to_toml(job), record, checkpoint, changed, damaged, finished and not differences(current, job))
+    finished = finished and not differences(current, job)
+    if checkpoint is None and record.step and not finished:
+        raise UserError(
+            f"{folder.path} had reached step {record.step}, but its checkpoints are gone from {folder.store.folder}. "
+            "Put them back, or start again with another output_dir."
+        )
+    return Opening(to_toml(job), record, checkpoint, changed, damaged, finished)
 
 
 def _new_record(job: Job) -> Record:
@@ -152,19 +168,25 @@ def _branch(
     if checkpoint is None:
         raise UserError(f"{run} has no checkpoint to branch off from.")
     stack.enter_context(folder.locked())
-    folder.refuse_if_used("Branch into a new folder, or resume that one without --set output_dir.")
     if named is None and run:
         current = _current_job(RunFolder(run), None, checkpoint, overrides)
     else:
         current = jobs.stored_job(checkpoint.path / JOB_FILE, None, run, overrides)
     job = jobs.overridden(current, checkpoint.path / JOB_FILE, overrides)
     changed = _changed(checkpoint, job, overrides)
+    record = folder.record()
+    if record is None or record.began_with != to_toml(job) or folder.store.steps() or record.status != "running":
+        folder.refuse_if_used("Branch into a new folder, or resume that one without --set output_dir.")
+    # Otherwise this same command was killed before it had copied a checkpoint.
     return Opening(to_toml(job), _new_record(job), checkpoint, changed, damaged, is_branch=True)
 
 
 def _changed(checkpoint: Checkpoint | None, job: Job, overrides: Sequence[str]) -> list[str]:
     if checkpoint is None:
         return []
-    saved = jobs.stored_job(checkpoint.path / JOB_FILE, None, checkpoint.run, _code_of(job))
+    saved = jobs.stored_job(checkpoint.path / JOB_FILE, None, None, _code_of(job))
+    job = job.model_copy(update={"output_dir": checkpoint.run or saved.output_dir})
     jobs.refuse_fixed_changes(saved, job, checkpoint.path)
-    return [*differences(saved, job), *(parse_override(override)[0] for override in overrides)]
+    # On other ranks, the same `accumulate` is a new step size if the user insists on it.
+    insisted = [name for name, _ in map(parse_override, overrides) if name == "train.accumulate"]
+    return [*differences(saved, job), *insisted]

@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
 from accel_asr import disk, optim
 from accel_asr.checkpoint import base
 from accel_asr.checkpoint.folder import JOB_FILE
@@ -24,7 +22,7 @@ from accel_asr.engine.start import set_threads, start_engine
 from accel_asr.engine.watch import Stop, Watch
 from accel_asr.errors import EXIT_STOPPED, RunError, UserError, counted
 from accel_asr.evaluate import Evaluator, Validator
-from accel_asr.faults import Faults
+from accel_asr.faults import Faults, streak, way_back
 from accel_asr.job.changes import settings, updated
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.job.values import byte_count
@@ -57,6 +55,8 @@ class Training:
     """Building it checks everything and writes nothing, so a mistake leaves the run's folder as it was."""
 
     def __init__(self, opening: Opening, options: Options, ranks: Ranks, watch: Watch, stack: ExitStack) -> None:
+        if opening.checkpoint and not options.exclude:  # a kill may have come before the restart was saved
+            options = replace(options, exclude=opening.record.restarts.get(opening.checkpoint.state.step, ()))
         self.opening, self.options, self.ranks, self.watch, self.stack = opening, options, ranks, watch, stack
         self.job = job = resolve_job(JobSource(Path(JOB_FILE), text=opening.job_text))
         self.folder, self.family, self.reporter = RunFolder(job.output_dir), family_of(job), Reporter()
@@ -119,10 +119,12 @@ class Training:
 
     def _begin(self) -> None:
         folder, opening, state = self.folder, self.opening, self.state
+        restarts = opening.record.restarts | ({state.step: list(self.options.exclude)} if self.options.exclude else {})
+        now = {"status": "running", "step": state.step, "reason": "", "restarts": restarts}
+        folder.write_record(opening.record.model_copy(update=now))
+        disk.write_file(folder.path / JOB_FILE, to_toml(self.job).encode())
         if opening.is_branch and opening.checkpoint:
             folder.branch_from(opening.checkpoint)
-        folder.write_record(opening.record.model_copy(update={"status": "running", "step": state.step, "reason": ""}))
-        disk.write_file(folder.path / JOB_FILE, to_toml(self.job).encode())
         self.indexer.keep(folder.path)
         self._keep_base()
 
@@ -136,6 +138,8 @@ class Training:
         for path, fault in opening.damaged.items():
             moved = "" if opening.is_branch else f" That checkpoint was set aside as {folder.store.set_aside(path)}."
             reporter.warn(f"{fault}{moved} The run goes on from step {state.step}.")
+        if opening.record.step > state.step and not opening.damaged:
+            reporter.warn(f"The checkpoint of step {opening.record.step} is gone. The run goes on from {state.step}.")
         if goes_on and (retired := folder.store.retire_average(state.step)):
             reporter.say(retired)
         Summary(self.job, self.family, self.data, self.model, self.engine, self.course, state).report(reporter)
@@ -162,15 +166,8 @@ class Training:
         loop = self._loop()
         self.reporter.event("start", state.step, start_fields(engine, state, self.shape.batches))
         self.watch.agree()  # the clock for stalls starts here
-        try:
+        with contextlib.closing(loop.saver):
             return loop.run()
-        except torch.OutOfMemoryError:
-            raise RunError(
-                f"The device ran out of memory in step {state.step}. Lower data.batch_seconds or data.batch_size and "
-                "raise train.accumulate, or set train.gradient_checkpointing = true."
-            ) from None
-        finally:
-            loop.saver.close()
 
     def _loop(self) -> Loop:
         job, engine, data, state, reporter = self.job, self.engine, self.data, self.state, self.reporter
@@ -201,6 +198,8 @@ class Training:
         )
 
     def _finish(self) -> Stop:
+        if self.state.skipped_in_a_row:
+            self._refuse_ruined_weights()
         if self.course.steps_left(self.state):
             patience = counted(self.job.train.patience, "validation")
             self.reporter.say(f"Ending early: no gain in {self.job.checkpoint.metric} for {patience} (train.patience).")
@@ -213,10 +212,16 @@ class Training:
             self.job, self.family, self.data.test, self.state.step, self.ranks, self.watch, self.reporter, bearable
         )
 
+    def _refuse_ruined_weights(self) -> None:
+        names = [name for name, parameter in self.model.module.named_parameters() if parameter.requires_grad]
+        if sum(not tensor.isfinite().all() for _, tensor in self.engine.weights(names)):
+            raise RunError(f"{streak(self.state)} Nor are the weights. {way_back(self.state)}")
+
     def _end(self, stop: Stop) -> None:
         step, run = self.state.step, shlex.quote(str(self.folder.path))
         self.reporter.sync()
-        self.folder.set_status("stopped" if stop else "finished", step, str(stop) if stop else "")
+        why = str(stop) if stop else "train.patience" if self.course.steps_left(self.state) else ""
+        self.folder.set_status("stopped" if stop else "finished", step, why)
         if stop:
             command = f"{launcher.command()} resume --ckpt {run}"
             self.reporter.say(f"Stopped by {stop} and saved at step {step}. To continue:\n  {command}")

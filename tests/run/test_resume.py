@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -7,6 +9,8 @@ import torch
 
 from accel_asr.data import audio
 from accel_asr.evaluate import Evaluator
+from accel_asr.loop import Loop
+from accel_asr.run import folder as run_folder
 from scripts import tones
 from tests.support import (
     assert_identical,
@@ -59,9 +63,88 @@ def test_fp16_resumes_with_its_loss_scale(tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
+@contextlib.contextmanager
+def killed_in(owner, method):
+    """As by SIGKILL: the run's record is left as it was."""
+    with (
+        mock.patch.object(owner, method, side_effect=KeyError),
+        mock.patch.object(run_folder.RunFolder, "set_status"),
+        pytest.raises(KeyError),
+    ):
+        yield
+
+
+def test_a_branch_that_is_killed_while_it_copies_is_made_again(finished, tmp_path):
+    arguments = ["resume", "--ckpt", checkpoints(finished)[0], "--set", "output_dir=branch"]
+    with killed_in(run_folder, "_link_folder"):
+        command(*arguments)
+    command(*arguments)
+    assert_identical(tmp_path / "branch", finished)
+
+
+def test_a_restart_that_is_killed_before_its_first_save_still_happens(finished):
+    with killed_in(Loop, "save"):
+        command("resume", "--ckpt", "run", "--exclude", "ctc", "--set", "train.epochs=4")
+    assert "restarted, by --exclude: ctc" in command("train", "job.toml").out
+    assert tensors(finished, "optimizer")["ctc.weight.step"] == 8
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_silently_start_again(tmp_path):
+    command("train", write_job(tmp_path), stop_at=10)
+    shutil.move("run/checkpoints", "away")
+    assert "had reached step 10, but its checkpoints are gone" in refused("train", "job.toml")
+    shutil.rmtree("away/step-00000010")
+    shutil.move("away", "run/checkpoints")
+    assert "step 10 is gone. The run goes on from 8" in command("train", "job.toml").err
+
+
+def test_a_projects_own_checkpoints_folder_is_no_run(finished, tmp_path):
+    shutil.copytree(checkpoints(finished)[0], "checkpoints/step-00000008")
+    before = snapshot(tmp_path)
+    assert "--set output_dir=NEW" in refused("resume", "--ckpt", "checkpoints/step-00000008")
+    assert "neither a checkpoint nor a run" in refused("resume", "--ckpt", ".")
+    assert snapshot(tmp_path) == before
+
+
+def test_a_copied_project_reads_its_own_data(tmp_path):
+    command("train", write_job(tmp_path / "a"), stop_at=3)
+    shutil.copytree("a", "b")
+    edit_rows(tmp_path / "b/train.jsonl", lambda rows: rows[:6])
+    assert "b/train.jsonl) changed" in refused("train", "b/job.toml")
+
+
+def test_sets_with_the_same_file_names_keep_their_own_lengths(tmp_path):
+    for name, text in (("x", "a"), ("y", "abcde")):
+        tones.write_corpus(tmp_path / name / "dev.jsonl", [text])
+    job = write_job(tmp_path, {"data.valid": {"x": "x/dev.jsonl", "y": "y/dev.jsonl"}})
+    command("train", job, stop_at=3)
+    assert command("train", job).err == ""
+
+
+def test_a_set_that_changes_nothing_keeps_the_ranking(finished, tmp_path):
+    command("train", "job.toml", "--set", "output_dir=other", stop_at=20)
+    command("resume", "--ckpt", "other", "--set", "decode.normalize=basic")
+    assert state(tmp_path / "other/average")["averaged"] == [8, 16, 24]
+
+
+def test_a_job_edited_to_match_a_resume_continues_the_run(tmp_path):
+    command("train", write_job(tmp_path, {"optim.warmup_steps": "auto"}), stop_at=3)
+    command("resume", "--ckpt", "run", "--set", "train.epochs=1", stop_at=5)
+    command("train", write_job(tmp_path, {"optim.warmup_steps": "auto", "train.epochs": 1}))
+    assert saved_steps(tmp_path / "run")[-1] == 8
+
+
+def test_a_new_way_to_decode_reaches_the_result(finished):
+    command("average-best", "run", "-n", 1)
+    command("resume", "--ckpt", "run", "--set", "decode.method=greedy")
+    scores = json.loads(command("evaluate", "run", "valid.jsonl", "--json").out)
+    assert scores["decoder"] == "greedy" and [line["cer"] for line in events(finished, "test")] == [scores["cer"]]
+    assert len(state(finished / "average-step-00000024")["averaged"]) == 1
+
+
 def test_a_run_killed_before_its_first_checkpoint_starts_again(finished, tmp_path):
-    command("train", "job.toml", "--set", "output_dir=early", stop_at=3)
-    shutil.rmtree("early/checkpoints")
+    with killed_in(Loop, "validate_and_save"):
+        command("train", "job.toml", "--set", "output_dir=early")
     with (tmp_path / "early/metrics.jsonl").open("a") as file:
         file.write('{"event": "tra')
     command("resume", "--ckpt", "early")
@@ -111,6 +194,8 @@ def test_a_folder_with_other_peoples_files_is_not_overwritten(tmp_path):
     (tmp_path / "run/train.log").write_text("another trainer's")
     assert "already holds train.log" in refused("train", write_job(tmp_path))
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["train.log"]
+    os.utime((tmp_path / "run/train.log").rename("run/STOP"), (0, 0))
+    assert "Finished" in command("train", "job.toml").out
 
 
 def test_set_lengthens_a_run_and_train_keeps_that(finished):

@@ -38,7 +38,9 @@ class ConformerOptions(ModelSection):
     vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
     mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")
-    pad_seconds: NonNegativeFloat = key(0.0, "Silence added at each end, which gives CTC frames on clipped audio.")
+    pad_seconds: NonNegativeFloat = key(
+        0.0, "Silence added at each end, which gives CTC frames on clipped audio.", le=10
+    )
     encoder: str | None = key(None, 'Your own encoder, as `"my.module:MyEncoder"`.')
     encoder_options: dict[str, Any] = key({}, "A table for your own encoder to read.")
 
