@@ -18,9 +18,8 @@ def show(text: str, error: bool = False) -> None:
     """A closed pipe or a full disk under the output must not end a run."""
     with contextlib.suppress(OSError):
         stream = sys.stderr if error else sys.stdout
-        print(
-            printable(text).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True
-        )
+        encoding = stream.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def show_warning(text: str) -> None:
