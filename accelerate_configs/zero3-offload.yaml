@@ -7,3 +7,4 @@ deepspeed_config:
   zero_stage: 3
   offload_optimizer_device: cpu
   offload_param_device: cpu
+  deepspeed_multinode_launcher: standard  # one launcher per machine, as for the other engines

@@ -5,3 +5,4 @@ num_machines: 1
 num_processes: 2  # one per GPU; --num_processes overrides it
 deepspeed_config:
   zero_stage: 3
+  deepspeed_multinode_launcher: standard  # one launcher per machine, as for the other engines

@@ -9,7 +9,10 @@ _RANKS = f"{_MACHINE}num_processes: 2  # one per GPU; --num_processes overrides 
 
 
 def _zero(comment: str, stage: int, more: str = "") -> str:
-    return f"# {comment}\ndistributed_type: DEEPSPEED\n{_RANKS}deepspeed_config:\n  zero_stage: {stage}\n{more}"
+    return (
+        f"# {comment}\ndistributed_type: DEEPSPEED\n{_RANKS}deepspeed_config:\n  zero_stage: {stage}\n{more}"
+        "  deepspeed_multinode_launcher: standard  # one launcher per machine, as for the other engines\n"
+    )
 
 
 CONFIGS = {

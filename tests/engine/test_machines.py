@@ -27,7 +27,7 @@ def two_machines(folders, *arguments, config="multi-node", more=()):
 )
 def test_two_launchers_train_as_two_machines(tmp_path, config):
     job = write_job(tmp_path, {"train.batches_per_step": 2, "log.trackers": ["tensorboard"]})
-    flags = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--deepspeed_multinode_launcher", "standard"]
+    flags = ["--num_machines", 2, "--main_process_ip", "127.0.0.1"]
     with two_machines([tmp_path] * 2, "train", job, config=config, more=flags * (config != "multi-node")) as (
         main,
         other,
