@@ -27,7 +27,11 @@ Overrides = Annotated[
 ]
 Base = Annotated[Path | None, typer.Option(metavar="PATH", help="Where the base of the excluded tensors lies now.")]
 Model = Annotated[
-    Path, typer.Argument(help="A checkpoint, an average, or a run: its average, else its best checkpoint.")
+    str,
+    typer.Argument(
+        help="A checkpoint, an average, a run (its average, else its best checkpoint), or a pretrained model's id or "
+        "folder."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
@@ -144,6 +148,24 @@ def transcribe(
             print(json.dumps({"path": path, "text": text}))
         else:
             show(text)
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")],
+    format_name: Annotated[
+        str | None,
+        typer.Option("--format", metavar="hf|ctranslate2|onnx", help="Default: hf, or onnx for a Conformer."),
+    ] = None,
+    overrides: Overrides = None,
+    base: Base = None,
+) -> None:
+    """Write a self-contained model for another runtime."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run.exporting import export_model
+
+        show(export_model(model, format_name, output, overrides or [], base))
 
 
 @app.command()

@@ -14,6 +14,7 @@ from accel_asr.checkpoint.state import Scores, State, Validation
 from accel_asr.data.batches import Batch, Batches, ScoringBatches
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.loader import build_loader, iterating, worker_count
+from accel_asr.data.pieces import Pieces
 from accel_asr.data.plan import Plan
 from accel_asr.engine import launcher
 from accel_asr.engine.plain import Engine
@@ -23,6 +24,8 @@ from accel_asr.job import DataSection, DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.reporting.reporter import Reporter, rounded
 from accel_asr.seeding import Stream, seed_everything
+
+_USUAL_SECONDS = 30.0
 
 
 class InterruptedByStop(Exception):
@@ -44,10 +47,12 @@ class Result:
     hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
     failures: list[str]
     scores: Scores
+    decode: DecodeSection
 
     @property
     def fields(self) -> dict[str, Any]:
-        return {**self.scores, "utterances": len(self.hypotheses)}
+        how = {"decoder": self.decode.method, "normalizer": self.decode.normalize}
+        return {**self.scores, "utterances": len(self.hypotheses), **how}
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,12 @@ class Evaluator:
 
     def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = bool) -> Result:
         """The ranks take one micro-batch each per round, and all call `should_stop` before every round."""
-        ranks = self.ranks
+        ranks, pieces = self.ranks, Pieces.cut(corpus, *self._limits())
+        seconds, least = pieces.corpus.seconds, self.family.least_decoded_seconds(self.decode)
         # Neighbours in length share a round, so that no rank waits long for another.
-        plan = sorted(Plan(corpus.seconds, self.data).epoch(0), key=lambda batch: -corpus.seconds[batch.rows].max())
+        plan = sorted(Plan(seconds, self.data, least_seconds=least).epoch(0), key=lambda one: -seconds[one.rows].max())
         workers = min(worker_count(self.data, ranks.device, launcher.local_cores()), len(plan) // 4)
-        batches = (ScoringBatches if self.with_loss else Batches)(corpus, self.family)
+        batches = ScoringBatches(pieces, self.family) if self.with_loss else Batches(pieces.corpus, self.family)
         loader = build_loader(batches, lambda: plan[ranks.rank :: ranks.world_size], workers, ranks.device)
         own = []
         with iterating(loader) as stream:
@@ -74,7 +80,14 @@ class Evaluator:
                     raise InterruptedByStop
                 if (batch := next(stream, None)) is not None:
                     own.append(self._decode(model, batch.to(ranks.device, non_blocking=ranks.device.type == "cuda")))
-        return self._combine([decoded for share in ranks.collect(own) for decoded in share], corpus)
+        return self._combine([decoded for share in ranks.collect(own) for decoded in share], corpus, pieces)
+
+    def _limits(self) -> tuple[float, float]:
+        """The longest audio that is decoded whole, and the longest piece of any longer."""
+        piece = _USUAL_SECONDS if self.decode.piece_seconds == "auto" else self.decode.piece_seconds
+        whole = max(_USUAL_SECONDS, 2 * piece) if self.decode.max_seconds == "auto" else self.decode.max_seconds
+        whole = min(whole, self.family.most_seconds)
+        return whole, min(piece, whole)
 
     @torch.no_grad()
     def _decode(self, model: nn.Module, batch: Batch) -> Decoded:
@@ -91,16 +104,19 @@ class Evaluator:
                 decoded.sums = {name: float(value) for name, value in sums.items()}
         return decoded
 
-    def _combine(self, batches: list[Decoded], corpus: Corpus) -> Result:
-        texts, failures, sums = dict[int, str](), list[str](), Counter[str]()
+    def _combine(self, batches: list[Decoded], corpus: Corpus, pieces: Pieces) -> Result:
+        texts, failures, sums = dict[int, str](), list(pieces.failures), Counter[str]()
         for batch in sorted(batches, key=lambda batch: batch.index):
             texts.update(batch.hypotheses)
             failures += batch.failures
             sums.update(batch.sums)
-        hypotheses = [texts.get(row, "") for row in range(len(corpus))]
+        parts: list[list[str]] = [[] for _ in range(len(corpus))]
+        for piece, text in sorted(texts.items()):
+            parts[pieces.owners[piece]].append(text)
+        hypotheses = [scoring.join(part) for part in parts]
         pairs = zip((utterance.target for utterance in corpus.utterances), hypotheses, strict=True)
         scores = {**totals.means(sums, self.family.metrics), **scoring.error_rates(pairs, self.decode.normalize)}
-        return Result(hypotheses, failures, {name: rounded(value) for name, value in scores.items()})
+        return Result(hypotheses, failures, {name: rounded(value) for name, value in scores.items()}, self.decode)
 
 
 def score_sets(
@@ -111,6 +127,7 @@ def score_sets(
     reporter: Reporter,
     event: str,
     step: int,
+    **more_fields: object,
 ) -> list[Scores]:
     """Nothing is reported until all sets are done, so that an interrupted validation can be repeated whole."""
     results = {name: evaluator.run(model, corpus, should_stop) for name, corpus in sets.items()}
@@ -123,7 +140,7 @@ def score_sets(
     for name, result in results.items():
         for failure in result.failures:
             reporter.warn(f"Scored as an empty hypothesis: {failure}")
-        reporter.event(event, step, {"set": name, **result.fields})
+        reporter.event(event, step, {"set": name, **result.fields, **more_fields})
     return [result.scores for result in results.values()]
 
 
@@ -134,16 +151,24 @@ class Validator:
     sets: Mapping[str, Corpus]
     reporter: Reporter
 
+    def _scores(self, step: int, should_stop: Callable[[], object]) -> Scores | None:
+        """Of the first set. None after a stop."""
+        if not self.sets:
+            return {}
+        try:
+            with self.engine.whole_model() as model:
+                return score_sets(self.evaluator, model, self.sets, should_stop, self.reporter, "valid", step)[0]
+        except InterruptedByStop:
+            return None
+
     def validate(self, state: State, should_stop: Callable[[], object]) -> None:
-        """The first set's scores go into the state. After a stop, the validation stays due."""
-        if self.sets:
-            try:
-                with self.engine.whole_model() as model:
-                    scores = score_sets(
-                        self.evaluator, model, self.sets, should_stop, self.reporter, "valid", state.step
-                    )
-            except InterruptedByStop:
-                return
-            state.scores = scores[0]
-            state.history.append(Validation(step=state.step, scores=state.scores))
-        state.validation_due = False
+        """After a stop, the validation stays due."""
+        if (scores := self._scores(state.step, should_stop)) is not None:
+            state.scores, state.validation_due = scores, False
+            state.history += [Validation(step=state.step, scores=scores)] if scores else []
+
+    def validate_first(self, state: State, should_stop: Callable[[], object]) -> bool:
+        """Before the first step, so there is nothing to rank. False after a stop."""
+        scores = self._scores(0, should_stop)
+        state.first_scores = scores or {}
+        return scores is not None

@@ -41,8 +41,11 @@ class Loop:
         """Train until the run is over or told to stop. Either way it ends with a checkpoint on disk."""
         state, course, watch = self.state, self.course, self.watch
         stop = Stop.NO
-        if state.validation_due:
-            # The time limit lets this one finish, or a run of short starts might never get past it.
+        # The time limit lets these validations finish, or a run of short starts might never get past them.
+        if state.step == 0 and course.train.valid_at_start:
+            if not self.validator.validate_first(state, lambda: watch.agreed_stop() > Stop.MAX_HOURS):
+                return watch.agreed_stop()
+        elif state.validation_due:
             self.validate_and_save(lambda: watch.agreed_stop() > Stop.MAX_HOURS)
             stop = watch.agreed_stop() if state.validation_due else Stop.NO
 

@@ -1,14 +1,30 @@
-"""Text normalisation, and word and character error rates."""
+"""Text normalisation, and word, character and mixed error rates."""
 
+import functools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from rapidfuzz.distance import Levenshtein
+
+from accel_asr.errors import import_extra
 
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>]*\|>")
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _LOOSE_APOSTROPHE = re.compile(r"(?<!\S)'+|'+(?!\S)")
+# The scripts that put no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+_UNSPACED = (
+    "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+    "\uff66-\uff9f\U00020000-\U000323af"
+)
+_UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
+_MIXED_UNIT = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+_MARK = "\0"  # where punctuation stood; no manifest holds it
+_MARK_IN_UNSPACED_TEXT = re.compile(f"(?<=[{_UNSPACED}]){_MARK}+ ?(?=[{_UNSPACED}])")
+
+_UNITS: dict[str, Callable[[str], Sequence[str]]] = {"wer": str.split, "cer": str, "mer": _MIXED_UNIT.findall}
+RATES = tuple(_UNITS)
 
 
 def normalize(text: str, normalizer: str) -> str:
@@ -16,24 +32,53 @@ def normalize(text: str, normalizer: str) -> str:
     text = _TAG.sub(" ", _SPECIAL_TOKEN.sub(" ", text))
     if normalizer == "basic":
         text = "".join(map(_without_punctuation, text.replace("’", "'")))
+        text = _MARK_IN_UNSPACED_TEXT.sub("", text).replace(_MARK, " ")
         text = _LOOSE_APOSTROPHE.sub("", unicodedata.normalize("NFKC", text).lower())
+    elif normalizer == "english":
+        text = _english()(text)
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+@functools.cache
+def _english() -> Callable[[str], str]:
+    return import_extra("whisper_normalizer.english", "pretrained").EnglishTextNormalizer()
 
 
 def _without_punctuation(character: str) -> str:
     if character == "'" or unicodedata.category(character)[0] not in "PS":
         return character
-    # Scripts without spaces must not gain one where their own, wide comma stood: it would count as a character.
-    return "" if unicodedata.east_asian_width(character) in ("W", "F") else " "
+    # Scripts without spaces must not gain one where a comma stood: it would count as a character.
+    return "" if unicodedata.east_asian_width(character) in ("W", "F") else _MARK
 
 
 def error_rates(pairs: Iterable[tuple[str, str]], normalizer: str) -> dict[str, float]:
-    """WER and CER in percent over (reference, hypothesis) pairs. CER counts spaces, as jiwer does."""
-    word_errors = words = character_errors = characters = 0
+    """In percent, over (reference, hypothesis) pairs.
+
+    CER counts spaces, as jiwer does. The mixed rate counts characters in scripts without spaces, and words in others.
+    """
+    errors, lengths = Counter[str](), Counter[str]()
     for pair in pairs:
         reference, hypothesis = (normalize(text, normalizer) for text in pair)
-        word_errors += Levenshtein.distance(reference.split(), hypothesis.split())
-        words += len(reference.split())
-        character_errors += Levenshtein.distance(reference, hypothesis)
-        characters += len(reference)
-    return {"wer": 100 * word_errors / max(words, 1), "cer": 100 * character_errors / max(characters, 1)}
+        for rate, units in _UNITS.items():
+            errors[rate] += Levenshtein.distance(units(reference), units(hypothesis))
+            lengths[rate] += len(units(reference))
+    return {rate: 100 * errors[rate] / max(lengths[rate], 1) for rate in RATES}
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether most of it is in a script without spaces, taking such a character for as much as a word."""
+    return 2 * len(_UNSPACED_CHARACTER.findall(text)) > len(_MIXED_UNIT.findall(text))
+
+
+def _needs_no_space(character: str) -> bool:
+    is_wide_mark = unicodedata.category(character)[0] == "P" and unicodedata.east_asian_width(character) in ("W", "F")
+    return is_wide_mark or is_unspaced(character)
+
+
+def join(texts: Iterable[str]) -> str:
+    """With a space at each seam, unless the script has none."""
+    whole = ""
+    for text in filter(None, texts):
+        seamless = not whole or all(map(_needs_no_space, (whole[-1], text[0])))
+        whole += text if seamless else f" {text}"
+    return whole

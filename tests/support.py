@@ -43,6 +43,18 @@ MICRO = {
 }
 
 
+# With these settings, a tiny model learns the easy corpus in seconds.
+LEARNT = {"augment.enabled": False, "data.batch_size": 8, "optim.lr": 0.01, "train.epochs": 10}
+LEARNT |= {"train.valid_every": 9999, "train.log_every": 100, "optim.warmup_steps": 20}
+EAGER_CONFORMER = {"model.width": 32, "model.feed_forward": 64, "model.layers": 1, "model.ctc_weight": 1.0}
+EAGER_CONFORMER |= {"model.pad_seconds": 0.05, "decode.method": "greedy"}
+
+
+def write_easy_corpus(folder, *more_texts, longest=3):
+    tones.write_corpus(folder / "train.jsonl", [*tones.texts(240, 0, longest), *more_texts])
+    tones.write_corpus(folder / "valid.jsonl", tones.texts(12, 1, longest))
+
+
 def write_job(folder, settings=None, name="job.toml", base=MICRO):
     """A job, and its corpus if the folder has none. A setting of None is removed."""
     for split, count, seed in (("train", 22, 0), ("valid", 7, 1)):

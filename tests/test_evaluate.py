@@ -85,8 +85,6 @@ def test_named_sets_are_all_scored(tmp_path):
 def test_empty_audio_is_decoded_and_bad_input_is_named(finished, tmp_path):
     soundfile.write("empty.wav", np.zeros(0), 16_000)
     assert len(command("transcribe", "run", "empty.wav", "valid/0.wav").out.splitlines()) == 2
-    soundfile.write("long.flac", np.zeros(601 * 1000), 1000)
-    assert "long.flac lasts 601 s" in refused("transcribe", "run", "long.flac")
     assert "gone.wav does not exist" in refused("transcribe", "run", "gone.wav")
     assert "nowhere does not exist" in refused("transcribe", "nowhere", "valid/0.wav")
     assert "--set optim.lr has no effect" in refused("transcribe", "run", "valid/0.wav", "--set", "optim.lr=1")

@@ -54,14 +54,17 @@ def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: i
     for checkpoint, tensors in zip(older, weights[1:], strict=True):
         if _identity(checkpoint, tensors) != _identity(newest, weights[0]):
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
-    whole_weights(newest, base)  # an average without its base would be of no use
     excluded = newest.state.excluded
+    if base or (excluded and excluded.stored):
+        whole_weights(newest, base)  # an average without its base would be of no use
+        excluded = excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))})
     state = State(
         step=newest.state.step,
         epoch=newest.state.epoch,
         position=newest.state.position,
         data=newest.state.data,
-        excluded=excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))}),
+        first_scores=newest.state.first_scores,
+        excluded=excluded,
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
     contents = Contents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)

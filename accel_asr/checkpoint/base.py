@@ -1,18 +1,22 @@
-"""The base: tensors that checkpoints leave out, stored once and found again by their digest."""
+"""The base: tensors that checkpoints leave out, stored once or pinned on a hub, and known by their digest."""
 
 import hashlib
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel_asr import disk
-from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Shards, only, shard_files, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError, listed
+from accel_asr.job.source import JobSource
+from accel_asr.models.registry import family_of, resolve_job, users_code
+from accel_asr.models.tensors import unadapted
 from accel_asr.patterns import parts
 
 BASE = "base"
@@ -54,6 +58,15 @@ def _described(excluded: Excluded) -> str:
     return f"the tensors of {listed(parts(excluded.keys))} (from {excluded.origin})"
 
 
+def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+    source = JobSource(checkpoint.path / JOB_FILE)
+    if users_code(source.table["model"]):  # no release writes this, and it would run that code unasked
+        raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
+    family = family_of(resolve_job(source))
+    family.restore(checkpoint.assets)
+    return family.pretrained_weights(pinned_only=True)
+
+
 def whole_weights(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
     """The checkpoint's weights together with those that it left out."""
     excluded = checkpoint.state.excluded
@@ -61,11 +74,19 @@ def whole_weights(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[s
         if base is not None:
             raise UserError(f"--base has no effect: {checkpoint.path} leaves out no tensors.")
         return checkpoint.weights()
-    place = locate_base(checkpoint, base)
-    tensors = Shards([place] if place.is_file() else shard_files(place, MODEL))
+    tensors: ChainMap[str, Any] = ChainMap()
+    place: object = "The hub's model, as the cache holds it,"
+    if excluded.stored:
+        place = found = locate_base(checkpoint, base)
+        tensors.maps.append(Shards([found] if found.is_file() else shard_files(found, MODEL)))  # type: ignore[arg-type]
+    elif base is not None:
+        raise UserError(f"--base has no effect: {checkpoint.path} takes {_described(excluded)} from the hub's cache.")
+    if excluded.pinned:
+        plain = _pinned_weights(checkpoint)
+        tensors.maps.append({name: plain[unadapted(name)] for name in excluded.pinned if unadapted(name) in plain})
     if any(name not in tensors for name in excluded.keys) or digest(tensors, excluded.keys) != excluded.digest:
+        way_out = "Point at the right one with --base PATH." if excluded.stored else "Download it again."
         raise UserError(
-            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. "
-            "Point at the right one with --base PATH."
+            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. {way_out}"
         )
     return ChainMap(checkpoint.weights(), only(tensors, excluded.keys))  # type: ignore[arg-type]

@@ -31,6 +31,12 @@ class Excluded(BaseModel):
     digest: str
     origin: str  # where the tensors first came from, in words
     base: str  # the folder that held them when the checkpoint was written
+    pinned: list[str] = []  # the keys that are not in that folder, since a hub has them at a fixed revision
+
+    @property
+    def stored(self) -> list[str]:
+        """The keys in the base's folder."""
+        return sorted(set(self.keys) - set(self.pinned))
 
 
 class State(BaseModel):
@@ -43,6 +49,7 @@ class State(BaseModel):
     schedule_batches_per_step: int = 1  # the size of the run's first step, which the schedule keeps counting in
 
     scores: Scores = {}  # of this step, if it was validated
+    first_scores: Scores = {}  # from before the first step, if they were asked for
     history: list[Validation] = []  # on the set that ranks checkpoints; the ranking and the patience follow from it
     ranked_after: int = 0  # checkpoints up to this step cannot be compared with later ones, and are left alone
     validation_due: bool = False  # a stop cut this step's validation short

@@ -89,7 +89,9 @@ def ranked(checkpoints: list[Checkpoint], metric: str) -> list[Checkpoint]:
 def checkpoint_settings(run: Path) -> CheckpointSection:
     """The run's [checkpoint] section, read without importing its family."""
     paths = [run / JOB_FILE, *(Store(run).path(step) / JOB_FILE for step in reversed(Store(run).steps()))]
-    return JobSource(next((path for path in paths if path.exists()), paths[0])).section("checkpoint", CheckpointSection)
+    source = JobSource(next((path for path in paths if path.exists()), paths[0]))
+    source.table["checkpoint"].setdefault("metric", "wer")  # "auto" needs the data
+    return source.section("checkpoint", CheckpointSection)
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -13,7 +13,7 @@ from accel_asr.checkpoint.store import Warn, find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import ModelSection
-from accel_asr.models.tensors import aliases
+from accel_asr.models.tensors import aliases, is_adapter, unadapted
 
 
 class WarmStart:
@@ -53,9 +53,13 @@ class WarmStart:
         chosen = patterns.select(
             self._exclude, {name: name for name in self._tensors} | stored_as, "model.init_exclude"
         )
-        taken = {name: name for name in self._tensors if stored_as.get(name, name) not in chosen}
+        # A model without LoRA starts one with it, whose adapters are then new.
+        here = {unadapted(name): name for name in stored_as}
+        taken = {here.get(name, name): name for name in self._tensors}
+        taken = {name: source for name, source in taken.items() if stored_as.get(name, name) not in chosen}
+        fresh = chosen | {name for name in stored_as if is_adapter(name) and name not in taken}
         way_out = "Name such parts in model.init_exclude, or map their names with model.init_rename."
-        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", chosen, way_out)
+        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", fresh, way_out)
         gaps = f"; not taken, by model.init_exclude: {listed(self._exclude, 12)} ({counted(len(chosen), 'tensor')})"
         return f"{counted(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
 

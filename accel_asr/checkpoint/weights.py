@@ -6,7 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError, listed
-from accel_asr.models.tensors import aliases, stored_tensors
+from accel_asr.models.tensors import aliases, stored_tensors, unadapted
+
+
+def put_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> None:
+    """The tensors that are not among them, such as a new head or adapters, keep their values."""
+    here = {name: unadapted(name) for name in stored_tensors(model)}
+    found = {name: pretrained[plain] for name, plain in here.items() if plain in pretrained}
+    load_weights(model, found, "The pretrained model", here.keys() - found.keys())
 
 
 def load_weights(

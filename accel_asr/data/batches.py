@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from accel_asr.data import audio
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
+from accel_asr.data.pieces import Pieces
 from accel_asr.data.plan import MicroBatch
 from accel_asr.data.selection import Problem
 from accel_asr.seeding import Stream, seed_everything
@@ -25,6 +26,7 @@ class Collator(Protocol):
     """What the data path needs from a model family."""
 
     sample_rate: int
+    least_seconds: float
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None: ...
 
@@ -76,7 +78,8 @@ class Batches(Dataset[Batch]):
         if plan.filler:
             return Batch(plan, inputs, 0)
         seconds = [len(wave) / self.family.sample_rate for _, wave in clips.values()]
-        batch = Batch(plan, inputs, self.family.count(inputs), list(clips), sum(seconds), max(seconds) * len(seconds))
+        padded = max(self.family.least_seconds, *seconds) * len(seconds)
+        batch = Batch(plan, inputs, self.family.count(inputs), list(clips), sum(seconds), padded)
         return self._finish(replace(batch, failures=failures), list(clips.values()))
 
     def _load(self, utterance: Utterance, speed: float) -> audio.Wave:
@@ -112,8 +115,13 @@ class TrainingBatches(Batches):
 class ScoringBatches(Batches):
     """Every utterance is decoded, but only those that fit their text have a loss."""
 
+    def __init__(self, pieces: Pieces, family: Collator) -> None:
+        super().__init__(pieces.corpus, family)
+        self._partial = pieces.partial
+
     def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
-        fitting = [clip for clip in clips if (problem := self._problem(*clip)) is None or problem.has_loss]
+        whole = [clip for row, clip in zip(batch.rows, clips, strict=True) if row not in self._partial]
+        fitting = [clip for clip in whole if (problem := self._problem(*clip)) is None or problem.has_loss]
         if len(fitting) == len(clips):
             return batch
         if not fitting:

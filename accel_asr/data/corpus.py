@@ -12,10 +12,6 @@ from numpy.typing import NDArray
 
 from accel_asr.data import audio
 from accel_asr.data.manifest import Utterance
-from accel_asr.errors import UserError
-
-# Validation, scoring and transcription decode an utterance in one piece.
-MAX_DECODED_SECONDS = 600
 
 _MEASURING_THREADS = 8
 _MEASURING_CHUNK = 500
@@ -49,13 +45,11 @@ class Corpus:
             digest.update(json.dumps([one.key, one.target, one.offset, one.channel, one.language, one.extra]).encode())
         return digest.hexdigest()
 
-    def refuse_undecodable(self) -> None:
-        for utterance, seconds in self:
-            if seconds > MAX_DECODED_SECONDS:
-                raise UserError(
-                    f"{utterance.place} lasts {seconds:.0f} s, but at most {MAX_DECODED_SECONDS} s can be decoded "
-                    'in one piece. Split it, or list its parts in a manifest with "offset" and "duration".'
-                )
+    def hold_out(self, share: float) -> tuple["Corpus", "Corpus"]:
+        """The rest, and that share of the utterances. Their keys decide, so the order of the rows does not."""
+        rows = sorted(range(len(self)), key=lambda row: hashlib.sha256(self.utterances[row].key.encode()).digest())
+        count = max(1, round(share * len(self)))
+        return self.take(sorted(rows[count:])), self.take(sorted(rows[:count]))
 
 
 def index_name(utterances: Sequence[Utterance]) -> str:

@@ -49,12 +49,18 @@ class Plan:
     """
 
     def __init__(
-        self, seconds: NDArray[np.float64], budget: DataSection, speeds: Sequence[float] = (1.0,), seed: int = 0
+        self,
+        seconds: NDArray[np.float64],
+        budget: DataSection,
+        speeds: Sequence[float] = (1.0,),
+        seed: int = 0,
+        least_seconds: float = 0.0,
     ) -> None:
+        """A shorter utterance takes up `least_seconds` of the budget all the same."""
         self._seed, self._speeds = seed, list(speeds)
         self._buckets = np.searchsorted(_BUCKET_EDGES, seconds).astype(np.uint8)
         # The budget holds at the slowest speed, and for an utterance that has to keep its own.
-        self._cuts = _cuts(seconds / min(1.0, *speeds), self._buckets, budget)
+        self._cuts = _cuts(np.maximum(seconds / min(1.0, *speeds), least_seconds), self._buckets, budget)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1

@@ -89,6 +89,11 @@ class Engine:
         half = _HALF_TYPES.get(self.precision)
         return torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=not self.sharded)
 
+    @property
+    def frozen_type(self) -> torch.dtype | None:
+        """What frozen matrices may be held in. The sharded engines take one type for all tensors."""
+        return None if self.sharded else _HALF_TYPES.get(self.precision)
+
     def place(self, model: nn.Module) -> None:
         """Called before the optimizer is built."""
         model.to(self.device)

@@ -22,7 +22,10 @@ class ShardedEngine(Engine):
         self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
     ) -> None:
         if skips_parameters:
-            raise UserError(f"This family skips parameters in some steps, which would deadlock {self.name}. Use DDP.")
+            raise UserError(
+                f"This model skips parameters in some steps, which would deadlock {self.name}. Use DDP; or, if the "
+                "job sets model.layerdrop, set it to 0."
+            )
         # A copy of the structure with no weights, taken before the engine adds its hooks.
         hollow: dict[int, Any] = {id(p): nn.Parameter(p.new_empty(0), requires_grad=False) for p in model.parameters()}
         self._twin = copy.deepcopy(model, hollow).to(self.device).eval()

@@ -27,6 +27,9 @@ ALTERNATIVES = (
     ("train", "accumulate", "batches_per_step"),
 )
 
+# A run's first start works out what "auto" means for these, and its own job holds the result.
+SETTLED = ("optim.warmup_steps", "checkpoint.metric", "decode.piece_seconds")
+
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
     return Field(default, description=description, **constraints)
@@ -54,6 +57,7 @@ class Section(BaseModel):
 class DataSection(Section):
     train: Paths = key(..., "A manifest, or a list of manifests.", min_length=1)
     valid: NamedSets = key({}, "A manifest, or a table of named ones. The first ranks the checkpoints.")
+    hold_out: Fraction = key(0.0, "In place of `valid`: the share of the training utterances to validate on.")
     test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
     audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
     batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.", le=1e6)
@@ -130,6 +134,7 @@ class TrainSection(Section):
     )
     log_every: PositiveInt = key(50, "Steps between `train` lines.")
     valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
+    valid_at_start: bool = key(False, "Validate before the first step too, to show the gain. It is not ranked.")
     patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")
     max_skipped_steps: PositiveInt = key(10, "Non-finite steps in a row that stop the run.")
     max_hours: PositiveFloat | None = key(None, "Save and stop this long after each start.")
@@ -146,7 +151,9 @@ class CheckpointSection(Section):
     every: SaveInterval = key(Interval(30, "minute"), "Extra saves between validations: a time, or steps. 0 is off.")
     keep_best: NonNegativeInt = key(10, "How many of the best checkpoints stay. 0 keeps every checkpoint.")
     keep_last: NonNegativeInt = key(2, "How many of the latest stay too. The newest always does.")
-    metric: str = key("wer", "What ranks checkpoints: wer, cer, loss, acc, or another metric of the family.")
+    metric: str = key(
+        "auto", "What ranks checkpoints: wer, cer, mer, loss, acc. auto is wer, or cer in a script without spaces."
+    )
     average_best: NonNegativeInt = key(5, "How many are averaged when training ends. 0 is off.")
     exclude: Names = key([], "Patterns of frozen tensors to leave out of checkpoints.")
     max_shard_size: Size = key("2GB", "The largest file of tensors, unless one tensor is larger.")
@@ -155,7 +162,15 @@ class CheckpointSection(Section):
 class DecodeSection(Section):
     method: str = key("auto", "For test sets, `evaluate` and `transcribe`. auto is the best that the model has.")
     valid_method: str = key("greedy", "For validation.")
-    normalize: Literal["basic", "none"] = key("basic", "basic ignores case and punctuation in scores; none does not.")
+    normalize: Literal["basic", "english", "none"] = key(
+        "basic", "basic ignores case and punctuation in scores; english is Whisper's normaliser; none changes nothing."
+    )
+    max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
+        "auto", "Longer audio is cut at its pauses. auto is twice `piece_seconds`, and at least 30."
+    )
+    piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
+        "auto", "The longest piece. auto is the longest training utterance, within 5 to 30."
+    )
 
 
 class LogSection(Section):
@@ -180,6 +195,8 @@ class Job(Section):
             section = getattr(self, name)
             if getattr(section, one) is not None and getattr(section, other) is not None:
                 raise ValueError(f"[{name}] has both {one} and {other}. Keep one")
-        if self.train.patience and not self.data.valid:
+        if self.data.valid and self.data.hold_out:
+            raise ValueError("[data] has both valid and hold_out. Keep one")
+        if self.train.patience and not (self.data.valid or self.data.hold_out):
             raise ValueError("train.patience counts validations, but there is no data.valid")
         return self

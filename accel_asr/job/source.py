@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import tomlkit
 from pydantic import BaseModel, ValidationError
@@ -102,6 +102,9 @@ class JobSource:
         dotted = ".".join(names)
         if first["type"] == "extra_forbidden" and len(first["loc"]) == len(names):
             return f"{self.place(dotted)}: {_unknown_key(names, schema)}"
+        if first["type"] == "extra_forbidden":
+            known = ", ".join(_inner(names, schema))
+            return f'{self.place(dotted)}: {dotted} has no key "{first["loc"][-1]}". Its keys are {known}.'
         if first["type"] == "missing":
             return f"{self.path}: {dotted} is required."
         same_key = [error for error in errors if list(error["loc"][: len(names)]) == names] if names else [first]
@@ -111,7 +114,8 @@ class JobSource:
         if dotted in SECTIONS:
             return f"{self.path}: [{dotted}] {wanted}."
         shown = json.dumps(first["input"], default=str, ensure_ascii=False)[:80]
-        return f"{self.place(dotted)}: {dotted} {wanted}, not {shown}."
+        inner = f".{first['loc'][2]}" if len(first["loc"]) > 2 and first["loc"][2] in _inner(names, schema) else ""
+        return f"{self.place(dotted)}: {dotted}{inner} {wanted}, not {shown}."
 
 
 def _read(path: Path) -> str:
@@ -135,6 +139,13 @@ def _keys(schema: type[BaseModel]) -> Iterator[str]:
         if name in SECTIONS:
             yield from (f"{name}.{inner}" for inner in field.annotation.model_fields)  # type: ignore[union-attr]
         yield name
+
+
+def _inner(names: list[str], schema: Any) -> list[str]:
+    """The keys of a table inside a section, such as `model.lora`."""
+    for name in names:
+        schema = schema.model_fields[name].annotation
+    return [key for kind in (schema, *get_args(schema)) for key in getattr(kind, "model_fields", ())]
 
 
 def _unknown_key(names: list[str], schema: type[Job]) -> str:

@@ -17,6 +17,8 @@ from pydantic import (
     ValidationInfo,
 )
 
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+
 
 class FromCommandLine(str):
     """Text given with --set. As a path it starts at the current folder, not at the job file."""
@@ -38,6 +40,18 @@ def _path(value: Any, info: ValidationInfo) -> Path:
     return job_path(value, (info.context or {}).get("folder"))
 
 
+def model_source(value: Any, folder: Path | None) -> Path | str:
+    """A folder, or else a hub's id with an optional `@revision`."""
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError('should be a hub id, such as "openai/whisper-small", or a folder')
+    path = job_path(value, folder)
+    return str(value) if not path.exists() and _HUB_ID.fullmatch(str(value)) else path
+
+
+def _model_source(value: Any, info: ValidationInfo) -> Path | str:
+    return model_source(value, (info.context or {}).get("folder"))
+
+
 def keyword(value: Any, words: Iterable[Any]) -> Any:
     """The word that `value` spells in another letter case, such as adamw for AdamW; otherwise `value` itself."""
     spellings = {word.lower(): word for word in words if isinstance(word, str)}
@@ -48,7 +62,7 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _split_at_commas(value: Any) -> Any:
+def split_at_commas(value: Any) -> Any:
     return [piece.strip() for piece in value.split(",") if piece.strip()] if isinstance(value, str) else value
 
 
@@ -100,9 +114,10 @@ def _size(value: str | int) -> str | int:
 
 
 JobPath = Annotated[Path, BeforeValidator(_path)]
+ModelSource = Annotated[Path | str, PlainValidator(_model_source), PlainSerializer(str)]
 Paths = Annotated[list[JobPath], BeforeValidator(_as_list)]
 NamedSets = Annotated[dict[str, JobPath], BeforeValidator(_named_sets)]
-Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
+Names = Annotated[list[str], BeforeValidator(split_at_commas)]
 Size = Annotated[str | int, AfterValidator(_size)]
 ValidInterval = Annotated[Interval, _interval("step", "epoch", example='"epoch" or "5 epochs"'), PlainSerializer(str)]
 SaveInterval = Annotated[

@@ -1,5 +1,6 @@
 """The protocol between the trainer and a kind of model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -30,8 +31,12 @@ class Family(ABC):
     Decode: ClassVar[type[DecodeSection]] = DecodeSection
 
     sample_rate: int = 16_000
-    skips_parameters: ClassVar[bool] = False  # whether a forward pass may leave trainable parameters unused
+    origin: str = "pretrained"  # where `pretrained_weights` come from, in words
+    least_seconds: float = 0.0  # shorter audio is padded to this in training, which `data.batch_seconds` counts
+    most_seconds: float = math.inf  # longer audio is decoded in pieces
+    skips_parameters: bool = False  # whether a forward pass may leave trainable parameters unused
     resumable_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that a resume may change
+    decoding_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that `evaluate` and `transcribe` may set
     # For each asset, patterns of the tensors that mean nothing without it.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
 
@@ -63,6 +68,13 @@ class Family(ABC):
     def restore(self, assets: Mapping[str, bytes]) -> None:  # noqa: B027 - optional
         """Take up the assets. Every process calls this before any of the methods below."""
 
+    def check(self, corpus: Corpus) -> None:  # noqa: B027 - optional
+        """Raise `UserError` for rows that the family could only misread. It sees every set before any work."""
+
+    def notes(self) -> list[str]:
+        """What the family has decided for the user, for the run's summary."""
+        return []
+
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         """Why the model cannot train on this utterance, if it cannot."""
         return None
@@ -70,6 +82,10 @@ class Family(ABC):
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model, whose `forward(**inputs)` returns an `Output`."""
+
+    def pretrained_weights(self, pinned_only: bool = False) -> Mapping[str, Tensor]:
+        """Tensors that replace those of `build` in a new run. Pinned ones can be had again from a hub."""
+        return {}
 
     @abstractmethod
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
@@ -81,7 +97,11 @@ class Family(ABC):
 
     @abstractmethod
     def decode(self, model: Any, inputs: Inputs, settings: Any) -> list[str]:
-        """One hypothesis per utterance, by `settings.method`."""
+        """One hypothesis per utterance, by `settings.method`. What it adds to `inputs` reaches `forward` next."""
+
+    def least_decoded_seconds(self, settings: Any) -> float:
+        """How much of `data.batch_seconds` the shortest utterance takes up in decoding."""
+        return 0.0
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The repeated layers: FSDP shards, and gradient checkpointing recomputes, one at a time."""

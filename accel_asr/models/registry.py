@@ -9,15 +9,22 @@ from typing import Any, TypeVar
 
 from pydantic import create_model
 
-from accel_asr.errors import UserError, listed
+from accel_asr import scoring
+from accel_asr.errors import UserError, import_extra, listed
 from accel_asr.job import DecodeSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import job_path, keyword
 from accel_asr.models.family import Family
 
-FAMILIES = {"conformer": "accel_asr.models.conformer.family:ConformerFamily"}
+FAMILIES = {
+    "conformer": "accel_asr.models.conformer.family:ConformerFamily",
+    "whisper": "accel_asr.models.whisper.family:WhisperFamily",
+    "ctc": "accel_asr.models.ctc.family:CtcFamily",
+    "speech-llm": "accel_asr.models.speech_llm.family:SpeechLlmFamily",
+}
 
+_EXTRAS = dict.fromkeys(["whisper", "ctc", "speech-llm"], ("transformers", "pretrained"))
 _DEFAULTS = {"data.batch_seconds": 60.0}
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 
@@ -47,6 +54,8 @@ def import_class(reference: str, base: type[T], code_dir: Path | None, place: st
 def _family_class(name: object, code_dir: Path | None, place: str) -> type[Family]:
     if not isinstance(name, str) or (name not in FAMILIES and ":" not in name):
         raise UserError(f'{place} should be one of {listed(FAMILIES)}, or like "my.module:MyFamily", not "{name}".')
+    if name in _EXTRAS:
+        import_extra(*_EXTRAS[name])
     return import_class(FAMILIES.get(name, name), Family, code_dir, place)  # type: ignore[type-abstract]
 
 
@@ -57,7 +66,8 @@ def schema_of(family: type[Family]) -> type[Job]:
 
 def users_code(model: Mapping[str, Any]) -> list[str]:
     """The classes that a [model] section names outside this package."""
-    return [model[name] for name in ("family", "encoder") if isinstance(model.get(name), str) and ":" in model[name]]
+    keys = ("family",) if model.get("family") == "speech-llm" else ("family", "encoder")  # its encoder is a model
+    return [model[name] for name in keys if isinstance(model.get(name), str) and ":" in model[name]]
 
 
 def resolve_job(source: JobSource) -> Job:
@@ -77,12 +87,13 @@ def resolve_job(source: JobSource) -> Job:
     family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
     job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
     job = updated(job, "model", code_dir=code_dir) if code_dir else job
+    scoring.normalize("", job.decode.normalize)  # a missing extra shows now, not at the first validation
     return _with_offered_choices(job, family(job.model, job.augment), source)
 
 
 def _with_offered_choices(job: Job, family: Family, source: JobSource) -> Job:
     offers = {
-        "checkpoint.metric": (job.checkpoint.metric, ["wer", "cer", "loss", *family.metrics]),
+        "checkpoint.metric": (job.checkpoint.metric, ["auto", *scoring.RATES, "loss", *family.metrics]),
         "decode.method": (job.decode.method, ["auto", *family.methods]),
         "decode.valid_method": (job.decode.valid_method, ["auto", *family.methods]),
     }

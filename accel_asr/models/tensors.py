@@ -1,7 +1,8 @@
 """A model's tensors by name, and freezing them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from accel_asr import patterns
@@ -19,17 +20,50 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: state[name] for name in aliases(model).values()}
 
 
+def is_adapter(name: str) -> bool:
+    """LoRA's tensors lie inside the part that they adapt, but are never frozen or excluded with it."""
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def unadapted(name: str) -> str:
+    """A tensor's name in the same model without LoRA."""
+    return name.replace(".base_layer.", ".")
+
+
+def select_base(chosen: Sequence[str], model: nn.Module, setting: str) -> set[str]:
+    """The tensors that the patterns cover, by their names with or without LoRA, but no adapters."""
+    names = aliases(model)
+    names |= {unadapted(name): stored for name, stored in names.items()}
+    return {name for name in patterns.select(chosen, names, setting) if not is_adapter(name)}
+
+
+def fix_statistics(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_leave_training_mode)
+
+
+def hold_in_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
+    """Only the matrices that autocast would cast on each use, so that no result changes."""
+    tied = {stored for name, stored in aliases(model).items() if name != stored}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and f"{name}.weight" in names and f"{name}.weight" not in tied:
+            module.weight.data = module.weight.data.to(dtype)
+
+
 def freeze(model: nn.Module, chosen: Sequence[str]) -> set[str]:
     """Fix the chosen parameters and running statistics. Returns the names of all tensors that will not change."""
     tensors = stored_tensors(model)
-    frozen = patterns.select(chosen, aliases(model), "model.freeze")
+    frozen = select_base(chosen, model, "model.freeze")
     for name in frozen:
         tensors[name].requires_grad_(False)
     for owner in {name.rpartition(".")[0] for name in frozen if not isinstance(tensors[name], nn.Parameter)}:
-        model.get_submodule(owner).register_forward_pre_hook(_leave_training_mode)
+        fix_statistics(model.get_submodule(owner))
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("model.freeze leaves nothing to train.")
-    return frozen | {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name, tensor in tensors.items():
+        hooks = model.get_submodule(name.rpartition(".")[0])._forward_pre_hooks.values()
+        if not tensor.requires_grad and (isinstance(tensor, nn.Parameter) or _leave_training_mode in hooks):
+            frozen.add(name)
+    return frozen
 
 
 def _leave_training_mode(module: nn.Module, args: object) -> None:

@@ -26,6 +26,9 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def to_bytes(self) -> bytes:
+        return _assets(self.tokens[len(_SPECIAL) :])[TOKENS_FILE]
+
     def split(self, text: str) -> Sequence[str]:
         text = unicodedata.normalize("NFC", text)
         return text if self._pieces is None else self._pieces.encode(text, out_type=str)

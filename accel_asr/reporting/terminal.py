@@ -13,6 +13,8 @@ from rich.text import Text
 
 from accel_asr.errors import printable
 
+_SHAPES = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer": "CER {:.2f}%", "mer": "MER {:.2f}%"}
+
 
 def show(text: str, error: bool = False) -> None:
     """A closed pipe or a full disk under the output must not end a run."""
@@ -26,9 +28,14 @@ def show_warning(text: str) -> None:
     show(f"Warning: {text}", error=True)
 
 
+def score_in_words(name: str, value: Any) -> str:
+    return _SHAPES[name].format(value) if name in _SHAPES else f"{name} {value:.4f}"
+
+
 def scores_in_words(scores: Mapping[str, Any]) -> str:
-    shapes = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer": "CER {:.2f}%"}
-    return "  ".join(shape.format(scores[name]) for name, shape in shapes.items() if scores.get(name) is not None)
+    """The mixed error rate is left out where it is the WER, as it is in any script with spaces."""
+    names = [name for name in _SHAPES if name != "mer" or scores.get(name) != scores.get("wer")]
+    return "  ".join(score_in_words(name, scores[name]) for name in names if scores.get(name) is not None)
 
 
 def step_in_words(fields: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_asr import disk
+from accel_asr import disk, scoring
 from accel_asr.checkpoint.folder import check_asset_names
 from accel_asr.data.corpus import Corpus, Index, index_name, measure_all
 from accel_asr.data.manifest import read_manifest
@@ -18,8 +18,11 @@ from accel_asr.data.selection import LeftOut, length_limits
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import Job
+from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
 from accel_asr.run.folder import INDEX
+
+_SAMPLED_TEXTS = 2000
 
 
 class Indexer:
@@ -86,8 +89,8 @@ def prepare_data(
     valid, test = (
         {name: indexer.read([path]) for name, path in sets.items()} for sets in (job.data.valid, job.data.test)
     )
-    for corpus in (*valid.values(), *test.values()):
-        corpus.refuse_undecodable()
+    if job.data.hold_out:
+        everything, valid["valid"] = everything.hold_out(job.data.hold_out)
 
     left_out = LeftOut()
     train = left_out.filter(everything, length_limits(job.data))
@@ -95,6 +98,8 @@ def prepare_data(
         assets = ranks.on_main(lambda: {**family.fit(train, job.seed, assets), **assets})
         check_asset_names(assets)
     family.restore(assets)
+    for corpus in (train, *valid.values(), *test.values()):
+        family.check(corpus)
     train = left_out.filter(train, family.problem)
 
     speeds = job.augment.active_speeds
@@ -104,7 +109,20 @@ def prepare_data(
         **{f"valid/{name}": corpus.digest for name, corpus in valid.items()},
         **{f"test/{name}": corpus.digest for name, corpus in test.items()},
     }
-    return Data(train, left_out, valid, test, assets, Plan(train.seconds, job.data, speeds, job.seed), digests)
+    plan = Plan(train.seconds, job.data, speeds, job.seed, family.least_seconds)
+    return Data(train, left_out, valid, test, assets, plan, digests)
+
+
+def settled(job: Job, data: Data) -> Job:
+    """The job with what "auto" means for this data."""
+    if job.checkpoint.metric == "auto":
+        utterances = next(iter(data.valid.values()), data.train).utterances
+        text = " ".join(one.target for one in utterances[:: len(utterances) // _SAMPLED_TEXTS + 1])
+        job = updated(job, "checkpoint", metric="cer" if scoring.is_unspaced(text) else "wer")
+    if job.decode.piece_seconds == "auto":
+        # A model does poorly on audio much longer than any that it was trained on.
+        job = updated(job, "decode", piece_seconds=float(np.ceil(data.train.seconds.max()).clip(5, 30)))
+    return job
 
 
 def _digest(settings: object) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from accel_asr import scoring
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, is_checkpoint, ranked
@@ -17,7 +18,7 @@ from accel_asr.job.values import absolute, byte_count, job_path, keyword
 from accel_asr.models.family import Family
 from accel_asr.models.registry import decoding
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.run.inference import load_model
+from accel_asr.run.loading import autocast, half_type, load_model
 
 _DEFAULT_COUNT = 5
 
@@ -30,7 +31,7 @@ def average_best(
         raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
     run = _find_run(absolute(path))
     settings = checkpoint_settings(run)
-    metric = None if last else keyword(metric, ("wer", "cer", "loss", "acc")) or settings.metric
+    metric = None if last else keyword(metric, (*scoring.RATES, "loss", "acc")) or settings.metric
     chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
     if count and len(chosen) < count:
         warn(f"-n is {count}, but the run has only {counted(len(chosen), 'checkpoint')} to choose from.")
@@ -73,12 +74,16 @@ def average_and_test(
     """Stops for any reason above `bearable`."""
     with watch.patiently():
         result = ranks.on_main(lambda: _result(job, step, reporter))
-        model = load_model(family, result, None, ranks.device) if sets else None
+        half = half_type(job, result, ranks.device)
+        model = load_model(family, result, None, ranks.device, half) if sets else None
         ranks.wait()
     if model is not None:
-        evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks)
+        evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, autocast=autocast(ranks, half))
+        steps = result.state.averaged or [result.state.step]
         try:
-            score_sets(evaluator, model, sets, lambda: watch.agreed_stop() > bearable, reporter, "test", step)
+            score_sets(
+                evaluator, model, sets, lambda: watch.agreed_stop() > bearable, reporter, "test", step, steps=steps
+            )
         except InterruptedByStop:
             return watch.agreed_stop()
     return Stop.NO

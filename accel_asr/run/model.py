@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from accel_asr import patterns
@@ -12,11 +13,12 @@ from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.shards import only
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.checkpoint.weights import load_weights
+from accel_asr.checkpoint.weights import load_weights, put_pretrained
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import Job
 from accel_asr.models import tensors
 from accel_asr.models.family import Family
+from accel_asr.models.registry import FAMILIES
 from accel_asr.seeding import Stream, seed_everything
 
 
@@ -27,6 +29,7 @@ class Model:
     excluded_names: list[str]
     optimizer_state: Mapping[str, Tensor]
     origin: str  # of the weights, in words
+    pinned_names: list[str]  # the excluded tensors that need no base folder
 
     def exclusion(self, job: Job, earlier: Excluded | None) -> Excluded | None:
         place = str(job.output_dir / base.BASE)
@@ -34,7 +37,21 @@ class Model:
             return earlier and earlier.model_copy(update={"base": place})
         digest = base.digest(tensors.stored_tensors(self.module), self.excluded_names)
         origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
-        return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=place)
+        origin = self.origin if self.pinned_names else origin
+        return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=place, pinned=self.pinned_names)
+
+    @property
+    def base_names(self) -> list[str]:
+        return sorted(set(self.excluded_names) - set(self.pinned_names))
+
+
+def _pinned(job: Job, family: Family, module: nn.Module, excluded: set[str]) -> list[str]:
+    """A warm start may have replaced what the hub has, so the values decide."""
+    if not excluded or job.model.family not in FAMILIES:
+        return []
+    on_hub, held = family.pretrained_weights(pinned_only=True), tensors.stored_tensors(module)
+    found = {name: on_hub.get(tensors.unadapted(name)) for name in sorted(excluded)}
+    return [name for name, tensor in found.items() if tensor is not None and torch.equal(tensor, held[name])]
 
 
 def build_model(
@@ -44,7 +61,8 @@ def build_model(
     module = family.build()
     stored_as = tensors.aliases(module)
     frozen = tensors.freeze(module, job.model.freeze)
-    excluded = patterns.select(job.checkpoint.exclude, stored_as, "checkpoint.exclude")
+    module.train()  # a family may keep its frozen parts out of training mode
+    excluded = tensors.select_base(job.checkpoint.exclude, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
         raise UserError(
             f"checkpoint.exclude covers tensors whose training would be lost: {listed(trained)}. "
@@ -53,10 +71,16 @@ def build_model(
 
     optimizer_state: Mapping[str, Tensor] = {}
     origin = f"random, from seed {job.seed}"
+    if (restart or not isinstance(source, Checkpoint)) and (pretrained := family.pretrained_weights()):
+        put_pretrained(module, pretrained)
+        origin = family.origin
+        del pretrained
     if isinstance(source, WarmStart):
         origin = source.apply(module)
     elif source is not None:
         fresh = patterns.select(restart, stored_as, "--exclude")
+        if any(map(tensors.is_adapter, fresh)):  # restarting an adapted part means restarting its adapters
+            fresh -= frozen
         if fixed := sorted(fresh & frozen):
             raise UserError(f"--exclude covers frozen tensors, which would stay random for good: {listed(fixed)}.")
         load_weights(module, base.whole_weights(source, base_path), source.path, fresh)
@@ -65,5 +89,9 @@ def build_model(
         origin = str(source.path)
         if fresh:
             origin += f"; restarted, by --exclude: {listed(restart, 12)} ({counted(len(fresh), 'tensor')})"
-    names = list(dict.fromkeys(stored_as.values()))
-    return Model(module, [name for name in names if name not in excluded], sorted(excluded), optimizer_state, origin)
+    if isinstance(source, Checkpoint):
+        pinned = source.state.excluded.pinned if source.state.excluded else []
+    else:
+        pinned = _pinned(job, family, module, excluded)
+    saved_names = [name for name in dict.fromkeys(stored_as.values()) if name not in excluded]
+    return Model(module, saved_names, sorted(excluded), optimizer_state, origin, pinned)

@@ -13,6 +13,7 @@ from accel_asr.checkpoint.store import Store, is_checkpoint
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.job.changes import differences, settings, updated
+from accel_asr.job.schema import SETTLED
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
 from accel_asr.run import jobs
@@ -49,8 +50,7 @@ def open_job(job: Job, source: JobSource, stack: ExitStack) -> Opening:
     first = jobs.stored_job(folder.path / RECORD_FILE, record.began_with, None, code_dir)
     current = _current_job(folder, record, None, code_dir, relocated=False)
     given = [*source.given, *record.given]
-    # The run's own job holds the number that "auto" came to.
-    given_now = [name for name in given if name != "optim.warmup_steps" or job.optim.warmup_steps != "auto"]
+    given_now = [name for name in given if name not in SETTLED or settings(job)[name] != "auto"]
     if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given_now):
         raise UserError(
             f"{folder.path} holds a run that began with another job: {', '.join(changes)}. Choose another "

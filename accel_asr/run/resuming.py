@@ -10,7 +10,7 @@ from accel_asr.job import Job, TrainSection
 from accel_asr.run.data import Data
 
 _PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "augment.speeds", "augment.enabled")
-_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds")
+_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds", "data.hold_out")
 _SCORING_KEYS = ("decode.valid_method", "decode.normalize")
 
 
@@ -59,7 +59,7 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
 
 
 def restart_ranking(state: State) -> None:
-    state.history, state.ranked_after, state.validation_due = [], state.step, False
+    state.history, state.ranked_after, state.validation_due, state.first_scores = [], state.step, False, {}
 
 
 def _ranking_set(digests: Mapping[str, str]) -> str:
@@ -92,7 +92,7 @@ def _refusal(job: Job, reordered: list[str], reranked: bool) -> str:
         )
         costs.append("the epoch")
     if reranked:
-        manifest = next(iter(job.data.valid.values()), "now none")
+        manifest = next(iter(job.data.valid.values()), "held out" if job.data.hold_out else "now none")
         faults.append(f"The validation data ({manifest}) changed since the checkpoint, so scores would not compare.")
         costs.append("the ranking")
     return (

@@ -4,6 +4,7 @@ import importlib.metadata
 import math
 import platform
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from rich.filesize import decimal
 from torch import nn
 
 from accel_asr import __version__
+from accel_asr.checkpoint.ranking import best_first
 from accel_asr.checkpoint.state import State
 from accel_asr.course import Course
 from accel_asr.data.audio import TOLERANCE_SECONDS
@@ -24,6 +26,7 @@ from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.tensors import stored_tensors
 from accel_asr.reporting.reporter import Reporter
+from accel_asr.reporting.terminal import score_in_words
 from accel_asr.run.data import Data
 from accel_asr.run.model import Model
 
@@ -32,6 +35,7 @@ Row = tuple[str, str]
 
 def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, Any]:
     libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
+    libraries += [name for name in ("transformers", "peft") if name in sys.modules]
     versions = {"accel-asr": __version__, "python": platform.python_version()}
     return {
         "world_size": engine.ranks.world_size,
@@ -45,6 +49,16 @@ def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, A
         "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
         "data": state.data,
     }
+
+
+def gain_in_words(state: State, metric: str) -> str | None:
+    """From the validation before the first step to the best one."""
+    first, steps = state.first_scores.get(metric), best_first(state.history, metric)
+    if first is None or not steps:
+        return None
+    best = next(one.scores for one in state.history if one.step == steps[0])
+    before, after = (score_in_words(metric, scores[metric]) for scores in (state.first_scores, best))
+    return f"Validation went from {before} at the start to {after} at its best, step {steps[0]}."
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,7 @@ class Summary:
         yield "Model", f"{self.job.model.family}: {total[True]:,} trainable and {total[False]:,} frozen parameters"
         for part, size in sizes.items():
             yield "", f"{part}: {size[True]:,} trainable, {size[False]:,} frozen"
+        yield from (("", note) for note in self.family.notes())
         yield "Weights", self.model.origin
 
     def _engine_rows(self) -> Iterator[Row]:
@@ -128,8 +143,8 @@ class Summary:
             count = settings.keep_best * bool(self.data.valid) + max(settings.keep_last, 1) + 1  # one is being written
             text = f"{decimal(each)} per checkpoint, up to {decimal(each * count)} for {count}"
             text += ", which is MORE than is free" if each * count > free else ""
-        if self.model.excluded_names:
-            text += f"; {decimal(sum(tensors[name].nbytes for name in self.model.excluded_names))} once, in base/"
+        if self.model.base_names:
+            text += f"; {decimal(sum(tensors[name].nbytes for name in self.model.base_names))} once, in base/"
         return "Disk", f"{text}; {decimal(free)} free"
 
 

@@ -28,17 +28,17 @@ from accel_asr.job.source import JobSource, to_toml
 from accel_asr.job.values import byte_count
 from accel_asr.loop import Loop
 from accel_asr.models.registry import decoding, family_of, resolve_job
-from accel_asr.models.tensors import stored_tensors
+from accel_asr.models.tensors import hold_in_half, stored_tensors
 from accel_asr.reporting.files import METRICS_FILE, cut_metrics
 from accel_asr.reporting.reporter import MainReporter, Reporter
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run import resuming
-from accel_asr.run.data import Indexer, prepare_data
+from accel_asr.run.data import Indexer, prepare_data, settled
 from accel_asr.run.finishing import average_and_test
 from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
-from accel_asr.run.summary import Summary, start_fields
+from accel_asr.run.summary import Summary, gain_in_words, start_fields
 from accel_asr.totals import Totals
 
 
@@ -83,7 +83,7 @@ class Training:
         self._set_course()
 
     def _set_course(self) -> None:
-        job, state, options = self.job, self.state, self.options
+        job, state, options = settled(self.job, self.data), self.state, self.options
         length = Course(job.train, job.optim, job.checkpoint.metric, self.shape.batches).schedule_length(state)
         # Stored as a number, so that lengthening the run does not send it back into its warm-up.
         self.job = job = updated(job, "optim", warmup_steps=optim.warmup_length(job.optim, length))
@@ -148,13 +148,15 @@ class Training:
         reporter.track(self.job.log.trackers, state.step, settings(self.job))
 
     def _keep_base(self) -> None:
-        checkpoint, names, own = self.opening.checkpoint, self.model.excluded_names, self.folder.path / base.BASE
+        checkpoint, names, own = self.opening.checkpoint, self.model.base_names, self.folder.path / base.BASE
         if names and (checkpoint is None or base.locate_base(checkpoint, self.options.base) != own):
             size = byte_count(self.job.checkpoint.max_shard_size)
             base.write_base(self.folder.path, stored_tensors(self.model.module), names, size)
 
     def _train(self) -> Stop:
         engine, module, state = self.engine, self.model.module, self.state
+        if engine.frozen_type is not None:  # no checkpoint holds them, so nothing is lost
+            hold_in_half(module, set(self.model.excluded_names), engine.frozen_type)
         engine.place(module)
         optimizer = optim.build_optimizer(module, self.job.optim)
         engine.prepare(module, optimizer, self.family.blocks(module), self.family.skips_parameters)
@@ -203,6 +205,8 @@ class Training:
         if self.course.steps_left(self.state):
             patience = counted(self.job.train.patience, "validation")
             self.reporter.say(f"Ending early: no gain in {self.job.checkpoint.metric} for {patience} (train.patience).")
+        if gain := gain_in_words(self.state, self.job.checkpoint.metric):
+            self.reporter.say(gain)
         del self.model
         self.engine.release()
         # As in the loop, the time limit does not cut short a start that has done nothing else.
@@ -224,7 +228,8 @@ class Training:
         self.folder.set_status("stopped" if stop else "finished", step, why)
         if stop:
             command = f"{launcher.command()} resume --ckpt {run}"
-            self.reporter.say(f"Stopped by {stop} and saved at step {step}. To continue:\n  {command}")
+            where = f"and saved at step {step}" if step else "before the first step"
+            self.reporter.say(f"Stopped by {stop} {where}. To continue:\n  {command}")
             if launcher.launched():
                 self.reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
         else:

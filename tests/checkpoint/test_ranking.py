@@ -37,7 +37,7 @@ def test_an_equal_score_or_a_nan_is_no_gain():
 
 @given(st.lists(st.one_of(st.none(), st.floats(0, 100)), min_size=1, max_size=20), st.integers(1, 4), st.integers(0, 3))
 def test_pruning_as_it_goes_keeps_the_overall_best_and_the_latest(wers, best, last):
-    saved, settings = [], CheckpointSection(keep_best=best, keep_last=last)
+    saved, settings = [], CheckpointSection(keep_best=best, keep_last=last, metric="wer")
     for step in range(1, len(wers) + 1):
         saved.append(step)
         for pruned in steps_to_prune(saved, State(step=step, history=history("wer", wers[:step])), settings):

@@ -173,7 +173,8 @@ def test_ranks_decode_what_one_process_does(launch, single, tmp_path):
     )
     assert json.loads(launch.results["evaluate"].out) == pytest.approx(wanted, abs=1e-5)
     assert (launch.runs / "hypotheses.jsonl").read_text() == (tmp_path / "h").read_text()
-    assert events(launch.runs / "micro", "test")[0] == pytest.approx(events(single / "micro", "test")[0], abs=1e-4)
+    (tested,), (alone,) = events(launch.runs / "micro", "test"), events(single / "micro", "test")
+    assert tested.pop("steps") == alone.pop("steps") and tested == pytest.approx(alone, abs=1e-4)
 
 
 def test_a_launcher_setting_that_conflicts_with_the_job_is_refused_by_name(launch):

@@ -121,4 +121,5 @@ def test_any_value_for_any_key_is_taken_or_refused_cleanly(key, value):
 
 
 def test_the_examples_are_valid():
-    assert [resolve_job(JobSource(path)).model.family for path in (ROOT / "examples").glob("*.toml")] == ["conformer"]
+    families = {resolve_job(JobSource(path)).model.family for path in (ROOT / "examples").glob("*.toml")}
+    assert families == {"conformer", "whisper", "ctc", "speech-llm"}

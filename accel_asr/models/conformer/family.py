@@ -53,7 +53,7 @@ class ConformerFamily(Family):
         self.encoder: type[Encoder] = ConformerEncoder
         if options.encoder is not None:
             self.encoder = import_class(options.encoder, Encoder, options.code_dir, "model.encoder")
-        self._margin = round(options.pad_seconds * self.sample_rate)
+        self.margin = round(options.pad_seconds * self.sample_rate)
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class ConformerFamily(Family):
             raise UserError(f"model.mel_bins must be {len(self.statistics.mean)}, as in the model it starts from.")
 
     def _frames(self, samples: int) -> int:
-        return max(1, features.frame_count(samples + 2 * self._margin))
+        return max(1, features.frame_count(samples + 2 * self.margin))
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         samples = round(seconds * self.sample_rate)
@@ -133,10 +133,10 @@ class ConformerFamily(Family):
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
         encoded = [self.vocabulary.encode(utterance.target) for utterance in utterances]
-        samples = np.zeros((len(waves), max(features.WINDOW, max(map(len, waves)) + 2 * self._margin)), np.float32)
+        samples = np.zeros((len(waves), max(features.WINDOW, max(map(len, waves)) + 2 * self.margin)), np.float32)
         labels = np.full((len(waves), max(1, *map(len, encoded))), PADDING, np.int64)
         for row, (wave, label) in enumerate(zip(waves, encoded, strict=True)):
-            samples[row, self._margin : self._margin + len(wave)] = wave
+            samples[row, self.margin : self.margin + len(wave)] = wave
             labels[row, : len(label)] = label
         frames = [self._frames(len(wave)) for wave in waves]
         return {

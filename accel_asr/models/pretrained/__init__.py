@@ -1,0 +1,1 @@
+"""What the families that start from a transformers model share."""

@@ -1,0 +1,72 @@
+"""A speech LLM, from samples to the loss or to tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import GenerationConfig
+
+from accel_asr.data.batches import Inputs
+from accel_asr.models.family import Output
+from accel_asr.models.features import length_mask
+from accel_asr.models.pretrained.source import quietly
+from accel_asr.models.pretrained.tokens import token_loss
+
+
+class Projector(nn.Module):
+    def __init__(self, width: int, stack: int, hidden_width: int, output_width: int) -> None:
+        super().__init__()
+        self.stack = stack
+        self.hidden = nn.Linear(width * stack, hidden_width)
+        self.output = nn.Linear(hidden_width, output_width)
+
+    def forward(self, encoded: Tensor, frames: Tensor) -> Tensor:
+        x = encoded * length_mask(frames, encoded.shape[1])[..., None]
+        x = F.pad(x, (0, 0, 0, -x.shape[1] % self.stack))
+        return self.output(F.gelu(self.hidden(x.reshape(len(x), -1, self.stack * x.shape[2]))))
+
+
+class Network(nn.Module):
+    def __init__(self, reader: nn.Module, encoder: nn.Module, projector: Projector, llm: Any) -> None:
+        super().__init__()
+        self.reader, self.encoder, self.projector = reader, encoder, projector
+        self.llm: Any = llm
+
+    def train(self, mode: bool = True) -> "Network":
+        """A part that learns nothing gains nothing from its dropout."""
+        super().train(mode)
+        for part in (self.encoder, self.llm):
+            part.train(mode and any(parameter.requires_grad for parameter in part.parameters()))
+        return self
+
+    def embed(self, inputs: Inputs) -> Tensor:
+        """(batch, positions, width): the prompt's start, the speech, the prompt's end, the transcript, padding."""
+        encoded = self.reader(self.encoder, inputs["audio"])[:, : inputs["most_frames"]]
+        speech, text = self.projector(encoded, inputs["frames"]), self.llm.get_input_embeddings()(inputs["tokens"])
+        start = inputs["speech_start"]
+        speech = F.pad(speech, (0, 0, start, text.shape[1] - start - speech.shape[1])).to(text.dtype)
+        return torch.where(inputs["is_speech"][..., None], speech, text)
+
+    def forward(self, places: Tensor, targets: Tensor, embedded: Tensor | None = None, **inputs: Any) -> Output:
+        """Padding comes last, so causal attention needs no mask."""
+
+        def only_the_transcript(module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            return (arguments[0].flatten(0, 1)[None, places],)
+
+        embedded = self.embed(inputs) if embedded is None else embedded
+        # A hook, since some models scale or cap their logits after the head.
+        with self.llm.get_output_embeddings().register_forward_pre_hook(only_the_transcript):
+            return token_loss(self.llm(inputs_embeds=embedded, use_cache=False).logits[0], targets)
+
+    def generate(self, embedded: Tensor, prompt_lengths: list[int], settings: GenerationConfig) -> list[list[int]]:
+        width = max(prompt_lengths)
+        prompts = [
+            F.pad(row[:size], (0, 0, width - size, 0)) for row, size in zip(embedded, prompt_lengths, strict=True)
+        ]
+        mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), width).flip(1).long()
+        self.llm.generation_config = settings  # or its own would fill the gaps
+        with quietly():
+            return self.llm.generate(
+                inputs_embeds=torch.stack(prompts), attention_mask=mask, generation_config=settings, synced_gpus=False
+            ).tolist()

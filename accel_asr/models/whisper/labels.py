@@ -1,0 +1,82 @@
+"""Whisper's languages, and the tokens that it is trained on."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from accel_asr import scoring
+from accel_asr.errors import UserError
+from accel_asr.models.pretrained.tokens import UNSCORED
+
+_ENGLISH_ONLY_VOCABULARY = 51_864
+_OTHER_CODES = {"jv": "jw", "iw": "he", "nb": "no", "fil": "tl", "cmn": "zh", "zh-hk": "yue"}
+SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")
+
+
+def _spelled(language: str) -> str:
+    return language.strip().lower().removeprefix("<|").removesuffix("|>").replace("_", "-")
+
+
+def complete_generation(generation: Any, config: Any, tokenizer: Any) -> None:
+    """Older and home-made models lack settings that transformers and CTranslate2 go by. The tokenizer has them."""
+    ids = tokenizer.get_vocab()
+    languages = {f"<|{code}|>": ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
+    if getattr(generation, "is_multilingual", None) is None:
+        generation.is_multilingual = bool(languages) and config.vocab_size != _ENGLISH_ONLY_VOCABULARY
+    if generation.is_multilingual:
+        generation.lang_to_id = languages
+        generation.task_to_id = {task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")}
+    generation.decoder_start_token_id = ids["<|startoftranscript|>"]
+    generation.no_timestamps_token_id = ids["<|notimestamps|>"]
+    generation.eos_token_id = generation.pad_token_id = generation.bos_token_id = ids["<|endoftext|>"]
+    generation.max_length = config.max_target_positions
+    generation.forced_decoder_ids = None  # it would overrule the language
+    generation._from_model_config = False
+
+
+class Labels:
+    def __init__(self, tokenizer: Any, generation: Any, borrowed: Mapping[str, str]) -> None:
+        self._tokenizer, self._generation = tokenizer, generation
+        self.start, self.end = generation.decoder_start_token_id, generation.eos_token_id
+        self.multilingual = generation.is_multilingual
+        self.languages = {"en": UNSCORED}  # each code's token
+        if self.multilingual:
+            self.languages = {name.strip("<|>"): token for name, token in generation.lang_to_id.items()}
+        self._borrowed: dict[str, str] = {}
+        self._borrowed = {_spelled(new): self.code(old, "model.borrow_language") for new, old in borrowed.items()}
+
+    def code(self, language: str, place: str) -> str:
+        """Whisper's code for a language given as "de", "German" or "de-AT"."""
+        whole = _spelled(language)
+        for name in (whole, whole.partition("-")[0]):
+            for code in (self._borrowed.get(name), name, TO_LANGUAGE_CODE.get(name), _OTHER_CODES.get(name)):
+                if code in self.languages:
+                    return code
+        if not self.multilingual:
+            raise UserError(f'{place}: the language is "{language}", but this Whisper knows only English.')
+        raise UserError(
+            f'{place}: this Whisper has no language "{language}". To train a new one, let it take over the token of a '
+            f'related one, as in model.borrow_language = {{ "{language}" = "sw" }}. '
+            f"The codes are {' '.join(sorted(self.languages))}."
+        )
+
+    def prompt(self, code: str) -> list[int]:
+        task = [self.languages[code], self._generation.task_to_id["transcribe"]] if self.multilingual else []
+        return [self.start, *task, self._generation.no_timestamps_token_id]
+
+    def encode(self, text: str) -> list[int]:
+        """Whisper learnt its text with a space in front, but for scripts that have none."""
+        text = text if not text or scoring.is_unspaced(text[0]) else f" {text}"
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def example(self, code: str, text: str) -> tuple[list[int], list[int]]:
+        """The decoder's inputs and targets. The task and the lack of timestamps are the user's choice, not learnt."""
+        prompt, tokens = self.prompt(code), self.encode(text)
+        targets = [self.languages[code], *[UNSCORED] * (len(prompt) - 2), *tokens, self.end]
+        return [*prompt, *tokens], targets
+
+    def decode(self, tokens: list[int]) -> str:
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return " ".join(text.split())

@@ -1,0 +1,26 @@
+"""The job keys of the Whisper family."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, model_validator
+
+from accel_asr.job.schema import Share, key
+from accel_asr.models.pretrained.options import OneModelOptions
+
+
+class WhisperOptions(OneModelOptions):
+    language: str | None = key(None, 'For rows with no "language" of their own. Default: Whisper listens and decides.')
+    borrow_language: dict[str, str] = key(
+        {}, 'Languages that Whisper lacks, and whose token each takes: `{ rw = "sw" }`.'
+    )
+    window: Literal["trimmed", "full"] = key(
+        "trimmed", "Training pads to the micro-batch's longest and a margin, or to 30 s. Decoding always pads to 30 s."
+    )
+    margin_seconds: NonNegativeFloat = key(1.0, "Silence after the longest utterance of a trimmed window.", le=30)
+    full_share: Share = key(0.0, "The share of trimmed micro-batches that get the full window, and need its memory.")
+
+    @model_validator(mode="after")
+    def _keys_fit_the_window(self) -> Self:
+        if self.window == "full":
+            self.refuse_unread(("margin_seconds", "full_share"), "on the full window")
+        return self

@@ -1,0 +1,125 @@
+"""What MODEL stands for in a command, and loading it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomlkit
+import torch
+from torch import nn
+
+from accel_asr.checkpoint.base import whole_weights
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.store import find_model, is_checkpoint
+from accel_asr.checkpoint.weights import load_weights, put_pretrained
+from accel_asr.data.corpus import Corpus
+from accel_asr.engine.ranks import Ranks
+from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.job import Job
+from accel_asr.job.source import JobSource, parse_override
+from accel_asr.job.values import absolute, model_source
+from accel_asr.models.family import Family
+from accel_asr.models.registry import family_of, resolve_job, users_code
+from accel_asr.models.tensors import hold_in_half
+from accel_asr.patterns import matches
+from accel_asr.reporting.terminal import show_warning
+from accel_asr.run.jobs import CODE_DIR
+
+_SETTABLE = ("decode", "data.batch_seconds", "data.batch_size", "data.workers", "data.audio_root", CODE_DIR)
+_PICKLE = "model.allow_pickle"
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    job: Job
+    family: Family  # with its assets
+    checkpoint: Checkpoint | None  # None for a pretrained model
+
+
+def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
+    path = absolute(name)
+    if _is_pretrained(name, path):
+        checkpoint, job = None, _pretrained_job(name, overrides)
+    else:
+        checkpoint = ranks.on_main(lambda: find_model(path, show_warning))
+        name, job = str(checkpoint.path), _job_of(checkpoint, overrides)
+    family = family_of(job)
+    settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
+    for key, _ in map(parse_override, overrides):
+        if not any(matches(one, key) for one in settable):
+            raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
+    nothing = Corpus([], np.zeros((0, 3)))
+    family.restore(checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})))
+    return Found(name, job, family, checkpoint)
+
+
+def _is_pretrained(name: str, path: Path) -> bool:
+    """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
+    if path.exists():
+        return (path / "config.json").is_file() and not is_checkpoint(path)
+    return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
+
+
+def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
+    import_extra("transformers", "pretrained")
+    from accel_asr.models.pretrained.source import model_type
+
+    source = model_source(name, None)
+    model = {"family": "whisper" if model_type(source, "MODEL") == "whisper" else "ctc", "pretrained": str(source)}
+    table = {"output_dir": "-", "data": {"train": "-/-"}, "model": model, "train": {"steps": 1}}
+    return resolve_job(JobSource(Path(JOB_FILE), overrides, text=tomlkit.dumps(table)))
+
+
+def _job_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:
+    source = JobSource(checkpoint.path / JOB_FILE, overrides)
+    if CODE_DIR not in source.overrides and (references := users_code(source.table["model"])):
+        # A model that someone sent must not bring along code that runs unasked.
+        code_dir = (source.folder / str(source.table["model"].get("code_dir", "."))).resolve()
+        if code_dir.is_relative_to((checkpoint.run or checkpoint.path).resolve()) or ".." in str(
+            source.table["model"].get("code_dir")
+        ):
+            raise UserError(
+                f"{checkpoint.path} would run {listed(references)}, which came with it. "
+                f"If you trust that code, add --set {CODE_DIR}={code_dir}"
+            )
+    return resolve_job(source)
+
+
+def half_type(job: Job, checkpoint: Checkpoint, device: torch.device) -> torch.dtype | None:
+    """Models run in fp32, but a pretrained base that was held in half precision to fit a GPU is held so again."""
+    if device.type != "cuda" or job.train.precision == "fp32" or not checkpoint.state.excluded:
+        return None
+    if type(family_of(job)).pretrained_weights is Family.pretrained_weights:
+        return None
+    has_bf16 = job.train.precision != "fp16" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float16
+
+
+def autocast(ranks: Ranks, half: torch.dtype | None) -> Callable[[], AbstractContextManager[Any]]:
+    return functools.partial(torch.autocast, ranks.device.type, half, enabled=half is not None)
+
+
+def load_model(
+    family: Family,
+    checkpoint: Checkpoint | None,
+    base: Path | None,
+    device: torch.device,
+    half: torch.dtype | None = None,
+) -> nn.Module:
+    if device.type == "cuda":  # so that a run's test and a later `evaluate` agree
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    model = family.build()
+    if checkpoint is None:
+        if base is not None:
+            raise UserError("--base has no effect: a pretrained model leaves out no tensors.")
+        put_pretrained(model, family.pretrained_weights())
+    else:
+        load_weights(model, whole_weights(checkpoint, base), checkpoint.path)
+        if half is not None and checkpoint.state.excluded:
+            hold_in_half(model, set(checkpoint.state.excluded.keys), half)
+    return model.to(device).eval()

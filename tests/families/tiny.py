@@ -1,0 +1,150 @@
+"""Tiny random models in the hub's layout, and a job for each family."""
+
+import json
+
+import tokenizers
+import torch
+import transformers as hf
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+from tests.support import MICRO, write_job
+
+BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+SIZES |= {"initializer_range": 0.15}  # at the usual 0.02, the audio would fade out in a frozen model this narrow
+CONVOLUTIONS = {
+    "conv_dim": (16, 16, 16),
+    "conv_stride": (10, 8, 4),
+    "conv_kernel": (20, 8, 4),
+    "num_conv_pos_embeddings": 4,
+    "num_conv_pos_embedding_groups": 2,
+}
+LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE'"]
+
+
+def save(folder, model, *others):
+    for thing in (model, *others):
+        thing.save_pretrained(folder)
+
+
+def whisper(folder, bins=80, seconds=30, text_tokens=256):
+    """The real ones have 50,257 text tokens, and CTranslate2 tells a multilingual one by the last being empty."""
+    pieces = [*BYTES, *(f"#{number}" if number else "" for number in reversed(range(text_tokens - len(BYTES))))]
+    special = ["startoftranscript", *list(LANGUAGES)[:99], "translate", "transcribe", "startoflm", "startofprev"]
+    tokenizer = hf.WhisperTokenizer(vocab={piece: n for n, piece in enumerate([*pieces, "<|endoftext|>"])}, merges=[])
+    tokenizer.add_special_tokens({"extra_special_tokens": [f"<|{n}|>" for n in (*special, "nospeech", "notimestamps")]})
+    tokenizer.add_tokens([f"<|{n * 0.02:.2f}|>" for n in range(1501 if text_tokens > 256 else 1)])
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+    config = hf.WhisperConfig(
+        vocab_size=len(tokenizer),
+        num_mel_bins=bins,
+        d_model=32,
+        max_source_positions=50 * seconds,
+        decoder_start_token_id=text_tokens + 1,
+        suppress_tokens=[BYTES.index("("), BYTES.index("#")],
+        begin_suppress_tokens=[text_tokens],
+        init_std=0.1,
+        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], text_tokens),
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
+    )
+    model = hf.WhisperForConditionalGeneration(config)
+    model.proj_out.weight.data[text_tokens].normal_(0, 0.1)  # the end token is also the padding, which starts at 0
+    model.model.decoder.layer_norm.weight.data *= 2  # so that it can be sure of a token while its head is frozen
+    config.suppress_tokens = config.begin_suppress_tokens = None  # they stay in the generation settings
+    save(folder, model, tokenizer, hf.WhisperFeatureExtractor(bins, chunk_length=seconds))
+
+
+def _letters(folder):
+    folder.mkdir(parents=True)
+    (folder / "vocab.json").write_text(json.dumps({token: n for n, token in enumerate(LETTERS)}))
+    return hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+
+
+def raw(folder, name="Wav2Vec2", norm="group"):
+    config = getattr(hf, f"{name}Config")(vocab_size=len(LETTERS), feat_extract_norm=norm, **SIZES, **CONVOLUTIONS)
+    extractor = hf.Wav2Vec2FeatureExtractor(return_attention_mask=norm == "layer")
+    save(folder, getattr(hf, f"{name}ForCTC")(config), _letters(folder), extractor)
+
+
+def w2v_bert(folder):
+    """As the real one, it has no head and no vocabulary."""
+    config = hf.Wav2Vec2BertConfig(conv_depthwise_kernel_size=3, **SIZES)
+    save(folder, hf.Wav2Vec2BertModel(config), hf.SeamlessM4TFeatureExtractor())
+
+
+def parakeet(folder):
+    pieces = ["<unk>", "▁", *"abcde", "▁a", "bc"]
+    model = tokenizers.models.BPE(
+        {piece: n for n, piece in enumerate(pieces)}, [("▁", "a"), ("b", "c")], unk_token="<unk>"
+    )
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    tokenizer = hf.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
+    encoder = {**SIZES, "num_key_value_heads": 2, "subsampling_factor": 4, "subsampling_conv_channels": 8}
+    config = hf.ParakeetCTCConfig(
+        vocab_size=len(tokenizer), initializer_range=0.15, pad_token_id=len(pieces), encoder_config=encoder
+    )
+    save(folder, hf.ParakeetForCTC(config), tokenizer, hf.ParakeetFeatureExtractor())
+
+
+def llama(folder, seed=0):
+    """In bf16, with its head tied to its embeddings, as SmolLM2 is."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(BYTES)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = hf.TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>")
+    tokenizer.chat_template = "{% for turn in messages %}U:{{ turn.content }}<|end|>{% endfor %}A:"
+    config = hf.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **SIZES)
+    torch.manual_seed(seed)
+    model = hf.LlamaForCausalLM(config)
+    model.model.norm.weight.data *= 2
+    save(folder, model.bfloat16(), tokenizer)
+
+
+MAKERS = {
+    "whisper": lambda folder: whisper(folder, seconds=2),
+    "whisper-30": whisper,
+    "whisper-128": lambda folder: whisper(folder, bins=128, text_tokens=50_257),
+    "wav2vec2": raw,
+    "hubert": lambda folder: raw(folder, "Hubert", "layer"),
+    "wavlm": lambda folder: raw(folder, "WavLM", "layer"),
+    "w2v-bert": w2v_bert,
+    "parakeet": parakeet,
+    "llama": llama,
+    "other-llama": lambda folder: llama(folder, seed=1),
+}
+LORA = {"rank": 4}
+_WHISPER = {"family": "whisper", "pretrained": "whisper", "language": "en", "margin_seconds": 0.1}
+_SPEECH_LLM = {"family": "speech-llm", "encoder": "whisper", "llm": "llama", "stack": 2, "projector_width": 32}
+MODELS = {
+    "conformer": {key[6:]: value for key, value in MICRO.items() if key.startswith("model.")},
+    "whisper": {**_WHISPER, "dropout": 0.1},
+    "whisper-lora": {**_WHISPER, "lora": LORA},
+    "ctc": {"family": "ctc", "pretrained": "wav2vec2"},
+    "ctc-lora": {"family": "ctc", "pretrained": "parakeet", "lora": LORA},
+    "speech-llm": {**_SPEECH_LLM, "prompt": "<audio>:"},
+    "speech-llm-lora": {**_SPEECH_LLM, "lora": {**LORA, "dropout": 0.1}},
+}
+
+
+class Tiny:
+    """Makes each model when it is first asked for."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, name):
+        if not (self.folder / name).exists():
+            torch.manual_seed(0)
+            MAKERS[name](self.folder / name)
+        return self.folder / name
+
+    def job(self, folder, case, settings=None, name="job.toml"):
+        """One epoch of 4 steps, with augmentation. A tiny model's name stands for its folder."""
+        base = {key: value for key, value in MICRO.items() if not key.startswith("model.")}
+        base |= {"train.epochs": 1, "data.batch_size": 6, **{f"model.{key}": one for key, one in MODELS[case].items()}}
+        table = {**base, **(settings or {})}
+        for key in ("model.pretrained", "model.encoder", "model.llm"):
+            if table.get(key) in MAKERS:
+                table[key] = self[table[key]]
+        return write_job(folder, table, name, {})
