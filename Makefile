@@ -19,8 +19,9 @@ lint: .venv/with-all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-accuracy: .venv/with-demo
+accuracy: .venv/with-all
 	$(BIN)/python -m scripts.accuracy
+	$(BIN)/python -m scripts.whisper_windows
 
 bench: .venv/with-demo
 	$(BIN)/python -m scripts.bench_save
@@ -30,5 +31,5 @@ bench: .venv/with-demo
 	@touch $@
 
 .venv/with-all: setup.cfg
-	scripts/install.sh deepspeed,demo,dev
+	scripts/install.sh deepspeed,demo,pretrained,ctranslate2,onnx,dev
 	@touch $@ .venv/with-demo

@@ -1,0 +1,77 @@
+"""Running the commands as a user would, for the scripts that measure."""
+
+import json
+import subprocess
+import sys
+import time
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accel_asr import scoring
+from accel_asr.data import audio
+from accel_asr.data.manifest import read_manifest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    seconds: float  # from the command's start to its end
+
+    def events(self, event: str) -> list[dict[str, Any]]:
+        lines = map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if line["event"] == event]
+
+    @property
+    def job(self) -> dict[str, Any]:
+        return tomllib.loads((self.path / "job.toml").read_text(encoding="utf-8"))
+
+    @property
+    def test_manifest(self) -> Path:
+        return Path(self.job["data"]["test"]["test"])
+
+
+def _command(*words: str | Path, settings: tuple[str, ...] = (), capture: bool = False) -> bytes:
+    overrides = [word for setting in settings for word in ("--set", setting)]
+    result = subprocess.run(
+        [sys.executable, "-m", "accel_asr", *words, *overrides], stdout=subprocess.PIPE if capture else None
+    )
+    if result.returncode:
+        raise SystemExit(result.returncode)
+    return result.stdout
+
+
+def train(job: Path, run: Path, *settings: str) -> Run:
+    if run.exists():
+        raise SystemExit(f"{run} exists, and a run that is continued cannot be timed.")
+    started = time.monotonic()
+    _command("train", job, settings=(f"output_dir={run}", *settings))
+    return Run(run, time.monotonic() - started)
+
+
+def evaluate(model: str | Path, manifest: Path, *settings: str) -> dict[str, Any]:
+    return json.loads(_command("evaluate", model, manifest, "--json", settings=settings, capture=True))
+
+
+def _recogniser(folder: Path, format_name: str, language: str) -> Any:
+    """A Whisper in another runtime, with that runtime's own defaults for all but the language."""
+    if format_name == "hf":
+        import transformers
+
+        recognise: Any = transformers.pipeline("automatic-speech-recognition", model=str(folder))
+        return lambda wave: recognise(wave)["text"]
+    from faster_whisper import WhisperModel
+
+    model = WhisperModel(str(folder))
+    return lambda wave: "".join(part.text for part in model.transcribe(wave, language)[0])
+
+
+def score_export(run: Run, format_name: str, manifest: Path | None = None) -> dict[str, float]:
+    folder = run.path / f"export-{format_name}"
+    _command("export", run.path, "--format", format_name, "-o", folder)
+    recognise = _recogniser(folder, format_name, run.job["model"]["language"])
+    pairs = [(one.target, recognise(audio.load(one, 16_000))) for one in read_manifest(manifest or run.test_manifest)]
+    return scoring.error_rates(pairs, run.job["decode"]["normalize"])
