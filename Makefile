@@ -25,11 +25,12 @@ accuracy: .venv/with-all
 
 bench: .venv/with-demo
 	$(BIN)/python -m scripts.bench_save
+	$(BIN)/python -m scripts.bench_data
 
 .venv/with-demo: setup.cfg
 	scripts/install.sh demo
 	@touch $@
 
 .venv/with-all: setup.cfg
-	scripts/install.sh deepspeed,demo,pretrained,ctranslate2,onnx,dev
+	scripts/install.sh deepspeed,demo,parquet,pretrained,ctranslate2,onnx,dev
 	@touch $@ .venv/with-demo

@@ -10,7 +10,7 @@ import typer
 
 from accel_asr import __version__, exiting
 from accel_asr.engine import launcher
-from accel_asr.errors import counted
+from accel_asr.errors import UserError, counted
 from accel_asr.reporting.terminal import scores_in_words, show, show_warning
 
 app = typer.Typer(
@@ -106,7 +106,7 @@ def average_best(
 @app.command()
 def evaluate(
     model: Model,
-    manifest: Annotated[Path, typer.Argument(help="JSON Lines of key, source and target.")],
+    manifest: Annotated[Path, typer.Argument(help="In any format that training takes.")],
     overrides: Overrides = None,
     hyp: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each key, reference and hypothesis here.")
@@ -148,6 +148,57 @@ def transcribe(
             print(json.dumps({"path": path, "text": text}))
         else:
             show(text)
+
+
+@app.command()
+def check(
+    target: Annotated[Path, typer.Argument(metavar="JOB_OR_MANIFEST", help="A TOML job, a manifest or a folder.")],
+    overrides: Overrides = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Read the audio's headers, without decoding it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Report every problem of the data, with file and line. Ends with code 2 if there is one."""
+    if launcher.global_rank() == 0:
+        with exiting.output_kept_clean():
+            from accel_asr.run import checking
+
+            findings = checking.check(target, overrides or [], decode=not quick)
+        if as_json:
+            print(json.dumps(findings.fields()))
+        for line in () if as_json else findings.lines():
+            show(line)
+        raise typer.Exit(UserError.exit_code if findings.faults else 0)
+
+
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(help="A manifest, or a corpus's folder.")],
+    family: Annotated[str | None, typer.Option(metavar="F", help="conformer, whisper, ctc or speech-llm.")] = None,
+    pretrained: Annotated[str | None, typer.Option(metavar="ID", help="A hub id or a folder to start from.")] = None,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="JOB", help="A new file.")] = Path("job.toml"),
+    overrides: Overrides = None,
+) -> None:
+    """Write a short job that fits the data."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run.drafting import write_job
+
+        show(write_job(data, family, pretrained, output, overrides or []))
+
+
+@app.command()
+def pack(
+    manifest: Annotated[Path, typer.Argument(help="In any format that training takes.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder.")],
+    size: Annotated[
+        int, typer.Option("--shard-size", min=1, metavar="N", help="The most utterances in a shard.")
+    ] = 1000,
+    overrides: Overrides = None,
+) -> None:
+    """Write tar shards and DIR/manifest.jsonl, for disks that are slow to open many files."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run import packing
+
+        show(packing.pack(manifest, output, size, overrides or []))
 
 
 @app.command()

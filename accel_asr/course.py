@@ -7,6 +7,7 @@ from accel_asr import optim
 from accel_asr.checkpoint.ranking import validations_without_gain
 from accel_asr.checkpoint.state import State
 from accel_asr.job import OptimSection, TrainSection
+from accel_asr.reporting.terminal import Place
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ class Course:
         return (
             0 if later_epochs < 0 else in_this_epoch + later_epochs * math.ceil(state.epoch_batches / self.step_batches)
         )
+
+    def place(self, state: State, slice_number: int, slices: int, slice_end: int) -> Place:
+        left = self.steps_left(state)
+        in_slice, in_epoch = (
+            min(math.ceil((end - state.position) / self.step_batches), left) for end in (slice_end, state.epoch_batches)
+        )
+        return Place(state.step, state.epoch, slice_number, slices, in_slice, in_epoch, left)
 
     def is_out_of_patience(self, state: State) -> bool:
         return 0 < self.train.patience <= validations_without_gain(state.history, self.metric)

@@ -12,7 +12,7 @@ import soundfile
 
 from accel_asr import disk
 from accel_asr.data.audio import Wave
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 from accel_asr.engine import launcher
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.watch import Watch

@@ -19,6 +19,7 @@ class Faults:
 
     engine: Engine
     corpus: Corpus
+    epoch_utterances: int
     reporter: Reporter
     max_unreadable: int
     max_skipped_steps: int
@@ -35,7 +36,7 @@ class Faults:
                 f"{counted(state.unreadable, 'utterance')} could not be read in epoch {state.epoch}, more than "
                 f"data.max_unreadable = {self.max_unreadable}. The last: {failures[-1]}"
             )
-        if state.unreadable >= len(self.corpus):
+        if state.unreadable >= self.epoch_utterances:
             raise UserError(f"Epoch {state.epoch} was empty: no utterance could be read. The last: {failures[-1]}")
 
     def skipped(self, window: Sequence[Batch], losses: Sequence[Tensor], state: State) -> None:

@@ -14,6 +14,7 @@ from accel_asr.checkpoint.state import State
 from accel_asr.course import Course
 from accel_asr.data.batches import Batch
 from accel_asr.data.loader import iterating
+from accel_asr.data.plan import Plan
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.watch import Stop, Watch
 from accel_asr.errors import UserError
@@ -28,6 +29,7 @@ class Loop:
     seed: int
     state: State
     course: Course
+    plan: Plan
     engine: Engine
     loader: Iterable[Batch]
     totals: totals.Totals
@@ -109,12 +111,15 @@ class Loop:
 
     def report(self, rate: float, finished_epoch: int | None) -> None:
         state, left = self.state, self.course.steps_left(self.state)
-        self.reporter.advance(state.step, state.step + left, state.epoch)
+        place = self.course.place(state, *self.plan.slice_at(state.epoch, state.position))
+        self.reporter.advance(place)
         log_due = state.step % self.course.train.log_every == 0 or left == 0
         if log_due or finished_epoch:
             state.add_totals(self.totals.drain(self.engine.accelerator.gather))
         if log_due:
             fields = totals.train_fields(state.unlogged, self.totals.metrics)
+            if place.slices > 1:
+                fields["slice"] = place.slice
             if scale := self.engine.loss_scale:
                 fields["loss_scale"] = scale[0]
             self.reporter.event("train", state.step, {"epoch": state.epoch, "lr": rate, **fields})

@@ -16,6 +16,8 @@ class Stream(IntEnum):
     FORWARD = 3
     FIT = 4
     VALIDATE = 5
+    ORDER = 6
+    MIX = 7
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:

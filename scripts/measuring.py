@@ -11,7 +11,7 @@ from typing import Any
 
 from accel_asr import scoring
 from accel_asr.data import audio
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -13,7 +13,7 @@ from scripts import measuring
 
 JOB = measuring.EXAMPLES / "whisper-librispeech.toml"
 # Training on short clips alone is the hard case: a trimmed window then never reaches the positions of long speech.
-CORPORA = {"up to 6 s": ["data.max_seconds=6", "train.epochs=3"], "all": []}
+CORPORA = {"up to 6 s": ["data.max_seconds=6", "data.max_left_out=1", "train.epochs=3"], "all": []}
 WINDOWS = {
     "trimmed": ["model.window=trimmed", "model.full_share=0"],
     "a fifth full": ["model.window=trimmed", "model.full_share=0.2"],

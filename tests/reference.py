@@ -3,8 +3,8 @@
 import torch
 
 from accel_asr.data import audio
-from accel_asr.data.corpus import Corpus, measure_all
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.formats import read_manifest
 from accel_asr.data.plan import Plan
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job
@@ -28,7 +28,7 @@ def plain_loop(path):
     """Returns the weights, and the rate, loss and gradient norm of each step."""
     job = resolve_job(JobSource(path))
     family, utterances = family_of(job), read_manifest(job.data.train[0])
-    corpus = Corpus(utterances, measure_all(utterances))
+    corpus = Corpus.measured(utterances)
     family.restore(family.fit(corpus, job.seed, {}))
     seed_everything(job.seed, Stream.WEIGHTS)
     model, steps = family.build(), []

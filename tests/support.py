@@ -126,6 +126,14 @@ def refused(*arguments):
     return result.err
 
 
+def checked(*arguments):
+    """What `check --json` prints."""
+    result = command("check", *arguments, "--json", expect=None)
+    found = json.loads(result.out or "{}")
+    assert found and result.code == (2 if found["problems"] else 0), result.text
+    return found
+
+
 def events(run, event=None):
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return [line for line in lines if event in (None, line["event"])]

@@ -15,7 +15,8 @@ def read_rows(path):
 
 
 def test_every_clip_is_scored_once_whatever_the_batch_size(tmp_path):
-    command("train", write_job(tmp_path, {"data.max_seconds": 0.8, "train.epochs": 1, "optim.lr": 0.0}))
+    settings = {"data.max_seconds": 0.8, "data.max_left_out": 0.5, "train.epochs": 1, "optim.lr": 0.0}
+    command("train", write_job(tmp_path, settings))
     assert any(soundfile.info(path).duration > 0.8 for path in (tmp_path / "valid").iterdir())
     validated, found = events(tmp_path / "run", "valid")[0], []
     for size in ({"data.batch_size": 1}, {"data.batch_size": 4}, {"data.batch_seconds": 100}):

@@ -66,23 +66,25 @@ class Batches(Dataset[Batch]):
 
     def __getitem__(self, plan: MicroBatch) -> Batch:
         seed_everything(self.seed, Stream.COLLATE, plan.epoch, plan.index)
-        clips, failures = {}, []
+        rows, clips, failures = [], [], []  # a corpus of weight 2 may put one row here twice
         for row in plan.rows:
             try:
-                clips[row] = (self.corpus.utterances[row], self._load(self.corpus.utterances[row], plan.speed))
+                utterance = self.corpus.utterances[row]
+                clips.append((utterance, self._load(utterance, float(self.corpus.seconds[row]), plan.speed)))
+                rows.append(row)
             except audio.AudioError as error:
                 failures.append(str(error))
         if not clips:
             return Batch(plan, self._stand_in(plan), 0, failures=[] if plan.filler else failures)
-        inputs = self._collate(list(clips.values()))
+        inputs = self._collate(clips)
         if plan.filler:
             return Batch(plan, inputs, 0)
-        seconds = [len(wave) / self.family.sample_rate for _, wave in clips.values()]
+        seconds = [len(wave) / self.family.sample_rate for _, wave in clips]
         padded = max(self.family.least_seconds, *seconds) * len(seconds)
-        batch = Batch(plan, inputs, self.family.count(inputs), list(clips), sum(seconds), padded)
-        return self._finish(replace(batch, failures=failures), list(clips.values()))
+        batch = Batch(plan, inputs, self.family.count(inputs), rows, sum(seconds), padded)
+        return self._finish(replace(batch, failures=failures), clips)
 
-    def _load(self, utterance: Utterance, speed: float) -> audio.Wave:
+    def _load(self, utterance: Utterance, seconds: float, speed: float) -> audio.Wave:
         return audio.load(utterance, self.family.sample_rate)
 
     def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
@@ -102,13 +104,17 @@ class Batches(Dataset[Batch]):
 
 
 class TrainingBatches(Batches):
-    def _load(self, utterance: Utterance, speed: float) -> audio.Wave:
+    def _load(self, utterance: Utterance, seconds: float, speed: float) -> audio.Wave:
         wave = audio.load(utterance, self.family.sample_rate, speed)
+        # A little more only pads the micro-batch further. Much more could exhaust the memory.
+        if (length := len(wave) * speed / self.family.sample_rate) > 1.2 * seconds + 0.5:
+            why = f'lasts {length:.2f} s, but its "duration" or its header at the start said {seconds:.2f} s.'
+            raise audio.AudioError(utterance.fault(why))
         if self._problem(utterance, wave):
             # At this speed the clip no longer fits its text or its model, so it keeps its own.
             wave = audio.load(utterance, self.family.sample_rate)
             if problem := self._problem(utterance, wave):
-                raise audio.AudioError(f"{utterance.place} is not as it was measured: {problem.reason}.")
+                raise audio.AudioError(utterance.fault(f"is not as it was measured: {problem.reason}."))
         return wave
 
 

@@ -1,71 +1,128 @@
-"""A corpus: utterances with their measured lengths."""
+"""A corpus: utterances with their lengths. Those of indexes stay on disk until they are asked for."""
 
+import bisect
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_asr.data import audio
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.index import Flag, Index, among
+from accel_asr.data.lengths import Length, lengths_of
+from accel_asr.data.manifest import DataError, Utterance
+from accel_asr.errors import listed
 
-_MEASURING_THREADS = 8
-_MEASURING_CHUNK = 500
+_SAMPLE = 100_000
 
-Index = NDArray[np.float64]  # (utterances, 3): seconds, sample rate, channels
+Numbers = NDArray[np.integer[Any]]
+
+
+class Rows(Sequence[Utterance]):
+    """Some rows of some indexes. `numbers` counts through all of them, and rises."""
+
+    def __init__(self, indexes: Sequence[Index], numbers: Numbers | None = None) -> None:
+        self.indexes, self.numbers = indexes, numbers
+        self.starts = [0, *itertools.accumulate(map(len, indexes))]
+
+    def __len__(self) -> int:
+        return self.starts[-1] if self.numbers is None else len(self.numbers)
+
+    @overload
+    def __getitem__(self, row: int) -> Utterance: ...
+
+    @overload
+    def __getitem__(self, row: slice) -> list[Utterance]: ...
+
+    def __getitem__(self, row: int | slice) -> Utterance | list[Utterance]:
+        if isinstance(row, slice):
+            return [self[one] for one in range(len(self))[row]]
+        number = range(len(self))[row] if self.numbers is None else self.numbers.item(row)
+        which = bisect.bisect(self.starts, number) - 1
+        return self.indexes[which].row(number - self.starts[which])
+
+    def take(self, rows: Numbers) -> "Rows":
+        return Rows(self.indexes, rows if self.numbers is None else self.numbers[rows])
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each index's rows start, and where the last one's end."""
+        if self.numbers is None:
+            return self.starts
+        return np.searchsorted(self.numbers, np.array(self.starts, self.numbers.dtype)).tolist()
+
+    def column(self, name: str) -> NDArray[Any]:
+        pieces = []
+        for index, start, (first, end) in zip(self.indexes, self.starts, itertools.pairwise(self.bounds), strict=False):
+            is_whole = self.numbers is None or end - first == len(index)
+            pieces.append(index.columns[name][slice(None) if is_whole else self.numbers[first:end] - start])  # type: ignore[index]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def witnesses(self) -> list[Utterance]:
+        return [index.row(row) for index in self.indexes for row in index.about.witnesses]
+
+    def shared_with(self, other: "Rows") -> Numbers:
+        """The rows whose audio is also one of the other's. It takes less if those are the fewer."""
+        return np.flatnonzero(among(self.column("audio"), np.unique(other.column("audio"))))
+
+    def remarks(self) -> Iterator[str]:
+        flags = self.column("flags")
+        if mixed := np.count_nonzero(flags & Flag.MIXED):
+            about = "" if self.column("rate").all() else " or more"
+            yield f'{mixed:,}{about} with several channels, which are mixed; "channel" in the manifest picks one'
+        if empty := np.count_nonzero(flags & Flag.EMPTY):
+            yield f"{empty:,} with an empty transcript, which stands for silence"
+        if extra := dict.fromkeys(name for index in self.indexes for name in index.about.extra):
+            yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
+        if len(wrong := np.flatnonzero(flags & Flag.MISDECLARED)):
+            first = self[int(wrong[0])].place
+            yield f'{len(wrong):,} whose "duration" is not the file\'s, such as {first}: used whole; "offset" cuts'
 
 
 @dataclass(frozen=True)
 class Corpus:
     utterances: Sequence[Utterance]
-    index: Index
+    seconds: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Corpus":
+        return cls(rows, rows.column("seconds"))
+
+    @classmethod
+    def measured(cls, utterances: Sequence[Utterance]) -> "Corpus":
+        """Without an index. The first bad file is an error."""
+        lengths = lengths_of(utterances, trust=False, limit=False)
+        for length in lengths:
+            if not isinstance(length, Length):
+                raise DataError(length)
+        return cls(utterances, np.array([length.seconds for length in lengths if isinstance(length, Length)]))
 
     def __len__(self) -> int:
         return len(self.utterances)
 
     def __iter__(self) -> Iterator[tuple[Utterance, float]]:
-        return zip(self.utterances, self.seconds.tolist(), strict=True)
+        return zip(self.utterances, map(float, self.seconds), strict=True)
 
-    @property
-    def seconds(self) -> NDArray[np.float64]:
-        return self.index[:, 0]
-
-    def take(self, rows: Sequence[int]) -> "Corpus":
-        return Corpus([self.utterances[row] for row in rows], self.index[list(rows)])
+    def sample(self) -> Sequence[Utterance]:
+        """All utterances of a small corpus. Of a large one, an even sample that has every character and language."""
+        if len(self) <= _SAMPLE or not isinstance(self.utterances, Rows):
+            return list(self.utterances)
+        return [*self.utterances[:: len(self) // _SAMPLE + 1], *self.utterances.witnesses()]
 
     @cached_property
     def digest(self) -> str:
         """Changes with what is trained on, and not with where the files lie or how the manifest was saved."""
         digest = hashlib.sha256(self.seconds.astype("<f8").tobytes())
         for one in self.utterances:
-            digest.update(json.dumps([one.key, one.target, one.offset, one.channel, one.language, one.extra]).encode())
+            digest.update(digested(one))
         return digest.hexdigest()
 
-    def hold_out(self, share: float) -> tuple["Corpus", "Corpus"]:
-        """The rest, and that share of the utterances. Their keys decide, so the order of the rows does not."""
-        rows = sorted(range(len(self)), key=lambda row: hashlib.sha256(self.utterances[row].key.encode()).digest())
-        count = max(1, round(share * len(self)))
-        return self.take(sorted(rows[count:])), self.take(sorted(rows[:count]))
 
-
-def index_name(utterances: Sequence[Utterance]) -> str:
-    """Names the measurements of these rows at these paths, so that they can be kept."""
-    digest = hashlib.sha256()
-    for one in utterances:
-        digest.update(repr((str(one.root), one.source, one.offset, one.duration, one.channel)).encode())
-    return digest.hexdigest()[:32]
-
-
-def measure_all(utterances: Sequence[Utterance]) -> Index:
-    """Read every header, in threads, since network disks are slow to open files. The first bad file is an error."""
-    chunks = [utterances[start : start + _MEASURING_CHUNK] for start in range(0, len(utterances), _MEASURING_CHUNK)]
-    with ThreadPoolExecutor(_MEASURING_THREADS) as pool:
-        return np.concatenate(list(pool.map(_measure_chunk, chunks)))
-
-
-def _measure_chunk(utterances: Sequence[Utterance]) -> Index:
-    return np.array([audio.measure(utterance) for utterance in utterances], dtype=np.float64)
+def digested(one: Utterance) -> bytes:
+    """What a digest takes from a row. Checkpoints hold digests, so this is part of their format."""
+    language = None if one.language == one.extra.get("text_language") else one.language
+    return json.dumps([one.key, one.target, one.offset, one.channel, language, one.extra]).encode()

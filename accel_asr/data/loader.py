@@ -1,10 +1,7 @@
 """Loaders, and the life of their worker processes."""
 
 import multiprocessing
-import os
 import signal
-import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
@@ -13,11 +10,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from accel_asr.data.batches import Batch, Batches
+from accel_asr.data.parallel import STOP_SIGNALS, serve_the_trainer
 from accel_asr.data.plan import MicroBatch
 from accel_asr.errors import RunError
 from accel_asr.job import DataSection
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 _MOST_WORKERS = 8
 
 
@@ -48,22 +45,9 @@ def build_loader(
         num_workers=workers,
         prefetch_factor=4 if workers else None,
         pin_memory=device.type == "cuda",
-        worker_init_fn=_serve_the_trainer,
+        worker_init_fn=serve_the_trainer,
         generator=torch.Generator(),  # or each iter() would draw from the global generator
     )
-
-
-def _serve_the_trainer(worker: int) -> None:
-    """A signal to the process group must not kill a worker before the trainer has saved. The trainer's death must."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(0)
 
 
 @contextmanager
@@ -74,7 +58,7 @@ def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
     def batches() -> Generator[Batch, None, None]:
         others = set(multiprocessing.active_children())
         # Workers inherit the blocked signals, which covers them until they have set their own handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             iterator = iter(loader)
             first = next(iterator, None)  # a prepared loader starts its workers only now

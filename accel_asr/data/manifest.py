@@ -1,19 +1,36 @@
-"""The native manifest: JSON Lines with `key`, `source` and `target`."""
+"""What a manifest of any format holds: utterances, and faults in place of the rows that give none."""
 
-import json
-import math
-import re
-from collections.abc import Iterator
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 
-MAX_LINE_CHARACTERS = 1_000_000
+# Why a row is left out of training. Each continues a count, as in "3 with missing audio".
+MISSING, UNREADABLE = "with missing audio", "with audio that cannot be read"
+NO_TEXT, NO_AUDIO = "with no transcript", "with a transcript but no audio"
 
-_FIELDS = ("key", "source", "target", "duration", "offset", "channel", "language", "speaker")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
+
+
+@dataclass(frozen=True)
+class Fault:
+    file: Path | None
+    line: int  # 0 where the file has no lines, or the fault is the whole file's
+    message: str
+    kind: str | None = None  # None if the manifest itself must be mended, as the row cannot just be left out
+
+    def __str__(self) -> str:
+        return f"{_place(self.file, self.line)}{self.message}"
+
+
+class DataError(UserError):
+    """Its one argument is a `Fault`."""
+
+    @property
+    def fault(self) -> Fault:
+        return self.args[0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,128 +47,43 @@ class Utterance:
     extra: dict[str, Any] = field(default_factory=dict)  # the row's other fields, for the family
     manifest: Path | None = None
     line: int = 0
+    span: tuple[int, int] | None = None  # the first byte and the size of the audio, where `source` holds many
+    is_command: bool = False  # `source` is a shell command that writes the audio
+    has_own_key: bool = False  # the manifest gave the key, so it must be unique there
 
     @property
     def path(self) -> Path:
         return self.root / self.source
 
     @property
+    def name(self) -> str:
+        return self.source if self.span is None else self.key
+
+    @property
     def place(self) -> str:
         """The start of a message about this utterance."""
-        return f"{self.manifest}:{self.line}: {self.source}" if self.manifest else self.source
+        return f"{_place(self.manifest, self.line)}{self.name}"
+
+    def fault(self, what: str, kind: str | None = None) -> Fault:
+        return Fault(self.manifest, self.line, f"{self.name} {what}", kind)
 
 
-def read_manifest(path: Path, audio_root: Path | None = None) -> list[Utterance]:
-    utterances: list[Utterance] = []
-    key_lines: dict[str, int] = {}
-    root = audio_root or path.parent
-    for number, line in _lines(path):
-        try:
-            row = _parse(line)
-            utterances.append(_utterance(row, root, path, number))
-        except ValueError as error:
-            raise UserError(f"{path}:{number}: {error}") from None
-        key = utterances[-1].key
-        if row.get("key") is not None and key_lines.setdefault(key, number) != number:
-            raise UserError(f'{path}:{number}: the key "{key}" is also on line {key_lines[key]}. Keys must differ.')
-    if not utterances:
-        raise UserError(f"{path}: the manifest has no utterances.")
-    return utterances
+def _place(file: Path | None, line: int) -> str:
+    return "" if file is None else f"{file}:{line}: " if line else f"{file}: "
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        # Bad bytes become surrogates, so that the message can give their line.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                if _SURROGATE.search(line) or "\0" in line:
-                    raise UserError(f"{path}:{number}: this is not UTF-8 text. Save the manifest as UTF-8.")
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise UserError(f"{path}:{number}: the line is over {MAX_LINE_CHARACTERS:,} characters long.")
-                # Files joined with `cat` carry a byte-order mark in the middle.
-                if line := line.removeprefix("\ufeff").strip():
-                    yield number, line
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the manifest: {error.strerror}.") from None
+def likely_roots(manifest: Path) -> list[Path]:
+    """Where relative paths may have been meant to start. Recipes write them from the folder that they ran in."""
+    above = manifest.absolute().parents
+    return [*above, Path.cwd(), *(above[0] / name for name in _USUAL_FOLDERS)]
 
 
-class _Pairs(dict[str, Any]):
-    """A JSON object that remembers repeated names, of which `json` would silently keep the last."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_Pairs)
-
-
-def _parse(line: str) -> dict[str, Any]:
-    shape = 'Each line is one object, like {"key": "a1", "source": "a1.wav", "target": "hello"}.'
-    try:
-        parsed = _DECODER.decode(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"this is not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). {shape}"
-        ) from None
-    except RecursionError:
-        raise ValueError(f"this is nested too deeply. {shape}") from None
-    if not isinstance(parsed, _Pairs):
-        raise ValueError(f"this is not a JSON object. {shape}")
-    row: dict[str, Any] = {}
-    for name, value in parsed.pairs:
-        name = name.strip().lower() if name.strip().lower() in _FIELDS else name
-        if name in row:
-            raise ValueError(f'"{name}" is given twice.')
-        row[name] = value
-    return row
-
-
-def _utterance(row: dict[str, Any], root: Path, manifest: Path, line: int) -> Utterance:
-    source, target = _text(row, "source"), _text(row, "target")
-    if not source or target is None:
-        missing = "target" if source else "source"
-        raise ValueError(f'"{missing}" has no value. The line has the fields {listed(row, 10) or "(none)"}.')
-    if re.match(r"\w\w+://", source):
-        raise ValueError(f"{source} is a URL. Download the audio and give its path.")
-    offset, channel = _number(row, "offset"), _number(row, "channel")
-    if channel is not None and not channel.is_integer():
-        raise ValueError(f'"channel" should be a whole number, counted from 0, not {channel}.')
-    return Utterance(
-        key=_text(row, "key") or (source if offset is None else f"{source}@{offset:g}"),
-        source=source,
-        target=" ".join(target.split()),
-        root=root,
-        offset=offset,
-        duration=_number(row, "duration"),
-        channel=None if channel is None else int(channel),
-        language=_text(row, "language"),
-        speaker=_text(row, "speaker"),
-        extra={name: value for name, value in row.items() if name not in _FIELDS},
-        manifest=manifest,
-        line=line,
-    )
-
-
-def _text(row: dict[str, Any], name: str) -> str | None:
-    value = row.get(name)
-    if value is None:
-        return None
-    if type(value) not in (str, int):
-        raise ValueError(f'"{name}" should be text in quotes, not {json.dumps(value)[:60]}.')
-    if _SURROGATE.search(text := str(value)) or "\0" in text:
-        raise ValueError(f'"{name}" holds an escape that is no character: {json.dumps(value)[:60]}.')
-    return text.strip()
-
-
-def _number(row: dict[str, Any], name: str) -> float | None:
-    value = row.get(name)
-    if value is None or value == "":
-        return None
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number < 1e9:
-        raise ValueError(f'"{name}" should be a number from 0 up, such as 2.5, not {json.dumps(value)[:60]}.')
-    return number
+def not_found(source: str, root: Path, manifest: Path | None) -> str:
+    """Where a file was looked for, and what to set."""
+    looked = f"does not exist (looked for {(root / source).absolute()})."
+    if manifest is None or Path(source).is_absolute():
+        return looked
+    for folder in likely_roots(manifest):
+        if os.path.exists(folder / source):  # noqa: PTH110 - pathlib's raises on a name that is too long
+            return f'{looked} It is under {folder}: set data.audio_root = "{folder}".'
+    return f"{looked} Relative paths start at the manifest, or at data.audio_root."

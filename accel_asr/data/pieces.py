@@ -53,7 +53,7 @@ class Pieces:
             parts = [(utterance, seconds)]
             if seconds > longest_whole:
                 try:
-                    spans = list(_spans(utterance, seconds, int(corpus.index[row, 1]), longest_piece))
+                    spans = list(_spans(utterance, seconds, audio.measure(utterance)[1], longest_piece))
                 except audio.AudioError as error:
                     failures.append(str(error))
                     continue
@@ -63,6 +63,4 @@ class Pieces:
                 utterances.append(part)
                 lengths.append(length)
                 owners.append(row)
-        index = corpus.index[owners]
-        index[:, 0] = lengths
-        return cls(Corpus(utterances, index), owners, frozenset(partial), failures)
+        return cls(Corpus(utterances, np.array(lengths)), owners, frozenset(partial), failures)

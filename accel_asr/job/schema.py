@@ -4,18 +4,31 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from accel_asr.job.values import Interval, JobPath, NamedSets, Names, Paths, SaveInterval, Size, ValidInterval, keyword
+from accel_asr.job.values import (
+    Interval,
+    JobPath,
+    NamedSets,
+    Names,
+    SaveInterval,
+    Size,
+    ValidInterval,
+    as_list,
+    keyword,
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -54,21 +67,58 @@ class Section(BaseModel):
                 raise ValueError(f"{name} has no effect {why}. Remove it")
 
 
+class Weighted(Section):
+    path: JobPath = key(..., "A manifest.")
+    weight: PositiveFloat = key(1.0, "How often an epoch shows it: 2 is twice, and 0.5 is a fresh half.", le=1000)
+    audio_root: JobPath | None = key(None, "In place of `data.audio_root`, for this manifest.")
+
+
+def _kind_of_entry(value: Any) -> str:
+    return "table" if isinstance(value, dict | Weighted) else "text"
+
+
+Entry = Annotated[Annotated[JobPath, Tag("text")] | Annotated[Weighted, Tag("table")], Discriminator(_kind_of_entry)]
+
+
 class DataSection(Section):
-    train: Paths = key(..., "A manifest, or a list of manifests.", min_length=1)
+    train: Annotated[list[Entry], BeforeValidator(as_list)] = key(
+        ..., 'A manifest, or a list of them. An entry may be `{ path = "a.jsonl", weight = 2 }`.', min_length=1
+    )
     valid: NamedSets = key({}, "A manifest, or a table of named ones. The first ranks the checkpoints.")
     hold_out: Fraction = key(0.0, "In place of `valid`: the share of the training utterances to validate on.")
+    hold_out_by: Literal["utterance", "speaker", "recording"] = key(
+        "utterance", "What is held out whole: utterance, speaker or recording."
+    )
     test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
     audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
+    text_column: str | None = key(None, "The field or column of the transcript, where its name does not tell.")
+    allow_pipes: bool = key(False, "Run the shell commands that a manifest gives in place of audio files.")
+    trust_duration: bool = key(True, "False measures all training audio, even in a large manifest with `duration`.")
+    cache_dir: JobPath | None = key(
+        None, "Where indexes are kept. Default: `$ACCEL_ASR_CACHE`, or `~/.cache/accel-asr`."
+    )
     batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.", le=1e6)
     batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.", le=10**6)
     min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
     max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out.")
+    max_left_out: Share | Literal["auto"] = key(
+        "auto", "The share of the training rows that may be left out. auto is 0.2, or any five."
+    )
     max_unreadable: NonNegativeInt = key(100, "Utterances per epoch that may fail to decode before the run stops.")
     workers: Annotated[int, Field(ge=0, le=1024)] | Literal["auto"] = key(
         "auto", "Audio-decoding processes per rank; auto is 0 on a CPU."
     )
-    slices: Literal[1] = key(1, "Parts that an epoch visits the corpus in. Only 1 is supported.")
+    slices: PositiveInt = key(1, "Parts that an epoch visits the corpus in, one in memory at a time.", le=100_000)
+
+    @model_validator(mode="after")
+    def _holds_out_what_it_says(self) -> Self:
+        if not self.hold_out:
+            self.refuse_unread(("hold_out_by",), "without hold_out")
+        return self
+
+    @property
+    def corpora(self) -> list[Weighted]:
+        return [one if isinstance(one, Weighted) else Weighted(path=one) for one in self.train]
 
 
 class ModelSection(Section):

@@ -106,7 +106,8 @@ class JobSource:
             known = ", ".join(_inner(names, schema))
             return f'{self.place(dotted)}: {dotted} has no key "{first["loc"][-1]}". Its keys are {known}.'
         if first["type"] == "missing":
-            return f"{self.path}: {dotted} is required."
+            inner = f".{first['loc'][-1]}" * (len(first["loc"]) > len(names))
+            return f"{self.path}: {dotted}{inner} is required."
         same_key = [error for error in errors if list(error["loc"][: len(names)]) == names] if names else [first]
         wanted = " or ".join(dict.fromkeys(_wanted(error) for error in same_key)).replace("or should be", "or")
         if not names:
@@ -114,7 +115,7 @@ class JobSource:
         if dotted in SECTIONS:
             return f"{self.path}: [{dotted}] {wanted}."
         shown = json.dumps(first["input"], default=str, ensure_ascii=False)[:80]
-        inner = f".{first['loc'][2]}" if len(first["loc"]) > 2 and first["loc"][2] in _inner(names, schema) else ""
+        inner = "".join(f".{name}" for name in first["loc"][2:] if name in _inner(names, schema))
         return f"{self.place(dotted)}: {dotted}{inner} {wanted}, not {shown}."
 
 
@@ -145,7 +146,13 @@ def _inner(names: list[str], schema: Any) -> list[str]:
     """The keys of a table inside a section, such as `model.lora`."""
     for name in names:
         schema = schema.model_fields[name].annotation
-    return [key for kind in (schema, *get_args(schema)) for key in getattr(kind, "model_fields", ())]
+    return list(_fields_within(schema))
+
+
+def _fields_within(kind: Any) -> Iterator[str]:
+    yield from kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else ()
+    for inner in get_args(kind):
+        yield from _fields_within(inner)
 
 
 def _unknown_key(names: list[str], schema: type[Job]) -> str:

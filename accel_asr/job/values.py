@@ -58,7 +58,7 @@ def keyword(value: Any, words: Iterable[Any]) -> Any:
     return spellings.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
@@ -115,7 +115,6 @@ def _size(value: str | int) -> str | int:
 
 JobPath = Annotated[Path, BeforeValidator(_path)]
 ModelSource = Annotated[Path | str, PlainValidator(_model_source), PlainSerializer(str)]
-Paths = Annotated[list[JobPath], BeforeValidator(_as_list)]
 NamedSets = Annotated[dict[str, JobPath], BeforeValidator(_named_sets)]
 Names = Annotated[list[str], BeforeValidator(split_at_commas)]
 Size = Annotated[str | int, AfterValidator(_size)]

@@ -14,7 +14,6 @@ BLANK, UNKNOWN, BOUNDARY = 0, 1, 2  # BOUNDARY starts and ends a sentence for th
 TOKENS_FILE, PIECES_FILE = "vocabulary.json", "sentencepiece.model"
 
 _SPECIAL = ["<blank>", "<unk>", "<sos/eos>"]
-_MOST_SENTENCES = 1_000_000
 
 
 class Vocabulary:
@@ -73,7 +72,7 @@ def build_vocabulary(texts: Iterable[str], kind: str, size: int) -> dict[str, by
         raise UserError(f"model.vocabulary_size is {size}, but the text's characters alone need {least}.")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(sentences[:: len(sentences) // _MOST_SENTENCES + 1]),
+        sentence_iterator=iter(sentences),
         model_writer=model,
         model_type=kind,
         vocab_size=size - len(_SPECIAL) + 1,

@@ -9,7 +9,7 @@ from typing import Any
 
 from accel_asr.errors import counted, printable
 from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, LineFile
-from accel_asr.reporting.terminal import Display, scores_in_words, step_in_words
+from accel_asr.reporting.terminal import Display, Place, scores_in_words, step_in_words
 from accel_asr.reporting.trackers import Trackers
 
 
@@ -34,7 +34,7 @@ class Reporter:
     def note(self, text: str) -> None:
         """For the log only."""
 
-    def advance(self, step: int, total: int, epoch: int) -> None:
+    def advance(self, place: Place) -> None:
         """Called after each step."""
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
@@ -68,8 +68,8 @@ class MainReporter(Reporter):
     def note(self, text: str) -> None:
         self._log.add(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
 
-    def advance(self, step: int, total: int, epoch: int) -> None:
-        self._display.advance(step, total, epoch)
+    def advance(self, place: Place) -> None:
+        self._display.advance(place)
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         fields = {name: rounded(value) for name, value in fields.items()}

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -45,6 +46,19 @@ def step_in_words(fields: Mapping[str, Any]) -> str:
     ).strip()
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a run is, and how many steps it has left."""
+
+    step: int
+    epoch: int
+    slice: int
+    slices: int
+    left_in_slice: int
+    left_in_epoch: int
+    left: int
+
+
 class _TwoLines(Progress):
     """The figures go on a line of their own, so that they fit 80 columns."""
 
@@ -66,12 +80,17 @@ class Display:
     def is_live(self) -> bool:
         return self._progress is not None
 
-    def advance(self, step: int, total: int, epoch: int) -> None:
-        now = time.monotonic()
+    def advance(self, place: Place) -> None:
+        now, step, total = time.monotonic(), place.step, place.step + place.left
         first_step, started = self._first = self._first or (step, now)
-        self.place = f"step {step}/{total}  epoch {epoch}"
+        self.place = f"step {step}/{total}  epoch {place.epoch}"
+        self.place += f"  slice {place.slice}/{place.slices}" * (place.slices > 1)
         if step > first_step:
-            self.time_left = f"{timedelta(seconds=round((total - step) * (now - started) / (step - first_step)))} left"
+            in_slice, in_epoch, in_all = (
+                timedelta(seconds=round(steps * (now - started) / (step - first_step)))
+                for steps in (place.left_in_slice, place.left_in_epoch, place.left)
+            )
+            self.time_left = f"{in_all} left" + f" (slice {in_slice}, epoch {in_epoch})" * (place.slices > 1)
         if self._progress is None and self._console.is_terminal and not self._console.is_dumb_terminal:
             columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
             self._progress = _TwoLines(*columns, console=self._console, transient=True, refresh_per_second=2)

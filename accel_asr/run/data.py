@@ -1,73 +1,30 @@
-"""A run's data: read, measured, filtered and planned."""
+"""A run's data: indexed, filtered and planned."""
 
 import hashlib
-import io
+import inspect
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import filelock
 import numpy as np
 
-from accel_asr import disk, scoring
+from accel_asr import scoring
 from accel_asr.checkpoint.folder import check_asset_names
-from accel_asr.data.corpus import Corpus, Index, index_name, measure_all
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.plan import Plan
-from accel_asr.data.selection import LeftOut, length_limits
+from accel_asr.data.pools import stretches_of
+from accel_asr.data.selection import LeftOut, Selection
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
-from accel_asr.run.folder import INDEX
+from accel_asr.run.indexer import Indexer, tell
 
 _SAMPLED_TEXTS = 2000
-
-
-class Indexer:
-    """Measures audio on the main rank. A run keeps the lengths, so that a resume opens no file before it needs it."""
-
-    def __init__(self, ranks: Ranks, audio_root: Path | None, run: Path | None = None) -> None:
-        self._ranks, self._audio_root, self._run = ranks, audio_root, run
-        self._indexes: dict[str, Index] = {}
-
-    def read(self, manifests: Sequence[Path]) -> Corpus:
-        utterances = [one for path in manifests for one in read_manifest(path, self._audio_root)]
-        name = index_name(utterances)
-        if len(set(self._ranks.collect(name))) > 1:
-            raise UserError(f"{manifests[0]} differs between the machines. All ranks must read the same data.")
-
-        def kept_or_measured() -> Index:
-            index = self._kept(name)
-            # Where all the audio is gone, as on a disk that is not mounted, measuring says so before any step.
-            if (
-                index is not None
-                and index.shape == (len(utterances), 3)
-                and any(one.path.exists() for one in utterances)
-            ):
-                return index
-            return measure_all(utterances)
-
-        self._indexes[name] = self._ranks.on_main(kept_or_measured)
-        return Corpus(utterances, self._indexes[name])
-
-    def _kept(self, name: str) -> Index | None:
-        try:
-            return np.load(self._run / INDEX / f"{name}.npy", allow_pickle=False) if self._run else None
-        except (OSError, ValueError, EOFError):
-            return None
-
-    def keep(self, run: Path) -> None:
-        (run / INDEX).mkdir(exist_ok=True)
-        for path in (run / INDEX).glob(f"{'[0-9a-f]' * 32}.npy"):
-            if path.stem not in self._indexes:
-                path.unlink()
-        for name, index in self._indexes.items():
-            content, path = io.BytesIO(), run / INDEX / f"{name}.npy"
-            np.save(content, index, allow_pickle=False)
-            if not path.exists() or path.read_bytes() != content.getvalue():
-                disk.write_file(path, content.getvalue())
+_CACHED_FROM = 50_000  # rows. Fewer are judged in a second.
 
 
 @dataclass(frozen=True)
@@ -85,32 +42,76 @@ def prepare_data(
     job: Job, family: Family, indexer: Indexer, ranks: Ranks, assets: Mapping[str, bytes], fit: bool
 ) -> Data:
     """Gives the family its assets too. With `fit`, those that are not in `assets` are derived from the data."""
-    everything = indexer.read(job.data.train)
+    settings, everything = job.data, indexer.training_rows()
     valid, test = (
-        {name: indexer.read([path]) for name, path in sets.items()} for sets in (job.data.valid, job.data.test)
+        {name: Corpus.of(indexer.scored_rows(path)) for name, path in sets.items()}
+        for sets in (settings.valid, settings.test)
     )
-    if job.data.hold_out:
-        everything, valid["valid"] = everything.hold_out(job.data.hold_out)
 
-    left_out = LeftOut()
-    train = left_out.filter(everything, length_limits(job.data))
+    def by_length() -> Selection:
+        selection = Selection.by_length(everything, settings)
+        selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
+        return selection
+
+    def judged() -> Selection:
+        family.check((selection := by_length()).train)
+        return selection.judged(family.problem, indexer.cache)
+
     if fit:
-        assets = ranks.on_main(lambda: {**family.fit(train, job.seed, assets), **assets})
+        assets = ranks.on_main(lambda: {**family.fit(by_length().train, job.seed, assets), **assets})
         check_asset_names(assets)
     family.restore(assets)
-    for corpus in (train, *valid.values(), *test.values()):
+    if len(everything) < _CACHED_FROM:
+        selection = judged()
+    else:
+        folder = _selection_folder(job, family, assets, everything)
+        ranks.on_main(lambda: _kept(folder, everything, judged).digest)
+        selection = _kept(folder, everything, judged)
+    selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
+    if settings.hold_out:
+        valid["valid"] = Corpus.of(selection.held)
+    for corpus in (*valid.values(), *test.values()):
         family.check(corpus)
-    train = left_out.filter(train, family.problem)
 
-    speeds = job.augment.active_speeds
+    speeds, stretches = (
+        job.augment.active_speeds,
+        stretches_of(selection.rows, [one.weight for one in settings.corpora]),
+    )
+    is_plain = settings.slices == 1 and all(one.weight == 1 and not one.is_shard for one in stretches)
+    pools = [] if is_plain else [settings.slices, *map(astuple, stretches)]
     digests = {
-        "train": train.digest,
-        "plan": _digest([job.data.batch_seconds, job.data.batch_size, speeds]),
+        "train": selection.digest,
+        "plan": _digest([settings.batch_seconds, settings.batch_size, speeds, *pools]),
         **{f"valid/{name}": corpus.digest for name, corpus in valid.items()},
         **{f"test/{name}": corpus.digest for name, corpus in test.items()},
     }
-    plan = Plan(train.seconds, job.data, speeds, job.seed, family.least_seconds)
-    return Data(train, left_out, valid, test, assets, plan, digests)
+    if any(theirs != digests for theirs in ranks.collect(digests)):
+        raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
+    plan = Plan(selection.train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
+    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests)
+
+
+def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], everything: Rows) -> Path:
+    """Named for all that a family's verdicts can depend on, its own code included."""
+    code = {Path(inspect.getfile(kind)) for kind in type(family).__mro__ if issubclass(kind, Family)}
+    contents = [*(assets[name] for name in sorted(assets)), *(path.read_bytes() for path in sorted(code))]
+    facts = [
+        [index.folder.name for index in everything.indexes],
+        job.data.model_dump(include={"min_seconds", "max_seconds", "hold_out", "hold_out_by"}),
+        job.model.model_dump(mode="json"),
+        [hashlib.sha256(content).hexdigest() for content in contents],
+    ]
+    return everything.indexes[0].folder / f"selection-{_digest(facts)[:24]}"
+
+
+def _kept(folder: Path, everything: Rows, select: Callable[[], Selection]) -> Selection:
+    with filelock.FileLock(f"{folder}.lock"):
+        if (selection := Selection.load(folder, everything)) is None:
+            tell(f"Checking {len(everything):,} utterances against the model. Later starts will not need to.")
+            select().save(folder)
+            selection = Selection.load(folder, everything)
+    assert selection is not None
+    return selection
 
 
 def settled(job: Job, data: Data) -> Job:

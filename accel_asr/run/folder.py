@@ -21,7 +21,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, listed, reason
 from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, whole_lines
 
-STOP_FILE, INDEX = "STOP", "index"
+STOP_FILE = "STOP"
 
 _LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3  # a run that was just killed may still be going down

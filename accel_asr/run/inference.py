@@ -1,7 +1,7 @@
 """Using a trained model: `evaluate` and `transcribe`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,16 @@ from typing import Any
 from torch import nn
 
 from accel_asr import disk
-from accel_asr.data.corpus import Corpus, measure_all
-from accel_asr.data.manifest import Utterance, read_manifest
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.manifest import Utterance
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.evaluate import Evaluator, Result
+from accel_asr.job import DataSection
 from accel_asr.job.source import parse_override
+from accel_asr.job.values import absolute
 from accel_asr.models.registry import decoding
+from accel_asr.run.indexer import Indexer
 from accel_asr.run.loading import autocast, half_type, load_model, open_model
 
 
@@ -24,7 +27,7 @@ class Recognizer:
     name: str
     model: nn.Module
     evaluator: Evaluator
-    root_is_given: bool
+    given: Collection[str]  # the keys of --set
 
     @classmethod
     def load(
@@ -34,17 +37,19 @@ class Recognizer:
         job, family = found.job, found.family
         half = half_type(job, found.checkpoint, ranks.device) if found.checkpoint else None
         evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, with_loss, autocast(ranks, half))
-        root_is_given = "data.audio_root" in dict(map(parse_override, overrides))
-        return cls(found.name, load_model(family, found.checkpoint, base, ranks.device, half), evaluator, root_is_given)
+        given = dict(map(parse_override, overrides))
+        return cls(found.name, load_model(family, found.checkpoint, base, ranks.device, half), evaluator, given)
 
-    def _audio_root(self, manifest: Path) -> Path | None:
+    def _reading(self, manifest: Path) -> DataSection:
         """The job's root goes for manifests that lie beside its own. Others may use the same names for other audio."""
         data = self.evaluator.data
-        folders = {path.resolve().parent for path in (*data.train, *data.valid.values(), *data.test.values())}
-        return data.audio_root if self.root_is_given or manifest.resolve().parent in folders else None
+        paths = (*(one.path for one in data.corpora), *data.valid.values(), *data.test.values())
+        unless_given = {"allow_pipes": False, "cache_dir": None}  # the model may be someone else's
+        if manifest.resolve().parent not in {path.resolve().parent for path in paths}:
+            unless_given |= {"audio_root": None, "text_column": None}
+        return data.model_copy(update={k: v for k, v in unless_given.items() if f"data.{k}" not in self.given})
 
-    def _decode(self, utterances: Sequence[Utterance]) -> Result:
-        corpus = Corpus(utterances, self.evaluator.ranks.on_main(lambda: measure_all(utterances)))
+    def _decode(self, corpus: Corpus) -> Result:
         self.evaluator.family.check(corpus)
         result = self.evaluator.run(self.model, corpus)
         if result.failures:
@@ -52,13 +57,14 @@ class Recognizer:
         return result
 
     def transcribe(self, files: Sequence[str]) -> list[str]:
-        return self._decode([Utterance(key=file, source=file) for file in files]).hypotheses
+        utterances = [Utterance(key=file, source=file) for file in files]
+        return self._decode(self.evaluator.ranks.on_main(lambda: Corpus.measured(utterances))).hypotheses
 
     def evaluate(self, manifest: Path, hypotheses_file: Path | None) -> dict[str, Any]:
         if hypotheses_file is not None:
             _check_hypotheses_file(hypotheses_file)
-        utterances = read_manifest(manifest, self._audio_root(manifest))
-        result = self._decode(utterances)
+        utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest))
+        result = self._decode(Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
             rows = (
                 {"key": one.key, "reference": one.target, "hypothesis": hypothesis}

@@ -1,6 +1,6 @@
 """Jobs that a run has stored, and what may change in them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tomlkit
@@ -21,6 +21,8 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
     """The job as it was stored, for a run that now lies at `run`. Of the overrides, only the code's folder applies."""
     code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
     source = JobSource(path, code_dir, text=text)
+    # A stored job has every key of its release. One from before these keys measured all audio, and had no limit.
+    source.table["data"] = {"trust_duration": False, "max_left_out": 1.0, **source.table["data"]}
     if not users_code(source.table["model"]):
         source.table["model"].pop("code_dir", None)
     model, stored_run = source.table["model"], source.table.get("output_dir")
@@ -28,6 +30,14 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
         model["code_dir"] = str(found_again(job_path(model["code_dir"], source.folder), Path(stored_run), run))
     job = resolve_job(source)
     return job if run is None else relocate(job, run)
+
+
+def job_around(
+    data: Mapping[str, object], overrides: Sequence[str], model: Mapping[str, str] | None = None
+) -> JobSource:
+    """For commands that take a manifest or a pretrained model in place of a job."""
+    text = tomlkit.dumps({"output_dir": "-", "data": data, "model": model or {}, "train": {"steps": 1}})
+    return JobSource(Path("job.toml"), overrides, text=text)
 
 
 def overridden(job: Job, path: Path, overrides: Sequence[str]) -> Job:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tomlkit
 import torch
 from torch import nn
 
@@ -27,9 +26,10 @@ from accel_asr.models.registry import family_of, resolve_job, users_code
 from accel_asr.models.tensors import hold_in_half
 from accel_asr.patterns import matches
 from accel_asr.reporting.terminal import show_warning
-from accel_asr.run.jobs import CODE_DIR
+from accel_asr.run.jobs import CODE_DIR, job_around
 
-_SETTABLE = ("decode", "data.batch_seconds", "data.batch_size", "data.workers", "data.audio_root", CODE_DIR)
+_DATA_KEYS = ("batch_seconds", "batch_size", "workers", "audio_root", "text_column", "allow_pipes", "cache_dir")
+_SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), CODE_DIR)
 _PICKLE = "model.allow_pickle"
 
 
@@ -53,7 +53,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
     for key, _ in map(parse_override, overrides):
         if not any(matches(one, key) for one in settable):
             raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
-    nothing = Corpus([], np.zeros((0, 3)))
+    nothing = Corpus([], np.zeros(0))
     family.restore(checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})))
     return Found(name, job, family, checkpoint)
 
@@ -71,8 +71,7 @@ def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
 
     source = model_source(name, None)
     model = {"family": "whisper" if model_type(source, "MODEL") == "whisper" else "ctc", "pretrained": str(source)}
-    table = {"output_dir": "-", "data": {"train": "-/-"}, "model": model, "train": {"steps": 1}}
-    return resolve_job(JobSource(Path(JOB_FILE), overrides, text=tomlkit.dumps(table)))
+    return resolve_job(job_around({"train": "-/-"}, overrides, model))
 
 
 def _job_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:

@@ -9,8 +9,8 @@ from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import Job, TrainSection
 from accel_asr.run.data import Data
 
-_PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "augment.speeds", "augment.enabled")
-_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds", "data.hold_out")
+_PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "data.slices", "data.train", "augment.speeds", "augment.enabled")
+_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds", "data.hold_out", "data.hold_out_by", "data.trust_duration")
 _SCORING_KEYS = ("decode.valid_method", "decode.normalize")
 
 
@@ -70,7 +70,7 @@ def _training_changes(job: Job, old: Mapping[str, str], new: Mapping[str, str], 
     changes = []
     if old["train"] != new["train"]:
         limits = [name for name in _SELECTION_KEYS if name in changed]
-        changes.append(f"The training data ({listed([*job.data.train, *limits])})")
+        changes.append(f"The training data ({listed([*(one.path for one in job.data.corpora), *limits])})")
     if old["plan"] != new["plan"]:
         changes.append(listed(name for name in _PLAN_KEYS if name in changed) or "The batch plan")
     return changes

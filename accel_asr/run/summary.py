@@ -1,6 +1,7 @@
 """What a run says before its first step."""
 
 import importlib.metadata
+import itertools
 import math
 import platform
 import shutil
@@ -18,13 +19,13 @@ from accel_asr import __version__
 from accel_asr.checkpoint.ranking import best_first
 from accel_asr.checkpoint.state import State
 from accel_asr.course import Course
-from accel_asr.data.audio import TOLERANCE_SECONDS
-from accel_asr.data.corpus import Corpus
+from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import counted, listed
+from accel_asr.errors import counted
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.tensors import stored_tensors
+from accel_asr.reporting.findings import size_in_words
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.reporting.terminal import score_in_words
 from accel_asr.run.data import Data
@@ -77,23 +78,29 @@ class Summary:
         rows = [("Run", str(self.job.output_dir)), *self._data_rows(), *self._model_rows(), *self._engine_rows()]
         reporter.say("\n".join(f"{label:<12}{text}" for label, text in [*rows, self._disk_row()]))
         if self.state.step == 0:
-            for why, names in self.data.left_out.reasons.items():
-                reporter.note("\n  ".join([f"Left out, {why}:", *names]))
+            left_out = self.data.left_out
+            for why, names in left_out.names.items():
+                rest = ["and more, which `accel-asr check` names"] * (left_out.counts[why] > len(names))
+                reporter.note("\n  ".join([f"Left out, {why}:", *names, *rest]))
             reporter.note(f"Model structure:\n{self.model.module}")
 
     def _data_rows(self) -> Iterator[Row]:
         data, settings = self.data, self.job.data
         yield "Train", _size(data.train)
-        for why, names in data.left_out.reasons.items():
-            more = " and others, all in train.log" if len(names) > 1 else ""
-            yield "Left out", f"{len(names):,} {why}: {names[0]}{more}"
+        if isinstance(rows := data.train.utterances, Rows) and any(one.weight != 1 for one in settings.corpora):
+            for one, (first, end) in zip(settings.corpora, itertools.pairwise(rows.bounds), strict=True):
+                yield "", f"{counted(end - first, 'utterance')} of {one.path}, at a weight of {one.weight:g}"
+        for why, count in data.left_out.counts.items():
+            more = " and others, named in train.log" if count > 1 else ""
+            yield "Left out", f"{count:,} {why}: {data.left_out.names[why][0]}{more}"
         yield from (("", remark) for remark in _remarks(data.train))
         if settings.batch_seconds and (over := int((data.train.seconds > settings.batch_seconds).sum())):
             yield "", f"{over:,} longer than data.batch_seconds, each in a micro-batch of its own"
         for label, sets in (("Valid", data.valid), ("Test", data.test)):
             for name, corpus in sets.items():
                 yield label, ("" if name == label.lower() else f"{name}: ") + _size(corpus)
-                yield from (("", remark) for remark in (*_remarks(corpus), *self._without_loss(corpus)))
+                remarks = _remarks(corpus, data.train if self.state.step == 0 else None)
+                yield from (("", remark) for remark in (*remarks, *self._without_loss(corpus)))
         if not data.valid:
             yield "Valid", "none, so nothing is ranked and the latest checkpoint is the result"
 
@@ -149,19 +156,12 @@ class Summary:
 
 
 def _size(corpus: Corpus) -> str:
-    seconds = float(corpus.seconds.sum())
-    minutes = f" ({seconds / 60:.1f} minutes)" if seconds < 3600 else ""
-    return f"{counted(len(corpus), 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"
+    return size_in_words(len(corpus), float(corpus.seconds.sum()))
 
 
-def _remarks(corpus: Corpus) -> Iterator[str]:
-    channels = corpus.index[:, 2].tolist()
-    if mixed := sum(one.channel is None and count > 1 for one, count in zip(corpus.utterances, channels, strict=True)):
-        yield f'{mixed:,} with several channels, which are mixed; "channel" in the manifest picks one'
-    if extra := dict.fromkeys(name for one in corpus.utterances for name in one.extra):
-        yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
-    wrong = [
-        one for one, seconds in corpus if one.duration is not None and abs(one.duration - seconds) > TOLERANCE_SECONDS
-    ]
-    if wrong:
-        yield f'{len(wrong):,} whose "duration" is not the file\'s, such as {wrong[0].place}: used whole; "offset" cuts'
+def _remarks(corpus: Corpus, train: Corpus | None = None) -> Iterator[str]:
+    if isinstance(rows := corpus.utterances, Rows):
+        yield from rows.remarks()
+        if train and isinstance(train.utterances, Rows) and len(shared := train.utterances.shared_with(rows)):
+            first = train.utterances[int(shared[0])].place
+            yield f"its audio is in {counted(len(shared), 'training utterance')}, such as {first}: scores will flatter"

@@ -33,9 +33,10 @@ from accel_asr.reporting.files import METRICS_FILE, cut_metrics
 from accel_asr.reporting.reporter import MainReporter, Reporter
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run import resuming
-from accel_asr.run.data import Indexer, prepare_data, settled
+from accel_asr.run.data import prepare_data, settled
 from accel_asr.run.finishing import average_and_test
 from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
+from accel_asr.run.indexer import Indexer
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
 from accel_asr.run.summary import Summary, gain_in_words, start_fields
@@ -75,7 +76,7 @@ class Training:
             WarmStart(job.model, options.base, self.warnings.append) if job.model.init_from and not checkpoint else None
         )
         assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
-        self.indexer = Indexer(ranks, job.data.audio_root, checkpoint.run if checkpoint else None)
+        self.indexer = Indexer(ranks, job.data, checkpoint.run if checkpoint else None)
         self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
         self.warnings += resuming.adopt_data(job, self.data, state, opening.changed, options.allow_data_change)
         self.model = build_model(job, self.family, checkpoint or warm, options.base, options.exclude)
@@ -185,14 +186,16 @@ class Training:
             saver.wanted = bool(self.options.exclude or state.data != self.opening.checkpoint.state.data)
         decode = decoding(job.decode, self.family, validating=True)
         evaluator = Evaluator(self.family, job.data, decode, self.ranks, autocast=engine.autocast)
+        limits = job.data.max_unreadable, job.train.max_skipped_steps
         return Loop(
             seed=job.seed,
             state=state,
             course=self.course,
+            plan=data.plan,
             engine=engine,
             loader=engine.accelerator.prepare_data_loader(loader),
             totals=Totals(self.family.metrics, engine.device, self.ranks.is_main, self.ranks.world_size),
-            faults=Faults(engine, data.train, reporter, job.data.max_unreadable, job.train.max_skipped_steps),
+            faults=Faults(engine, data.train, data.plan.utterances, reporter, *limits),
             validator=Validator(evaluator, engine, data.valid, reporter),
             saver=saver,
             reporter=reporter,

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.manifest import MAX_LINE_CHARACTERS, read_manifest
+from accel_asr.data.formats import read_manifest
+from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS
+from accel_asr.data.formats.reading import MAX_LINE_CHARACTERS
 from accel_asr.errors import UserError
 
 FIRST = '{"key": "a", "source": "a.wav", "target": "héllo"}'
@@ -41,13 +43,17 @@ def test_a_manifest_as_people_save_it_reads_as_a_clean_one(tmp_path, saved):
     [
         ('{"key": "b", "source": "b.wav"', "not JSON"),
         ('["b.wav", "hi"]', "not a JSON object"),
-        ('{"key": "b", "source": "b.wav", "text": "hi"}', '"target" has no value.*key, source, text'),
+        ('{"key": "b", "source": "b.wav", "said": "hi"}', '"target" has no value.*key, source, said.*text_column'),
+        ('{"wav": "b.wav", "text": "hi", "sentence": "Hi."}', "could both be the transcript"),
+        ('{"wav": "b.wav", "txt": "hi", "start": 2, "end": 1}', "before the start"),
+        ('{"wav": "sox b.wav -t wav - |", "txt": "hi"}', "data.allow_pipes"),
+        ('{"messages": [{"role": "user", "content": "hi"}]}', "should hold one"),
+        (json.dumps({"source": "b.wav", "target": "x" * (MAX_TRANSCRIPT_CHARACTERS + 1)}), "transcript is over"),
         ('{"source": "b.wav", "target": "x", "target": "y"}', "given twice"),
         ('{"source": "b.wav", "target": ["x"]}', "should be text"),
         ('{"source": "b.wav", "target": "x", "offset": -1}', "from 0 up"),
         ('{"source": "b.wav", "target": "x", "duration": NaN}', "from 0 up"),
         ('{"source": "https://example.invalid/b.wav", "target": "x"}', "is a URL"),
-        (FIRST, "also on line 1"),
         ("[" * 100_000, "nested too deeply"),
         ("x" * (MAX_LINE_CHARACTERS + 5), "characters long"),
     ],

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accel_asr import scoring
-from accel_asr.data.corpus import Corpus, measure_all
+from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.pieces import Pieces
 from scripts import tones
@@ -18,7 +18,7 @@ RATE = 8000
 
 
 def cut(utterance, longest):
-    return Pieces.cut(Corpus([utterance], measure_all([utterance])), longest, longest).corpus.utterances
+    return Pieces.cut(Corpus.measured([utterance]), longest, longest).corpus.utterances
 
 
 @settings(max_examples=25)

@@ -7,8 +7,8 @@ import soundfile
 import torch
 
 from accel_asr.data import audio
-from accel_asr.data.corpus import Corpus, measure_all
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.formats import read_manifest
 from accel_asr.engine.ranks import Ranks
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job
@@ -22,7 +22,7 @@ def untrained(job_file):
     """The family and the model that a job starts with."""
     job = resolve_job(JobSource(job_file))
     family, utterances = family_of(job), read_manifest(job.data.train[0])
-    family.restore(family.fit(Corpus(utterances, measure_all(utterances)), 0, {}))
+    family.restore(family.fit(Corpus.measured(utterances), 0, {}))
     torch.manual_seed(0)
     return family, load_model(family, None, None, CPU)
 

@@ -6,7 +6,7 @@ import soundfile
 import torch
 import transformers
 
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 from scripts import tones
 from tests.families.support import by_the_card, inputs_of, trained, transcripts
 from tests.support import EAGER_CONFORMER, LEARNT, command, events, refused, tensors, write_easy_corpus, write_job

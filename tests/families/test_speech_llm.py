@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 from accel_asr.models.pretrained.options import BeamSection
 from tests.families.support import inputs_of, untrained
 

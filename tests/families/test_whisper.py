@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from accel_asr.data import audio
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 from tests.families.support import inputs_of, trained, transcripts, untrained
 from tests.support import command, edit_rows, events, refused, sets
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accel_asr.data import audio
-from accel_asr.data.manifest import read_manifest
+from accel_asr.data.formats import read_manifest
 from accel_asr.models.features import Features, FilterBank, Statistics, frame_count
 from accel_asr.models.specaugment import SpecAugmentSection, spec_augment
 from scripts import tones

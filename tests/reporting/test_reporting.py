@@ -8,7 +8,7 @@ import soundfile
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.launching import DIRECTLY, ENVIRONMENT
-from tests.support import command, edit_rows, events, losses, refused, write_job
+from tests.support import command, edit_rows, events, losses, write_job
 
 FIELDS = {
     "start": {"world_size", "engine", "precision", "parameter_bytes", "versions", "data"},
@@ -67,7 +67,8 @@ def test_tensorboard_shows_each_step_once_across_a_resume(tmp_path):
 def test_users_text_cannot_drive_the_terminal(tmp_path):
     job = write_job(tmp_path)
     edit_rows(tmp_path / "train.jsonl", lambda rows: rows[0].update(source="\x1b[2J[red]gone.wav"))
-    assert "\\x1b[2J[red]gone.wav does not exist" in refused("train", job)
+    assert "\\x1b[2J[red]gone.wav does not exist" in command("train", job, stop_at=1).out
+    assert "\\x1b[2J[red]gone.wav does not exist" in command("check", job, expect=2).out
 
 
 def test_a_terminal_gets_a_live_display(tmp_path):

@@ -80,7 +80,7 @@ class ConformerFamily(Family):
             return assets
         if options.vocabulary_file is not None:
             return assets | vocabulary.read_vocabulary(options.vocabulary_file)
-        texts = (utterance.target for utterance in corpus.utterances)
+        texts = (utterance.target for utterance in corpus.sample())
         return assets | vocabulary.build_vocabulary(texts, options.vocabulary, options.vocabulary_size)
 
     def _refuse_another_vocabulary(self, kept: Mapping[str, bytes]) -> None:
@@ -94,7 +94,7 @@ class ConformerFamily(Family):
             )
 
     def _sample(self, corpus: Corpus, seed: int) -> Iterator[audio.Wave]:
-        for row in generator(seed, Stream.FIT).permutation(len(corpus))[:_STATISTICS_UTTERANCES]:
+        for row in generator(seed, Stream.FIT).permutation(len(corpus))[:_STATISTICS_UTTERANCES].tolist():
             with contextlib.suppress(audio.AudioError):  # training names such a file when it reaches it
                 yield audio.load(corpus.utterances[row], self.sample_rate)
 

@@ -60,7 +60,7 @@ class CtcFamily(PretrainedFamily):
         model = self.described["pretrained"] = self.describe("pretrained", kept)
         assets = {"pretrained.zip": model.to_bytes()}
         if VOCABULARY_FILE not in kept:
-            text = "".join({character for one in corpus.utterances for character in one.target})
+            text = "".join({character for one in corpus.sample() for character in one.target})
             assets[VOCABULARY_FILE] = self._fit_vocabulary(model.config, text, training=len(corpus) > 0).to_bytes()
         elif self.options.vocabulary in ("extend", "new"):
             raise UserError(

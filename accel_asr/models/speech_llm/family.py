@@ -76,7 +76,7 @@ class SpeechLlmFamily(PretrainedFamily):
         return found
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        text = {"case": choose_case(self.options.text_case, (one.target for one in corpus.utterances))}
+        text = {"case": choose_case(self.options.text_case, (one.target for one in corpus.sample()))}
         described = {f"{key}.zip": self.describe(key, kept).to_bytes() for key in self.source_keys}
         return {**described, TEXT_FILE: json.dumps(text).encode()}
 

@@ -88,21 +88,22 @@ class WhisperFamily(PretrainedFamily):
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         description = self.describe("pretrained", kept)
         self._adopt(description)
-        case = choose_case(self.options.text_case, (one.target for one in corpus.utterances))
-        codes = {self.labels.code(one.language, one.place) for one in corpus.utterances if one.language}
+        utterances = corpus.sample()
+        case = choose_case(self.options.text_case, (one.target for one in utterances))
+        codes = {self.labels.code(one.language, one.place) for one in utterances if one.language}
         default, heard = self.options.language, ""
         if not len(corpus):
             default = default or getattr(description.generation, "language", None)
         elif not default and len(codes) == 1:
             default = min(codes)
-        elif not default and (unmarked := [one for one in corpus.utterances if not one.language]):
+        elif not default and (unmarked := [one for one in utterances if not one.language]):
             if codes:
                 raise UserError(
                     f'{unmarked[0].place} has no "language", while others have. Give it, or model.language.'
                 )
             default, heard = self._listen(unmarked, seed)
         default = default and self.labels.code(default, "model.language")
-        labels = (self.labels.encode(CASES[case](one.target)) or [self.labels.end] for one in corpus.utterances)
+        labels = (self.labels.encode(CASES[case](one.target)) or [self.labels.end] for one in utterances)
         suppressed, used = description.generation, dict[str, set[int]](first=set(), any=set())
         for label in labels:
             used["first"].add(label[0])
@@ -155,7 +156,7 @@ class WhisperFamily(PretrainedFamily):
             setattr(self.generation, name, self.text[name])
 
     def check(self, corpus: Corpus) -> None:
-        for one in {one.language: one for one in reversed(corpus.utterances)}.values():
+        for one in {one.language: one for one in reversed(corpus.sample())}.values():
             self._code(one)
 
     def notes(self) -> list[str]:

@@ -19,6 +19,11 @@ def _spelled(language: str) -> str:
     return language.strip().lower().removeprefix("<|").removesuffix("|>").replace("_", "-")
 
 
+def is_known_language(language: str) -> bool:
+    names = _spelled(language), _spelled(language).partition("-")[0]
+    return any(name in known for name in names for known in (LANGUAGES, TO_LANGUAGE_CODE, _OTHER_CODES))
+
+
 def complete_generation(generation: Any, config: Any, tokenizer: Any) -> None:
     """Older and home-made models lack settings that transformers and CTranslate2 go by. The tokenizer has them."""
     ids = tokenizer.get_vocab()

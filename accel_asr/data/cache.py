@@ -1,0 +1,137 @@
+"""The cache of indexes. An index is never changed: other data gets another, and those that nobody uses are cleared."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Collection, Iterator
+from dataclasses import astuple
+from pathlib import Path
+
+import filelock
+
+from accel_asr import __version__
+from accel_asr.data import formats
+from accel_asr.data.formats.reading import Options
+from accel_asr.data.index import ROWS_FILE, VERSION, Index
+from accel_asr.data.indexing import ALWAYS_MEASURED, Say, build_index
+from accel_asr.data.lengths import Length, lengths_of
+from accel_asr.data.manifest import DataError, Fault, Utterance
+from accel_asr.errors import UserError, reason
+
+VARIABLE = "ACCEL_ASR_CACHE"
+
+_ENTRY = re.compile(r"index-[0-9a-f]{24}-[0-9a-f]{8}")
+_UNUSED_SECONDS = 30 * 24 * 3600
+_SPOT_CHECKS = 500
+
+
+def cache_folder(chosen: Path | None) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-asr"
+    folder = chosen or Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        raise UserError(f"Cannot keep indexes in {folder}: {reason(error)}. Set data.cache_dir to another.") from None
+    return folder
+
+
+@contextlib.contextmanager
+def scratch_index(path: Path, options: Options, cache: Path, say: Say) -> Iterator[Index]:
+    """With every row measured, and every fault."""
+    folder = cache / _new_entry(_name(path, options, False)[::-1])
+    try:
+        yield build_index(path, options, False, folder, say, go_on=True)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _name(path: Path, options: Options, trust: bool) -> str:
+    return hashlib.sha256(ascii([VERSION, __version__, path, astuple(options), trust]).encode()).hexdigest()[:24]
+
+
+def _new_entry(name: str) -> str:
+    return f"index-{name}-{uuid.uuid4().hex[:8]}"
+
+
+def existing(folder: Path) -> Index | None:
+    try:
+        os.utime(folder)
+        return Index(folder)
+    except (OSError, ValueError):
+        return None
+
+
+def open_index(path: Path, options: Options, trust: bool, cache: Path, say: Say, used: Collection[str] = ()) -> Index:
+    """A run goes on with the index that it has `used`, so that a file that comes or goes does not change its plan."""
+    name = _name(path, options, trust)
+    with filelock.FileLock(cache / f"index-{name}.lock"):
+        entries = sorted(cache.glob(f"index-{name}-*"), key=lambda one: (one.name in used, one.stat().st_mtime))
+        for folder in reversed(entries):
+            index = existing(folder)
+            if index is None or any(formats.current_stamp(one) != was for one, was in index.about.stamps.items()):
+                del index
+                _clear(folder)
+            elif _is_there(index) if folder.name in used else _still_holds(index):
+                return index
+        _clear_unused(cache)
+        folder = cache / _new_entry(name)
+        try:
+            return _sound(build_index(path, options, trust, folder, say))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def _sound(index: Index) -> Index:
+    for _, fault in index.repeated_keys():
+        raise DataError(fault)
+    if not len(index):
+        nothing = Fault(Path(index.about.manifest), 0, "the manifest has no utterances.")
+        raise DataError(next((fault for fault, _ in index.faults()), nothing))
+    return index
+
+
+def _spot_checked(index: Index) -> Iterator[tuple[int, Utterance]]:
+    step = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SPOT_CHECKS
+    return ((row, index.row(row)) for row in range(0, len(index), step))
+
+
+def _is_there(index: Index) -> bool:
+    """Where all the audio is gone, as on a disk that is not mounted, indexing again says so before any step."""
+    return any(one.is_command or one.path.exists() for _, one in _spot_checked(index))
+
+
+def _still_holds(index: Index) -> bool:
+    """Whether no audio was mended, removed or replaced since, as far as a look at some of it tells."""
+    faulty = list(itertools.islice((one for _, one in index.faults() if one), ALWAYS_MEASURED))
+    if any(isinstance(length, Length) for length in lengths_of(faulty, False)):
+        return False
+    checked = {row: one for row, one in _spot_checked(index) if not one.is_command}
+    seconds, rates = index.columns["seconds"], index.columns["rate"]
+    return all(
+        isinstance(now, Length) and (now.seconds == seconds[row] or not rates[row])
+        for row, now in zip(checked, lengths_of(list(checked.values()), False), strict=True)
+    )
+
+
+def _clear(folder: Path) -> None:
+    """Unless a process has it open."""
+    with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            fcntl.flock(stack.enter_context((folder / ROWS_FILE).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clear_unused(cache: Path) -> None:
+    for folder in cache.iterdir():
+        with contextlib.suppress(OSError):
+            if _ENTRY.fullmatch(folder.name) and folder.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                _clear(folder)

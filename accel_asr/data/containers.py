@@ -1,0 +1,93 @@
+"""Audio that libsndfile cannot read, or would cut short, through FFmpeg."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+
+# Playlists and their like would open other files and addresses.
+_FORMATS = "mov,matroska,ogg,mp3,aac,wav,nistsphere,asf,amr,avi,wv"
+_INDEXED = {"mov", "matroska", "ogg", "wav", "asf", "avi", "wv"}  # these know their length, and seek exactly
+_PREROLL_SECONDS = 1.0  # a lossy codec needs the audio before a place to decode it
+_PADDING_SECONDS = 0.1
+
+
+class Undecodable(Exception):
+    pass
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, av.AudioStream]]:
+    file.seek(0)
+    try:
+        with av.open(file, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore") as container:
+            streams = container.streams.audio
+            if not streams or streams[0].codec_context is None or not streams[0].rate or not streams[0].channels:
+                raise Undecodable("it holds no audio")
+            yield container, streams[0]
+    except av.FFmpegError as error:
+        raise Undecodable(error.strerror) from None
+
+
+class Container:
+    """The part of `soundfile.SoundFile` that is needed here."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._position = file, 0
+        with _opened(file) as (container, stream):
+            self.samplerate, self.channels = stream.rate, stream.channels
+            self._format = container.format.name.partition(",")[0]
+            self._unit = float(stream.time_base or 0)
+            self._start = (stream.start_time or 0) * self._unit
+            seconds = (stream.duration or 0) * self._unit
+            if not seconds and len(container.streams) == 1:
+                seconds = (container.duration or 0) / av.time_base
+            self._stated = round(seconds * self.samplerate) if self._format in _INDEXED else 0
+
+    @cached_property
+    def frames(self) -> int:
+        """A browser's WebM states no length, and an MP3 without a table only a guess."""
+        if self._stated:
+            return self._stated
+        with _opened(self._file) as (container, stream):
+            if self._format in ("mp3", "aac"):
+                ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+                return round(ticks * self._unit * self.samplerate)
+            return sum(frame.samples for frame in container.decode(stream))
+
+    def seek(self, frame: int) -> None:
+        self._position = frame
+
+    def read(self, frames: int, dtype: str, always_2d: bool) -> NDArray[np.float32]:
+        """(frames, channels). Where the stated length is read to its end, nothing beyond it is lost."""
+        start, is_rest = self._position, self._position + frames >= self.frames
+        pieces = [np.zeros((self.channels, 0), np.float32)]
+        for at, samples in self._decoded(start / self.samplerate - _PREROLL_SECONDS):
+            pieces.append(samples[:, max(start - at, 0) :])
+            if not is_rest and at + samples.shape[1] >= start + frames:
+                break
+        wave = np.concatenate(pieces, axis=1).T
+        return wave if is_rest and len(wave) > frames + _PADDING_SECONDS * self.samplerate else wave[:frames]
+
+    def _decoded(self, earliest: float) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Samples as (channels, frames), with the place of their first."""
+        with _opened(self._file) as (container, stream):
+            tick = int((earliest + self._start) / self._unit)
+            skips = earliest > 0 and self._format != "nistsphere"
+            if skips and self._format in _INDEXED:
+                container.seek(tick, stream=stream)
+            packets = container.demux(stream)
+            if skips:
+                packets = itertools.dropwhile(lambda packet: packet.pts is not None and packet.pts < tick, packets)
+            convert, at = av.AudioResampler("fltp", stream.layout, self.samplerate), None if skips else 0
+            for frame in (frame for packet in packets for frame in packet.decode()):
+                if at is None:
+                    at = round(((frame.time or 0) - self._start) * self.samplerate)
+                for converted in convert.resample(frame):
+                    yield at, converted.to_ndarray().astype(np.float32, copy=False)
+                    at += converted.samples

@@ -1,0 +1,140 @@
+"""Lhotse's cuts, and its supervisions with their recordings. Each supervision is an utterance."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel_asr.data.formats import jsonl
+from accel_asr.data.formats.fields import row_of
+from accel_asr.data.formats.reading import Origin, Part, Reading, Row, in_parts
+from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, DataError, Fault
+
+_UNSUPPORTED = "with audio that only Lhotse can make"
+_READ = ("id", "recording_id", "start", "duration", "channel", "text", "language", "speaker")
+
+Json = dict[str, Any]
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def kind_of(values: Json) -> str | None:
+    if "supervisions" in values or "tracks" in values:
+        return "cuts"
+    if {"sources", "sampling_rate"} <= values.keys():
+        return "recordings"
+    if {"recording_id", "start", "duration"} <= values.keys() and not {"source", "audio_filepath"} & values.keys():
+        return "supervisions"
+    return None
+
+
+def read(path: Path, reading: Reading, kind: str) -> Iterator[Part]:
+    if kind == "cuts":
+        return in_parts(jsonl.entries(path, reading), partial(_guarded, reading.origin(path, True)))
+    other = "supervisions" if kind == "recordings" else "recordings"
+    sibling = path.with_name(path.name.replace(kind, other))
+    if sibling == path or not reading.has(sibling):
+        raise DataError(
+            Fault(
+                path,
+                0,
+                f"these are Lhotse's {kind}, without their {other}. Give the cuts, or put both files side by side, "
+                'with names that differ only in "recordings" and "supervisions".',
+            )
+        )
+    recordings, supervisions = (path, sibling) if kind == "recordings" else (sibling, path)
+    return in_parts(_joined(supervisions, recordings, reading), partial(_guarded, reading.origin(supervisions, True)))
+
+
+def _objects(path: Path, reading: Reading) -> Iterator[tuple[int, str, Json]]:
+    for line, text in jsonl.entries(path, reading):
+        try:
+            yield line, text, jsonl.parse(text)
+        except ValueError as error:
+            reading.faults.append(Fault(path, line, str(error)))
+
+
+def _joined(supervisions: Path, recordings: Path, reading: Reading) -> Iterator[tuple[int, str]]:
+    """Each supervision as a cut of its whole recording."""
+    known = {str(values.get("id")): text for _, text, values in _objects(recordings, reading)}
+    for line, text, values in _objects(supervisions, reading):
+        if (name := str(values.get("recording_id"))) in known:
+            yield line, f'{{"start": 0, "supervisions": [{text}], "recording": {known[name]}}}'
+        else:
+            reading.faults.append(
+                Fault(supervisions, line, f'the recording "{name}" is not in {recordings}.', NO_AUDIO)
+            )
+
+
+def _guarded(origin: Origin, entry: tuple[int, str]) -> Iterable[Row]:
+    line, text = entry
+    try:
+        return list(_rows(jsonl.parse(text), origin, line))
+    except _Unsupported as error:
+        way_out = "Write its audio out with CutSet.save_audios."
+        return [Fault(origin.manifest, line, f"the cut {error}. {way_out}", _UNSUPPORTED)]
+    except ValueError as error:
+        return [Fault(origin.manifest, line, str(error))]
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        why = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong type"
+        return [Fault(origin.manifest, line, f"this is not a Lhotse cut: {why}.")]
+
+
+def _rows(cut: Json, origin: Origin, line: int) -> Iterator[Row]:
+    if "tracks" in cut:
+        speech = [
+            track["cut"] for track in cut["tracks"] if "PaddingCut" not in (track.get("type"), track["cut"].get("type"))
+        ]
+        if len(speech) != 1:
+            raise _Unsupported(f"mixes {len(speech)} tracks")
+        yield from _rows(speech[0], origin, line)
+        return
+    if not cut["supervisions"]:
+        yield Fault(origin.manifest, line, f"the cut {cut.get('id')} has no supervision.", NO_TEXT)
+    for one in cut["supervisions"]:
+        if one.get("text") is None:
+            yield Fault(origin.manifest, line, f"the supervision {one.get('id')} has no text.", NO_TEXT)
+            continue
+        source, channel = _audio(cut.get("recording"), cut.get("channel", one.get("channel", 0)))
+        others = {name: value for name, value in one.items() if name not in (*_READ, "custom")} | (
+            one.get("custom") or {}
+        )
+        values = {
+            "key": one["id"],
+            "source": source,
+            "target": one["text"],
+            "offset": round(cut["start"] + one["start"], 9),
+            "duration": one["duration"],
+            "channel": channel,
+            "language": one.get("language"),
+            "speaker": one.get("speaker"),
+        }
+        yield row_of({f"custom_{k}" if k in values else k: v for k, v in others.items()} | values, origin, line)
+
+
+def _audio(recording: Json | None, channels: int | list[int]) -> tuple[str, int | None]:
+    """The file or the command, and the channel in it."""
+    if not recording:
+        raise _Unsupported("has features but no recording")
+    if effects := [one["name"] for one in recording.get("transforms") or () if one["name"] != "Resample"]:
+        raise _Unsupported(f"changes its audio by {effects[0]}")
+    wanted = set(channels) if isinstance(channels, list) else {channels}
+    for source in recording["sources"]:
+        held = source["channels"]
+        if wanted == set(held) or (len(wanted) == 1 and wanted < set(held)):
+            if source["type"] not in ("file", "command", "url"):
+                raise _Unsupported(f'has audio of the type "{source["type"]}"')
+            channel = None if wanted == set(held) else held.index(min(wanted))
+            return source["source"] + " |" * (source["type"] == "command"), channel
+    raise _Unsupported(f"has the channels {sorted(wanted)}, which are not one file's")
+
+
+def first_kind(path: Path, reading: Reading) -> str | None:
+    """What kind of Lhotse's files this is, if any."""
+    with contextlib.suppress(ValueError):
+        for _, text in jsonl.entries(path, Reading(reading.options)):
+            return kind_of(jsonl.parse(text))
+    return None

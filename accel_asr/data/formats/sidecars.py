@@ -1,0 +1,89 @@
+"""Audio with its transcripts beside it: in files of the same name, or in LibriSpeech's `.trans.txt`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS, row_of
+from accel_asr.data.formats.reading import NOT_TEXT, NOT_UTF8, Options, Origin, Reading, Row
+from accel_asr.data.formats.tree import AUDIO_SUFFIXES, TEXT_SUFFIXES
+from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault
+
+CHAPTER = ".trans.txt"
+
+_NOTES = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
+
+Group = tuple[Path, list[str], list[str]]  # a folder, and the audio and the transcripts in it that belong together
+
+
+def groups(folder: Path, files: list[str]) -> Iterator[Group]:
+    audio = [name for name in files if name.lower().endswith(AUDIO_SUFFIXES)]
+    texts = [name for name in files if name.lower().endswith(TEXT_SUFFIXES)]
+    if chapters := [name for name in texts if name.lower().endswith(CHAPTER)]:
+        yield folder, audio, chapters
+    elif audio:
+        stems: dict[str, Group] = {}
+        for name in audio:
+            stems.setdefault(name.rpartition(".")[0], (folder, [], []))[1].append(name)
+        owners = {name: stem for stem, group in stems.items() for name in group[1]}  # a.wav.txt goes with a.wav
+        for name in texts:
+            stem = owners.get(name.rpartition(".")[0], name.rpartition(".")[0])
+            if stem in stems or not _NOTES.match(name):
+                stems.setdefault(stem, (folder, [], []))[2].append(name)
+        yield from stems.values()
+
+
+def rows(top: Path, options: Options, group: Group) -> Iterator[Row]:
+    folder, audio, texts = group
+    try:
+        if texts and texts[0].lower().endswith(CHAPTER):
+            yield from _chapter_rows(folder, audio, texts, options)
+        elif not audio:
+            yield Fault(folder / texts[0], 0, "no audio has this name.", NO_AUDIO)
+        elif not texts:
+            yield from (Fault(folder / name, 0, "no .txt or .lab file has this name.", NO_TEXT) for name in audio)
+        else:
+            yield _pair(top, group, options)
+    except DataError as error:
+        yield error.fault
+
+
+def _pair(top: Path, group: Group, options: Options) -> Row:
+    folder, audio, texts = group
+    transcripts = {_transcript(folder / name) for name in texts}
+    if len(transcripts) > 1:
+        return Fault(folder / texts[0], 0, f"{texts[1]} beside it holds another transcript. Keep one.")
+    if len(audio) > 1:
+        return Fault(folder / texts[0], 0, f"it could be the transcript of {audio[0]} or of {audio[1]}. Keep one.")
+    path = (folder / audio[0]).relative_to(top)
+    values = {"key": path.with_suffix("").as_posix(), "source": f"./{path}", "target": transcripts.pop()}
+    row = row_of(values, Origin(top, top, options), 0)
+    return replace(row, file=folder / texts[0]) if isinstance(row, Fault) else replace(row, source=str(path))
+
+
+def _transcript(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(MAX_TRANSCRIPT_CHARACTERS + 1)
+    except OSError as error:
+        raise DataError(Fault(path, 0, f"cannot be read: {error.strerror}.", UNREADABLE)) from None
+    if bad := NOT_TEXT.search(text):
+        raise DataError(Fault(path, text.count("\n", 0, bad.start()) + 1, NOT_UTF8))
+    if len(text) > MAX_TRANSCRIPT_CHARACTERS:
+        raise DataError(Fault(path, 0, f"the transcript is over {MAX_TRANSCRIPT_CHARACTERS:,} characters long."))
+    return " ".join(text.split())
+
+
+def _chapter_rows(folder: Path, audio: list[str], chapters: list[str], options: Options) -> Iterator[Row]:
+    files, named, reading = {name.rpartition(".")[0]: name for name in audio}, set(), Reading(options)
+    for chapter in chapters:
+        origin = Origin(folder / chapter, folder, options)
+        for number, line in reading.lines(folder / chapter):
+            key, *text = line.split(maxsplit=1)
+            named.add(key)
+            values = {"key": key, "source": files.get(key, f"{key}.flac"), "target": "".join(text)}
+            yield row_of({**values, "speaker": key.partition("-")[0]}, origin, number)
+    yield from reading.faults
+    for key in sorted(files.keys() - named):
+        yield Fault(folder / files[key], 0, f"it is not in {chapters[0]}.", NO_TEXT)

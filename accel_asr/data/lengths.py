@@ -1,0 +1,62 @@
+"""The lengths of utterances: measured from their headers, or taken from the manifest once spot checks agree."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from accel_asr.data import audio
+from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.data.parallel import stretches
+
+MAX_AUDIO_SECONDS = 24 * 3600
+TOO_LONG = "with audio of over 24 hours"
+
+_THREADS = 8  # network disks are slow to open files
+_SPOT_CHECK_EVERY = 500
+
+
+class Length(NamedTuple):
+    seconds: float
+    rate: int = 0  # 0 where the manifest was trusted
+    channels: int = 0
+
+
+def measured(utterance: Utterance, limit: bool = True) -> Length | Fault:
+    try:
+        length = Length(*audio.measure(utterance))
+    except audio.AudioError as error:
+        return error.fault
+    if limit and length.seconds > MAX_AUDIO_SECONDS:
+        return utterance.fault(f"lasts {length.seconds / 3600:,.1f} hours. Split it into segments.", TOO_LONG)
+    return length
+
+
+def is_misdeclared(utterance: Utterance, seconds: float) -> bool:
+    return utterance.duration is not None and abs(utterance.duration - seconds) > audio.TOLERANCE_SECONDS
+
+
+def lengths_of(utterances: Sequence[Utterance], trust: bool, limit: bool = True) -> list[Length | Fault]:
+    """One wrong "duration" among the spot checks ends the trust in all of these."""
+    declared = [one for one in utterances if one.duration] if trust else []
+    trust = trust and all(
+        isinstance(found := measured(one), Length) and not is_misdeclared(one, found.seconds)
+        for one in declared[::_SPOT_CHECK_EVERY]
+    )
+
+    def length(one: Utterance, present: set[tuple[object, str]]) -> Length | Fault:
+        if not (trust and one.duration and one.duration <= MAX_AUDIO_SECONDS):
+            return measured(one, limit)
+        if not one.is_command and (one.root, one.source) not in present:
+            if not os.path.exists(os.path.join(one.root, one.source)):  # noqa: PTH110, PTH118 - pathlib is slow
+                return audio.missing(one).fault
+            present.add((one.root, one.source))
+        return Length(one.duration)
+
+    def share(rows: range) -> list[Length | Fault]:
+        present: set[tuple[object, str]] = set()
+        return [length(utterances[row], present) for row in rows]
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        shares = pool.map(share, stretches(len(utterances), max(len(utterances) // _THREADS, 50)))
+        return [one for some in shares for one in some]

@@ -1,0 +1,163 @@
+"""`check`: every problem of a job's data, or of one manifest, in one pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from accel_asr.checkpoint.warm_start import WarmStart
+from accel_asr.data import cache, inspection, splits
+from accel_asr.data.corpus import Corpus, Rows
+from accel_asr.data.formats.reading import PART_ROWS, Options
+from accel_asr.data.holdout import held_out
+from accel_asr.data.inspection import Heard
+from accel_asr.data.lengths import is_misdeclared
+from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.data.parallel import in_parallel, stretches
+from accel_asr.data.selection import Problem, length_problem
+from accel_asr.errors import UserError
+from accel_asr.job import DataSection, Job
+from accel_asr.job.source import JobSource
+from accel_asr.job.values import absolute
+from accel_asr.models.family import Family
+from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.reporting.findings import Findings, statistics
+from accel_asr.run.indexer import reading_options, tell
+from accel_asr.run.jobs import job_around
+
+_FASTEST = 40  # characters a second. Fast speech has 25.
+_SHARED, _REPEATED = "with audio that is also trained on", "with the audio of another row"
+_MISDECLARED, _WORDY = 'with a wrong "duration"', "with more text than their audio can hold"
+
+
+def check(target: Path, overrides: Sequence[str], decode: bool) -> Findings:
+    if target.suffix.lower() == ".toml":
+        job, with_model, with_limits = resolve_job(JobSource(target, overrides)), True, True
+    else:
+        job, given = _job_for(absolute(target), overrides)
+        with_model, with_limits = (any(name.startswith(start) for name in given) for start in ("model.", "data.m"))
+    with ExitStack() as stack:
+        checker = _Checker(job.data, decode, stack)
+        corpora = [checker.read(one.path, one.audio_root) for one in job.data.corpora]
+        train = Heard(Rows([one.rows.indexes[0] for one in corpora]), np.concatenate([one.sounds for one in corpora]))
+        sets = {"train": train.take(np.concatenate(checker.usable))}
+        for kind, named in (("valid", job.data.valid), ("test", job.data.test)):
+            for name, path in named.items():
+                sets[kind if name == kind else f"{kind} {name}"] = checker.read(path).take(checker.usable[-1])
+        if job.data.hold_out and len(sets["train"].rows):
+            held = held_out(sets["train"].rows, job.data.hold_out, job.data.hold_out_by)
+            sets["valid"], sets["train"] = sets["train"].take(held), sets["train"].take(~held)
+
+        family = _fitted(job, sets["train"].rows, checker.findings) if with_model else None
+        for name, heard in sets.items():
+            judge = _Judge(family, job.data if with_limits and name == "train" else None)
+            keep = checker.judge(heard.rows, judge, is_scored=name != "train")
+            checker.findings.sets[name if len(sets) > 1 or with_model else str(target)] = statistics(
+                heard.take(keep).rows
+            )
+            for one, twin in inspection.shared_audio(sets["train"], heard) if name != "train" else ():
+                checker.findings.faults.append(
+                    one.fault(f"shares its audio with {twin.place}, which is trained on.", _SHARED)
+                )
+    if not with_model:
+        checker.findings.notes.append("Check a job to have the rows judged against its model and its limits too.")
+    return checker.findings
+
+
+def _job_for(data: Path, overrides: Sequence[str]) -> tuple[Job, list[str]]:
+    """A folder with splits is checked as `init` would use it."""
+    found = splits.find_splits(data) if data.is_dir() else {"train": [data]}
+    settings: dict[str, object] = {"train": list(map(str, found.pop("train")))}
+    for kind, paths in found.items():
+        settings[kind] = {path.name: str(path) for path in paths if splits.first_rows(path, Options())}
+    source = job_around(settings, overrides)
+    return resolve_job(source), list(source.overrides)
+
+
+def _fitted(job: Job, rows: Rows, findings: Findings) -> Family | None:
+    family, seconds = family_of(job), rows.column("seconds")
+    rows = rows.take(np.flatnonzero((seconds >= job.data.min_seconds) & (seconds <= job.data.max_seconds)))
+    if not len(rows):
+        return None
+    try:
+        kept = WarmStart(job.model, None, tell).kept_assets(family.asset_tensors) if job.model.init_from else {}
+        family.restore({**family.fit(Corpus.of(rows), job.seed, kept), **kept})
+    except UserError as error:
+        findings.faults.append(Fault(job.data.corpora[0].path, 0, f"the model cannot be fitted to it: {error}"))
+        return None
+    return family
+
+
+@dataclass(frozen=True)
+class _Judge:
+    family: Family | None
+    limits: DataSection | None
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        if self.limits and (problem := length_problem(self.limits, seconds)):
+            return problem
+        if self.family is None:
+            return None if seconds else Problem("with no samples")
+        try:
+            return self.family.problem(utterance, seconds)
+        except UserError as error:
+            return Problem("that the model refuses", str(error).removeprefix(f"{utterance.place}: "))
+
+    def faults(self, utterance: Utterance, seconds: float) -> Iterator[tuple[Fault, bool]]:
+        """Each, and whether training would leave the row out for it."""
+        if is_misdeclared(utterance, seconds):
+            yield (
+                utterance.fault(f'lasts {seconds:.2f} s, but its "duration" is {utterance.duration:g}.', _MISDECLARED),
+                False,
+            )
+        if problem := self.problem(utterance, seconds):
+            what = f"is an utterance {problem.reason}" + f": {problem.detail}" * bool(problem.detail)
+            yield utterance.fault(what.removesuffix(".") + ".", problem.reason), True
+        elif len(utterance.target) > _FASTEST * (seconds + 0.2):
+            what = f"lasts {seconds:.2f} s, which is too short for its text of {len(utterance.target):,} characters."
+            yield utterance.fault(what, _WORDY), self.family is None
+
+    def part(self, corpus: Corpus, rows: range) -> list[tuple[int, Fault, bool]]:
+        return [(row, *one) for row in rows for one in self.faults(corpus.utterances[row], float(corpus.seconds[row]))]
+
+
+@dataclass
+class _Checker:
+    settings: DataSection
+    decode: bool
+    stack: ExitStack
+    findings: Findings = field(default_factory=Findings)
+    usable: list[np.ndarray] = field(default_factory=list)  # for each manifest that was read, a mask of its rows
+
+    def read(self, path: Path, own_root: Path | None = None) -> Heard:
+        options, folder = reading_options(self.settings, own_root), cache.cache_folder(self.settings.cache_dir)
+        index = self.stack.enter_context(cache.scratch_index(path, options, folder, tell))
+        rows, faults = Rows([index]), self.findings.faults
+        faults += (fault for fault, _ in index.faults())
+        if not len(index) and not index.about.faults:
+            faults.append(Fault(path, 0, "the manifest has no utterances."))
+        if self.decode and len(rows) > PART_ROWS:
+            tell(f"Decoding the {len(rows):,} utterances of {path}. --quick reads their headers only.")
+        heard, unusable = (
+            inspection.decode_all(rows) if self.decode else (Heard(rows, np.zeros(len(rows), np.uint64)), {})
+        )
+        repeated = dict(index.repeated_keys())
+        faults += [*unusable.values(), *repeated.values()]
+        for row, first in inspection.repeated_audio(rows):
+            if row not in repeated:
+                faults.append(rows[row].fault(f"is the same audio as {first.place}.", _REPEATED))
+        self.usable.append(np.ones(len(rows), bool))
+        self.usable[-1][[*unusable, *repeated]] = False
+        return heard
+
+    def judge(self, rows: Rows, judge: _Judge, is_scored: bool) -> np.ndarray:
+        """Returns a mask of the usable rows. A set that is scored keeps them all."""
+        keep = np.ones(len(rows), bool)
+        with closing(in_parallel(partial(judge.part, Corpus.of(rows)), stretches(len(rows), PART_ROWS))) as parts:
+            for row, fault, is_left_out in (one for part in parts for one in part):
+                self.findings.faults.append(fault)
+                keep[row] &= is_scored or not is_left_out
+        return keep

@@ -1,0 +1,192 @@
+"""`init`: a short job that fits some data."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomlkit
+
+from accel_asr import disk, scoring
+from accel_asr.data.corpus import Corpus
+from accel_asr.data.manifest import Utterance
+from accel_asr.data.selection import Selection
+from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.job import Job
+from accel_asr.job.source import JobSource, parse_override
+from accel_asr.job.values import absolute, model_source
+from accel_asr.models.registry import resolve_job
+from accel_asr.reporting.findings import size_in_words
+from accel_asr.run.jobs import job_around
+from accel_asr.run.survey import Survey, set_name
+
+_BASES = {
+    "whisper": "openai/whisper-small",
+    "ctc": "facebook/wav2vec2-base-960h",
+    "speech-llm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+# From this many hours on: the Conformer's size, its epochs, and a pretrained model's epochs.
+_BY_HOURS = {
+    0: ("tiny", 40, 5),
+    5: ("small", 60, 4),
+    50: ("base", 50, 3),
+    2000: ("large", 15, 1),
+    20_000: ("large", 4, 1),
+}
+_SUBWORD_HOURS = 50
+_SLICE_ROWS = 5_000_000
+_SAMPLED = 5000
+
+Keys = dict[str, tuple[Any, str]]  # by dotted name: a value, and a comment
+
+
+def write_job(data: Path, family: str | None, pretrained: str | None, target: Path, overrides: Sequence[str]) -> str:
+    """Returns what was done, in words."""
+    if os.path.lexists(target):
+        raise UserError(f"{target} exists, and is not overwritten. Give another name with -o.")
+    data, folder, family = absolute(data), absolute(target).parent, _family(family, pretrained)
+    given = [one for one in overrides if parse_override(one)[0].startswith("data.")]
+    survey = Survey.of(data, resolve_job(job_around({"train": str(data)}, given)).data)
+    corpus = Corpus.of(survey.rows)
+    name = set_name(data) if target.stem == "job" else target.stem
+    keys: Keys = {"output_dir": (f"runs/{name}", ""), **_data_keys(survey, corpus, family, folder)}
+    keys |= _model_keys(family, pretrained, corpus, folder)
+
+    text = _with_overrides(_toml(keys, corpus), overrides, folder)
+    job = resolve_job(JobSource(target, text=text))
+    left_out = Selection.by_length(survey.rows, job.data).left_out
+    folder.mkdir(parents=True, exist_ok=True)
+    disk.write_file(absolute(target), text.encode())
+    lines = [f"Wrote {target}:", "", text, *survey.notes, *(f"To be left out: {line}" for line in left_out.lines())]
+    quoted = shlex.quote(str(target))
+    return "\n".join(
+        [*lines, "Next:", f"  accel-asr check {quoted}", f"  accelerate launch -m accel_asr train {quoted}"]
+    )
+
+
+def _family(family: str | None, pretrained: str | None) -> str:
+    if family is None and pretrained is not None:
+        import_extra("transformers", "pretrained")
+        from accel_asr.models.pretrained.source import model_type
+
+        return "whisper" if model_type(model_source(pretrained, None), "--pretrained") == "whisper" else "ctc"
+    family = (family or "conformer").lower()
+    if family not in ("conformer", *_BASES):
+        raise UserError(f'--family is one of {listed(["conformer", *_BASES])}, not "{family}".')
+    if family == "conformer" and pretrained is not None:
+        raise UserError("--pretrained has no effect on the conformer, which trains from scratch.")
+    return family
+
+
+def _spelled(path: Path, folder: Path) -> str:
+    """Relative where the two lie close, so that they can move together."""
+    relative = os.path.relpath(path, folder)
+    is_near = Path(relative).parts[:2] != ("..", "..") and absolute(relative, folder).resolve() == path.resolve()
+    return relative if is_near and not relative.startswith("~") else str(path)
+
+
+def _data_keys(survey: Survey, corpus: Corpus, family: str, folder: Path) -> Keys:
+    train = [_spelled(path, folder) for path in survey.train]
+    keys: Keys = {"data.train": (train[0] if len(train) == 1 else train, "")}
+    if not survey.valid and len(corpus) > 1:
+        share, by = survey.hold_out()
+        keys["data.hold_out"] = (share, "the data has no validation set, so this share is kept back")
+        keys |= {"data.hold_out_by": (by, f"no {by} is on both sides")} if by != "utterance" else {}
+    for kind, sets in (("valid", survey.valid), ("test", survey.test)):
+        named = tomlkit.inline_table()
+        for path in sets:
+            named[path.name if set_name(path) in named else set_name(path)] = _spelled(path, folder)
+        keys |= {f"data.{kind}": (named if len(sets) > 1 else next(iter(named.values())), "")} if sets else {}
+    if survey.audio_root:
+        keys["data.audio_root"] = (_spelled(survey.audio_root, folder), "where the manifests' relative paths start")
+    if family != "whisper" and (longest := np.quantile(corpus.seconds, 0.99, method="higher")) > 30:
+        keys["data.max_seconds"] = (int(min(np.ceil(longest), 120)), "longer utterances are left out")
+    if len(corpus) > 2 * _SLICE_ROWS:
+        keys["data.slices"] = (len(corpus) // _SLICE_ROWS, "an epoch visits the corpus in parts, to save memory")
+    return keys
+
+
+def _model_keys(family: str, pretrained: str | None, corpus: Corpus, folder: Path) -> Keys:
+    hours, step = corpus.seconds.sum() / 3600, len(corpus) // _SAMPLED + 1
+    size, epochs, tuning_epochs = _BY_HOURS[max(least for least in _BY_HOURS if least <= hours)]
+    sample = Corpus(corpus.utterances[::step], corpus.seconds[::step])
+    if family == "conformer":
+        keys: Keys = {"model.size": (size, "tiny, small, base or large")}
+        if hours >= _SUBWORD_HOURS and not scoring.is_unspaced(" ".join(one.target for one in sample.utterances)):
+            keys["model.vocabulary"] = ("unigram", "subwords")
+        else:
+            keys |= _room_for_characters(sample)
+        return keys | {"train.epochs": (epochs, "")}
+    source = model_source(pretrained or _BASES[family], None)
+    base = (_spelled(source, folder) if isinstance(source, Path) else source, "a hub id or a folder")
+    keys = {"model.family": (family, "")}
+    if family == "speech-llm":
+        keys |= {"model.encoder": (_BASES["whisper"], ""), "model.llm": base}
+    else:
+        keys["model.pretrained"] = base
+    keys |= _whisper_languages(corpus.sample()) if family == "whisper" else {}
+    return keys | {"train.epochs": (tuning_epochs, "")}
+
+
+def _room_for_characters(sample: Corpus) -> Keys:
+    """CTC needs a frame for each character, and one between two that are the same."""
+    needed = np.array([len(one.target) + sum(map(str.__eq__, one.target, one.target[1:])) for one in sample.utterances])
+    choices: list[tuple[int, float, Keys]] = [
+        (4, 0.0, {}),
+        (4, 0.05, {"model.pad_seconds": (0.05, "some clips would have fewer frames than characters")}),
+        (2, 0.0, {"model.subsampling": (2, "at the usual 4, some clips would have fewer frames than characters")}),
+    ]
+    short = [np.mean((sample.seconds + 2 * pad - 0.025) * 100 // rate < needed) for rate, pad, _ in choices]
+    return next(keys for share, (*_, keys) in zip(short, choices, strict=True) if share <= min(short) + 0.005)
+
+
+def _whisper_languages(utterances: Sequence[Utterance]) -> Keys:
+    import_extra("transformers", "pretrained")
+    from accel_asr.models.whisper.labels import is_known_language
+
+    counts = Counter(one.language for one in utterances)
+    languages, keys = [one for one, _ in counts.most_common() if one], Keys()
+    if languages and (len(languages) == 1 or None in counts):
+        keys["model.language"] = (languages[0], "")
+    if new := [one for one in languages if not is_known_language(one)]:
+        borrowed = tomlkit.inline_table()
+        spare = (
+            code for code in ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su") if code not in languages
+        )
+        borrowed.update({one: next(spare, "en") for one in new})
+        keys["model.borrow_language"] = (
+            borrowed,
+            "Whisper lacks it, so it takes another's token; a related one is best",
+        )
+    return keys
+
+
+def _toml(keys: Keys, corpus: Corpus) -> str:
+    size = size_in_words(len(corpus), float(corpus.seconds.sum()))
+    lines, section = [f"# {size}. Relative paths start at this file."], ""
+    for dotted, (value, comment) in keys.items():
+        parent, _, name = dotted.rpartition(".")
+        lines += ["", f"[{parent}]"] * (parent != section)
+        lines.append(f"{name} = {tomlkit.item(value).as_string()}" + f"  # {comment}" * bool(comment))
+        section = parent
+    return "\n".join(lines) + "\n"
+
+
+def _with_overrides(text: str, overrides: Sequence[str], folder: Path) -> str:
+    """The values come from the checked job, where paths are already resolved."""
+    source, document = JobSource(folder / "job.toml", overrides, text=text), tomlkit.parse(text)
+    job: Job = resolve_job(source)
+    for dotted in source.overrides:
+        *parents, name = dotted.split(".")[:2]
+        table: Any = document.setdefault(parents[0], {}) if parents else document
+        value = getattr(getattr(job, parents[0]) if parents else job, name)
+        dumped = job.model_dump(mode="json", exclude_none=True)
+        table[name] = (
+            _spelled(value, folder) if isinstance(value, Path) else (dumped[parents[0]] if parents else dumped)[name]
+        )
+        for dropped in set(table) - set(source.table[parents[0]] if parents else table):
+            del table[dropped]
+    return tomlkit.dumps(document)

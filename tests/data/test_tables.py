@@ -1,0 +1,95 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accel_asr.data.formats import read_manifest
+from accel_asr.data.formats.reading import Options
+from accel_asr.errors import UserError
+from tests.data import layouts
+
+CLEAN = 'id,file_name,text,duration,mood\n007,a.wav,"héllo, you",1.5,glad\n8,b/c.wav,,2,\n'
+
+
+def read(folder, content, name="m.csv", **options):
+    (folder / name).write_bytes(content.encode())
+    rows = read_manifest(folder / name, Options(**options))
+    return [(one.key, one.source, one.target, one.duration, one.extra) for one in rows]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r").strip(),
+        CLEAN.replace("\n", "\n\n,,,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        "Source,Interviews of 2025,,,\n" + CLEAN,
+        "Recordings of May,,,,\n,,,,\n" + CLEAN,
+        "sep=;\nid;file_name;text;duration;mood\n007;a.wav;héllo, you;1,5;glad\n8;b/c.wav;;2;\n",
+        CLEAN.replace("id,file_name,text,duration,mood", " ID , File Name ,TEXT, Duration,Mood"),
+        CLEAN.replace(",", ", ").replace(",  you", ", you"),
+        CLEAN.replace("b/c", "b\\c").replace("1.5", "00:00:01.5"),
+        CLEAN.replace(", you", ",\nyou"),
+        CLEAN.replace("8,", "8.0,"),
+        *(CLEAN.replace(",", "\t").replace("\t you", f",{space}you") for space in "\n\t"),
+        CLEAN.replace("glad\n", "glad\n" + CLEAN.partition("\n")[0] + "\n"),
+        'id\tfile_name\ttext\tduration\tmood\n007\ta.wav\t"héllo, you"\t1.5\tglad\n8\tb/c.wav\t\t2\n',
+        '"id"\t"file_name"\t"text"\t"duration"\t"mood"\n'
+        '"007"\t"a.wav"\t"héllo, you"\t"1.5"\t"glad"\n"8"\t"b/c.wav"\t""\t"2"\t""',
+    ],
+)
+def test_a_table_as_spreadsheets_save_it_reads_as_a_clean_one(tmp_path, saved):
+    assert read(tmp_path, saved) == [
+        ("007", "a.wav", "héllo, you", 1.5, {"mood": "glad"}),
+        ("8", "b/c.wav", "", 2.0, {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("audio,text\na.wav,hello, you\n", ":2: the row has 3 cells"),
+        ('audio,text\na.wav,"hello\nb.wav,you"\n', ":2: the quotation marks do not pair"),
+        ('audio,text\na.wav,"hello\nb.wav,you\n', ":2: the quotation marks do not pair"),
+        ('audio,text\na.wav,"Hello," he said\n', ":2: the quotation marks do not pair"),
+        ("audio,text\na.wav\n", ':2: the row ends before the column "text"'),
+        ('audio,text,duration\na.wav,hi,"1,250"\n', ':2: "duration" should be a number'),
+        ("audio,text,Text\na.wav,hi,ho\n", ":1: the column .* is given twice"),
+        ("audio,text,sentence\na.wav,hi,Ho\n", ":2: .*could both be the transcript"),
+        ("audio,gender\na.wav,f\n", ":1: no column is known as the transcript's"),
+        ("a.wav,hello\naudio,text\n", ":1: .*needs a header"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=rf"m\.csv{message}"):
+        read(tmp_path, content)
+
+
+def test_the_text_column_can_be_named(tmp_path):
+    assert read(tmp_path, "audio,text,Said\na.wav,hi,Ho\n", text_column="said")[0][2:] == ("Ho", None, {"text": "hi"})
+    with pytest.raises(UserError, match="sayd"):
+        read(tmp_path, "audio,text,Said\na.wav,hi,Ho\n", text_column="sayd")
+
+
+def test_common_voices_quotation_marks_are_text(tmp_path):
+    texts = ['"Open, and never closed', '"Hello," he said', '"All of it, quoted"', 'The end"']
+    rows = [f"s\t{number}.mp3\t{text}" for number, text in enumerate(texts)]
+    assert [row[2] for row in read(tmp_path, "\n".join(["client_id\tpath\tsentence", *rows]), "m.tsv")] == texts
+
+
+@given(
+    st.lists(st.text("ab é\",;\t|\n'", max_size=12), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_wrote_is_read_back_or_refused(tmp_path, texts, separator, quoting):
+    rows = [("audio", "text"), *((f"{number}.wav", text) for number, text in enumerate(texts))]
+    path = layouts.table(tmp_path / "m.csv", rows, delimiter=separator, quoting=quoting)
+    try:
+        assert [one.target.split() for one in read_manifest(path)] == [text.split() for text in texts]
+    except UserError:
+        # Without a quoted header, such a file is taken line by line, as Common Voice must be.
+        assert separator in "\t|" and quoting == csv.QUOTE_MINIMAL and {separator, "\n"} & set("".join(texts))

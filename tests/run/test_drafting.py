@@ -1,0 +1,81 @@
+import shutil
+import tomllib
+
+import pytest
+
+from accel_asr.data.corpus import Rows
+from accel_asr.data.holdout import held_out
+from scripts import tones
+from tests.data import layouts
+from tests.data.test_index import opened
+from tests.support import SHARED, checked, command, edit_rows, events, needs_shared_data, refused
+
+
+def drafted(folder, *arguments):
+    command("init", *arguments)
+    return tomllib.loads((folder / "job.toml").read_text())
+
+
+@needs_shared_data
+def test_the_common_voice_folder_trains_with_no_editing(tmp_path):
+    data = drafted(tmp_path, SHARED / "formats/commonvoice")["data"]
+    assert data["train"].endswith("tw/train.tsv") and data["test"].endswith("tw/test.tsv") and "valid" not in data
+    command("train", "job.toml", "--set", "train.steps=2", "--set", "decode.method=greedy")
+    run = tmp_path / "runs/commonvoice"
+    assert [events(run, name)[0]["utterances"] for name in ("valid", "test")] == [20, 20]
+
+
+@pytest.mark.parametrize("layout", [*layouts.UNPACKED, layouts.wenet_shards])
+def test_each_layout_gives_a_job_that_passes_its_check(tmp_path, layout):
+    manifest = layouts.written(layout, tmp_path, layouts.clips(tmp_path))
+    data = drafted(tmp_path, manifest)["data"]
+    found = checked("job.toml", "--quick")
+    assert found["utterances"] == 14 and not found["problems"] and found["sets"]["valid"]["utterances"] in range(1, 5)
+    assert data.get("hold_out_by") == ("speaker" if layout is layouts.kaldi else None)
+
+
+def test_splits_are_kept_and_overlapping_ones_are_not_trained_on(tmp_path):
+    for seed, name in enumerate(["fit", "dev-clean", "dev-other", "test"]):
+        tones.write_corpus(tmp_path / f"corpus/{name}.jsonl", tones.texts(8, seed))
+    both = [(tmp_path / f"corpus/{name}.jsonl").read_text() for name in ("fit", "dev-clean")]
+    (tmp_path / "corpus/train.jsonl").write_text("".join(both).replace('"key"', '"old"'))
+    valid = {"dev-clean": "corpus/dev-clean.jsonl", "dev-other": "corpus/dev-other.jsonl"}
+    assert drafted(tmp_path, "corpus")["data"] == {
+        "train": "corpus/fit.jsonl",
+        "valid": valid,
+        "test": "corpus/test.jsonl",
+    }
+    assert "is not overwritten" in refused("init", "corpus")
+    (tmp_path / "job.toml").unlink()
+    assert drafted(tmp_path, "corpus/train.jsonl")["data"]["valid"] == "corpus/dev-other.jsonl"
+
+
+@pytest.mark.parametrize("layout", [layouts.nemo, layouts.wenet_shards])
+def test_the_folder_that_a_recipe_ran_in_becomes_the_audio_root(tmp_path, layout):
+    manifest = layouts.written(layout, tmp_path, layouts.clips(tmp_path))
+    (deeper := manifest.parent / "data/all").mkdir(parents=True)
+    job = drafted(tmp_path, shutil.move(manifest, deeper), "--set", "train.steps=3", "--set", "data.cache_dir=mine")
+    assert (job["data"]["audio_root"], job["data"]["cache_dir"], job["train"]) == (
+        layout.__name__,
+        "mine",
+        {"steps": 3},
+    )
+    assert checked("job.toml")["utterances"] == 14
+
+
+def test_whisper_gets_the_language_and_a_token_for_one_that_it_lacks(tmp_path):
+    manifest = layouts.written(layouts.common_voice, tmp_path, layouts.clips(tmp_path))
+    model = drafted(tmp_path, manifest, "--family", "Whisper", "--pretrained", "me/mine")["model"]
+    assert model == {"family": "whisper", "pretrained": "me/mine", "language": "tw", "borrow_language": {"tw": "sw"}}
+    assert "--family is one of" in refused("init", manifest, "--family", "wisper", "-o", "other.toml")
+
+
+@pytest.mark.parametrize("by", ["speaker", "recording"])
+def test_a_held_out_group_is_whole_and_never_the_dominant_one(tmp_path, by):
+    manifest = tones.write_corpus(tmp_path / "m.jsonl", ["abc"] * 60)
+    groups = [min(number // 3, 10) for number in range(60)]
+    changes = [{"speaker": f"s{one}"} if by == "speaker" else {"source": f"m/{one}.wav"} for one in groups]
+    edit_rows(manifest, lambda rows: list(map(dict.__or__, rows, changes)))
+    held = held_out(Rows([opened(manifest)]), 0.1, by)
+    chosen = {one for one, is_held in zip(groups, held, strict=True) if is_held}
+    assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [one in chosen for one in groups]
