@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data.corpus import Rows
+from accel_asr.data.index import Flag
 from accel_asr.errors import UserError
 
 _LARGEST_GROUP = 2  # times the share
@@ -15,6 +16,8 @@ def held_out(rows: Rows, share: float, by: str) -> NDArray[np.bool_]:
     if by == "utterance":
         held[np.argsort(rows.column("key"), kind="stable")[:wanted]] = True
         return held
+    if by == "recording" and (rows.column("flags") & Flag.IN_SHARD).any():
+        raise UserError('Shards do not tell recordings apart, so data.hold_out_by cannot be "recording".')
     if not (column := rows.column(by)).all():
         unnamed = rows[int(column.argmin())].place
         raise UserError(f'{unnamed} has no "speaker", which data.hold_out_by = "speaker" needs for every row.')

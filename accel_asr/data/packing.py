@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 import tarfile
 from collections.abc import Callable
 from contextlib import closing
@@ -17,7 +18,6 @@ from accel_asr import disk
 from accel_asr.data import audio, sources
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.formats.fields import SPAN, squashed
-from accel_asr.data.formats.tree import AUDIO_SUFFIXES
 from accel_asr.data.manifest import Fault, Utterance
 from accel_asr.data.parallel import in_parallel
 from accel_asr.data.selection import LeftOut
@@ -26,6 +26,15 @@ from accel_asr.seeding import Stream, generator
 MANIFEST_FILE, LIST_FILE, LEFT_OUT_FILE = "manifest.jsonl", "shards.list", "left-out.txt"
 
 _OWN_NAMES = {"source", "target", "key", "duration", "channel", "language", "speaker"}
+_SIGNATURES = {
+    ".wav": b"RIFF",
+    ".flac": b"fLaC",
+    ".mp3": b"ID3|\xff",
+    ".ogg": b"OggS",
+    ".m4a": b"....ftyp",
+    ".webm": b"\x1aE",
+    ".sph": b"NIST",
+}
 
 Shard = tuple[Path, list[int]]
 
@@ -96,10 +105,11 @@ def _fields(one: Utterance, seconds: float) -> dict[str, Any]:
 def _audio_file(one: Utterance) -> tuple[str, bytes, float]:
     """A suffix, the bytes and the seconds. A whole file is copied, and anything else is written without loss."""
     samples, rate = audio.decode(one)
-    seconds, suffix = audio.measure(one)[0], Path(one.source).suffix.lower()
-    if one.offset is None and one.channel is None and not one.is_command and suffix in AUDIO_SUFFIXES:
+    if one.offset is None and one.channel is None:
         with sources.opened(one) as file:
-            return suffix, file.read(), seconds
+            whole = file.read()
+        for suffix in (suffix for suffix, start in _SIGNATURES.items() if re.match(start, whole, re.DOTALL)):
+            return suffix, whole, audio.measure(one)[0]
     content, steps = io.BytesIO(), samples.astype(np.float64) * 2**23
     if (
         len(samples)

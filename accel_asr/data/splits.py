@@ -8,39 +8,70 @@ from dataclasses import replace
 from pathlib import Path
 
 from accel_asr.data import formats
-from accel_asr.data.formats import kaldi, tree
+from accel_asr.data.formats import folders, kaldi, selecting, tree
 from accel_asr.data.formats.reading import Options, Reading, Row
 from accel_asr.data.manifest import Utterance, likely_roots
+from accel_asr.errors import listed
 
-_LOOKED_AT = 20
-_SHARD_NUMBER = re.compile(r"\d{4,}.*(?=\.\w+$)")
+_LOOKED_AT, _SCANNED = 20, 1_000_000
+_SHARD_NUMBER = re.compile(r"\d{4,}(-of-\d+)?(-[0-9a-f]+)?(?=\.\w+$)")
+
+Splits = dict[str, list[Path]]
 
 
-def find_splits(data: Path) -> dict[str, list[Path]]:
-    """The manifests of train, valid and test. Given one split, its neighbours of the same kind are the others."""
+def find_splits(data: Path, options: Options) -> tuple[Splits, list[str]]:
+    """The manifests of train, valid and test, and a note on data that lies beside them and is not used."""
+    folder, splits = _named_splits(data)
+    if not splits:
+        return _inner_splits(data, options), []
+    used = {path for paths in splits.values() for path in paths}
+    paths = [path for path in tree.children(folder) if path not in used] if folder != data.parent else []
+    unused = [*tree.all_manifests(paths), *(p for p in paths if p.is_dir() and any(folders.transcribed_folders(p)))]
+    notes = [f"In {folder}, these are not used: {listed((path.name for path in unused), 12)}."] * bool(unused)
+    return {name: _with_patterns(paths) for name, paths in splits.items()}, notes
+
+
+def _named_splits(data: Path) -> tuple[Path, Splits]:
+    """Files and folders that are named for one. Given the training split, its neighbours are the others."""
     folder = data
     while folder.is_dir() and not any((folder / name).exists() for name in tree.OWN_MANIFESTS):
-        splits = {name: _with_patterns(paths) for name, paths in tree.splits_in(folder).items()}
-        if "train" not in splits and (folder / "validated.tsv").exists():
-            return {"train": [folder / "validated.tsv"]}  # a release of Common Voice that has no splits yet
-        if "train" in splits:
-            return splits
+        splits = tree.splits_in(folder)
+        if "train" in splits and (len(splits) > 1 or splits["train"][0].is_file()):
+            return folder, splits
+        if (folder / "validated.tsv").exists():
+            return folder, {"train": [folder / "validated.tsv"]}  # a release of Common Voice that has no splits yet
         inner = [path for path in tree.children(folder) if path.is_dir()]
         inner = [path for path in inner if path.name == "data"] or inner
         if len(inner) != 1 or inner[0].is_symlink():
             break
         folder = inner[0]
     if tree.split_of(data) != "train" or not data.parent.is_dir():
+        return data, {}
+    others = tree.splits_in(data.parent)
+    alike = {name: [path for path in paths if path.is_dir() == data.is_dir()] for name, paths in others.items()}
+    return data.parent, {name: paths for name, paths in alike.items() if paths} | {"train": [data]}
+
+
+def _inner_splits(data: Path, options: Options) -> Splits:
+    """Those that the rows name, or the folders of their audio."""
+    found = set[str]()
+    if data.is_dir() and not any((data / name).exists() for name in tree.OWN_MANIFESTS):
+        found = {tree.split_along(one.relative_to(data)) or "train" for one in folders.transcribed_folders(data)}
+    if not found and not tree.split_of(data) and data.suffix.lower() not in tree.SHARD_SUFFIXES:
+        rows = (row for part in formats.parts(data, Reading(options)) for row in part.rows())
+        unpacked = itertools.takewhile(lambda one: not one.span, (row for row in rows if isinstance(row, Utterance)))
+        found = {selecting.split_of_row(one, data) for one in itertools.islice(unpacked, _SCANNED)}
+    if len(found) < 2 or "train" not in found:
         return {"train": [data]}
-    splits = {name: _with_patterns(paths) for name, paths in tree.splits_in(data.parent).items()}
-    alike = {name: [path for path in paths if path.suffix == data.suffix] for name, paths in splits.items()}
-    return {name: paths for name, paths in alike.items() if paths} | {"train": [data]}
+    return {name: [data.with_name(f"{data.name}#{name}")] for name in reversed(tree.SPLIT_WORDS) if name in found}
 
 
 def _with_patterns(paths: list[Path]) -> list[Path]:
-    """Numbered shards are one manifest."""
+    """Numbered shards are one manifest, if a pattern names them and no others."""
     names = (_SHARD_NUMBER.sub("*", one.name) if one.suffix in tree.SHARD_SUFFIXES else one.name for one in paths)
-    return [paths[0].with_name(name) for name in dict.fromkeys(names)]
+    patterns = [paths[0].with_name(name) for name in dict.fromkeys(names)]
+    matched = {path for one in patterns for path in (one.parent.glob(one.name) if "*" in one.name else [one])}
+    return patterns if matched == set(paths) else paths
 
 
 def first_rows(path: Path, options: Options) -> list[Row]:

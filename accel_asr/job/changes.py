@@ -34,7 +34,14 @@ def _carried(path: Path, old_run: Path, new_run: Path) -> Path:
 def found_again(path: Path, old_run: Path, new_run: Path) -> Path:
     """A path that is gone is looked for where it would be had it moved along with the run."""
     moved = _carried(path, old_run, new_run)
-    return moved if not path.exists() and moved.exists() else path
+    return moved if not _is_there(path) and _is_there(moved) else path
+
+
+def _is_there(path: Path) -> bool:
+    """A manifest may be a pattern, or end in the name of a split."""
+    return path.exists() or (
+        bool({"*", "#"} & set(path.name)) and any(path.parent.glob(path.name.partition("#")[0] or "#"))
+    )
 
 
 def relocate(job: Job, run: Path) -> Job:

@@ -33,7 +33,9 @@ def absolute(path: str | Path, start: Path | None = None) -> Path:
 def job_path(value: Any, folder: Path | None) -> Path:
     if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
         raise ValueError("should be a path, in quotes")
-    return absolute(value, None if isinstance(value, FromCommandLine) else folder)
+    start = None if isinstance(value, FromCommandLine) else folder
+    is_windows = isinstance(value, str) and "\\" in value and not os.path.lexists(absolute(value, start))
+    return absolute(str(value).replace("\\", "/") if is_windows else value, start)
 
 
 def _path(value: Any, info: ValidationInfo) -> Path:

@@ -35,21 +35,27 @@ _MISDECLARED, _WORDY = 'with a wrong "duration"', "with more text than their aud
 
 def check(target: Path, overrides: Sequence[str], decode: bool) -> Findings:
     if target.suffix.lower() == ".toml":
-        job, with_model, with_limits = resolve_job(JobSource(target, overrides)), True, True
+        job, notes, with_model, with_limits = resolve_job(JobSource(target, overrides)), list[str](), True, True
     else:
-        job, given = _job_for(absolute(target), overrides)
+        job, given, notes = _job_for(absolute(target), overrides)
         with_model, with_limits = (any(name.startswith(start) for name in given) for start in ("model.", "data.m"))
     with ExitStack() as stack:
-        checker = _Checker(job.data, decode, stack)
+        checker = _Checker(job.data, decode, stack, Findings(notes=notes))
         corpora = [checker.read(one.path, one.audio_root) for one in job.data.corpora]
         train = Heard(Rows([one.rows.indexes[0] for one in corpora]), np.concatenate([one.sounds for one in corpora]))
         sets = {"train": train.take(np.concatenate(checker.usable))}
         for kind, named in (("valid", job.data.valid), ("test", job.data.test)):
             for name, path in named.items():
                 sets[kind if name == kind else f"{kind} {name}"] = checker.read(path).take(checker.usable[-1])
-        if job.data.hold_out and len(sets["train"].rows):
-            held = held_out(sets["train"].rows, job.data.hold_out, job.data.hold_out_by)
-            sets["valid"], sets["train"] = sets["train"].take(held), sets["train"].take(~held)
+        for heard in sets.values():
+            for row, first in inspection.repeated_audio(heard.rows):
+                checker.findings.faults.append(heard.rows[row].fault(f"is the same audio as {first.place}.", _REPEATED))
+        try:
+            if job.data.hold_out and len(sets["train"].rows):
+                held = held_out(sets["train"].rows, job.data.hold_out, job.data.hold_out_by)
+                sets["valid"], sets["train"] = sets["train"].take(held), sets["train"].take(~held)
+        except UserError as error:
+            checker.findings.faults.append(Fault(target, 0, str(error)))
 
         family = _fitted(job, sets["train"].rows, checker.findings) if with_model else None
         for name, heard in sets.items():
@@ -67,14 +73,14 @@ def check(target: Path, overrides: Sequence[str], decode: bool) -> Findings:
     return checker.findings
 
 
-def _job_for(data: Path, overrides: Sequence[str]) -> tuple[Job, list[str]]:
+def _job_for(data: Path, overrides: Sequence[str]) -> tuple[Job, list[str], list[str]]:
     """A folder with splits is checked as `init` would use it."""
-    found = splits.find_splits(data) if data.is_dir() else {"train": [data]}
+    found, notes = splits.find_splits(data, Options()) if data.is_dir() else ({"train": [data]}, [])
     settings: dict[str, object] = {"train": list(map(str, found.pop("train")))}
     for kind, paths in found.items():
         settings[kind] = {path.name: str(path) for path in paths if splits.first_rows(path, Options())}
     source = job_around(settings, overrides)
-    return resolve_job(source), list(source.overrides)
+    return resolve_job(source), list(source.overrides), notes
 
 
 def _fitted(job: Job, rows: Rows, findings: Findings) -> Family | None:
@@ -129,7 +135,7 @@ class _Checker:
     settings: DataSection
     decode: bool
     stack: ExitStack
-    findings: Findings = field(default_factory=Findings)
+    findings: Findings
     usable: list[np.ndarray] = field(default_factory=list)  # for each manifest that was read, a mask of its rows
 
     def read(self, path: Path, own_root: Path | None = None) -> Heard:
@@ -146,9 +152,6 @@ class _Checker:
         )
         repeated = dict(index.repeated_keys())
         faults += [*unusable.values(), *repeated.values()]
-        for row, first in inspection.repeated_audio(rows):
-            if row not in repeated:
-                faults.append(rows[row].fault(f"is the same audio as {first.place}.", _REPEATED))
         self.usable.append(np.ones(len(rows), bool))
         self.usable[-1][[*unusable, *repeated]] = False
         return heard

@@ -164,4 +164,5 @@ def _remarks(corpus: Corpus, train: Corpus | None = None) -> Iterator[str]:
         yield from rows.remarks()
         if train and isinstance(train.utterances, Rows) and len(shared := train.utterances.shared_with(rows)):
             first = train.utterances[int(shared[0])].place
-            yield f"its audio is in {counted(len(shared), 'training utterance')}, such as {first}: scores will flatter"
+            count = counted(len(shared), "training utterance")
+            yield f"its audio is in at least {count}, such as {first}: scores will flatter"

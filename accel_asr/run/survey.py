@@ -27,7 +27,8 @@ class Survey:
 
     @classmethod
     def of(cls, data: Path, settings: DataSection) -> "Survey":
-        found, survey, options = splits.find_splits(data), cls(), reading_options(settings)
+        found, notes = splits.find_splits(data, options := reading_options(settings))
+        survey = cls(notes=notes)
         survey.audio_root = settings.audio_root or splits.find_audio_root(found["train"][0], options)
         options, folder = replace(options, audio_root=survey.audio_root), cache.cache_folder(settings.cache_dir)
         for kind, paths in found.items():

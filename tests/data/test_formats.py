@@ -89,6 +89,9 @@ def test_lhotse_picks_the_channel_and_names_cuts_that_only_it_can_make(tmp_path)
     (one,) = read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [padded]))
     assert (one.offset, one.extra) == (0.5, {"mood": "glad"}) and audio.load(one, 8000).tolist() == [0.5] * 4000
 
+    both = {**cut, "channel": [4, 5], "supervisions": [{**said, "channel": 5}, {**said, "id": "v", "channel": [4, 5]}]}
+    assert [one.channel for one in read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [both]))] == [1, None]
+
     rows = [cut, {"tracks": [{"cut": cut}] * 2}, faster, {**cut, "supervisions": []}, {"supervisions": 3}]
     found = checked(layouts.lines(tmp_path / "cuts.jsonl", rows))
     reasons = [one["reason"] for one in found["problems"]]
@@ -108,10 +111,26 @@ def test_a_folder_names_what_has_no_partner_and_keeps_splits_apart(tmp_path):
         "7-1-0003.lab",
     ]
     assert found["utterances"] == 11
-    (folder / "wav").rename(folder / "train")
-    (folder / "test").mkdir()
+    (folder / "more/test").mkdir(parents=True)
+    (folder / "more/test/a.txt").write_text("0 46797 She had")
+    assert "more/test/a.txt" in checked(folder)["problems"][0]["file"]
+    (folder / "more/test/a.phn").touch()  # as in TIMIT
+    (folder / "wav/7-1-0004.wav").rename(folder / "more/test/a.wav")
     with pytest.raises(UserError, match="several splits"):
         read_manifest(folder)
+    (folder / "wav/7-1-0003.lab").unlink()
+    assert [one.target for one in read_manifest(folder.with_name("sidecars#test"))] == ["She had"]
+
+
+def test_a_folder_that_could_mean_several_things_is_refused_even_after_it_was_indexed(tmp_path):
+    manifest = layouts.written(layouts.funasr, tmp_path, layouts.clips(tmp_path))
+    folder, job = manifest.parent, toy_job(tmp_path, {"data.train": manifest.parent, "train.epochs": 1})
+    layouts.table(folder / "speakers.csv", [("name", "age"), ("Ann", 3)])
+    command("train", job)
+    layouts.table(folder / "more.csv", [("audio", "text"), ("wav/7-1-0000.wav", "a")])
+    assert "several manifests" in refused("train", job, "--set", "output_dir=other")
+    (folder / "wav/7-1-0000.txt").write_text("a")
+    assert "and audio with transcripts beside it" in refused("train", job, "--set", "output_dir=other")
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,11 @@ def test_weights_slices_and_named_sets_train_and_resume_inside_a_slice(tmp_path)
     sets = {"clean": "valid.jsonl", "seen": "more.jsonl"}
     job = toy_job(tmp_path, {"data.train": mixture, "data.slices": 2, "data.valid": sets, "data.test": sets})
     out = command("train", job, "--set", "output_dir=unbroken").out
-    assert "slice 2/2" in out and "(slice 0:00:00, epoch 0:00:00)" in out and "is in 12 training utterances" in out
+    assert (
+        "slice 2/2" in out
+        and "(slice 0:00:00, epoch 0:00:00)" in out
+        and "is in at least 12 training utterances" in out
+    )
     for step in (3, 12, 25):
         command("train", job, stop_at=step)
     assert "data.slices changed" in refused("resume", "--ckpt", "run", "--set", "data.slices=3")

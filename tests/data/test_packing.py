@@ -37,6 +37,14 @@ def test_shards_keep_every_sample_and_field_and_read_alike_by_manifest_and_by_li
     assert "nothing is overwritten" in refused("pack", manifest, "-o", "moved")
 
 
+def test_compressed_audio_is_copied_from_shard_to_shard(tmp_path):
+    soundfile.write("a.mp3", np.random.default_rng(0).normal(0, 0.1, 16_000), 16_000)
+    content = (tmp_path / "a.mp3").read_bytes()
+    command("pack", layouts.shard(tmp_path / "in.tar", [("a.txt", b"a"), ("a.mp3", content)]), "-o", "out")
+    with tarfile.open("out/shard-000000.tar") as shard:
+        assert shard.extractfile("000000000.mp3").read() == content
+
+
 def test_what_cannot_be_packed_is_named_and_too_much_leaves_no_folder(tmp_path):
     toy_job(tmp_path)
     (tmp_path / "train/1.wav").unlink()

@@ -27,6 +27,7 @@ def read(folder, content, name="m.csv", **options):
         CLEAN.replace("\n", "\n\n,,,,\n"),
         CLEAN.replace("\n", ",,\n"),
         "Source,Interviews of 2025,,,\n" + CLEAN,
+        "Clips cut from interview.wav,\n" + CLEAN,
         "Recordings of May,,,,\n,,,,\n" + CLEAN,
         "sep=;\nid;file_name;text;duration;mood\n007;a.wav;héllo, you;1,5;glad\n8;b/c.wav;;2;\n",
         CLEAN.replace("id,file_name,text,duration,mood", " ID , File Name ,TEXT, Duration,Mood"),
@@ -59,6 +60,11 @@ def test_a_table_as_spreadsheets_save_it_reads_as_a_clean_one(tmp_path, saved):
         ('audio,text,duration\na.wav,hi,"1,250"\n', ':2: "duration" should be a number'),
         ("audio,text,Text\na.wav,hi,ho\n", ":1: the column .* is given twice"),
         ("audio,text,sentence\na.wav,hi,Ho\n", ":2: .*could both be the transcript"),
+        ("audio,text,target\na.wav,hi,1\n", ":2: .*could both be the transcript"),
+        ("audio,transcriber,context,label\na.wav,Ann,hi,1\n", ":1: no column is known"),
+        ("audio,text,from,end\na.wav,hi,1,2\n", ':1: the column "end" has no start'),
+        ("audio,text,start,end\na.wav,hi,,2\n", ':2: "start" has no value'),
+        ("audio,text,start,end_ms\na.wav,hi,1,2000\n", ':1: the column "end_ms" may end the segment'),
         ("audio,gender\na.wav,f\n", ":1: no column is known as the transcript's"),
         ("a.wav,hello\naudio,text\n", ":1: .*needs a header"),
     ],
@@ -72,6 +78,13 @@ def test_the_text_column_can_be_named(tmp_path):
     assert read(tmp_path, "audio,text,Said\na.wav,hi,Ho\n", text_column="said")[0][2:] == ("Ho", None, {"text": "hi"})
     with pytest.raises(UserError, match="sayd"):
         read(tmp_path, "audio,text,Said\na.wav,hi,Ho\n", text_column="sayd")
+
+
+@pytest.mark.parametrize("names", ["begin_time,end_time", "Start,Stop"])
+def test_a_segments_times_have_several_names_and_a_channel_may_be_a_broadcaster(tmp_path, names):
+    assert read(tmp_path, f"audio,text,{names},channel\na.wav,hi,6,8,News 24\n") == [
+        ("a.wav@6", "a.wav", "hi", 2.0, {"channel": "News 24"})
+    ]
 
 
 def test_common_voices_quotation_marks_are_text(tmp_path):

@@ -1,10 +1,12 @@
 """Each engine on two real CPU ranks, against one process. One launch per engine runs all of its tasks."""
 
 import json
+import math
 import shutil
 from types import SimpleNamespace
 
 import pytest
+import soundfile
 import torch
 
 from scripts import tones
@@ -47,10 +49,16 @@ def write_jobs(folder):
     write_job(folder, {**two, "data.train": "valid.jsonl", "data.batch_size": 1, "train.epochs": 2}, "seven.toml")
     toy_job(folder, {**two, "optim.name": "sgd", "optim.momentum": 0.9}, "momentum.toml")
     uneven_job(folder)
+    command("pack", folder / "train.jsonl", "-o", folder / "shards", "--shard-size", 8)
+    tones.write_corpus(folder / "failing.jsonl", tones.texts(4, 2))
+    soundfile.write(folder / "failing/1.wav", [math.nan] * 8000, 16_000, "FLOAT")  # its header is sound
+    mixture = [{"path": "shards", "weight": 1.5}, "failing.jsonl"]
+    toy_job(folder, {**two, "data.train": mixture, "data.slices": 2, "train.epochs": 2}, "packed.toml")
 
 
 JOBS = ["tiny", "micro", "bf16", "recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven", "momentum"]
-BROKEN = {"micro": 3, "momentum": 2, "fp16": 6, "frozen": 5}
+JOBS += ["packed"]
+BROKEN = {"micro": 3, "packed": 3, "momentum": 2, "fp16": 6, "frozen": 5}
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +86,7 @@ def launch(request, single):
         tasks[f"{name}-stopped"] = train(name, f"{name}-broken", stop_at=step)
         tasks[f"{name}-resumed"] = train(name, f"{name}-broken")
     tasks["left-stopped"] = train("micro", "left", stop_at=3)
+    tasks["shards-stopped"] = train("packed", "shards", stop_at=5)
     tasks["evaluate"] = task("evaluate", "single/micro", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl")
     tasks["precision"] = train("bf16", "no", environment={"ACCELERATE_MIXED_PRECISION": "fp16"})
     tasks["accumulation"] = train("micro", "no", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5"})
@@ -135,7 +144,9 @@ def test_fp16_overflows_are_skipped_and_lower_the_scale(launch):
     assert 0 < skipped < len(lines) and lines[-1]["loss_scale"] == 65536 / 2**skipped
 
 
-@pytest.mark.parametrize("name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven", "momentum"])
+@pytest.mark.parametrize(
+    "name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven", "momentum", "packed"]
+)
 def test_each_case_matches_one_process(launch, single, name):
     assert_close_runs(launch.runs / name, single / name)
 
@@ -143,6 +154,11 @@ def test_each_case_matches_one_process(launch, single, name):
 def test_all_ranks_skip_a_step_that_is_not_finite_on_one(launch):
     assert sum(line["skipped_steps"] for line in events(launch.runs / "poisoned", "train")) == 3
     assert launch.results["poisoned"].err.count("train-5") == 3
+
+
+def test_a_file_that_fails_on_one_rank_is_named_and_the_ranks_stay_in_step(launch):
+    assert launch.results["packed"].err.count("failing.jsonl:2: failing/1.wav holds samples that are NaN") == 2
+    assert [line["utterances"] for line in events(launch.runs / "packed", "epoch")] == [22 + 12 + 3] * 2
 
 
 def test_each_clip_counts_once_though_ranks_run_short(launch):
@@ -165,6 +181,8 @@ def test_one_process_goes_on_from_its_checkpoint(launch, single, tmp_path):
     command("resume", "--ckpt", launch.runs / "left", "--set", "output_dir=here")
     command("average-best", "here", "-n", 2)
     assert_close_runs(tmp_path / "here", single / "micro")
+    command("resume", "--ckpt", launch.runs / "shards", "--set", "output_dir=shards")
+    assert_close_runs(tmp_path / "shards", single / "packed")
 
 
 def test_ranks_decode_what_one_process_does(launch, single, tmp_path):

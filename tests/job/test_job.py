@@ -8,7 +8,7 @@ from accel_asr.errors import UserError
 from accel_asr.job.changes import settings
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
-from tests.support import ROOT, refused
+from tests.support import ROOT, refused, write_job
 
 SHORTEST = 'output_dir = "run"\n\n[data]\ntrain = "a.jsonl"\n\n[train]\nepochs = 2\n'
 
@@ -123,3 +123,8 @@ def test_any_value_for_any_key_is_taken_or_refused_cleanly(key, value):
 def test_the_examples_are_valid():
     families = {resolve_job(JobSource(path)).model.family for path in (ROOT / "examples").glob("*.toml")}
     assert families == {"conformer", "whisper", "ctc", "speech-llm"}
+
+
+def test_a_path_as_windows_writes_it_is_found(tmp_path):
+    job = resolve_job(JobSource(write_job(tmp_path, {"data.train": ".\\train.jsonl", "output_dir": "runs\\a"})))
+    assert (job.data.train, job.output_dir) == ([tmp_path / "train.jsonl"], tmp_path / "runs/a")

@@ -63,6 +63,39 @@ def test_the_folder_that_a_recipe_ran_in_becomes_the_audio_root(tmp_path, layout
     assert checked("job.toml")["utterances"] == 14
 
 
+@pytest.mark.parametrize("how", ["column", "folders of a manifest", "nested folders"])
+def test_splits_inside_one_manifest_or_folder_are_kept_and_move_with_the_run(tmp_path, how):
+    clips, rows, home = layouts.clips(tmp_path), [("file_name", "text", "Split")], tmp_path / "home"
+    for split, some in {"train": clips[:9], "dev": clips[9:12], "testset": clips[12:]}.items():
+        for clip, path in layouts.files(home / "corpus", some, "wav" if how == "column" else f"en/{split}"):
+            rows.append((path, clip.text, split * (how == "column")))
+            if how == "nested folders":
+                (home / "corpus" / path).with_suffix(".txt").write_text(clip.text)
+    if how == "nested folders":
+        (home / "corpus/de").mkdir()
+    else:
+        layouts.table(home / "corpus/metadata.csv", rows)
+    command("init", "home/corpus", "-o", "home/job.toml", "--set", "train.steps=2", "--set", "decode.method=greedy")
+    command("train", "home/job.toml", stop_at=1)
+    run = home.rename(tmp_path / "moved") / "runs/corpus"
+    assert "9 utterances" in command("resume", "--ckpt", run).out
+    assert [events(run, name)[0]["utterances"] for name in ("valid", "test")] == [3, 2]
+
+
+def test_a_name_that_only_looks_like_a_split_loses_no_data(tmp_path):
+    clips = layouts.clips(tmp_path)
+    for name, some in {"train_station": clips[:5], "airport": clips[5:]}.items():
+        (tmp_path / "places" / name).mkdir(parents=True)
+        layouts.sidecars(tmp_path / "places" / name, some)
+    assert drafted(tmp_path, "places")["data"]["train"] == "places"
+    (tmp_path / "calls").mkdir()
+    for name, clip in zip(["train-00000", "train-00001", "dev-00000"], clips, strict=False):
+        layouts.shard(tmp_path / f"calls/2024-{name}.tar", [("a.txt", b"a"), ("a.wav", clip.content())])
+    layouts.table(tmp_path / "calls/more.csv", [("audio", "text")])
+    out = command("init", "calls", "-o", "calls.toml").out
+    assert 'train = "calls/2024-train-*.tar"' in out and "these are not used: more.csv" in out
+
+
 def test_whisper_gets_the_language_and_a_token_for_one_that_it_lacks(tmp_path):
     manifest = layouts.written(layouts.common_voice, tmp_path, layouts.clips(tmp_path))
     model = drafted(tmp_path, manifest, "--family", "Whisper", "--pretrained", "me/mine")["model"]

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.formats import jsonl, kaldi, lhotse, parquet, sidecars, table, tars, tree
-from accel_asr.data.formats.reading import Options, Part, Reading, in_parts, stamp
+from accel_asr.data.formats import folders, jsonl, kaldi, lhotse, parquet, selecting, sidecars, table, tars, tree
+from accel_asr.data.formats.reading import Options, Part, Reader, Reading, in_parts, stamp
 from accel_asr.data.manifest import DataError, Fault, Utterance, not_found
-from accel_asr.errors import listed, reason
+from accel_asr.errors import reason
 
 _DEEPEST_LIST = 8
-_BY_SUFFIX: dict[str, Callable[[Path, Reading], Iterator[Part]]] = {".parquet": parquet.read, ".tar": tars.read}
+_BY_SUFFIX: dict[str, Reader] = {".parquet": parquet.read, ".tar": tars.read}
 _REFUSED = {
     (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"): "a compressed archive cannot be read by seeking. Unpack it.",
     (".xlsx", ".xls", ".ods", ".numbers"): "this is a spreadsheet. Save it as CSV in UTF-8.",
@@ -22,7 +22,7 @@ _LISTED = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)", re.IGN
 _NO_HEADER = (
     "the format is not known. A table needs a header that names its audio and its text column, such as: audio,text"
 )
-_TREE, _PATTERN = "tree:", "pattern:"
+_PATTERN = "pattern:"
 
 
 def parts(path: Path, reading: Reading, depth: int = 0) -> Iterator[Part]:
@@ -55,8 +55,8 @@ def read_manifest(path: Path, options: Options | None = None) -> list[Utterance]
 
 def current_stamp(name: str) -> str:
     """Of a name in `Reading.stamps`."""
-    if name.startswith(_TREE):
-        return tree.tree_stamp(Path(name.removeprefix(_TREE)))
+    if name.startswith(tree.STAMP):
+        return tree.tree_stamp(Path(name.removeprefix(tree.STAMP)))
     if name.startswith(_PATTERN):
         return repr(_matches(Path(name.removeprefix(_PATTERN))))
     return stamp(Path(name))
@@ -69,12 +69,14 @@ def _matches(pattern: Path) -> list[Path]:
 def _read(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
     name = path.name.lower()
     if not reading.has(path):
+        if selected := selecting.parse(path):
+            return _read_split(*selected, reading, depth)
         reading.stamps[f"{_PATTERN}{path}"] = repr(found := _matches(path) if "*" in name else [])
         if not found:
             raise DataError(Fault(path, 0, "cannot read the manifest: No such file or directory."))
         return (part for one in found for part in parts(one, reading, depth))
     if path.is_dir():
-        return _read_folder(path, reading, depth)
+        return folders.read(path, reading, partial(parts, depth=depth))
     if not path.is_file():
         raise DataError(Fault(path, 0, "this is not a plain file, so it cannot be read twice. Save it as one."))
     for suffixes, why in _REFUSED.items():
@@ -120,46 +122,7 @@ def _read_list(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
             reading.faults.append(Fault(path, number, f"{name} {not_found(name, root, path)}"))
 
 
-def _own_manifest(folder: Path, names: list[str]) -> Path | None:
-    spelled = {name.lower(): name for name in names}
-    return next((folder / spelled[name] for name in tree.OWN_MANIFESTS if name in spelled), None)
-
-
-def _read_folder(folder: Path, reading: Reading, depth: int) -> Iterator[Part]:
-    paths = tree.children(folder)
-    if own := _own_manifest(folder, [path.name for path in paths]):
-        return parts(own, reading, depth)
-    if len(splits := tree.splits_in(folder)) > 1:
-        names = listed(path.name for found in splits.values() for path in found)
-        raise DataError(
-            Fault(folder, 0, f"it holds several splits: {names}. Give one, or run: accel-asr init {folder}")
-        )
-    reading.stamps[f"{_TREE}{folder}"] = tree.tree_stamp(folder)
-    if any(_has_transcripts(inner, files) for inner, _, files in tree.walk(folder)):
-        return _read_tree(folder, reading, depth)
-    manifests = tree.manifests_among(paths)
-    if not manifests:
-        raise DataError(Fault(folder, 0, "it holds no manifest, and no audio with a .txt or .lab file of its name."))
-    if len(manifests) > 1 and manifests[0].suffix.lower() not in tree.SHARD_SUFFIXES:
-        raise DataError(Fault(folder, 0, f"it holds several manifests: {listed(p.name for p in manifests)}. Give one."))
-    return (part for one in manifests for part in parts(one, reading, depth))
-
-
-def _has_transcripts(folder: Path, files: list[str]) -> bool:
-    return bool(_own_manifest(folder, files)) or any(one[1] and one[2] for one in sidecars.groups(folder, files))
-
-
-def _read_tree(top: Path, reading: Reading, depth: int) -> Iterator[Part]:
-    manifests = []
-
-    def groups() -> Iterator[sidecars.Group]:
-        for folder, inner, files in tree.walk(top):
-            if own := _own_manifest(folder, files):
-                manifests.append(own)
-                inner.clear()
-            else:
-                yield from sidecars.groups(folder, files)
-
-    yield from in_parts(groups(), partial(sidecars.rows, top, reading.options))
-    for path in manifests:
-        yield from parts(path, reading, depth)
+def _read_split(whole: Path, split: str, reading: Reading, depth: int) -> Iterator[Part]:
+    read = partial(parts, depth=depth)
+    found = folders.read(whole, reading, read, takes_splits=True) if whole.is_dir() else read(whole, reading)
+    return (Part(partial(selecting.rows_of, part.rows, whole, split), part.size) for part in found)

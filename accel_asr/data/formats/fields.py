@@ -30,18 +30,20 @@ _NATIVE = {
 _FOREIGN = {
     **_NATIVE,
     "source": "audiofilepath wav filename audio audiopath audiofile wavpath wavfilename wavfile path filepath file "
-    "clip source",
+    "audiofilename clip recording source",
     "target": "target text txt sentence transcription transcript",
     "key": "key id uttid utteranceid utt",
-    "offset": "offset start starttime",
-    "end": "end endtime",
+    "offset": "offset start starttime begin begintime",
+    "end": "end endtime stop stoptime",
     "language": "language lang locale textlanguage",
     "speaker": "speaker speakerid spk spkid clientid",
 }
-_OTHER_TEXTS = re.compile(r"text$|transcri|sentence$|^(caption|label|utterance|words|wrd|content|reference)$")
+_OTHER_TEXTS = re.compile(r"(raw|normali[sz]ed|original|clean|english)?(text|transcript(ion)?s?)|caption|words|wrd")
+_OTHER_ENDS = re.compile(r"^(end|stop|dur|length)")
 _URL = re.compile(r"\w\w+://")
 _SPEECH = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
 _TO_THE_END = re.compile(r"\s*-1(\.0*)?\s*")
+_NO_NUMBER = re.compile(r"[^\W\d].{2,}")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:\.\d+)?)")
 
 
@@ -62,24 +64,36 @@ def layout_of(names: tuple[str, ...], text_column: str | None, embedded: bool = 
     spelled: dict[str, list[str]] = {}
     for name in names:
         spelled.setdefault(squashed(name), []).append(name)
-    known = dict(_NATIVE if is_json and {"source", "target"} <= spelled.keys() else _FOREIGN)
+    is_native = is_json and {"source", "target"} <= spelled.keys()
+    known = dict(_NATIVE if is_native else _FOREIGN)
     if embedded:
         known = {field: choices for field, choices in known.items() if field not in ("source", "offset", "end")}
     if text_column is not None and (squashed(text_column) in spelled or "target" not in spelled):
         known["target"] = squashed(text_column)
     elif spelled.keys().isdisjoint(known["target"].split()):
-        known["target"] = " ".join(filter(_OTHER_TEXTS.search, spelled))
+        known["target"] = " ".join(filter(_OTHER_TEXTS.fullmatch, spelled))
     found, rivals = {}, tuple[str, ...]()
     for field, choices in known.items():
         if present := [choice for choice in choices.split() if choice in spelled]:
             if len(spelled[present[0]]) > 1:
                 raise ValueError(f'"{present[0]}" is given twice.')
             found[field] = spelled[present[0]][0]
-            if field == "target" and present[0] != "target":
+            if field == "target" and not (embedded and present[0] == "target"):
                 rivals = tuple(spelled[choice][0] for choice in present[1:])
+    if "source" in found and not is_native:
+        _require_whole_times(found, spelled)
     # SenseVoice's models read their language tag as it is written.
     read = {name for name in found.values() if squashed(name) != "textlanguage"} | {SPAN}
     return Layout(found, rivals, tuple(name for name in names if name not in read))
+
+
+def _require_whole_times(found: Mapping[str, str], spelled: Mapping[str, list[str]]) -> None:
+    """With only one of its two times understood, a segment would be other audio than was meant."""
+    if "end" in found and "offset" not in found:
+        raise ValueError(f'"{found["end"]}" has no start to go with it. Name that "start".')
+    if "offset" in found and not {"end", "duration"} & found.keys():
+        for name in filter(_OTHER_ENDS.search, spelled):
+            raise ValueError(f'"{spelled[name][0]}" may end the segment. Name it "end" or "duration", in seconds.')
 
 
 def row_of(values: Mapping[str, Any], origin: Origin, line: int, audio: tuple[str, int, int] | None = None) -> Row:
@@ -104,7 +118,11 @@ def _utterance(values: Mapping[str, Any], origin: Origin, line: int, audio: tupl
         source, is_command = _source(values, names.get("source"), origin)
     else:
         source = audio[0]
-    channel = _number(values, names.get("channel"))
+    extra = {name: values[name] for name in layout.extra if name != "source" or SPAN not in values}
+    if not origin.is_json and _NO_NUMBER.fullmatch(str(values.get(names.get("channel", ""), ""))):
+        channel, extra[names["channel"]] = None, values[names["channel"]]  # a broadcaster, not a track
+    else:
+        channel = _number(values, names.get("channel"))
     if channel is not None and not channel.is_integer():
         raise ValueError(f'"channel" should be a whole number, counted from 0, not {channel}.')
     key, language = _name(values, names.get("key")), _text(values, names.get("language"))
@@ -118,7 +136,7 @@ def _utterance(values: Mapping[str, Any], origin: Origin, line: int, audio: tupl
         channel=None if channel is None else int(channel),
         language=language,
         speaker=_name(values, names.get("speaker")),
-        extra={name: values[name] for name in layout.extra if name != "source" or SPAN not in values},
+        extra=extra,
         manifest=origin.manifest,
         line=line,
         span=audio and audio[1:],
@@ -191,7 +209,8 @@ def _times(values: Mapping[str, Any], names: Mapping[str, str]) -> tuple[float |
     offset, duration = _number(values, names.get("offset")), _number(values, names.get("duration"))
     if "end" not in names or values[names["end"]] in (None, ""):
         return offset, duration
-    offset = offset or 0.0
+    if offset is None:
+        raise _has_no_value(values, names["offset"])
     if _TO_THE_END.fullmatch(str(values[names["end"]])):
         return offset, None
     length = round((_number(values, names["end"]) or 0.0) - offset, 9)

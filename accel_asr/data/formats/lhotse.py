@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.data.formats import jsonl
-from accel_asr.data.formats.fields import row_of
+from accel_asr.data.formats.fields import layout_of, row_of
 from accel_asr.data.formats.reading import Origin, Part, Reading, Row, in_parts
 from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, DataError, Fault
 
@@ -26,9 +26,13 @@ def kind_of(values: Json) -> str | None:
         return "cuts"
     if {"sources", "sampling_rate"} <= values.keys():
         return "recordings"
-    if {"recording_id", "start", "duration"} <= values.keys() and not {"source", "audio_filepath"} & values.keys():
+    if {"recording_id", "start", "duration"} <= values.keys() and "source" not in _fields(values):
         return "supervisions"
     return None
+
+
+def _fields(values: Json) -> dict[str, str]:
+    return layout_of(tuple(values), None).names
 
 
 def read(path: Path, reading: Reading, kind: str) -> Iterator[Part]:
@@ -98,7 +102,8 @@ def _rows(cut: Json, origin: Origin, line: int) -> Iterator[Row]:
         if one.get("text") is None:
             yield Fault(origin.manifest, line, f"the supervision {one.get('id')} has no text.", NO_TEXT)
             continue
-        source, channel = _audio(cut.get("recording"), cut.get("channel", one.get("channel", 0)))
+        channels = cut["channel"] if isinstance(cut.get("channel"), int) else one.get("channel", cut.get("channel", 0))
+        source, channel = _audio(cut.get("recording"), channels)
         others = {name: value for name, value in one.items() if name not in (*_READ, "custom")} | (
             one.get("custom") or {}
         )

@@ -94,6 +94,9 @@ class Reading:
                     yield number, line
 
 
+Reader = Callable[[Path, Reading], Iterator[Part]]
+
+
 def stamp(path: Path) -> str:
     """Changes when the file does. Times are too coarse for a small file that is rewritten at once."""
     try:

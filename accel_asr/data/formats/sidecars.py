@@ -13,16 +13,17 @@ from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fa
 CHAPTER = ".trans.txt"
 
 _NOTES = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
+_TIMIT_TIMES = re.compile(r"^\d+ \d+ ")
 
 Group = tuple[Path, list[str], list[str]]  # a folder, and the audio and the transcripts in it that belong together
 
 
-def groups(folder: Path, files: list[str]) -> Iterator[Group]:
+def groups(folder: Path, files: list[str], is_innermost: bool = True) -> Iterator[Group]:
     audio = [name for name in files if name.lower().endswith(AUDIO_SUFFIXES)]
     texts = [name for name in files if name.lower().endswith(TEXT_SUFFIXES)]
     if chapters := [name for name in texts if name.lower().endswith(CHAPTER)]:
         yield folder, audio, chapters
-    elif audio:
+    elif audio or is_innermost:  # further out, text files describe the corpus
         stems: dict[str, Group] = {}
         for name in audio:
             stems.setdefault(name.rpartition(".")[0], (folder, [], []))[1].append(name)
@@ -72,7 +73,8 @@ def _transcript(path: Path) -> str:
         raise DataError(Fault(path, text.count("\n", 0, bad.start()) + 1, NOT_UTF8))
     if len(text) > MAX_TRANSCRIPT_CHARACTERS:
         raise DataError(Fault(path, 0, f"the transcript is over {MAX_TRANSCRIPT_CHARACTERS:,} characters long."))
-    return " ".join(text.split())
+    is_timit = text[:1].isdigit() and path.with_suffix(".PHN" if path.suffix.isupper() else ".phn").exists()
+    return " ".join((_TIMIT_TIMES.sub("", text) if is_timit else text).split())
 
 
 def _chapter_rows(folder: Path, audio: list[str], chapters: list[str], options: Options) -> Iterator[Row]:

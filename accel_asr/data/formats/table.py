@@ -22,6 +22,7 @@ _UNPAIRED = "the quotation marks do not pair"
 _QUOTING = "A cell that starts with one ends with one, and any inside it are doubled."
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _AUDIO_NAME = re.compile(rf"\.({'|'.join(suffix[1:] for suffix in AUDIO_SUFFIXES)})\b", re.IGNORECASE)
+_AUDIO_CELL = re.compile(rf"(^|[{_SEPARATORS}]) ?\S{{1,300}}{_AUDIO_NAME.pattern}", re.IGNORECASE)
 
 Line = tuple[int, str]
 
@@ -65,7 +66,7 @@ def find_header(path: Path, reading: Reading) -> Header | None:
                 what = f'there is no column "{wanted}"' if wanted else "no column is known as the transcript's"
                 way_out = f"Name it with data.text_column. The columns are {listed(names, 15)}."
                 almost = Fault(path, number, f"{what}. {way_out}")
-        if _AUDIO_NAME.search(line) and any(separator in line for separator in _SEPARATORS):
+        if _AUDIO_CELL.search(line) and any(separator in line for separator in _SEPARATORS):
             break  # a row of data, which must not pass for a title
     if almost:
         raise DataError(almost)
@@ -143,7 +144,7 @@ def _rows(origin: Origin, header: Header, in_clips: bool, record: tuple[int, lis
         values[name] = re.sub(r"^(\d+)\.0$", r"\1", values[name])  # as a data frame writes a whole number
     if in_clips and values.get("path") and not re.search(r"[/\\]", values["path"]):
         values["path"] = f"clips/{values['path']}"
-    given = {name: value for name, value in values.items() if value or name in (fields["target"], fields["source"])}
+    given = {name: value for name, value in values.items() if value or name in fields.values()}
     if fields["target"] not in given:
         return [Fault(origin.manifest, line, f'the row ends before the column "{fields["target"]}".')]
     return [row_of(given, origin, line)]

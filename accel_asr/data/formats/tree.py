@@ -6,7 +6,22 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".sph", ".aiff")
+AUDIO_SUFFIXES: tuple[str, ...] = (
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".m4a",
+    ".mp4",
+    ".aac",
+    ".webm",
+    ".sph",
+    ".aiff",
+)
+AUDIO_SUFFIXES += (".aif", ".amr", ".au", ".caf", ".mka", ".mkv", ".mov", ".wma", ".wv")
+STAMP = "tree:"  # before a folder's name among the stamps of a reading
 TEXT_SUFFIXES = (".txt", ".lab")
 SHARD_SUFFIXES = (".parquet", ".tar")
 OWN_MANIFESTS = ("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.tsv")
@@ -23,7 +38,7 @@ _MANIFEST_KINDS = [
         r".*\.(parquet|tar)",
     )
 ]
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
     "valid": {"valid", "validation", "val", "dev", "development"},
     "train": {"train", "training", "fit"},
@@ -31,8 +46,13 @@ _SPLIT_WORDS = {
 
 
 def split_of(path: Path) -> str | None:
-    words = set(re.split("[^a-z]+", path.name.lower()))
-    return next((split for split, names in _SPLIT_WORDS.items() if words & names), None)
+    words = {word.removesuffix("set").removesuffix("data") for word in re.split("[^a-z]+", path.name.lower())}
+    return next((split for split, names in SPLIT_WORDS.items() if words & names), None)
+
+
+def split_along(folder: Path) -> str | None:
+    """Of the innermost folder that is named for one."""
+    return next(filter(None, map(split_of, (folder, *folder.parents))), None)
 
 
 def _is_shown(name: str) -> bool:
@@ -49,10 +69,14 @@ def manifests_among(paths: list[Path]) -> list[Path]:
     return next(filter(None, kinds), [])
 
 
+def all_manifests(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if manifests_among([path])]
+
+
 def splits_in(folder: Path) -> dict[str, list[Path]]:
     """The manifests, or else the folders, that are named for a split."""
     splits, paths = {}, children(folder)
-    for split in reversed(_SPLIT_WORDS):
+    for split in reversed(SPLIT_WORDS):
         named = [path for path in paths if split_of(path) == split]
         if found := manifests_among(named) or [path for path in named if path.is_dir()]:
             splits[split] = found
@@ -83,6 +107,8 @@ def tree_stamp(top: Path) -> str:
             if name.lower().endswith(TEXT_SUFFIXES) and (path := folder / name).exists():
                 status = path.stat()
                 digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
-            elif name.lower().endswith(AUDIO_SUFFIXES + SHARD_SUFFIXES + OWN_MANIFESTS):
+            elif name.lower().endswith(AUDIO_SUFFIXES + SHARD_SUFFIXES + OWN_MANIFESTS) or (
+                folder == top and manifests_among([folder / name])
+            ):
                 digest.update(os.fsencode(f"{folder}/{name}\0"))
     return digest.hexdigest()
