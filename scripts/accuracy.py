@@ -54,7 +54,8 @@ def checks(run: measuring.Run, target: Target) -> Iterator[tuple[str, float, flo
         yield f"test wer in {runtime}", wer, math.inf
         yield "  its distance from ours", abs(wer - test["wer"]), MOST_EXPORT_GAP
     if target.small_weights:
-        size = sum(path.stat().st_size for path in (run.path / "average").glob("model*.safetensors"))
+        size = sum(path.stat().st_size for path in max(run.path.glob("checkpoints/*")).glob("model*.safetensors"))
+        assert size, "the checkpoint has no weight files"
         yield "MB of weight files", size / 1e6, math.inf
         # `parameter_bytes` may count a frozen base in half precision, which makes this stricter.
         yield "  their share of the model", size / run.events("start")[0]["parameter_bytes"], MOST_WEIGHT_SHARE
