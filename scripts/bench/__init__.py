@@ -1,0 +1,1 @@
+"""The parts of `scripts.benchmark`. Each trainer runs in a process of its own."""
