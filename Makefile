@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: install demo test test-all lint accuracy bench
+.PHONY: install demo test test-all test-gpu lint accuracy bench
 
 install: .venv/with-all
 
@@ -14,6 +14,9 @@ test-all: .venv/with-all
 	$(BIN)/pytest -n 2 --dist loadfile
 	$(BIN)/python -m scripts.crash_test
 
+test-gpu: .venv/with-all
+	$(BIN)/pytest tests/gpu --gpu
+
 lint: .venv/with-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,12 +26,17 @@ accuracy: .venv/with-all
 	$(BIN)/python -m scripts.accuracy
 	$(BIN)/python -m scripts.whisper_windows
 
-bench: .venv/with-demo
+bench: .venv/with-bench
+	$(BIN)/python -m scripts.benchmark
 	$(BIN)/python -m scripts.bench_save
 	$(BIN)/python -m scripts.bench_data
 
 .venv/with-demo: setup.cfg
 	scripts/install.sh demo
+	@touch $@
+
+.venv/with-bench: setup.cfg
+	scripts/install.sh bench
 	@touch $@
 
 .venv/with-all: setup.cfg

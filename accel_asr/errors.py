@@ -8,6 +8,7 @@ from types import ModuleType
 EXIT_STOPPED = 75
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NO_MEMORY = re.compile(r"MemoryError|can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc")
 
 
 class RunError(Exception):
@@ -43,6 +44,10 @@ def reason(error: OSError) -> str:
 
 def disk_error(error: OSError) -> RunError:
     return RunError(f"{error.filename}: {reason(error)}." if error.filename else f"{reason(error)}.")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(_NO_MEMORY.search(f"{type(error).__name__} {error}"))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

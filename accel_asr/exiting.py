@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from accel_asr.engine import launcher
-from accel_asr.errors import RunError, disk_error
+from accel_asr.errors import RunError, disk_error, is_out_of_memory
 from accel_asr.reporting.terminal import show
 
 # Usually all ranks meet the same error. The launcher ends the others once the main one has reported it.
 _SECONDS_FOR_THE_MAIN_RANK = 5
-_NO_MEMORY = re.compile(r"MemoryError|can't allocate memory")
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error|remote process exited")
 
 
@@ -28,7 +27,7 @@ def exit_code(command: Callable[[], object]) -> int:
     except OSError as error:
         return _report(disk_error(error))
     except (RuntimeError, MemoryError) as error:
-        if _NO_MEMORY.search(f"{type(error).__name__} {error}"):
+        if is_out_of_memory(error):
             return _report(
                 RunError(
                     "Out of memory. Lower data.batch_seconds or data.batch_size and raise train.accumulate, set "

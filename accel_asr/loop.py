@@ -15,6 +15,7 @@ from accel_asr.course import Course
 from accel_asr.data.batches import Batch
 from accel_asr.data.loader import iterating
 from accel_asr.data.plan import Plan
+from accel_asr.engine import host
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.watch import Stop, Watch
 from accel_asr.errors import UserError
@@ -51,7 +52,7 @@ class Loop:
             self.validate_and_save(lambda: watch.agreed_stop() > Stop.MAX_HOURS)
             stop = watch.agreed_stop() if state.validation_due else Stop.NO
 
-        with iterating(self.loader) as batches:
+        with host.old_objects_frozen(), iterating(self.loader) as batches:
             while not (stop or course.is_over(state)):
                 rate = course.learning_rate(state)
                 course.advance(state)
@@ -80,8 +81,9 @@ class Loop:
         wait = time.perf_counter() - started
 
         engine.set_learning_rate(rate)  # before the backward pass, inside which DeepSpeed steps
-        sums = self.forward_and_backward(window)
-        norm = engine.finish_step()
+        with host.no_collection():
+            sums = self.forward_and_backward(window)
+            norm = engine.finish_step()
 
         if math.isfinite(norm):
             self.state.skipped_in_a_row = 0

@@ -25,6 +25,11 @@ def build_optimizer(model: nn.Module, settings: OptimSection) -> torch.optim.Opt
     return adam(groups, lr=settings.lr, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
 
 
+def moments(settings: OptimSection) -> int:
+    """How many tensors of its own size the optimizer keeps for each parameter."""
+    return int(settings.momentum > 0) if settings.name == "sgd" else 2
+
+
 def warmup_length(settings: OptimSection, total_steps: int) -> int:
     return min(total_steps // 10, 10_000) if settings.warmup_steps == "auto" else settings.warmup_steps
 

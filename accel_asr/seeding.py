@@ -18,6 +18,7 @@ class Stream(IntEnum):
     VALIDATE = 5
     ORDER = 6
     MIX = 7
+    TRIAL = 8
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:

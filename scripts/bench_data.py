@@ -94,6 +94,9 @@ class _NoModel:
     def collate(self, utterances: Sequence[Any], waves: Sequence[Any]) -> dict[str, Any]:
         return {"characters": sum(len(one.target) for one in utterances)}
 
+    def widen(self, inputs: dict[str, Any], samples: int) -> dict[str, Any]:
+        return inputs
+
     def count(self, inputs: dict[str, Any]) -> int:
         return inputs["characters"]
 

@@ -13,6 +13,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run tests/gpu on GPUs. Without it they rehearse on the CPU.")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _with_its_own_cache(tmp_path_factory):
     os.environ["ACCEL_ASR_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -108,6 +108,12 @@ def stopping_at(step):
         yield
 
 
+def train_a_talker(job, *arguments):
+    """A Conformer that has learnt next to nothing writes nothing. This one writes letters to compare."""
+    with mock.patch("accel_asr.models.conformer.network._ctc_head", torch.nn.Linear):
+        command("train", job, *sets({"optim.lr": 1e-5}), *arguments)
+
+
 def command(*arguments, expect=0, stop_at=None):
     """Run a command in this process."""
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))

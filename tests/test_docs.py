@@ -1,5 +1,9 @@
 import re
 
+import pytest
+
+from accel_asr.job.source import JobSource
+from accel_asr.models.registry import resolve_job
 from scripts import job_reference
 from tests.support import ROOT, command, write_job
 
@@ -26,6 +30,11 @@ def test_the_documented_encoder_and_family_train(tmp_path, monkeypatch):
     for name, setting in (("one", "model.encoder=lstm:Lstm"), ("two", "model.family=letters:Letters")):
         overrides = ["--set", "train.steps=2", "--set", setting, "--set", f"output_dir={name}"]
         assert "Finished at step" in command("train", "job.toml", *overrides).out
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.stem)
+def test_each_example_is_a_sound_job(path):
+    assert resolve_job(JobSource(path)).output_dir == ROOT.resolve() / "runs" / path.stem
 
 
 def test_links_lead_somewhere():

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from scripts import tones
-from tests.support import command, events, refused, sets, write_job
+from tests.support import command, events, refused, sets, train_a_talker, write_job
 
 
 def read_rows(path):
@@ -15,8 +15,8 @@ def read_rows(path):
 
 
 def test_every_clip_is_scored_once_whatever_the_batch_size(tmp_path):
-    settings = {"data.max_seconds": 0.8, "data.max_left_out": 0.5, "train.epochs": 1, "optim.lr": 0.0}
-    command("train", write_job(tmp_path, settings))
+    settings = {"data.max_seconds": 0.8, "data.max_left_out": 0.5, "train.epochs": 1}
+    train_a_talker(write_job(tmp_path, settings))
     assert any(soundfile.info(path).duration > 0.8 for path in (tmp_path / "valid").iterdir())
     validated, found = events(tmp_path / "run", "valid")[0], []
     for size in ({"data.batch_size": 1}, {"data.batch_size": 4}, {"data.batch_seconds": 100}):
@@ -30,11 +30,14 @@ def test_every_clip_is_scored_once_whatever_the_batch_size(tmp_path):
     assert found[0] == found[1] == found[2] and len({row["hypothesis"] for row in found[0]}) > 1
 
 
-def test_evaluate_agrees_with_jiwer_the_test_line_and_transcribe(finished, tmp_path):
+def test_evaluate_agrees_with_jiwer_the_test_line_and_transcribe(tmp_path):
+    train_a_talker(write_job(tmp_path, {"data.test": "valid.jsonl"}))
+    finished = tmp_path / "run"
     scores = json.loads(command("evaluate", "run", "valid.jsonl", "--json", "--hyp", "out/h.jsonl").out)
     rows = read_rows(tmp_path / "out/h.jsonl")
     assert [row["key"] for row in rows] == [f"valid-{number}" for number in range(7)]
     references, hypotheses = ([row[name] for row in rows] for name in ("reference", "hypothesis"))
+    assert len(set(hypotheses)) > 1
     assert scores["wer"] == pytest.approx(100 * jiwer.wer(references, hypotheses))
     assert scores["cer"] == pytest.approx(100 * jiwer.cer(references, hypotheses))
     assert (scores["decoder"], scores["normalizer"], scores["model"]) == ("rescore", "basic", str(finished / "average"))
@@ -49,12 +52,14 @@ def test_evaluate_agrees_with_jiwer_the_test_line_and_transcribe(finished, tmp_p
     ]
 
 
-def test_a_checkpoint_loads_from_anywhere_without_its_optimizer_or_its_data(finished, tmp_path):
+def test_a_checkpoint_loads_from_anywhere_without_its_optimizer_or_its_data(tmp_path):
+    train_a_talker(write_job(tmp_path, {"train.epochs": 1}))
+    finished = tmp_path / "run"
     wanted = command("transcribe", "run/checkpoints/step-00000008", "valid/1.wav").out
     shutil.copytree(finished / "checkpoints/step-00000008", "model", ignore=shutil.ignore_patterns("optimizer*"))
     shutil.rmtree(finished)
     shutil.rmtree("train")
-    assert command("transcribe", "model", "valid/1.wav").out == wanted
+    assert command("transcribe", "model", "valid/1.wav").out == wanted != "\n"
 
 
 def test_a_run_without_an_average_stands_for_its_best_checkpoint(finished):

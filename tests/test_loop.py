@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import multiprocessing
@@ -76,7 +77,9 @@ def test_the_seed_dropout_and_each_augmentation_have_an_effect(finished, tmp_pat
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_really_runs_and_stays_close(finished, tmp_path, precision):
-    command("train", "job.toml", *sets({"output_dir": "half", "train.precision": precision}), stop_at=4)
+    # From the usual first scale, an early step would overflow and be skipped.
+    with mock.patch.object(torch.amp, "GradScaler", functools.partial(torch.amp.GradScaler, init_scale=1024.0)):
+        command("train", "job.toml", *sets({"output_dir": "half", "train.precision": precision}), stop_at=4)
     half = tmp_path / "half"
     assert events(half, "start")[0]["precision"] == precision
     assert losses(half) != losses(finished)[:4] and losses(half) == pytest.approx(losses(finished)[:4], rel=0.01)

@@ -21,12 +21,13 @@ class ToyOptions(ModelSection):
     batch_norm: bool = False
     step_seconds: float = 0.0
     fit_seconds: float = 0.0
+    memory_rows: int = 10**6  # a micro-batch of more rows runs out of memory
 
 
 class Toy(nn.Module):
     def __init__(self, options, letters):
         super().__init__()
-        self.step_seconds = options.step_seconds
+        self.step_seconds, self.memory_rows = options.step_seconds, options.memory_rows
         norm = nn.BatchNorm1d(WIDTH) if options.batch_norm else nn.LayerNorm(WIDTH)
         self.front = nn.Sequential(nn.Linear(FRAME, WIDTH), norm)
         self.front_proj = nn.Linear(WIDTH, WIDTH)
@@ -43,6 +44,8 @@ class Toy(nn.Module):
 
     def forward(self, frames, first_letters, factors, sleep):
         time.sleep(self.step_seconds * self.training)
+        if len(frames) > self.memory_rows:
+            raise torch.OutOfMemoryError
         logits = self.logits(frames)
         noise = 1 + 0.1 * np.random.rand() * self.training  # NumPy's generator must follow the position too
         loss = (F.cross_entropy(logits, first_letters, reduction="none") * factors).sum() * noise
@@ -54,7 +57,7 @@ class ToyFamily(Family):
 
     Options = ToyOptions
     metrics = ("acc",)
-    resumable_options = ("step_seconds",)
+    resumable_options = ("step_seconds", "memory_rows")
     asset_tensors = {"letters.json": ("embedding", "head")}  # noqa: RUF012
 
     def fit(self, corpus, seed, kept):

@@ -59,6 +59,7 @@ class State(BaseModel):
     skipped_in_a_row: int = 0
     unreadable: int = 0  # utterances in this epoch
     loss_scale: tuple[float, int] | None = None
+    compile_pays: bool = False  # what `train.compile = "auto"` chose for a CPU
     metrics_lines: int = 0
     data: dict[str, str] = {}  # digests
 

@@ -1,11 +1,13 @@
 """Turning the plan's micro-batches into tensors. This is the code that loader workers run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
@@ -13,13 +15,15 @@ from accel_asr.data import audio
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.pieces import Pieces
-from accel_asr.data.plan import MicroBatch
+from accel_asr.data.plan import MicroBatch, buckets_of
 from accel_asr.data.selection import Problem
 from accel_asr.seeding import Stream, seed_everything
 
 # Tensors go to the device. Anything else, NumPy arrays included, stays on the host, where reading it is free.
 Inputs = dict[str, Any]
 Clip = tuple[Utterance, audio.Wave]
+
+_SPARE_SAMPLES = 160
 
 
 class Collator(Protocol):
@@ -31,6 +35,8 @@ class Collator(Protocol):
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None: ...
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs: ...
+
+    def widen(self, inputs: Inputs, samples: int) -> Inputs: ...
 
     def count(self, inputs: Inputs) -> int: ...
 
@@ -104,6 +110,20 @@ class Batches(Dataset[Batch]):
 
 
 class TrainingBatches(Batches):
+    def __init__(self, corpus: Corpus, family: Collator, seed: int, longest: NDArray[np.float64] | None = None) -> None:
+        """With each bucket's `longest`, a micro-batch's shape follows from its bucket and its speed."""
+        super().__init__(corpus, family, seed)
+        self._longest = longest
+
+    def __getitem__(self, plan: MicroBatch) -> Batch:
+        batch = super().__getitem__(plan)
+        if self._longest is None:
+            return batch
+        seconds = float(self._longest[buckets_of(self.corpus.seconds[plan.rows]).max()]) / plan.speed
+        # The spare samples take up the rounding of resampled lengths.
+        inputs = self.family.widen(batch.inputs, math.ceil(seconds * self.family.sample_rate) + _SPARE_SAMPLES)
+        return replace(batch, inputs=inputs, padded_seconds=max(batch.padded_seconds, seconds * len(batch.rows)))
+
     def _load(self, utterance: Utterance, seconds: float, speed: float) -> audio.Wave:
         wave = audio.load(utterance, self.family.sample_rate, speed)
         # A little more only pads the micro-batch further. Much more could exhaust the memory.

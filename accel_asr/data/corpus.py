@@ -62,6 +62,15 @@ class Rows(Sequence[Utterance]):
             pieces.append(index.columns[name][slice(None) if is_whole else self.numbers[first:end] - start])  # type: ignore[index]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
+    def sizes(self) -> NDArray[np.uint64]:
+        """The bytes of each row, most of which are its transcript's."""
+        numbers = np.arange(len(self)) if self.numbers is None else self.numbers.astype(np.int64)
+        is_first = np.isin(numbers, self.starts)
+        starts = Rows(self.indexes, numbers[~is_first] - 1).column("end")
+        sizes = self.column("end").copy()
+        sizes[~is_first] -= starts
+        return sizes
+
     def witnesses(self) -> list[Utterance]:
         return [index.row(row) for index in self.indexes for row in index.about.witnesses]
 

@@ -18,6 +18,7 @@ from accel_asr.seeding import Stream, generator
 
 # Utterances within a tenth of each other's length share a bucket, so padding averages about 5%.
 _BUCKET_EDGES = np.cumprod([0.1] + [1.1] * 150)
+BUCKETS = len(_BUCKET_EDGES) + 1
 _OPEN_WINDOWS = 4
 _AT_ONCE = 1 << 20  # rows, which bounds the temporary arrays
 
@@ -76,10 +77,19 @@ class Plan:
         sliced = slices_of([Stretch(0, len(seconds))] if stretches is None else stretches, slices)
         self._pools = [pool for pools in sliced for pool in pools]
         self._slices = [np.arange(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(map(len, sliced))])]
-        cuts = (self._cuts(self._draw(pool, 1)) for pool in self._pools)
-        self._sizes, rows = np.array([(len(one) - 1, one[-1]) for one in cuts], np.int64).reshape(-1, 2).T
+        # Of each bucket: its longest utterance, and the most rows in a micro-batch that reaches into it.
+        self.longest, self.most_rows = np.zeros(BUCKETS), np.zeros(BUCKETS, np.int64)
+        self._sizes, rows = np.array([self._survey(pool) for pool in self._pools], np.int64).reshape(-1, 2).T
         self._slice_sizes = np.array([self._sizes[pools].sum() for pools in self._slices], np.int64)
         self.utterances = int(rows.sum())  # in an epoch
+
+    def _survey(self, pool: Pool) -> tuple[int, int]:
+        """Its micro-batches and its utterances."""
+        cuts = self._cuts(draw := self._draw(pool, 1))
+        np.maximum(self.longest, draw.longest, out=self.longest)
+        last_buckets = np.searchsorted(np.cumsum(np.bincount(draw.buckets)), cuts[1:])
+        np.maximum.at(self.most_rows, last_buckets, np.diff(cuts))
+        return len(cuts) - 1, int(cuts[-1])
 
     def __len__(self) -> int:
         return int(self._slice_sizes.sum())
@@ -137,12 +147,12 @@ class Plan:
             yield sorted(batch) if self._pools[number].is_window else batch, self._speeds[speeds[index]]
 
     def _draw(self, pool: Pool, epoch: int) -> _Draw:
-        shares, longest = [], np.zeros(len(_BUCKET_EDGES) + 1)
+        shares, longest = [], np.zeros(BUCKETS)
         for rows, weight in pool.members():
             buckets = np.empty(len(rows), np.uint8)
             for start in range(0, len(rows), _AT_ONCE):
                 seconds = self._seconds[rows[start : start + _AT_ONCE]]
-                buckets[start : start + _AT_ONCE] = found = np.searchsorted(_BUCKET_EDGES, seconds)
+                buckets[start : start + _AT_ONCE] = found = buckets_of(seconds)
                 np.maximum.at(longest, found, seconds)
             shares += [(rows, buckets)] * int(weight)
             if weight % 1:
@@ -174,6 +184,10 @@ class Plan:
                 yield from [replace(step[0], filler=True)] * (shape.slots - len(step))
 
 
+def buckets_of(seconds: NDArray[np.float64]) -> NDArray[np.intp]:
+    return np.searchsorted(_BUCKET_EDGES, seconds)
+
+
 def _shuffled(random: np.random.Generator, count: int) -> NDArray[np.intp]:
     """NumPy may change `permutation` between releases."""
     return np.argsort(random.random(count), kind="stable")
@@ -183,10 +197,10 @@ def _cuts(counts: NDArray[np.intp], longest: NDArray[np.float64], budget: DataSe
     """Where micro-batches start among utterances sorted by bucket. A bucket's leftovers join the next."""
     if budget.batch_size is not None:
         return np.append(np.arange(0, counts.sum(), budget.batch_size), counts.sum())
-    assert budget.batch_seconds is not None
+    assert budget.budget_seconds is not None
     cuts, end = [0], 0
     for count, seconds in zip(counts[counts > 0].tolist(), longest[np.flatnonzero(counts)].tolist(), strict=True):
-        size = max(1, int(budget.batch_seconds / max(seconds, _BUCKET_EDGES[0])))
+        size = max(1, int(budget.budget_seconds / max(seconds, _BUCKET_EDGES[0])))
         if end - cuts[-1] >= size:
             cuts.append(end)
         end += count

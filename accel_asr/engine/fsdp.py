@@ -54,6 +54,14 @@ class FsdpEngine(ShardedEngine):
             )
         model._no_split_modules = sorted({type(block).__name__ for block in blocks})  # type: ignore[assignment]
 
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        part = 1 / self.ranks.world_size
+        if self.device.type != "cpu" and launcher.flag("FSDP_OFFLOAD_PARAMS"):
+            part = 0.0
+        weights = part if self.accelerator.state.fsdp_plugin.reshard_after_forward else 1.0
+        return weights, part if self.accumulate == 1 else 1.0, part  # gradients are whole until a window's end
+
     def _whole(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
         return tensor.to(self.device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]

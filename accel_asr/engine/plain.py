@@ -33,6 +33,8 @@ class Engine:
     module: nn.Module  # the family's own model
     model: nn.Module  # the prepared one, which the loop calls
     optimizer: Any
+    compiler: Any
+    compiles = replays = False  # set before `prepare`: whether blocks are compiled, and replayed as CUDA graphs
 
     def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
         self.ranks, self.device, self.train, self.optim = ranks, ranks.device, train, optim
@@ -102,13 +104,20 @@ class Engine:
         self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
     ) -> None:
         self.module = model
+        if self.compiles:
+            from accel_asr.engine.compiling import Compiler  # slow to load
+
+            self.compiler = Compiler(model, blocks, self.device, self.replays)
+        self.checkpoint_blocks(blocks)
+        self._configure(model, blocks, skips_parameters)
+        self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+
+    def checkpoint_blocks(self, blocks: Sequence[nn.Module]) -> None:
         if self.train.gradient_checkpointing:
             if not blocks:
                 raise UserError("train.gradient_checkpointing has no effect: the family names no repeated blocks.")
             for block in blocks:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        self._configure(model, blocks, skips_parameters)
-        self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
 
     def _configure(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
         if self.precision == "fp16" and self.accelerator.scaler is None:
@@ -138,8 +147,23 @@ class Engine:
             self.optimizer.step()
         elif (scaler := self.accelerator.scaler) is not None:
             scaler.update()
-        self.optimizer.zero_grad()
+        self.clear_gradients()
         return value
+
+    def clear_gradients(self) -> None:
+        if not (self.replays and self.accumulate > 1):
+            self.optimizer.zero_grad()
+            return
+        # A first gradient would stay in a graph's memory, which the window's next micro-batch overwrites.
+        for parameter in self.module.parameters():
+            if parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.optimizer.zero_grad(set_to_none=False)
+
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """How much of the weights, of the gradients and of the optimizer's state lies on this rank's device."""
+        return 1.0, 1.0, 1.0
 
     @property
     def loss_scale(self) -> LossScale | None:
@@ -203,7 +227,7 @@ class Engine:
 
     def release(self) -> None:
         """Free the memory of the model and the optimizer."""
-        for name in ("module", "model", "optimizer", "_inner"):
+        for name in ("module", "model", "optimizer", "compiler", "_inner"):
             vars(self).pop(name, None)
         self.accelerator.free_memory()
 

@@ -53,6 +53,16 @@ class ZeroEngine(ShardedEngine):
     def description(self) -> str:
         return f"deepspeed ZeRO-{self._stage}" + (" with offload" if zero_config.offloads(self._config) else "")
 
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        def share(from_stage: int, offload: str) -> float:
+            if self._stage < from_stage:
+                return 1.0
+            is_away = (self._config["zero_optimization"].get(offload) or {}).get("device") == "cpu"
+            return 0.0 if is_away and self.device.type != "cpu" else 1 / self.ranks.world_size
+
+        return share(3, "offload_param"), share(2, "offload_optimizer"), share(1, "offload_optimizer")
+
     def _launchers_precision(self) -> str | None:
         return zero_config.precision(self._config) or super()._launchers_precision()
 

@@ -41,7 +41,7 @@ ALTERNATIVES = (
 )
 
 # A run's first start works out what "auto" means for these, and its own job holds the result.
-SETTLED = ("optim.warmup_steps", "checkpoint.metric", "decode.piece_seconds")
+SETTLED = ("data.batch_seconds", "optim.warmup_steps", "checkpoint.metric", "decode.piece_seconds")
 
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
@@ -97,7 +97,9 @@ class DataSection(Section):
     cache_dir: JobPath | None = key(
         None, "Where indexes are kept. Default: `$ACCEL_ASR_CACHE`, or `~/.cache/accel-asr`."
     )
-    batch_seconds: PositiveFloat | None = key(None, "Padded audio per micro-batch. The family gives a default.", le=1e6)
+    batch_seconds: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = key(
+        None, "Padded audio per micro-batch. The family gives a default; auto is the most that fits in memory."
+    )
     batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.", le=10**6)
     min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
     max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out.")
@@ -115,6 +117,11 @@ class DataSection(Section):
         if not self.hold_out:
             self.refuse_unread(("hold_out_by",), "without hold_out")
         return self
+
+    @property
+    def budget_seconds(self) -> float | None:
+        """Only training finds out what "auto" means. Anything else takes a small budget."""
+        return 60.0 if self.batch_seconds == "auto" else self.batch_seconds
 
     @property
     def corpora(self) -> list[Weighted]:
@@ -177,7 +184,11 @@ class TrainSection(Section):
         "auto", "fp32, bf16 or fp16. auto takes the launcher's, else bf16 or fp16 on a GPU and fp32 on a CPU."
     )
     tf32: bool = key(True, "Let NVIDIA GPUs use TF32 for fp32 products.")
-    compile: Literal["auto", False] = key("auto", "There is no compiled path, so auto and false both run eagerly.")
+    compile: Literal["auto", True, False, "graphs"] = key(
+        "auto",
+        "true compiles the repeated blocks, and graphs adds CUDA graphs. auto compiles where that is known to pay.",
+    )
+    try_batches: bool = key(True, "Try the largest micro-batches at each start, to see that they fit in memory.")
     gradient_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
     threads: Annotated[int, Field(gt=0, le=1024)] | Literal["auto"] = key(
         "auto", "Threads per rank on a CPU; auto shares out the cores."

@@ -35,6 +35,8 @@ class Family(ABC):
     least_seconds: float = 0.0  # shorter audio is padded to this in training, which `data.batch_seconds` counts
     most_seconds: float = math.inf  # longer audio is decoded in pieces
     skips_parameters: bool = False  # whether a forward pass may leave trainable parameters unused
+    compile_hours: float = math.inf  # of audio in a whole run, from which compiling pays on a CPU in fp32
+    has_few_shapes: ClassVar[bool] = False  # whether it has `widen`, which CUDA graphs need
     resumable_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that a resume may change
     decoding_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that `evaluate` and `transcribe` may set
     # For each asset, patterns of the tensors that mean nothing without it.
@@ -90,6 +92,14 @@ class Family(ABC):
     @abstractmethod
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         """The inputs of one micro-batch. Tensors are moved to the device; other values stay on the host."""
+
+    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        """For the trial of memory, where `collate` leaves a micro-batch's size to chance."""
+        return self.collate(utterances, waves)
+
+    def widen(self, inputs: Inputs, samples: int) -> Inputs:
+        """With `has_few_shapes`: pad as if the longest wave had that many samples, and the text to a round size."""
+        return inputs
 
     @abstractmethod
     def count(self, inputs: Inputs) -> int:

@@ -41,12 +41,16 @@ def fix_statistics(module: nn.Module) -> None:
     module.register_forward_pre_hook(_leave_training_mode)
 
 
-def hold_in_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
-    """Only the matrices that autocast would cast on each use, so that no result changes."""
+def halvable(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Of those tensors, the matrices that autocast would cast on each use, so that no result changes."""
     tied = {stored for name, stored in aliases(model).items() if name != stored}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and f"{name}.weight" in names and f"{name}.weight" not in tied:
-            module.weight.data = module.weight.data.to(dtype)
+    matrices = (f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    return [name for name in matrices if name in names and name not in tied]
+
+
+def hold_in_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
+    for matrix in map(model.get_parameter, halvable(model, names)):
+        matrix.data = matrix.data.to(dtype)
 
 
 def freeze(model: nn.Module, chosen: Sequence[str]) -> set[str]:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import filelock
@@ -14,7 +14,7 @@ from accel_asr import scoring
 from accel_asr.checkpoint.folder import check_asset_names
 from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.plan import Plan
-from accel_asr.data.pools import stretches_of
+from accel_asr.data.pools import Stretch, stretches_of
 from accel_asr.data.selection import LeftOut, Selection
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
@@ -36,6 +36,12 @@ class Data:
     assets: Mapping[str, bytes]
     plan: Plan
     digests: dict[str, str]
+    stretches: list[Stretch]
+
+    def replanned(self, job: Job, family: Family) -> "Data":
+        """For another batch budget."""
+        plan, digest = _planned(job, family, self.train, self.stretches)
+        return replace(self, plan=plan, digests={**self.digests, "plan": digest})
 
 
 def prepare_data(
@@ -73,22 +79,25 @@ def prepare_data(
     for corpus in (*valid.values(), *test.values()):
         family.check(corpus)
 
-    speeds, stretches = (
-        job.augment.active_speeds,
-        stretches_of(selection.rows, [one.weight for one in settings.corpora]),
-    )
-    is_plain = settings.slices == 1 and all(one.weight == 1 and not one.is_shard for one in stretches)
-    pools = [] if is_plain else [settings.slices, *map(astuple, stretches)]
+    stretches = stretches_of(selection.rows, [one.weight for one in settings.corpora])
+    plan, plan_digest = _planned(job, family, selection.train, stretches)
     digests = {
         "train": selection.digest,
-        "plan": _digest([settings.batch_seconds, settings.batch_size, speeds, *pools]),
+        "plan": plan_digest,
         **{f"valid/{name}": corpus.digest for name, corpus in valid.items()},
         **{f"test/{name}": corpus.digest for name, corpus in test.items()},
     }
     if any(theirs != digests for theirs in ranks.collect(digests)):
         raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
-    plan = Plan(selection.train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
-    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests)
+    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests, stretches)
+
+
+def _planned(job: Job, family: Family, train: Corpus, stretches: list[Stretch]) -> tuple[Plan, str]:
+    settings, speeds = job.data, job.augment.active_speeds
+    is_plain = settings.slices == 1 and all(one.weight == 1 and not one.is_shard for one in stretches)
+    pools = [] if is_plain else [settings.slices, *map(astuple, stretches)]
+    plan = Plan(train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
+    return plan, _digest([settings.batch_seconds, settings.batch_size, speeds, *pools])
 
 
 def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], everything: Rows) -> Path:

@@ -15,7 +15,7 @@ import torch
 from rich.filesize import decimal
 from torch import nn
 
-from accel_asr import __version__
+from accel_asr import __version__, optim
 from accel_asr.checkpoint.ranking import best_first
 from accel_asr.checkpoint.state import State
 from accel_asr.course import Course
@@ -44,6 +44,7 @@ def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, A
         "engine_detail": engine.description,
         "device": engine.device.type,
         "precision": engine.precision,
+        "compile": "graphs" if engine.replays else engine.compiles,
         "accumulate": engine.accumulate,
         "batches_per_step": step_batches,
         "parameter_bytes": engine.parameter_bytes,
@@ -94,7 +95,7 @@ class Summary:
             more = " and others, named in train.log" if count > 1 else ""
             yield "Left out", f"{count:,} {why}: {data.left_out.names[why][0]}{more}"
         yield from (("", remark) for remark in _remarks(data.train))
-        if settings.batch_seconds and (over := int((data.train.seconds > settings.batch_seconds).sum())):
+        if settings.budget_seconds and (over := int((data.train.seconds > settings.budget_seconds).sum())):
             yield "", f"{over:,} longer than data.batch_seconds, each in a micro-batch of its own"
         for label, sets in (("Valid", data.valid), ("Test", data.test)):
             for name, corpus in sets.items():
@@ -140,8 +141,8 @@ class Summary:
         )
 
     def _disk_row(self) -> Row:
-        settings, optim, tensors = self.job.checkpoint, self.job.optim, stored_tensors(self.model.module)
-        moments = int(optim.momentum > 0) if optim.name == "sgd" else 2
+        settings, tensors = self.job.checkpoint, stored_tensors(self.model.module)
+        moments = optim.moments(self.job.optim)
         saved = [tensors[name] for name in self.model.saved_names]
         each = sum(one.nbytes * (1 + moments * (isinstance(one, nn.Parameter) and one.requires_grad)) for one in saved)
         text = f"{decimal(each)} per checkpoint, and all are kept"

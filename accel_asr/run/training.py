@@ -15,8 +15,9 @@ from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.course import Course
 from accel_asr.data.batches import TrainingBatches
+from accel_asr.data.extremes import Extremes
 from accel_asr.data.loader import build_loader, worker_count
-from accel_asr.engine import launcher
+from accel_asr.engine import host, launcher
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.start import set_threads, start_engine
 from accel_asr.engine.watch import Stop, Watch
@@ -39,7 +40,9 @@ from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
 from accel_asr.run.indexer import Indexer
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
+from accel_asr.run.speed import Speed
 from accel_asr.run.summary import Summary, gain_in_words, start_fields
+from accel_asr.run.trial import Trial
 from accel_asr.totals import Totals
 
 
@@ -78,10 +81,30 @@ class Training:
         assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
         self.indexer = Indexer(ranks, job.data, checkpoint.run if checkpoint else None)
         self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
-        self.warnings += resuming.adopt_data(job, self.data, state, opening.changed, options.allow_data_change)
+        if job.data.batch_seconds != "auto":  # a refusal should not wait for the model
+            self._adopt_data()
         self.model = build_model(job, self.family, checkpoint or warm, options.base, options.exclude)
         state.excluded = ranks.on_main(lambda: self.model.exclusion(job, state.excluded))
+        self.extremes, self.notes = Extremes(self.data.train), list[str]()
+        self._size_batches()
         self._set_course()
+        self.speed = Speed(self.job, self.family, self.model.module, self.engine)
+        self.notes += self.speed.choose(state, self.data, self.course, "train.compile" in opening.changed)
+
+    def _adopt_data(self) -> None:
+        allowed = self.options.allow_data_change
+        self.warnings += resuming.adopt_data(self.job, self.data, self.state, self.opening.changed, allowed)
+
+    def _size_batches(self) -> None:
+        trial = Trial(self.job, self.family, self.data, self.extremes, self.model, self.engine)
+        if self.job.data.batch_seconds == "auto":
+            seconds, why = trial.largest_budget()
+            self.job = updated(self.job, "data", batch_seconds=seconds)
+            self.data = self.data.replanned(self.job, self.family)
+            self.notes.append(f"data.batch_seconds is {seconds:g}, {why}. A resume keeps it.")
+            self._adopt_data()
+        elif self.job.train.try_batches:
+            trial.require_fit()
 
     def _set_course(self) -> None:
         job, state, options = settled(self.job, self.data), self.state, self.options
@@ -144,6 +167,8 @@ class Training:
         if goes_on and (retired := folder.store.retire_average(state.step)):
             reporter.say(retired)
         Summary(self.job, self.family, self.data, self.model, self.engine, self.course, state).report(reporter)
+        for note in self.notes:
+            reporter.say(note)
         for warning in self.warnings:
             reporter.warn(warning)
         reporter.track(self.job.log.trackers, state.step, settings(self.job))
@@ -158,6 +183,8 @@ class Training:
         engine, module, state = self.engine, self.model.module, self.state
         if engine.frozen_type is not None:  # no checkpoint holds them, so nothing is lost
             hold_in_half(module, set(self.model.excluded_names), engine.frozen_type)
+        if engine.device.type == "cpu":
+            host.reuse_freed_memory()
         engine.place(module)
         optimizer = optim.build_optimizer(module, self.job.optim)
         engine.prepare(module, optimizer, self.family.blocks(module), self.family.skips_parameters)
@@ -167,7 +194,10 @@ class Training:
         if state.loss_scale is not None:
             engine.restore_loss_scale(state.loss_scale)
         loop = self._loop()
-        self.reporter.event("start", state.step, start_fields(engine, state, self.shape.batches))
+        fields = start_fields(engine, state, self.shape.batches)
+        if engine.compiles and not self.course.is_over(state):
+            fields["compile_seconds"] = self.speed.warm_up(self.extremes.cases(self.data.plan))
+        self.reporter.event("start", state.step, fields)
         self.watch.agree()  # the clock for stalls starts here
         with contextlib.closing(loop.saver):
             return loop.run()
@@ -176,7 +206,7 @@ class Training:
         job, engine, data, state, reporter = self.job, self.engine, self.data, self.state, self.reporter
         start = (self.shape, state.epoch, state.position)
         workers = worker_count(job.data, engine.device, launcher.local_cores())
-        batches = TrainingBatches(data.train, self.family, job.seed)
+        batches = TrainingBatches(data.train, self.family, job.seed, data.plan.longest if self.speed.widens else None)
         loader = build_loader(batches, lambda: data.plan.deal(*start), workers, engine.device)
         constants = Constants(self.model.saved_names, to_toml(job), data.assets)
         saver = Saver(self.folder.store, job.checkpoint, engine, constants, reporter, self.watch.beat)
@@ -210,7 +240,7 @@ class Training:
             self.reporter.say(f"Ending early: no gain in {self.job.checkpoint.metric} for {patience} (train.patience).")
         if gain := gain_in_words(self.state, self.job.checkpoint.metric):
             self.reporter.say(gain)
-        del self.model
+        del self.model, self.speed
         self.engine.release()
         # As in the loop, the time limit does not cut short a start that has done nothing else.
         took_steps = self.opening.checkpoint is None or self.state.step > self.opening.checkpoint.state.step

@@ -4,12 +4,14 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.plan import Plan, StepShape
+from accel_asr.data.plan import Plan, StepShape, buckets_of
 from accel_asr.data.pools import Stretch
 from accel_asr.job import DataSection
+from scripts.bench import material
 
 lengths = st.lists(st.floats(0.01, 40), min_size=1, max_size=80).map(np.array)
 budgets = st.one_of(
@@ -140,3 +142,15 @@ def test_the_plans_memory_follows_the_slice_also_late_in_an_epoch():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] / 6
+
+
+@pytest.mark.parametrize("budget", [250, 1000])
+def test_padding_stays_under_a_tenth_on_25_hours_even_when_shapes_are_few(budget):
+    seconds = np.array(material.clip_seconds(20_000))
+    plan = Plan(seconds, DataSection(train=[Path()], batch_seconds=budget), (0.9, 1.0, 1.1))
+    shapes = [(len(one.rows), buckets_of(seconds[one.rows]).max()) for one in plan.epoch(1)]
+    assert seconds.sum() > 24.9 * 3600 and len(set(shapes)) < 50
+    assert 1 - seconds.sum() / sum(rows * plan.longest[bucket] for rows, bucket in shapes) < 0.1
+    assert {bucket: max(rows for rows, its in shapes if its == bucket) for _, bucket in shapes} == {
+        bucket: rows for bucket, rows in enumerate(plan.most_rows) if rows
+    }

@@ -23,6 +23,7 @@ from tests.support import (
     state,
     tensors,
     toy_job,
+    train_a_talker,
     write_job,
 )
 
@@ -67,12 +68,13 @@ def single(tmp_path_factory):
     write_jobs(folder)
     for name in JOBS:
         command("train", folder / f"{name}.toml", *sets({"output_dir": folder / "single" / name}))
+    train_a_talker(folder / "micro.toml", *sets({"output_dir": folder / "single/talker", "train.epochs": 1}))
     return folder / "single"
 
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name == "zero3-offload")) for name in ENGINES],
+    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name in ("zero1", "zero3-offload"))) for name in ENGINES],
 )
 def launch(request, single):
     config, folder = request.param, single.parent
@@ -87,7 +89,9 @@ def launch(request, single):
         tasks[f"{name}-resumed"] = train(name, f"{name}-broken")
     tasks["left-stopped"] = train("micro", "left", stop_at=3)
     tasks["shards-stopped"] = train("packed", "shards", stop_at=5)
-    tasks["evaluate"] = task("evaluate", "single/micro", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl")
+    tasks["evaluate"] = task(
+        "evaluate", "single/talker", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl"
+    )
     tasks["precision"] = train("bf16", "no", environment={"ACCELERATE_MIXED_PRECISION": "fp16"})
     tasks["accumulation"] = train("micro", "no", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5"})
     results = run_on_ranks(folder, config, tasks)
@@ -187,7 +191,7 @@ def test_one_process_goes_on_from_its_checkpoint(launch, single, tmp_path):
 
 def test_ranks_decode_what_one_process_does(launch, single, tmp_path):
     wanted = json.loads(
-        command("evaluate", single / "micro", single.parent / "valid.jsonl", "--json", "--hyp", "h").out
+        command("evaluate", single / "talker", single.parent / "valid.jsonl", "--json", "--hyp", "h").out
     )
     assert json.loads(launch.results["evaluate"].out) == pytest.approx(wanted, abs=1e-5)
     assert (launch.runs / "hypotheses.jsonl").read_text() == (tmp_path / "h").read_text()

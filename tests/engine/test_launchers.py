@@ -101,9 +101,9 @@ def test_a_launcher_that_starts_fewer_ranks_than_asked_for_is_stopped(tmp_path, 
 @matrix
 def test_bad_data_on_two_ranks_gets_one_message(tmp_path):
     job = write_job(tmp_path)
-    (tmp_path / "train/3.wav").unlink()
+    (tmp_path / "valid/3.wav").unlink()
     with Process([*launcher("ddp"), "train", job], tmp_path) as process:
-        assert process.wait() != 0 and process.text.count("train.jsonl:4: train/3.wav does not exist") == 1
+        assert process.wait() != 0 and process.text.count("valid.jsonl:4: valid/3.wav does not exist") == 1
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,8 @@ def test_sizes_are_as_named(size, tokens, millions):
 def test_padding_changes_no_loss_and_no_hypothesis(options):
     family = family_with(layers=2, **options)
     model = family.build().eval()
+    if model.ctc is not None:
+        model.ctc.bias.zero_()  # or every hypothesis would be empty
     together, apart = inputs_of(family, TEXTS), [inputs_of(family, [text]) for text in TEXTS]
     assert model(**together).loss.item() == pytest.approx(sum(model(**one).loss.item() for one in apart), rel=1e-5)
     assert set(model(**together).metrics) == set(family.metrics)
@@ -95,3 +97,15 @@ def test_rescoring_weighs_ctc_against_the_decoder_token_by_token():
         assert search.rescore(model.decoder, memory, inside, [candidates], weight) == [wanted]
         picks.add(wanted)
     assert len(picks) == 3
+
+
+def test_intermediate_ctc_mixes_in_the_loss_of_the_lower_half_and_only_in_training():
+    def network(**options):
+        family = family_with(dropout=0.0, ctc_weight=1.0, **options)
+        family.augment = SpecAugmentSection(enabled=False)
+        return family.build(), inputs_of(family, TEXTS)
+
+    (model, inputs), (lower, _) = network(layers=4, intermediate_ctc=0.25), network(layers=2)
+    lower.load_state_dict(model.state_dict(), strict=False)
+    trained, top = model(**inputs).loss.item(), model.eval()(**inputs).loss.item()
+    assert trained == pytest.approx(0.75 * top + 0.25 * lower(**inputs).loss.item(), rel=1e-5) and trained != top

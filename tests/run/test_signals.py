@@ -68,7 +68,7 @@ def test_a_live_run_is_locked_and_a_killed_one_is_not(tmp_path):
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
-    job, run = toy_job(tmp_path, SLOW | {"model.step_seconds": 300}), tmp_path / "run"
+    job, run = toy_job(tmp_path, SLOW | {"model.step_seconds": 300, "train.try_batches": False}), tmp_path / "run"
     with Process([*DIRECTLY, "train", job], tmp_path) as process:
         process.until(lambda: events(run, "start") and process.survivors())
         os.killpg(process.popen.pid, signal.SIGINT)

@@ -39,6 +39,11 @@ class Subsampling(nn.Module):
             channels, bins = options.subsampling_channels, (bins - 1) // 2
         self.convolutions = nn.Sequential(*layers)
         self.output = nn.Linear(channels * bins, options.width)
+        # torch's own first weights would shrink the speech at each layer, until the blocks' biases drown it.
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
 
     def forward(self, features: Tensor) -> Tensor:
         # Padding the input once, and no layer, shows each utterance the same zeros at its end in any batch.
@@ -59,9 +64,16 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, inside: Tensor) -> Tensor:
         x = F.glu(self.gate(self.norm(x))) * inside[..., None]
+        return self.output(F.silu(self.inner_norm(self._along_time(x))))
+
+    def _along_time(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            # A compiled convolution holds for one length only. These products hold for all, and are fused.
+            taps, length = self.depthwise.weight.flatten(1).unbind(1), x.shape[1]
+            x = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
+            return sum((x[:, shift : shift + length] * tap for shift, tap in enumerate(taps)), self.depthwise.bias)  # type: ignore[return-value, type-var]
         # As a channels-last image of height 1, (batch, frames, width) needs no copy.
-        x = self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.output(F.silu(self.inner_norm(x)))
+        return self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
 
 
 class ConformerBlock(nn.Module):
@@ -73,6 +85,10 @@ class ConformerBlock(nn.Module):
         self.last_feed_forward = FeedForward(options.width, options.feed_forward)
         self.norm = nn.LayerNorm(options.width)
         self.dropout = nn.Dropout(options.dropout)
+        with torch.no_grad():  # a new block passes its input on, all but unchanged
+            for part in (self.first_feed_forward, self.attention, self.convolution, self.last_feed_forward):
+                part.output.weight.mul_(0.1)
+                part.output.bias.zero_()
 
     def forward(self, x: Tensor, inside: Tensor, rotary: Tensor) -> Tensor:
         x = torch.add(x, self.dropout(self.first_feed_forward(x)), alpha=0.5)
@@ -89,10 +105,13 @@ class ConformerEncoder(Encoder):
         self.dropout = nn.Dropout(options.dropout)
         self.blocks = nn.ModuleList(ConformerBlock(options) for _ in range(options.layers))
 
-    def forward(self, features: Tensor, frames: Tensor) -> Tensor:
+    def forward(self, features: Tensor, frames: Tensor, with_middle: bool = False) -> Tensor:
+        """`with_middle` appends the middle block's output, as more rows."""
         x = self.dropout(self.subsampling(features).float())  # the residual stream stays fp32 under autocast
         inside = length_mask(self.output_frames(frames, self.options), x.shape[1])
         rotary = rotary_table(x.shape[1], self.options.width // self.options.heads, x.device)
-        for block in self.blocks:
+        for number, block in enumerate(self.blocks, 1):
             x = block(x, inside, rotary)
-        return x
+            if number == len(self.blocks) // 2:
+                middle = x
+        return torch.cat([x, middle]) if with_middle else x

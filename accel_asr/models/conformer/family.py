@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from accel_asr.data import audio
 from accel_asr.data.batches import Inputs
@@ -28,6 +29,7 @@ from accel_asr.seeding import Stream, generator
 STATISTICS_FILE = "features.json"
 
 _STATISTICS_UTTERANCES = 1000
+_LABEL_STEP = 16
 _TOKEN_TENSORS = ("ctc", "decoder.embedding", "decoder.output")
 _SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
     "tiny": (30.0, 2e-3),
@@ -40,7 +42,8 @@ _SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
 class ConformerFamily(Family):
     Options, Augment, Decode = ConformerOptions, SpecAugmentSection, SearchSection
     sample_rate = features.SAMPLE_RATE
-    resumable_options = ("dropout", "label_smoothing")
+    has_few_shapes = True
+    resumable_options = ("dropout", "label_smoothing", "intermediate_ctc")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         vocabulary.TOKENS_FILE: _TOKEN_TENSORS,
         vocabulary.PIECES_FILE: _TOKEN_TENSORS,
@@ -145,6 +148,16 @@ class ConformerFamily(Family):
             "labels": torch.from_numpy(labels),
             "output_frames": [self.encoder.output_frames(count, self.options) for count in frames],
             "label_lengths": [len(label) for label in encoded],
+        }
+
+    def widen(self, inputs: Inputs, samples: int) -> Inputs:
+        waves, labels = inputs["waves"], inputs["labels"]
+        waves = F.pad(waves, (0, max(samples + 2 * self.margin - waves.shape[1], 0)))
+        # The decoder adds a boundary, and kernels like multiples of 8.
+        return {
+            **inputs,
+            "waves": waves,
+            "labels": F.pad(labels, (0, (-1 - labels.shape[1]) % _LABEL_STEP), value=PADDING),
         }
 
     def count(self, inputs: Inputs) -> int:

@@ -1,5 +1,7 @@
 """The whole network, from samples to the joint CTC and attention loss."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,11 +16,21 @@ from accel_asr.models.vocabulary import BLANK, BOUNDARY
 
 PADDING = BLANK  # pads labels; no transcript holds it
 
+_LARGEST_ALPHABET = 100
+
 
 def teacher_forcing(labels: Tensor) -> tuple[Tensor, Tensor]:
     """The decoder's inputs and targets for padded labels: the boundary goes before the one and after the other."""
     ends = (labels != PADDING).sum(1, keepdim=True)
     return F.pad(labels, (1, 0), value=BOUNDARY), F.pad(labels, (0, 1), value=PADDING).scatter(1, ends, BOUNDARY)
+
+
+def _ctc_head(width: int, tokens: int) -> nn.Linear:
+    """It starts out expecting blanks. Otherwise the encoder's first lesson is to ignore the speech and say blank."""
+    head, odds = nn.Linear(width, tokens), 1.5 if tokens < _LARGEST_ALPHABET else 7.0  # letters fill more frames
+    with torch.no_grad():
+        head.bias.zero_()[BLANK] = math.log(odds * tokens)
+    return head
 
 
 class Network(nn.Module):
@@ -34,15 +46,15 @@ class Network(nn.Module):
         self.options, self.augment = options, augment
         self.features = Features(statistics, options.feature_mean == "utterance")
         self.encoder = encoder
-        self.ctc = nn.Linear(options.width, tokens) if options.ctc_weight > 0 else None
+        self.ctc = _ctc_head(options.width, tokens) if options.ctc_weight > 0 else None
         self.decoder = Decoder(options, tokens) if options.ctc_weight < 1 else None
 
-    def encode(self, waves: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, waves: Tensor, frames: Tensor, with_middle: bool = False) -> tuple[Tensor, Tensor]:
         """(batch, output frames, width), and the mask of the frames that are not padding."""
         features = self.features(waves, frames)
         if self.training and self.augment.enabled:
             features = spec_augment(features, frames, self.augment)
-        encoded = self.encoder(features, frames)
+        encoded = self.encoder(features, frames, with_middle=True) if with_middle else self.encoder(features, frames)
         return encoded, length_mask(self.encoder.output_frames(frames, self.options), encoded.shape[1])
 
     def ctc_log_probs(self, encoded: Tensor) -> Tensor:
@@ -53,13 +65,17 @@ class Network(nn.Module):
         self, waves: Tensor, frames: Tensor, labels: Tensor, output_frames: list[int], label_lengths: list[int]
     ) -> Output:
         """The lengths come as lists too, because CTC reads them on the host."""
-        encoded, inside = self.encode(waves, frames)
+        middle_share = self.options.intermediate_ctc * self.training
+        encoded, inside = self.encode(waves, frames, middle_share > 0)
         targets_count, weight = sum(label_lengths) + len(label_lengths), self.options.ctc_weight
         losses, metrics = [], dict[str, tuple[Tensor, Tensor | int]]()
         if self.ctc is not None:
-            log_probs = self.ctc_log_probs(encoded).transpose(0, 1)
-            loss = F.ctc_loss(log_probs, labels, output_frames, label_lengths, BLANK, "sum")  # type: ignore[arg-type]
-            losses.append(weight * loss)
+            loss, *middle = (
+                F.ctc_loss(log_probs.transpose(0, 1), labels, output_frames, label_lengths, BLANK, "sum")  # type: ignore[arg-type]
+                for log_probs in self.ctc_log_probs(encoded).split(len(waves))
+            )
+            losses += [weight * (1 - middle_share) * loss, *(weight * middle_share * one for one in middle)]
+            encoded = encoded[: len(waves)]
             metrics["ctc_loss"] = (loss.detach(), targets_count)
         if self.decoder is not None:
             tokens, targets = teacher_forcing(labels)

@@ -32,6 +32,7 @@ class ConformerOptions(ModelSection):
     subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
     dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
+    intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
     label_smoothing: Fraction = key(0.1, "For the attention loss.")
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
     vocabulary_size: PositiveInt = key(1000, "The most subwords.")
@@ -62,6 +63,8 @@ class ConformerOptions(ModelSection):
             self.refuse_unread(("vocabulary", "vocabulary_size"), "beside vocabulary_file")
         if self.vocabulary == "char":
             self.refuse_unread(("vocabulary_size",), 'on characters; subwords need vocabulary = "unigram" or "bpe"')
+        if self.encoder is not None or self.ctc_weight == 0 or self.layers == 1:
+            self.refuse_unread(("intermediate_ctc",), "with your own encoder, with one block, or without CTC")
         if self.encoder is None:
             self.refuse_unread(("encoder_options",), "without encoder")
         return self

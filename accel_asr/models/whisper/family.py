@@ -204,7 +204,13 @@ class WhisperFamily(PretrainedFamily):
         return tensors_of(whisper, absent, parts_of(whisper))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
-        full = self.options.window == "full" or random.random() < self.options.full_share
+        return self._collate(utterances, waves, random.random() < self.options.full_share)
+
+    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
+        return self._collate(utterances, waves, self.options.full_share > 0)
+
+    def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave], drawn_full: bool) -> Inputs:
+        full = self.options.window == "full" or drawn_full
         frames = self.windows.full if full else self.windows.trimmed(max(map(len, waves)))
         inputs, targets = zip(*map(self._example, utterances), strict=True)
         return {

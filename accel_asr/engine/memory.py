@@ -1,0 +1,38 @@
+"""How much memory there is, what a pass takes of it, and how running out shows."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+def room(device: torch.device) -> int:
+    """The bytes that this rank can still take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
+        used = dict(map(str.split, (_CONTAINER / "memory.stat").read_text().splitlines()))
+        free = min(free, int((_CONTAINER / "memory.max").read_text()) - int(used["anon"]))
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
+    """The bytes of activations that a forward pass leaves behind. Its real peak is higher."""
+    kept: dict[int, torch.UntypedStorage] = {}  # holding them keeps their addresses apart
+
+    def note(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+        forward()
+    for weight in weights:
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in kept.values())
