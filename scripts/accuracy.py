@@ -31,6 +31,7 @@ class Target:
 
 TARGETS = {
     "fsdd": Target(3, seconds=600),
+    "an4": Target(6, seconds=1500),
     "whisper-an4": Target(2, seconds=600, exports=True),
     "whisper-aishell1": Target(100 * 2 / 3, "cer", of_the_start="openai/whisper-tiny"),
     "wav2vec2-an4": Target(4, seconds=600),

@@ -36,7 +36,7 @@ _BY_HOURS = {
     2000: ("large", 15, 1),
     20_000: ("large", 4, 1),
 }
-_SUBWORD_HOURS = 50
+_FEW_HOURS, _SUBWORD_HOURS = 5, 50
 _SLICE_ROWS = 5_000_000
 _SAMPLED = 5000
 
@@ -61,6 +61,8 @@ def write_job(data: Path, family: str | None, pretrained: str | None, target: Pa
     folder.mkdir(parents=True, exist_ok=True)
     disk.write_file(absolute(target), text.encode())
     lines = [f"Wrote {target}:", "", text, *survey.notes, *(f"To be left out: {line}" for line in left_out.lines())]
+    if family == "conformer" and corpus.seconds.sum() < 3600 * _FEW_HOURS:
+        lines.append("This is little speech to learn from scratch. --family whisper fine-tunes a pretrained model.")
     quoted = shlex.quote(str(target))
     return "\n".join(
         [*lines, "Next:", f"  accel-asr check {quoted}", f"  accelerate launch -m accel_asr train {quoted}"]
