@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from accel_asr.exiting import output_kept_clean
 from scripts.bench import material
 from scripts.bench.meter import Setup
 
@@ -139,7 +140,8 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), precision, settings or [])
         for name, case in chosen.items():
-            rows.append(bench.measure(name, case))
+            with output_kept_clean():
+                rows.append(bench.measure(name, case))
             print(in_words(rows[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
     if as_json:
         print(json.dumps(rows, indent=1))

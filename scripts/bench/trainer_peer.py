@@ -26,6 +26,7 @@ def main() -> None:
     setup = Setup.given()
     extractor = hf.WhisperFeatureExtractor.from_pretrained(setup.model)
     tokenizer = hf.WhisperTokenizer.from_pretrained(setup.model, language="zh", task="transcribe")
+    tokenizer.pad_token = tokenizer.eos_token
 
     def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:
         waves = [soundfile.read(row["source"], dtype="float32")[0] for row in rows]

@@ -74,7 +74,10 @@ def single(tmp_path_factory):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.matrix] * (name in ("zero1", "zero3-offload"))) for name in ENGINES],
+    params=[
+        pytest.param(name, marks=[pytest.mark.matrix] * (name in ("zero1", "zero2", "zero3-offload")))
+        for name in ENGINES
+    ],
 )
 def launch(request, single):
     config, folder = request.param, single.parent
