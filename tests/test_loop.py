@@ -3,6 +3,7 @@ import json
 import math
 import multiprocessing
 import shutil
+import threading
 from collections import Counter
 from unittest import mock
 
@@ -12,7 +13,10 @@ import soundfile
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from accel_asr.data.loader import iterating
+from accel_asr.data.parallel import serve_the_trainer
 from accel_asr.engine.plain import Engine
+from accel_asr.errors import RunError
 from accel_asr.loop import Loop
 from scripts import tones
 from tests.reference import assert_follows_the_plain_loop, uneven_job
@@ -201,6 +205,17 @@ def test_a_dead_worker_is_named(tmp_path):
     with mock.patch.object(Loop, "train_step", killing):
         error = command("train", write_job(tmp_path, {"data.workers": 1}), expect=1).err
     assert "decodes audio died (exit code -9)" in error and "data.workers" in error
+
+
+@pytest.mark.parametrize("delay", [0, 0.05])
+def test_a_worker_that_dies_while_its_broken_pipe_is_handled_is_named(delay):
+    loader = torch.utils.data.DataLoader(range(100), num_workers=2, worker_init_fn=serve_the_trainer)
+    others = set(multiprocessing.active_children())
+    with pytest.raises(RunError, match="exit code -9"), iterating(loader) as batches:
+        next(batches)
+        threading.Timer(delay, (set(multiprocessing.active_children()) - others).pop().kill).start()
+        raise ConnectionResetError
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_ruined_weights_neither_push_out_sound_ones_nor_count_as_finished(tmp_path):

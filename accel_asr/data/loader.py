@@ -3,7 +3,8 @@
 import multiprocessing
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from multiprocessing import connection
 from operator import itemgetter
 
 import torch
@@ -16,6 +17,7 @@ from accel_asr.errors import RunError
 from accel_asr.job import DataSection
 
 _MOST_WORKERS = 8
+_DYING_SECONDS = 5.0  # a busy machine is slow to take a large process apart
 
 
 class _Sampler:
@@ -53,9 +55,17 @@ def build_loader(
 @contextmanager
 def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
     """Iterate over a loader, and end its workers afterwards: they ignore the SIGTERM that Python sends at exit."""
-    workers: set[multiprocessing.process.BaseProcess] = set()
+    workers: list[multiprocessing.process.BaseProcess] = []
+    is_watching = True
 
-    def batches() -> Generator[Batch, None, None]:
+    def name_a_death(*_: object) -> None:
+        if is_watching and (codes := [worker.exitcode for worker in workers if worker.exitcode]):
+            raise RunError(
+                f"A process that decodes audio died (exit code {codes[0]}), most often for lack of memory or of room "
+                "in /dev/shm. Lower data.workers; a run continues from its last checkpoint."
+            ) from None
+
+    def batches(stack: ExitStack) -> Generator[Batch, None, None]:
         others = set(multiprocessing.active_children())
         # Workers inherit the blocked signals, which covers them until they have set their own handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -63,36 +73,31 @@ def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
             iterator = iter(loader)
             first = next(iterator, None)  # a prepared loader starts its workers only now
         finally:
-            workers.update(set(multiprocessing.active_children()) - others)
+            workers.extend(set(multiprocessing.active_children()) - others)
+            if workers:
+                # torch's own handler raises a bare error wherever the program is, also in the midst of handling one.
+                stack.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, name_a_death))
+                stack.callback(_end, workers)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if first is not None:
             yield first
             yield from iterator
 
-    stream = batches()
-    try:
-        yield stream
-    except (RuntimeError, OSError, EOFError):
-        # A worker's death shows as one of these, anywhere, and now and then before the system has reported it.
-        for worker in workers:
-            worker.join(0.2)
-        if codes := [worker.exitcode for worker in workers if worker.exitcode]:
-            raise RunError(
-                f"A process that decodes audio died (exit code {codes[0]}), most often for lack of memory or of room "
-                "in /dev/shm. Lower data.workers; a run continues from its last checkpoint."
-            ) from None
-        raise
-    finally:
-        stream.close()
-        _end(workers)
+    with ExitStack() as stack, closing(batches(stack)) as stream:
+        try:
+            yield stream
+        except (RuntimeError, OSError, EOFError):
+            # A worker's death shows as one of these too, now and then before the system has reported it.
+            ended = connection.wait([worker.sentinel for worker in workers], _DYING_SECONDS if workers else 0)
+            for worker in workers:
+                worker.join(None if worker.sentinel in ended else 0)
+            name_a_death()
+            raise
+        finally:
+            is_watching = False
 
 
-def _end(workers: set[multiprocessing.process.BaseProcess]) -> None:
-    alive = [worker for worker in workers if worker.is_alive()]
-    if alive:
-        # torch's own handler would report these deaths as a failure.
-        handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for worker in alive:
-            worker.kill()
-            worker.join()
-        signal.signal(signal.SIGCHLD, handler)
+def _end(workers: list[multiprocessing.process.BaseProcess]) -> None:
+    for worker in workers:
+        worker.kill()
+        worker.join()
