@@ -1,14 +1,14 @@
 """The micro-batches of a plan that are likely to need the most memory."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.manifest import Utterance
-from accel_asr.data.plan import BUCKETS, Plan, buckets_of
+from accel_asr.data.plan import AT_ONCE, BUCKETS, Plan, buckets_of
 
-_AT_ONCE = 1 << 20  # rows, which bounds the temporary arrays
 _ROW_BITS = 32
 
 
@@ -34,15 +34,20 @@ class Case:
 
 class Extremes:
     def __init__(self, corpus: Corpus) -> None:
-        rows = corpus.utterances
+        self._corpus = corpus
+
+    @cached_property
+    def _texts(self) -> dict[int, tuple[Utterance, Utterance]]:
+        """Each bucket's wordiest row and an ordinary one. This goes through the whole corpus."""
+        corpus, rows = self._corpus, self._corpus.utterances
         assert isinstance(rows, Rows)
         largest, ordinary = np.zeros(BUCKETS, np.int64), np.full(BUCKETS, -1)
-        for start in range(0, len(corpus), _AT_ONCE):
-            numbers = np.arange(start, min(start + _AT_ONCE, len(corpus)))
+        for start in range(0, len(corpus), AT_ONCE):
+            numbers = np.arange(start, min(start + AT_ONCE, len(corpus)))
             buckets = buckets_of(corpus.seconds[numbers])
             np.maximum.at(largest, buckets, rows.take(numbers).sizes().astype(np.int64) << _ROW_BITS | numbers)
             ordinary[buckets] = numbers
-        self._texts = {
+        return {
             bucket: (rows[largest.item(bucket) % (1 << _ROW_BITS)], rows[ordinary.item(bucket)])
             for bucket in np.flatnonzero(ordinary >= 0).tolist()
         }

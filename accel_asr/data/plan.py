@@ -20,7 +20,7 @@ from accel_asr.seeding import Stream, generator
 _BUCKET_EDGES = np.cumprod([0.1] + [1.1] * 150)
 BUCKETS = len(_BUCKET_EDGES) + 1
 _OPEN_WINDOWS = 4
-_AT_ONCE = 1 << 20  # rows, which bounds the temporary arrays
+AT_ONCE = 1 << 20  # rows, which bounds the temporary arrays
 
 
 @dataclass(frozen=True)
@@ -150,9 +150,9 @@ class Plan:
         shares, longest = [], np.zeros(BUCKETS)
         for rows, weight in pool.members():
             buckets = np.empty(len(rows), np.uint8)
-            for start in range(0, len(rows), _AT_ONCE):
-                seconds = self._seconds[rows[start : start + _AT_ONCE]]
-                buckets[start : start + _AT_ONCE] = found = buckets_of(seconds)
+            for start in range(0, len(rows), AT_ONCE):
+                seconds = self._seconds[rows[start : start + AT_ONCE]]
+                buckets[start : start + AT_ONCE] = found = buckets_of(seconds)
                 np.maximum.at(longest, found, seconds)
             shares += [(rows, buckets)] * int(weight)
             if weight % 1:
@@ -171,7 +171,7 @@ class Plan:
 
     def _cuts(self, draw: _Draw) -> NDArray[np.int64]:
         # The budget holds at the slowest speed, and for an utterance that has to keep its own.
-        longest = np.maximum(draw.longest / min(1.0, *self._speeds), self._least_seconds)
+        longest = np.maximum(draw.longest / slowest(self._speeds), self._least_seconds)
         return _cuts(np.bincount(draw.buckets), longest, self._budget)
 
     def deal(self, shape: StepShape, epoch: int, position: int) -> Iterator[MicroBatch]:
@@ -182,6 +182,11 @@ class Plan:
                 yield from step
                 # A copy from the same step cannot turn the gradient non-finite unless the original does.
                 yield from [replace(step[0], filler=True)] * (shape.slots - len(step))
+
+
+def slowest(speeds: Sequence[float]) -> float:
+    """A clip that does not fit its text at another speed keeps its own, so that is always among them."""
+    return min(1.0, *speeds)
 
 
 def buckets_of(seconds: NDArray[np.float64]) -> NDArray[np.intp]:

@@ -76,9 +76,13 @@ def machine_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def local_cores() -> int:
     """The cores that one rank may fill."""
-    return max(1, machine_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, machine_cores() // local_ranks())
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""How much memory there is, what a pass takes of it, and how running out shows."""
+"""How much memory there is, and what a pass takes of it."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
+
+from accel_asr.engine import launcher
 
 _CONTAINER = Path("/sys/fs/cgroup")
 
@@ -21,7 +22,7 @@ def room(device: torch.device) -> int:
     with contextlib.suppress(OSError, ValueError):  # no container, or no limit
         used = dict(map(str.split, (_CONTAINER / "memory.stat").read_text().splitlines()))
         free = min(free, int((_CONTAINER / "memory.max").read_text()) - int(used["anon"]))
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return free // launcher.local_ranks()
 
 
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:

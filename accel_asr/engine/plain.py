@@ -108,11 +108,23 @@ class Engine:
             from accel_asr.engine.compiling import Compiler  # slow to load
 
             self.compiler = Compiler(model, blocks, self.device, self.replays)
-        self.checkpoint_blocks(blocks)
+        self._checkpoint_blocks(blocks)
         self._configure(model, blocks, skips_parameters)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
 
-    def checkpoint_blocks(self, blocks: Sequence[nn.Module]) -> None:
+    @contextmanager
+    def checkpointing_blocks(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
+        """For a pass before `prepare`. The blocks are left as they were."""
+        forwards = [vars(block).get("forward") for block in blocks]
+        try:
+            self._checkpoint_blocks(blocks)
+            yield
+        finally:
+            for block, forward in zip(blocks, forwards, strict=True):
+                vars(block).pop("forward", None)
+                vars(block).update({"forward": forward} if forward else {})
+
+    def _checkpoint_blocks(self, blocks: Sequence[nn.Module]) -> None:
         if self.train.gradient_checkpointing:
             if not blocks:
                 raise UserError("train.gradient_checkpointing has no effect: the family names no repeated blocks.")

@@ -58,7 +58,7 @@ class ZeroEngine(ShardedEngine):
         def share(from_stage: int, offload: str) -> float:
             if self._stage < from_stage:
                 return 1.0
-            is_away = (self._config["zero_optimization"].get(offload) or {}).get("device") == "cpu"
+            is_away = zero_config.offloads(self._config, [offload])
             return 0.0 if is_away and self.device.type != "cpu" else 1 / self.ranks.world_size
 
         return share(3, "offload_param"), share(2, "offload_optimizer"), share(1, "offload_optimizer")

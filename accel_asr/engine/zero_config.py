@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,8 @@ def _from_launcher() -> Config:
     }
 
 
-def offloads(config: Config) -> bool:
-    return any((config["zero_optimization"].get(name) or {}).get("device") == "cpu" for name in _OFFLOADS)
+def offloads(config: Config, parts: Sequence[str] = _OFFLOADS) -> bool:
+    return any((config["zero_optimization"].get(name) or {}).get("device") == "cpu" for name in parts)
 
 
 def precision(config: Config) -> str | None:

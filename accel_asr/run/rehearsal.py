@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from accel_asr.data.batches import Inputs
 from accel_asr.data.extremes import Case
+from accel_asr.data.plan import slowest
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.seeding import Stream, seed_everything
@@ -18,7 +19,7 @@ from accel_asr.seeding import Stream, seed_everything
 
 def inputs_of(case: Case, job: Job, family: Family, device: torch.device) -> Inputs:
     """At the slowest speed that the model takes."""
-    seconds = max(min(case.seconds / min(1.0, *job.augment.active_speeds), family.most_seconds), case.seconds)
+    seconds = max(min(case.seconds / slowest(job.augment.active_speeds), family.most_seconds), case.seconds)
     if family.problem(case.wordiest, seconds):
         seconds = case.seconds
     seed_everything(job.seed, Stream.TRIAL, device=device)

@@ -1,5 +1,6 @@
 """What `train.compile` means for this run, on this engine and this device."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,10 +49,11 @@ class Speed:
 
     def _pays(self, state: State, data: Data, course: Course) -> bool:
         """By the run's size and never by a clock, so that a job always takes the same path."""
+        if self.engine.device.type != "cpu" or self.engine.precision != "fp32" or math.isinf(self.family.compile_hours):
+            return False  # no gain was measured there
         epochs = course.steps_left(state) * course.step_batches / state.epoch_batches
         hours = epochs * data.plan.utterances * float(data.train.seconds.mean()) / 3600
-        is_measured = self.engine.device.type == "cpu" and self.engine.precision == "fp32"
-        return is_measured and hours >= self.family.compile_hours and not self._why_not_compile()
+        return hours >= self.family.compile_hours and not self._why_not_compile()
 
     def _why_not_compile(self) -> str:
         from accel_asr.engine.compiling import missing_tool  # slow to load

@@ -86,8 +86,11 @@ class Training:
         self.model = build_model(job, self.family, checkpoint or warm, options.base, options.exclude)
         state.excluded = ranks.on_main(lambda: self.model.exclusion(job, state.excluded))
         self.extremes, self.notes = Extremes(self.data.train), list[str]()
-        self._size_batches()
+        if job.data.batch_seconds == "auto":
+            self._size_batches()
         self._set_course()
+        if job.data.batch_seconds != "auto" and job.train.try_batches and not self.course.is_over(state):
+            self._trial().require_fit()
         self.speed = Speed(self.job, self.family, self.model.module, self.engine)
         self.notes += self.speed.choose(state, self.data, self.course, "train.compile" in opening.changed)
 
@@ -95,16 +98,15 @@ class Training:
         allowed = self.options.allow_data_change
         self.warnings += resuming.adopt_data(self.job, self.data, self.state, self.opening.changed, allowed)
 
+    def _trial(self) -> Trial:
+        return Trial(self.job, self.family, self.data, self.extremes, self.model, self.engine)
+
     def _size_batches(self) -> None:
-        trial = Trial(self.job, self.family, self.data, self.extremes, self.model, self.engine)
-        if self.job.data.batch_seconds == "auto":
-            seconds, why = trial.largest_budget()
-            self.job = updated(self.job, "data", batch_seconds=seconds)
-            self.data = self.data.replanned(self.job, self.family)
-            self.notes.append(f"data.batch_seconds is {seconds:g}, {why}. A resume keeps it.")
-            self._adopt_data()
-        elif self.job.train.try_batches:
-            trial.require_fit()
+        seconds, why = self._trial().largest_budget()
+        self.job = updated(self.job, "data", batch_seconds=seconds)
+        self.data = self.data.replanned(self.job, self.family)
+        self.notes.append(f"data.batch_seconds is {seconds:g}, {why}. A resume keeps it.")
+        self._adopt_data()
 
     def _set_course(self) -> None:
         job, state, options = settled(self.job, self.data), self.state, self.options

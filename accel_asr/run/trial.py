@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accel_asr import optim
 from accel_asr.data.extremes import Case, Extremes
+from accel_asr.data.plan import slowest
 from accel_asr.engine import memory
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError, is_out_of_memory
@@ -57,8 +58,8 @@ class Trial:
 
     def largest_budget(self) -> tuple[float, str]:
         """And what limits it, in words."""
-        seconds, slowest = self.data.train.seconds, min(1.0, *self.job.augment.active_speeds)
-        low = math.ceil(max(seconds.max() / slowest, self.family.least_seconds))
+        seconds = self.data.train.seconds
+        low = math.ceil(max(seconds.max() / slowest(self.job.augment.active_speeds), self.family.least_seconds))
         share = self.data.plan.utterances * seconds.clip(self.family.least_seconds).mean() / _LEAST_BATCHES
         found = most = max(min(int(share), 10**6), low)
         with self._stage(_SPARE_ON_A_GPU if self.engine.device.type == "cuda" else _SPARE_ON_A_HOST) as fault:
@@ -104,18 +105,13 @@ class Trial:
         if self._room <= 0:
             yield f"the weights, their gradients and the optimizer take {decimal(held)}, and {decimal(free)} is free"
             return
-        forwards = [vars(block).get("forward") for block in blocks]
         try:
-            engine.checkpoint_blocks(blocks)
-            with rehearsal.stand_in_weights(module, device, types) as taken:
+            with engine.checkpointing_blocks(blocks), rehearsal.stand_in_weights(module, device, types) as taken:
                 size = max(int(free - self._room) - taken, 0) if device.type == "cuda" else 0
                 ballast = torch.empty(size, dtype=torch.uint8, device=device)
                 yield ""
                 del ballast
         finally:
-            for block, forward in zip(blocks, forwards, strict=True):
-                vars(block).pop("forward", None)
-                vars(block).update({"forward": forward} if forward else {})
             torch.cuda.empty_cache()
 
     def _held_bytes(self, types: dict[str, torch.dtype]) -> int:
