@@ -40,5 +40,5 @@ bench: .venv/with-bench
 	@touch $@
 
 .venv/with-all: setup.cfg
-	scripts/install.sh deepspeed,demo,parquet,pretrained,ctranslate2,onnx,dev
+	scripts/install.sh deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,dev
 	@touch $@ .venv/with-demo

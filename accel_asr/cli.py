@@ -172,13 +172,15 @@ def check(
 
 @app.command()
 def init(
-    data: Annotated[Path, typer.Argument(help="A manifest, or a corpus's folder.")],
-    family: Annotated[str | None, typer.Option(metavar="F", help="conformer, whisper, ctc or speech-llm.")] = None,
+    data: Annotated[Path, typer.Argument(help="A manifest, a corpus's folder, or a FunASR config.yaml.")],
+    family: Annotated[
+        str | None, typer.Option(metavar="F", help="conformer, whisper, ctc, speech-llm or funasr.")
+    ] = None,
     pretrained: Annotated[str | None, typer.Option(metavar="ID", help="A hub id or a folder to start from.")] = None,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="JOB", help="A new file.")] = Path("job.toml"),
     overrides: Overrides = None,
 ) -> None:
-    """Write a short job that fits the data."""
+    """Write a short job that fits the data, or that translates a FunASR config."""
     if launcher.global_rank() == 0:
         from accel_asr.run.drafting import write_job
 
@@ -207,7 +209,7 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="A new folder, or an earlier export.")],
     format_name: Annotated[
         str | None,
-        typer.Option("--format", metavar="hf|ctranslate2|onnx", help="Default: hf, or onnx for a Conformer."),
+        typer.Option("--format", metavar="hf|ctranslate2|onnx|funasr", help="Default: the first that fits the model."),
     ] = None,
     overrides: Overrides = None,
     base: Base = None,

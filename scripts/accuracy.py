@@ -27,6 +27,7 @@ class Target:
     seconds: float = math.inf
     exports: bool = False
     small_weights: bool = False
+    same_in_funasr: bool = False
 
 
 TARGETS = {
@@ -37,6 +38,8 @@ TARGETS = {
     "wav2vec2-an4": Target(4, seconds=600),
     "speech-llm-fsdd": Target(10, small_weights=True),
     "speech-llm-an4": Target(30, small_weights=True),
+    "funasr-paraformer": Target(15, same_in_funasr=True),
+    "funasr-sensevoice": Target(15, same_in_funasr=True),
 }
 
 
@@ -54,6 +57,8 @@ def checks(run: measuring.Run, target: Target) -> Iterator[tuple[str, float, flo
         wer = measuring.score_export(run, name)["wer"]
         yield f"test wer in {runtime}", wer, math.inf
         yield "  its distance from ours", abs(wer - test["wer"]), MOST_EXPORT_GAP
+    if target.same_in_funasr:
+        yield "other transcripts in FunASR", measuring.differences_in_funasr(run), 0
     if target.small_weights:
         size = sum(path.stat().st_size for path in max(run.path.glob("checkpoints/*")).glob("model*.safetensors"))
         assert size, "the checkpoint has no weight files"

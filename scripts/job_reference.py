@@ -14,6 +14,7 @@ from accel_asr.job.source import SECTIONS
 from accel_asr.job.values import Interval
 from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.ctc.family import CtcOptions
+from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.specaugment import SpecAugmentSection
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
@@ -30,12 +31,20 @@ _ADDITIONS: dict[str, list[tuple[str, type[BaseModel], type[BaseModel]]]] = {
         ("[model] for `whisper`", WhisperOptions, PretrainedOptions),
         ("[model] for `ctc`", CtcOptions, PretrainedOptions),
         ("[model] for `speech-llm`", SpeechLlmOptions, PretrainedOptions),
+        ("[model] for `funasr`", FunasrOptions, ModelSection),
         ("[model.lora]", LoraSection, Section),
     ],
-    "augment": [("[augment] for the built-in families", SpecAugmentSection, AugmentSection)],
+    "augment": [
+        (
+            "[augment] for the built-in families but `funasr`, whose config has its SpecAugment",
+            SpecAugmentSection,
+            AugmentSection,
+        )
+    ],
     "decode": [
         ("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
         ("[decode] for `whisper` and `speech-llm`", BeamSection, DecodeSection),
+        ("[decode] for `funasr`", FunasrDecoding, DecodeSection),
     ],
 }
 

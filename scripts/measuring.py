@@ -1,6 +1,7 @@
 """Running the commands as a user would, for the scripts that measure."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -75,3 +76,15 @@ def score_export(run: Run, format_name: str, manifest: Path | None = None) -> di
     recognise = _recogniser(folder, format_name, run.job["model"]["language"])
     pairs = [(one.target, recognise(audio.load(one, 16_000))) for one in read_manifest(manifest or run.test_manifest)]
     return scoring.error_rates(pairs, run.job["decode"]["normalize"])
+
+
+def differences_in_funasr(run: Run) -> int:
+    """How many test files FunASR, given the export, transcribes otherwise than `transcribe` does."""
+    import funasr
+
+    folder, files = run.path / "export-funasr", [str(one.path) for one in read_manifest(run.test_manifest)]
+    _command("export", run.path, "--format", "funasr", "-o", folder)
+    ours = _command("transcribe", run.path, *files, capture=True).decode().splitlines()
+    model = funasr.AutoModel(model=str(folder), disable_update=True, disable_pbar=True, log_level="ERROR")
+    theirs = (re.sub(r"<\|.*?\|>", "", "".join(one["text"] for one in model.generate(file))) for file in files)
+    return sum(one != other.strip() for one, other in zip(ours, theirs, strict=True))

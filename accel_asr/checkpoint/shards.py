@@ -60,7 +60,7 @@ class Shards(Mapping[str, Tensor]):
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
-                raise UserError(f"{path} is not a sound safetensors file ({error}). Pickles are never read.") from None
+                raise UserError(f"{path} is not a sound safetensors file ({error}).") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def __getitem__(self, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """`model.init_from`: starting a new run from another model's weights."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from accel_asr.checkpoint.store import Warn, find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import ModelSection
+from accel_asr.models.pickles import find_pickle, read_pickle
 from accel_asr.models.tensors import aliases, is_adapter, unadapted
+
+_ADAPTER = re.compile(r"\.lora_[AB]$")
 
 
 class WarmStart:
@@ -22,7 +26,10 @@ class WarmStart:
         self.source, self._exclude = settings.init_from, settings.init_exclude
         self._assets: dict[str, bytes] = {}
         tensors: Mapping[str, Tensor]
-        if self.source.is_file():
+        if pickle := find_pickle(self.source):
+            # FunASR's adapters are bare matrices, and ours are layers.
+            tensors = {_ADAPTER.sub(r"\g<0>.default.weight", name): one for name, one in read_pickle(pickle).items()}
+        elif self.source.is_file():
             tensors = Shards([self.source])
             self._assets = _assets_beside(self.source)
         elif not is_checkpoint(self.source) and shard_files(self.source, MODEL):

@@ -232,10 +232,19 @@ class Engine:
     @contextmanager
     def whole_model(self) -> Iterator[nn.Module]:
         """The model for validation. It never talks to other ranks, so each may decode as long as it needs."""
+        self._share_statistics()
         try:
             yield self.module.eval()
         finally:
             self.module.train()
+
+    def _share_statistics(self) -> None:
+        """Each rank has running statistics of its own. The main one's are saved, so they are the ones to score."""
+        if self.ranks.world_size > 1:
+            for module in self.module.modules():
+                for name, buffer in module.named_buffers(recurse=False):
+                    if name not in module._non_persistent_buffers_set:
+                        torch.distributed.broadcast(buffer, 0)
 
     def release(self) -> None:
         """Free the memory of the model and the optimizer."""

@@ -36,6 +36,7 @@ class ShardedEngine(Engine):
     @contextmanager
     def whole_model(self) -> Iterator[nn.Module]:
         """Gathers the weights into the twin for the time being. The optimizer's state stays sharded."""
+        self._share_statistics()
         tensors = dict(self._twin.named_parameters()) | dict(self._twin.named_buffers())
         try:
             for name, whole in self.weights(list(tensors)):

@@ -133,7 +133,9 @@ class ModelSection(Section):
 
     family: str = key("conformer", 'A built-in family, or your own as `"my.module:MyFamily"`.')
     code_dir: JobPath | None = key(None, "Where your own modules are imported from. Default: the job's folder.")
-    init_from: JobPath | None = key(None, "Start from the weights of this checkpoint, run or safetensors file.")
+    init_from: JobPath | None = key(
+        None, "Start from the weights of this checkpoint, run, safetensors file or `model.pt`."
+    )
     init_exclude: Names = key([], "Patterns of tensors not to take from `init_from`.")
     init_rename: dict[str, str] = key({}, "Prefixes of names in `init_from`, and what they are called here.")
     freeze: Names = key([], "Patterns of tensors that stay fixed, running statistics included.")
@@ -216,7 +218,7 @@ class CheckpointSection(Section):
         "auto", "What ranks checkpoints: wer, cer, mer, loss, acc. auto is wer, or cer in a script without spaces."
     )
     average_best: NonNegativeInt = key(5, "How many are averaged when training ends. 0 is off.")
-    exclude: Names = key([], "Patterns of frozen tensors to leave out of checkpoints.")
+    exclude: Names = key([], "Patterns of frozen tensors to leave out of checkpoints. auto is every frozen part.")
     max_shard_size: Size = key("2GB", "The largest file of tensors, unless one tensor is larger.")
 
 

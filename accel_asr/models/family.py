@@ -60,6 +60,11 @@ class Family(ABC):
         """The ways to decode, best first."""
         return ("greedy",)
 
+    @property
+    def bases(self) -> Sequence[Mapping[str, str]]:
+        """The pretrained models that it starts from, each with a `name` and, from a hub, a `revision`."""
+        return []
+
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         """Derive the assets, such as a vocabulary, from the training data, as files for every checkpoint.
 
@@ -72,6 +77,9 @@ class Family(ABC):
 
     def check(self, corpus: Corpus) -> None:  # noqa: B027 - optional
         """Raise `UserError` for rows that the family could only misread. It sees every set before any work."""
+
+    def check_decoding(self, settings: Any) -> None:  # noqa: B027 - optional
+        """Raise `UserError` for [decode] settings that this model, as the assets describe it, would not read."""
 
     def notes(self) -> list[str]:
         """What the family has decided for the user, for the run's summary."""

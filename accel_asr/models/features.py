@@ -1,19 +1,22 @@
 """Kaldi's log-mel filter bank, batched on the device, and its normalisation."""
 
+import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from accel_asr.data.audio import Wave
+from accel_asr.data import audio
+from accel_asr.data.corpus import Corpus
+from accel_asr.seeding import Stream, generator
 
 SAMPLE_RATE = 16_000
 WINDOW = 400  # 25 ms
 HOP = 160  # 10 ms
 
-_FFT = 512
+_STATISTICS_UTTERANCES = 1000
 _PREEMPHASIS = 0.97
 _LOWEST_HZ = 20.0
 # About the noise of 16-bit rounding. Without a floor, digital silence and the empty upper half of telephone
@@ -31,13 +34,13 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
-def _mel_weights(bins: int) -> Tensor:
+def _mel_weights(bins: int, rate: int, fft: int) -> Tensor:
     def mel(hertz: Tensor) -> Tensor:
         return 1127 * torch.log1p(hertz / 700)
 
-    low, high = mel(torch.tensor([_LOWEST_HZ, SAMPLE_RATE / 2], dtype=torch.float64)).tolist()
+    low, high = mel(torch.tensor([_LOWEST_HZ, rate / 2], dtype=torch.float64)).tolist()
     centres = torch.linspace(low, high, bins + 2, dtype=torch.float64)[1:-1]
-    positions = mel(torch.fft.rfftfreq(_FFT, 1 / SAMPLE_RATE, dtype=torch.float64))
+    positions = mel(torch.fft.rfftfreq(fft, 1 / rate, dtype=torch.float64))
     return (1 - (positions[:, None] - centres).abs() / ((high - low) / (bins + 1))).clamp_min(0).float()
 
 
@@ -45,20 +48,29 @@ class FilterBank(nn.Module):
     window: Tensor
     mel: Tensor
 
-    def __init__(self, bins: int) -> None:
+    def __init__(self, bins: int, rate: int = SAMPLE_RATE, window: Tensor | None = None, hop: int = HOP) -> None:
         super().__init__()
-        self.register_buffer("window", torch.hamming_window(WINDOW, periodic=False) * 32768, persistent=False)
-        self.register_buffer("mel", _mel_weights(bins), persistent=False)
+        window = torch.hamming_window(WINDOW, periodic=False) if window is None else window
+        self.size, self.hop, self.fft = len(window), hop, 1 << (len(window) - 1).bit_length()
+        self.register_buffer("window", window * 32768, persistent=False)
+        self.register_buffer("mel", _mel_weights(bins, rate, self.fft), persistent=False)
 
     def forward(self, waves: Tensor) -> Tensor:
         """(batch, samples) to (batch, frames, bins). A frame sees only its own samples, so padding changes none."""
         with torch.autocast(waves.device.type, enabled=False):
-            frames = waves.unfold(-1, WINDOW, HOP)
+            frames = waves.unfold(-1, self.size, self.hop)
             frames = frames - frames.mean(-1, keepdim=True)
             previous = torch.cat([frames[..., :1], frames[..., :-1]], -1)
-            spectrum = torch.fft.rfft(frames.sub_(previous, alpha=_PREEMPHASIS).mul_(self.window), _FFT)
+            spectrum = torch.fft.rfft(frames.sub_(previous, alpha=_PREEMPHASIS).mul_(self.window), self.fft)
             power = spectrum.real.square().add_(spectrum.imag.square())
             return (power @ self.mel).clamp_min_(torch.finfo(torch.float32).eps).log_()
+
+
+def some_waves(corpus: Corpus, seed: int, rate: int) -> Iterator[audio.Wave]:
+    """Enough of a corpus to take its statistics."""
+    for row in generator(seed, Stream.FIT).permutation(len(corpus))[:_STATISTICS_UTTERANCES].tolist():
+        with contextlib.suppress(audio.AudioError):  # training names such a file when it reaches it
+            yield audio.load(corpus.utterances[row], rate)
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ class Statistics:
     deviation: list[float]
 
     @classmethod
-    def measure(cls, waves: Iterable[Wave], bins: int) -> "Statistics":
+    def measure(cls, waves: Iterable[audio.Wave], bins: int) -> "Statistics":
         bank, count = FilterBank(bins), 0
         total, squares = torch.zeros(2, bins, dtype=torch.float64)
         for wave in waves:

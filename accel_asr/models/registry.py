@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +22,11 @@ FAMILIES = {
     "whisper": "accel_asr.models.whisper.family:WhisperFamily",
     "ctc": "accel_asr.models.ctc.family:CtcFamily",
     "speech-llm": "accel_asr.models.speech_llm.family:SpeechLlmFamily",
+    "funasr": "accel_asr.models.funasr.family:FunasrFamily",
 }
 
 _EXTRAS = dict.fromkeys(["whisper", "ctc", "speech-llm"], ("transformers", "pretrained"))
+_EXTRAS["funasr"] = ("omegaconf", "funasr")  # which comes with it, and is quick to import
 _DEFAULTS = {"data.batch_seconds": 60.0}
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
 
@@ -88,10 +90,10 @@ def resolve_job(source: JobSource) -> Job:
     job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
     job = updated(job, "model", code_dir=code_dir) if code_dir else job
     scoring.normalize("", job.decode.normalize)  # a missing extra shows now, not at the first validation
-    return _with_offered_choices(job, family(job.model, job.augment), source)
+    return _with_offered_choices(job, family(job.model, job.augment), source.place)
 
 
-def _with_offered_choices(job: Job, family: Family, source: JobSource) -> Job:
+def _with_offered_choices(job: Job, family: Family, place: Callable[[str], str]) -> Job:
     offers = {
         "checkpoint.metric": (job.checkpoint.metric, ["auto", *scoring.RATES, "loss", *family.metrics]),
         "decode.method": (job.decode.method, ["auto", *family.methods]),
@@ -99,12 +101,32 @@ def _with_offered_choices(job: Job, family: Family, source: JobSource) -> Job:
     }
     for name, (value, offered) in offers.items():
         if (choice := keyword(value, offered)) not in offered:
-            raise UserError(
-                f'{source.place(name)}: {name} is "{value}", but this model has only {listed(offered, 12)}.'
-            )
+            raise UserError(f'{place(name)}: {name} is "{value}", but this model has only {listed(offered, 12)}.')
         section, key = name.split(".")
         job = updated(job, section, **{key: choice})
     return job
+
+
+def restore(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
+    """Only its assets tell some families which scores and decoders the model has."""
+    family.restore(assets)
+    _with_offered_choices(job, family, lambda _: "The job")
+    family.check_decoding(job.decode)
+
+
+def runs_remote_code(model: Mapping[str, Any]) -> bool:
+    """Whether a [model] section runs code that lies among the assets."""
+    return model.get("trust_remote_code", False) is not False
+
+
+def family_for(source: Path | str, setting: str) -> str:
+    """The family that takes a pretrained model."""
+    if isinstance(source, Path) and (source.is_file() or (source / "config.yaml").is_file()):
+        return "funasr"
+    import_extra("transformers", "pretrained")
+    from accel_asr.models.pretrained.source import model_type
+
+    return "whisper" if model_type(source, setting) == "whisper" else "ctc"
 
 
 def family_of(job: Job) -> Family:

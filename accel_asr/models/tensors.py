@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from accel_asr import patterns
 from accel_asr.errors import UserError
 
+FROZEN_PARTS = "auto"  # in `checkpoint.exclude`
+
 
 def aliases(model: nn.Module) -> dict[str, str]:
     """Each name of a parameter or persistent buffer, and the name it is stored under. Tied weights share the first."""
@@ -37,6 +39,13 @@ def select_base(chosen: Sequence[str], model: nn.Module, setting: str) -> set[st
     return {name for name in patterns.select(chosen, names, setting) if not is_adapter(name)}
 
 
+def frozen_parts(model: nn.Module, frozen: Collection[str]) -> list[str]:
+    """The top-level parts of which nothing changes but their adapters."""
+    names = {name: stored for name, stored in aliases(model).items() if not is_adapter(name)}
+    changing = patterns.parts(name for name, stored in names.items() if stored not in frozen)
+    return [part for part in patterns.parts(names) if part not in changing]
+
+
 def fix_statistics(module: nn.Module) -> None:
     module.register_forward_pre_hook(_leave_training_mode)
 
@@ -44,7 +53,9 @@ def fix_statistics(module: nn.Module) -> None:
 def halvable(model: nn.Module, names: Collection[str]) -> list[str]:
     """Of those tensors, the matrices that autocast would cast on each use, so that no result changes."""
     tied = {stored for name, stored in aliases(model).items() if name != stored}
-    matrices = (f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    # A single output saves nothing, and Paraformer's runs outside autocast.
+    linear = (name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one.out_features > 1)
+    matrices = (f"{name}.weight" for name in linear)
     return [name for name in matrices if name in names and name not in tied]
 
 

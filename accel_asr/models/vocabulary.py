@@ -5,6 +5,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -58,16 +59,19 @@ def _piece_assets(model: bytes) -> dict[str, bytes]:
     return {**_assets(map(pieces.id_to_piece, usable)), PIECES_FILE: model}
 
 
-def build_vocabulary(texts: Iterable[str], kind: str, size: int) -> dict[str, bytes]:
-    """`size` is an upper limit for subwords: a small corpus gets as many as its text supports."""
+def _sentences(texts: Iterable[str]) -> tuple[list[str], list[str]]:
+    """And their characters."""
     sentences = [unicodedata.normalize("NFC", text) for text in texts if text]
-    characters = sorted(set().union(*sentences))
-    if not characters:
+    if not sentences:
         raise UserError("Every training transcript is empty, so there is nothing to build a vocabulary from.")
-    if kind == "char":
-        return _assets(characters)
+    return sentences, sorted(set().union(*sentences))
+
+
+def train_pieces(texts: Iterable[str], kind: str, size: int, more_special: int = 0, **settings: Any) -> bytes:
+    """A SentencePiece model. `size` is an upper limit: a small corpus gets as many as its text supports."""
+    sentences, characters = _sentences(texts)
     # SentencePiece counts its own <unk>, and always needs the mark that starts a word.
-    least = len({*characters, " "}) + len(_SPECIAL)
+    least = len({*characters, " "}) + len(_SPECIAL) + more_special
     if size < least:
         raise UserError(f"model.vocabulary_size is {size}, but the text's characters alone need {least}.")
     model = io.BytesIO()
@@ -80,12 +84,15 @@ def build_vocabulary(texts: Iterable[str], kind: str, size: int) -> dict[str, by
         character_coverage=1.0,
         normalization_rule_name="identity",
         max_sentence_length=1 << 22,
-        bos_id=-1,
-        eos_id=-1,
         num_threads=1,
         minloglevel=2,
+        **{"bos_id": -1, "eos_id": -1, **settings},
     )
-    return _piece_assets(model.getvalue())
+    return model.getvalue()
+
+
+def build_vocabulary(texts: Iterable[str], kind: str, size: int) -> dict[str, bytes]:
+    return _assets(_sentences(texts)[1]) if kind == "char" else _piece_assets(train_pieces(texts, kind, size))
 
 
 def read_vocabulary(path: Path) -> dict[str, bytes]:

@@ -21,6 +21,7 @@ from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
+from accel_asr.models.registry import restore
 from accel_asr.run.indexer import Indexer, tell
 
 _SAMPLED_TEXTS = 2000
@@ -66,7 +67,7 @@ def prepare_data(
     if fit:
         assets = ranks.on_main(lambda: {**family.fit(by_length().train, job.seed, assets), **assets})
         check_asset_names(assets)
-    family.restore(assets)
+    restore(family, assets, job)
     if len(everything) < _CACHED_FROM:
         selection = judged()
     else:

@@ -5,7 +5,6 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tomlkit
@@ -15,11 +14,11 @@ from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.selection import Selection
 from accel_asr.errors import UserError, import_extra, listed
-from accel_asr.job import Job
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, model_source
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.registry import FAMILIES, family_for, resolve_job
 from accel_asr.reporting.findings import size_in_words
+from accel_asr.run.drafts import Keys, spelled, to_text, with_overrides
 from accel_asr.run.jobs import job_around
 from accel_asr.run.survey import Survey, set_name
 
@@ -27,6 +26,7 @@ _BASES = {
     "whisper": "openai/whisper-small",
     "ctc": "facebook/wav2vec2-base-960h",
     "speech-llm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "funasr": "iic/SenseVoiceSmall",
 }
 # From this many hours on: the Conformer's size, its epochs, and a pretrained model's epochs.
 _BY_HOURS = {
@@ -40,58 +40,78 @@ _FEW_HOURS, _SUBWORD_HOURS = 5, 50
 _SLICE_ROWS = 5_000_000
 _SAMPLED = 5000
 
-Keys = dict[str, tuple[Any, str]]  # by dotted name: a value, and a comment
-
 
 def write_job(data: Path, family: str | None, pretrained: str | None, target: Path, overrides: Sequence[str]) -> str:
     """Returns what was done, in words."""
     if os.path.lexists(target):
         raise UserError(f"{target} exists, and is not overwritten. Give another name with -o.")
-    data, folder, family = absolute(data), absolute(target).parent, _family(family, pretrained)
+    data, folder = absolute(data), absolute(target).parent
+    name = set_name(data) if target.stem == "job" else target.stem
+    if data.suffix.lower() in (".yaml", ".yml") or all((data / one).is_file() for one in ("config.yaml", "model.pt")):
+        if (family or "funasr").lower() != "funasr":
+            raise UserError(f"{data} is FunASR's, so --family can only be funasr.")
+        text, notes = _translated(data, pretrained, name, folder, overrides)
+    else:
+        text, notes = _fitted(data, _family(family, pretrained), pretrained, name, folder, overrides)
+    folder.mkdir(parents=True, exist_ok=True)
+    disk.write_file(absolute(target), text.encode())
+    quoted = shlex.quote(str(target))
+    next_steps = ["Next:", f"  accel-asr check {quoted}", f"  accelerate launch -m accel_asr train {quoted}"]
+    return "\n".join([f"Wrote {target}:", "", text, *notes, *next_steps])
+
+
+def _fitted(
+    data: Path, family: str, pretrained: str | None, name: str, folder: Path, overrides: Sequence[str]
+) -> tuple[str, list[str]]:
+    """The job for some data, and notes on it."""
     given = [one for one in overrides if parse_override(one)[0].startswith("data.")]
     survey = Survey.of(data, resolve_job(job_around({"train": str(data)}, given)).data)
     corpus = Corpus.of(survey.rows)
-    name = set_name(data) if target.stem == "job" else target.stem
     keys: Keys = {"output_dir": (f"runs/{name}", ""), **_data_keys(survey, corpus, family, folder)}
     keys |= _model_keys(family, pretrained, corpus, folder)
-
-    text = _with_overrides(_toml(keys, corpus), overrides, folder)
-    job = resolve_job(JobSource(target, text=text))
-    left_out = Selection.by_length(survey.rows, job.data).left_out
-    folder.mkdir(parents=True, exist_ok=True)
-    disk.write_file(absolute(target), text.encode())
-    lines = [f"Wrote {target}:", "", text, *survey.notes, *(f"To be left out: {line}" for line in left_out.lines())]
+    heading = f"{size_in_words(len(corpus), float(corpus.seconds.sum()))}. Relative paths start at this file."
+    text = with_overrides(to_text(keys, [heading], folder), overrides, folder)
+    left_out = Selection.by_length(survey.rows, resolve_job(JobSource(folder / "job.toml", text=text)).data).left_out
+    notes = [*survey.notes, *(f"To be left out: {line}" for line in left_out.lines())]
     if family == "conformer" and corpus.seconds.sum() < 3600 * _FEW_HOURS:
-        lines.append("This is little speech to learn from scratch. --family whisper fine-tunes a pretrained model.")
-    quoted = shlex.quote(str(target))
-    return "\n".join(
-        [*lines, "Next:", f"  accel-asr check {quoted}", f"  accelerate launch -m accel_asr train {quoted}"]
-    )
+        notes.append("This is little speech to learn from scratch. --family whisper fine-tunes a pretrained model.")
+    return text, notes
+
+
+def _translated(
+    config: Path, pretrained: str | None, name: str, folder: Path, overrides: Sequence[str]
+) -> tuple[str, list[str]]:
+    """The job for a FunASR config, and notes on it."""
+    import_extra("omegaconf", "funasr")
+    from accel_asr.run.translating import Translation
+
+    made, notes = Translation.of(config, model_source(pretrained, None) if pretrained else None), []
+    keys: Keys = {"output_dir": (f"runs/{name}", ""), "data.train": ("train.jsonl", ""), **made.keys}
+    if "data.train" not in {*made.keys, *dict(map(parse_override, overrides))}:
+        notes.append("The config names no training data: set data.train, and data.valid, in the job.")
+    heading = [f"Translated from FunASR's {spelled(made.path, folder)}. Relative paths start at this file."]
+    heading += ["These options have no equivalent:"] * bool(made.left)
+    heading += [f"  {line}" for line in made.without_equivalent]
+    try:
+        resolve_job(JobSource(folder / "job.toml", text=(text := to_text(keys, heading, folder))))
+    except UserError as error:
+        raise UserError(f"{made.path} makes no sound job: {str(error).partition(': ')[2]}") from None
+    return with_overrides(text, overrides, folder), notes
 
 
 def _family(family: str | None, pretrained: str | None) -> str:
     if family is None and pretrained is not None:
-        import_extra("transformers", "pretrained")
-        from accel_asr.models.pretrained.source import model_type
-
-        return "whisper" if model_type(model_source(pretrained, None), "--pretrained") == "whisper" else "ctc"
+        return family_for(model_source(pretrained, None), "--pretrained")
     family = (family or "conformer").lower()
-    if family not in ("conformer", *_BASES):
-        raise UserError(f'--family is one of {listed(["conformer", *_BASES])}, not "{family}".')
+    if family not in FAMILIES:
+        raise UserError(f'--family is one of {listed(FAMILIES)}, not "{family}".')
     if family == "conformer" and pretrained is not None:
         raise UserError("--pretrained has no effect on the conformer, which trains from scratch.")
     return family
 
 
-def _spelled(path: Path, folder: Path) -> str:
-    """Relative where the two lie close, so that they can move together."""
-    relative = os.path.relpath(path, folder)
-    is_near = Path(relative).parts[:2] != ("..", "..") and absolute(relative, folder).resolve() == path.resolve()
-    return relative if is_near and not relative.startswith("~") else str(path)
-
-
 def _data_keys(survey: Survey, corpus: Corpus, family: str, folder: Path) -> Keys:
-    train = [_spelled(path, folder) for path in survey.train]
+    train = [spelled(path, folder) for path in survey.train]
     keys: Keys = {"data.train": (train[0] if len(train) == 1 else train, "")}
     if not survey.valid and len(corpus) > 1:
         share, by = survey.hold_out()
@@ -100,10 +120,10 @@ def _data_keys(survey: Survey, corpus: Corpus, family: str, folder: Path) -> Key
     for kind, sets in (("valid", survey.valid), ("test", survey.test)):
         named = tomlkit.inline_table()
         for path in sets:
-            named[path.name if set_name(path) in named else set_name(path)] = _spelled(path, folder)
+            named[path.name if set_name(path) in named else set_name(path)] = spelled(path, folder)
         keys |= {f"data.{kind}": (named if len(sets) > 1 else next(iter(named.values())), "")} if sets else {}
     if survey.audio_root:
-        keys["data.audio_root"] = (_spelled(survey.audio_root, folder), "where the manifests' relative paths start")
+        keys["data.audio_root"] = (spelled(survey.audio_root, folder), "where the manifests' relative paths start")
     if family != "whisper" and (longest := np.quantile(corpus.seconds, 0.99, method="higher")) > 30:
         keys["data.max_seconds"] = (int(min(np.ceil(longest), 120)), "longer utterances are left out")
     if len(corpus) > 2 * _SLICE_ROWS:
@@ -123,12 +143,16 @@ def _model_keys(family: str, pretrained: str | None, corpus: Corpus, folder: Pat
             keys |= _room_for_characters(sample)
         return keys | {"train.epochs": (epochs, "")}
     source = model_source(pretrained or _BASES[family], None)
-    base = (_spelled(source, folder) if isinstance(source, Path) else source, "a hub id or a folder")
+    base = (spelled(source, folder) if isinstance(source, Path) else source, "a hub id or a folder")
     keys = {"model.family": (family, "")}
     if family == "speech-llm":
         keys |= {"model.encoder": (_BASES["whisper"], ""), "model.llm": base}
     else:
         keys["model.pretrained"] = base
+    if family == "funasr" and isinstance(source, str):
+        keys["model.hub"] = ("ms", "it is downloaded from ModelScope; hf is Hugging Face")
+    elif family == "funasr" and Path(source).is_file():
+        keys["model.pretrained"], tuning_epochs = (base[0], "the network, with random weights"), epochs
     keys |= _whisper_languages(corpus.sample()) if family == "whisper" else {}
     return keys | {"train.epochs": (tuning_epochs, "")}
 
@@ -164,31 +188,3 @@ def _whisper_languages(utterances: Sequence[Utterance]) -> Keys:
             "Whisper lacks it, so it takes another's token; a related one is best",
         )
     return keys
-
-
-def _toml(keys: Keys, corpus: Corpus) -> str:
-    size = size_in_words(len(corpus), float(corpus.seconds.sum()))
-    lines, section = [f"# {size}. Relative paths start at this file."], ""
-    for dotted, (value, comment) in keys.items():
-        parent, _, name = dotted.rpartition(".")
-        lines += ["", f"[{parent}]"] * (parent != section)
-        lines.append(f"{name} = {tomlkit.item(value).as_string()}" + f"  # {comment}" * bool(comment))
-        section = parent
-    return "\n".join(lines) + "\n"
-
-
-def _with_overrides(text: str, overrides: Sequence[str], folder: Path) -> str:
-    """The values come from the checked job, where paths are already resolved."""
-    source, document = JobSource(folder / "job.toml", overrides, text=text), tomlkit.parse(text)
-    job: Job = resolve_job(source)
-    for dotted in source.overrides:
-        *parents, name = dotted.split(".")[:2]
-        table: Any = document.setdefault(parents[0], {}) if parents else document
-        value = getattr(getattr(job, parents[0]) if parents else job, name)
-        dumped = job.model_dump(mode="json", exclude_none=True)
-        table[name] = (
-            _spelled(value, folder) if isinstance(value, Path) else (dumped[parents[0]] if parents else dumped)[name]
-        )
-        for dropped in set(table) - set(source.table[parents[0]] if parents else table):
-            del table[dropped]
-    return tomlkit.dumps(document)

@@ -24,6 +24,7 @@ WRITERS = {
     "CtcFamily": {"hf": "hf:write_ctc"},
     "SpeechLlmFamily": {"hf": "hf:write_speech_llm"},
     "ConformerFamily": {"onnx": "onnx:write"},
+    "FunasrFamily": {"funasr": "funasr:write"},
 }
 CARD_FILE, LIST_FILE = "README.md", "accel-asr-export.json"
 
@@ -80,7 +81,7 @@ def _card(found: Found, chosen: str, usage: str) -> Card:
     return Card(
         family=found.job.model.family,
         format=chosen,
-        bases=[one.about for one in getattr(family, "described", {}).values()],
+        bases=family.bases,
         languages=getattr(family, "languages", []),
         steps=steps,
         scores=list(_scores(checkpoint, steps)) if checkpoint else [],

@@ -17,12 +17,12 @@ from accel_asr.checkpoint.store import find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights, put_pretrained
 from accel_asr.data.corpus import Corpus
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.errors import UserError, listed
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.registry import family_of, resolve_job, users_code
+from accel_asr.models.registry import family_for, family_of, resolve_job, restore, runs_remote_code, users_code
 from accel_asr.models.tensors import hold_in_half
 from accel_asr.patterns import matches
 from accel_asr.reporting.terminal import show_warning
@@ -30,7 +30,7 @@ from accel_asr.run.jobs import CODE_DIR, job_around
 
 _DATA_KEYS = ("batch_seconds", "batch_size", "workers", "audio_root", "text_column", "allow_pipes", "cache_dir")
 _SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), CODE_DIR)
-_PICKLE = "model.allow_pickle"
+_PICKLE, _HUB, _TRUST = "model.allow_pickle", "model.hub", "model.trust_remote_code"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Found:
 
 def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
     path = absolute(name)
-    if _is_pretrained(name, path):
+    if _is_pretrained(name, path) or (not path.exists() and _HUB in dict(map(parse_override, overrides))):
         checkpoint, job = None, _pretrained_job(name, overrides)
     else:
         checkpoint = ranks.on_main(lambda: find_model(path, show_warning))
@@ -54,28 +54,30 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
         if not any(matches(one, key) for one in settable):
             raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
     nothing = Corpus([], np.zeros(0))
-    family.restore(checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})))
+    restore(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
+    if checkpoint is None and not family.bases:
+        raise UserError(f"{name} has no weights, such as a model.pt.")
     return Found(name, job, family, checkpoint)
 
 
 def _is_pretrained(name: str, path: Path) -> bool:
     """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
     if path.exists():
-        return (path / "config.json").is_file() and not is_checkpoint(path)
+        return any((path / one).is_file() for one in ("config.json", "config.yaml")) and not is_checkpoint(path)
     return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
 
 
 def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
-    import_extra("transformers", "pretrained")
-    from accel_asr.models.pretrained.source import model_type
-
     source = model_source(name, None)
-    model = {"family": "whisper" if model_type(source, "MODEL") == "whisper" else "ctc", "pretrained": str(source)}
+    family = "funasr" if _HUB in dict(map(parse_override, overrides)) else family_for(source, "MODEL")
+    model = {"family": family, "pretrained": str(source)}
     return resolve_job(job_around({"train": "-/-"}, overrides, model))
 
 
 def _job_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:
     source = JobSource(checkpoint.path / JOB_FILE, overrides)
+    if runs_remote_code(source.table["model"]) and _TRUST not in source.overrides:
+        raise UserError(f"{checkpoint.path} would run the model.py in it. If you trust that, add --set {_TRUST}=true")
     if CODE_DIR not in source.overrides and (references := users_code(source.table["model"])):
         # A model that someone sent must not bring along code that runs unasked.
         code_dir = (source.folder / str(source.table["model"].get("code_dir", "."))).resolve()

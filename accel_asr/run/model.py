@@ -62,7 +62,9 @@ def build_model(
     stored_as = tensors.aliases(module)
     frozen = tensors.freeze(module, job.model.freeze)
     module.train()  # a family may keep its frozen parts out of training mode
-    excluded = tensors.select_base(job.checkpoint.exclude, module, "checkpoint.exclude")
+    chosen = job.checkpoint.exclude
+    chosen = tensors.frozen_parts(module, frozen) if chosen == [tensors.FROZEN_PARTS] else chosen
+    excluded = tensors.select_base(chosen, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
         raise UserError(
             f"checkpoint.exclude covers tensors whose training would be lost: {listed(trained)}. "

@@ -36,7 +36,7 @@ Row = tuple[str, str]
 
 def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, Any]:
     libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
-    libraries += [name for name in ("transformers", "peft") if name in sys.modules]
+    libraries += [name for name in ("transformers", "peft", "funasr") if name in sys.modules]
     versions = {"accel-asr": __version__, "python": platform.python_version()}
     return {
         "world_size": engine.ranks.world_size,

@@ -1,3 +1,6 @@
+import os
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -76,7 +79,26 @@ def test_names_can_be_mapped(finished, tmp_path):
     torch.testing.assert_close(tensors(tmp_path / "warm"), source, rtol=0, atol=0)
 
 
-def test_a_pickle_is_never_opened(finished, tmp_path):
-    torch.save(tensors(finished), "model.pt")
-    assert "Pickles are never read" in refused("train", warm_job(tmp_path, {"model.init_from": "model.pt"}))
-    assert "gone does not exist" in refused("train", warm_job(tmp_path, {"model.init_from": "gone"}))
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_of_a_pickle_only_the_weights_are_read(finished, tmp_path, is_zip):
+    source = tensors(finished)
+    wrapped = {"state_dict": {f"module.{name}": one for name, one in source.items()}, "epoch": 3}
+    torch.save(
+        wrapped | ({"acc": np.float64(0.5)} if is_zip else {}), "model.pt.ep3", _use_new_zipfile_serialization=is_zip
+    )
+    command("train", warm_job(tmp_path, {"model.init_from": "model.pt.ep3", "optim.lr": 0.0}))
+    torch.testing.assert_close(tensors(tmp_path / "warm"), source, rtol=0, atol=0)
+
+    job = warm_job(tmp_path, {"model.init_from": "model.pt", "output_dir": "other"})
+    torch.save({**wrapped, "hook": MakesAFolder()}, "model.pt", _use_new_zipfile_serialization=is_zip)
+    assert "holds code" in refused("train", job) and not (tmp_path / "made").exists()
+    (tmp_path / "model.pt").write_bytes((tmp_path / "model.pt.ep3").read_bytes()[:3000])
+    assert "cut short" in refused("train", job)
+    torch.save([1], "model.pt")
+    assert "no table of weights" in refused("train", job)
+    assert "gone does not exist" in refused("train", job, "--set", "model.init_from=gone")

@@ -1,9 +1,8 @@
 """The Conformer as a family."""
 
-import contextlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,11 +23,9 @@ from accel_asr.models.conformer.options import ConformerOptions, SearchSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import import_class
 from accel_asr.models.specaugment import SpecAugmentSection
-from accel_asr.seeding import Stream, generator
 
 STATISTICS_FILE = "features.json"
 
-_STATISTICS_UTTERANCES = 1000
 _LABEL_STEP = 16
 _TOKEN_TENSORS = ("ctc", "decoder.embedding", "decoder.output")
 _SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
@@ -76,7 +73,7 @@ class ConformerFamily(Family):
         options, assets = self.options, {}
         if STATISTICS_FILE not in kept:
             assets[STATISTICS_FILE] = features.Statistics.measure(
-                self._sample(corpus, seed), options.mel_bins
+                features.some_waves(corpus, seed, self.sample_rate), options.mel_bins
             ).to_bytes()
         if vocabulary.TOKENS_FILE in kept:
             self._refuse_another_vocabulary(kept)
@@ -95,11 +92,6 @@ class ConformerFamily(Family):
                 "The job asks for another vocabulary than that of model.init_from. To start the parts that depend "
                 f"on it afresh, set model.init_exclude = {json.dumps(_TOKEN_TENSORS)}."
             )
-
-    def _sample(self, corpus: Corpus, seed: int) -> Iterator[audio.Wave]:
-        for row in generator(seed, Stream.FIT).permutation(len(corpus))[:_STATISTICS_UTTERANCES].tolist():
-            with contextlib.suppress(audio.AudioError):  # training names such a file when it reaches it
-                yield audio.load(corpus.utterances[row], self.sample_rate)
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
         self.vocabulary = vocabulary.Vocabulary(assets)

@@ -89,6 +89,10 @@ class PretrainedFamily(Family):
         self.origin = " and ".join(str(self.source(key).name) for key in self.source_keys)
 
     @property
+    def bases(self) -> list[Mapping[str, str]]:
+        return [one.about for one in self.described.values()]
+
+    @property
     def languages(self) -> list[str]:
         """For an export's model card, as are the remarks."""
         return []

@@ -21,10 +21,11 @@ def _as_table(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
+Lora = Annotated[LoraSection | None, BeforeValidator(_as_table)]
+
+
 class PretrainedOptions(ModelSection):
-    lora: Annotated[LoraSection | None, BeforeValidator(_as_table)] = key(
-        None, "Train adapters on a frozen base, such as `{ rank = 16 }`."
-    )
+    lora: Lora = key(None, "Train adapters on a frozen base, such as `{ rank = 16 }`.")
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto", "The transcripts' letter case. auto follows a CTC vocabulary; elsewhere it lowers all-capital corpora."
     )

@@ -49,7 +49,10 @@ class Source:
                 hint = " For a run of accel-asr, export it or use model.init_from." * (self.name / "job.toml").exists()
                 raise UserError(f"{self} {'has no config.json' if self.name.exists() else 'does not exist'}.{hint}")
             return self.name
-        repository, _, revision = self.name.partition("@")
+        return self.snapshot(patterns, ["*/*"])
+
+    def snapshot(self, patterns: list[str] | None, ignored: list[str]) -> Path:
+        repository, _, revision = str(self.name).partition("@")
         # Only a download of weights takes long enough to need a progress bar.
         cached = huggingface_hub.try_to_load_from_cache
         try:
@@ -57,7 +60,7 @@ class Source:
             with quietly() if is_quick else contextlib.nullcontext():
                 return Path(
                     huggingface_hub.snapshot_download(
-                        repository, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"
+                        repository, revision=revision or None, allow_patterns=patterns, ignore_patterns=ignored
                     )
                 )
         except GatedRepoError:

@@ -15,7 +15,7 @@ from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.selection import Problem
 from accel_asr.errors import UserError
-from accel_asr.models.pretrained import acoustic, tokens
+from accel_asr.models.pretrained import acoustic, prompted, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, choose_case, names_in, tensors_of, uses_lora
 from accel_asr.models.pretrained.options import BeamSection
@@ -192,7 +192,7 @@ class SpeechLlmFamily(PretrainedFamily):
             max_new_tokens=int(max(min(max(limits), self._positions - max(lengths)), 1)),
             num_beams=settings.beam if settings.method == "beam" else 1,
         )
-        found = zip(model.generate(inputs["embedded"], lengths, search), limits, strict=True)
+        found = zip(prompted.generate(model.llm, inputs["embedded"], lengths, search), limits, strict=True)
         texts = (
             self.tokenizer.decode(tokens.until(row[:most], self.end), skip_special_tokens=True) for row, most in found
         )

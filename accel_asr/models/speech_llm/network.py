@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import GenerationConfig
 
 from accel_asr.data.batches import Inputs
 from accel_asr.models.family import Output
 from accel_asr.models.features import length_mask
-from accel_asr.models.pretrained.source import quietly
-from accel_asr.models.pretrained.tokens import token_loss
+from accel_asr.models.pretrained.prompted import transcript_loss
 
 
 class Projector(nn.Module):
@@ -49,24 +47,4 @@ class Network(nn.Module):
         return torch.where(inputs["is_speech"][..., None], speech, text)
 
     def forward(self, places: Tensor, targets: Tensor, embedded: Tensor | None = None, **inputs: Any) -> Output:
-        """Padding comes last, so causal attention needs no mask."""
-
-        def only_the_transcript(module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
-            return (arguments[0].flatten(0, 1)[None, places],)
-
-        embedded = self.embed(inputs) if embedded is None else embedded
-        # A hook, since some models scale or cap their logits after the head.
-        with self.llm.get_output_embeddings().register_forward_pre_hook(only_the_transcript):
-            return token_loss(self.llm(inputs_embeds=embedded, use_cache=False).logits[0], targets)
-
-    def generate(self, embedded: Tensor, prompt_lengths: list[int], settings: GenerationConfig) -> list[list[int]]:
-        width = max(prompt_lengths)
-        prompts = [
-            F.pad(row[:size], (0, 0, width - size, 0)) for row, size in zip(embedded, prompt_lengths, strict=True)
-        ]
-        mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), width).flip(1).long()
-        self.llm.generation_config = settings  # or its own would fill the gaps
-        with quietly():
-            return self.llm.generate(
-                inputs_embeds=torch.stack(prompts), attention_mask=mask, generation_config=settings, synced_gpus=False
-            ).tolist()
+        return transcript_loss(self.llm, self.embed(inputs) if embedded is None else embedded, places, targets)
