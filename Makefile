@@ -25,6 +25,7 @@ lint: .venv/with-all
 accuracy: .venv/with-all
 	$(BIN)/python -m scripts.accuracy
 	$(BIN)/python -m scripts.whisper_windows
+	$(BIN)/python -m scripts.long_recordings
 
 bench: .venv/with-bench
 	$(BIN)/python -m scripts.benchmark

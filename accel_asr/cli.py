@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
-from accel_asr import __version__, exiting
+from accel_asr import __version__, disk, exiting
 from accel_asr.engine import launcher
 from accel_asr.errors import UserError, counted
+from accel_asr.reporting import transcripts
 from accel_asr.reporting.terminal import scores_in_words, show, show_warning
+from accel_asr.reporting.transcripts import Format
 
 app = typer.Typer(
     help="Train speech recognisers. `accelerate launch -m accel_asr` takes the same commands.",
@@ -111,6 +113,7 @@ def evaluate(
     hyp: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each key, reference and hypothesis here.")
     ] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Score whole recordings, not their windows.")] = False,
     as_json: AsJson = False,
     base: Base = None,
 ) -> None:
@@ -120,7 +123,7 @@ def evaluate(
         from accel_asr.run.inference import Recognizer
 
         with closing(Ranks()) as ranks:
-            result = Recognizer.load(model, overrides or [], base, ranks, with_loss=True).evaluate(manifest, hyp)
+            result = Recognizer.load(model, overrides or [], base, ranks, with_loss=True).evaluate(manifest, hyp, whole)
     if ranks.is_main and as_json:
         print(json.dumps(result))
     elif ranks.is_main:
@@ -134,20 +137,33 @@ def transcribe(
     audio: Annotated[list[str], typer.Argument(help="Audio files.")],
     overrides: Overrides = None,
     as_json: AsJson = False,
+    form: Annotated[
+        Format | None, typer.Option("--format", case_sensitive=False, help="All but text have segment times.")
+    ] = None,
+    channel: Annotated[int | None, typer.Option(min=0, metavar="N", help="From 0. Default: all, mixed.")] = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="Write a file for each.")] = None,
     base: Base = None,
 ) -> None:
-    """Print the text of each audio file, one line per file."""
+    """Print the text of each audio file, one line per file, or its subtitles."""
+    if as_json and form not in (None, Format.JSON):
+        raise UserError(f"--json and --format {form} ask for different things. Give one.")
+    kind = form or (Format.JSON if as_json else Format.TEXT)
+    targets = transcripts.targets(audio, kind, output)
     with exiting.output_kept_clean():
         from accel_asr.engine.ranks import Ranks
         from accel_asr.run.inference import Recognizer
 
         with closing(Ranks()) as ranks:
-            texts = Recognizer.load(model, overrides or [], base, ranks, with_loss=False).transcribe(audio)
-    for path, text in zip(audio, texts, strict=True) if ranks.is_main else ():
-        if as_json:
-            print(json.dumps({"path": path, "text": text}))
-        else:
-            show(text)
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, False, form not in (None, Format.TEXT))
+            result = recognizer.transcribe(audio, channel)
+    for number, found in (
+        enumerate(zip(audio, result.hypotheses, result.segments, strict=True)) if ranks.is_main else ()
+    ):
+        text = transcripts.transcript(*found, kind)
+        if targets:
+            targets[number].parent.mkdir(parents=True, exist_ok=True)
+            disk.write_file(targets[number], f"{text}\n".encode())
+        show(str(targets[number]) if targets else text)
 
 
 @app.command()

@@ -118,7 +118,7 @@ def run_demo(folder: Path, watch: Watch) -> int:
     files = [str(sample.path) for sample in samples]
     show(f"\n$ {shlex.join(['accel-asr', 'transcribe', str(folder / 'run'), files[0]])} ...")
     with closing(Ranks()) as ranks:
-        texts = Recognizer.load(str(folder / "run"), [], None, ranks, with_loss=False).transcribe(files)
+        texts = Recognizer.load(str(folder / "run"), [], None, ranks, with_loss=False).transcribe(files).hypotheses
     for sample, text in zip(samples, texts, strict=True):
         show(f"  said:  {sample.target}\n  heard: {text}")
     show(f"\nThis speech is synthetic and easy, so the scores say nothing of real speech. The job is {job}.")

@@ -13,6 +13,7 @@ from accel_asr import scoring, totals
 from accel_asr.checkpoint.state import Scores, State, Validation
 from accel_asr.data.batches import Batch, Batches, ScoringBatches
 from accel_asr.data.corpus import Corpus
+from accel_asr.data.cues import Cue
 from accel_asr.data.loader import build_loader, iterating, worker_count
 from accel_asr.data.pieces import Pieces
 from accel_asr.data.plan import Plan
@@ -21,7 +22,7 @@ from accel_asr.engine.plain import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import DataSection, DecodeSection
-from accel_asr.models.family import Family
+from accel_asr.models.family import Family, Timed
 from accel_asr.reporting.reporter import Reporter, rounded
 from accel_asr.seeding import Stream, seed_everything
 
@@ -45,6 +46,7 @@ class Decoded:
 @dataclass(frozen=True)
 class Result:
     hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
+    segments: list[list[Cue]]  # timed from each recording's start
     failures: list[str]
     scores: Scores
     decode: DecodeSection
@@ -110,13 +112,18 @@ class Evaluator:
             texts.update(batch.hypotheses)
             failures += batch.failures
             sums.update(batch.sums)
-        parts: list[list[str]] = [[] for _ in range(len(corpus))]
+        segments: list[list[Cue]] = [[] for _ in range(len(corpus))]
         for piece, text in sorted(texts.items()):
-            parts[pieces.owners[piece]].append(text)
-        hypotheses = [scoring.join(part) for part in parts]
+            at, length = pieces.corpus.utterances[piece].offset or 0.0, float(pieces.corpus.seconds[piece])
+            found = text.segments if isinstance(text, Timed) else [(0.0, length, text)] * bool(text)
+            segments[pieces.owners[piece]] += [
+                (round(at + start, 3), round(at + end, 3), one) for start, end, one in found
+            ]
+        hypotheses = [scoring.join(text for *_, text in part) for part in segments]
         pairs = zip((utterance.target for utterance in corpus.utterances), hypotheses, strict=True)
         scores = {**totals.means(sums, self.family.metrics), **scoring.error_rates(pairs, self.decode.normalize)}
-        return Result(hypotheses, failures, {name: rounded(value) for name, value in scores.items()}, self.decode)
+        scores = {name: rounded(value) for name, value in scores.items()}
+        return Result(hypotheses, segments, failures, scores, self.decode)
 
 
 def score_sets(

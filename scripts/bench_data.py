@@ -94,6 +94,9 @@ class _NoModel:
     def collate(self, utterances: Sequence[Any], waves: Sequence[Any]) -> dict[str, Any]:
         return {"characters": sum(len(one.target) for one in utterances)}
 
+    def draw(self, utterance: Any, wave: Any, stretch: float) -> tuple[Any, Any]:
+        return utterance, wave
+
     def widen(self, inputs: dict[str, Any], samples: int) -> dict[str, Any]:
         return inputs
 

@@ -18,7 +18,7 @@ from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.specaugment import SpecAugmentSection
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
-from accel_asr.models.whisper.options import WhisperOptions
+from accel_asr.models.whisper.options import WhisperDecoding, WhisperOptions
 
 PAGE = Path(__file__).parent.parent / "docs" / "job.md"
 MARK = "<!-- Written by scripts/job_reference.py from here on. -->\n"
@@ -44,6 +44,7 @@ _ADDITIONS: dict[str, list[tuple[str, type[BaseModel], type[BaseModel]]]] = {
     "decode": [
         ("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
         ("[decode] for `whisper` and `speech-llm`", BeamSection, DecodeSection),
+        ("[decode] for `whisper`", WhisperDecoding, BeamSection),
         ("[decode] for `funasr`", FunasrDecoding, DecodeSection),
     ],
 }

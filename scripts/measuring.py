@@ -35,7 +35,7 @@ class Run:
         return Path(self.job["data"]["test"]["test"])
 
 
-def _command(*words: str | Path, settings: tuple[str, ...] = (), capture: bool = False) -> bytes:
+def command(*words: str | Path, settings: tuple[str, ...] = (), capture: bool = False) -> bytes:
     overrides = [word for setting in settings for word in ("--set", setting)]
     result = subprocess.run(
         [sys.executable, "-m", "accel_asr", *words, *overrides], stdout=subprocess.PIPE if capture else None
@@ -49,12 +49,12 @@ def train(job: Path, run: Path, *settings: str) -> Run:
     if run.exists():
         raise SystemExit(f"{run} exists, and a run that is continued cannot be timed.")
     started = time.monotonic()
-    _command("train", job, settings=(f"output_dir={run}", *settings))
+    command("train", job, settings=(f"output_dir={run}", *settings))
     return Run(run, time.monotonic() - started)
 
 
 def evaluate(model: str | Path, manifest: Path, *settings: str) -> dict[str, Any]:
-    return json.loads(_command("evaluate", model, manifest, "--json", settings=settings, capture=True))
+    return json.loads(command("evaluate", model, manifest, "--json", settings=settings, capture=True))
 
 
 def _recogniser(folder: Path, format_name: str, language: str) -> Any:
@@ -72,7 +72,7 @@ def _recogniser(folder: Path, format_name: str, language: str) -> Any:
 
 def score_export(run: Run, format_name: str, manifest: Path | None = None) -> dict[str, float]:
     folder = run.path / f"export-{format_name}"
-    _command("export", run.path, "--format", format_name, "-o", folder)
+    command("export", run.path, "--format", format_name, "-o", folder)
     recognise = _recogniser(folder, format_name, run.job["model"]["language"])
     pairs = [(one.target, recognise(audio.load(one, 16_000))) for one in read_manifest(manifest or run.test_manifest)]
     return scoring.error_rates(pairs, run.job["decode"]["normalize"])
@@ -83,8 +83,8 @@ def differences_in_funasr(run: Run) -> int:
     import funasr
 
     folder, files = run.path / "export-funasr", [str(one.path) for one in read_manifest(run.test_manifest)]
-    _command("export", run.path, "--format", "funasr", "-o", folder)
-    ours = _command("transcribe", run.path, *files, capture=True).decode().splitlines()
+    command("export", run.path, "--format", "funasr", "-o", folder)
+    ours = command("transcribe", run.path, *files, capture=True).decode().splitlines()
     model = funasr.AutoModel(model=str(folder), disable_update=True, disable_pbar=True, log_level="ERROR")
     theirs = (re.sub(r"<\|.*?\|>", "", "".join(one["text"] for one in model.generate(file))) for file in files)
     return sum(one != other.strip() for one, other in zip(ours, theirs, strict=True))

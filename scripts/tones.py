@@ -36,3 +36,15 @@ def write_corpus(manifest: Path, sentences: Sequence[str], rate: int = 16_000) -
         rows.append(json.dumps({"key": f"{name}-{number}", "source": source, "target": text}, ensure_ascii=False))
     manifest.write_text("\n".join(rows) + "\n", encoding="utf-8")
     return manifest
+
+
+def write_recording(path: Path, sentences: Sequence[str], pauses: Sequence[float]) -> list[tuple[float, float, str]]:
+    """Each sentence after its pause, at 16 kHz. Returns the cues."""
+    parts, cues, at = [], [], 0.0
+    for number, (text, pause) in enumerate(zip(sentences, pauses, strict=True)):
+        parts += [np.zeros(round(pause * 16_000)), speak(text, seed=number)]
+        start, at = at + pause + LETTER_SECONDS, at + (len(parts[-2]) + len(parts[-1])) / 16_000
+        cues.append((round(start, 3), round(at - LETTER_SECONDS, 3), text))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, np.concatenate(parts), 16_000)
+    return cues

@@ -36,6 +36,8 @@ class Collator(Protocol):
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs: ...
 
+    def draw(self, utterance: Utterance, wave: audio.Wave, stretch: float) -> Clip: ...
+
     def widen(self, inputs: Inputs, samples: int) -> Inputs: ...
 
     def count(self, inputs: Inputs) -> int: ...
@@ -76,7 +78,7 @@ class Batches(Dataset[Batch]):
         for row in plan.rows:
             try:
                 utterance = self.corpus.utterances[row]
-                clips.append((utterance, self._load(utterance, float(self.corpus.seconds[row]), plan.speed)))
+                clips.append(self._load(utterance, float(self.corpus.seconds[row]), plan.speed))
                 rows.append(row)
             except audio.AudioError as error:
                 failures.append(str(error))
@@ -90,8 +92,8 @@ class Batches(Dataset[Batch]):
         batch = Batch(plan, inputs, self.family.count(inputs), rows, sum(seconds), padded)
         return self._finish(replace(batch, failures=failures), clips)
 
-    def _load(self, utterance: Utterance, seconds: float, speed: float) -> audio.Wave:
-        return audio.load(utterance, self.family.sample_rate)
+    def _load(self, utterance: Utterance, seconds: float, speed: float) -> Clip:
+        return utterance, audio.load(utterance, self.family.sample_rate)
 
     def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
         return batch
@@ -124,7 +126,7 @@ class TrainingBatches(Batches):
         inputs = self.family.widen(batch.inputs, math.ceil(seconds * self.family.sample_rate) + _SPARE_SAMPLES)
         return replace(batch, inputs=inputs, padded_seconds=max(batch.padded_seconds, seconds * len(batch.rows)))
 
-    def _load(self, utterance: Utterance, seconds: float, speed: float) -> audio.Wave:
+    def _load(self, utterance: Utterance, seconds: float, speed: float) -> Clip:
         wave = audio.load(utterance, self.family.sample_rate, speed)
         # A little more only pads the micro-batch further. Much more could exhaust the memory.
         if (length := len(wave) * speed / self.family.sample_rate) > 1.2 * seconds + 0.5:
@@ -132,10 +134,10 @@ class TrainingBatches(Batches):
             raise audio.AudioError(utterance.fault(why))
         if self._problem(utterance, wave):
             # At this speed the clip no longer fits its text or its model, so it keeps its own.
-            wave = audio.load(utterance, self.family.sample_rate)
+            wave, speed = audio.load(utterance, self.family.sample_rate), 1.0
             if problem := self._problem(utterance, wave):
                 raise audio.AudioError(utterance.fault(f"is not as it was measured: {problem.reason}."))
-        return wave
+        return self.family.draw(utterance, wave, 1 / speed)
 
 
 class ScoringBatches(Batches):

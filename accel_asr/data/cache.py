@@ -10,14 +10,15 @@ import shutil
 import time
 import uuid
 from collections.abc import Collection, Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import filelock
 
 from accel_asr import __version__
 from accel_asr.data import formats
-from accel_asr.data.formats.reading import Options
+from accel_asr.data.cues import Joining
+from accel_asr.data.formats.reading import CUES_STAMP, Options
 from accel_asr.data.index import ROWS_FILE, VERSION, Index
 from accel_asr.data.indexing import ALWAYS_MEASURED, Say, build_index
 from accel_asr.data.lengths import Length, lengths_of
@@ -54,7 +55,9 @@ def scratch_index(path: Path, options: Options, cache: Path, say: Say) -> Iterat
 
 
 def _name(path: Path, options: Options, trust: bool) -> str:
-    return hashlib.sha256(ascii([VERSION, __version__, path, astuple(options), trust]).encode()).hexdigest()[:24]
+    """Without the sizes of windows, so that data with no cues is not indexed again when those change."""
+    chosen = replace(options, joining=Joining(options.joining.which))
+    return hashlib.sha256(ascii([VERSION, __version__, path, astuple(chosen), trust]).encode()).hexdigest()[:24]
 
 
 def _new_entry(name: str) -> str:
@@ -76,7 +79,10 @@ def open_index(path: Path, options: Options, trust: bool, cache: Path, say: Say,
         entries = sorted(cache.glob(f"index-{name}-*"), key=lambda one: (one.name in used, one.stat().st_mtime))
         for folder in reversed(entries):
             index = existing(folder)
-            if index is None or any(formats.current_stamp(one) != was for one, was in index.about.stamps.items()):
+            stamps = {} if index is None else dict(index.about.stamps)
+            if stamps.pop(CUES_STAMP, repr(options.joining)) != repr(options.joining):
+                continue  # another job's windows
+            if index is None or any(formats.current_stamp(one) != was for one, was in stamps.items()):
                 del index
                 _clear(folder)
             elif _is_there(index) if folder.name in used else _still_holds(index):

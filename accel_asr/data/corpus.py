@@ -12,6 +12,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from accel_asr.data.cues import CUES, PREVIOUS
 from accel_asr.data.index import Flag, Index, among
 from accel_asr.data.lengths import Length, lengths_of
 from accel_asr.data.manifest import DataError, Utterance
@@ -78,6 +79,14 @@ class Rows(Sequence[Utterance]):
         """The rows whose audio is also one of the other's. It takes less if those are the fewer."""
         return np.flatnonzero(among(self.column("audio"), np.unique(other.column("audio"))))
 
+    @property
+    def _extra(self) -> list[str]:
+        return list(dict.fromkeys(name for index in self.indexes for name in index.about.extra))
+
+    @property
+    def has_cues(self) -> bool:
+        return CUES in self._extra
+
     def remarks(self) -> Iterator[str]:
         flags = self.column("flags")
         if mixed := np.count_nonzero(flags & Flag.MIXED):
@@ -85,7 +94,9 @@ class Rows(Sequence[Utterance]):
             yield f'{mixed:,}{about} with several channels, which are mixed; "channel" in the manifest picks one'
         if empty := np.count_nonzero(flags & Flag.EMPTY):
             yield f"{empty:,} with an empty transcript, which stands for silence"
-        if extra := dict.fromkeys(name for index in self.indexes for name in index.about.extra):
+        if self.has_cues:
+            yield "cues are joined into windows, and what lies between them is taken for silence; see data.join"
+        if extra := [name for name in self._extra if name not in (CUES, PREVIOUS)]:
             yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
         if len(wrong := np.flatnonzero(flags & Flag.MISDECLARED)):
             first = self[int(wrong[0])].place

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from accel_asr import disk
 from accel_asr.data import formats
+from accel_asr.data.cues import CUES
 from accel_asr.data.formats.reading import Options, Part, Reading
 from accel_asr.data.index import (
     ABOUT_FILE,
@@ -87,6 +88,7 @@ def _index_part(task: tuple[Part, bool]) -> _Indexed:
             result.witnesses |= dict.fromkeys(set(one.target) - characters, len(encoded))
             characters.update(one.target)
         result.witnesses.setdefault(f"language {one.language}", len(encoded))
+        result.witnesses.setdefault(f"timed {CUES in one.extra}, silent {not one.target}", len(encoded))
         result.extra.update(dict.fromkeys(one.extra))
         encoded.append(encode_row(one))
         end += len(encoded[-1])

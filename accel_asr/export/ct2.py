@@ -17,14 +17,14 @@ from faster_whisper import WhisperModel
 
 # With suppress_tokens left out, faster-whisper would keep the model from writing brackets, quotes and the like.
 segments, _ = WhisperModel(folder).transcribe(
-    wave, language={language!r}, without_timestamps=True, suppress_tokens={suppressed}
+    wave, language={language!r}{untimed}, suppress_tokens={suppressed}
 )
 text = "".join(segment.text for segment in segments)
 """
 _PLAIN_USAGE = """\
 from faster_whisper import WhisperModel
 
-segments, _ = WhisperModel(folder).transcribe(wave, language={language!r}, without_timestamps=True)
+segments, _ = WhisperModel(folder).transcribe(wave, language={language!r}{untimed})
 text = "".join(segment.text for segment in segments)
 """
 
@@ -41,4 +41,6 @@ def write(family: WhisperFamily, model: Any, folder: Path) -> str:
     shutil.rmtree(source)
     suppressed = family.generation.suppress_tokens
     is_as_it_was = set(suppressed) == set(family.described["pretrained"].generation.suppress_tokens or ())
-    return (_PLAIN_USAGE if is_as_it_was else _USAGE).format(language=family.language, suppressed=suppressed)
+    untimed = "" if family.is_timed else ", without_timestamps=True"
+    usage = _PLAIN_USAGE if is_as_it_was else _USAGE
+    return usage.format(language=family.language, suppressed=suppressed, untimed=untimed)

@@ -70,7 +70,8 @@ def write_whisper(family: WhisperFamily, model: Any, folder: Path) -> str:
     for name in ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"):  # older models keep them here too
         vars(model.whole.config).pop(name, None)
     _save(folder, model.whole, family.extractor, family.described["pretrained"].tokenizer)
-    return _PIPELINE.replace("(wave)", '(wave, generate_kwargs={"num_beams": 1})')
+    timed = ", return_timestamps=True" * family.is_timed
+    return _PIPELINE.replace("(wave)", f'(wave{timed}, generate_kwargs={{"num_beams": 1}})')
 
 
 def write_ctc(family: CtcFamily, model: Any, folder: Path) -> str:

@@ -102,7 +102,13 @@ class DataSection(Section):
     )
     batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.", le=10**6)
     min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
-    max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out.")
+    max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out. Cues are joined up to this.")
+    subtitles: bool = key(True, "Read a recording's `.srt` or `.vtt` file, also where it has a `.txt` too.")
+    join: Literal["auto", True, False] = key(
+        "auto", "Join neighbouring cues. auto joins subtitles and tables with start and end; true any timed rows."
+    )
+    max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart are not joined.")
+    gap_share: Share = key(0.0, "The share of the gaps between windows that become windows of no speech.")
     max_left_out: Share | Literal["auto"] = key(
         "auto", "The share of the training rows that may be left out. auto is 0.2, or any five."
     )
@@ -116,6 +122,8 @@ class DataSection(Section):
     def _holds_out_what_it_says(self) -> Self:
         if not self.hold_out:
             self.refuse_unread(("hold_out_by",), "without hold_out")
+        if self.join is False:
+            self.refuse_unread(("max_gap_seconds", "gap_share"), "with join = false")
         return self
 
     @property

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from accel_asr import scoring
 from accel_asr.data.audio import Wave
 from accel_asr.data.batches import Inputs
 from accel_asr.data.corpus import Corpus
@@ -20,6 +21,18 @@ class Output(NamedTuple):
 
     loss: Tensor
     metrics: Mapping[str, tuple[Tensor, Tensor | int]] = {}  # name: (sum, count)
+
+
+class Timed(str):
+    """A hypothesis that knows its segments: each a start and an end in seconds, and a text."""
+
+    segments: Sequence[tuple[float, float, str]] = ()
+
+    @classmethod
+    def of(cls, segments: Sequence[tuple[float, float, str]]) -> "Timed":
+        timed = cls(scoring.join(text for *_, text in segments))
+        timed.segments = segments
+        return timed
 
 
 class Family(ABC):
@@ -100,6 +113,10 @@ class Family(ABC):
     @abstractmethod
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         """The inputs of one micro-batch. Tensors are moved to the device; other values stay on the host."""
+
+    def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
+        """What training, and only training, collates. Speed perturbation has made the wave `stretch` times as long."""
+        return utterance, wave
 
     def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         """For the trial of memory, where `collate` leaves a micro-batch's size to chance."""

@@ -11,6 +11,7 @@ import tomlkit
 
 from accel_asr import disk, scoring
 from accel_asr.data.corpus import Corpus
+from accel_asr.data.cues import cues_of
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.selection import Selection
 from accel_asr.errors import UserError, import_extra, listed
@@ -39,6 +40,7 @@ _BY_HOURS = {
 _FEW_HOURS, _SUBWORD_HOURS = 5, 50
 _SLICE_ROWS = 5_000_000
 _SAMPLED = 5000
+_WINDOW_SECONDS = 15
 
 
 def write_job(data: Path, family: str | None, pretrained: str | None, target: Path, overrides: Sequence[str]) -> str:
@@ -124,7 +126,12 @@ def _data_keys(survey: Survey, corpus: Corpus, family: str, folder: Path) -> Key
         keys |= {f"data.{kind}": (named if len(sets) > 1 else next(iter(named.values())), "")} if sets else {}
     if survey.audio_root:
         keys["data.audio_root"] = (spelled(survey.audio_root, folder), "where the manifests' relative paths start")
-    if family != "whisper" and (longest := np.quantile(corpus.seconds, 0.99, method="higher")) > 30:
+    if survey.rows.has_cues and family == "whisper":
+        keys["data.gap_share"] = (1.0, "long gaps between cues are learnt as no speech; 0 if they hold some")
+    elif survey.rows.has_cues:
+        longest = max(end - start for one in corpus.sample() for start, end, _ in cues_of(one) or [(0, 0, "")])
+        keys["data.max_seconds"] = (int(np.clip(np.ceil(longest), _WINDOW_SECONDS, 30)), "cues are joined up to this")
+    elif family != "whisper" and (longest := np.quantile(corpus.seconds, 0.99, method="higher")) > 30:
         keys["data.max_seconds"] = (int(min(np.ceil(longest), 120)), "longer utterances are left out")
     if len(corpus) > 2 * _SLICE_ROWS:
         keys["data.slices"] = (len(corpus) // _SLICE_ROWS, "an epoch visits the corpus in parts, to save memory")

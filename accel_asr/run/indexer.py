@@ -7,6 +7,7 @@ from pathlib import Path
 from accel_asr import disk
 from accel_asr.data import cache
 from accel_asr.data.corpus import Rows
+from accel_asr.data.cues import Joining
 from accel_asr.data.formats.reading import Options
 from accel_asr.data.index import Index
 from accel_asr.engine.ranks import Ranks
@@ -21,8 +22,10 @@ def tell(text: str) -> None:
     show(text, error=True)
 
 
-def reading_options(settings: DataSection, own_root: Path | None = None) -> Options:
-    return Options(own_root or settings.audio_root, settings.text_column, settings.allow_pipes)
+def reading_options(settings: DataSection, own_root: Path | None = None, whole: bool = False) -> Options:
+    joining = Joining(settings.join, settings.max_seconds, settings.max_gap_seconds, settings.gap_share)
+    plain = own_root or settings.audio_root, settings.text_column, settings.allow_pipes, settings.subtitles
+    return Options(*plain, Joining("whole") if whole else joining)
 
 
 class Indexer:
@@ -49,9 +52,9 @@ class Indexer:
         paths = [one.path for one in settings.corpora]
         return Rows([self._open(*one, settings.trust_duration) for one in zip(paths, options, strict=True)])
 
-    def scored_rows(self, path: Path) -> Rows:
+    def scored_rows(self, path: Path, whole: bool = False) -> Rows:
         """Nothing is left out of a set that is scored, or its scores would not compare."""
-        index = self._open(path, reading_options(self._settings), False)
+        index = self._open(path, reading_options(self._settings, whole=whole), False)
         for fault, _ in index.faults():
             count = counted(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")

@@ -15,6 +15,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.evaluate import Evaluator, Result
 from accel_asr.job import DataSection
+from accel_asr.job.changes import updated
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import decoding
@@ -31,10 +32,13 @@ class Recognizer:
 
     @classmethod
     def load(
-        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool
+        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool = False
     ) -> "Recognizer":
         found = open_model(name, overrides, ranks)
         job, family = found.job, found.family
+        if timed and found.checkpoint is None and getattr(job.decode, "timestamps", None) == "auto":
+            job = updated(job, "decode", timestamps=True)  # a pretrained Whisper has not lost them
+            family.check_decoding(job.decode)
         half = half_type(job, found.checkpoint, ranks.device) if found.checkpoint else None
         evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, with_loss, autocast(ranks, half))
         given = dict(map(parse_override, overrides))
@@ -56,14 +60,14 @@ class Recognizer:
             raise UserError("\n".join(result.failures[:10]))
         return result
 
-    def transcribe(self, files: Sequence[str]) -> list[str]:
-        utterances = [Utterance(key=file, source=file) for file in files]
-        return self._decode(self.evaluator.ranks.on_main(lambda: Corpus.measured(utterances))).hypotheses
+    def transcribe(self, files: Sequence[str], channel: int | None = None) -> Result:
+        utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
+        return self._decode(self.evaluator.ranks.on_main(lambda: Corpus.measured(utterances)))
 
-    def evaluate(self, manifest: Path, hypotheses_file: Path | None) -> dict[str, Any]:
+    def evaluate(self, manifest: Path, hypotheses_file: Path | None, whole: bool = False) -> dict[str, Any]:
         if hypotheses_file is not None:
             _check_hypotheses_file(hypotheses_file)
-        utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest))
+        utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest), whole)
         result = self._decode(Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
             rows = (

@@ -14,6 +14,7 @@ from accel_asr.models.registry import family_of, resolve_job, users_code
 
 CODE_DIR = "model.code_dir"
 
+_AS_BEFORE = {"trust_duration": False, "max_left_out": 1.0, "subtitles": False, "join": False}
 _FIXED = ("seed", "model.", "optim.name", "checkpoint.exclude")
 
 
@@ -21,8 +22,8 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
     """The job as it was stored, for a run that now lies at `run`. Of the overrides, only the code's folder applies."""
     code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
     source = JobSource(path, code_dir, text=text)
-    # A stored job has every key of its release. One from before these keys measured all audio, and had no limit.
-    source.table["data"] = {"trust_duration": False, "max_left_out": 1.0, **source.table["data"]}
+    # A stored job has every key of its release. One from before these keys goes on as it began.
+    source.table["data"] = {**_AS_BEFORE, **source.table["data"]}
     if not users_code(source.table["model"]):
         source.table["model"].pop("code_dir", None)
     model, stored_run = source.table["model"], source.table.get("output_dir")

@@ -28,7 +28,16 @@ from accel_asr.patterns import matches
 from accel_asr.reporting.terminal import show_warning
 from accel_asr.run.jobs import CODE_DIR, job_around
 
-_DATA_KEYS = ("batch_seconds", "batch_size", "workers", "audio_root", "text_column", "allow_pipes", "cache_dir")
+_DATA_KEYS: tuple[str, ...] = (
+    "batch_seconds",
+    "batch_size",
+    "workers",
+    "audio_root",
+    "text_column",
+    "allow_pipes",
+    "cache_dir",
+)
+_DATA_KEYS += ("subtitles", "join", "max_seconds", "max_gap_seconds", "gap_share")
 _SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), CODE_DIR)
 _PICKLE, _HUB, _TRUST = "model.allow_pickle", "model.hub", "model.trust_remote_code"
 

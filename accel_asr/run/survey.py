@@ -68,6 +68,8 @@ class Survey:
         """The share, and what is held out whole."""
         rows = self.rows
         share = float(f"{min(_HELD_SHARE, _MOST_HELD / len(rows)):.1g}")
+        if rows.has_cues and not rows[0].span and len(np.unique(rows.column("recording"))) > 1:
+            return share, "recording"
         if (speakers := rows.column("speaker")).all() and _can_spare_one(speakers):
             return share, "speaker"
         recordings = rows.column("recording")

@@ -27,13 +27,13 @@ def save(folder, model, *others):
         thing.save_pretrained(folder)
 
 
-def whisper(folder, bins=80, seconds=30, text_tokens=256):
+def whisper(folder, bins=80, seconds=30, text_tokens=256, timed=False):
     """The real ones have 50,257 text tokens, and CTranslate2 tells a multilingual one by the last being empty."""
     pieces = [*BYTES, *(f"#{number}" if number else "" for number in reversed(range(text_tokens - len(BYTES))))]
     special = ["startoftranscript", *list(LANGUAGES)[:99], "translate", "transcribe", "startoflm", "startofprev"]
     tokenizer = hf.WhisperTokenizer(vocab={piece: n for n, piece in enumerate([*pieces, "<|endoftext|>"])}, merges=[])
     tokenizer.add_special_tokens({"extra_special_tokens": [f"<|{n}|>" for n in (*special, "nospeech", "notimestamps")]})
-    tokenizer.add_tokens([f"<|{n * 0.02:.2f}|>" for n in range(1501 if text_tokens > 256 else 1)])
+    tokenizer.add_tokens([f"<|{n * 0.02:.2f}|>" for n in range(50 * seconds + 1 if timed or text_tokens > 256 else 1)])
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
     config = hf.WhisperConfig(
         vocab_size=len(tokenizer),
@@ -104,6 +104,7 @@ def llama(folder, seed=0):
 MAKERS = {
     "whisper": lambda folder: whisper(folder, seconds=2),
     "whisper-30": whisper,
+    "whisper-timed": lambda folder: whisper(folder, seconds=2, timed=True),
     "whisper-128": lambda folder: whisper(folder, bins=128, text_tokens=50_257),
     "wav2vec2": raw,
     "hubert": lambda folder: raw(folder, "Hubert", "layer"),

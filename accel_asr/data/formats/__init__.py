@@ -6,7 +6,19 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.formats import folders, jsonl, kaldi, lhotse, parquet, selecting, sidecars, table, tars, tree
+from accel_asr.data.formats import (
+    folders,
+    joining,
+    jsonl,
+    kaldi,
+    lhotse,
+    parquet,
+    selecting,
+    sidecars,
+    table,
+    tars,
+    tree,
+)
 from accel_asr.data.formats.reading import Options, Part, Reader, Reading, in_parts, stamp
 from accel_asr.data.manifest import DataError, Fault, Utterance, not_found
 from accel_asr.errors import reason
@@ -28,7 +40,8 @@ _PATTERN = "pattern:"
 def parts(path: Path, reading: Reading, depth: int = 0) -> Iterator[Part]:
     """All rows of a manifest of any format. What is wrong with a whole file arrives as a row too."""
     try:
-        for part in _read(path, reading, depth):
+        found = _read(path, reading, depth)
+        for part in joining.joined(found, reading) if reading.options.joining.which in (True, "whole") else found:
             yield part
             yield from _pending_faults(reading)
     except DataError as error:
@@ -89,6 +102,13 @@ def _read(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
     if name.endswith(sidecars.CHAPTER):
         audio = [one.name for one in tree.children(path.parent) if one.name.startswith(path.name.partition(".")[0])]
         return in_parts(sidecars.groups(path.parent, audio), partial(sidecars.rows, path.parent, reading.options))
+    if name.endswith(tree.SUBTITLE_SUFFIXES):
+        reading.note_cues()
+        names = [
+            one.name for one in tree.children(path.parent) if one == path or one.suffix.lower() in tree.AUDIO_SUFFIXES
+        ]
+        own = (group for group in sidecars.groups(path.parent, names) if group[2])
+        return in_parts(own, partial(sidecars.rows, path.parent, reading.options))
     return _read_text(path, reading, depth)
 
 

@@ -44,7 +44,7 @@ _URL = re.compile(r"\w\w+://")
 _SPEECH = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
 _TO_THE_END = re.compile(r"\s*-1(\.0*)?\s*")
 _NO_NUMBER = re.compile(r"[^\W\d].{2,}")
-_CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:\.\d+)?)")
+_CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 
 
 def squashed(name: str) -> str:
@@ -247,7 +247,7 @@ def _number(values: Mapping[str, Any], name: str | None) -> float | None:
         return None
     try:
         if type(value) is str and (clock := _CLOCK.fullmatch(value.strip())):
-            return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3])
+            return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan

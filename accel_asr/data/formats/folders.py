@@ -35,7 +35,9 @@ def read(folder: Path, reading: Reading, parts: Reader, takes_splits: bool = Fal
     if inner:
         return _read_tree(folder, reading, parts)
     if not best:
-        raise DataError(Fault(folder, 0, "it holds no manifest, and no audio with a .txt or .lab file of its name."))
+        raise DataError(
+            Fault(folder, 0, "it holds no manifest, and no audio with a .txt, .lab, .srt or .vtt file of its name.")
+        )
     others = [path for path in manifests if path not in best and path.suffix.lower() not in tree.SHARD_SUFFIXES]
     if (
         len({path.name.partition(".")[0] for path in [*best, *others]}) > 1
@@ -73,7 +75,10 @@ def _read_tree(top: Path, reading: Reading, parts: Reader) -> Iterator[Part]:
                 manifests.append(own)
                 inner.clear()
             else:
-                yield from sidecars.groups(folder, files, not inner)
+                if timed := [name for name in files if name.lower().endswith(tree.SUBTITLE_SUFFIXES)]:
+                    reading.note_cues()
+                read = files if reading.options.subtitles else [name for name in files if name not in timed]
+                yield from sidecars.groups(folder, read, not inner)
 
     yield from in_parts(groups(), partial(sidecars.rows, top, reading.options))
     for path in manifests:

@@ -12,12 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
+from accel_asr.data.cues import Joining
 from accel_asr.data.manifest import DataError, Fault, Utterance
 
 MAX_LINE_CHARACTERS = 1_000_000
 PART_ROWS = 5000
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
+
+CUES_STAMP = "cues:"
 
 _HASHED_BYTES = 1 << 20
 
@@ -30,6 +33,8 @@ class Options:
     audio_root: Path | None = None
     text_column: str | None = None
     allow_pipes: bool = False
+    subtitles: bool = True
+    joining: Joining = field(default_factory=Joining)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class Reading:
 
     def origin(self, manifest: Path, is_json: bool = False) -> Origin:
         return Origin(manifest, self.options.audio_root or manifest.parent, self.options, is_json)
+
+    def note_cues(self) -> None:
+        """The rows depend on how cues are joined."""
+        self.stamps[CUES_STAMP] = repr(self.options.joining)
 
     def has(self, path: Path) -> bool:
         return self.stamps.setdefault(str(path), stamp(path)) != "absent"

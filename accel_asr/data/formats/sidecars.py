@@ -1,18 +1,22 @@
-"""Audio with its transcripts beside it: in files of the same name, or in LibriSpeech's `.trans.txt`."""
+"""Audio with its transcripts beside it: text or subtitles of the same name, or LibriSpeech's `.trans.txt`."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from accel_asr.data import cues
 from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS, row_of
 from accel_asr.data.formats.reading import NOT_TEXT, NOT_UTF8, Options, Origin, Reading, Row
-from accel_asr.data.formats.tree import AUDIO_SUFFIXES, TEXT_SUFFIXES
-from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault
+from accel_asr.data.formats.subtitles import read_subtitles
+from accel_asr.data.formats.tree import AUDIO_SUFFIXES, SUBTITLE_SUFFIXES, TEXT_SUFFIXES
+from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault, Utterance
 
 CHAPTER = ".trans.txt"
 
 _NOTES = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
+_TRACK = re.compile(r"(.+)\.([a-z]{2,3}([-_]\w+)?|left|right|ch\d{1,3})", re.IGNORECASE)
+_CHANNEL = re.compile(r"\.(left|right|ch(\d+))\.\w+$")
 _TIMIT_TIMES = re.compile(r"^\d+ \d+ ")
 
 Group = tuple[Path, list[str], list[str]]  # a folder, and the audio and the transcripts in it that belong together
@@ -30,6 +34,8 @@ def groups(folder: Path, files: list[str], is_innermost: bool = True) -> Iterato
         owners = {name: stem for stem, group in stems.items() for name in group[1]}  # a.wav.txt goes with a.wav
         for name in texts:
             stem = owners.get(name.rpartition(".")[0], name.rpartition(".")[0])
+            if stem not in stems and _is_subtitles(name) and (track := _TRACK.fullmatch(stem)):  # a.en.srt
+                stem = owners.get(track[1], track[1])
             if stem in stems or not _NOTES.match(name):
                 stems.setdefault(stem, (folder, [], []))[2].append(name)
         yield from stems.values()
@@ -43,11 +49,43 @@ def rows(top: Path, options: Options, group: Group) -> Iterator[Row]:
         elif not audio:
             yield Fault(folder / texts[0], 0, "no audio has this name.", NO_AUDIO)
         elif not texts:
-            yield from (Fault(folder / name, 0, "no .txt or .lab file has this name.", NO_TEXT) for name in audio)
+            yield from (
+                Fault(folder / name, 0, "no .txt, .lab, .srt or .vtt file has this name.", NO_TEXT) for name in audio
+            )
+        elif timed := list(filter(_is_subtitles, texts)):
+            yield from _subtitled(top, (folder, audio, timed), options)
         else:
             yield _pair(top, group, options)
     except DataError as error:
         yield error.fault
+
+
+def _is_subtitles(name: str) -> bool:
+    return name.lower().endswith(SUBTITLE_SUFFIXES)
+
+
+def _channel(name: str, audio: str) -> int | None:
+    found = _CHANNEL.search(name[len(audio.rpartition(".")[0]) :].lower())
+    return None if found is None else int(found[2] or found[1] == "right")
+
+
+def _subtitled(top: Path, group: Group, options: Options) -> Iterator[Row]:
+    folder, audio, names = group
+    if len(audio) > 1:
+        raise DataError(Fault(folder / names[0], 0, f"it could belong to {audio[0]} or to {audio[1]}. Keep one."))
+    source, tracks = (folder / audio[0]).relative_to(top).as_posix(), dict[int | None, list[Utterance]]()
+    for name in names:
+        channel, rows = _channel(name, audio[0]), []
+        for cue in read_subtitles(folder / name):
+            place = {"offset": cue.start, "duration": round(cue.end - cue.start, 6), "channel": channel}
+            key = f"{name}@{cue.start:g}"
+            rows.append(Utterance(key, source, cue.text, top, **place, manifest=folder / name, line=cue.line))  # type: ignore[arg-type]
+        if not rows:
+            yield Fault(folder / name, 0, "this holds no cue.", NO_TEXT)
+        elif [one.target for one in tracks.setdefault(channel, rows)] != [one.target for one in rows]:
+            raise DataError(Fault(tracks[channel][0].manifest, 0, f"{name} beside it holds other subtitles. Keep one."))
+    for rows in tracks.values():
+        yield from cues.joined(rows, options.joining)
 
 
 def _pair(top: Path, group: Group, options: Options) -> Row:

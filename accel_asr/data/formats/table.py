@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from accel_asr.data.formats import joining
 from accel_asr.data.formats.fields import layout_of, row_of, squashed
 from accel_asr.data.formats.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, in_parts
 from accel_asr.data.formats.tree import AUDIO_SUFFIXES
@@ -80,7 +81,9 @@ def read(path: Path, reading: Reading, header: Header) -> Iterator[Part]:
     if header.separator in "\t|" and not header.is_quoted:
         records = _line_records(lines, header)
     in_clips = header.is_common_voice and reading.has(origin.root / "clips")
-    return in_parts(records, partial(_rows, origin, header, in_clips))
+    parts = in_parts(records, partial(_rows, origin, header, in_clips))
+    has_cues = {"offset", "end"} <= layout_of(header.names, reading.options.text_column).names.keys()
+    return joining.joined(parts, reading) if has_cues and reading.options.joining.which is not False else parts
 
 
 def _line_records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str]]]:

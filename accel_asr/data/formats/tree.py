@@ -22,7 +22,8 @@ AUDIO_SUFFIXES: tuple[str, ...] = (
 )
 AUDIO_SUFFIXES += (".aif", ".amr", ".au", ".caf", ".mka", ".mkv", ".mov", ".wma", ".wv")
 STAMP = "tree:"  # before a folder's name among the stamps of a reading
-TEXT_SUFFIXES = (".txt", ".lab")
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
+TEXT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
 SHARD_SUFFIXES = (".parquet", ".tar")
 OWN_MANIFESTS = ("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.tsv")
 

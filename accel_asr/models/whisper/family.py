@@ -6,6 +6,7 @@ import json
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -16,28 +17,32 @@ from torch.nn import functional as F
 from accel_asr.data import audio
 from accel_asr.data.batches import Inputs
 from accel_asr.data.corpus import Corpus
+from accel_asr.data.cues import CUES, PREVIOUS, cues_of
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.selection import Problem
 from accel_asr.errors import UserError, listed
+from accel_asr.models.family import Timed
 from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, choose_case, names_in, tensors_of, uses_lora
-from accel_asr.models.pretrained.options import BeamSection
+from accel_asr.models.whisper import timing
 from accel_asr.models.whisper.encoding import LogMel, Windows
+from accel_asr.models.whisper.examples import Examples
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
 from accel_asr.models.whisper.network import Network, parts_of
-from accel_asr.models.whisper.options import WhisperOptions
+from accel_asr.models.whisper.options import WhisperDecoding, WhisperOptions
 from accel_asr.seeding import Stream, generator
 
 TEXT_FILE = "text.json"
 
 _KIND = transformers.AutoModelForSpeechSeq2Seq
+_WITHOUT_TIMINGS = "on long recordings it may lose its timestamps and invent words in silence"
 _LISTENED = 6  # utterances that decide the language of a job that names none
 _DECODING_SHARE = 1 / 4  # of the memory that a window takes in training
 
 
 class WhisperFamily(PretrainedFamily):
-    Options, Decode = WhisperOptions, BeamSection
+    Options, Decode = WhisperOptions, WhisperDecoding
     adaptable = ("encoder", "decoder")
     decoding_options = ("language",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}  # it follows the data, not the weights
@@ -101,7 +106,7 @@ class WhisperFamily(PretrainedFamily):
                 raise UserError(
                     f'{unmarked[0].place} has no "language", while others have. Give it, or model.language.'
                 )
-            default, heard = self._listen(unmarked, seed)
+            default, heard = self._listen([one for one in unmarked if one.target] or unmarked, seed)
         default = default and self.labels.code(default, "model.language")
         labels = (self.labels.encode(CASES[case](one.target)) or [self.labels.end] for one in utterances)
         suppressed, used = description.generation, dict[str, set[int]](first=set(), any=set())
@@ -113,6 +118,10 @@ class WhisperFamily(PretrainedFamily):
             "language": default,
             "languages": sorted(codes | {default} if default and len(corpus) else codes),
             "heard": heard,
+            "timed": self._can_time
+            and self.options.timestamp_share > 0
+            and any(CUES in one.extra for one in utterances),
+            "no_speech": True,
             # Whisper is kept from writing brackets, quotes and the like. What it is trained to write is let through.
             "suppress_tokens": sorted(set(suppressed.suppress_tokens or ()) - used["any"]),
             "begin_suppress_tokens": sorted(set(suppressed.begin_suppress_tokens or ()) - used["first"]),
@@ -138,8 +147,10 @@ class WhisperFamily(PretrainedFamily):
 
     def _adopt(self, description: Description) -> None:
         self.described["pretrained"], self.extractor = description, description.extractor
-        self.labels = Labels(description.tokenizer, description.generation, self.options.borrow_language)
         self.windows = Windows(description.config, self.extractor, self.options.margin_seconds)
+        frame_seconds = self.windows.full_seconds / self.windows.full
+        self.labels = Labels(description.tokenizer, description.generation, self.options.borrow_language, frame_seconds)
+        self._can_time = description.config.vocab_size > self.labels.first_time + self.windows.full
         self.sample_rate, self.most_seconds = self.extractor.sampling_rate, self.windows.full_seconds
         self.least_seconds = self.most_seconds if self.options.window == "full" else 0.0
         self._positions = description.config.max_target_positions
@@ -151,6 +162,10 @@ class WhisperFamily(PretrainedFamily):
         self.language: str | None = self.text["language"]  # of rows that name none; None lets the model decide
         if self.options.language or not self.labels.multilingual:
             self.language = self.labels.code(self.options.language or "en", "model.language")
+        self.is_timed: bool = self.text.get("timed", False)
+        sizes = self._positions, self.windows.full
+        case, no_speech = CASES[self.text["case"]], self.text.get("no_speech", False)
+        self._examples = Examples(self.labels, case, *sizes, self.is_timed, no_speech)
         self.generation = copy.deepcopy(self.described["pretrained"].generation)
         for name in ("suppress_tokens", "begin_suppress_tokens"):
             setattr(self.generation, name, self.text[name])
@@ -159,12 +174,19 @@ class WhisperFamily(PretrainedFamily):
         for one in {one.language: one for one in reversed(corpus.sample())}.values():
             self._code(one)
 
+    def check_decoding(self, settings: WhisperDecoding) -> None:
+        if settings.timestamps is True and not self._can_time:
+            raise UserError("decode.timestamps is true, but this Whisper has no timestamp tokens.")
+
     def notes(self) -> list[str]:
         heard = f", as Whisper heard in {self.text['heard']}; model.language sets it" if self.text["heard"] else ""
         notes = [f"language: {listed(self.languages, 12)}{heard}", f"window: {self.options.window}"]
         if self.text["case"] != "keep":
             notes.append(f'transcripts are learnt in {self.text["case"]} case; model.text_case = "keep" does not')
-        return notes
+        if self.is_timed:
+            shares = self.options.timestamp_share, self.options.prompt_share
+            return [*notes, "of the windows with cues, {:.0%} have timestamps and {:.0%} a prompt".format(*shares)]
+        return [*notes, f"no timings are trained, so {_WITHOUT_TIMINGS}; subtitles or timed rows prevent that"]
 
     @property
     def languages(self) -> list[str]:
@@ -173,17 +195,13 @@ class WhisperFamily(PretrainedFamily):
     def remarks(self) -> list[str]:
         return [
             *super().remarks(),
-            f"Trained on the {self.options.window} window, and without timestamps. The scores are for the full window.",
+            f"Trained on the {self.options.window} window. The scores are for the full window.",
+            "Trained with timestamps." if self.is_timed else f"Trained without timestamps, so {_WITHOUT_TIMINGS}.",
             *(f"For {new}, ask for the language {old}." for new, old in self.options.borrow_language.items()),
         ]
 
     def _code(self, utterance: Utterance) -> str | None:
         return self.labels.code(utterance.language, utterance.place) if utterance.language else self.language
-
-    def _example(self, utterance: Utterance) -> tuple[list[int], list[int]]:
-        code = self._code(utterance)
-        inputs, targets = self.labels.example(code or "en", CASES[self.text["case"]](utterance.target))
-        return inputs, targets if code else [tokens.UNSCORED, *targets[1:]]
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         if seconds > self.most_seconds + 1e-3:
@@ -191,7 +209,9 @@ class WhisperFamily(PretrainedFamily):
             return Problem(reason, f"{seconds:.2f} s")
         if found := SPECIAL_TOKEN.search(utterance.target):
             return Problem("with Whisper's special tokens in the text", found[0])
-        if (length := len(self._example(utterance)[0])) > self._positions:
+        if problem := self._examples.problem(utterance):
+            return problem
+        if (length := len(self._examples.untimed(utterance, self._code(utterance))[0])) > self._positions:
             return Problem(f"with more than the {self._positions} tokens that Whisper takes", f"{length} tokens")
         return None
 
@@ -203,16 +223,29 @@ class WhisperFamily(PretrainedFamily):
         whisper, absent = self.source(key).model(_KIND, self.options.allow_pickle)
         return tensors_of(whisper, absent, parts_of(whisper))
 
+    def draw(self, utterance: Utterance, wave: audio.Wave, stretch: float) -> tuple[Utterance, audio.Wave]:
+        if not {CUES, PREVIOUS} & utterance.extra.keys() or not self.text.get("no_speech"):
+            return utterance, wave
+        samples = self.windows.full * self.windows.frame_samples
+        options = self.options if self.is_timed else self.options.model_copy(update={"timestamp_share": 0.0})
+        return timing.drawn(utterance, wave, stretch, options, self.sample_rate, samples)
+
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
         return self._collate(utterances, waves, random.random() < self.options.full_share)
 
     def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
-        return self._collate(utterances, waves, self.options.full_share > 0)
+        prompted = [replace(one, extra={**one.extra, timing.PROMPT: cues_of(one, PREVIOUS)}) for one in utterances]
+        is_cut = (
+            self.is_timed
+            and self.options.cut_share > 0
+            and timing.may_be_cut(len(waves[0]) / self.sample_rate, self.most_seconds)
+        )
+        return self._collate(prompted if self.is_timed else utterances, waves, self.options.full_share > 0 or is_cut)
 
     def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave], drawn_full: bool) -> Inputs:
         full = self.options.window == "full" or drawn_full
         frames = self.windows.full if full else self.windows.trimmed(max(map(len, waves)))
-        inputs, targets = zip(*map(self._example, utterances), strict=True)
+        inputs, targets = zip(*(self._examples.of(one, self._code(one)) for one in utterances), strict=True)
         return {
             **self.windows.pad(waves, frames),
             "tokens": tokens.padded(inputs, self.labels.end),
@@ -227,7 +260,7 @@ class WhisperFamily(PretrainedFamily):
     def least_decoded_seconds(self, settings: Any) -> float:
         return self.most_seconds * _DECODING_SHARE
 
-    def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
+    def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[str]:
         """On the full window, as every other runtime will."""
         waves, samples = inputs["waves"], self.windows.full * self.windows.frame_samples
         encoded = inputs["encoded"] = model.encode(F.pad(waves, (0, samples - waves.shape[1])), inputs["speech"])
@@ -236,8 +269,10 @@ class WhisperFamily(PretrainedFamily):
             known = self.languages or list(self.labels.languages)
             odds = model.language_odds(encoded, self.labels.start, [self.labels.languages[code] for code in known])
             codes = [code or known[heard] for code, heard in zip(codes, odds.argmax(-1).tolist(), strict=True)]
-        prompts = torch.tensor([self.labels.prompt(code) for code in codes], device=encoded.device)
-        inputs["tokens"][:, : prompts.shape[1]] = prompts  # so that the loss too goes by the language heard
+        timed = self.is_timed if settings.timestamps == "auto" else settings.timestamps
+        prompts = torch.tensor([self.labels.prompt(code, timed) for code in codes], device=encoded.device)
+        if self.labels.multilingual:
+            inputs["tokens"][:, 1] = prompts[:, 1]  # so that the loss too goes by the language heard
         limits = [min(tokens.most_tokens(one), self._positions - prompts.shape[1]) for one in inputs["seconds"]]
         search = transformers.GenerationConfig(
             max_new_tokens=max(limits),
@@ -248,5 +283,11 @@ class WhisperFamily(PretrainedFamily):
             suppress_tokens=self.generation.suppress_tokens or None,
             begin_suppress_tokens=self.generation.begin_suppress_tokens or None,
         )
-        found = zip(model.generate(encoded, prompts, search), limits, strict=True)
-        return [self.labels.decode(tokens.until(row[:limit], self.labels.end)) for row, limit in found]
+        found = model.generate(encoded, prompts, search, timing.rules(self.labels, prompts.shape[1]) if timed else None)
+        rows = [tokens.until(row[:limit], self.labels.end) for row, limit in zip(found, limits, strict=True)]
+        if not timed:
+            return list(map(self.labels.decode, rows))
+        return [
+            Timed.of(timing.segments_in(row, self.labels, end))
+            for row, end in zip(rows, inputs["seconds"], strict=True)
+        ]

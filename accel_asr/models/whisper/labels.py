@@ -1,12 +1,13 @@
 """Whisper's languages, and the tokens that it is trained on."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from accel_asr import scoring
+from accel_asr.data.cues import Cue
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained.tokens import UNSCORED
 
@@ -42,9 +43,11 @@ def complete_generation(generation: Any, config: Any, tokenizer: Any) -> None:
 
 
 class Labels:
-    def __init__(self, tokenizer: Any, generation: Any, borrowed: Mapping[str, str]) -> None:
+    def __init__(self, tokenizer: Any, generation: Any, borrowed: Mapping[str, str], frame_seconds: float) -> None:
         self._tokenizer, self._generation = tokenizer, generation
         self.start, self.end = generation.decoder_start_token_id, generation.eos_token_id
+        self.first_time, self.frame_seconds = generation.no_timestamps_token_id + 1, frame_seconds
+        self.before, self.no_speech = self.first_time - 3, self.first_time - 2  # tokenizers spell them in other ways
         self.multilingual = generation.is_multilingual
         self.languages = {"en": UNSCORED}  # each code's token
         if self.multilingual:
@@ -67,20 +70,34 @@ class Labels:
             f"The codes are {' '.join(sorted(self.languages))}."
         )
 
-    def prompt(self, code: str) -> list[int]:
+    def prompt(self, code: str, timed: bool = False) -> list[int]:
         task = [self.languages[code], self._generation.task_to_id["transcribe"]] if self.multilingual else []
-        return [self.start, *task, self._generation.no_timestamps_token_id]
+        return [self.start, *task, *[self._generation.no_timestamps_token_id] * (not timed)]
 
     def encode(self, text: str) -> list[int]:
         """Whisper learnt its text with a space in front, but for scripts that have none."""
         text = text if not text or scoring.is_unspaced(text[0]) else f" {text}"
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def example(self, code: str, text: str) -> tuple[list[int], list[int]]:
-        """The decoder's inputs and targets. The task and the lack of timestamps are the user's choice, not learnt."""
-        prompt, tokens = self.prompt(code), self.encode(text)
-        targets = [self.languages[code], *[UNSCORED] * (len(prompt) - 2), *tokens, self.end]
-        return [*prompt, *tokens], targets
+    def encode_cues(self, cues: Sequence[Cue], last_frame: int) -> list[int]:
+        """A cue with no text gets only its start. So does a window with no cue, since runtimes insist on one."""
+        tokens, frame = [], 0
+        for start, end, text in cues or [(0.0, 0.0, "")]:
+            frame = min(max(round(start / self.frame_seconds), frame), last_frame)
+            tokens.append(self.first_time + frame)
+            if text:
+                frame = min(max(round(end / self.frame_seconds), frame + 1), last_frame)
+                tokens += [*self.encode(text), self.first_time + frame]
+        return tokens
+
+    def example(self, code: str, tokens: list[int], timed: bool, heard: int) -> tuple[list[int], list[int]]:
+        """The decoder's inputs and targets. The task and the lack of timestamps are the user's choice, not learnt.
+
+        `heard` is the first target: the language, or that there is no speech.
+        """
+        prompt = self.prompt(code, timed)
+        targets = [heard, *[UNSCORED] * len(prompt)][: len(prompt) - 1]
+        return [*prompt, *tokens], [*targets, *tokens, self.end]
 
     def decode(self, tokens: list[int]) -> str:
         text = self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

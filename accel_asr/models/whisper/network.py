@@ -50,13 +50,16 @@ class Network(nn.Module):
         hidden = self.decoder(input_ids=tokens, encoder_hidden_states=encoded, use_cache=False).last_hidden_state
         return self.head(hidden[:, 0])[:, list(languages)].float().softmax(-1)
 
-    def generate(self, encoded: Tensor, prompts: Tensor, settings: GenerationConfig) -> list[list[int]]:
+    def generate(
+        self, encoded: Tensor, prompts: Tensor, settings: GenerationConfig, rules: Any = None
+    ) -> list[list[int]]:
         """The tokens after the prompts. Whisper's own `generate` would encode again, and only 30 s."""
         self.whole.generation_config = settings  # or its own would fill the gaps
         with quietly():
             found: Any = GenerationMixin.generate(
                 self.whole,
                 generation_config=settings,
+                logits_processor=rules,
                 synced_gpus=False,
                 encoder_outputs=BaseModelOutput(encoded),
                 decoder_input_ids=prompts,

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 
 from accel_asr.job.schema import Share, key
-from accel_asr.models.pretrained.options import OneModelOptions
+from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
 
 
 class WhisperOptions(OneModelOptions):
@@ -18,9 +18,18 @@ class WhisperOptions(OneModelOptions):
     )
     margin_seconds: NonNegativeFloat = key(1.0, "Silence after the longest utterance of a trimmed window.", le=30)
     full_share: Share = key(0.0, "The share of trimmed micro-batches that get the full window, and need its memory.")
+    timestamp_share: Share = key(0.7, "The share of the windows with cues that are learnt with timestamps.")
+    prompt_share: Share = key(0.5, "The share of the windows that are prompted with the text before them.")
+    cut_share: Share = key(0.3, "The share of the timed windows that break off in their last cue, as a runtime's do.")
 
     @model_validator(mode="after")
     def _keys_fit_the_window(self) -> Self:
         if self.window == "full":
             self.refuse_unread(("margin_seconds", "full_share"), "on the full window")
         return self
+
+
+class WhisperDecoding(BeamSection):
+    timestamps: Literal["auto", True, False] = key(
+        "auto", "Decode with timestamp tokens. auto does if the model was tuned with them."
+    )
