@@ -21,6 +21,7 @@ lint: .venv/with-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 accuracy: .venv/with-all
 	$(BIN)/python -m scripts.accuracy
@@ -41,5 +42,5 @@ bench: .venv/with-bench
 	@touch $@
 
 .venv/with-all: setup.cfg
-	scripts/install.sh deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,dev
+	scripts/install.sh deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,wandb,dev
 	@touch $@ .venv/with-demo

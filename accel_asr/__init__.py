@@ -1,3 +1,19 @@
 """A trainer for speech recognition."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from accel_asr.errors import RunError, Stopped, UserError
+
+if TYPE_CHECKING:
+    from accel_asr.api import Model, Transcript, load_job, load_model, train
+
 __version__ = "0.1.0"
+__all__ = ["Model", "RunError", "Stopped", "Transcript", "UserError", "load_job", "load_model", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """The interface imports torch, which `--help` and `status` must not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("accel_asr.api"), name)

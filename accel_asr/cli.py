@@ -10,15 +10,14 @@ import typer
 
 from accel_asr import __version__, disk, exiting
 from accel_asr.engine import launcher
-from accel_asr.errors import UserError, counted
+from accel_asr.errors import UserError
 from accel_asr.reporting import transcripts
-from accel_asr.reporting.terminal import scores_in_words, show, show_warning
+from accel_asr.reporting.terminal import show, show_warning
 from accel_asr.reporting.transcripts import Format
 
 app = typer.Typer(
     help="Train speech recognisers. `accelerate launch -m accel_asr` takes the same commands.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -35,6 +34,7 @@ Model = Annotated[
         "folder."
     ),
 ]
+Run = Annotated[Path, typer.Argument(help="A run, or its job file or the folder of that.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
@@ -91,7 +91,7 @@ def resume(
 
 @app.command()
 def average_best(
-    run: Annotated[Path, typer.Argument(help="A run, or the folder of its job.toml.")] = Path(),
+    run: Run = Path(),
     count: Annotated[int | None, typer.Option("-n", min=1, help="How many. Default: checkpoint.average_best.")] = None,
     metric: Annotated[str | None, typer.Option(help="What to rank by. Default: checkpoint.metric.")] = None,
     last: Annotated[bool, typer.Option("--last", help="Take the latest checkpoints, not the best.")] = False,
@@ -127,8 +127,9 @@ def evaluate(
     if ranks.is_main and as_json:
         print(json.dumps(result))
     elif ranks.is_main:
-        show(f"{result['model']} on {counted(result['utterances'], 'utterance')}")
-        show(f"{scores_in_words(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})")
+        from accel_asr.reporting import evaluation
+
+        show("\n".join(evaluation.lines(result)))
 
 
 @app.command()
@@ -235,6 +236,32 @@ def export(
         from accel_asr.run.exporting import export_model
 
         show(export_model(model, format_name, output, overrides or [], base))
+
+
+@app.command()
+def status(run: Run = Path(), as_json: AsJson = False) -> None:
+    """Show how a run stands: its curves, its checkpoints and the next command. It may be live."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run import status as shown
+        from accel_asr.run.view import View, find_run
+
+        view = View(find_run(run))
+        show(json.dumps(shown.fields(view)) if as_json else "\n".join(shown.lines(view)))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are shown side by side.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="A new file, or an earlier report.")
+    ] = Path("report.html"),
+    audio: Annotated[bool, typer.Option(help="Put the worst utterances' audio into the page.")] = True,
+) -> None:
+    """Write one HTML page of curves, settings and errors, which works offline."""
+    if launcher.global_rank() == 0:
+        from accel_asr.run.report import write_report
+
+        show(write_report(runs, output, audio))
 
 
 @app.command()

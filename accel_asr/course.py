@@ -7,7 +7,7 @@ from accel_asr import optim
 from accel_asr.checkpoint.ranking import validations_without_gain
 from accel_asr.checkpoint.state import State
 from accel_asr.job import OptimSection, TrainSection
-from accel_asr.reporting.terminal import Place
+from accel_asr.reporting.live import Place
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,12 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Stopped(RunError):
+    """A signal, the stop file or the time limit has ended training early. The run can go on."""
+
+    exit_code = EXIT_STOPPED
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a transcript or a path cannot drive the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
@@ -54,6 +60,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(
-            f'{error.name} is not installed. In the accel-asr folder, run: pip install ".[{extra}]"'
-        ) from None
+        raise UserError(f'{error.name} is not installed. Run: pip install "accel-asr[{extra}]"') from None

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import DataSection, DecodeSection
 from accel_asr.models.family import Family, Timed
+from accel_asr.reporting.hypotheses import Hypothesis
 from accel_asr.reporting.reporter import Reporter, rounded
 from accel_asr.seeding import Stream, seed_everything
 
@@ -50,11 +52,15 @@ class Result:
     failures: list[str]
     scores: Scores
     decode: DecodeSection
+    empty: float  # the share of the utterances with speech that got no text
+
+    def rows(self, corpus: Corpus, step: int) -> list[Hypothesis]:
+        return [Hypothesis.of(step, *one, text) for one, text in zip(corpus, self.hypotheses, strict=True)]
 
     @property
     def fields(self) -> dict[str, Any]:
         how = {"decoder": self.decode.method, "normalizer": self.decode.normalize}
-        return {**self.scores, "utterances": len(self.hypotheses), **how}
+        return {**self.scores, "utterances": len(self.hypotheses), "empty": rounded(self.empty), **how}
 
 
 @dataclass(frozen=True)
@@ -120,10 +126,11 @@ class Evaluator:
                 (round(at + start, 3), round(at + end, 3), one) for start, end, one in found
             ]
         hypotheses = [scoring.join(text for *_, text in part) for part in segments]
-        pairs = zip((utterance.target for utterance in corpus.utterances), hypotheses, strict=True)
+        pairs = list(zip((utterance.target for utterance in corpus.utterances), hypotheses, strict=True))
+        spoken = [hypothesis for reference, hypothesis in pairs if reference]
         scores = {**totals.means(sums, self.family.metrics), **scoring.error_rates(pairs, self.decode.normalize)}
         scores = {name: rounded(value) for name, value in scores.items()}
-        return Result(hypotheses, segments, failures, scores, self.decode)
+        return Result(hypotheses, segments, failures, scores, self.decode, spoken.count("") / max(len(spoken), 1))
 
 
 def score_sets(
@@ -148,6 +155,7 @@ def score_sets(
         for failure in result.failures:
             reporter.warn(f"Scored as an empty hypothesis: {failure}")
         reporter.event(event, step, {"set": name, **result.fields, **more_fields})
+        reporter.hypotheses(event, name, partial(result.rows, sets[name], step))
     return [result.scores for result in results.values()]
 
 

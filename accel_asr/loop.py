@@ -115,7 +115,7 @@ class Loop:
         state, left = self.state, self.course.steps_left(self.state)
         place = self.course.place(state, *self.plan.slice_at(state.epoch, state.position))
         self.reporter.advance(place)
-        log_due = state.step % self.course.train.log_every == 0 or left == 0
+        log_due = state.step % int(self.course.train.log_every) == 0 or left == 0
         if log_due or finished_epoch:
             state.add_totals(self.totals.drain(self.engine.accelerator.gather))
         if log_due:

@@ -23,8 +23,8 @@ _MIXED_UNIT = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
 _MARK = "\0"  # where punctuation stood; no manifest holds it
 _MARK_IN_UNSPACED_TEXT = re.compile(f"(?<=[{_UNSPACED}]){_MARK}+ ?(?=[{_UNSPACED}])")
 
-_UNITS: dict[str, Callable[[str], Sequence[str]]] = {"wer": str.split, "cer": str, "mer": _MIXED_UNIT.findall}
-RATES = tuple(_UNITS)
+UNITS: dict[str, Callable[[str], Sequence[str]]] = {"wer": str.split, "cer": str, "mer": _MIXED_UNIT.findall}
+RATES = tuple(UNITS)
 
 
 def normalize(text: str, normalizer: str) -> str:
@@ -51,6 +51,12 @@ def _without_punctuation(character: str) -> str:
     return "" if unicodedata.east_asian_width(character) in ("W", "F") else _MARK
 
 
+def errors_of(reference: str, hypothesis: str, normalizer: str) -> dict[str, tuple[int, int]]:
+    """For each rate, the errors and the reference's length."""
+    ours, theirs = normalize(reference, normalizer), normalize(hypothesis, normalizer)
+    return {rate: (Levenshtein.distance(units(ours), units(theirs)), len(units(ours))) for rate, units in UNITS.items()}
+
+
 def error_rates(pairs: Iterable[tuple[str, str]], normalizer: str) -> dict[str, float]:
     """In percent, over (reference, hypothesis) pairs.
 
@@ -58,10 +64,8 @@ def error_rates(pairs: Iterable[tuple[str, str]], normalizer: str) -> dict[str, 
     """
     errors, lengths = Counter[str](), Counter[str]()
     for pair in pairs:
-        reference, hypothesis = (normalize(text, normalizer) for text in pair)
-        for rate, units in _UNITS.items():
-            errors[rate] += Levenshtein.distance(units(reference), units(hypothesis))
-            lengths[rate] += len(units(reference))
+        for rate, (count, length) in errors_of(*pair, normalizer).items():
+            errors[rate], lengths[rate] = errors[rate] + count, lengths[rate] + length
     return {rate: 100 * errors[rate] / max(lengths[rate], 1) for rate in RATES}
 
 

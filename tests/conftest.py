@@ -4,6 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.families.tiny import Tiny
 from tests.support import command, write_job
 
 os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
@@ -25,6 +26,11 @@ def _with_its_own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return Tiny(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")

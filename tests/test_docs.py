@@ -1,10 +1,15 @@
 import re
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
+from accelerate.commands.launch import launch_command_parser
 
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import resolve_job
-from scripts import job_reference
+from accel_asr.reporting.transcripts import Format, transcript
+from scripts import job_reference, tones
 from tests.support import ROOT, command, write_job
 
 
@@ -16,14 +21,76 @@ def test_the_tables_of_keys_are_those_of_the_schema():
     assert job_reference.page() == job_reference.PAGE.read_text(), "run python -m scripts.job_reference"
 
 
-def test_the_readmes_job_trains(tmp_path):
-    write_job(tmp_path).write_text(code_blocks("README.md", "toml")[0])
-    assert "Finished at step" in command("train", "job.toml", "--set", "train.steps=2").out
+def shown_commands(page):
+    text = "".join(code_blocks(page, "sh")).replace("\\\n", " ")
+    return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def write_what_the_pages_speak_of(folder, page, tiny):
+    """A tiny Whisper lies where the hub's name points, and tiny data wherever a command names some."""
+    shutil.copytree(tiny["whisper-timed"], folder / "openai/whisper-small")
+    job = write_job(folder, {"train.epochs": 2, "checkpoint.every": 0})
+    shutil.copytree("train", "clips")
+    shutil.copy("train/0.wav", "clips/a1.wav")
+    rows = [f"clips/{number}.wav,{text}\n" for number, text in enumerate(tones.texts(22))]
+    for name in ("clips.csv", "test.csv"):
+        Path(name).write_text("".join(["audio,text\n", *rows]))
+    if page == "docs/data.md":
+        tones.write_corpus(folder / "corpus/train.jsonl", tones.texts(22))
+    elif page == "docs/recordings.md":
+        for name in ("calls/0", "calls/1", "more-calls/0", "meeting"):
+            cues = tones.write_recording(folder / f"{name}.wav", ["ab"], [0.3])
+            Path(f"{name}.srt").write_text(transcript("", "", cues, Format.SRT))
+    elif page == "docs/funasr.md":
+        Path("conf").mkdir()
+        course = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"
+        Path("conf/train.yaml").write_text((ROOT / "examples/funasr/paraformer.yaml").read_text() + course)
+    elif page == "docs/checkpoints.md":
+        command("train", job, "--set", "train.epochs=3")
+        Path("run/checkpoints/step-00001200").symlink_to("step-00000016")
+    elif page == "docs/export.md":
+        command(
+            "train",
+            tiny.job(
+                folder,
+                "whisper",
+                {"model.pretrained": "whisper-128", "train.steps": 1, "train.epochs": None, "data.valid": None},
+            ),
+        )
+    elif page == "docs/watching.md":
+        for name in ("clips", "branch"):
+            command("train", job, "--set", f"output_dir=runs/{name}")
+    if any(words[1] == "init" for words in shown_commands(page)):
+        job.unlink()
+
+
+PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if shown_commands(page)])
+def test_the_commands_of_a_page_run_in_their_order(tmp_path, tiny, page):
+    """In this process. Installing, the launchers, SLURM and the benchmark have tests of their own."""
+    write_what_the_pages_speak_of(tmp_path, page, tiny)
+    for program, *words in shown_commands(page):
+        if program == "accelerate":
+            launch = launch_command_parser().parse_args(words[1:])
+            assert launch.training_script == "accel_asr" and (ROOT / (launch.config_file or ".")).exists()
+            command(*launch.training_script_args)
+        elif program == "accel-asr":
+            command(*words)
+        elif program == "make":
+            assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+        elif program == "pip":
+            assert f"\n{words[1].rstrip(']').partition('[')[2]} =\n" in (ROOT / "setup.cfg").read_text()
+        else:
+            assert (ROOT / (words[0] if program == "sbatch" else f"{words[1].replace('.', '/')}.py")).is_file()
+        if (page, words[0]) == ("README.md", "init"):
+            assert code_blocks(page, "toml")[0] in Path("job.toml").read_text()
 
 
 def test_the_documented_encoder_and_family_train(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    encoder, family = code_blocks("docs/models.md", "python")
+    encoder, family = code_blocks("docs/extending.md", "python")
     (tmp_path / "lstm.py").write_text(encoder)
     (tmp_path / "letters.py").write_text(family)
     write_job(tmp_path, base={"data.train": "train.jsonl", "data.valid": "valid.jsonl"})

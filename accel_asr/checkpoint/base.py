@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_asr import disk
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.folder import BASE, JOB_FILE, Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Shards, only, shard_files, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError, listed
@@ -18,8 +18,6 @@ from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job, runs_remote_code, users_code
 from accel_asr.models.tensors import unadapted
 from accel_asr.patterns import parts
-
-BASE = "base"
 
 
 def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:

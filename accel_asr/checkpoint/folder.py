@@ -1,19 +1,23 @@
 """One checkpoint or average on disk."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from accel_asr import disk
 from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, Shards, write_shards
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, read_state
 from accel_asr.errors import UserError
 
+if TYPE_CHECKING:  # `status` reads checkpoints without torch
+    from torch import Tensor
+
 JOB_FILE, RECORD_FILE = "job.toml", "run.json"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, BASE = "checkpoints", "base"
 
 
 def _sha256(path: Path) -> str:
@@ -58,7 +62,7 @@ class Checkpoint:
     state: State
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
+    def open(cls, path: Path) -> Checkpoint:
         """Reads the state only. Call `verify` before trusting the other files."""
         return cls(path, read_state(path))
 
@@ -69,7 +73,7 @@ class Checkpoint:
             return self.path.parent.parent
         return self.path.parent if self.state.averaged and is_run(self.path.parent) else None
 
-    def verify(self, optimizer: bool = False) -> "Checkpoint":
+    def verify(self, optimizer: bool = False) -> Checkpoint:
         """A model can be used without its optimizer's files, so those are checked only on request."""
         for name, checksum in self.state.checksums.items():
             if optimizer or not _is_shard(name, OPTIMIZER):

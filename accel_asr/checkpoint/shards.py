@@ -1,15 +1,18 @@
 """Named tensors as safetensors files, in the layout of the Hugging Face Hub."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from accel_asr.errors import UserError
+
+if TYPE_CHECKING:  # `status` reads checkpoints without torch
+    from torch import Tensor
 
 MODEL, OPTIMIZER = "model", "optimizer"
 
@@ -38,6 +41,8 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
 
 
 def _write(shard: dict[str, Tensor], path: Path) -> list[str]:
+    from safetensors.torch import save_file
+
     try:
         save_file(shard, path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -51,7 +56,7 @@ def shard_files(folder: Path, stem: str) -> list[Path]:
     return [single] if single.exists() else sorted(folder.glob(f"{stem}-*-of-*.safetensors"))
 
 
-class Shards(Mapping[str, Tensor]):
+class Shards(Mapping[str, "Tensor"]):
     """Reads each tensor when it is asked for."""
 
     def __init__(self, files: Sequence[Path]) -> None:
@@ -76,7 +81,7 @@ class Shards(Mapping[str, Tensor]):
         return len(self._files)
 
 
-class Renamed(Mapping[str, Tensor]):
+class Renamed(Mapping[str, "Tensor"]):
     """Some of the tensors, under the names that `names` maps to theirs."""
 
     def __init__(self, tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> None:

@@ -25,6 +25,11 @@ def room(device: torch.device) -> int:
     return free // launcher.local_ranks()
 
 
+def used(device: torch.device) -> int:
+    """By this rank: a GPU's peak, or else what the process holds now."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
     """The bytes of activations that a forward pass leaves behind. Its real peak is higher."""
     kept: dict[int, torch.UntypedStorage] = {}  # holding them keeps their addresses apart

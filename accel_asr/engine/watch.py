@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -18,6 +18,7 @@ from accel_asr.job import TrainSection
 if TYPE_CHECKING:  # a watch starts before torch is imported, which takes seconds
     from accel_asr.engine.ranks import Ranks
 
+_SAVING = "Finishing the step and saving. Press Ctrl-C again to stop at once."
 _POLL_SECONDS = 0.2
 _ORPHAN_SECONDS = 120  # for finishing the step and saving, once the launcher is gone
 
@@ -49,8 +50,10 @@ def _exit(message: str, code: int) -> NoReturn:
 class Watch:
     """Until `arm`, no step was taken and nothing can be lost, so a stop ends the process at once."""
 
-    def __init__(self) -> None:
-        self.stop = Stop.NO
+    def __init__(self, exits: bool = True) -> None:
+        """Without `exits`, as in a notebook, a Ctrl-C that would end the process raises `KeyboardInterrupt`."""
+        self.stop, self._exits = Stop.NO, exits
+        self.announce: Callable[[str], bool] = lambda _: False  # true if a live display shows the text
         self._started = time.monotonic()
         self._armed = False
         self._interrupted_at: float | None = None
@@ -106,14 +109,16 @@ class Watch:
         self.stop = max(self.stop, reason)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and not self._exits and (not self._armed or self._interrupted_at is not None):
+            raise KeyboardInterrupt
         # A launcher follows up the terminal's SIGINT with a SIGTERM, so only another SIGINT is a second Ctrl-C.
         if number == signal.SIGINT and self._armed:
             if self._interrupted_at is not None:
                 _exit("Stopped at once. The run continues from its last checkpoint.", EXIT_STOPPED)
             self._interrupted_at = time.monotonic()
-            if launcher.global_rank() == 0:
+            if launcher.global_rank() == 0 and not self.announce(_SAVING):
                 with contextlib.suppress(OSError):
-                    os.write(2, b"\nFinishing the step and saving. Press Ctrl-C again to stop at once.\n")
+                    os.write(2, f"\n{_SAVING}\n".encode())
         self._request(Stop[signal.Signals(number).name])
 
     def _poll(self) -> None:

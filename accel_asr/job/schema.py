@@ -41,7 +41,7 @@ ALTERNATIVES = (
 )
 
 # A run's first start works out what "auto" means for these, and its own job holds the result.
-SETTLED = ("data.batch_seconds", "optim.warmup_steps", "checkpoint.metric", "decode.piece_seconds")
+SETTLED = ("data.batch_seconds", "optim.warmup_steps", "train.log_every", "checkpoint.metric", "decode.piece_seconds")
 
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
@@ -203,7 +203,9 @@ class TrainSection(Section):
     threads: Annotated[int, Field(gt=0, le=1024)] | Literal["auto"] = key(
         "auto", "Threads per rank on a CPU; auto shares out the cores."
     )
-    log_every: PositiveInt = key(50, "Steps between `train` lines.")
+    log_every: PositiveInt | Literal["auto"] = key(
+        "auto", "Steps between `train` lines. auto is 50, or a twentieth of a short run."
+    )
     valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
     valid_at_start: bool = key(False, "Validate before the first step too, to show the gain. It is not ranked.")
     patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")

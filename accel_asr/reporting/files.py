@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from accel_asr import disk
 
@@ -42,17 +43,23 @@ def whole_lines(path: Path) -> list[bytes]:
     return [line + b"\n" for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
 
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines that are sound."""
+    return [fields for line in whole_lines(path) if (fields := _parsed(line))]
+
+
 def cut_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
     """Drop what a resumed run will write again: the lines after `length`, except the events to keep."""
     lines = whole_lines(path)
-    kept = lines[:length] + [line for line in lines[length:] if keep(_event(line))]
+    kept = lines[:length] + [line for line in lines[length:] if keep(_parsed(line).get("event", ""))]
     if path.exists() and path.stat().st_size != sum(map(len, kept)):
         disk.write_file(path, b"".join(kept))
     return len(kept)
 
 
-def _event(line: bytes) -> str:
+def _parsed(line: bytes) -> dict[str, Any]:
     try:
-        return str(json.loads(line)["event"])
+        fields = json.loads(line)
+        return fields if isinstance(fields["event"], str) and isinstance(fields["step"], int) else {}
     except (ValueError, KeyError, TypeError):
-        return ""  # a power cut can leave zeros where unsynced lines were
+        return {}  # a power cut can leave zeros where unsynced lines were

@@ -1,16 +1,26 @@
 """The one place that a run reports to."""
 
+import contextlib
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from accel_asr.errors import counted, printable
-from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, LineFile
-from accel_asr.reporting.terminal import Display, Place, scores_in_words, step_in_words
+from accel_asr.reporting.advice import LINES_READ, advice
+from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, LineFile, read_metrics
+from accel_asr.reporting.hypotheses import Hypothesis, write_hypotheses
+from accel_asr.reporting.live import Display, Place
+from accel_asr.reporting.terminal import score_in_words, scores_in_words, step_in_words
 from accel_asr.reporting.trackers import Trackers
+
+_SAMPLES = 3
+
+Best = tuple[int, str, float]  # a step, a metric and its value
 
 
 def rounded(value: Any) -> Any:
@@ -40,19 +50,30 @@ class Reporter:
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         """A line of `metrics.jsonl`."""
 
+    def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
+        """Of one validation or test set."""
+
     def sync(self) -> None:
         """Make the metrics durable, or raise `OSError`."""
+
+    def end_display(self) -> None:
+        """Called after the last step."""
 
     def close(self) -> None:
         """End the progress display and the trackers."""
 
 
 class MainReporter(Reporter):
-    def __init__(self, run: Path, metrics_lines: int) -> None:
-        self.metrics_lines = metrics_lines
+    def __init__(
+        self, run: Path, metrics_lines: int, best: Callable[[], Best | None], memory: Callable[[], int]
+    ) -> None:
+        self.metrics_lines, self._best, self._memory = metrics_lines, best, memory
         self._run, self._display = run, Display()
         self._metrics, self._log = LineFile(run / METRICS_FILE), LineFile(run / LOG_FILE)
         self._trackers: Trackers | None = None
+        self._train, self._advised = list[Mapping[str, Any]](), set[str]()
+        self._valid = [one for one in read_metrics(run / METRICS_FILE) if one["event"] == "valid"]
+        self._is_stale = True  # the ranking takes in a validation only after it is reported
 
     def track(self, names: Sequence[str], step: int, settings: Mapping[str, Any]) -> None:
         self._trackers = Trackers(names, self._run, step, settings, self.warn)
@@ -69,21 +90,52 @@ class MainReporter(Reporter):
         self._log.add(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
 
     def advance(self, place: Place) -> None:
+        if self._is_stale:
+            self._refresh()
         self._display.advance(place)
+
+    def announce(self, text: str) -> bool:
+        """For a signal handler, which must not write into the live display. False if there is none."""
+        self._display.board.notice = text
+        return self._display.is_live
+
+    def _refresh(self) -> None:
+        board, best, self._is_stale = self._display.board, self._best(), False
+        board.validations, board.best_step = list(self._valid), best[0] if best else None
+        ranked = f"best {score_in_words(*best[1:])} at step {best[0]}  " if best else ""
+        board.standing = f"{ranked}memory {decimal(self._memory())}"
+
+    def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
+        found = rows()
+        with contextlib.suppress(OSError):  # only the report reads them
+            write_hypotheses(self._run, event, name, found)
+        if event == "valid" and name == self._valid[0]["set"]:
+            chosen = found[:: max(len(found) // _SAMPLES, 1)][:_SAMPLES]
+            self._display.board.samples = [(one.reference, one.hypothesis) for one in chosen]
+
+    def _advise(self) -> None:
+        ranking = [one for one in self._valid if one["set"] == self._valid[0]["set"]]
+        for fault, text in advice(self._train, ranking):
+            if fault not in self._advised:
+                self._advised.add(fault)
+                self.say(f"Advice: {text}")
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         fields = {name: rounded(value) for name, value in fields.items()}
         self._metrics.add(json.dumps({"event": event, "step": step, **fields}, ensure_ascii=False))
         self.metrics_lines += 1
         if event != "start":
+            self._is_stale = True
             self._describe(event, step, fields)
+            self._advise()
             if self._trackers is not None:
                 self._trackers.log(event, step, fields)
 
     def _describe(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         display = self._display
         if event == "train":
-            display.set_figures(figures := step_in_words(fields))
+            self._train = [*self._train[-LINES_READ:], {"step": step, **fields}]
+            display.board.figures = figures = step_in_words(fields)
             (self.note if display.is_live else self.say)(f"{display.place}  {figures}  {display.time_left}".strip())
         elif event == "epoch":
             self.note(
@@ -91,15 +143,20 @@ class MainReporter(Reporter):
             )
         else:
             name = event if fields["set"] == event else f"{event} {fields['set']}"
-            self.say(
+            self._valid += [{"step": step, **fields}] * (event == "valid")
+            (self.note if display.is_live and event == "valid" else self.say)(
                 f"{name} at step {step}: {scores_in_words(fields)}  ({counted(fields['utterances'], 'utterance')})"
             )
 
     def sync(self) -> None:
         self._metrics.sync()
 
-    def close(self) -> None:
+    def end_display(self) -> None:
+        self._refresh()
         self._display.close()
+
+    def close(self) -> None:
+        self.end_display()
         trackers, self._trackers = self._trackers, None
         if trackers is not None:
             trackers.close()

@@ -1,12 +1,20 @@
-"""TensorBoard, and the other trackers that Accelerate knows."""
+"""TensorBoard, Weights & Biases, and the other trackers that Accelerate knows."""
 
+import os
+import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import tracking
 
+from accel_asr import disk
 from accel_asr.errors import UserError, listed
+
+WANDB_ID = "wandb-id.txt"
+
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -18,6 +26,31 @@ def check_trackers(names: Sequence[str]) -> None:
             raise UserError(f"log.trackers: {name} is not installed. Run: pip install {name}")
 
 
+def _started(name: str, run: Path, step: int, settings: Mapping[str, Any]) -> Any:
+    kind = tracking.LOGGER_TYPE_TO_CLASS[name]
+    if name == "tensorboard":
+        tracker = kind(name, run, purge_step=step + 1)  # it hides what an earlier start logged after the checkpoint
+    elif name == "wandb":
+        if not (run / WANDB_ID).exists():  # one for all starts, so that they draw one curve
+            disk.write_file(run / WANDB_ID, uuid.uuid4().hex[:12].encode())
+        same = {"id": (run / WANDB_ID).read_text().strip(), "resume": "allow", "name": run.name, "dir": run}
+        # It would keep a copy of the terminal, and of the command with whatever secret that holds.
+        quiet = {"console": "off", "x_disable_meta": True, "disable_git": True, "quiet": True, "login_timeout": 30}
+        tracker = kind(os.environ.get("WANDB_PROJECT", "accel-asr"), **same, settings=quiet)
+    else:
+        tracker = kind(run.name, *[run] * kind.requires_logging_directory)
+    tracker.start()
+    if name != "tensorboard":  # it would file the settings as a run of their own
+        tracker.store_init_configuration(dict(settings))
+    return tracker
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        text = text.replace(value, f"${name}") if _SECRET.search(name) and len(value) >= 8 else text
+    return text
+
+
 class Trackers:
     """One that fails is dropped with a warning: `metrics.jsonl` has the same figures, and the run matters more."""
 
@@ -25,30 +58,23 @@ class Trackers:
         self, names: Sequence[str], run: Path, step: int, settings: Mapping[str, Any], warn: Callable[[str], None]
     ) -> None:
         self._warn = warn
-        self._trackers: dict[str, Any] = {}
-        for name in names:
-            kind = tracking.LOGGER_TYPE_TO_CLASS[name]
-            if name == "tensorboard":
-                # It hides what an earlier start logged after the checkpoint.
-                self._trackers[name] = kind(name, run, purge_step=step + 1)
-            else:
-                self._trackers[name] = kind(run.name, *[run] * kind.requires_logging_directory)
-        self._each(lambda tracker: tracker.start())
-        # TensorBoard would file the settings as a run of their own.
-        self._each(lambda tracker: tracker.name == "tensorboard" or tracker.store_init_configuration(dict(settings)))
+        self._trackers: dict[str, Any] = dict.fromkeys(names)
+        self._each(lambda name: self._trackers.update({name: _started(name, run, step, settings)}))
 
     def log(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         group = event if fields.get("set", event) == event else f"{event}/{fields['set']}"
         values = {f"{group}/{name}": value for name, value in fields.items() if isinstance(value, int | float)}
-        self._each(lambda tracker: tracker.log(values, step=step))
+        self._each(lambda name: self._trackers[name].log(values, step=step))
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.finish())
+        self._each(lambda name: self._trackers[name].finish())
 
-    def _each(self, action: Callable[[Any], object]) -> None:
-        for name, tracker in list(self._trackers.items()):
+    def _each(self, action: Callable[[str], object]) -> None:
+        for name in list(self._trackers):
             try:
-                action(tracker)
+                action(name)
             except Exception as error:
                 del self._trackers[name]
-                self._warn(f"The {name} tracker failed, and is off until the next start: {error}")
+                self._warn(
+                    f"The {name} tracker failed, and is off until the next start: {_without_secrets(str(error))}"
+                )

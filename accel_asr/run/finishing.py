@@ -5,20 +5,20 @@ from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint import average
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, is_checkpoint, ranked
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, ranked
 from accel_asr.data.corpus import Corpus
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.watch import Stop, Watch
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.evaluate import Evaluator, InterruptedByStop, score_sets
 from accel_asr.job import Job
-from accel_asr.job.source import JobSource
-from accel_asr.job.values import absolute, byte_count, job_path, keyword
+from accel_asr.job.values import absolute, byte_count, keyword
 from accel_asr.models.family import Family
 from accel_asr.models.registry import decoding
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.run.loading import autocast, half_type, load_model
+from accel_asr.run.view import find_run
 
 _DEFAULT_COUNT = 5
 
@@ -29,7 +29,7 @@ def average_best(
     """Returns what was done, in words."""
     if last and metric:
         raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
-    run = _find_run(absolute(path))
+    run = find_run(path)
     settings = checkpoint_settings(run)
     metric = None if last else keyword(metric, (*scoring.RATES, "loss", "acc")) or settings.metric
     chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
@@ -43,22 +43,6 @@ def average_best(
 def _in_words(chosen: list[Checkpoint], metric: str | None, target: Path) -> str:
     steps = listed(sorted(checkpoint.state.step for checkpoint in chosen), 20)
     return f"Averaged the {len(chosen)} {f'best by {metric}' if metric else 'last'} (steps {steps}) into {target}"
-
-
-def _find_run(path: Path) -> Path:
-    """A run, or a job file or its folder."""
-    if Store(path).steps():
-        return path
-    job_file = path if path.is_file() else path / JOB_FILE
-    if job_file.is_file() and not is_checkpoint(path):
-        source = JobSource(job_file)
-        if isinstance(output_dir := source.table.get("output_dir"), str) and output_dir.strip():
-            path = job_path(output_dir, source.folder)
-    if not Store(path).steps():
-        raise UserError(
-            f"{path} {'holds no checkpoints/step-*' if path.exists() else 'does not exist'}. Give a run's folder."
-        )
-    return path
 
 
 def average_and_test(

@@ -7,23 +7,24 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import filelock
 import psutil
 from pydantic import BaseModel, ValidationError
 
 from accel_asr import disk
-from accel_asr.checkpoint.base import BASE
-from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, RECORD_FILE, Checkpoint
+from accel_asr.checkpoint.folder import BASE, CHECKPOINTS, JOB_FILE, RECORD_FILE, Checkpoint
 from accel_asr.checkpoint.store import AVERAGE, Store
-from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, listed, reason
 from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, whole_lines
 
+if TYPE_CHECKING:  # `status` reads a run without torch
+    from accel_asr.engine.ranks import Ranks
+
 STOP_FILE = "STOP"
 
-_LOCK_FILE = ".lock"
+LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3  # a run that was just killed may still be going down
 _SHARING_SECONDS = 10
 _OUR_NAMES = (RECORD_FILE, JOB_FILE, METRICS_FILE, LOG_FILE, CHECKPOINTS, AVERAGE, BASE)
@@ -50,7 +51,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process dies. A folder made for a run that never began is removed."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = filelock.FileLock(self.path / _LOCK_FILE)
+        lock = filelock.FileLock(self.path / LOCK_FILE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=_LOCK_SECONDS)
@@ -66,7 +67,7 @@ class RunFolder:
         finally:
             unused = not (self.path / RECORD_FILE).exists()
             if unused:
-                (self.path / _LOCK_FILE).unlink(missing_ok=True)
+                (self.path / LOCK_FILE).unlink(missing_ok=True)
             lock.release()
             for folder in made if unused else []:
                 with contextlib.suppress(OSError):
@@ -97,6 +98,7 @@ class RunFolder:
         """Clear what a killed start left. A stop file from before this process was meant for that start."""
         disk.clear_debris(self.path)
         disk.clear_debris(self.store.folder)
+        disk.clear_debris(self.path / "hypotheses")
         with contextlib.suppress(FileNotFoundError):
             if (self.path / STOP_FILE).stat().st_mtime < _process_start():
                 (self.path / STOP_FILE).unlink()
@@ -131,7 +133,7 @@ def _link_folder(source: Path, target: Path) -> None:
                 shutil.copyfile(file, folder / file.name)
 
 
-def require_shared(path: Path, ranks: Ranks) -> None:
+def require_shared(path: Path, ranks: "Ranks") -> None:
     """Every rank reads checkpoints from the run's folder, so a private folder of the same name will not do."""
     if ranks.world_size == 1:
         return

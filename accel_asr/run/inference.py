@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from accel_asr import disk
+from accel_asr.alignment import Scored, details
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
 from accel_asr.engine.ranks import Ranks
@@ -68,7 +69,7 @@ class Recognizer:
         if hypotheses_file is not None:
             _check_hypotheses_file(hypotheses_file)
         utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest), whole)
-        result = self._decode(Corpus.of(utterances))
+        result = self._decode(corpus := Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
             rows = (
                 {"key": one.key, "reference": one.target, "hypothesis": hypothesis}
@@ -77,7 +78,10 @@ class Recognizer:
             disk.write_file(
                 hypotheses_file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
             )
-        return {**result.fields, "model": self.name}
+        heard = zip(corpus, result.hypotheses, strict=True)
+        scored = [Scored(one.target, text, one.speaker, seconds) for (one, seconds), text in heard]
+        more = details(scored, result.decode.normalize) if self.evaluator.ranks.is_main else {}
+        return {**result.fields, "model": self.name, **more}
 
 
 def _check_hypotheses_file(path: Path) -> None:

@@ -26,15 +26,15 @@ from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.tensors import stored_tensors
 from accel_asr.reporting.findings import size_in_words
-from accel_asr.reporting.reporter import Reporter
-from accel_asr.reporting.terminal import score_in_words
+from accel_asr.reporting.reporter import Best, Reporter
+from accel_asr.reporting.terminal import labelled, score_in_words
 from accel_asr.run.data import Data
 from accel_asr.run.model import Model
 
 Row = tuple[str, str]
 
 
-def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, Any]:
+def start_fields(engine: Engine, state: State, course: Course) -> dict[str, Any]:
     libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
     libraries += [name for name in ("transformers", "peft", "funasr") if name in sys.modules]
     versions = {"accel-asr": __version__, "python": platform.python_version()}
@@ -46,21 +46,26 @@ def start_fields(engine: Engine, state: State, step_batches: int) -> dict[str, A
         "precision": engine.precision,
         "compile": "graphs" if engine.replays else engine.compiles,
         "accumulate": engine.accumulate,
-        "batches_per_step": step_batches,
+        "batches_per_step": course.step_batches,
+        "steps": state.step + course.steps_left(state),
         "parameter_bytes": engine.parameter_bytes,
         "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
         "data": state.data,
     }
 
 
+def best_so_far(state: State, metric: str) -> Best | None:
+    steps = best_first(state.history, metric)[:1]
+    return next(((one.step, metric, one.scores[metric] or 0.0) for one in state.history if one.step in steps), None)
+
+
 def gain_in_words(state: State, metric: str) -> str | None:
     """From the validation before the first step to the best one."""
-    first, steps = state.first_scores.get(metric), best_first(state.history, metric)
-    if first is None or not steps:
+    first, best = state.first_scores.get(metric), best_so_far(state, metric)
+    if first is None or best is None:
         return None
-    best = next(one.scores for one in state.history if one.step == steps[0])
-    before, after = (score_in_words(metric, scores[metric]) for scores in (state.first_scores, best))
-    return f"Validation went from {before} at the start to {after} at its best, step {steps[0]}."
+    before, after = (score_in_words(metric, value) for value in (first, best[2]))
+    return f"Validation went from {before} at the start to {after} at its best, step {best[0]}."
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Summary:
 
     def report(self, reporter: Reporter) -> None:
         rows = [("Run", str(self.job.output_dir)), *self._data_rows(), *self._model_rows(), *self._engine_rows()]
-        reporter.say("\n".join(f"{label:<12}{text}" for label, text in [*rows, self._disk_row()]))
+        reporter.say("\n".join(labelled(label, text) for label, text in [*rows, self._disk_row()]))
         if self.state.step == 0:
             left_out = self.data.left_out
             for why, names in left_out.names.items():

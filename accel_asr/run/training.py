@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from accel_asr import disk, optim
@@ -17,7 +18,7 @@ from accel_asr.course import Course
 from accel_asr.data.batches import TrainingBatches
 from accel_asr.data.extremes import Extremes
 from accel_asr.data.loader import build_loader, worker_count
-from accel_asr.engine import host, launcher
+from accel_asr.engine import host, launcher, memory
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.start import set_threads, start_engine
 from accel_asr.engine.watch import Stop, Watch
@@ -41,7 +42,7 @@ from accel_asr.run.indexer import Indexer
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
 from accel_asr.run.speed import Speed
-from accel_asr.run.summary import Summary, gain_in_words, start_fields
+from accel_asr.run.summary import Summary, best_so_far, gain_in_words, start_fields
 from accel_asr.run.trial import Trial
 from accel_asr.totals import Totals
 
@@ -113,6 +114,8 @@ class Training:
         length = Course(job.train, job.optim, job.checkpoint.metric, self.shape.batches).schedule_length(state)
         # Stored as a number, so that lengthening the run does not send it back into its warm-up.
         self.job = job = updated(job, "optim", warmup_steps=optim.warmup_length(job.optim, length))
+        if job.train.log_every == "auto":
+            self.job = job = updated(job, "train", log_every=min(max(length // 20, 1), 50))
         self.course = Course(job.train, job.optim, job.checkpoint.metric, self.shape.batches)
         if options.base and not (self.opening.checkpoint or job.model.init_from):
             raise UserError("--base has no effect: the run starts from no checkpoint.")
@@ -157,10 +160,9 @@ class Training:
         goes_on = not self.course.is_over(state)
         # The test scores of a finished run stay when it is lengthened. Those of a last step are about to be redone.
         kept = {"start", "test"} if goes_on and opening.record.step == state.step else {"start"}
-        reporter = MainReporter(
-            folder.path, cut_metrics(folder.path / METRICS_FILE, state.metrics_lines, kept.__contains__)
-        )
-        self.reporter = reporter
+        lines = cut_metrics(folder.path / METRICS_FILE, state.metrics_lines, kept.__contains__)
+        best, used = partial(best_so_far, state, self.job.checkpoint.metric), partial(memory.used, self.engine.device)
+        self.reporter = reporter = MainReporter(folder.path, lines, best, used)
         for path, fault in opening.damaged.items():
             moved = "" if opening.is_branch else f" That checkpoint was set aside as {folder.store.set_aside(path)}."
             reporter.warn(f"{fault}{moved} The run goes on from step {state.step}.")
@@ -173,6 +175,7 @@ class Training:
             reporter.say(note)
         for warning in self.warnings:
             reporter.warn(warning)
+        self.watch.announce = reporter.announce
         reporter.track(self.job.log.trackers, state.step, settings(self.job))
 
     def _keep_base(self) -> None:
@@ -196,13 +199,15 @@ class Training:
         if state.loss_scale is not None:
             engine.restore_loss_scale(state.loss_scale)
         loop = self._loop()
-        fields = start_fields(engine, state, self.shape.batches)
+        fields = start_fields(engine, state, self.course)
         if engine.compiles and not self.course.is_over(state):
             fields["compile_seconds"] = self.speed.warm_up(self.extremes.cases(self.data.plan))
         self.reporter.event("start", state.step, fields)
         self.watch.agree()  # the clock for stalls starts here
         with contextlib.closing(loop.saver):
-            return loop.run()
+            stop = loop.run()
+        self.reporter.end_display()
+        return stop
 
     def _loop(self) -> Loop:
         job, engine, data, state, reporter = self.job, self.engine, self.data, self.state, self.reporter
@@ -268,4 +273,5 @@ class Training:
             if launcher.launched():
                 self.reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
         else:
-            self.reporter.say(f"Finished at step {step}. To use the model:\n  accel-asr transcribe {run} AUDIO...")
+            commands = f"  accel-asr transcribe {run} AUDIO...\n  accel-asr report {run} -o report.html"
+            self.reporter.say(f"Finished at step {step}. To use the model, and to see its errors:\n{commands}")

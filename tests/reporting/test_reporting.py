@@ -1,10 +1,12 @@
 import os
 import pty
+import re
 import subprocess
 
 import numpy as np
 import pytest
 import soundfile
+from rich.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.launching import DIRECTLY, ENVIRONMENT
@@ -73,6 +75,7 @@ def test_users_text_cannot_drive_the_terminal(tmp_path):
 
 def test_a_terminal_gets_a_live_display(tmp_path):
     job = write_job(tmp_path, {"data.valid": {"[/bold]": "valid.jsonl"}})
+    edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[0].update(target="[red]\x1b[2J"))
     ours, theirs = pty.openpty()
     environment = {**os.environ, **ENVIRONMENT, "TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(
@@ -84,5 +87,8 @@ def test_a_terminal_gets_a_live_display(tmp_path):
             while chunk := terminal.read(4096):
                 shown += chunk
     assert process.returncode == 0, shown.decode()
-    for wanted in ("━", "loss", "lr", "audio s/s", "data wait", "left", "valid [/bold] at step 8"):
+    for wanted in ("━", "loss", "lr", "audio s/s", "data wait", "left", "[/bold]", "best WER", "memory"):
         assert wanted in shown.decode()
+    screen = Text.from_ansi(shown.decode().rpartition("\x1b[2K")[2].replace("\r", "")).plain
+    assert re.search(r"validation +step +loss +acc +WER +CER.*\n\[/bold\] +8 ", screen), screen
+    assert re.search(r"reference +hypothesis *\n\[red\]\\x1b\[2J ", screen), screen

@@ -1,0 +1,30 @@
+"""What `evaluate` prints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from accel_asr.errors import counted
+from accel_asr.reporting import tables
+from accel_asr.reporting.terminal import scores_in_words
+
+_MOST_SPEAKERS = 15
+
+
+def lines(result: Mapping[str, Any]) -> Iterator[str]:
+    rate = "wer" if result["mer"] == result["wer"] else "mer"
+    low, high = result[f"{rate}_interval"]
+    errors = ", ".join(counted(result[f"{name}s"], name) for name in ("substitution", "deletion", "insertion"))
+    yield f"{result['model']} on {counted(result['utterances'], 'utterance')}"
+    yield f"{scores_in_words(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})"
+    yield f"{errors} in {counted(result['words'], 'word' if rate == 'wer' else 'unit')}"
+    yield f"The 95% interval of the {rate.upper()} is {low:.2f}% to {high:.2f}%."
+    speakers = sorted(result["by_speaker"].items(), key=lambda one: -one[1][rate])
+    for title, groups in (("length", list(result["by_length"].items())), ("speaker", speakers[:_MOST_SPEAKERS])):
+        if len(groups) > 1:
+            names, headings = tables.score_columns([one for _, one in groups])
+            rows = (
+                [name or "(none)", f"{one['utterances']:,}", *tables.score_cells(one, names)] for name, one in groups
+            )
+            yield "\n" + tables.as_text(tables.table([title, "utterances", *headings], rows))
+    if len(speakers) > _MOST_SPEAKERS:
+        yield f"and {len(speakers) - _MOST_SPEAKERS:,} better ones, which --json gives"

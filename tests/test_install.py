@@ -1,0 +1,108 @@
+"""Installs outside the checkout, where nothing can be imported but what the package says that it needs."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from accel_asr import __version__
+from tests.support import ROOT, write_job
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+EXTRAS = {
+    "pretrained": "accel_asr.export.hf, peft, whisper_normalizer.english",
+    "funasr": "accel_asr.export.funasr, accel_asr.run.translating, funasr.models.paraformer.model, kaldi_native_fbank",
+    "deepspeed": "accel_asr.engine.zero",
+    "parquet": "pyarrow.parquet",
+    "ctranslate2": "accel_asr.export.ct2, ctranslate2.converters",
+    "onnx": "accel_asr.export.onnx, onnxruntime, onnxscript",
+    "wandb": "wandb",
+    "demo": "accel_asr.demo, piper, huggingface_hub",
+}
+
+
+def run(*words, **environment):
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | environment
+    result = subprocess.run(list(map(str, words)), capture_output=True, text=True, env=clean, check=False)
+    return result.returncode, result.stdout + result.stderr
+
+
+def succeeds(*words, **environment):
+    code, output = run(*words, **environment)
+    assert code == 0, output
+    return output
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files that git tracks, or would."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in succeeds("git", "-C", ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    for words in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All"],
+    ):
+        succeeds("git", "-C", folder, *words)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    succeeds(*PIP, "wheel", *OFFLINE, "-w", folder := tmp_path_factory.mktemp("wheel"), repository)
+    return next(folder.iterdir())
+
+
+def installed(source, folder, extra=""):
+    """A new environment. What the package requires is linked into it from this one, so nothing is downloaded."""
+    venv.create(folder, symlinks=True)
+    site, ours = Path(sysconfig.get_path("purelib", vars={"base": folder})), Path(sysconfig.get_path("purelib"))
+    succeeds(*PIP, "install", *OFFLINE, "--ignore-installed", "--prefix", folder, source)
+    (own,) = importlib.metadata.distributions(path=[str(site)])
+    wanted, seen = [(own, extra)], set()
+    while wanted:
+        owner, chosen = wanted.pop()
+        for needed in map(Requirement, owner.requires or ()):
+            if needed.marker is None or needed.marker.evaluate({"extra": chosen}):
+                found = importlib.metadata.distribution(needed.name)
+                assert needed.specifier.contains(found.version, prereleases=True)
+                for name in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
+                    if not (site / name).exists():
+                        (site / name).symlink_to(ours / name)
+                fresh = {(canonicalize_name(needed.name), one) for one in ("", *needed.extras)} - seen
+                wanted, seen = wanted + [(found, one) for _, one in fresh], seen | fresh
+    return [folder / "bin/python", folder / "bin/accel-asr"]
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_the_base_install_trains_shows_and_reports(tmp_path, repository, wheel, way):
+    program = installed(wheel if way == "wheel" else f"git+{repository.as_uri()}", tmp_path / "environment")
+    job = write_job(tmp_path, {"train.epochs": 1, "log.trackers": None})
+    assert succeeds(*program, "--version").strip() == f"accel-asr {__version__}"
+    assert "Finished at step 8" in succeeds(*program, "train", job)
+    assert "Finished at step 8" in succeeds(*program, "status", "run")
+    succeeds(*program, "report", "run")
+    assert "<audio" in Path("report.html").read_text()
+    code, output = run(*program, "train", job, "--set", "model.family=whisper")
+    assert code == 2 and 'pip install "accel-asr[pretrained]"' in output
+    asked = {"_ACCEL_ASR_COMPLETE": "complete_bash", "COMP_WORDS": "accel-asr tra", "COMP_CWORD": "1"}
+    assert succeeds(*program, **asked).split() == ["train", "transcribe"]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_each_extra_is_enough_by_itself(tmp_path, wheel, extra):
+    python, _ = installed(wheel, tmp_path / "environment", extra)
+    succeeds(python, "-c", f"import {EXTRAS[extra]}", DS_ACCELERATOR="cpu")
