@@ -1,5 +1,6 @@
-"""Writing files and folders so that a kill at any instant leaves the old one or the new one, never a part."""
+"""Reading users' text, and writing so that a kill at any instant leaves the old one or the new one, never a part."""
 
+import math
 import os
 import shutil
 import uuid
@@ -7,7 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from accel_asr.errors import UserError, reason
+
 _TEMPORARY = ".tmp-"
+
+
+def read_text(path: Path, what: str = "file", most_bytes: float = math.inf) -> str:
+    try:
+        if path.stat().st_size > most_bytes:
+            raise UserError(f"{path}: this is over {most_bytes:,} bytes, so it cannot be a {what} file.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the {what}: {reason(error)}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def sync(path: Path) -> None:

@@ -102,9 +102,9 @@ def main(
         write_corpus(folder)
         measuring.command("init", folder / "calls", "--pretrained", BASE, "-o", folder / "job.toml")
         for name in ("base", *(windows or ("trimmed", "full"))):
-            # The full window's own default budget is meant for short clips.
-            settings = f"model.window={name}", "data.batch_seconds=60"
-            run = None if name == "base" else measuring.train(folder / "job.toml", folder / name, *settings)
+            run = (
+                None if name == "base" else measuring.train(folder / "job.toml", folder / name, f"model.window={name}")
+            )
             measuring.command(
                 "export", run.path if run else BASE, "--format", "ctranslate2", "-o", folder / f"{name}-ct2"
             )

@@ -69,7 +69,8 @@ def joined(rows: Sequence[Utterance], joining: Joining) -> Iterator[Utterance | 
     try:
         length = audio.measure(whole)[0]
     except audio.AudioError:
-        yield from (replace(one, duration=None) for one in rows)  # each is then named, and tried again later
+        # Indexing names each of them, and tries them again later.
+        yield from (one if (one.duration or 0) > 0 else replace(one, duration=None) for one in rows)
         return
     spans, faults = _checked(sorted(rows, key=lambda one: one.offset or 0.0), length, joining.which == "whole")
     yield from faults

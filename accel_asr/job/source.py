@@ -13,6 +13,7 @@ import tomlkit
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from accel_asr import disk
 from accel_asr.errors import UserError
 from accel_asr.job.schema import ALTERNATIVES, Job
 from accel_asr.job.values import FromCommandLine, absolute
@@ -29,7 +30,7 @@ class JobSource:
     def __init__(self, path: Path, overrides: Sequence[str] = (), *, text: str | None = None) -> None:
         self.path = path
         self.folder = absolute(path).parent
-        self.text = _read(path) if text is None else text
+        self.text = disk.read_text(path, "job", MAX_JOB_BYTES) if text is None else text
         try:
             self.table = tomllib.loads(self.text)
         except tomllib.TOMLDecodeError as error:
@@ -117,17 +118,6 @@ class JobSource:
         shown = json.dumps(first["input"], default=str, ensure_ascii=False)[:80]
         inner = "".join(f".{name}" for name in first["loc"][2:] if name in _inner(names, schema))
         return f"{self.place(dotted)}: {dotted}{inner} {wanted}, not {shown}."
-
-
-def _read(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_JOB_BYTES:
-            raise UserError(f"{path}: this is over {MAX_JOB_BYTES:,} bytes, so it cannot be a job file.")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the job: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _wanted(error: ErrorDetails) -> str:

@@ -1,6 +1,7 @@
 """Character and SentencePiece vocabularies."""
 
 import io
+import itertools
 import json
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -43,6 +44,11 @@ class Vocabulary:
         tokens = [self.tokens[number] for number in ids if number >= len(_SPECIAL)]
         text = "".join(tokens) if self._pieces is None else self._pieces.decode_pieces(tokens) or ""
         return " ".join(text.split())
+
+
+def ctc_frames(label: Sequence[int]) -> int:
+    """The fewest that can spell a label: a blank must part two tokens that are the same."""
+    return len(label) + sum(one == other for one, other in itertools.pairwise(label))
 
 
 def _processor(model: bytes) -> sentencepiece.SentencePieceProcessor:

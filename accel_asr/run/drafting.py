@@ -71,6 +71,9 @@ def _fitted(
     corpus = Corpus.of(survey.rows)
     keys: Keys = {"output_dir": (f"runs/{name}", ""), **_data_keys(survey, corpus, family, folder)}
     keys |= _model_keys(family, pretrained, corpus, folder)
+    if survey.rows.has_cues and family == "whisper":
+        keys["model.window"] = ("full", "these windows are long, so trimming them saves little")
+        keys["data.batch_seconds"] = (60, "")
     heading = f"{size_in_words(len(corpus), float(corpus.seconds.sum()))}. Relative paths start at this file."
     text = with_overrides(to_text(keys, [heading], folder), overrides, folder)
     left_out = Selection.by_length(survey.rows, resolve_job(JobSource(folder / "job.toml", text=text)).data).left_out

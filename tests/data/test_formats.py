@@ -32,6 +32,7 @@ def test_evaluate_takes_any_layout(finished, tmp_path, layout):
         json.loads(command("evaluate", "run", layouts.written(one, tmp_path, clips), "--json").out)
         for one in (layouts.funasr, layout)
     ]
+    results[1]["by_speaker"] = {}  # only some layouts name them
     assert results[0] == results[1] and results[0]["utterances"] == len(clips)
 
 
@@ -167,8 +168,8 @@ def test_a_shard_that_is_cut_short_is_refused(tmp_path, share):
 @pytest.mark.parametrize(
     ("sample", "root", "utterances", "reason"),
     [
-        ("audio/original", None, 3, "no .txt or .lab file"),
-        ("audio/derived", None, 0, "no audio with a .txt or .lab file"),
+        ("audio/original", None, 3, "no .txt, .lab, .srt or .vtt file"),
+        ("audio/derived", None, 0, "no audio with a .txt, .lab, .srt or .vtt file"),
         ("commonvoice/tw", None, 225, None),
         ("commonvoice/tw/dev.tsv", None, 0, "no utterances"),
         ("funasr/train.jsonl", None, 0, "is a URL"),

@@ -196,7 +196,10 @@ def test_ranks_decode_what_one_process_does(launch, single, tmp_path):
     wanted = json.loads(
         command("evaluate", single / "talker", single.parent / "valid.jsonl", "--json", "--hyp", "h").out
     )
-    assert json.loads(launch.results["evaluate"].out) == pytest.approx(wanted, abs=1e-5)
+    found = json.loads(launch.results["evaluate"].out)
+    for name in ("by_speaker", "by_length", "wer_interval", "cer_interval", "mer_interval"):
+        assert found.pop(name) == wanted.pop(name)
+    assert found == pytest.approx(wanted, abs=1e-5)
     assert (launch.runs / "hypotheses.jsonl").read_text() == (tmp_path / "h").read_text()
     (tested,), (alone,) = events(launch.runs / "micro", "test"), events(single / "micro", "test")
     assert tested.pop("steps") == alone.pop("steps") and tested == pytest.approx(alone, abs=1e-4)

@@ -1,6 +1,5 @@
 """The Conformer as a family."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -107,8 +106,7 @@ class ConformerFamily(Family):
         if samples < features.WINDOW:
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
         label = self.vocabulary.encode(utterance.target)
-        # CTC needs a blank between repeated tokens.
-        needed = len(label) + sum(one == other for one, other in itertools.pairwise(label))
+        needed = vocabulary.ctc_frames(label)
         frames = self.encoder.output_frames(self._frames(samples), self.options)
         if frames < max(needed * (self.options.ctc_weight > 0), 1):
             return Problem(

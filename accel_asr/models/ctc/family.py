@@ -1,7 +1,6 @@
 """wav2vec2, HuBERT, w2v-BERT, Parakeet and their like as a family."""
 
 import copy
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -24,6 +23,7 @@ from accel_asr.models.pretrained import acoustic, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, names_in, tensors_of, uses_lora
 from accel_asr.models.pretrained.options import OneModelOptions
+from accel_asr.models.vocabulary import ctc_frames
 
 VOCABULARY_FILE = "vocabulary.zip"
 
@@ -127,8 +127,7 @@ class CtcFamily(PretrainedFamily):
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         label, frames = self.vocabulary.encode(utterance.target), self.frames.count(round(seconds * self.sample_rate))
-        # CTC needs a blank between repeated tokens.
-        if frames < (needed := len(label) + sum(one == other for one, other in itertools.pairwise(label))):
+        if frames < (needed := ctc_frames(label)):
             return Problem("too short for CTC to align the text", f"{counted(frames, 'frame')}, needs {needed}")
         if unknown := self.vocabulary.unknown(utterance.target):
             reason = "with characters outside the vocabulary (see model.vocabulary, model.text_case)"

@@ -18,6 +18,7 @@ from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.tokens import padded
+from accel_asr.models.vocabulary import ctc_frames
 
 # For each `input_layer`, the kernel and the stride of its convolutions over time.
 _CONVOLUTIONS = {
@@ -106,8 +107,7 @@ class Architecture:
 
     def problem(self, utterance: Utterance, stacks: int) -> Problem | None:
         label, frames = self.label(utterance), max(self.output_frames(stacks), 0)
-        # CTC needs a blank between repeated tokens.
-        needed = len(label) + sum(one == other for one, other in itertools.pairwise(label))
+        needed = ctc_frames(label)
         if frames < (needed := max(needed * (self.ctc_weight > 0), 1)):
             detail = f"{counted(frames, 'frame')}, needs {needed}"
             return Problem("too short for the model to align the text (see frontend_conf.lfr_n)", detail)

@@ -10,7 +10,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from accel_asr.errors import UserError, reason
+from accel_asr.disk import read_text
+from accel_asr.errors import UserError
 
 MAX_CONFIG_BYTES = 1_000_000
 _RESOLVER = re.compile(r"^[^#\n]*\$\{[^}\n]*:", re.MULTILINE)
@@ -23,15 +24,6 @@ _READ_IN_DECODING = ("do_think", "sys_prompt", "ctc_tokenizer", "ctc_tokenizer_c
 Config = dict[str, Any]
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {reason(error)}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-
-
 def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
@@ -41,9 +33,7 @@ def read_json(path: Path) -> Any:
 
 def read_config(path: Path) -> Config:
     """With references such as `${model_conf.sos}` filled in."""
-    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
-        raise UserError(f"{path}: this is over {MAX_CONFIG_BYTES:,} bytes, so it cannot be a config.")
-    text = read_text(path)
+    text = read_text(path, "config", MAX_CONFIG_BYTES)
     if found := _RESOLVER.search(text):  # it could copy a secret from the environment into every checkpoint
         line = text.count("\n", 0, found.end()) + 1
         raise UserError(f"{path}:{line}: a ${{...}} may only name another key. Write the value out.")

@@ -136,8 +136,7 @@ class FunasrFamily(Family):
         self._settle_batch_norm(network)
         if settings := self.options.lora:
             adaptable = self.architecture.adaptable
-            if wrong := [part for part in settings.parts if part not in adaptable]:
-                raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {listed(adaptable)}.')
+            lora.check_parts(settings, adaptable)
             parts = settings.parts or (["llm"] if "llm" in adaptable else list(adaptable))
             for part in map(network.get_submodule, parts):
                 part.requires_grad_(False)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from accel_asr import disk
 from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
 
@@ -23,7 +24,7 @@ _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
 def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in configs.read_text(path).split("\n") if line.strip()]
+    return [line.strip() for line in disk.read_text(path).split("\n") if line.strip()]
 
 
 def _text(path: Path) -> bytes:
@@ -64,7 +65,7 @@ def parse_statistics(text: str) -> tuple[list[float], list[float]]:
 
 def _statistics(path: Path) -> bytes:
     try:
-        return statistics_file(*parse_statistics(configs.read_text(path)))
+        return statistics_file(*parse_statistics(disk.read_text(path)))
     except ValueError:
         raise UserError(f"{path}: this should hold as many numbers under <AddShift> as under <Rescale>.") from None
 

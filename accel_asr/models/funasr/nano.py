@@ -1,6 +1,5 @@
 """Fun-ASR-Nano: an encoder and an adaptor put the speech into a chat with a language model."""
 
-import functools
 import math
 import re
 from collections.abc import Sequence
@@ -30,10 +29,8 @@ _MOST_TOKENS = 512
 
 class NanoNetwork(Network):
     def train(self, mode: bool = True) -> "NanoNetwork":
-        """A part that learns nothing gains nothing from its dropout."""
         super().train(mode)
-        for part in (self.whole.audio_encoder, self.whole.audio_adaptor, self.whole.llm):
-            part.train(mode and any(parameter.requires_grad for parameter in part.parameters()))
+        prompted.train_what_learns([self.whole.audio_encoder, self.whole.audio_adaptor, self.whole.llm], mode)
         return self
 
     def embed(self, memory: Tensor, lengths: Tensor, inputs: Inputs) -> Tensor:
@@ -66,7 +63,6 @@ class Nano(Architecture):
         self.end = self.tokenizer.convert_tokens_to_ids(_END)
         self._stride = configs.get(self.config, "audio_adaptor_conf.downsample_rate", 2)
         self._is_low_rate = configs.get(self.config, "audio_adaptor_conf.use_low_frame_rate", False)
-        self._encode = functools.lru_cache(1024)(self.tokenizer.encode)  # most rows share their prompt
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -92,8 +88,9 @@ class Nano(Architecture):
                 begun = str(turn.get("prev_content") or "")
         start = f"<|im_start|>system\n{system}{_END}\n" * configs.get(self.config, "dataset_conf.sys_prompt", True)
         thoughts = _NO_THOUGHTS * (not configs.get(self.config, "dataset_conf.do_think", True))
-        ending = self._encode(f"{after}{_END}\n<|im_start|>assistant\n{thoughts}")
-        return self._encode(f"{start}<|im_start|>user\n{before}"), [*ending, *(self._encode(begun) if begun else ())]
+        encode = self.tokenizer.encode
+        ending = encode(f"{after}{_END}\n<|im_start|>assistant\n{thoughts}")
+        return encode(f"{start}<|im_start|>user\n{before}"), [*ending, *(encode(begun) if begun else ())]
 
     def label(self, utterance: Utterance) -> list[int]:
         """A transcript that spells out a special token is text all the same."""

@@ -22,10 +22,6 @@ _SETTING = "model.pretrained"
 _NOT_NEEDED = ["example/*", "fig/*", "image/*", "*.onnx"]
 
 
-def is_model_folder(path: Path) -> bool:
-    return (path / "config.yaml").is_file()
-
-
 @dataclass(frozen=True)
 class Origin:
     file: Path  # of the config

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 from transformers.initialization import no_init_weights
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job.values import split_at_commas
 from accel_asr.models.family import Family
 from accel_asr.models.pretrained import lora
@@ -53,8 +53,7 @@ class PretrainedFamily(Family):
         super().__init__(options, augment)
         self.skips_parameters = options.layerdrop > 0
         self.described: dict[str, Description] = {}
-        if options.lora and (wrong := [part for part in options.lora.parts if part not in self.adaptable]):
-            raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {listed(self.adaptable)}.')
+        lora.check_parts(options.lora, self.adaptable)
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:

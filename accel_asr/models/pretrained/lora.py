@@ -18,6 +18,11 @@ def _linear_layers(module: nn.Module, name: str) -> Iterator[str]:
             yield from _linear_layers(child, f"{name}.{child_name}")
 
 
+def check_parts(settings: LoraSection | None, adaptable: Sequence[str]) -> None:
+    if settings and (wrong := [part for part in settings.parts if part not in adaptable]):
+        raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {listed(adaptable)}.')
+
+
 def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[str], settings: LoraSection) -> None:
     """In the blocks of `parts`. What else is trainable does not change."""
     peft, inside = import_extra("peft", "pretrained"), set(blocks)

@@ -14,6 +14,12 @@ from accel_asr.models.pretrained.source import quietly
 from accel_asr.models.pretrained.tokens import token_loss
 
 
+def train_what_learns(parts: Sequence[nn.Module], mode: bool) -> None:
+    """A part that learns nothing gains nothing from its dropout."""
+    for part in parts:
+        part.train(mode and any(parameter.requires_grad for parameter in part.parameters()))
+
+
 def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor) -> Output:
     """Padding comes last, so causal attention needs no mask."""
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from accel_asr.data.batches import Inputs
 from accel_asr.models.family import Output
 from accel_asr.models.features import length_mask
-from accel_asr.models.pretrained.prompted import transcript_loss
+from accel_asr.models.pretrained.prompted import train_what_learns, transcript_loss
 
 
 class Projector(nn.Module):
@@ -32,10 +32,8 @@ class Network(nn.Module):
         self.llm: Any = llm
 
     def train(self, mode: bool = True) -> "Network":
-        """A part that learns nothing gains nothing from its dropout."""
         super().train(mode)
-        for part in (self.encoder, self.llm):
-            part.train(mode and any(parameter.requires_grad for parameter in part.parameters()))
+        train_what_learns([self.encoder, self.llm], mode)
         return self
 
     def embed(self, inputs: Inputs) -> Tensor:

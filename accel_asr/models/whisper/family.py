@@ -1,10 +1,8 @@
 """Whisper as a family."""
 
-import contextlib
 import copy
 import json
 import random
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -29,15 +27,14 @@ from accel_asr.models.whisper import timing
 from accel_asr.models.whisper.encoding import LogMel, Windows
 from accel_asr.models.whisper.examples import Examples
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
+from accel_asr.models.whisper.listening import heard_language
 from accel_asr.models.whisper.network import Network, parts_of
 from accel_asr.models.whisper.options import WhisperDecoding, WhisperOptions
-from accel_asr.seeding import Stream, generator
 
 TEXT_FILE = "text.json"
 
 _KIND = transformers.AutoModelForSpeechSeq2Seq
 _WITHOUT_TIMINGS = "on long recordings it may lose its timestamps and invent words in silence"
-_LISTENED = 6  # utterances that decide the language of a job that names none
 _DECODING_SHARE = 1 / 4  # of the memory that a window takes in training
 
 
@@ -113,14 +110,13 @@ class WhisperFamily(PretrainedFamily):
         for label in labels:
             used["first"].add(label[0])
             used["any"].update(label)
+        has_cues = any(CUES in one.extra for one in utterances)
         text = {
             "case": case,
             "language": default,
             "languages": sorted(codes | {default} if default and len(corpus) else codes),
             "heard": heard,
-            "timed": self._can_time
-            and self.options.timestamp_share > 0
-            and any(CUES in one.extra for one in utterances),
+            "timed": has_cues and self._can_time and self.options.timestamp_share > 0,
             "no_speech": True,
             # Whisper is kept from writing brackets, quotes and the like. What it is trained to write is let through.
             "suppress_tokens": sorted(set(suppressed.suppress_tokens or ()) - used["any"]),
@@ -128,22 +124,12 @@ class WhisperFamily(PretrainedFamily):
         }
         return {"pretrained.zip": description.to_bytes(), TEXT_FILE: json.dumps(text).encode()}
 
-    @torch.no_grad()
     def _listen(self, utterances: Sequence[Utterance], seed: int) -> tuple[str, str]:
-        """The language that the pretrained model hears, and how sure that is, in words."""
         if not self.labels.multilingual:
             return "en", ""
         whisper, _ = self.source("pretrained").model(_KIND, self.options.allow_pickle)
-        network, codes, odds = Network(whisper, LogMel(self.extractor, self.augment)).eval(), self.labels.languages, []
-        for row in generator(seed, Stream.FIT).permutation(len(utterances))[:_LISTENED]:
-            with contextlib.suppress(audio.AudioError):  # training names such a file when it reaches it
-                wave = audio.load(utterances[row], self.sample_rate)
-                encoded = network.encode(**self.windows.pad([wave], self.windows.full))
-                odds.append(network.language_odds(encoded, self.labels.start, list(codes.values()))[0])
-        if not odds:
-            raise UserError("No audio could be read to tell its language by. Set model.language.")
-        best = int(torch.stack(odds).sum(0).argmax())
-        return list(codes)[best], f"{Counter(int(one.argmax()) for one in odds)[best]} of {len(odds)} clips"
+        network = Network(whisper, LogMel(self.extractor, self.augment)).eval()
+        return heard_language(network, self.labels, self.windows, self.sample_rate, utterances, seed)
 
     def _adopt(self, description: Description) -> None:
         self.described["pretrained"], self.extractor = description, description.extractor
