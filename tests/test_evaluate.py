@@ -47,7 +47,7 @@ def test_evaluate_agrees_with_jiwer_the_test_line_and_transcribe(tmp_path):
     files = [f"valid/{number}.wav" for number in range(7)]
     assert command("transcribe", "run", *files).out.splitlines() == hypotheses
     lines = command("transcribe", "run", *files, "--json").out.splitlines()
-    assert [json.loads(line) for line in lines] == [
+    assert [{name: json.loads(line)[name] for name in ("path", "text")} for line in lines] == [
         {"path": p, "text": t} for p, t in zip(files, hypotheses, strict=True)
     ]
 

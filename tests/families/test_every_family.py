@@ -40,7 +40,7 @@ LEARNING = {
 }
 
 
-@pytest.mark.parametrize("name", LEARNING)
+@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.matrix] * ("lora" in one)) for one in LEARNING])
 def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_path, tiny, name):
     case, settings = LEARNING[name]
     write_easy_corpus(tmp_path, "é", longest=3 if case == "conformer" else 1)  # é extends a CTC vocabulary
@@ -80,7 +80,10 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
 
 @pytest.mark.parametrize(
     ("config", "engine"),
-    [("ddp", "ddp"), ("zero3", "deepspeed"), pytest.param("fsdp", "fsdp", marks=pytest.mark.matrix)],
+    [
+        ("ddp", "ddp"),
+        *(pytest.param(*one, marks=pytest.mark.matrix) for one in (("zero3", "deepspeed"), ("fsdp", "fsdp"))),
+    ],
 )
 def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine):
     # SGD, since Adam would blow up the rounding noise in the gradient of a key's bias, which is zero.

@@ -142,8 +142,10 @@ def test_dither_is_as_strong_as_funasrs_and_repeats_in_decoding():
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, small, name):
-    write_job(tmp_path)
-    ours, theirs = transcripts(small[name], FILES), theirs_of(small[name], FILES)
+    # A random Conformer's search runs as long as its audio.
+    tones.write_corpus(tmp_path / "valid.jsonl", ["a", "be"] if name == "conformer" else tones.texts(4, 1))
+    files = sorted(map(str, Path("valid").iterdir()))
+    ours, theirs = transcripts(small[name], files), theirs_of(small[name], files)
     assert all(ours)
     # A random Nano never ends, and the two sides have other limits.
     assert [one[: len(other) - 1] for one, other in zip(ours, theirs, strict=True)] == [one[:-1] for one in theirs]

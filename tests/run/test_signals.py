@@ -131,11 +131,12 @@ def test_under_a_launcher_all_ranks_save_and_none_outlives_it(tmp_path, config, 
     assert_saved_and_stopped(process, run, why)
 
 
-@pytest.mark.parametrize(("ranks", "kills"), [(1, 4), (2, 2)])
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 4), pytest.param(2, 2, marks=matrix)])
 def test_kills_at_random_moments_change_nothing(tmp_path, ranks, kills):
     assert crash_test(tmp_path, ranks, kills, seed=0).total() == kills
 
 
+@matrix
 def test_the_sbatch_template_requeues_a_stopped_run_and_no_other(tmp_path):
     job, run = toy_job(tmp_path, SLOW | {"train.epochs": 8, "data.workers": 0}), tmp_path / "run"
     (stubs := tmp_path / "bin").mkdir()

@@ -48,6 +48,7 @@ def test_compiled_blocks_give_the_same_losses_with_dropout_and_augmentation(runs
 
 
 @needs_a_compiler
+@pytest.mark.matrix
 def test_a_compiled_run_resumes_bit_for_bit(runs, tmp_path):
     command("train", runs / "job.toml", *sets({"output_dir": "broken", "train.compile": True}), stop_at=5)
     command("resume", "--ckpt", "broken")
