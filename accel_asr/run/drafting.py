@@ -12,6 +12,7 @@ import tomlkit
 from accel_asr import disk, scoring
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.cues import cues_of
+from accel_asr.data.formats.tree import SUBTITLE_SUFFIXES
 from accel_asr.data.manifest import Utterance
 from accel_asr.data.selection import Selection
 from accel_asr.errors import UserError, import_extra, listed
@@ -130,7 +131,9 @@ def _data_keys(survey: Survey, corpus: Corpus, family: str, folder: Path) -> Key
     if survey.audio_root:
         keys["data.audio_root"] = (spelled(survey.audio_root, folder), "where the manifests' relative paths start")
     if survey.rows.has_cues and family == "whisper":
-        keys["data.gap_share"] = (1.0, "long gaps between cues are learnt as no speech; 0 if they hold some")
+        # Subtitles cover all the speech, but a table may hold only a selection.
+        is_subtitled = str(survey.rows[0].manifest).lower().endswith(SUBTITLE_SUFFIXES)
+        keys["data.gap_share"] = (float(is_subtitled), "of the long gaps between cues, learnt as no speech")
     elif survey.rows.has_cues:
         longest = max(end - start for one in corpus.sample() for start, end, _ in cues_of(one) or [(0, 0, "")])
         keys["data.max_seconds"] = (int(np.clip(np.ceil(longest), _WINDOW_SECONDS, 30)), "cues are joined up to this")

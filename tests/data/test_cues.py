@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import tomllib
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,8 @@ from accel_asr.data.formats.reading import Options
 from accel_asr.data.formats.subtitles import read_subtitles
 from accel_asr.data.manifest import Fault, Utterance
 from accel_asr.reporting.transcripts import Format, transcript
+from accel_asr.run.indexer import reading_options
+from accel_asr.run.jobs import stored_job
 from scripts import tones
 from tests.support import checked, command, events, refused, write_job
 
@@ -223,3 +226,23 @@ def test_init_holds_out_recordings_and_any_family_trains_on_the_windows(tmp_path
     scores = json.loads(command("evaluate", "run-2", "calls", "--whole", "--json", "--hyp", "found.jsonl").out)
     assert scores["utterances"] == 4
     assert json.loads(Path("found.jsonl").read_text().splitlines()[0])["reference"] == " ".join(tones.texts(12, 0))
+
+
+def test_init_takes_gaps_for_silence_in_subtitles_but_not_in_a_table(tmp_path):
+    recording()
+    Path("calls/a.srt").write_text(SRT)
+    Path("cues.csv").write_text("audio,start,end,text\ncalls/a.wav,1,2,a\ncalls/a.wav,50,52,b\n")
+    for data, share in (("calls", 1), ("cues.csv", 0)):
+        command("init", data, "--family", "whisper", "-o", f"{share}.toml")
+        job = tomllib.loads(Path(f"{share}.toml").read_text())
+        assert (job["data"]["gap_share"], job["model"]["window"]) == (share, "full")
+
+
+def test_a_run_from_before_cues_were_joined_goes_on_with_its_own_rows(tmp_path):
+    recording()
+    Path("cues.csv").write_text("audio,start,end,text\n" + "".join(f"calls/a.wav,{n},{n}.5,a\n" for n in range(9)))
+    command("train", write_job(tmp_path, {"data.train": "cues.csv", "data.join": False, "train.epochs": 1}), stop_at=1)
+    text = re.sub(r"(?m)^(join|subtitles) = .*\n", "", Path("run/job.toml").read_text())
+    job = stored_job(Path("run/job.toml"), text, None)
+    assert (job.data.join, job.data.subtitles) == (False, False)
+    assert len(read_manifest(Path("cues.csv"), reading_options(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
