@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_asr.engine import launcher
+from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import OptimSection, TrainSection
@@ -48,8 +49,7 @@ class Engine:
             dataloader_config=DataLoaderConfiguration(non_blocking=self.device.type == "cuda"),
             **self._accelerator_options(),
         )
-        if self.device.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = train.tf32
+        choose_kernels(self.device, train.tf32)
         started = _STARTED.get(self.accelerator.distributed_type, "ddp" if ranks.world_size > 1 else "single")
         if started != self.name:
             raise RunError(f"The launcher asked for {self.name}, but {started} started.")
@@ -175,7 +175,8 @@ class Engine:
     @property
     def shares(self) -> tuple[float, float, float]:
         """How much of the weights, of the gradients and of the optimizer's state lies on this rank's device."""
-        return 1.0, 1.0, 1.0
+        # DDP keeps its buckets while the window's first micro-batches gather gradients beside them.
+        return 1.0, 2.0 if self.name == "ddp" and self.accumulate > 1 else 1.0, 1.0
 
     @property
     def loss_scale(self) -> LossScale | None:

@@ -38,8 +38,8 @@ class Ranks:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Accelerate imports DeepSpeed under other engines too
         if self.request.engine == "deepspeed":
             deepspeed = import_extra("deepspeed", "deepspeed")
-            # On a CPU it would spend over a minute compiling a transport that works on one machine only.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            if self.on_cpu:  # it would spend over a minute compiling a transport that works on one machine only
+                deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             return PartialState(timeout=_TIMEOUT, **({"backend": "gloo"} if self.on_cpu else {}))
         state = PartialState(cpu=self.on_cpu, timeout=_TIMEOUT)
         if self.request.engine == "fsdp" and self.on_cpu:

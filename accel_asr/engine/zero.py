@@ -61,7 +61,9 @@ class ZeroEngine(ShardedEngine):
             is_away = zero_config.offloads(self._config, [offload])
             return 0.0 if is_away and self.device.type != "cpu" else 1 / self.ranks.world_size
 
-        return share(3, "offload_param"), share(2, "offload_optimizer"), share(1, "offload_optimizer")
+        optimizer = share(1, "offload_optimizer")
+        # It steps a copy of its part of the trained weights, even in fp32. That is counted with their gradients.
+        return share(3, "offload_param"), share(2, "offload_optimizer") + optimizer, optimizer
 
     def _launchers_precision(self) -> str | None:
         return zero_config.precision(self._config) or super()._launchers_precision()

@@ -14,6 +14,7 @@ from accel_asr.errors import UserError
 Config = dict[str, Any]
 
 _OFFLOADS = ("offload_optimizer", "offload_param")
+_BUCKET_VALUES = 50_000_000  # DeepSpeed's default would set aside 2 GB for gradients, however small the model
 _REFUSED = {
     "optimizer": "the job's [optim] chooses the optimizer",
     "scheduler": "the job's optim.schedule chooses the schedule",
@@ -95,6 +96,7 @@ def precision(config: Config) -> str | None:
 def complete(config: Config, accumulate: int, clip_norm: float) -> Config:
     return {
         **{name: value for name, value in config.items() if name not in ("bfloat16", "torch_autocast")},
+        "zero_optimization": {"reduce_bucket_size": _BUCKET_VALUES, **config["zero_optimization"]},
         "bf16": {"enabled": False},
         "fp16": {"enabled": False},
         "train_batch_size": "auto",

@@ -16,6 +16,7 @@ from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.store import find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights, put_pretrained
 from accel_asr.data.corpus import Corpus
+from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, listed
 from accel_asr.job import Job
@@ -121,8 +122,7 @@ def load_model(
     device: torch.device,
     half: torch.dtype | None = None,
 ) -> nn.Module:
-    if device.type == "cuda":  # so that a run's test and a later `evaluate` agree
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    choose_kernels(device, tf32=False)  # so that a run's test and a later `evaluate` agree
     model = family.build()
     if checkpoint is None:
         if base is not None:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -26,8 +27,11 @@ from accel_asr.run.model import Model
 
 # What "auto" leaves free. A GPU needs it for fragments and messages; a host for the peaks that are not counted, too.
 _SPARE_ON_A_GPU, _SPARE_ON_A_HOST = 0.1, 0.6
+_SPARE_BESIDE_GRAPHS = 0.3  # validation cannot use the memory that CUDA graphs keep
 _LEAST_BATCHES = 20  # in an epoch: with fewer steps a small corpus learns slowly, however fast they are
 _PRECISION = 1.05
+# What torch says when no kernel of a convolution takes so large a batch, or finds room to work.
+_NO_WORKSPACE = re.compile("unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED")
 _OTHER_WAYS = "train.gradient_checkpointing = true, a lower data.max_seconds, and FSDP or ZeRO also save memory."
 
 
@@ -62,7 +66,8 @@ class Trial:
         low = math.ceil(max(seconds.max() / slowest(self.job.augment.active_speeds), self.family.least_seconds))
         share = self.data.plan.utterances * seconds.clip(self.family.least_seconds).mean() / _LEAST_BATCHES
         found = most = max(min(int(share), 10**6), low)
-        with self._stage(_SPARE_ON_A_GPU if self.engine.device.type == "cuda" else _SPARE_ON_A_HOST) as fault:
+        on_a_gpu = _SPARE_BESIDE_GRAPHS if self.job.train.compile == "graphs" else _SPARE_ON_A_GPU
+        with self._stage(on_a_gpu if self.engine.device.type == "cuda" else _SPARE_ON_A_HOST) as fault:
             for test in (self._too_large, self._fails):
                 if not fault:
                     found, fault = self._search(test, low, found)
@@ -112,7 +117,9 @@ class Trial:
                 yield ""
                 del ballast
         finally:
-            torch.cuda.empty_cache()
+            if device.type == "cuda":
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(device)  # the display shows training's peak
 
     def _held_bytes(self, types: dict[str, torch.dtype]) -> int:
         weights, gradients, moments = self.engine.shares
@@ -150,7 +157,7 @@ class Trial:
         try:
             self._loss(case).backward()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if not (is_out_of_memory(error) or _NO_WORKSPACE.search(str(error))):
                 raise
         else:
             return ""

@@ -1,8 +1,10 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from torch.nn import functional as F
 
 from accel_asr.data.formats import read_manifest
 from accel_asr.models.pretrained.options import BeamSection
@@ -31,3 +33,12 @@ def test_neighbours_in_a_batch_change_no_result(tmp_path, tiny, encoder):
     assert len(set(together["prompt_lengths"])) > 1
     torch.testing.assert_close(model(**together).loss, sum(model(**one).loss for one in alone))
     assert family.decode(model, together, greedy) == [family.decode(model, one, greedy)[0] for one in alone]
+
+
+def test_attention_gets_masks_that_a_gpus_fused_kernels_take(tmp_path, tiny):
+    family, model = untrained(tiny.job(tmp_path, "speech-llm", {"model.encoder": "whisper-30"}))
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
+        model(**inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:4]))
+    assert {mask.stride(-1) for call in attention.call_args_list if (mask := call.kwargs["attn_mask"]) is not None} == {
+        1
+    }

@@ -72,7 +72,8 @@ def encode(encoder: Any, features: Tensor, windows: Tensor | None = None) -> Ten
         x = F.gelu(encoder.conv1(features))
     else:
         inside = length_mask(STRIDE * windows, features.shape[2])[:, None]
-        x, mask = F.gelu(encoder.conv1(features * inside)), inside[:, None, :, ::STRIDE]
+        x = F.gelu(encoder.conv1(features * inside))
+        mask = inside[:, None, :, ::STRIDE].contiguous()  # a GPU's fused attention refuses a strided one
     x = F.gelu(encoder.conv2(x)).mT
     x = x + encoder.embed_positions(torch.arange(x.shape[1], device=x.device))
     x = F.dropout(x, encoder.dropout, encoder.training)
