@@ -1,6 +1,7 @@
 """Audio that libsndfile cannot read, or would cut short, through FFmpeg."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 # Playlists and their like would open other files and addresses.
 _FORMATS = "mov,matroska,ogg,mp3,aac,wav,nistsphere,asf,amr,avi,wv"
 _INDEXED = {"mov", "matroska", "ogg", "wav", "asf", "avi", "wv"}  # these know their length, and seek exactly
+_TRACK_END = re.compile(r"(\d{1,4}):(\d\d):(\d\d\.\d+)")  # Matroska's tag; a video may outlast its sound
 _PREROLL_SECONDS = 1.0  # a lossy codec needs the audio before a place to decode it
 _PADDING_SECONDS = 0.1
 
@@ -47,6 +49,8 @@ class Container:
             seconds = (stream.duration or 0) * self._unit
             if not seconds and len(container.streams) == 1:
                 seconds = (container.duration or 0) / av.time_base
+            elif not seconds and (end := _TRACK_END.fullmatch(stream.metadata.get("DURATION", ""))):
+                seconds = max(int(end[1]) * 3600 + int(end[2]) * 60 + float(end[3]) - max(self._start, 0), 0)
             self._stated = round(seconds * self.samplerate) if self._format in _INDEXED else 0
 
     @cached_property

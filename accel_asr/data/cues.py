@@ -13,12 +13,13 @@ from accel_asr.data.manifest import Fault, Utterance
 
 # Fields of a window: lists of a start, an end and a text, timed from their own window's start.
 CUES, PREVIOUS = "cues", "previous_cues"
+SPLITS = "split_marks"  # a field of a whole recording whose rows are of several splits
 OVERLAPPING, REVERSED = "with cues that overlap", "with a cue that ends before it starts"
 OUT_OF_RANGE = "with a cue past the recording's end"
 
 _LEAD_SECONDS, _TAIL_SECONDS = 2.0, 0.3  # of the pauses around a window's cues
 _SHORTEST_GAP_SECONDS, _MOST_OF_A_GAP = 1.0, 2  # windows
-_KEPT_APART = ("split", "subset", "set", "emo_target", "event_target", "with_or_wo_itn", "prompt")
+_KEPT_APART = ("emo_target", "event_target", "with_or_wo_itn", "prompt")
 
 Cue = tuple[float, float, str]
 
@@ -76,7 +77,9 @@ def joined(rows: Sequence[Utterance], joining: Joining) -> Iterator[Utterance | 
     yield from faults
     if joining.which == "whole":
         text = scoring.join(one.row.target for one in spans if one.row)
-        yield replace(_merged(rows), key=_name(whole), target=text, offset=None, duration=None)
+        merged = replace(_merged(rows), key=_name(whole), target=text, offset=None, duration=None)
+        marks = sorted({" ".join(one.split_marks) or "train" for one in rows})
+        yield replace(merged, extra=merged.extra | {SPLITS: marks}) if len(marks) > 1 else merged
     elif joining.which is False:
         yield from (one.row for one in spans if one.row)
     else:
@@ -91,7 +94,9 @@ def _checked(rows: Sequence[Utterance], length: float, may_overlap: bool) -> tup
         times = f"has a cue from {start:.2f} to {end:.2f} s,"
         if end <= start and one.duration is not None:
             faults[number] = one.fault(f"{times} which does not end after it starts.", REVERSED)
-            spans.append(_Span(start, start + _LEAD_SECONDS, None))  # its speech is somewhere here
+            # Its speech follows its start or, if the times are swapped, lies between them.
+            earliest = min(max(end, spans[-1].end if spans else 0.0), start, length)
+            spans.append(_Span(earliest, start + _LEAD_SECONDS, None))
             continue
         if start >= length or end > length + audio.TOLERANCE_SECONDS:
             faults[number] = one.fault(f"{times} but lasts {length:.2f} s.", OUT_OF_RANGE)
@@ -113,7 +118,8 @@ def _overlap(earlier: _Span, start: float, end: float) -> bool:
 
 
 def _belong_together(one: Utterance, other: Utterance) -> bool:
-    return one.language == other.language and all(one.extra.get(name) == other.extra.get(name) for name in _KEPT_APART)
+    is_alike = (one.language, one.split_marks) == (other.language, other.split_marks)
+    return is_alike and all(one.extra.get(name) == other.extra.get(name) for name in _KEPT_APART)
 
 
 def _groups(spans: Sequence[_Span], joining: Joining) -> list[list[_Span]]:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from accel_asr.data.manifest import Fault, Utterance
 
-VERSION = 1
+VERSION = 2  # raised when the same manifest gives other rows, too
 ABOUT_FILE, ROWS_FILE, FAULTS_FILE = "index.json", "rows.bin", "faults.jsonl"
 
 # The last four are hashes. A row's `recording` is its file, and its `audio` is its place in that file too.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from accel_asr import disk
 from accel_asr.data import formats
-from accel_asr.data.cues import CUES
+from accel_asr.data.cues import CUES, OUT_OF_RANGE
 from accel_asr.data.formats.reading import Options, Part, Reading
 from accel_asr.data.index import (
     ABOUT_FILE,
@@ -78,7 +78,9 @@ def _index_part(task: tuple[Part, bool]) -> _Indexed:
     part, trust = task
     rows = list(part.rows())
     utterances = [row for row in rows if isinstance(row, Utterance)]
-    result = _Indexed(b"", {}, [], [(row, None) for row in rows if isinstance(row, Fault)])
+    # A cue past the end may be the fault of a recording that was cut short.
+    faults = [(one, one.row if one.kind == OUT_OF_RANGE else None) for one in rows if isinstance(one, Fault)]
+    result = _Indexed(b"", {}, [], faults)
     encoded, numbers, origins, characters, end = list[bytes](), [], dict[tuple[Path | None, Path], int](), set[str](), 0
     for one, length in zip(utterances, lengths_of(utterances, trust), strict=True):
         if isinstance(length, Fault):

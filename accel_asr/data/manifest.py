@@ -11,6 +11,7 @@ from accel_asr.errors import UserError
 MISSING, UNREADABLE = "with missing audio", "with audio that cannot be read"
 NO_TEXT, NO_AUDIO = "with no transcript", "with a transcript but no audio"
 
+_SPLIT_FIELDS = ("split", "subset", "set")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
 
 
@@ -20,6 +21,7 @@ class Fault:
     line: int  # 0 where the file has no lines, or the fault is the whole file's
     message: str
     kind: str | None = None  # None if the manifest itself must be mended, as the row cannot just be left out
+    row: "Utterance | None" = field(default=None, compare=False, repr=False)  # if it was understood
 
     def __str__(self) -> str:
         return f"{_place(self.file, self.line)}{self.message}"
@@ -64,8 +66,14 @@ class Utterance:
         """The start of a message about this utterance."""
         return f"{_place(self.manifest, self.line)}{self.name}"
 
+    @property
+    def split_marks(self) -> list[str]:
+        """What its fields say of the split that it belongs to."""
+        values = (one for name, one in self.extra.items() if name.strip().lower() in _SPLIT_FIELDS)
+        return [str(one) for one in values if one not in (None, "")]
+
     def fault(self, what: str, kind: str | None = None) -> Fault:
-        return Fault(self.manifest, self.line, f"{self.name} {what}", kind)
+        return Fault(self.manifest, self.line, f"{self.name} {what}", kind, self)
 
 
 def _place(file: Path | None, line: int) -> str:

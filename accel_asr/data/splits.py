@@ -23,12 +23,25 @@ def find_splits(data: Path, options: Options) -> tuple[Splits, list[str]]:
     """The manifests of train, valid and test, and a note on data that lies beside them and is not used."""
     folder, splits = _named_splits(data)
     if not splits:
-        return _inner_splits(data, options), []
+        return _inner_splits(data, options), _not_used(data, folders.passed_over(data) if data.is_dir() else [])
     used = {path for paths in splits.values() for path in paths}
     paths = [path for path in tree.children(folder) if path not in used] if folder != data.parent else []
     unused = [*tree.all_manifests(paths), *(p for p in paths if p.is_dir() and any(folders.transcribed_folders(p)))]
-    notes = [f"In {folder}, these are not used: {listed((path.name for path in unused), 12)}."] * bool(unused)
-    return {name: _with_patterns(paths) for name, paths in splits.items()}, notes
+    found: Splits = {"train": []} | {name: _with_patterns(paths) for name, paths in splits.items() if name != "train"}
+    for path in _with_patterns(splits["train"]):
+        for name, inner in (_inner_splits(path, options) if _has_marks(path, options) else {"train": [path]}).items():
+            found.setdefault(name, []).extend(inner)
+    return found, _not_used(folder, unused)
+
+
+def _not_used(folder: Path, paths: list[Path]) -> list[str]:
+    return [f"In {folder}, these are not used: {listed((path.name for path in paths), 12)}."] * bool(paths)
+
+
+def _has_marks(path: Path, options: Options) -> bool:
+    """Whether rows name their split. That counts for more than the name of a file such as training_data.csv."""
+    rows = first_rows(path, options) if path.suffix.lower() not in tree.SHARD_SUFFIXES else []
+    return any(isinstance(one, Utterance) and one.split_marks for one in rows)
 
 
 def _named_splits(data: Path) -> tuple[Path, Splits]:
@@ -54,15 +67,16 @@ def _named_splits(data: Path) -> tuple[Path, Splits]:
 
 def _inner_splits(data: Path, options: Options) -> Splits:
     """Those that the rows name, or the folders of their audio."""
-    found = set[str]()
+    found = set[str | None]()
     if data.is_dir() and not any((data / name).exists() for name in tree.OWN_MANIFESTS):
         found = {tree.split_along(one.relative_to(data)) or "train" for one in folders.transcribed_folders(data)}
-    if not found and not tree.split_of(data) and data.suffix.lower() not in tree.SHARD_SUFFIXES:
+    if not found and data.suffix.lower() not in tree.SHARD_SUFFIXES:
         rows = (row for part in formats.parts(data, Reading(options)) for row in part.rows())
         unpacked = itertools.takewhile(lambda one: not one.span, (row for row in rows if isinstance(row, Utterance)))
         found = {selecting.split_of_row(one, data) for one in itertools.islice(unpacked, _SCANNED)}
-    if len(found) < 2 or "train" not in found:
+    if len(found) < 2 or found.isdisjoint({"train", None}):
         return {"train": [data]}
+    found.add("train")
     return {name: [data.with_name(f"{data.name}#{name}")] for name in reversed(tree.SPLIT_WORDS) if name in found}
 
 

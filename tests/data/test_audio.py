@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import av
 import numpy as np
 import pytest
 import soundfile
 
 from accel_asr.data import audio
+from accel_asr.data.containers import Container
 from accel_asr.data.manifest import Utterance
 from tests.support import SHARED, needs_shared_data
 
@@ -139,3 +142,21 @@ def test_every_codec_gives_the_same_speech():
     for path in folder.with_name("original").glob("lhotse_stereo.*"):
         assert audio.measure(clip(str(path)))[::2] == pytest.approx((1, 2), abs=0.1), path.name
         assert len(audio.load(clip(str(path), channel=1), 8000)) > 7200
+
+
+def test_a_videos_sound_is_measured_without_decoding_it():
+    wave = sine(440, 48_000, 3.0)
+    with av.open("a.mkv", "w") as container:
+        video, sound = (
+            container.add_stream("mpeg4", rate=1, width=16, height=16),
+            container.add_stream("flac", rate=48_000, layout="mono"),
+        )
+        for _ in range(5):
+            container.mux(video.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
+        frame = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), format="fltp", layout="mono")
+        frame.rate, frame.pts = 48_000, 0
+        container.mux([*video.encode(None), *sound.encode(frame), *sound.encode(None)])
+    with Path("a.mkv").open("rb") as file:
+        opened = Container(file)
+    assert opened.frames == len(wave)  # the file is closed by now
+    np.testing.assert_allclose(audio.load(clip("a.mkv"), 48_000), wave, atol=1e-3)

@@ -2,6 +2,7 @@ import itertools
 import json
 import re
 import tomllib
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,11 +12,12 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data import cues
+from accel_asr.data import cache, cues
 from accel_asr.data.formats import read_manifest
 from accel_asr.data.formats.reading import Options
 from accel_asr.data.formats.subtitles import read_subtitles
 from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.errors import UserError
 from accel_asr.reporting.transcripts import Format, transcript
 from accel_asr.run.indexer import reading_options
 from accel_asr.run.jobs import stored_job
@@ -246,3 +248,32 @@ def test_a_run_from_before_cues_were_joined_goes_on_with_its_own_rows(tmp_path):
     job = stored_job(Path("run/job.toml"), text, None)
     assert (job.data.join, job.data.subtitles) == (False, False)
     assert len(read_manifest(Path("cues.csv"), reading_options(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
+
+
+def test_a_faulty_cue_belongs_to_its_own_split():
+    recording()
+    rows = ["0,3,test", "2,5,test", "6,8,test", "20,22,train"]
+    Path("all.csv").write_text("audio,start,end,split,text\n" + "".join(f"calls/a.wav,{row},a\n" for row in rows))
+    assert [one["line"] for one in checked("all.csv#test")["problems"]] == [2, 3]
+    assert not checked("all.csv#train")["problems"]
+    with pytest.raises(UserError, match="several splits"):
+        described("all.csv#test", which="whole")
+    assert len(described("all.csv", which="whole")) == 1 and not described("all.csv#valid", which="whole")
+
+
+def test_the_speech_between_swapped_times_is_not_taken_for_silence():
+    recording(seconds=40)
+    rows = [Utterance("", "calls/a.wav", "a", offset=at, duration=end - at) for at, end in [(1, 3), (15, 8), (20, 22)]]
+    windows = [one for one in cues.joined(rows, cues.Joining(gap_share=1.0)) if isinstance(one, Utterance)]
+    assert {one.target for one in windows} == {"a", ""}
+    assert all(one.offset + one.duration <= 8 or one.offset >= 15 for one in windows)
+
+
+def test_cues_past_the_end_come_back_when_the_recording_is_mended(tmp_path):
+    recording(seconds=10)
+    Path("calls/a.srt").write_text(SRT)
+    index = partial(cache.open_index, tmp_path / "calls", Options(), True, tmp_path, print)
+    first = index()
+    assert (len(first), first.about.faults, index().folder) == (1, 1, first.folder)
+    recording()
+    assert (len(index()), index().about.faults) == (2, 0)

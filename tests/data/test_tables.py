@@ -80,11 +80,29 @@ def test_the_text_column_can_be_named(tmp_path):
         read(tmp_path, "audio,text,Said\na.wav,hi,Ho\n", text_column="sayd")
 
 
-@pytest.mark.parametrize("names", ["begin_time,end_time", "Start,Stop"])
+@pytest.mark.parametrize("names", ["begin_time,end_time", "Start,Stop", "Start (s),End (s)", "start_s,endTimeSeconds"])
 def test_a_segments_times_have_several_names_and_a_channel_may_be_a_broadcaster(tmp_path, names):
     assert read(tmp_path, f"audio,text,{names},channel\na.wav,hi,6,8,News 24\n") == [
         ("a.wav@6", "a.wav", "hi", 2.0, {"channel": "News 24"})
     ]
+
+
+@pytest.mark.parametrize("names", ["start_ms,end_ms", "Start Time (min),End Time (min)", "offset_samples,samples"])
+def test_times_in_another_unit_are_refused(tmp_path, names):
+    with pytest.raises(UserError, match=r"m\.csv:1: .* may start a segment"):
+        read(tmp_path, f"audio,text,{names}\na.wav,hi,6000,8000\n")
+
+
+def test_a_channel_may_be_named_as_in_a_subtitle_files_name(tmp_path):
+    (tmp_path / "m.csv").write_text("audio,text,channel\na.wav,a,Left\na.wav,b,right\nb.wav,c,ch2\n")
+    assert [one.channel for one in read_manifest(tmp_path / "m.csv")] == [0, 1, 2]
+
+
+def test_the_last_cell_of_a_tsv_may_hold_line_breaks(tmp_path):
+    rows = read(tmp_path, 'audio\ttext\na.wav\t"one\ntwo\nthree"\nb.wav\tfour\n', "m.tsv")
+    assert [row[2] for row in rows] == ["one two three", "four"]
+    with pytest.raises(UserError, match=r"m\.tsv:502: the row ends before"):
+        read(tmp_path, 'audio\ttext\na.wav\t"never closed\n' + "more\n" * 5000, "m.tsv")
 
 
 def test_common_voices_quotation_marks_are_text(tmp_path):

@@ -4,6 +4,7 @@ import tomllib
 import pytest
 
 from accel_asr.data.corpus import Rows
+from accel_asr.data.formats import read_manifest
 from accel_asr.data.holdout import held_out
 from scripts import tones
 from tests.data import layouts
@@ -112,3 +113,31 @@ def test_a_held_out_group_is_whole_and_never_the_dominant_one(tmp_path, by):
     held = held_out(Rows([opened(manifest)]), 0.1, by)
     chosen = {one for one, is_held in zip(groups, held, strict=True) if is_held}
     assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [one in chosen for one in groups]
+
+
+def marked_table(path, marks):
+    tones.write_corpus(path.with_suffix(".jsonl"), tones.texts(len(marks), 0))
+    rows = [
+        (one.source, one.target, mark)
+        for one, mark in zip(read_manifest(path.with_suffix(".jsonl")), marks, strict=True)
+    ]
+    path.with_suffix(".jsonl").unlink()
+    layouts.table(path, [("audio", "text", "split"), *rows])
+
+
+@pytest.mark.parametrize("name", ["all.csv", "training_data.csv", "test_run.csv", "training_data/metadata.csv"])
+def test_the_rows_own_splits_count_whatever_the_name_and_an_unknown_one_is_not_trained_on(tmp_path, name):
+    marked_table(tmp_path / name, ["train"] * 8 + ["holdout", "val", "val", "test"])
+    given = name.removesuffix("/metadata.csv")
+    assert "1 with a split that is not" in command("init", given).out
+    data = tomllib.loads((tmp_path / "job.toml").read_text())["data"]
+    assert data == {split: f"{given}#{split}" for split in ("train", "valid", "test")}
+    found = checked("job.toml", "--quick")
+    assert [one["utterances"] for one in found["sets"].values()] == [8, 2, 1]
+    assert [(one["line"], "holdout" in one["reason"]) for one in found["problems"]] == [(10, True)]
+
+
+def test_a_manifest_beside_a_folders_own_is_named(tmp_path):
+    marked_table(tmp_path / "corpus/metadata.csv", [""] * 4)
+    marked_table(tmp_path / "corpus/test.csv", [""] * 2)
+    assert "these are not used: test.csv" in command("init", "corpus").out

@@ -33,13 +33,16 @@ _FOREIGN = {
     "audiofilename clip recording source",
     "target": "target text txt sentence transcription transcript",
     "key": "key id uttid utteranceid utt",
-    "offset": "offset start starttime begin begintime",
-    "end": "end endtime stop stoptime",
+    "offset": "offset start starttime begin begintime start(s) begin(s)",
+    "end": "end endtime stop stoptime end(s) stop(s)",
     "language": "language lang locale textlanguage",
     "speaker": "speaker speakerid spk spkid clientid",
 }
 _OTHER_TEXTS = re.compile(r"(raw|normali[sz]ed|original|clean|english)?(text|transcript(ion)?s?)|caption|words|wrd")
 _OTHER_ENDS = re.compile(r"^(end|stop|dur|length)")
+_IN_SECONDS = re.compile(r"(start|begin|end|stop)(?:[\s_-]?time)?(?:[\s_(\[-]+s|[\s_(\[-]*(?:secs?|seconds))[)\]]?")
+_OTHER_STARTS = re.compile(r"(start|begin|offset)(time)?([(\[].*|ms|msecs?|milli\w+|samples?|frames?)")
+_TRACK = re.compile(r"left|right|ch(\d{1,3})")
 _URL = re.compile(r"\w\w+://")
 _SPEECH = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
 _TO_THE_END = re.compile(r"\s*-1(\.0*)?\s*")
@@ -49,6 +52,12 @@ _CLOCK = re.compile(r"(?:(\d+):)?(\d\d?):(\d\d(?:[.,]\d+)?)")
 
 def squashed(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
+
+
+def named_channel(word: str) -> int | None:
+    """Of `left`, `right`, `ch0` and so on."""
+    found = _TRACK.fullmatch(word.lower())
+    return None if found is None else int(found[1] or found[0] == "right")
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,9 @@ def layout_of(names: tuple[str, ...], text_column: str | None, embedded: bool = 
     spelled: dict[str, list[str]] = {}
     for name in names:
         spelled.setdefault(squashed(name), []).append(name)
+    for name in names:
+        if timed := _IN_SECONDS.fullmatch(name.lower()):
+            spelled.setdefault(f"{timed[1]}(s)", [name])
     is_native = is_json and {"source", "target"} <= spelled.keys()
     known = dict(_NATIVE if is_native else _FOREIGN)
     if embedded:
@@ -89,6 +101,10 @@ def layout_of(names: tuple[str, ...], text_column: str | None, embedded: bool = 
 
 def _require_whole_times(found: Mapping[str, str], spelled: Mapping[str, list[str]]) -> None:
     """With only one of its two times understood, a segment would be other audio than was meant."""
+    if "offset" not in found:
+        for name in filter(_OTHER_STARTS.fullmatch, spelled):
+            way_out = 'Give a "start" in seconds or, if the audio is already cut, rename this.'
+            raise ValueError(f'"{spelled[name][0]}" may start a segment. {way_out}')
     if "end" in found and "offset" not in found:
         raise ValueError(f'"{found["end"]}" has no start to go with it. Name that "start".')
     if "offset" in found and not {"end", "duration"} & found.keys():
@@ -119,7 +135,10 @@ def _utterance(values: Mapping[str, Any], origin: Origin, line: int, audio: tupl
     else:
         source = audio[0]
     extra = {name: values[name] for name in layout.extra if name != "source" or SPAN not in values}
-    if not origin.is_json and _NO_NUMBER.fullmatch(str(values.get(names.get("channel", ""), ""))):
+    channel: float | None
+    if (track := named_channel(word := str(values.get(names.get("channel", ""), "")))) is not None:
+        channel = float(track)
+    elif not origin.is_json and _NO_NUMBER.fullmatch(word):
         channel, extra[names["channel"]] = None, values[names["channel"]]  # a broadcaster, not a track
     else:
         channel = _number(values, names.get("channel"))

@@ -16,6 +16,13 @@ def _own_manifest(folder: Path, names: list[str]) -> Path | None:
     return next((folder / spelled[name] for name in tree.OWN_MANIFESTS if name in spelled), None)
 
 
+def passed_over(folder: Path) -> list[Path]:
+    """The manifests beside the one that the folder stands for."""
+    paths = [path for path in tree.children(folder) if path.suffix.lower() not in tree.SHARD_SUFFIXES]
+    own = _own_manifest(folder, [path.name for path in paths])
+    return [path for path in tree.all_manifests(paths) if own and path != own]
+
+
 def read(folder: Path, reading: Reading, parts: Reader, takes_splits: bool = False) -> Iterator[Part]:
     """Where it could mean several things, it is refused."""
     paths = tree.children(folder)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from accel_asr.data import cues
-from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS, row_of
+from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS, named_channel, row_of
 from accel_asr.data.formats.reading import NOT_TEXT, NOT_UTF8, Options, Origin, Reading, Row
 from accel_asr.data.formats.subtitles import read_subtitles
 from accel_asr.data.formats.tree import AUDIO_SUFFIXES, SUBTITLE_SUFFIXES, TEXT_SUFFIXES
@@ -16,7 +16,6 @@ CHAPTER = ".trans.txt"
 
 _NOTES = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
 _TRACK = re.compile(r"(.+)\.([a-z]{2,3}([-_]\w+)?|left|right|ch\d{1,3})", re.IGNORECASE)
-_CHANNEL = re.compile(r"\.(left|right|ch(\d+))\.\w+$")
 _TIMIT_TIMES = re.compile(r"^\d+ \d+ ")
 
 Group = tuple[Path, list[str], list[str]]  # a folder, and the audio and the transcripts in it that belong together
@@ -65,8 +64,7 @@ def _is_subtitles(name: str) -> bool:
 
 
 def _channel(name: str, audio: str) -> int | None:
-    found = _CHANNEL.search(name[len(audio.rpartition(".")[0]) :].lower())
-    return None if found is None else int(found[2] or found[1] == "right")
+    return named_channel(name[len(audio.rpartition(".")[0]) :].split(".")[-2])
 
 
 def _subtitled(top: Path, group: Group, options: Options) -> Iterator[Row]:

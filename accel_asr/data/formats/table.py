@@ -18,6 +18,7 @@ from accel_asr.data.manifest import DataError, Fault
 from accel_asr.errors import listed
 
 _HEADER_LINES = 30
+_ROW_LINES = 500  # where quotation marks may be text
 _SEPARATORS = "\t,;|"
 _UNPAIRED = "the quotation marks do not pair"
 _QUOTING = "A cell that starts with one ends with one, and any inside it are doubled."
@@ -91,19 +92,32 @@ def _line_records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, 
     separator, width = header.separator, len(header.names)
     needs_them = f'"\n{separator}' + ("" if header.is_common_voice else ",;")
     cell = re.compile(rf"(?:^|\{separator})({_QUOTED.pattern}(?=\{separator}|\Z)|[^\{separator}]*)")
-    for number, line in lines:
+    following = next(lines, None)
+    while following:
+        (number, line), following = following, next(lines, None)
         cells = line.split(separator)
         if '"' in line:
-            # A row that ends early, inside quotation marks, goes on in the next line.
-            while len(cells) < width and cells[-1].startswith('"') and cells[-1].count('"') % 2:
-                if (following := next(lines, None)) is None:
+            # A line that ends inside quotation marks goes on in the next, unless both are rows by themselves.
+            while following and following[0] - number < _ROW_LINES and any(map(_is_open, cell.findall(line))):
+                ends_early = len(cells) < width and _is_open(cells[-1])
+                if not ends_early and _is_another_row(following[1], line, separator):
                     break
-                cells = (line := f"{line}\n{following[1]}").split(separator)
+                line, following = f"{line}\n{following[1]}", next(lines, None)
+                cells = line.split(separator)
             cells = cell.findall(line) if len(cells) > width else cells
             for place, text in enumerate(cells):
                 if _QUOTED.fullmatch(text) and any(mark in text[1:-1] for mark in needs_them):
                     cells[place] = text[1:-1].replace('""', '"')
         yield number, cells
+
+
+def _is_open(cell: str) -> bool:
+    return cell.startswith('"') and cell.count('"') % 2 == 1
+
+
+def _is_another_row(following: str, line: str, separator: str) -> bool:
+    """As opposed to more of the cell that is open in `line`."""
+    return separator in following and bool(_AUDIO_NAME.search(following) or not _AUDIO_NAME.search(line))
 
 
 def _records(lines: Iterator[Line], header: Header, path: Path, reading: Reading) -> Iterator[tuple[int, list[str]]]:
