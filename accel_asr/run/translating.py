@@ -30,6 +30,11 @@ _WHY_NOT = {
     "total_steps": "the decay ends with the run",
     "grad_clip_type": "the 2-norm is clipped",
 }
+_OVERRULED = {
+    "ctc_conf.ignore_nan_grad": "rows that CTC cannot align are left out beforehand, and counted",
+    "llm_conf.llm_dtype": "train.precision holds for all parts",
+    "ctc_decoder_conf.init_param_path": "model.init_from loads weights",
+}
 _OPTIMIZERS = {"adam": "adam", "fairseq_adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {
     "warmuplr": "inverse-sqrt",
@@ -68,6 +73,7 @@ class Translation:
         options = {name: one for name, one in configs.leaves(config) if one is not None}
         made = cls(path, {name: one for name, one in options.items() if not configs.is_of_the_model(name)})
         made._model(config, source, pretrained)
+        made._overruled(options)
         made._tensors(config)
         made._data(config)
         made._optimizer()
@@ -128,6 +134,9 @@ class Translation:
                 "model.config", {name: one for name, one in changes.items() if name != "model" and one is not None}
             )
         elif source.is_dir() or (self.path.name == "config.yaml" and not weights and find_pickle(self.path.parent)):
+            if weights:
+                self.left["init_param"] = config["init_param"]
+                self.whys["init_param"] = "the folder's own weights are used; model.init_from takes others"
             pretrained, weights = self.path.parent, None
         else:
             pretrained, comment = self.path, "the network and its tokens" + ", with random weights" * (not weights)
@@ -139,6 +148,14 @@ class Translation:
         self._put("model.init_from", weights)
         if self.left.get("trust_remote_code"):
             self.whys["trust_remote_code"] = "if you trust its model.py, set model.trust_remote_code yourself"
+
+    def _overruled(self, options: dict[str, Any]) -> None:
+        """Keys of the model that the job decides in its place."""
+        if any(options.get(f"{part}_conf.activation_checkpoint") for part in ("llm", "audio_encoder")):
+            self._put("train.gradient_checkpointing", True)
+        for name, why in _OVERRULED.items():
+            if options.get(name):
+                self.left[name], self.whys[name] = options[name], why
 
     def _tensors(self, config: configs.Config) -> None:
         if "model.init_from" in self.keys:

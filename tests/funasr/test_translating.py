@@ -103,6 +103,13 @@ def test_each_option_is_translated_or_listed():
     assert "secret" not in out
 
 
+def test_a_models_key_that_the_job_overrules_is_translated_or_listed():
+    out, job = translated(
+        "model: FunASRNano\nmodel_conf: {}\nllm_conf: {activation_checkpoint: true, llm_dtype: bf16}\n"
+    )
+    assert job["train"]["gradient_checkpointing"] and '#   llm_conf.llm_dtype = "bf16"' in out
+
+
 def test_a_config_as_windows_saves_it_gives_the_same_job():
     saved = "# My recipe\n\n" + CONFIG.replace("data/", "data\\") + "\n\n"
     assert translated(saved, encoding="utf-8-sig", newline="\r\n") == translated()
