@@ -67,7 +67,8 @@ class Model:
         """A file, or samples as (frames,) or (frames, channels) with their `sample_rate`."""
         if not isinstance(audio, np.ndarray):
             return self.transcribe_files([audio], channel)[0]
-        if sample_rate is None or audio.ndim not in (1, 2) or audio.dtype.name not in ("float32", "float64", "int16"):
+        has_shape = audio.ndim == 1 or (audio.ndim == 2 and 0 < audio.shape[1] <= len(audio))
+        if (sample_rate or 0) <= 0 or not has_shape or audio.dtype.name not in ("float32", "float64", "int16"):
             raise UserError("Samples need their sample_rate, and must be floats or int16, as (frames, channels).")
         with tempfile.TemporaryDirectory() as folder:
             samples = audio / 32768 if audio.dtype.kind == "i" else audio

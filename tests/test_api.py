@@ -33,5 +33,6 @@ def test_a_model_gives_the_commands_text_for_files_and_for_samples(tmp_path):
     assert all(wanted) and [one.text for one in model.transcribe_files(files)] == wanted
     samples, rate = soundfile.read(files[0], dtype="int16")
     assert model.transcribe(np.stack([0 * samples, samples], 1), rate, channel=1) == model.transcribe(files[0])
-    with pytest.raises(accel_asr.UserError, match="sample_rate"):
-        model.transcribe(samples)
+    for wrong in ([samples], [samples, 0], [samples[None], rate]):
+        with pytest.raises(accel_asr.UserError, match=r"sample_rate, .* as \(frames, channels\)"):
+            model.transcribe(*wrong)
