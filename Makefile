@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# One missed target fails the whole, but does not keep the other scripts from running.
+each = code=0; for name in $(1); do $(BIN)/python -m scripts.$$name || code=1; done; exit $$code
 
 .PHONY: install demo test test-all test-gpu lint accuracy bench
 
@@ -24,14 +26,10 @@ lint: .venv/with-all
 	$(BIN)/lint-imports
 
 accuracy: .venv/with-all
-	$(BIN)/python -m scripts.accuracy
-	$(BIN)/python -m scripts.whisper_windows
-	$(BIN)/python -m scripts.long_recordings
+	$(call each,accuracy whisper_windows long_recordings)
 
 bench: .venv/with-bench
-	$(BIN)/python -m scripts.benchmark
-	$(BIN)/python -m scripts.bench_save
-	$(BIN)/python -m scripts.bench_data
+	$(call each,benchmark bench_save bench_data)
 
 .venv/with-demo: setup.cfg
 	scripts/install.sh demo

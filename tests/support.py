@@ -117,7 +117,9 @@ def train_a_talker(job, *arguments):
 def command(*arguments, expect=0, stop_at=None):
     """Run a command in this process."""
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), stopping_at(stop_at):
+    # With every library loaded, Accelerate's full collections would take longer than these tiny runs.
+    uncollected = mock.patch("accelerate.utils.memory.gc")
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), stopping_at(stop_at), uncollected:
         code = cli.run([str(argument) for argument in arguments])
     result = Result(code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
     if expect is not None:

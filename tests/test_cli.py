@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,15 @@ def test_help_does_not_import_torch():
     )
     assert result.returncode == 0 and "average-best" in result.stdout
     assert "typer" in result.stderr and "torch" not in result.stderr
+
+
+def test_help_takes_under_half_a_second():
+    def processor_seconds():  # the clock would also count the other tests' share of the machine
+        before = sum(os.times()[2:4])
+        subprocess.run([sys.executable, "-m", "accel_asr", "--help"], cwd=ROOT, capture_output=True, check=True)
+        return sum(os.times()[2:4]) - before
+
+    assert min(processor_seconds() for _ in range(3)) < 0.5
 
 
 def test_configs_writes_the_shipped_files_and_overwrites_none(tmp_path):
