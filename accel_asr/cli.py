@@ -232,10 +232,10 @@ def export(
     base: Base = None,
 ) -> None:
     """Write a self-contained model for another runtime."""
-    if launcher.global_rank() == 0:
-        from accel_asr.run.exporting import export_model
+    from accel_asr.run.exporting import export_model
 
-        show(export_model(model, format_name, output, overrides or [], base))
+    if done := export_model(model, format_name, output, overrides or [], base):
+        show(done)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from accel_asr import optim
-from accel_asr.checkpoint.ranking import validations_without_gain
+from accel_asr.checkpoint.ranking import is_out_of_patience
 from accel_asr.checkpoint.state import State
 from accel_asr.job import OptimSection, TrainSection
 from accel_asr.reporting.live import Place
@@ -62,7 +62,7 @@ class Course:
         return Place(state.step, state.epoch, slice_number, slices, in_slice, in_epoch, left)
 
     def is_out_of_patience(self, state: State) -> bool:
-        return 0 < self.train.patience <= validations_without_gain(state.history, self.metric)
+        return is_out_of_patience(state.history, self.metric, self.train.patience)
 
     def is_over(self, state: State) -> bool:
         return self.steps_left(state) == 0 or self.is_out_of_patience(state)

@@ -74,7 +74,12 @@ class Evaluator:
 
     def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = bool) -> Result:
         """The ranks take one micro-batch each per round, and all call `should_stop` before every round."""
-        ranks, pieces = self.ranks, Pieces.cut(corpus, *self._limits())
+
+        def check() -> None:
+            if should_stop():
+                raise InterruptedByStop
+
+        ranks, pieces = self.ranks, Pieces.cut(corpus, *self._limits(), check)
         seconds, least = pieces.corpus.seconds, self.family.least_decoded_seconds(self.decode)
         # Neighbours in length share a round, so that no rank waits long for another.
         plan = sorted(Plan(seconds, self.data, least_seconds=least).epoch(0), key=lambda one: -seconds[one.rows].max())
@@ -84,8 +89,7 @@ class Evaluator:
         own = []
         with iterating(loader) as stream:
             for _ in range(0, len(plan), ranks.world_size):
-                if should_stop():
-                    raise InterruptedByStop
+                check()
                 if (batch := next(stream, None)) is not None:
                     own.append(self._decode(model, batch.to(ranks.device, non_blocking=ranks.device.type == "cuda")))
         return self._combine([decoded for share in ranks.collect(own) for decoded in share], corpus, pieces)

@@ -95,3 +95,16 @@ def test_empty_audio_is_decoded_and_bad_input_is_named(finished, tmp_path):
     assert "nowhere does not exist" in refused("transcribe", "nowhere", "valid/0.wav")
     assert "--set optim.lr has no effect" in refused("transcribe", "run", "valid/0.wav", "--set", "optim.lr=1")
     assert "not overwritten" in refused("evaluate", "run", "valid.jsonl", "--hyp", "train.jsonl")
+
+
+def test_a_run_that_holds_a_config_file_is_still_a_run(finished):
+    wanted = command("evaluate", "run", "valid.jsonl", "--json").out
+    (finished / "config.yaml").write_text("num_processes: 2")
+    assert command("evaluate", "run", "valid.jsonl", "--json").out == wanted
+
+
+def test_settings_that_would_do_nothing_are_named(tmp_path):
+    idle = {"decode.method": "greedy", "decode.beam": 3, "checkpoint.keep_best": 2, "train.epochs": 1}
+    said = command("train", write_job(tmp_path, idle)).text
+    assert "decode.beam has no effect" in said and "leaves only 2 to average" in said
+    assert "decode.beam has no effect" in refused("evaluate", "run", "valid.jsonl", "--set", "decode.beam=8")

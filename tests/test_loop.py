@@ -124,6 +124,8 @@ def test_patience_ends_the_run_after_saving_and_outlasts_a_resume(tmp_path):
     assert "Ending early: no gain in loss for 3 validations" in command("train", job).out
     assert saved_steps(tmp_path / "run")[-1] == 32 and status(tmp_path / "run") == "finished"
     assert (tmp_path / "run/average").is_dir() and "--set train.patience=MORE" in command("train", job).out
+    command("resume", "--ckpt", "run", "--set", "decode.normalize=none")
+    assert saved_steps(tmp_path / "run")[-1] == 32
 
 
 def test_without_validation_the_latest_checkpoint_is_the_result(tmp_path):

@@ -30,6 +30,10 @@ def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
     return count
 
 
+def is_out_of_patience(history: Sequence[Validation], metric: str, patience: int) -> bool:
+    return 0 < patience <= validations_without_gain(history, metric)
+
+
 def steps_to_prune(saved: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
     """Of the `saved` steps, in rising order, those that are neither among the best nor the latest."""
     # Amid non-finite steps the weights may be ruined, and must not push out the last sound ones.

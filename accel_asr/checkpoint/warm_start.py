@@ -1,19 +1,21 @@
 """`model.init_from`: starting a new run from another model's weights."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from accel_asr import patterns
 from accel_asr.checkpoint.base import whole_weights
-from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Renamed, Shards, shard_files
 from accel_asr.checkpoint.store import Warn, find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import ModelSection
+from accel_asr.job.source import JobSource
 from accel_asr.models.pickles import find_pickle, read_pickle
 from accel_asr.models.tensors import aliases, is_adapter, unadapted
 
@@ -24,7 +26,7 @@ class WarmStart:
     def __init__(self, settings: ModelSection, base: Path | None, warn: Warn) -> None:
         assert settings.init_from is not None
         self.source, self._exclude = settings.init_from, settings.init_exclude
-        self._assets: dict[str, bytes] = {}
+        self._settings, self._assets = settings, dict[str, bytes]()
         tensors: Mapping[str, Tensor]
         if pickle := find_pickle(self.source):
             # FunASR's adapters are bare matrices, and ours are layers.
@@ -40,6 +42,22 @@ class WarmStart:
             checkpoint = find_model(self.source, warn)
             self.source, self._assets, tensors = checkpoint.path, checkpoint.assets, whole_weights(checkpoint, base)
         self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
+
+    def differences(self, keys: Sequence[str]) -> Iterator[str]:
+        """A warning for each of these keys of [model] that the source was trained with another value of."""
+        folder = self.source.parent if self.source.is_file() else self.source
+        if self._assets:  # so it is a checkpoint of ours
+            theirs, ours = JobSource(folder / JOB_FILE).table["model"], self._settings.model_dump()
+            for key in keys:
+                *tables, name = key.split(".")
+                old, new = (
+                    reduce(lambda table, inner: table and table.get(inner), tables, one) for one in (theirs, ours)
+                )
+                if old is not None and new is not None and old.get(name) != new.get(name):
+                    yield (
+                        f"model.init_from was trained with model.{key} = {old.get(name, 'its default')}, and this job "
+                        "has another. Its weights fit, but will compute something else."
+                    )
 
     def _is_excluded(self, name: str) -> bool:
         return any(patterns.matches(pattern, name) for pattern in self._exclude)

@@ -1,6 +1,6 @@
 """Cutting long recordings at their pauses, for decoding. Only one piece's audio is in memory at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,12 +46,16 @@ class Pieces:
     failures: list[str]  # of long recordings that could not be read, and so have no pieces
 
     @classmethod
-    def cut(cls, corpus: Corpus, longest_whole: float, longest_piece: float) -> "Pieces":
+    def cut(
+        cls, corpus: Corpus, longest_whole: float, longest_piece: float, between: Callable[[], object] = bool
+    ) -> "Pieces":
+        """Cutting decodes a whole recording, so `between` is called before each."""
         utterances, lengths, owners, partial = list[Utterance](), list[float](), list[int](), set[int]()
         failures = []
         for row, (utterance, seconds) in enumerate(corpus):
             parts = [(utterance, seconds)]
             if seconds > longest_whole:
+                between()
                 try:
                     spans = list(_spans(utterance, seconds, audio.measure(utterance)[1], longest_piece))
                 except audio.AudioError as error:

@@ -40,6 +40,10 @@ def read() -> Config:
         if config.get(name) not in (None, 1):
             raise UserError(f'{place}: remove "{name}": {why}.')
     zero = config.get("zero_optimization")
+    tables = {name: config.get(name, {}) for name in ("bf16", "bfloat16", "fp16", "torch_autocast")}
+    tables |= {name: zero.get(name) or {} for name in _OFFLOADS if isinstance(zero, dict)}
+    for name in (name for name, table in tables.items() if not isinstance(table, dict)):
+        raise UserError(f'{place}: "{name}" should be a JSON object, in braces.')
     if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
         raise UserError(f"{place}: the ZeRO stage should be 1, 2 or 3. For none, use accelerate_configs/ddp.yaml.")
     for name in _OFFLOADS:

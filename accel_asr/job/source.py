@@ -66,7 +66,10 @@ class JobSource:
         table, given = copy.deepcopy(self.table), set(self.given)
         for dotted, value in defaults.items():
             if given.isdisjoint([dotted, *alternatives(dotted)]):
-                section, name = dotted.split(".")
+                section, name, *inner = dotted.split(".")
+                if inner:  # in a table that `true` may stand for
+                    held = {} if table[section][name] is True else table[section][name]
+                    value = {inner[0]: value, **held} if isinstance(held, dict) else held
                 table[section][name] = value
         try:
             return schema.model_validate(table, context={"folder": self.folder})

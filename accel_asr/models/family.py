@@ -52,6 +52,9 @@ class Family(ABC):
     has_few_shapes: ClassVar[bool] = False  # whether it has `widen`, which CUDA graphs need
     resumable_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that a resume may change
     decoding_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that `evaluate` and `transcribe` may set
+    weight_options: ClassVar[
+        tuple[str, ...]
+    ] = ()  # keys of [model] that change what weights mean, and not their shapes
     # For each asset, patterns of the tensors that mean nothing without it.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
 

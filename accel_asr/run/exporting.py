@@ -30,13 +30,15 @@ CARD_FILE, LIST_FILE = "README.md", "accel-asr-export.json"
 
 
 def export_model(name: str, asked: str | None, target: Path, overrides: Sequence[str], base: Path | None) -> str:
-    """Returns what was done, in words."""
+    """Returns what was done, in words. Under a launcher all ranks must meet, and only the main one writes."""
     target = absolute(target)
     if not _is_replaceable(target):
         raise UserError(f"{target} holds files that are not an export's, so it is not replaced. Give another with -o.")
     with contextlib.closing(Ranks()) as ranks:
         found = open_model(name, overrides, ranks)
     chosen, writer = _format(found, asked)
+    if not ranks.is_main:
+        return ""
     module, _, function = writer.partition(":")
     write = getattr(importlib.import_module(f"accel_asr.export.{module}"), function)
     model = load_model(found.family, found.checkpoint, base, torch.device("cpu"))

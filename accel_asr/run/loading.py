@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from accel_asr.checkpoint.base import whole_weights
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.store import find_model, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights, put_pretrained
 from accel_asr.data.corpus import Corpus
@@ -23,10 +23,19 @@ from accel_asr.job import Job
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.registry import family_for, family_of, resolve_job, restore, runs_remote_code, users_code
+from accel_asr.models.registry import (
+    decoding,
+    family_for,
+    family_of,
+    resolve_job,
+    restore,
+    runs_remote_code,
+    users_code,
+)
 from accel_asr.models.tensors import hold_in_half
 from accel_asr.patterns import matches
 from accel_asr.reporting.terminal import show_warning
+from accel_asr.run import idle
 from accel_asr.run.jobs import CODE_DIR, job_around
 
 _DATA_KEYS: tuple[str, ...] = (
@@ -65,6 +74,8 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
             raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
     nothing = Corpus([], np.zeros(0))
     restore(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
+    if "decode.beam" in dict(map(parse_override, overrides)) and decoding(job.decode, family).method == "greedy":
+        raise UserError(idle.BEAM)
     if checkpoint is None and not family.bases:
         raise UserError(f"{name} has no weights, such as a model.pt.")
     return Found(name, job, family, checkpoint)
@@ -73,7 +84,8 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
 def _is_pretrained(name: str, path: Path) -> bool:
     """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
     if path.exists():
-        return any((path / one).is_file() for one in ("config.json", "config.yaml")) and not is_checkpoint(path)
+        has_config = any((path / one).is_file() for one in ("config.json", "config.yaml"))
+        return has_config and not (is_checkpoint(path) or is_run(path))
     return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
 
 

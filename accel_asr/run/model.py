@@ -72,10 +72,10 @@ def build_model(
         )
 
     optimizer_state: Mapping[str, Tensor] = {}
-    origin = f"random, from seed {job.seed}"
+    origin, supplied = f"random, from seed {job.seed}", set[str]()
     if (restart or not isinstance(source, Checkpoint)) and (pretrained := family.pretrained_weights()):
         put_pretrained(module, pretrained)
-        origin = family.origin
+        origin, supplied = family.origin, {name for name in stored_as if tensors.unadapted(name) in pretrained}
         del pretrained
     if isinstance(source, WarmStart):
         origin = source.apply(module)
@@ -83,8 +83,10 @@ def build_model(
         fresh = patterns.select(restart, stored_as, "--exclude")
         if any(map(tensors.is_adapter, fresh)):  # restarting an adapted part means restarting its adapters
             fresh -= frozen
+        if fresh - frozen:  # a pretrained part has constants of its own, such as Whisper's positions
+            fresh -= frozen & supplied
         if fixed := sorted(fresh & frozen):
-            raise UserError(f"--exclude covers frozen tensors, which would stay random for good: {listed(fixed)}.")
+            raise UserError(f"--exclude covers frozen tensors, which training would never change: {listed(fixed)}.")
         load_weights(module, base.whole_weights(source, base_path), source.path, fresh)
         saved = source.optimizer_state()
         optimizer_state = only(saved, (name for name in saved if name.rpartition(".")[0] not in fresh))

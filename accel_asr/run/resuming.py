@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Collection, Mapping
 
+from accel_asr.checkpoint.ranking import is_out_of_patience
 from accel_asr.checkpoint.state import State
 from accel_asr.data.plan import StepShape
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import Job, TrainSection
-from accel_asr.run.data import Data
+from accel_asr.run.data import Data, settled
 
 _PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "data.slices", "data.train", "augment.speeds", "augment.enabled")
 _SELECTION_KEYS = ("data.min_seconds", "data.max_seconds", "data.hold_out", "data.hold_out_by", "data.trust_duration")
@@ -48,7 +49,9 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
             raise UserError(_refusal(job, reordered, reranked))
         if reordered:
             warnings.append(f"{' and '.join(reordered)} changed, so {_restart_epoch(state, len(data.plan))}.")
-        if reranked or (state.history and set(_SCORING_KEYS) & set(changed)):
+        # Without its ranking, a run that patience has ended would go on.
+        has_ended = is_out_of_patience(state.history, settled(job, data).checkpoint.metric, job.train.patience)
+        if reranked or (state.history and set(_SCORING_KEYS) & set(changed) and not has_ended):
             restart_ranking(state)
             warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
         for name in sorted(old.keys() & new.keys() - {"train", "plan", _ranking_set(old)}):

@@ -38,6 +38,7 @@ from accel_asr.run import resuming
 from accel_asr.run.data import prepare_data, settled
 from accel_asr.run.finishing import average_and_test
 from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
+from accel_asr.run.idle import idle_settings
 from accel_asr.run.indexer import Indexer
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
@@ -72,13 +73,14 @@ class Training:
         set_threads(ranks, job.train)
 
         self.shape, warning = resuming.step_shape(job.train, state, opening.changed, ranks.world_size)
-        self.warnings = [warning] if warning else []
+        self.warnings = [*filter(None, [warning]), *idle_settings(job, self.family)]
         self.engine = start_engine(ranks, job.train, job.optim, self.shape.accumulate)
         stack.callback(self.engine.close)
 
         warm = (
             WarmStart(job.model, options.base, self.warnings.append) if job.model.init_from and not checkpoint else None
         )
+        self.warnings += warm.differences(self.family.weight_options) if warm else []
         assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
         self.indexer = Indexer(ranks, job.data, checkpoint.run if checkpoint else None)
         self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
@@ -127,6 +129,11 @@ class Training:
             if options.exclude:
                 raise UserError("--exclude would leave those parts untrained. Lengthen the run with --set.")
             state.validation_due |= bool(self.data.valid) and not state.scores
+            if state.scores and not state.history:
+                self.warnings.append(
+                    "The run is over, so nothing is validated anew, and its result goes by the old scores. "
+                    "Lengthen it with --set, or score it with `accel-asr evaluate`."
+                )
 
     def run(self) -> int:
         """Returns the exit code."""

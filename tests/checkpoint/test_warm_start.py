@@ -102,3 +102,9 @@ def test_of_a_pickle_only_the_weights_are_read(finished, tmp_path, is_zip):
     torch.save([1], "model.pt")
     assert "no table of weights" in refused("train", job)
     assert "gone does not exist" in refused("train", job, "--set", "model.init_from=gone")
+
+
+def test_weights_that_fit_but_mean_something_else_are_warned_of(tmp_path, finished):
+    assert "something else" not in command("train", warm_job(tmp_path, {})).text
+    job = warm_job(tmp_path, {"output_dir": "other", "model.heads": 4})
+    assert "was trained with model.heads = 2" in command("train", job).text

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,3 +63,11 @@ def test_a_long_recording_is_transcribed_and_scored_as_its_sentences_are(tmp_pat
     (tmp_path / "long.jsonl").write_text(json.dumps({"source": "long.wav", "target": text}))
     scores = json.loads(command("evaluate", "run", "long.jsonl", "--json").out)
     assert (scores["cer"], scores["utterances"], scores["loss"]) == (0, 1, None)
+
+
+def test_a_stop_need_not_wait_until_all_recordings_are_cut():
+    soundfile.write("a.wav", np.zeros(8000 * 9), 8000)
+    between = mock.Mock(side_effect=[None, KeyboardInterrupt])
+    with pytest.raises(KeyboardInterrupt):
+        Pieces.cut(Corpus.measured([Utterance("a", "a.wav")] * 3), 4, 4, between)
+    assert between.call_count == 2

@@ -126,6 +126,8 @@ def test_a_start_that_is_not_what_was_asked_for_is_refused(tmp_path, environment
     [
         ({"optimizer": {"type": "Adam"}}, 'remove "optimizer"'),
         ({"scheduler": {"type": "WarmupLR"}}, 'remove "scheduler"'),
+        ({"bf16": True}, '"bf16" should be a JSON object'),
+        ({"zero_optimization": {"stage": 2, "offload_optimizer": "cpu"}}, '"offload_optimizer" should be a JSON'),
         ({"train_batch_size": 64}, 'remove "train_batch_size"'),
         ({"zero_optimization": {"stage": 0}}, "stage should be 1, 2 or 3"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "NVMe"),

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.families.support import untrained
 from tests.families.tiny import LORA
 from tests.support import assert_identical, checkpoints, command, events, losses, refused, sets, state, tensors
 
@@ -174,3 +175,22 @@ def test_a_stop_in_the_first_validation_loses_nothing(tmp_path, tiny):
 )
 def test_mistakes_are_explained(tmp_path, tiny, case, settings, message):
     assert message in refused("train", tiny.job(tmp_path, case, settings))
+
+
+def test_a_constant_buffer_is_left_out_with_its_base(tmp_path, tiny):
+    job = tiny.job(tmp_path, "ctc-lora", {"model.pretrained": "rotary", "model.train_feature_encoder": True})
+    assert "train_feature_encoder has no effect" in command("train", job).out
+    assert any(name.endswith("inv_freq") for name in state(checkpoints(tmp_path / "run")[-1])["excluded"]["keys"])
+
+
+@pytest.mark.parametrize(("pattern", "lora"), [("encoder", LORA), ("encoder.", True), ("encoder.*", LORA)])
+def test_a_frozen_part_gets_no_adapters_however_it_is_spelt(tmp_path, tiny, pattern, lora):
+    _, model = untrained(tiny.job(tmp_path, "whisper", {"model.freeze": pattern, "model.lora": lora}))
+    assert {name.split(".")[0] for name, one in model.named_parameters() if one.requires_grad} == {"decoder"}
+
+
+def test_a_fully_tuned_part_can_be_restarted_though_it_holds_constants(tmp_path, tiny):
+    command("train", tiny.job(tmp_path, "whisper"))
+    longer = sets({"train.epochs": 2})
+    assert "would never change" in refused("resume", "--ckpt", "run", "--exclude", "encoder.embed_positions", *longer)
+    assert "restarted, by --exclude: encoder" in command("resume", "--ckpt", "run", "--exclude", "encoder", *longer).out

@@ -96,7 +96,11 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine
         command("train", job, *sets({"output_dir": f"{case}-alone", "train.gradient_checkpointing": False}))
         tasks[f"{case} begun"], tasks[case] = task("train", job, stop_at=2), task("resume", "--ckpt", case)
     skipping = tiny.job(tmp_path, "ctc", {**shared, "model.layerdrop": 0.5, "output_dir": "layerdrop"})
-    results = run_on_ranks(tmp_path, config, {**tasks, "layerdrop": task("train", skipping)})
+    tasks |= {"layerdrop": task("train", skipping), "export": task("export", "ctc", "-o", "exported")}
+    rotary = tiny.job(tmp_path, "ctc", {**shared, "model.pretrained": "rotary", "output_dir": "rotary"}, "rotary.toml")
+    results = run_on_ranks(tmp_path, config, {**tasks, "rotary": task("train", rotary)})
+    assert results["export"].code == 0 and (tmp_path / "exported/model.safetensors").exists()
+    assert results["rotary"].code == 0, results["rotary"].text
 
     for case in MODELS:
         run, alone = tmp_path / case, tmp_path / f"{case}-alone"

@@ -60,8 +60,10 @@ def _letters(folder):
     return hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
 
 
-def raw(folder, name="Wav2Vec2", norm="group"):
-    config = getattr(hf, f"{name}Config")(vocab_size=len(LETTERS), feat_extract_norm=norm, **SIZES, **CONVOLUTIONS)
+def raw(folder, name="Wav2Vec2", norm="group", **more):
+    config = getattr(hf, f"{name}Config")(
+        vocab_size=len(LETTERS), feat_extract_norm=norm, **SIZES, **CONVOLUTIONS, **more
+    )
     extractor = hf.Wav2Vec2FeatureExtractor(return_attention_mask=norm == "layer")
     save(folder, getattr(hf, f"{name}ForCTC")(config), _letters(folder), extractor)
 
@@ -109,6 +111,7 @@ MAKERS = {
     "wav2vec2": raw,
     "hubert": lambda folder: raw(folder, "Hubert", "layer"),
     "wavlm": lambda folder: raw(folder, "WavLM", "layer"),
+    "rotary": lambda folder: raw(folder, "Wav2Vec2Conformer", "layer", position_embeddings_type="rotary"),
     "w2v-bert": w2v_bert,
     "parakeet": parakeet,
     "llama": llama,

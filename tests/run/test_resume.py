@@ -309,3 +309,9 @@ def test_another_step_size_still_ends_the_schedule_on_time(finished, tmp_path):
     rates, unbroken = ([line["lr"] for line in events(run, "train")] for run in (tmp_path / "other", finished))
     assert rates[10:] == unbroken[10::2]
     assert json.loads((tmp_path / "other/run.json").read_text())["step"] == 17
+
+
+def test_a_finished_run_says_that_other_validation_data_changes_nothing(finished):
+    other = ["--set", "data.valid=train.jsonl", "--allow-data-change"]
+    assert "nothing is validated anew" not in command("resume", "--ckpt", "run", "--set", "decode.beam=2").text
+    assert "nothing is validated anew" in command("resume", "--ckpt", "run", *other).text

@@ -40,6 +40,7 @@ class ConformerFamily(Family):
     sample_rate = features.SAMPLE_RATE
     has_few_shapes = True
     resumable_options = ("dropout", "label_smoothing", "intermediate_ctc")
+    weight_options = ("heads", "feature_mean")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         vocabulary.TOKENS_FILE: _TOKEN_TENSORS,
         vocabulary.PIECES_FILE: _TOKEN_TENSORS,

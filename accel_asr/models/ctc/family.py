@@ -123,7 +123,10 @@ class CtcFamily(PretrainedFamily):
         how = "new" if not about["trained_rows"] else "the model's own"
         added = f", and {listed(map(repr, about['added']), 12)}" if about["added"] else ""
         case = "" if about["case"] == "keep" else f"; transcripts are read in its {about['case']} case"
-        return [f"vocabulary: {counted(about['rows'], 'token')}, {how}{added}{case}"]
+        notes = [f"vocabulary: {counted(about['rows'], 'token')}, {how}{added}{case}"]
+        if self.options.lora and self.options.train_feature_encoder:
+            notes.append("model.train_feature_encoder has no effect: model.lora freezes the whole encoder")
+        return notes
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         label, frames = self.vocabulary.encode(utterance.target), self.frames.count(round(seconds * self.sample_rate))

@@ -57,6 +57,8 @@ def fix_unused(model: Any, train_feature_encoder: bool) -> None:
         model.freeze_feature_encoder()
     if (mask := getattr(parts_of(model)["encoder"], "masked_spec_embed", None)) is not None:
         mask.requires_grad_(False)  # only transformers' own masking reads it
+    if model.config.model_type == "wav2vec2-conformer":
+        model.base_model.encoder.pos_conv_embed.requires_grad_(False)  # it is built, and never called
 
 
 def encoder_tensors(model: Any, absent: set[str]) -> Iterator[tuple[str, Tensor]]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 from transformers.initialization import no_init_weights
 
+from accel_asr import patterns
 from accel_asr.errors import UserError
 from accel_asr.job.values import split_at_commas
 from accel_asr.models.family import Family
@@ -36,6 +37,11 @@ def names_in(value: object) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
+def parts_in(value: object, parts: Iterable[str]) -> list[str]:
+    """Those that the user's patterns cover wholly, as `llm`, `llm.` and `llm.*` do."""
+    return [part for part in parts if any(patterns.matches(one, f"{part}.") for one in names_in(value))]
+
+
 def uses_lora(model: Mapping[str, Any]) -> bool:
     return model.get("lora", False) is not False
 
@@ -45,6 +51,7 @@ class PretrainedFamily(Family):
 
     Augment = SpecAugmentSection
     resumable_options = ("dropout", "layerdrop")
+    weight_options = ("lora.alpha",)
     source_keys: ClassVar[tuple[str, ...]] = ("pretrained",)
     adaptable: ClassVar[tuple[str, ...]]  # the parts that can take adapters
     options: PretrainedOptions
@@ -115,7 +122,8 @@ class PretrainedFamily(Family):
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
             model.tie_weights()
         for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):  # fillers and padding would pollute its statistics
+            # Fillers and padding would pollute batch normalisation's statistics. Other layers' buffers are constants.
+            if not list(module.children()) and dict(module.named_buffers()).keys() & module.state_dict():
                 fix_statistics(module)
         return model.train()
 

@@ -17,7 +17,15 @@ from accel_asr.data.selection import Problem
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained import acoustic, prompted, tokens
 from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.family import CASES, PretrainedFamily, choose_case, names_in, tensors_of, uses_lora
+from accel_asr.models.pretrained.family import (
+    CASES,
+    PretrainedFamily,
+    choose_case,
+    names_in,
+    parts_in,
+    tensors_of,
+    uses_lora,
+)
 from accel_asr.models.pretrained.options import BeamSection
 from accel_asr.models.speech_llm.listeners import AcousticListener, WhisperListener
 from accel_asr.models.speech_llm.network import Network, Projector
@@ -44,7 +52,7 @@ class SpeechLlmFamily(PretrainedFamily):
             frozen += names_in(model["lora"].get("parts") if isinstance(model["lora"], dict) else None) or ["llm"]
         return super().defaults(model) | {
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 20.0,
-            "optim.lr": 1e-3 if {"encoder", "llm"} <= set(frozen) else 1e-4,
+            "optim.lr": 1e-3 if parts_in(frozen, cls.adaptable) == list(cls.adaptable) else 1e-4,
             "checkpoint.exclude": list(dict.fromkeys(frozen)),
         }
 

@@ -22,7 +22,15 @@ from accel_asr.errors import UserError, listed
 from accel_asr.models.family import Timed
 from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.family import CASES, PretrainedFamily, choose_case, names_in, tensors_of, uses_lora
+from accel_asr.models.pretrained.family import (
+    CASES,
+    PretrainedFamily,
+    choose_case,
+    names_in,
+    parts_in,
+    tensors_of,
+    uses_lora,
+)
 from accel_asr.models.whisper import timing
 from accel_asr.models.whisper.encoding import LogMel, Windows
 from accel_asr.models.whisper.examples import Examples
@@ -48,7 +56,10 @@ class WhisperFamily(PretrainedFamily):
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
         frozen = list(cls.adaptable) if uses_lora(model) else names_in(model.get("freeze"))
-        return super().defaults(model) | {
+        defaults, fixed = super().defaults(model), parts_in(model.get("freeze"), cls.adaptable)
+        if uses_lora(model) and not set(fixed) <= set(names_in(model.get("freeze"))):  # `lora_parts` goes by names
+            defaults["model.lora.parts"] = [part for part in cls.adaptable if part not in fixed]
+        return defaults | {
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 60.0,
             "optim.lr": 5e-4 if uses_lora(model) else 3e-5,
             "checkpoint.exclude": frozen,
