@@ -68,20 +68,29 @@ def theirs_of(folder, files):
     return [" ".join(re.sub(r"<\|.*?\|>", "", one[0]["text"]).split()) if one else "" for one in found]
 
 
-@pytest.fixture
-def _with_firm_firing():
-    """A Paraformer's weights sum to a whole number, so rounding alone decides whether its last token fires."""
-    library.tables()
+def firm_firing():
+    """In FunASR, rounding alone decides whether a Paraformer's last token fires. With this it does, as ours does."""
     from funasr.models.paraformer import cif_predictor
 
     fire = cif_predictor.cif_wo_hidden_v1
-    with mock.patch.object(
+    return mock.patch.object(
         cif_predictor, "cif_wo_hidden_v1", lambda one, *more, **named: fire(one * 1.00001, *more, **named)
-    ):
-        yield
+    )
 
 
-@pytest.mark.usefixtures("_with_firm_firing")
+@pytest.mark.parametrize("predictor", ["CifPredictor", "CifPredictorV2"])
+def test_a_paraformers_loss_does_not_jump_with_rounding(tmp_path, small, predictor):
+    family, network = untrained(
+        small.job(tmp_path, write_model(tmp_path / "model", "paraformer", {"predictor": predictor}))
+    )
+    inputs, found = inputs_of(family, read_manifest(tmp_path / "valid.jsonl")), []
+    for _ in range(8):
+        network.whole.predictor.cif_output.bias.data += 1e-6
+        torch.manual_seed(1)
+        found.append(network(**inputs).loss.item())
+    assert found == pytest.approx(found[:1] * 8, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -106,7 +115,8 @@ def test_the_loss_is_the_models_own_through_its_data_set_and_front_end(tmp_path,
     dataset = library.tables().dataset_classes[kind]("valid.jsonl", index, **parts, **settings)
     batch = dataset.collator([dataset[row] for row in range(7)])
     torch.manual_seed(1)
-    theirs, _, weight = model.model(**batch)
+    with firm_firing():
+        theirs, _, weight = model.model(**batch)
     theirs.backward()
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
     gradients = [{key: one.grad for key, one in side.named_parameters()} for side in (network, model.model)]

@@ -1,7 +1,8 @@
 """Paraformer: a predictor counts the tokens, and the decoder writes them all at once."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,30 +17,36 @@ from accel_asr.models.funasr.architecture import Architecture, Network
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding
 
+# For a loss, a row's weights are scaled to sum to its count of tokens, so rounding alone would decide whether the
+# last token fires. This is enough to make it fire always.
+FIRM = 1.00001
+
+Fired = tuple[Tensor, Tensor]
+
+
+def _fire(integrate: Callable[..., Fired], scale: float, hidden: Tensor, alphas: Tensor, threshold: float) -> Fired:
+    """FunASR's integrate-and-fire fails if the last row never fires, so one that does is put after it."""
+    alphas = F.pad(alphas.float() * scale, (0, 0, 0, 1))
+    alphas[-1, 0] = 1
+    embeddings, fires = integrate(F.pad(hidden.float(), (0, 0, 0, 0, 0, 1)), alphas, threshold)
+    return embeddings[:-1], fires[:-1]
+
 
 @contextlib.contextmanager
-def _any_row_may_be_silent() -> Iterator[None]:
-    """FunASR's integrate-and-fire fails if the last row never fires, so one that does is put after it."""
+def _firing(scale: float = 1.0) -> Iterator[None]:
     from funasr.models.paraformer import cif_predictor
 
-    integrate = cif_predictor.cif_v1
-
-    def with_one_more(hidden: Tensor, alphas: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-        alphas = F.pad(alphas.float(), (0, 0, 0, 1))
-        alphas[-1, 0] = 1
-        embeddings, fires = integrate(F.pad(hidden.float(), (0, 0, 0, 0, 0, 1)), alphas, threshold)
-        return embeddings[:-1], fires[:-1]
-
-    cif_predictor.cif_v1 = with_one_more
+    theirs = {name: getattr(cif_predictor, name) for name in ("cif", "cif_v1")}
+    vars(cif_predictor).update({name: partial(_fire, one, scale) for name, one in theirs.items()})
     try:
         yield
     finally:
-        cif_predictor.cif_v1 = integrate
+        vars(cif_predictor).update(theirs)
 
 
 class ParaformerNetwork(Network):
     def forward(self, *arguments: Any, **inputs: Any) -> Output:
-        with _any_row_may_be_silent():
+        with _firing(FIRM):
             return super().forward(*arguments, **inputs)
 
 
@@ -62,7 +69,7 @@ class Paraformer(Architecture):
     def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         whole = model.whole
         memory, lengths = self.encoded(whole.encode, *model.frontend(inputs["waves"], inputs["frames"]))
-        with _any_row_may_be_silent():
+        with _firing():
             embeddings, counts = whole.calc_predictor(memory, lengths)[:2]
         counts = counts.round().long()
         if not (most := int(counts.max())):
