@@ -1,12 +1,16 @@
 """A trainer for speech recognition."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from accel_asr.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
     from accel_asr.api import Model, Transcript, load_job, load_model, train
+
+# Otherwise ONNX Runtime, which the export and the demo use, reports to its maker from a thread of its own.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = ["Model", "RunError", "Stopped", "Transcript", "UserError", "load_job", "load_model", "train"]

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import soundfile
@@ -9,7 +12,7 @@ import transformers
 from accel_asr.data.formats import read_manifest
 from scripts import tones
 from tests.families.support import by_the_card, inputs_of, trained, transcripts
-from tests.support import EAGER_CONFORMER, LEARNT, command, events, refused, tensors, write_easy_corpus, write_job
+from tests.support import EAGER_CONFORMER, LEARNT, ROOT, command, events, refused, tensors, write_easy_corpus, write_job
 
 FILES = ["train/0.wav", "train/1.wav"]
 
@@ -56,6 +59,14 @@ def test_onnx_takes_subwords_and_an_utterances_own_mean(tmp_path):
     command("export", "run", "--format", "onnx", "-o", "out")
     ours = transcripts("run", FILES)
     assert all(ours) and [by_the_card(tmp_path / "out", file) for file in FILES] == ours
+
+
+def test_onnx_runtime_starts_no_telemetry(tmp_path):
+    code = "import accel_asr, onnxruntime.datasets; "
+    code += "onnxruntime.InferenceSession(onnxruntime.datasets.get_example('sigmoid.onnx'))"
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert not list(tmp_path.iterdir())  # it would keep a device's id and a queue of events here
 
 
 def test_the_card_has_only_scores_of_these_weights(tmp_path, tiny):
