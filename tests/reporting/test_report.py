@@ -10,7 +10,7 @@ from tests.support import command, edit_rows, refused, sets, train_a_talker, wri
 
 MARKUP = "<img src=x onerror=document.title=1>$x_$ {{ 7*7 }}"
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-FLAGS += ["--disable-component-update", "--disable-sync"]
+FLAGS += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
