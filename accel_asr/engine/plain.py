@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_asr.engine import launcher
-from accel_asr.engine.kernels import choose_kernels
+from accel_asr.engine.kernels import choose_kernels, make_repeatable
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import OptimSection, TrainSection
@@ -50,6 +50,7 @@ class Engine:
             **self._accelerator_options(),
         )
         choose_kernels(self.device, train.tf32)
+        make_repeatable(self.device)
         started = _STARTED.get(self.accelerator.distributed_type, "ddp" if ranks.world_size > 1 else "single")
         if started != self.name:
             raise RunError(f"The launcher asked for {self.name}, but {started} started.")
