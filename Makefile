@@ -2,6 +2,9 @@ BIN := .venv/bin
 # One missed target fails the whole, but does not keep the other scripts from running.
 each = code=0; for name in $(1); do $(BIN)/python -m scripts.$$name || code=1; done; exit $$code
 
+# Two test processes share the cores, so a thread that waits must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
 .PHONY: install demo test test-all test-gpu lint accuracy bench
 
 install: .venv/with-all
@@ -10,10 +13,10 @@ demo: .venv/with-demo
 	$(BIN)/accel-asr demo
 
 test: .venv/with-all
-	$(BIN)/pytest -n 2 --dist loadfile -m "not matrix"
+	$(PYTEST) -m "not matrix"
 
 test-all: .venv/with-all
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 	$(BIN)/python -m scripts.crash_test
 
 test-gpu: .venv/with-all

@@ -86,7 +86,7 @@ def installed(source, folder, extra=""):
     return [folder / "bin/python", folder / "bin/accel-asr"]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
 def test_the_base_install_trains_shows_and_reports(tmp_path, repository, wheel, way):
     program = installed(wheel if way == "wheel" else f"git+{repository.as_uri()}", tmp_path / "environment")
     job = write_job(tmp_path, {"train.epochs": 1, "log.trackers": None})

@@ -37,7 +37,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize("ctc_weight", [0.3, 0.0])
+@pytest.mark.parametrize("ctc_weight", [0.3, pytest.param(0.0, marks=pytest.mark.matrix)])
 def test_a_model_learns_to_transcribe_what_it_has_not_heard(tmp_path, ctc_weight):
     tones.write_corpus(tmp_path / "train.jsonl", tones.texts(240, longest=4))
     tones.write_corpus(tmp_path / "valid.jsonl", tones.texts(20, seed=1, longest=4))

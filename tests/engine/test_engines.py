@@ -1,4 +1,4 @@
-"""Each engine on two real CPU ranks, against one process. One launch per engine runs all of its tasks."""
+"""Each engine on two real CPU ranks, against one process. One launch runs the main jobs, and one the corner cases."""
 
 import json
 import math
@@ -57,8 +57,8 @@ def write_jobs(folder):
     toy_job(folder, {**two, "data.train": mixture, "data.slices": 2, "train.epochs": 2}, "packed.toml")
 
 
-JOBS = ["tiny", "micro", "bf16", "recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven", "momentum"]
-JOBS += ["packed"]
+JOBS = ["tiny", "micro", "bf16"]
+CORNERS = ["recomputed", "attention", "fp16", "frozen", "poisoned", "one", "seven", "momentum", "packed"]
 BROKEN = {"micro": 3, "packed": 3, "momentum": 2, "fp16": 6, "frozen": 5}
 
 
@@ -66,46 +66,54 @@ BROKEN = {"micro": 3, "packed": 3, "momentum": 2, "fp16": 6, "frozen": 5}
 def single(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
     write_jobs(folder)
-    for name in JOBS:
+    for name in JOBS + CORNERS:
         command("train", folder / f"{name}.toml", *sets({"output_dir": folder / "single" / name}))
     train_a_talker(folder / "micro.toml", *sets({"output_dir": folder / "single/talker", "train.epochs": 1}))
     return folder / "single"
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(name, marks=[pytest.mark.matrix] * (name in ("zero1", "zero2", "zero3-offload")))
-        for name in ENGINES
-    ],
-)
-def launch(request, single):
-    config, folder = request.param, single.parent
+def on_each_engine(*quick):
+    return [pytest.param(name, marks=[pytest.mark.matrix] * (name not in quick)) for name in ENGINES]
 
-    def train(name, run, *more, **options):
-        return task("train", f"{name}.toml", "--set", f"output_dir={config}/{run}", *more, **options)
 
-    tasks = {name: train(name, name) for name in JOBS}
-    tasks["uneven"] = train("uneven", "uneven", "--set", "train.accumulate=2")
-    for name, step in BROKEN.items():
-        tasks[f"{name}-stopped"] = train(name, f"{name}-broken", stop_at=step)
-        tasks[f"{name}-resumed"] = train(name, f"{name}-broken")
-    tasks["left-stopped"] = train("micro", "left", stop_at=3)
-    tasks["shards-stopped"] = train("packed", "shards", stop_at=5)
-    tasks["evaluate"] = task(
-        "evaluate", "single/talker", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl"
-    )
-    tasks["precision"] = train("bf16", "no", environment={"ACCELERATE_MIXED_PRECISION": "fp16"})
-    tasks["accumulation"] = train("micro", "no", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5"})
-    results = run_on_ranks(folder, config, tasks)
+def train(config, name, run, *more, **options):
+    return task("train", f"{name}.toml", "--set", f"output_dir={config}/{run}", *more, **options)
+
+
+def launched(folder, config, jobs, more):
+    tasks = {name: train(config, name, name) for name in jobs}
+    for name in (name for name in jobs if name in BROKEN):
+        tasks[f"{name}-stopped"] = train(config, name, f"{name}-broken", stop_at=BROKEN[name])
+        tasks[f"{name}-resumed"] = train(config, name, f"{name}-broken")
+    results = run_on_ranks(folder, config, tasks | more)
 
     codes = {
-        name: 75 if name.endswith("stopped") else 2 if name in ("precision", "accumulation") else 0 for name in tasks
+        name: 75 if name.endswith("stopped") else 2 if name in ("precision", "accumulation") else 0
+        for name in tasks | more
     }
     assert {name: result.code for name, result in results.items()} == codes, [one.err for one in results.values()]
     for run in (path for path in (folder / config).iterdir() if path.is_dir()):
         assert {(line["engine"], line["world_size"]) for line in events(run, "start")} == {(ENGINES[config], 2)}
     return SimpleNamespace(config=config, runs=folder / config, results=results)
+
+
+@pytest.fixture(scope="module", params=on_each_engine("ddp", "fsdp", "zero3"))
+def launch(request, single):
+    config = request.param
+    more = {
+        "uneven": train(config, "uneven", "uneven", "--set", "train.accumulate=2"),
+        "left-stopped": train(config, "micro", "left", stop_at=3),
+        "evaluate": task("evaluate", "single/talker", "valid.jsonl", "--json", "--hyp", f"{config}/hypotheses.jsonl"),
+        "precision": train(config, "bf16", "no", environment={"ACCELERATE_MIXED_PRECISION": "fp16"}),
+        "accumulation": train(config, "micro", "no", environment={"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "5"}),
+    }
+    return launched(single.parent, config, JOBS, more)
+
+
+@pytest.fixture(scope="module", params=on_each_engine("ddp"))
+def corners(request, single):
+    config = request.param
+    return launched(single.parent, config, CORNERS, {"shards-stopped": train(config, "packed", "shards", stop_at=5)})
 
 
 def assert_close_runs(run, other):
@@ -145,8 +153,8 @@ def test_bf16_really_runs(launch, single):
     assert losses(run) == pytest.approx(fp32, rel=0.01) and losses(run) != pytest.approx(fp32, abs=1e-5)
 
 
-def test_fp16_overflows_are_skipped_and_lower_the_scale(launch):
-    lines = events(launch.runs / "fp16", "train")
+def test_fp16_overflows_are_skipped_and_lower_the_scale(corners):
+    lines = events(corners.runs / "fp16", "train")
     skipped = sum(line["skipped_steps"] for line in lines)
     assert 0 < skipped < len(lines) and lines[-1]["loss_scale"] == 65536 / 2**skipped
 
@@ -154,41 +162,52 @@ def test_fp16_overflows_are_skipped_and_lower_the_scale(launch):
 @pytest.mark.parametrize(
     "name", ["recomputed", "attention", "frozen", "poisoned", "one", "seven", "momentum", "packed"]
 )
-def test_each_case_matches_one_process(launch, single, name):
-    assert_close_runs(launch.runs / name, single / name)
+def test_each_case_matches_one_process(corners, single, name):
+    assert_close_runs(corners.runs / name, single / name)
 
 
-def test_all_ranks_skip_a_step_that_is_not_finite_on_one(launch):
-    assert sum(line["skipped_steps"] for line in events(launch.runs / "poisoned", "train")) == 3
-    assert launch.results["poisoned"].err.count("train-5") == 3
+def test_all_ranks_skip_a_step_that_is_not_finite_on_one(corners):
+    assert sum(line["skipped_steps"] for line in events(corners.runs / "poisoned", "train")) == 3
+    assert corners.results["poisoned"].err.count("train-5") == 3
 
 
-def test_a_file_that_fails_on_one_rank_is_named_and_the_ranks_stay_in_step(launch):
-    assert launch.results["packed"].err.count("failing.jsonl:2: failing/1.wav holds samples that are NaN") == 2
-    assert [line["utterances"] for line in events(launch.runs / "packed", "epoch")] == [22 + 12 + 3] * 2
+def test_a_file_that_fails_on_one_rank_is_named_and_the_ranks_stay_in_step(corners):
+    assert corners.results["packed"].err.count("failing.jsonl:2: failing/1.wav holds samples that are NaN") == 2
+    assert [line["utterances"] for line in events(corners.runs / "packed", "epoch")] == [22 + 12 + 3] * 2
 
 
-def test_each_clip_counts_once_though_ranks_run_short(launch):
+def test_each_clip_counts_once_though_ranks_run_short(corners):
     for name, clips in (("one", 1), ("seven", 7)):
-        assert {line["utterances"] for line in events(launch.runs / name) if "utterances" in line} == {clips}
+        assert {line["utterances"] for line in events(corners.runs / name) if "utterances" in line} == {clips}
 
 
-def test_excluded_and_tied_tensors_stay_out_of_the_shards(launch, single):
-    assert not any(name.startswith(("front.", "head.")) for name in tensors(launch.runs / "frozen"))
-    assert state(launch.runs / "frozen")["excluded"]["digest"] == state(single / "frozen")["excluded"]["digest"]
+def test_excluded_and_tied_tensors_stay_out_of_the_shards(corners, single):
+    assert not any(name.startswith(("front.", "head.")) for name in tensors(corners.runs / "frozen"))
+    assert state(corners.runs / "frozen")["excluded"]["digest"] == state(single / "frozen")["excluded"]["digest"]
 
 
-@pytest.mark.parametrize("name", BROKEN)
-def test_a_signal_to_one_rank_stops_all_and_the_resume_changes_no_bit(launch, name):
+def assert_stopped_and_resumed(launch, name):
     assert f"Stopped by SIGTERM and saved at step {BROKEN[name]}" in launch.results[f"{name}-stopped"].out
     assert_identical(launch.runs / f"{name}-broken", launch.runs / name)
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_resume_changes_no_bit(launch):
+    assert_stopped_and_resumed(launch, "micro")
+
+
+@pytest.mark.parametrize("name", [name for name in CORNERS if name in BROKEN])
+def test_a_corner_case_resumes_with_no_bit_changed(corners, name):
+    assert_stopped_and_resumed(corners, name)
 
 
 def test_one_process_goes_on_from_its_checkpoint(launch, single, tmp_path):
     command("resume", "--ckpt", launch.runs / "left", "--set", "output_dir=here")
     command("average-best", "here", "-n", 2)
     assert_close_runs(tmp_path / "here", single / "micro")
-    command("resume", "--ckpt", launch.runs / "shards", "--set", "output_dir=shards")
+
+
+def test_one_process_goes_on_in_the_middle_of_its_shards(corners, single, tmp_path):
+    command("resume", "--ckpt", corners.runs / "shards", "--set", "output_dir=shards")
     assert_close_runs(tmp_path / "shards", single / "packed")
 
 

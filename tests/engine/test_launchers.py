@@ -70,7 +70,7 @@ def assert_ran(folder, engine, precision):
     assert losses(folder / "run") == pytest.approx(losses(folder / "single"), abs=1e-4 if precision == "fp32" else 0.03)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[matrix] * (name != "own-json")) for name in CONFIGS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[matrix] * (name != "zero2")) for name in CONFIGS])
 def test_a_users_own_configuration_works(tmp_path, name):
     engine, precision, text = CONFIGS[name]
     (tmp_path / "own.yaml").write_text(ANSWERS + text)
@@ -81,6 +81,7 @@ def test_a_users_own_configuration_works(tmp_path, name):
     assert_ran(tmp_path, engine, precision)
 
 
+@matrix
 def test_torchrun_works(tmp_path):
     job = write_job(tmp_path, {"train.batches_per_step": 4})
     words = [BIN / "torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]

@@ -41,6 +41,7 @@ def test_two_launchers_train_as_two_machines(tmp_path, config):
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "single"), abs=1e-4)
 
 
+@pytest.mark.matrix
 def test_a_folder_that_is_not_shared_is_refused_at_the_start(tmp_path):
     folders = [tmp_path / "first", tmp_path / "second"]
     for folder in folders:
@@ -54,7 +55,10 @@ def test_a_folder_that_is_not_shared_is_refused_at_the_start(tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "message"),
-    [(signal.SIGKILL, "rank 0 lost another rank"), (signal.SIGSTOP, "train.stall_minutes = 0.08, so one has stalled")],
+    [
+        (signal.SIGKILL, "rank 0 lost another rank"),
+        pytest.param(signal.SIGSTOP, "train.stall_minutes = 0.08, so one has stalled", marks=pytest.mark.matrix),
+    ],
 )
 def test_when_a_rank_dies_or_stalls_the_other_stops_but_slow_preparing_is_no_stall(tmp_path, number, message):
     settings = {"train.stall_minutes": 0.08, "model.fit_seconds": 6.0 * (number == signal.SIGSTOP), "train.epochs": 200}

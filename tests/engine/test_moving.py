@@ -6,8 +6,6 @@ import torch
 from tests.launching import run_on_ranks, task
 from tests.support import assert_identical, command, events, losses, state, tensors, write_job
 
-matrix = pytest.mark.matrix
-
 
 def test_one_run_goes_through_every_engine_in_mid_epoch(tmp_path):
     job, run = write_job(tmp_path, {"train.accumulate": 2, "train.epochs": 5}), tmp_path / "run"
@@ -33,15 +31,12 @@ def test_one_run_goes_through_every_engine_in_mid_epoch(tmp_path):
     torch.testing.assert_close(tensors(run), tensors(tmp_path / "unbroken"), rtol=0, atol=1e-4)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("config", "ranks"),
     [
-        ("ddp", 3),
-        *(
-            pytest.param(config, 2, marks=matrix)
-            for config in ("ddp", "fsdp", "zero1", "zero2", "zero3", "zero3-offload")
-        ),
-        *(pytest.param(config, 3, marks=matrix) for config in ("fsdp", "zero2", "zero3")),
+        *((config, 2) for config in ("ddp", "fsdp", "zero1", "zero2", "zero3", "zero3-offload")),
+        *((config, 3) for config in ("ddp", "fsdp", "zero2", "zero3")),
     ],
 )
 def test_a_resume_in_new_processes_is_bit_identical(tmp_path, config, ranks):

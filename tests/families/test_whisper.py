@@ -30,7 +30,8 @@ def test_two_languages_share_a_batch_and_the_loss_is_that_of_transformers(tmp_pa
     assert spelled(inputs["targets"]) == f"<|de|> ab{end}<|en|> c{end}" and family.count(inputs) == 9
 
     features = processor([audio.load(one, 16_000) for one in utterances], sampling_rate=16_000, return_tensors="pt")
-    labels = torch.full_like(inputs["tokens"], -100).put(inputs["places"], inputs["targets"])
+    labels = torch.full_like(inputs["tokens"], -100)
+    labels.view(-1)[inputs["places"]] = inputs["targets"]
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper-30"])
     wanted = reference(features.input_features, decoder_input_ids=inputs["tokens"], labels=labels).loss
     torch.testing.assert_close(model(**inputs).loss / 9, wanted)

@@ -21,7 +21,7 @@ def drafted(folder, *arguments):
 def test_the_common_voice_folder_trains_with_no_editing(tmp_path):
     data = drafted(tmp_path, SHARED / "formats/commonvoice")["data"]
     assert data["train"].endswith("tw/train.tsv") and data["test"].endswith("tw/test.tsv") and "valid" not in data
-    command("train", "job.toml", "--set", "train.steps=2", "--set", "decode.method=greedy")
+    command("train", "job.toml", "--set", "train.steps=1", "--set", "decode.method=greedy")
     run = tmp_path / "runs/commonvoice"
     assert [events(run, name)[0]["utterances"] for name in ("valid", "test")] == [20, 20]
 

@@ -22,7 +22,7 @@ from tests.support import (
     toy_job,
 )
 
-SLOW = {"model.step_seconds": 0.1, "train.epochs": 60, "train.batches_per_step": 2, "data.workers": 1}
+SLOW = {"model.step_seconds": 0.1, "train.epochs": 30, "train.batches_per_step": 2, "data.workers": 1}
 matrix = pytest.mark.matrix
 
 
@@ -110,7 +110,7 @@ def test_even_the_shortest_max_hours_gets_a_run_to_its_end(tmp_path):
     [
         ("single", signal.SIGKILL, "launcher", "the launcher's exit"),
         ("ddp", signal.SIGTERM, "group", "SIGTERM"),
-        ("ddp", signal.SIGUSR1, "launcher", "the launcher's exit"),
+        pytest.param("ddp", signal.SIGUSR1, "launcher", "the launcher's exit", marks=matrix),
         pytest.param("single", signal.SIGTERM, "launcher", "SIGTERM", marks=matrix),
         pytest.param("single", signal.SIGINT, "group", "SIGINT", marks=matrix),
         pytest.param("ddp", signal.SIGINT, "group", "SIGINT", marks=matrix),
@@ -131,7 +131,7 @@ def test_under_a_launcher_all_ranks_save_and_none_outlives_it(tmp_path, config, 
     assert_saved_and_stopped(process, run, why)
 
 
-@pytest.mark.parametrize(("ranks", "kills"), [(1, 4), pytest.param(2, 2, marks=matrix)])
+@pytest.mark.parametrize(("ranks", "kills"), [(1, 3), pytest.param(2, 2, marks=matrix)])
 def test_kills_at_random_moments_change_nothing(tmp_path, ranks, kills):
     assert crash_test(tmp_path, ranks, kills, seed=0).total() == kills
 

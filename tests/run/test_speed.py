@@ -41,6 +41,7 @@ def runs(tmp_path_factory):
 
 
 @needs_a_compiler
+@pytest.mark.matrix
 def test_compiled_blocks_give_the_same_losses_with_dropout_and_augmentation(runs):
     start = events(runs / "watched", "start")[0]
     assert start["compile"] is True and start["compile_seconds"] > 0
