@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from accel_asr import __version__, disk, exiting
+from accel_asr import __version__, exiting
 from accel_asr.engine import launcher
 from accel_asr.errors import UserError
 from accel_asr.reporting import transcripts
@@ -29,10 +29,7 @@ Overrides = Annotated[
 Base = Annotated[Path | None, typer.Option(metavar="PATH", help="Where the base of the excluded tensors lies now.")]
 Model = Annotated[
     str,
-    typer.Argument(
-        help="A checkpoint, an average, a run (its average, else its best checkpoint), or a pretrained model's id or "
-        "folder."
-    ),
+    typer.Argument(help="A checkpoint, an average, a run (for its result), or a pretrained model's id or folder."),
 ]
 Run = Annotated[Path, typer.Argument(help="A run, or its job file or the folder of that.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
@@ -96,13 +93,18 @@ def average_best(
     metric: Annotated[str | None, typer.Option(help="What to rank by. Default: checkpoint.metric.")] = None,
     last: Annotated[bool, typer.Option("--last", help="Take the latest checkpoints, not the best.")] = False,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="Default: RUN/average.")] = None,
+    overrides: Overrides = None,
     base: Base = None,
 ) -> None:
-    """Average a run's best checkpoints."""
-    if launcher.global_rank() == 0:
-        from accel_asr.run import finishing
+    """Average a run's best checkpoints, and validate the average."""
+    from accel_asr.engine.ranks import Ranks
+    from accel_asr.run import averaging
 
-        show(finishing.average_best(run, count, metric, last, output, base, show_warning))
+    request = averaging.Request(run, count, metric, last, output, base, overrides or [])
+    with closing(Ranks(request.device)) as ranks:
+        done = averaging.average_best(request, ranks, show_warning)
+    if ranks.is_main:
+        show(done)
 
 
 @app.command()
@@ -118,11 +120,16 @@ def evaluate(
     base: Base = None,
 ) -> None:
     """Score a model on a manifest."""
+    from accel_asr.reporting.hypotheses import is_hyp_file
+    from accel_asr.run.outputs import claim_file
+
+    hyp_file = claim_file(hyp, is_hyp_file, "Give another name with --hyp.") if hyp else None
     with exiting.output_kept_clean():
         from accel_asr.run.inference import Recognizer, decoding_ranks
 
         with closing(decoding_ranks(overrides or [])) as ranks:
-            result = Recognizer.load(model, overrides or [], base, ranks, with_loss=True).evaluate(manifest, hyp, whole)
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, with_loss=True)
+            result = recognizer.evaluate(manifest, hyp_file, whole)
     if ranks.is_main and as_json:
         print(json.dumps(result))
     elif ranks.is_main:
@@ -145,10 +152,13 @@ def transcribe(
     base: Base = None,
 ) -> None:
     """Print the text of each audio file, one line per file, or its subtitles."""
+    from accel_asr.run.outputs import claim_file
+
     if as_json and form not in (None, Format.JSON):
         raise UserError(f"--json and --format {form} ask for different things. Give one.")
     kind = form or (Format.JSON if as_json else Format.TEXT)
-    targets = transcripts.targets(audio, kind, output)
+    paths = transcripts.targets(audio, kind, output)
+    targets = [claim_file(path, way_out="Give another folder with -o.") for path in paths]
     with exiting.output_kept_clean():
         from accel_asr.run.inference import Recognizer, decoding_ranks
 
@@ -160,9 +170,8 @@ def transcribe(
     ):
         text = transcripts.transcript(*found, kind)
         if targets:
-            targets[number].parent.mkdir(parents=True, exist_ok=True)
-            disk.write_file(targets[number], f"{text}\n".encode())
-        show(str(targets[number]) if targets else text)
+            targets[number].write(f"{text}\n".encode())
+        show(str(paths[number]) if targets else text)
 
 
 @app.command()
@@ -278,10 +287,14 @@ def configs(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where they go.")] = Path("accelerate_configs"),
 ) -> None:
     """Write the launch configurations for DDP, FSDP, DeepSpeed and several machines."""
-    from accel_asr.engine.configs import write_configs
+    from accel_asr.engine.configs import CONFIGS
+    from accel_asr.run.outputs import claim_file
 
-    for path in write_configs(folder):
-        show(str(path))
+    contents = {folder / f"{name}.yaml": text.encode() for name, text in CONFIGS.items()}
+    new = [path for path, content in contents.items() if not (path.is_file() and path.read_bytes() == content)]
+    for output in [claim_file(path, way_out="Give another folder.") for path in new]:
+        output.write(contents[output.given])
+    show("\n".join(map(str, contents)))
 
 
 def run(arguments: list[str]) -> int:

@@ -19,7 +19,7 @@ from accel_asr.engine.watch import Watch
 from accel_asr.errors import RunError, UserError, import_extra
 from accel_asr.job.source import JobSource
 from accel_asr.reporting.terminal import show
-from accel_asr.run import commands
+from accel_asr.run import commands, outputs
 from accel_asr.run.inference import Recognizer
 
 # Speaks a text at a pace, and returns the samples with their rate.
@@ -99,10 +99,8 @@ def run_demo(folder: Path, watch: Watch) -> int:
         raise UserError("The demo runs as one process. Afterwards, its job.toml trains under any launcher.")
     job, corpus = folder / "job.toml", folder / "corpus"
     if not job.exists():
-        if folder.exists() and any(folder.iterdir()):
-            raise UserError(f"{folder} holds other files. Give the demo a new folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        disk.write_file(job, JOB.encode())
+        outputs.claim_folder(folder, way_out="Give the demo a new folder.")
+        outputs.claim_file(job).write(JOB.encode())
     elif not job.read_bytes().startswith(JOB.encode().splitlines()[0]):
         raise UserError(f"{job} is not the demo's job. Give the demo a new folder.")
     if not corpus.exists():

@@ -28,6 +28,7 @@ from accel_asr.reporting.hypotheses import Hypothesis
 from accel_asr.reporting.reporter import Reporter, rounded
 
 _USUAL_SECONDS = 30.0
+_DIGEST_LENGTH = 16
 
 
 class InterruptedByStop(Exception):
@@ -39,17 +40,22 @@ class Result:
     hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
     segments: list[list[Cue]]  # timed from each recording's start
     failures: list[str]
+    unreadable: frozenset[int]  # the rows that the scores leave out
     scores: Scores
     decode: DecodeSection
     empty: float  # the share of the utterances with speech that got no text
 
     def rows(self, corpus: Corpus, step: int) -> list[Hypothesis]:
-        return [Hypothesis.of(step, *one, text) for one, text in zip(corpus, self.hypotheses, strict=True)]
+        heard = enumerate(zip(corpus, self.hypotheses, strict=True))
+        return [Hypothesis.of(step, *one, text) for row, (one, text) in heard if row not in self.unreadable]
 
     @property
     def fields(self) -> dict[str, Any]:
+        size = {"utterances": len(self.hypotheses) - len(self.unreadable)}
+        if self.unreadable:
+            size["unreadable"] = len(self.unreadable)
         how = {"decoder": self.decode.method, "normalizer": self.decode.normalize}
-        return {**self.scores, "utterances": len(self.hypotheses), "empty": rounded(self.empty), **how}
+        return {**self.scores, **size, "empty": rounded(self.empty), **how}
 
 
 @dataclass(frozen=True)
@@ -117,11 +123,14 @@ class Evaluator:
                 (round(at + start, 3), round(at + end, 3), one) for start, end, one in found
             ]
         hypotheses = [scoring.join(text for *_, text in part) for part in segments]
-        pairs = list(zip((utterance.target for utterance in corpus.utterances), hypotheses, strict=True))
+        unreadable = {owner for piece, owner in enumerate(pieces.owners) if piece not in texts}
+        unreadable |= set(range(len(corpus))) - set(pieces.owners)
+        pairs = [(corpus.utterances[row].target, text) for row, text in enumerate(hypotheses) if row not in unreadable]
         spoken = [hypothesis for reference, hypothesis in pairs if reference]
         scores = {**totals.means(sums, self.family.metrics), **scoring.error_rates(pairs, self.decode.normalize)}
         scores = {name: rounded(value) for name, value in scores.items()}
-        return Result(hypotheses, segments, failures, scores, self.decode, spoken.count("") / max(len(spoken), 1))
+        empty = spoken.count("") / max(len(spoken), 1)
+        return Result(hypotheses, segments, failures, frozenset(unreadable), scores, self.decode, empty)
 
 
 def score_sets(
@@ -133,21 +142,28 @@ def score_sets(
     event: str,
     step: int,
     **more_fields: object,
-) -> list[Scores]:
+) -> dict[str, Result]:
     """Nothing is reported until all sets are done, so that an interrupted validation can be repeated whole."""
     results = {name: evaluator.run(model, corpus, should_stop) for name, corpus in sets.items()}
+    is_test = event in ("test", "base")
     for name, result in results.items():
-        if len(result.failures) > min(evaluator.data.max_unreadable, len(result.hypotheses) - 1):
+        if len(result.unreadable) > min(evaluator.data.max_unreadable, len(result.hypotheses) - 1):
             raise UserError(
-                f'{len(result.failures):,} of the {len(result.hypotheses):,} utterances of the {event} set "{name}" '
-                f"could not be read, which is all or more than data.max_unreadable. The last: {result.failures[-1]}"
+                f"{len(result.unreadable):,} of the {len(result.hypotheses):,} utterances of the "
+                f'{"test" if is_test else "valid"} set "{name}" could not be read, which is all or more than '
+                f"data.max_unreadable. The last: {result.failures[-1]}"
             )
     for name, result in results.items():
         for failure in result.failures:
-            reporter.warn(f"Scored as an empty hypothesis: {failure}")
-        reporter.event(event, step, {"set": name, **result.fields, **more_fields})
-        reporter.hypotheses(event, name, partial(result.rows, sets[name], step))
-    return [result.scores for result in results.values()]
+            reporter.warn(failure if is_test else f"Left out of this validation: {failure}")
+        if is_test and result.failures:  # people quote a test score, so it is whole or there is none
+            reporter.warn(f'The test set "{name}" gets no score. Mend its audio, and run `accel-asr evaluate` on it.')
+            continue
+        digest = {"digest": sets[name].digest[:_DIGEST_LENGTH]} if is_test else {}
+        reporter.event(event, step, {"set": name, **result.fields, **digest, **more_fields})
+        if event in ("valid", "test"):
+            reporter.hypotheses(event, name, partial(result.rows, sets[name], step))
+    return results
 
 
 @dataclass(frozen=True)
@@ -156,6 +172,8 @@ class Validator:
     engine: Engine
     sets: Mapping[str, Corpus]
     reporter: Reporter
+    test_evaluator: Evaluator
+    test_sets: Mapping[str, Corpus]
 
     def _scores(self, step: int, should_stop: Callable[[], object]) -> Scores | None:
         """Of the first set. None after a stop."""
@@ -163,9 +181,10 @@ class Validator:
             return {}
         try:
             with self.engine.whole_model() as model:
-                return score_sets(self.evaluator, model, self.sets, should_stop, self.reporter, "valid", step)[0]
+                results = score_sets(self.evaluator, model, self.sets, should_stop, self.reporter, "valid", step)
         except InterruptedByStop:
             return None
+        return next(iter(results.values())).scores
 
     def validate(self, state: State, should_stop: Callable[[], object]) -> None:
         """After a stop, the validation stays due."""
@@ -174,7 +193,14 @@ class Validator:
             state.history += [Validation(step=state.step, scores=scores)] if scores else []
 
     def validate_first(self, state: State, should_stop: Callable[[], object]) -> bool:
-        """Before the first step, so there is nothing to rank. False after a stop."""
-        scores = self._scores(0, should_stop)
-        state.first_scores = scores or {}
-        return scores is not None
+        """Scores the base on the validation and the test sets. It is not ranked. False after a stop."""
+        if (scores := self._scores(0, should_stop)) is None:
+            return False
+        state.first_scores = scores
+        if self.test_sets:
+            try:
+                with self.engine.whole_model() as model:
+                    score_sets(self.test_evaluator, model, self.test_sets, should_stop, self.reporter, "base", 0)
+            except InterruptedByStop:
+                return False
+        return True

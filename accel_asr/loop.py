@@ -21,6 +21,7 @@ from accel_asr.errors import RunError, TooLargeToDecode, UserError, is_out_of_me
 from accel_asr.evaluate import Validator
 from accel_asr.faults import Faults
 from accel_asr.reporting.reporter import Reporter
+from accel_asr.running_statistics import RunningStatistics
 from accel_asr.seeding import Stream, seed_everything
 from accel_asr.step_results import StepResults
 
@@ -36,6 +37,7 @@ class Loop:
     totals: totals.Totals
     faults: Faults
     results: StepResults
+    statistics: RunningStatistics
     validator: Validator
     saver: Saver
     reporter: Reporter
@@ -87,7 +89,7 @@ class Loop:
 
         engine.set_learning_rate(rate)  # before the backward pass, inside which DeepSpeed steps
         with host.no_collection():
-            with engine.step_weights():
+            with engine.step_weights(), self.statistics.step():
                 sums = self.forward_and_backward(window)
             norm = engine.finish_step()
 
@@ -108,7 +110,8 @@ class Loop:
         for batch in window:
             seed_everything(self.seed, Stream.FORWARD, batch.plan.epoch, batch.plan.index, device)
             with accelerator.accumulate(model):
-                output = model(**batch.inputs)
+                with self.statistics.forward_pass(is_real=bool(batch.rows)):
+                    output = model(**batch.inputs)
                 accelerator.backward(output.loss * (scale if batch.count else 0.0))
             sums.append(totals.sums_of(output, batch.count, self.totals.metrics))
         return sums

@@ -24,16 +24,17 @@ from accel_asr.checkpoint.state import STATE_FILE, read_state
 from accel_asr.data import audio, cache
 from accel_asr.data.batches import Batches
 from accel_asr.data.corpus import Corpus, Rows
+from accel_asr.data.cues import Joining
 from accel_asr.data.formats.reading import Options
 from accel_asr.data.loader import build_loader, iterating
 from accel_asr.data.plan import Plan
 from accel_asr.job import DataSection
 
 MOST_SECONDS, MOST_BYTES, MOST_SLOWDOWN, MOST_GROWTH = 30, 1e9, 1.5, 20e6
-RECORDINGS = 50
+RECORDINGS, VALID_ROWS = 50, 100
 JOB = """
 output_dir = "run"
-data = { train = "train.jsonl", cache_dir = "cache", batch_seconds = 200 }
+data = { train = "train.jsonl", valid = "valid.jsonl", cache_dir = "cache", batch_seconds = 200 }
 model = { width = 16, heads = 2, feed_forward = 16, layers = 1, subsampling_channels = 2, mel_bins = 16 }
 train = { steps = 1 }
 log = { trackers = [] }
@@ -41,18 +42,25 @@ log = { trackers = [] }
 
 
 def write_corpus(folder: Path, rows: int) -> Path:
-    """Segments of 2 to 18 s, with 10 characters a second, from a few recordings of noise."""
+    """Segments of 2 to 18 s, with 10 characters a second, from a few recordings of noise.
+
+    The validation set has a recording of its own, but the texts and the lengths of training rows. So every row
+    that could be a copy of it has to be ruled out.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     random, text = np.random.default_rng(0), "the quick brown fox jumps over a lazy dog " * 6
-    for number in range(RECORDINGS):
+    for number in range(RECORDINGS + 1):
         soundfile.write(folder / f"{number}.wav", random.normal(0, 0.1, 30 * 8000), 8000)
-    with (folder / "train.jsonl").open("w") as file:
-        for row in range(rows):
-            tenths = 20 + row * 7919 % 161
-            file.write(
-                f'{{"key": "utterance-{row:09}", "source": "{row % RECORDINGS}.wav", "offset": {row % 1000 / 100}, '
-                f'"duration": {tenths / 10}, "speaker": "s{row // 500}", "target": "{text[row % 40 :][:tenths]}"}}\n'
-            )
+    for name, count in (("train", rows), ("valid", VALID_ROWS)):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for row in range(count):
+                tenths = 20 + row * 7919 % 161
+                target = text[row % 40 :][:tenths]
+                recording = row % RECORDINGS if name == "train" else RECORDINGS
+                file.write(
+                    f'{{"key": "utterance-{row:09}", "source": "{recording}.wav", "offset": {row % 1000 / 100}, '
+                    f'"duration": {tenths / 10}, "speaker": "s{row // 500}", "target": "{target}"}}\n'
+                )
     (folder / "job.toml").write_text(JOB)
     return folder / "train.jsonl"
 
@@ -131,7 +139,13 @@ def main(sizes: Annotated[list[int] | None, typer.Argument(help="Default: 1 and 
         for rows in sizes or [1_000_000, 10_000_000]:
             manifest = write_corpus(folder := Path(name) / str(rows), rows)
             started = time.monotonic()
-            index = cache.open_index(manifest, Options(), True, cache.cache_folder(folder / "cache"), lambda _: None)
+            index = cache.open_index(
+                manifest,
+                Options(joining=Joining(finds_speech=True)),
+                True,
+                cache.cache_folder(folder / "cache"),
+                lambda _: None,
+            )
             paces.append((seconds := time.monotonic() - started) / rows)
             size = sum(path.stat().st_size for path in index.folder.iterdir())
             print(f"{rows:,} rows: indexed in {seconds:.0f} s, {paces[-1] * 1e6:.1f} µs a row, {size / 1e6:,.0f} MB")

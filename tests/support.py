@@ -42,6 +42,8 @@ MICRO = {
     "log.trackers": [],
 }
 
+# A command that takes a stored run of the toy family must be allowed to import it.
+TOY_CODE = ("--set", f"model.code_dir={ROOT}")
 
 # With these settings, a tiny model learns the easy corpus in seconds.
 LEARNT = {"augment.enabled": False, "data.batch_size": 8, "optim.lr": 0.01, "train.epochs": 10}

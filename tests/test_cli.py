@@ -33,7 +33,7 @@ def test_configs_writes_the_shipped_files_and_overwrites_none(tmp_path):
     )
     assert written == shipped and len(written) == len(CONFIGS) == 8
     (tmp_path / "accelerate_configs/ddp.yaml").write_text("mine")
-    assert "ddp.yaml exists and differs" in refused("configs")
+    assert "ddp.yaml exists, and is not overwritten" in refused("configs")
 
 
 def test_demo_speaks_trains_averages_and_transcribes(tmp_path, monkeypatch):
@@ -50,4 +50,4 @@ def test_demo_speaks_trains_averages_and_transcribes(tmp_path, monkeypatch):
     ]
     assert len({row["target"] for row in rows}) == 10
     assert "is finished" in command("demo").out
-    assert "holds other files" in refused("demo", "demo/corpus")
+    assert "is not overwritten" in refused("demo", "demo/corpus")

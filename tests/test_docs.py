@@ -38,8 +38,8 @@ def write_what_the_pages_speak_of(folder, page, tiny):
     if page == "docs/data.md":
         tones.write_corpus(folder / "corpus/train.jsonl", tones.texts(22))
     elif page == "docs/recordings.md":
-        for name in ("calls/0", "calls/1", "more-calls/0", "meeting"):
-            cues = tones.write_recording(folder / f"{name}.wav", ["ab"], [0.3])
+        for number, name in enumerate(("calls/0", "calls/1", "more-calls/0", "meeting")):
+            cues = tones.write_recording(folder / f"{name}.wav", ["ab"], [0.3 + number / 10])
             Path(f"{name}.srt").write_text(transcript("", "", cues, Format.SRT))
     elif page == "docs/funasr.md":
         Path("conf").mkdir()

@@ -40,7 +40,11 @@ def test_evaluate_agrees_with_jiwer_the_test_line_and_transcribe(tmp_path):
     assert len(set(hypotheses)) > 1
     assert scores["wer"] == pytest.approx(100 * jiwer.wer(references, hypotheses))
     assert scores["cer"] == pytest.approx(100 * jiwer.cer(references, hypotheses))
-    assert (scores["decoder"], scores["normalizer"], scores["model"]) == ("rescore", "basic", str(finished / "average"))
+    assert (
+        scores["decoder"],
+        scores["normalizer"],
+    ) == ("rescore", "basic")
+    assert scores["model"] == str(finished / "checkpoints/step-00000024")
     (tested,) = events(finished, "test")
     assert all(tested[name] == scores[name] for name in ("wer", "cer", "loss", "acc"))
 
@@ -79,9 +83,10 @@ def test_the_jobs_audio_root_is_not_forced_on_another_corpus(tmp_path):
 
 
 def test_named_sets_are_all_scored(tmp_path):
+    once = {"train.epochs": 1, "data.allow_overlap": True}
     named = {"first": "valid.jsonl", "second": "train.jsonl"}
-    command("train", write_job(tmp_path, {"data.valid": named, "data.test": named, "train.epochs": 1}))
-    for event in ("valid", "test"):
+    command("train", write_job(tmp_path, {"data.valid": named, "data.test": named, **once}))
+    for event in ("valid", "average", "test"):
         assert [(line["set"], line["utterances"]) for line in events(tmp_path / "run", event)] == [
             ("first", 7),
             ("second", 22),

@@ -121,7 +121,7 @@ def add_clip(folder, manifest, key, text, samples):
 
 
 def test_clips_that_ctc_cannot_align_are_named_and_the_weights_stay_finite(tmp_path):
-    job = write_job(tmp_path, {"data.batch_size": 1, "train.epochs": 2})
+    job = write_job(tmp_path, {"data.batch_size": 1, "train.epochs": 2, "data.allow_overlap": True})
     noise = np.random.default_rng(0).normal(0, 0.1, 16_000)
     for manifest in ("train.jsonl", "valid.jsonl"):
         add_clip(tmp_path, manifest, "four", "aaa", noise[: 400 + 15 * 160])

@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tomlkit
 import torch
 from torch import Tensor
 
+from accel_asr import disk
 from accel_asr.checkpoint.base import locate_base, whole_weights
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, Contents, write_checkpoint
-from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
+from accel_asr.checkpoint.state import STATE_FILE, DamagedError, Scores, State
 from accel_asr.checkpoint.store import Store, Warn, ranked, sound
 from accel_asr.errors import UserError, listed
 from accel_asr.job.source import JobSource
@@ -46,9 +48,10 @@ def mean_tensors(newest_first: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple
         yield name, (total / len(newest_first)).to(newest.dtype)
 
 
-def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: int, base: Path | None = None) -> None:
-    if not is_replaceable(target):
-        raise UserError(f"{target} holds files that are not an average's, so it is not replaced. Give another with -o.")
+def write_average(
+    chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: int, base: Path | None = None
+) -> Checkpoint:
+    """Replaces the target. Where the run has a validation set, the average's own validation is then due."""
     newest, *older = sorted(chosen, key=lambda checkpoint: -checkpoint.state.step)
     weights = [checkpoint.weights() for checkpoint in (newest, *older)]
     for checkpoint, tensors in zip(older, weights[1:], strict=True):
@@ -63,12 +66,31 @@ def write_average(chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: i
         epoch=newest.state.epoch,
         position=newest.state.position,
         data=newest.state.data,
+        audio=newest.state.audio,
+        validation_due=any(name.startswith("valid/") for name in newest.state.data),
         first_scores=newest.state.first_scores,
         excluded=excluded,
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
     contents = Contents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)
+    earlier = _average_at(target)
     write_checkpoint(target, contents, max_shard_bytes, replace=True)
+    written = Checkpoint.open(target)
+    if earlier and earlier.scores and _what_scores_depend_on(earlier) == _what_scores_depend_on(written.state):
+        return record_validation(written, earlier.scores, earlier.validations)
+    return written
+
+
+def _what_scores_depend_on(average: State) -> object:
+    files = {name: checksum for name, checksum in average.checksums.items() if name != JOB_FILE}
+    return files, average.averaged, average.data, average.audio
+
+
+def record_validation(average: Checkpoint, scores: Scores, lines: list[dict[str, Any]]) -> Checkpoint:
+    state = average.state.model_copy(update={"scores": scores, "validations": lines, "validation_due": False})
+    if _average_at(average.path) == average.state:  # a live run may have written its own since
+        average.amend(state)
+    return Checkpoint(average.path, state)
 
 
 def _job_text(checkpoint: Checkpoint) -> str:
@@ -84,13 +106,23 @@ def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
     return {name: tensor.shape for name, tensor in tensors.items()}, checkpoint.assets, excluded and excluded.digest
 
 
-def is_replaceable(target: Path, steps: Sequence[int] | None = None) -> bool:
-    """Whether it is empty, or an average and nothing else; with `steps`, an average of those."""
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return True
+def _average_at(path: Path) -> State | None:
     try:
-        state = Checkpoint.open(target).state
+        state = Checkpoint.open(path).state
     except (DamagedError, NotADirectoryError):
-        return False
-    wanted = bool(state.averaged) if steps is None else state.averaged == sorted(steps)
-    return wanted and all(path.name in (*state.checksums, STATE_FILE) for path in target.iterdir())
+        return None
+    return state if state.averaged else None
+
+
+def untouched_files(path: Path) -> list[Path]:
+    """The files of an average that are as they were written."""
+    if (state := _average_at(path)) is None:
+        return []
+    files = {path / name: checksum for name, checksum in state.checksums.items()}
+    return [path / STATE_FILE, *(file for file in files if file.is_file() and disk.sha256(file) == files[file])]
+
+
+def is_average_of(path: Path, steps: Sequence[int]) -> bool:
+    """Whether it holds an untouched average of those steps, and nothing else."""
+    state = _average_at(path)
+    return state is not None and state.averaged == sorted(steps) and set(path.iterdir()) <= set(untouched_files(path))

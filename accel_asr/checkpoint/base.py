@@ -14,8 +14,9 @@ from accel_asr.checkpoint.folder import BASE, JOB_FILE, Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Shards, only, shard_files, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError, listed
-from accel_asr.job.source import JobSource
-from accel_asr.models.registry import family_of, resolve_job, runs_remote_code, users_code
+from accel_asr.job import consent
+from accel_asr.job.source import JobSource, flatten
+from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.models.tensors import unadapted
 from accel_asr.patterns import parts
 
@@ -59,7 +60,7 @@ def _described(excluded: Excluded) -> str:
 def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     source = JobSource(checkpoint.path / JOB_FILE)
     # No release writes this, and it would run that code unasked.
-    if users_code(source.table["model"]) or runs_remote_code(source.table["model"]):
+    if consent.overrides(flatten(source.table), consent.FOR_THE_MODEL):
         raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
     family = family_of(resolve_job(source))
     family.restore(checkpoint.assets)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +17,6 @@ if TYPE_CHECKING:  # `status` reads checkpoints without torch
 
 JOB_FILE, RECORD_FILE = "job.toml", "run.json"
 CHECKPOINTS, BASE = "checkpoints", "base"
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_run(folder: Path) -> bool:
@@ -56,7 +50,7 @@ def write_checkpoint(path: Path, contents: Contents, max_shard_bytes: int, repla
             write_shards(folder, OPTIMIZER, contents.optimizer_state, max_shard_bytes)
         for name, content in {**contents.assets, JOB_FILE: contents.job_text.encode()}.items():
             (folder / name).write_bytes(content)
-        checksums = {file.name: _sha256(file) for file in sorted(folder.iterdir())}
+        checksums = {file.name: disk.sha256(file) for file in sorted(folder.iterdir())}
         state = contents.state.model_copy(update={"assets": list(contents.assets), "checksums": checksums})
         (folder / STATE_FILE).write_bytes(state.to_bytes())
 
@@ -83,7 +77,7 @@ class Checkpoint:
         for name, checksum in self.state.checksums.items():
             if optimizer or not _is_shard(name, OPTIMIZER):
                 try:
-                    if _sha256(self.path / name) != checksum:
+                    if disk.sha256(self.path / name) != checksum:
                         raise DamagedError(f"{self.path / name} is damaged: it does not match its checksum.")
                 except FileNotFoundError:
                     raise DamagedError(f"{self.path / name} is missing.") from None

@@ -14,10 +14,23 @@ def _cost(scores: Scores, metric: str) -> float:
     return -value if metric.endswith("acc") else value
 
 
+def _rank(scores: Scores, metric: str) -> tuple[float, float]:
+    """Error rates tie often on a small set, so the loss decides next."""
+    return _cost(scores, metric), _cost(scores, "loss")
+
+
+def has_score(scores: Scores, metric: str) -> bool:
+    return _cost(scores, metric) < math.inf
+
+
+def is_better(scores: Scores, others: Scores, metric: str) -> bool:
+    return _rank(scores, metric) < _rank(others, metric)
+
+
 def best_first(validations: Iterable[Validation], metric: str) -> list[int]:
-    """The steps that have the score. Error rates tie often on a small set, so the loss decides next, then recency."""
-    scored = [one for one in validations if _cost(one.scores, metric) < math.inf]
-    scored.sort(key=lambda one: (_cost(one.scores, metric), _cost(one.scores, "loss"), -one.step))
+    """The steps that have the score. Of equal ones, the latest comes first."""
+    scored = [one for one in validations if has_score(one.scores, metric)]
+    scored.sort(key=lambda one: (_rank(one.scores, metric), -one.step))
     return [one.step for one in scored]
 
 

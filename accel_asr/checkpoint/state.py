@@ -52,7 +52,7 @@ class State(BaseModel):
     first_scores: Scores = {}  # from before the first step, if they were asked for
     history: list[Validation] = []  # on the set that ranks checkpoints; the ranking and the patience follow from it
     ranked_after: int = 0  # checkpoints up to this step cannot be compared with later ones, and are left alone
-    validation_due: bool = False  # a stop cut this step's validation short
+    validation_due: bool = False  # a stop cut this step's validation short, or an average has not had its own
 
     unlogged: dict[str, float] = {}  # totals since the last `train` line
     epoch_totals: dict[str, float] = {}
@@ -62,9 +62,11 @@ class State(BaseModel):
     compile_pays: bool = False  # what `train.compile = "auto"` chose for a CPU
     metrics_lines: int = 0
     data: dict[str, str] = {}  # digests
+    audio: dict[str, str] = {}  # digests of the sets' audio
 
     excluded: Excluded | None = None
     averaged: list[int] = []  # in an average: the steps that went into it
+    validations: list[dict[str, Any]] = []  # in an average: its `set` and its scores, for each validation set
     assets: list[FileName] = []
     checksums: dict[FileName, str] = {}
 
@@ -97,5 +99,5 @@ def read_state(folder: Path) -> State:
         return State.model_validate(fields)
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing.") from None
-    except (ValueError, KeyError, TypeError, ValidationError):
+    except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
         raise DamagedError(f"{path} is damaged: it is not a checkpoint's state.") from None

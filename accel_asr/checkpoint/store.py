@@ -1,9 +1,10 @@
-"""The checkpoints of one run, and finding the model that a path stands for."""
+"""The checkpoints of one run."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from accel_asr import disk
 from accel_asr.checkpoint import ranking
@@ -16,8 +17,10 @@ from accel_asr.job.source import JobSource
 AVERAGE, DAMAGED = "average", "damaged"
 
 _NAME = re.compile(r"step-(\d{8,})")
+_MOST_TRIES = 50
 
 Warn = Callable[[str], None]
+T = TypeVar("T")
 
 
 class Store:
@@ -57,26 +60,39 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 disk.remove_folder(self.path(step))
 
+    def despite_pruning(self, work: Callable[[], T]) -> T:
+        """A live run may prune a checkpoint that the work has chosen. The work then starts again."""
+        for _ in range(_MOST_TRIES):
+            before = self.steps()
+            try:
+                return work()
+            except (UserError, OSError, RuntimeError):
+                if self.steps() == before:
+                    raise
+        return work()
+
     def comparable(self, warn: Warn) -> list[Checkpoint]:
         """The checkpoints since the ranking last started afresh, newest first. Only their states are checked."""
         found = []
         for step in reversed(self.steps()):
-            with _passing_over_damage(warn):
+            with _passing_over_damage(self.path(step), warn):
                 found.append(Checkpoint.open(self.path(step)))
         return found[:1] + [one for one in found[1:] if one.state.step > found[0].state.ranked_after]
 
 
 @contextlib.contextmanager
-def _passing_over_damage(warn: Warn) -> Iterator[None]:
+def _passing_over_damage(path: Path, warn: Warn) -> Iterator[None]:
     try:
         yield
     except DamagedError as error:
+        if not path.exists():
+            raise  # a live run has pruned it, so there are newer ones to choose from
         warn(f"{error} That checkpoint is passed over.")
 
 
 def sound(checkpoints: list[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
     for checkpoint in checkpoints:
-        with _passing_over_damage(warn):
+        with _passing_over_damage(checkpoint.path, warn):
             yield checkpoint.verify()
 
 
@@ -97,24 +113,3 @@ def checkpoint_settings(run: Path) -> CheckpointSection:
 def is_checkpoint(path: Path) -> bool:
     """Even one that has lost its state."""
     return (path / STATE_FILE).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)
-
-
-def best_checkpoint(run: Path, warn: Warn) -> Checkpoint:
-    """With nothing to rank by, the newest."""
-    newest_first = Store(run).comparable(warn)
-    best_first = ranked(newest_first, checkpoint_settings(run).metric) if newest_first else []
-    for checkpoint in sound(best_first + [one for one in newest_first if one not in best_first], warn):
-        return checkpoint
-    raise UserError(f"{run} has no sound checkpoint.")
-
-
-def find_model(path: Path, warn: Warn) -> Checkpoint:
-    """A checkpoint or an average; for a run, its average, else its best checkpoint."""
-    if is_checkpoint(path):
-        return Checkpoint.open(path).verify()
-    if (path / AVERAGE).is_dir():
-        return Checkpoint.open(path / AVERAGE).verify()
-    if Store(path).steps():
-        return best_checkpoint(path, warn)
-    fault = "holds no checkpoint" if path.exists() else "does not exist"
-    raise UserError(f"{path} {fault}. Give a run, a checkpoint or an average.")

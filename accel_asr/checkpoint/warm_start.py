@@ -1,8 +1,8 @@
 """`model.init_from`: starting a new run from another model's weights."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from accel_asr import patterns
 from accel_asr.checkpoint.base import whole_weights
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.result import find_model
 from accel_asr.checkpoint.shards import MODEL, Renamed, Shards, shard_files
-from accel_asr.checkpoint.store import Warn, find_model, is_checkpoint
+from accel_asr.checkpoint.store import Store, Warn, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import ModelSection
@@ -39,25 +40,30 @@ class WarmStart:
         elif not self.source.exists():
             raise UserError(f"model.init_from: {self.source} does not exist.")
         else:
-            checkpoint = find_model(self.source, warn)
-            self.source, self._assets, tensors = checkpoint.path, checkpoint.assets, whole_weights(checkpoint, base)
+            self.source, self._assets, tensors = Store(self.source).despite_pruning(
+                partial(_opened, self.source, base, warn)
+            )
         self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
 
-    def differences(self, keys: Sequence[str]) -> Iterator[str]:
-        """A warning for each of these keys of [model] that the source was trained with another value of."""
+    def differences(self, keys: Sequence[str], given: Collection[str]) -> Iterator[str]:
+        """A warning for each of these keys of [model] that the user has given another value than the source had.
+
+        A default that differs is an error, since the user has not chosen it.
+        """
         folder = self.source.parent if self.source.is_file() else self.source
-        if self._assets:  # so it is a checkpoint of ours
-            theirs, ours = JobSource(folder / JOB_FILE).table["model"], self._settings.model_dump()
-            for key in keys:
-                *tables, name = key.split(".")
-                old, new = (
-                    reduce(lambda table, inner: table and table.get(inner), tables, one) for one in (theirs, ours)
-                )
-                if old is not None and new is not None and old.get(name) != new.get(name):
-                    yield (
-                        f"model.init_from was trained with model.{key} = {old.get(name, 'its default')}, and this job "
-                        "has another. Its weights fit, but will compute something else."
-                    )
+        if not self._assets:  # so it is no checkpoint of ours
+            return
+        theirs, ours = JobSource(folder / JOB_FILE).table["model"], self._settings.model_dump()
+        for key in keys:
+            *tables, name = key.split(".")
+            old, new = (reduce(lambda table, inner: table and table.get(inner), tables, one) for one in (theirs, ours))
+            if old is None or new is None or old.get(name) == new.get(name):
+                continue
+            fact = f"model.init_from was trained with model.{key} = {old.get(name, 'its default')}"
+            is_chosen = new.get(name) is not None if tables else f"model.{key}" in given
+            if not is_chosen:
+                raise UserError(f"{fact}, and this job's default is another. Set that key in the job.")
+            yield f"{fact}, and this job has another. Its weights fit, but will compute something else."
 
     def _is_excluded(self, name: str) -> bool:
         return any(patterns.matches(pattern, name) for pattern in self._exclude)
@@ -87,6 +93,11 @@ class WarmStart:
         load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", fresh, way_out)
         gaps = f"; not taken, by model.init_exclude: {listed(self._exclude, 12)} ({counted(len(chosen), 'tensor')})"
         return f"{counted(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
+
+
+def _opened(path: Path, base: Path | None, warn: Warn) -> tuple[Path, dict[str, bytes], Mapping[str, Tensor]]:
+    checkpoint = find_model(path, warn)
+    return checkpoint.path, checkpoint.assets, whole_weights(checkpoint, base)
 
 
 def _assets_beside(file: Path) -> dict[str, bytes]:

@@ -1,10 +1,11 @@
 """Measuring and decoding audio files."""
 
+import hashlib
 import io
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -20,8 +21,19 @@ TOLERANCE_SECONDS = 0.1
 
 _SHORT_WAV = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
 _PLACEHOLDER_BYTES = 2**30 - 2**16  # programs that write a WAV into a pipe give it at least this size
+_LOSSLESS = re.compile("PCM|FLOAT|DOUBLE|ULAW|ALAW")
+_PROBED_FRAMES, _PROBED_BYTES = 2048, 1 << 15
 
 Wave = NDArray[np.float32]
+
+
+class Length(NamedTuple):
+    seconds: float
+    rate: int = 0  # 0 where the manifest was trusted
+    channels: int = 0
+    size: int = 0  # the bytes of the file, or of its part of a shard
+    fingerprint: int = 0  # 0 where none was taken
+    stamp: int = 0  # of the file when the fingerprint was taken
 
 
 class AudioError(DataError):
@@ -38,11 +50,12 @@ def missing(utterance: Utterance) -> AudioError:
 
 
 @contextmanager
-def _opened(utterance: Utterance) -> Iterator[Any]:
+def _opened(utterance: Utterance, for_reading: bool = False) -> Iterator[tuple[Any, IO[bytes]]]:
+    """A decoder, and the bytes that it reads."""
     try:
         # Python opens the file first, as libsndfile reports every failure to do so as "System error".
         with sources.opened(utterance) as raw, ExitStack() as stack:
-            yield _decoder(raw, stack)
+            yield _decoder(utterance, raw, stack, for_reading), raw
     except FileNotFoundError:
         raise missing(utterance) from None
     except OSError as error:
@@ -53,24 +66,29 @@ def _opened(utterance: Utterance) -> Iterator[Any]:
         raise _error(utterance, f"cannot be decoded as audio: {error}.") from None
 
 
-def _decoder(raw: IO[bytes], stack: ExitStack) -> Any:
+def _decoder(utterance: Utterance, raw: IO[bytes], stack: ExitStack, for_reading: bool) -> Any:
+    def container(frames: int = 0) -> Container:
+        return Container(raw, sources.stamp(utterance), frames)
+
     has_no_table = _is_bare_mp3(raw)
     try:
         file = stack.enter_context(soundfile.SoundFile(raw.fileno() if type(raw) is io.FileIO else raw, closefd=False))
     except soundfile.LibsndfileError:
-        return Container(raw)
+        return container()
     if file.format == "WAV":
         if not file.frames and raw.seek(0, io.SEEK_END) > 1000:  # its writer could not go back to fill in the size
-            return Container(raw)
+            return container()
         if sizes := _SHORT_WAV.search(file.extra_info):
             rate, stated, held = map(int, sizes.groups())
             if held + TOLERANCE_SECONDS * rate < stated < _PLACEHOLDER_BYTES:
                 raise OSError(0, "it is cut short, and holds less audio than its header says")
     if file.format == "MP3" and has_no_table:  # libsndfile then guesses the length, and reads no further
-        position, counted = raw.tell(), Container(raw)
+        position, counted = raw.tell(), container()
         if abs(counted.frames - file.frames) > TOLERANCE_SECONDS * file.samplerate:
             return counted
         raw.seek(position)
+    if file.format == "MP3" and for_reading and utterance.offset is not None:
+        return container(file.frames)  # libsndfile seeks by reading from the start, and prints errors when it lands
     return file
 
 
@@ -97,15 +115,42 @@ def _span(utterance: Utterance, file: Any) -> tuple[int, int]:
     return start, min(wanted, file.frames - start)
 
 
-def measure(utterance: Utterance) -> tuple[float, int, int]:
-    """Seconds, sample rate and channels, from the file's header."""
-    with _opened(utterance) as file:
-        return _span(utterance, file)[1] / file.samplerate, file.samplerate, file.channels
+def measure(utterance: Utterance, with_fingerprint: bool = False) -> Length:
+    """From the file's header, unless a fingerprint is wanted."""
+    stamp = sources.stamp(utterance) if with_fingerprint else 0
+    with _opened(utterance) as (file, raw):
+        start, frames = _span(utterance, file)
+        fingerprint = 0
+        if with_fingerprint:
+            with suppress(soundfile.LibsndfileError):  # damage past the header is named when the audio is decoded
+                fingerprint = _fingerprint(utterance, file, raw, start, frames)
+        size = raw.seek(0, io.SEEK_END)
+        return Length(frames / file.samplerate, file.samplerate, file.channels, size, fingerprint, stamp)
+
+
+def _fingerprint(utterance: Utterance, file: Any, raw: IO[bytes], start: int, frames: int) -> int:
+    """A hash of the length and of a few places in the audio. Checkpoints hold digests of these.
+
+    A lossless file gives its samples, so WAV and FLAC agree. Any other gives its bytes, since the samples that a
+    lossy decoder makes differ between CPUs.
+    """
+    digest = hashlib.sha256(f"{frames} {file.samplerate}".encode())
+    if _LOSSLESS.match(getattr(file, "subtype", "")):
+        for place in (frames // 4, frames // 2):
+            file.seek(start + place)
+            samples = file.read(min(_PROBED_FRAMES, frames - place), dtype="float32", always_2d=True)
+            digest.update((samples if utterance.channel is None else samples[:, utterance.channel]).tobytes())
+    else:
+        size = raw.seek(0, io.SEEK_END)
+        # Tags stand at the start and differ in size, so the place is counted from the end.
+        raw.seek(max(size - _PROBED_BYTES, 0))
+        digest.update(f"{start} {utterance.channel}".encode() + raw.read(_PROBED_BYTES))
+    return int.from_bytes(digest.digest()[:8])
 
 
 def decode(utterance: Utterance) -> tuple[Wave, int]:
     """Samples in [-1, 1] as (frames, channels), of the channel that was picked or of all, and their rate."""
-    with _opened(utterance) as file:
+    with _opened(utterance, for_reading=True) as (file, _):
         start, frames = _span(utterance, file)
         if start:
             file.seek(start)

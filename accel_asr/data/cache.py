@@ -15,17 +15,16 @@ from pathlib import Path
 
 import filelock
 
-from accel_asr import __version__
-from accel_asr.data import formats
+from accel_asr import __version__, disk
+from accel_asr.data import formats, sources
+from accel_asr.data.audio import Length
 from accel_asr.data.cues import Joining
 from accel_asr.data.formats.reading import CUES_STAMP, Options
 from accel_asr.data.index import ROWS_FILE, VERSION, Index
 from accel_asr.data.indexing import ALWAYS_MEASURED, Say, build_index
-from accel_asr.data.lengths import Length, lengths_of
+from accel_asr.data.lengths import lengths_of
 from accel_asr.data.manifest import DataError, Fault, Utterance
 from accel_asr.errors import UserError, reason
-
-VARIABLE = "ACCEL_ASR_CACHE"
 
 _ENTRY = re.compile(r"index-[0-9a-f]{24}-[0-9a-f]{8}")
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -33,8 +32,7 @@ _SPOT_CHECKS = 500
 
 
 def cache_folder(chosen: Path | None) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-asr"
-    folder = chosen or Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
+    folder = chosen or disk.usual_cache()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -56,7 +54,7 @@ def scratch_index(path: Path, options: Options, cache: Path, say: Say) -> Iterat
 
 def _name(path: Path, options: Options, trust: bool) -> str:
     """Without the sizes of windows, so that data with no cues is not indexed again when those change."""
-    chosen = replace(options, joining=Joining(options.joining.which))
+    chosen = replace(options, joining=Joining(options.joining.which, finds_speech=options.joining.finds_speech))
     return hashlib.sha256(ascii([VERSION, __version__, path, astuple(chosen), trust]).encode()).hexdigest()[:24]
 
 
@@ -64,11 +62,11 @@ def _new_entry(name: str) -> str:
     return f"index-{name}-{uuid.uuid4().hex[:8]}"
 
 
-def existing(folder: Path) -> Index | None:
+def existing(folder: Path, options: Options) -> Index | None:
     try:
         os.utime(folder)
-        return Index(folder)
-    except (OSError, ValueError):
+        return Index(folder, options.allow_pipes)
+    except (OSError, ValueError, RecursionError):
         return None
 
 
@@ -78,14 +76,15 @@ def open_index(path: Path, options: Options, trust: bool, cache: Path, say: Say,
     with filelock.FileLock(cache / f"index-{name}.lock"):
         entries = sorted(cache.glob(f"index-{name}-*"), key=lambda one: (one.name in used, one.stat().st_mtime))
         for folder in reversed(entries):
-            index = existing(folder)
+            index = existing(folder, options)
             stamps = {} if index is None else dict(index.about.stamps)
             if stamps.pop(CUES_STAMP, repr(options.joining)) != repr(options.joining):
                 continue  # another job's windows
-            if index is None or any(formats.current_stamp(one) != was for one, was in stamps.items()):
+            is_outdated = any(formats.current_stamp(one) != was for one, was in stamps.items())
+            if index is None or is_outdated or not index.is_intact():
                 del index
                 _clear(folder)
-            elif _is_there(index) if folder.name in used else _still_holds(index):
+            elif _can_go_on(index) if folder.name in used else _still_holds(index):
                 return index
         _clear_unused(cache)
         folder = cache / _new_entry(name)
@@ -105,14 +104,34 @@ def _sound(index: Index) -> Index:
     return index
 
 
-def _spot_checked(index: Index) -> Iterator[tuple[int, Utterance]]:
+def _spot_checks(index: Index) -> Iterator[tuple[Utterance, bool | None]]:
+    """Some rows, and whether each one's audio is as it was indexed. None where it cannot be read."""
     step = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SPOT_CHECKS
-    return ((row, index.row(row)) for row in range(0, len(index), step))
+    seconds, rates, fingerprints = (index.columns[name] for name in ("seconds", "rate", "fingerprint"))
+    checked = {}
+    for row in range(0, len(index), step):
+        utterance, stamp = index.row(row), index.columns["stamp"].item(row)
+        if stamp and stamp == sources.stamp(utterance):  # so the file need not be opened
+            yield utterance, True
+        elif not utterance.is_command:
+            checked[row] = utterance
+    lengths = lengths_of(list(checked.values()), False, with_fingerprints=True)
+    for (row, utterance), now in zip(checked.items(), lengths, strict=True):
+        if isinstance(now, Length) and (now.fingerprint or not fingerprints[row]):
+            has_its_length = now.seconds == seconds[row] or not rates[row]
+            yield utterance, has_its_length and fingerprints.item(row) in (0, now.fingerprint)
+        else:
+            yield utterance, None
 
 
-def _is_there(index: Index) -> bool:
-    """Where all the audio is gone, as on a disk that is not mounted, indexing again says so before any step."""
-    return any(one.is_command or one.path.exists() for _, one in _spot_checked(index))
+def _can_go_on(index: Index) -> bool:
+    """Whether no audio was replaced. Where all of it is gone, as on a disk that is not mounted, indexing says so."""
+    checks = list(_spot_checks(index))
+    for utterance, is_same in checks:
+        is_own_copy = utterance.root == index.folder  # of the audio in a Parquet file
+        if is_same is False or (is_same is None and is_own_copy):
+            return False
+    return not checks or any(utterance.path.exists() for utterance, _ in checks)
 
 
 def _still_holds(index: Index) -> bool:
@@ -120,12 +139,7 @@ def _still_holds(index: Index) -> bool:
     faulty = list(itertools.islice((one for _, one in index.faults() if one), ALWAYS_MEASURED))
     if any(isinstance(length, Length) for length in lengths_of(faulty, False)):
         return False
-    checked = {row: one for row, one in _spot_checked(index) if not one.is_command}
-    seconds, rates = index.columns["seconds"], index.columns["rate"]
-    return all(
-        isinstance(now, Length) and (now.seconds == seconds[row] or not rates[row])
-        for row, now in zip(checked, lengths_of(list(checked.values()), False), strict=True)
-    )
+    return all(is_same for _, is_same in _spot_checks(index))
 
 
 def _clear(folder: Path) -> None:

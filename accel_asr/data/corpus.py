@@ -12,9 +12,10 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from accel_asr.data.audio import Length
 from accel_asr.data.cues import CUES, PREVIOUS
 from accel_asr.data.index import Flag, Index, among
-from accel_asr.data.lengths import Length, lengths_of
+from accel_asr.data.lengths import lengths_of
 from accel_asr.data.manifest import DataError, Utterance
 from accel_asr.errors import listed
 
@@ -87,15 +88,28 @@ class Rows(Sequence[Utterance]):
     def has_cues(self) -> bool:
         return CUES in self._extra
 
+    @property
+    def uncovered_seconds(self) -> float:
+        """Of speech between cues or under an empty transcript, in the whole of the manifests."""
+        return sum(index.about.uncovered_seconds for index in self.indexes)
+
+    @property
+    def audio_digest(self) -> str:
+        """Changes when audio is replaced, which `Corpus.digest` sees only if its length changes too."""
+        fingerprints = self.column("fingerprint")
+        return hashlib.sha256(fingerprints[fingerprints != 0].tobytes()).hexdigest()
+
     def remarks(self) -> Iterator[str]:
         flags = self.column("flags")
         if mixed := np.count_nonzero(flags & Flag.MIXED):
             about = "" if self.column("rate").all() else " or more"
             yield f'{mixed:,}{about} with several channels, which are mixed; "channel" in the manifest picks one'
-        if empty := np.count_nonzero(flags & Flag.EMPTY):
+        if empty := np.count_nonzero(flags & (Flag.EMPTY | Flag.EMPTY_OVER_SPEECH) == Flag.EMPTY):
             yield f"{empty:,} with an empty transcript, which stands for silence"
         if self.has_cues:
-            yield "cues are joined into windows, and what lies between them is taken for silence; see data.join"
+            yield "cues are joined into windows; see data.join"
+        if self.uncovered_seconds:
+            yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
         if extra := [name for name in self._extra if name not in (CUES, PREVIOUS)]:
             yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
         if len(wrong := np.flatnonzero(flags & Flag.MISDECLARED)):

@@ -1,5 +1,6 @@
 """Cues, the timed lines of a long recording: finding the faulty ones, and joining the others into windows."""
 
+import bisect
 import itertools
 import math
 import zlib
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from accel_asr import scoring
-from accel_asr.data import audio
+from accel_asr.data import audio, gaps
 from accel_asr.data.manifest import Fault, Utterance
 
 # Fields of a window: lists of a start, an end and a text, timed from their own window's start.
@@ -30,13 +31,14 @@ class Joining:
     seconds: float = 30.0
     gap_seconds: float = 10.0
     gap_share: float = 0.0
+    finds_speech: bool = False  # between the cues, and under empty transcripts
 
 
 @dataclass(frozen=True)
 class _Span:
     start: float
     end: float
-    row: Utterance | None  # None for a faulty cue, whose speech must not pass for a pause
+    row: Utterance | None  # None for a faulty cue, and for speech with no cue. Neither must pass for a pause.
 
 
 def cues_of(utterance: Utterance, name: str = CUES) -> list[Cue] | None:
@@ -83,7 +85,25 @@ def joined(rows: Sequence[Utterance], joining: Joining) -> Iterator[Utterance | 
     elif joining.which is False:
         yield from (one.row for one in spans if one.row)
     else:
+        if joining.finds_speech:
+            spans, faults = _with_uncovered_speech(spans, whole, length)
+            yield from faults
         yield from _windows(spans, whole, length, joining)
+
+
+def _with_uncovered_speech(spans: list[_Span], whole: Utterance, length: float) -> tuple[list[_Span], list[Fault]]:
+    """Each gap that holds speech becomes a span that no window takes in. A cue with no text counts as a gap."""
+    covered = [span for span in spans if span.row is None or span.row.target]
+    found = gaps.with_speech(whole, [(span.start, span.end) for span in covered], length)
+    if not found:
+        return spans, []
+    rows = [span.row for span in spans if span.row]
+    starts = [row.offset or 0.0 for row in rows]
+    faults = [gap.fault(rows[max(bisect.bisect(starts, gap.first_speech) - 1, 0)] if rows else whole) for gap in found]
+    blank = [span for span in spans if span.row and not span.row.target]
+    silent = [span for span in blank if not any(gap.start < span.end and span.start < gap.end for gap in found)]
+    blocked = [_Span(*gap.without_margins, None) for gap in found]
+    return sorted([*covered, *silent, *blocked], key=lambda span: span.start), faults
 
 
 def _checked(rows: Sequence[Utterance], length: float, may_overlap: bool) -> tuple[list[_Span], list[Fault]]:

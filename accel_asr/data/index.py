@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import weakref
+import zlib
 from collections.abc import Iterator
 from enum import IntFlag
 from functools import cached_property
@@ -14,23 +15,31 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.data.manifest import UNCOVERED, Fault, Utterance
 
-VERSION = 2  # raised when the same manifest gives other rows, too
-ABOUT_FILE, ROWS_FILE, FAULTS_FILE = "index.json", "rows.bin", "faults.jsonl"
+VERSION = 3  # raised when the same manifest gives other rows, too
+ABOUT_FILE, ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE = "index.json", "rows.bin", "faults.jsonl", "uncovered.jsonl"
+ALL_CHANNELS = -1
 
-# The last four are hashes. A row's `recording` is its file, and its `audio` is its place in that file too.
+# From `key` on, they are hashes. A row's `recording` is its file, and its `audio` is its place in that file too.
 COLUMNS = {
     "end": "<u8",  # of the row's bytes
     "origin": "<u4",
     "seconds": "<f8",
     "rate": "<u4",
     "flags": "u1",
+    "offset": "<f8",
+    "channel": "<i4",
+    "size": "<u8",  # of the file, or of its part of a shard
     "key": "<u8",
     "speaker": "<u8",
     "recording": "<u8",
     "audio": "<u8",
+    "text": "<u4",
+    "fingerprint": "<u8",  # of the audio's content; 0 where none was taken
+    "stamp": "<u8",  # of the file at that time
 }
+FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *(f"{name}.bin" for name in COLUMNS)]
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str)
 _DECODER = json.JSONDecoder()
@@ -42,6 +51,8 @@ class Flag(IntFlag):
     EMPTY = 4  # the transcript
     IN_SHARD = 8
     OWN_KEY = 16
+    PART_OF_A_FILE = 32  # it has a `span`
+    EMPTY_OVER_SPEECH = 64
 
 
 class About(BaseModel):
@@ -51,10 +62,12 @@ class About(BaseModel):
     rows: int = 0
     size: int = 0
     faults: int = 0
+    uncovered_seconds: float = 0.0  # of speech between cues, or under an empty transcript
     origins: list[tuple[str, str]] = []  # each a manifest and a root
     extra: list[str] = []  # the names of fields that only a family reads
     witnesses: list[int] = []  # rows that between them have every character and every language
     stamps: dict[str, str] = {}
+    checksums: dict[str, int] = {}
 
 
 def encode_row(one: Utterance) -> bytes:
@@ -63,10 +76,12 @@ def encode_row(one: Utterance) -> bytes:
     return _ENCODER.encode(fields).encode(errors="surrogatepass")
 
 
-def decode_row(content: bytes, manifest: Path, root: Path) -> Utterance:
+def decode_row(content: bytes, manifest: Path, root: Path, allow_pipes: bool) -> Utterance:
+    """A cache may have come with someone else's run, so its word is not enough to run a command."""
     key, source, target, *middle, line, span, is_command, own = _DECODER.raw_decode(
         content.decode(errors="surrogatepass")
     )[0]
+    is_command = is_command and allow_pipes
     return Utterance(key, source, target, root, *middle, manifest, line, span and tuple(span), is_command, own)  # type: ignore[call-arg]
 
 
@@ -76,6 +91,14 @@ def encode_fault(fault: Fault, of: Utterance | None) -> bytes:
     return json.dumps([str(fault.file), fault.line, fault.message, fault.kind, row]).encode() + b"\n"
 
 
+def checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            total = zlib.crc32(block, total)
+    return total
+
+
 def mapped(path: Path, kind: str) -> NDArray[Any]:
     return np.asarray(np.memmap(path, kind, "r")) if path.stat().st_size else np.zeros(0, kind)
 
@@ -83,8 +106,8 @@ def mapped(path: Path, kind: str) -> NDArray[Any]:
 class Index:
     """Raises `OSError` or `ValueError` if the folder holds no whole one."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, allow_pipes: bool = False) -> None:
+        self.folder, self._allow_pipes = folder, allow_pipes
         self._rows = os.open(folder / ROWS_FILE, os.O_RDONLY)
         weakref.finalize(self, os.close, self._rows)
         fcntl.flock(self._rows, fcntl.LOCK_SH)  # keeps it from being cleared away
@@ -94,7 +117,14 @@ class Index:
             raise ValueError(f"{folder} is damaged")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.folder,)
+        return Index, (self.folder, self._allow_pipes)
+
+    def is_intact(self) -> bool:
+        """It reads every file of the index."""
+        try:
+            return all(checksum(self.folder / name) == self.about.checksums.get(name) for name in FILES)
+        except OSError:
+            return False
 
     def __len__(self) -> int:
         return self.about.rows
@@ -108,13 +138,21 @@ class Index:
         ends = self.columns["end"]
         start = ends.item(number - 1) if number else 0
         content = os.pread(self._rows, ends.item(number) - start, start)
-        return decode_row(content, *self._origins[self.columns["origin"].item(number)])
+        manifest, root = self._origins[self.columns["origin"].item(number)]
+        return decode_row(content, manifest, root, self._allow_pipes)
 
     def faults(self) -> Iterator[tuple[Fault, Utterance | None]]:
         with (self.folder / FAULTS_FILE).open("rb") as file:
             for file_name, line, message, kind, row in map(json.loads, file):
-                utterance = row and decode_row(row[0].encode(errors="surrogatepass"), Path(file_name), Path(row[1]))
+                content = row and row[0].encode(errors="surrogatepass")
+                utterance = row and decode_row(content, Path(file_name), Path(row[1]), self._allow_pipes)
                 yield Fault(Path(file_name), line, message, kind), utterance
+
+    def uncovered_speech(self) -> Iterator[Fault]:
+        """Each gap between cues that holds speech."""
+        with (self.folder / UNCOVERED_FILE).open("rb") as file:
+            for file_name, line, message, *_ in map(json.loads, file):
+                yield Fault(Path(file_name), line, message, UNCOVERED)
 
     def repeated_keys(self) -> Iterator[tuple[int, Fault]]:
         """Each row whose key an earlier row of its manifest has."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,29 +17,44 @@ from numpy.typing import NDArray
 
 from accel_asr import disk
 from accel_asr.data import formats
+from accel_asr.data.audio import Length
 from accel_asr.data.cues import CUES, OUT_OF_RANGE
-from accel_asr.data.formats.reading import Options, Part, Reading
+from accel_asr.data.formats.reading import MAX_FAULTS, TOO_MANY_FAULTS, Options, Part, Reading
 from accel_asr.data.index import (
     ABOUT_FILE,
+    ALL_CHANNELS,
     COLUMNS,
     FAULTS_FILE,
+    FILES,
     ROWS_FILE,
+    UNCOVERED_FILE,
     About,
     Flag,
     Index,
+    checksum,
     encode_fault,
     encode_row,
 )
-from accel_asr.data.lengths import Length, is_misdeclared, lengths_of
-from accel_asr.data.manifest import MISSING, DataError, Fault, Utterance
+from accel_asr.data.lengths import is_misdeclared, lengths_of
+from accel_asr.data.manifest import MISSING, UNCOVERED, DataError, Fault, Utterance
 from accel_asr.data.parallel import in_parallel
+from accel_asr.data.speech import speech_in_clips
 
-ALWAYS_MEASURED = 10_000  # rows. It takes seconds, and a small corpus then has exact lengths in any format.
+# This many rows are measured and fingerprinted. It takes seconds, and a small corpus then has exact lengths.
+ALWAYS_MEASURED = 10_000
 
 _HOPELESS = 1000  # missing files before the first that is there
 _SECONDS_BETWEEN_NEWS = 10
 
 Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class _Task:
+    part: Part
+    trust: bool
+    with_fingerprints: bool
+    finds_speech: bool
 
 
 @dataclass
@@ -47,45 +63,68 @@ class _Indexed:
     columns: dict[str, NDArray[Any]]
     origins: list[tuple[str, str]]
     faults: list[tuple[Fault, Utterance | None]]
+    uncovered_seconds: float = 0.0
     extra: dict[str, None] = field(default_factory=dict)
     witnesses: dict[str, int] = field(default_factory=dict)  # the first row with each character and each language
 
 
-def _hash(text: str) -> int:
+def hash_of(text: str) -> int:
     """Keys are held out in the order of this, so it is part of the checkpoint format."""
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8])
 
 
 _resolved = lru_cache(maxsize=1024)(os.path.realpath)
+_speaker_hash = lru_cache(maxsize=1024)(hash_of)
+
+
+@lru_cache(maxsize=1024)
+def _recording(root: Path, source: str) -> tuple[str, int]:
+    """Its path, and the hash of that."""
+    path = os.path.normpath(os.path.join(_resolved(root), source))  # noqa: PTH118 - pathlib is slow
+    return path, hash_of(path)
+
+
+def _flags(one: Utterance, length: Length) -> int:
+    flags = Flag.OWN_KEY.value if one.has_own_key else 0
+    if one.channel is None and length.channels > 1:
+        flags |= Flag.MIXED.value
+    if is_misdeclared(one, length.seconds):
+        flags |= Flag.MISDECLARED.value
+    if not one.target:
+        flags |= Flag.EMPTY.value
+    if one.span is not None:
+        flags |= Flag.PART_OF_A_FILE.value
+        if one.source.lower().endswith(".tar"):
+            flags |= Flag.IN_SHARD.value
+    return flags
 
 
 def _numbers(one: Utterance, length: Length) -> tuple[Any, ...]:
     """The columns after `end` and `origin`."""
-    recording = os.path.normpath(os.path.join(_resolved(one.root), one.source))  # noqa: PTH118 - pathlib is slow
-    flags = (
-        Flag.MIXED.value * (one.channel is None and length.channels > 1)
-        + Flag.MISDECLARED.value * is_misdeclared(one, length.seconds)
-        + Flag.EMPTY.value * (not one.target)
-        + Flag.IN_SHARD.value * (one.span is not None and one.source.lower().endswith(".tar"))
-        + Flag.OWN_KEY.value * one.has_own_key
-    )
+    recording, recording_hash = _recording(one.root, one.source)
     place = f"{recording} {one.span} {round((one.offset or 0) * 100)} {one.channel}"
-    speaker = _hash(one.speaker) if one.speaker else 0
-    return length.seconds, length.rate, flags, _hash(one.key), speaker, _hash(recording), _hash(place)
+    speaker = _speaker_hash(one.speaker) if one.speaker else 0
+    channel = ALL_CHANNELS if one.channel is None else one.channel
+    text = zlib.crc32(one.target.lower().encode(errors="surrogatepass"))
+    facts = length.seconds, length.rate, _flags(one, length), one.offset or 0.0, channel, length.size
+    return *facts, hash_of(one.key), speaker, recording_hash, hash_of(place), text, length.fingerprint, length.stamp
 
 
-def _index_part(task: tuple[Part, bool]) -> _Indexed:
-    part, trust = task
-    rows = list(part.rows())
+def _index_part(task: _Task) -> _Indexed:
+    rows = list(task.part.rows())
     utterances = [row for row in rows if isinstance(row, Utterance)]
     # A cue past the end may be the fault of a recording that was cut short.
     faults = [(one, one.row if one.kind == OUT_OF_RANGE else None) for one in rows if isinstance(one, Fault)]
-    result = _Indexed(b"", {}, [], faults)
+    result = _Indexed(b"", {}, [], faults, sum(fault.speech_seconds for fault, _ in faults))
+    empty: dict[int, tuple[Utterance, float]] = {}
     encoded, numbers, origins, characters, end = list[bytes](), [], dict[tuple[Path | None, Path], int](), set[str](), 0
-    for one, length in zip(utterances, lengths_of(utterances, trust), strict=True):
+    lengths = lengths_of(utterances, task.trust, with_fingerprints=task.with_fingerprints)
+    for one, length in zip(utterances, lengths, strict=True):
         if isinstance(length, Fault):
             result.faults.append((length, one))
             continue
+        if not one.target and CUES not in one.extra and task.finds_speech:  # gaps between cues have been searched
+            empty[len(encoded)] = one, length.seconds
         if not characters.issuperset(one.target):
             result.witnesses |= dict.fromkeys(set(one.target) - characters, len(encoded))
             characters.update(one.target)
@@ -96,15 +135,20 @@ def _index_part(task: tuple[Part, bool]) -> _Indexed:
         end += len(encoded[-1])
         numbers.append((end, origins.setdefault((one.manifest, one.root), len(origins)), *_numbers(one, length)))
     table = np.array(numbers, list(COLUMNS.items()))
+    for row, speech in zip(empty, speech_in_clips(list(empty.values())), strict=True):
+        if speech:
+            table["flags"][row] |= Flag.EMPTY_OVER_SPEECH.value
+            result.uncovered_seconds += sum(last - first for first, last in speech)
     result.rows, result.columns = b"".join(encoded), {name: table[name].copy() for name in COLUMNS}
     result.origins = [(str(manifest), str(root)) for manifest, root in origins]
     return result
 
 
-def _tasks(parts: Iterator[Part], trust: bool) -> Iterator[tuple[Part, bool]]:
+def _tasks(parts: Iterator[Part], trust: bool, options: Options) -> Iterator[_Task]:
     before = 0
     for part in parts:
-        yield part, trust and before >= ALWAYS_MEASURED
+        is_early = before < ALWAYS_MEASURED
+        yield _Task(part, trust and not is_early, is_early, options.joining.finds_speech)
         before += part.size
 
 
@@ -114,15 +158,23 @@ def build_index(path: Path, options: Options, trust: bool, folder: Path, say: Sa
     reading, about, last_news = Reading(options, folder), About(manifest=str(path)), time.monotonic()
     origins, witnesses, extra = dict[tuple[str, str], int](), dict[str, int](), dict[str, None]()
     with ExitStack() as stack:
-        names = [ROWS_FILE, FAULTS_FILE, *(f"{name}.bin" for name in COLUMNS)]
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        for part in stack.enter_context(closing(in_parallel(_index_part, _tasks(formats.parts(path, reading), trust)))):
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
+        tasks = _tasks(formats.parts(path, reading), trust, options)
+        for part in stack.enter_context(closing(in_parallel(_index_part, tasks))):
             for fault, utterance in part.faults:
+                if fault.kind == UNCOVERED:
+                    files[UNCOVERED_FILE].write(encode_fault(fault, None))
+                    continue
                 is_hopeless = fault.kind == MISSING and about.faults >= _HOPELESS and not (about.rows or part.rows)
                 if (fault.kind is None or is_hopeless) and not go_on:
                     raise DataError(fault)
                 files[FAULTS_FILE].write(encode_fault(fault, utterance))
                 about.faults += 1
+            if go_on and about.faults >= max(MAX_FAULTS, about.rows):
+                files[FAULTS_FILE].write(encode_fault(Fault(path, 0, TOO_MANY_FAULTS), None))
+                break
+            about.uncovered_seconds += part.uncovered_seconds
+            part.columns["fingerprint"][max(ALWAYS_MEASURED - about.rows, 0) :] = 0  # whatever the parts' sizes
             numbers = np.array([origins.setdefault(one, len(origins)) for one in part.origins], COLUMNS["origin"])
             part.columns["origin"] = numbers[part.columns["origin"]]
             part.columns["end"] += about.size
@@ -135,9 +187,10 @@ def build_index(path: Path, options: Options, trust: bool, folder: Path, say: Sa
             if time.monotonic() > last_news + _SECONDS_BETWEEN_NEWS:
                 say(f"Indexing {path}: {about.rows:,} utterances so far")
                 last_news = time.monotonic()
-    for name in names:
+    for name in FILES:
         disk.sync(folder / name)
+        about.checksums[name] = checksum(folder / name)
     about.origins, about.extra, about.stamps = list(origins), list(extra), reading.stamps
     about.witnesses = sorted(set(witnesses.values()))
     disk.write_file(folder / ABOUT_FILE, json.dumps(about.model_dump()).encode())
-    return Index(folder)
+    return Index(folder, options.allow_pipes)

@@ -1,23 +1,19 @@
 """What `check` finds out about a set beyond its index: audio that fails to decode, and audio that two sets share."""
 
-import hashlib
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_asr.data import audio
+from accel_asr.data import copies
 from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.index import among
 from accel_asr.data.manifest import Fault, Utterance
 from accel_asr.data.parallel import in_parallel, stretches
 
-_PIECE_SECONDS = 600
 _PART_ROWS = 500
 
 
@@ -44,43 +40,15 @@ def decode_all(rows: Rows) -> tuple[Heard, dict[int, Fault]]:
 
 
 def _decode_part(corpus: Corpus, rows: range) -> list[int | Fault]:
-    return [_sound(corpus.utterances[row], float(corpus.seconds[row])) for row in rows]
-
-
-def _sound(utterance: Utterance, seconds: float) -> int | Fault:
-    pieces, digest, is_silent = [utterance], hashlib.sha256(), True
-    if (count := math.ceil(seconds / _PIECE_SECONDS)) > 1:
-        starts = ((utterance.offset or 0) + seconds * number / count for number in range(count))
-        pieces = [replace(utterance, offset=start, duration=seconds / count) for start in starts]
-    try:
-        for piece in pieces:
-            samples = audio.decode(piece)[0]
-            digest.update(samples.tobytes())
-            is_silent = is_silent and not samples.any()
-    except audio.AudioError as error:
-        return error.fault
-    return 0 if is_silent else int.from_bytes(digest.digest()[:8])
+    return [copies.sound_of(corpus.utterances[row], float(corpus.seconds[row])) for row in rows]
 
 
 def shared_audio(train: Heard, scored: Heard) -> Iterator[tuple[Utterance, Utterance]]:
     """Each scored utterance that is a copy of a training one or overlaps it, with that one."""
-    twins: dict[int, int] = {}
+    found = copies.shared_audio(scored.rows, train.rows).twins.tolist()
+    twins = {row: twin for row, twin in enumerate(found) if twin != copies.NONE}
     sounds = {sound: row for row, sound in _rows_among(train.sounds, scored.sounds)}
     twins |= {row: sounds[sound] for row, sound in enumerate(scored.sounds.tolist()) if sound and sound in sounds}
-
-    spans: dict[object, list[tuple[float, float, int | None, int]]] = defaultdict(list)
-    seconds, recordings = train.rows.column("seconds"), scored.rows.column("recording")
-    for row, recording in _rows_among(train.rows.column("recording"), recordings):
-        one = train.rows[row]
-        spans[recording, one.span].append((one.offset or 0, (one.offset or 0) + seconds[row], one.channel, row))
-    for row, (one, length) in enumerate(Corpus.of(scored.rows)):
-        for start, end, channel, twin in spans.get((recordings.item(row), one.span), ()):
-            overlap = min(end, (one.offset or 0) + length) - max(start, one.offset or 0)
-            if overlap > min(audio.TOLERANCE_SECONDS, length / 2) and (
-                None in (channel, one.channel) or channel == one.channel
-            ):
-                twins[row] = twin
-                break
     return ((scored.rows[row], train.rows[twin]) for row, twin in sorted(twins.items()))
 
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from accel_asr.data import audio
+from accel_asr.data.audio import Length
 from accel_asr.data.manifest import Fault, Utterance
 from accel_asr.data.parallel import stretches
 
@@ -16,15 +16,9 @@ _THREADS = 8  # network disks are slow to open files
 _SPOT_CHECK_EVERY = 500
 
 
-class Length(NamedTuple):
-    seconds: float
-    rate: int = 0  # 0 where the manifest was trusted
-    channels: int = 0
-
-
-def measured(utterance: Utterance, limit: bool = True) -> Length | Fault:
+def measured(utterance: Utterance, limit: bool = True, with_fingerprint: bool = False) -> Length | Fault:
     try:
-        length = Length(*audio.measure(utterance))
+        length = audio.measure(utterance, with_fingerprint)
     except audio.AudioError as error:
         return error.fault
     if limit and length.seconds > MAX_AUDIO_SECONDS:
@@ -36,7 +30,9 @@ def is_misdeclared(utterance: Utterance, seconds: float) -> bool:
     return utterance.duration is not None and abs(utterance.duration - seconds) > audio.TOLERANCE_SECONDS
 
 
-def lengths_of(utterances: Sequence[Utterance], trust: bool, limit: bool = True) -> list[Length | Fault]:
+def lengths_of(
+    utterances: Sequence[Utterance], trust: bool, limit: bool = True, with_fingerprints: bool = False
+) -> list[Length | Fault]:
     """One wrong "duration" among the spot checks ends the trust in all of these."""
     declared = [one for one in utterances if one.duration] if trust else []
     trust = trust and all(
@@ -44,18 +40,22 @@ def lengths_of(utterances: Sequence[Utterance], trust: bool, limit: bool = True)
         for one in declared[::_SPOT_CHECK_EVERY]
     )
 
-    def length(one: Utterance, present: set[tuple[object, str]]) -> Length | Fault:
+    def length(one: Utterance, sizes: dict[tuple[object, str], int]) -> Length | Fault:
         if not (trust and one.duration and one.duration <= MAX_AUDIO_SECONDS):
-            return measured(one, limit)
-        if not one.is_command and (one.root, one.source) not in present:
-            if not os.path.exists(os.path.join(one.root, one.source)):  # noqa: PTH110, PTH118 - pathlib is slow
+            return measured(one, limit, with_fingerprints)
+        if one.is_command:
+            return Length(one.duration)
+        if (size := sizes.get((one.root, one.source))) is None:
+            try:
+                size = os.stat(os.path.join(one.root, one.source)).st_size  # noqa: PTH116, PTH118 - pathlib is slow
+            except OSError:
                 return audio.missing(one).fault
-            present.add((one.root, one.source))
-        return Length(one.duration)
+            sizes[one.root, one.source] = size
+        return Length(one.duration, 0, 0, one.span[1] if one.span else size)
 
     def share(rows: range) -> list[Length | Fault]:
-        present: set[tuple[object, str]] = set()
-        return [length(utterances[row], present) for row in rows]
+        sizes: dict[tuple[object, str], int] = {}
+        return [length(utterances[row], sizes) for row in rows]
 
     with ThreadPoolExecutor(_THREADS) as pool:
         shares = pool.map(share, stretches(len(utterances), max(len(utterances) // _THREADS, 50)))

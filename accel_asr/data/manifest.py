@@ -10,6 +10,8 @@ from accel_asr.errors import UserError
 # Why a row is left out of training. Each continues a count, as in "3 with missing audio".
 MISSING, UNREADABLE = "with missing audio", "with audio that cannot be read"
 NO_TEXT, NO_AUDIO = "with no transcript", "with a transcript but no audio"
+EMPTY_OVER_SPEECH = "with an empty transcript over speech"
+UNCOVERED = "with speech that no text covers"  # between cues, so no row is left out for it
 
 _SPLIT_FIELDS = ("split", "subset", "set")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
@@ -22,6 +24,7 @@ class Fault:
     message: str
     kind: str | None = None  # None if the manifest itself must be mended, as the row cannot just be left out
     row: "Utterance | None" = field(default=None, compare=False, repr=False)  # if it was understood
+    speech_seconds: float = 0.0  # that no text covers
 
     def __str__(self) -> str:
         return f"{_place(self.file, self.line)}{self.message}"

@@ -13,19 +13,22 @@ import numpy as np
 from pydantic import BaseModel
 
 from accel_asr import disk
+from accel_asr.data import copies
 from accel_asr.data.corpus import Corpus, Numbers, Rows, digested
 from accel_asr.data.formats.reading import PART_ROWS
 from accel_asr.data.holdout import held_out
-from accel_asr.data.index import mapped
-from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.data.index import Flag, checksum, mapped
+from accel_asr.data.manifest import EMPTY_OVER_SPEECH, Fault, Utterance
 from accel_asr.data.parallel import in_parallel, stretches
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 
 MOST_NAMED = 10_000  # for each reason
+SCORED = "with audio that is also in a validation or test set"
 
 _USUAL_SHARE, _HANDFUL = 0.2, 5
 _SPOOLED_BYTES = 1 << 26
+_FILES = ("rows.bin", "held.bin", "seconds.bin")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class LeftOut(BaseModel):
 
     counts: dict[str, int] = {}
     names: dict[str, list[str]] = {}
+    unchecked: int = 0  # rows that were kept, though they may be copies of scored audio in another format
 
     def add(self, reason: str, name: str) -> None:
         self.counts[reason] = self.counts.get(reason, 0) + 1
@@ -64,13 +68,25 @@ class LeftOut(BaseModel):
         detail = ", ".join(filter(None, [f"key {utterance.key}", problem.detail]))
         self.add(problem.reason, f"{utterance.place} ({detail})")
 
+    def add_rows(self, reason: str, rows: Rows, found: Numbers, detail: Callable[[int], str]) -> None:
+        """Only those that get a name are read."""
+        count = self.counts.get(reason, 0) + len(found)
+        for row in found[:MOST_NAMED].tolist():
+            self.add_problem(rows[row], Problem(reason, detail(row)))
+        if count:
+            self.counts[reason] = count
+
     def lines(self) -> list[str]:
         return [f"{count:,} {reason}, such as {self.names[reason][0]}" for reason, count in self.counts.items()]
 
     def refuse_too_many(self, kept: int, limit: float | str) -> None:
-        count = sum(self.counts.values())
+        """Rows that are scored do not count: they are in use, and it is common to list them twice."""
+        count = sum(number for reason, number in self.counts.items() if reason != SCORED)
         if not kept:
-            raise UserError("\n  ".join(["No training utterance is left, so an epoch would be empty:", *self.lines()]))
+            message = "\n  ".join(["No training utterance is left, so an epoch would be empty:", *self.lines()])
+            if SCORED in self.counts:
+                message += "\nUse data.hold_out, or set data.allow_overlap = true to train on what is scored."
+            raise UserError(message)
         share = _USUAL_SHARE if isinstance(limit, str) else limit
         if count > max(share * (count + kept), _HANDFUL * isinstance(limit, str)):
             first = f"{count:,} of {count + kept:,} utterances would be left out, which is over {share:.0%}:"
@@ -88,23 +104,28 @@ class Selection:
     digest: str = ""
 
     @classmethod
-    def by_length(cls, everything: Rows, settings: DataSection) -> "Selection":
-        """What can be told without a model."""
-        left_out, seconds, held = LeftOut(), everything.column("seconds"), np.zeros(len(everything), bool)
+    def without_a_model(cls, everything: Rows, scored: Rows, settings: DataSection) -> "Selection":
+        """`scored` holds the validation and test sets."""
+        left_out = LeftOut()
         for fault, _ in (one for index in everything.indexes for one in index.faults()):
             left_out.add_fault(fault)
-        if settings.hold_out:
-            held = held_out(everything, settings.hold_out, settings.hold_out_by)
-        keep = ~held
+        rows, held = everything, everything.take(np.zeros(0, np.uint32))
+        if not settings.allow_overlap:
+            rows = _apart_from(rows, scored, left_out)
+        rows = _without(rows, rows.column("flags") & Flag.EMPTY_OVER_SPEECH > 0, EMPTY_OVER_SPEECH, left_out)
+        if settings.hold_out and len(rows):
+            is_held = held_out(rows, settings.hold_out, settings.hold_out_by)
+            rows, held = rows.take(_numbers(~is_held)), rows.take(_numbers(is_held))
+            if not settings.allow_overlap:
+                rows = _apart_from(rows, held, left_out)
+        seconds, keep = rows.column("seconds"), np.ones(len(rows), bool)
         for outside in (seconds > settings.max_seconds, seconds < settings.min_seconds):
             found = np.flatnonzero(keep & outside)
-            for count, row in enumerate(found[:MOST_NAMED].tolist(), 1):
-                if problem := length_problem(settings, seconds[row]):
-                    left_out.add_problem(everything[row], problem)
-                    left_out.counts[problem.reason] = len(found) if count == MOST_NAMED else count
+            if len(found) and (problem := length_problem(settings, seconds[found[0]])):
+                left_out.add_rows(problem.reason, rows, found, lambda row: f"{seconds[row]:.2f} s")
             keep &= ~outside
-        rows = everything.take(_numbers(keep))
-        return cls(Corpus.of(rows), rows, everything.take(_numbers(held)), left_out)
+        rows = rows.take(_numbers(keep))
+        return cls(Corpus.of(rows), rows, held, left_out)
 
     def judged(self, judge: Judge, scratch: Path) -> "Selection":
         """Without the utterances that have a problem. The same pass gathers the digest, as `Corpus.digest` has it."""
@@ -130,19 +151,36 @@ class Selection:
             self.rows.numbers.astype("<u4", copy=False).tofile(new / "rows.bin")
             self.held.numbers.astype("<u4", copy=False).tofile(new / "held.bin")
             self.train.seconds.astype("<f8", copy=False).tofile(new / "seconds.bin")
-            sizes = [len(self.rows), len(self.held)]
-            (new / "about.json").write_text(json.dumps([self.digest, sizes, self.left_out.model_dump()]))
+            checksums = [checksum(new / name) for name in _FILES]
+            (new / "about.json").write_text(json.dumps([self.digest, checksums, self.left_out.model_dump()]))
 
     @classmethod
     def load(cls, folder: Path, everything: Rows) -> "Selection | None":
+        """None if it was never saved, or is damaged."""
         try:
-            digest, sizes, left_out = json.loads((folder / "about.json").read_bytes())
+            digest, checksums, left_out = json.loads((folder / "about.json").read_bytes())
+            if checksums != [checksum(folder / name) for name in _FILES]:
+                return None
             rows, held = (everything.take(mapped(folder / name, "<u4")) for name in ("rows.bin", "held.bin"))
-            seconds = mapped(folder / "seconds.bin", "<f8")
+            return cls(Corpus(rows, mapped(folder / "seconds.bin", "<f8")), rows, held, LeftOut(**left_out), digest)
         except (OSError, ValueError):
             return None
-        is_whole = sizes == [len(rows), len(held)] and len(seconds) == len(rows)
-        return cls(Corpus(rows, seconds), rows, held, LeftOut(**left_out), digest) if is_whole else None
+
+
+def _without(
+    rows: Rows, mask: np.ndarray, reason: str, left_out: LeftOut, detail: Callable[[int], str] = lambda row: ""
+) -> Rows:
+    left_out.add_rows(reason, rows, np.flatnonzero(mask), detail)
+    return rows.take(_numbers(~mask)) if mask.any() else rows
+
+
+def _apart_from(rows: Rows, scored: Rows, left_out: LeftOut) -> Rows:
+    if not len(scored):
+        return rows
+    shared = copies.shared_audio(rows, scored)
+    left_out.unchecked += shared.unchecked
+    twins = shared.twins
+    return _without(rows, twins != copies.NONE, SCORED, left_out, lambda row: f"as {scored[twins.item(row)].place}")
 
 
 def _numbers(mask: np.ndarray) -> Numbers:

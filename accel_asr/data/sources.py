@@ -1,5 +1,6 @@
 """An utterance's bytes: a file, a part of a shard, or what a command writes."""
 
+import hashlib
 import io
 import os
 import subprocess
@@ -51,6 +52,18 @@ def opened(utterance: Utterance) -> Iterator[IO[bytes]]:
             raise OSError(0, f"{utterance.source} is cut short")
         else:
             yield io.BufferedReader(_Span(file.fileno(), *utterance.span), _BUFFER_BYTES)
+
+
+def stamp(utterance: Utterance) -> int:
+    """A hash of the file's name, size and times, so it changes whenever its bytes do. 0 where there is no file."""
+    if utterance.is_command:
+        return 0
+    try:
+        status = utterance.path.stat()
+    except OSError:
+        return 0
+    facts = ascii([utterance.path, utterance.span, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:8])
 
 
 @lru_cache(maxsize=2)  # the segments of a recording follow each other while they are measured

@@ -71,7 +71,7 @@ def _inner_splits(data: Path, options: Options) -> Splits:
     if data.is_dir() and not any((data / name).exists() for name in tree.OWN_MANIFESTS):
         found = {tree.split_along(one.relative_to(data)) or "train" for one in folders.transcribed_folders(data)}
     if not found and data.suffix.lower() not in tree.SHARD_SUFFIXES:
-        rows = (row for part in formats.parts(data, Reading(options)) for row in part.rows())
+        rows = (row for part in formats.parts(data, Reading(options.without_listening)) for row in part.rows())
         unpacked = itertools.takewhile(lambda one: not one.span, (row for row in rows if isinstance(row, Utterance)))
         found = {selecting.split_of_row(one, data) for one in itertools.islice(unpacked, _SCANNED)}
     if len(found) < 2 or found.isdisjoint({"train", None}):
@@ -90,7 +90,7 @@ def _with_patterns(paths: list[Path]) -> list[Path]:
 
 def first_rows(path: Path, options: Options) -> list[Row]:
     with tempfile.TemporaryDirectory() as store:
-        parts = formats.parts(path, Reading(options, Path(store)))
+        parts = formats.parts(path, Reading(options.without_listening, Path(store)))
         return list(itertools.islice((row for part in parts for row in part.rows()), _LOOKED_AT))
 
 

@@ -1,9 +1,5 @@
 """The launch configurations in `accelerate_configs/`. None has a precision: that is the job's."""
 
-from pathlib import Path
-
-from accel_asr.errors import UserError
-
 _MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 1\n"
 _RANKS = f"{_MACHINE}num_processes: 2  # one per GPU; --num_processes overrides it\n"
 
@@ -51,14 +47,3 @@ CONFIGS = {
         "same_network: true\n"
     ),
 }
-
-
-def write_configs(folder: Path) -> list[Path]:
-    files = {folder / f"{name}.yaml": text.encode() for name, text in CONFIGS.items()}
-    for path, content in files.items():
-        if path.exists() and path.read_bytes() != content:
-            raise UserError(f"{path} exists and differs from ours, so nothing was written. Give another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    for path, content in files.items():
-        path.write_bytes(content)
-    return list(files)

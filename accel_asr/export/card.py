@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_asr import __version__
-from accel_asr.errors import counted, listed, printable
+from accel_asr.errors import listed, printable
+from accel_asr.reporting.terminal import size_of_scored_set
 
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")
 
@@ -23,7 +24,7 @@ class Card:
     bases: Sequence[Mapping[str, str]]  # each with a name and, from a hub, a revision
     languages: Sequence[str]
     steps: Sequence[int]  # of the checkpoints that the weights are the mean of; none for a pretrained model
-    scores: Sequence[Mapping[str, Any]]  # lines of metrics.jsonl
+    scores: Sequence[Mapping[str, Any]]  # lines of metrics.jsonl: of these weights, and at step 0 of the base
     remarks: Sequence[str]
     sample_rate: int
     usage: str
@@ -59,15 +60,8 @@ class Card:
         yield "Measured by accel-asr before the export, in percent.\n"
         yield "| Weights | Data | Size | WER | CER | Decoder | Normaliser |\n|---|---|---|---|---|---|---|"
         for line in self.scores:
-            weights = (
-                "these" if line["event"] == "test" or [line["step"]] == list(self.steps) else f"step {line['step']}"
-            )
             data = line["event"] if line["set"] == line["event"] else f"{line['event']}: {line['set']}"
-            cells = [
-                "before training" if line["step"] == 0 else weights,
-                data,
-                counted(line["utterances"], "utterance"),
-            ]
+            cells = ["before training" if line["step"] == 0 else "these", data, size_of_scored_set(line)]
             cells += [f"{line['wer']:.2f}", f"{line['cer']:.2f}", line.get("decoder", ""), line.get("normalizer", "")]
             yield f"| {' | '.join(map(_text, cells))} |"
 

@@ -42,5 +42,7 @@ def write(family: WhisperFamily, model: Any, folder: Path) -> str:
     suppressed = family.generation.suppress_tokens
     is_as_it_was = set(suppressed) == set(family.described["pretrained"].generation.suppress_tokens or ())
     untimed = "" if family.is_timed else ", without_timestamps=True"
+    if not family.is_timed and family.labels.end not in family.generation.begin_suppress_tokens:
+        untimed += ", suppress_blank=False"  # or it could not end at once where there is no speech
     usage = _PLAIN_USAGE if is_as_it_was else _USAGE
     return usage.format(language=family.language, suppressed=suppressed, untimed=untimed)

@@ -44,10 +44,14 @@ def _is_there(path: Path) -> bool:
     )
 
 
+def relocated(section: T, old_run: Path, new_run: Path) -> T:
+    """A job, or a section of one, after its run has moved."""
+    return _with_paths(section, lambda path: found_again(path, old_run, new_run))
+
+
 def relocate(job: Job, run: Path) -> Job:
     """The job of a run that now lies at `run`."""
-    moved = _with_paths(job, lambda path: found_again(path, job.output_dir, run))
-    return moved.model_copy(update={"output_dir": run})
+    return relocated(job, job.output_dir, run).model_copy(update={"output_dir": run})
 
 
 def settings(job: Job) -> dict[str, Any]:

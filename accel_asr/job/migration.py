@@ -12,6 +12,10 @@ def migrate(source: JobSource) -> JobSource:
     has_frozen_base = table["model"].get("family") in _PRETRAINED_FAMILIES and _excludes_tensors(source)
     was_half = has_frozen_base and table["train"].get("precision") != "fp32"
     table["decode"].setdefault("precision", "auto" if was_half else "fp32")
+    table["data"].setdefault("allow_overlap", True)
+    table["data"].setdefault("find_speech", False)
+    if table["model"].get("family") == "whisper":
+        table["augment"].setdefault("no_speech_share", 0.0)
     return source
 
 

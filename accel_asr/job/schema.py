@@ -32,6 +32,11 @@ from accel_asr.job.values import (
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+# These limits are far above any real model. They keep a slip of the hand from taking all time and memory.
+Beam = Annotated[int, Field(gt=0, le=1000)]
+Layers = Annotated[int, Field(gt=0, le=1000)]
+Width = Annotated[int, Field(gt=0, le=65_536)]
+VocabularySize = Annotated[int, Field(gt=0, le=1_000_000)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # Two ways to say one thing. Giving one, by --set over the file or by the file over a default, drops the other.
@@ -91,6 +96,7 @@ class DataSection(Section):
         "utterance", "What is held out whole: utterance, speaker or recording."
     )
     test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
+    allow_overlap: bool = key(False, "Train also on audio that is in a validation or test set.")
     audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
     text_column: str | None = key(None, "The field or column of the transcript, where its name does not tell.")
     allow_pipes: bool = key(False, "Run the shell commands that a manifest gives in place of audio files.")
@@ -110,6 +116,9 @@ class DataSection(Section):
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart are not joined.")
     gap_share: Share = key(0.0, "The share of the gaps between windows that become windows of no speech.")
+    find_speech: bool = key(
+        True, "Search gaps between cues, and clips with no text, so that no speech is learnt as silence."
+    )
     max_left_out: Share | Literal["auto"] = key(
         "auto", "The share of the training rows that may be left out. auto is 0.2, or any five."
     )
@@ -189,8 +198,10 @@ class OptimSection(Section):
 class TrainSection(Section):
     epochs: PositiveInt | None = key(None, "The run's length. Give this or `steps`.")
     steps: PositiveInt | None = key(None, "The run's length in optimizer steps.")
-    accumulate: PositiveInt | None = key(None, "Micro-batches per step on each rank. 1 if not given.")
-    batches_per_step: PositiveInt | None = key(None, "Micro-batches per step over all ranks, whatever their number.")
+    accumulate: PositiveInt | None = key(None, "Micro-batches per step on each rank. 1 if not given.", le=100_000)
+    batches_per_step: PositiveInt | None = key(
+        None, "Micro-batches per step over all ranks, whatever their number.", le=100_000
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = key(
         "auto", "cpu, cuda or mps. At each start, auto takes a CUDA GPU if there is one, and otherwise the CPU."
     )
@@ -211,11 +222,11 @@ class TrainSection(Section):
         "auto", "Steps between `train` lines. auto is 50, or a twentieth of a short run."
     )
     valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
-    valid_at_start: bool = key(False, "Validate before the first step too, to show the gain. It is not ranked.")
+    valid_at_start: bool = key(False, "Score the validation and test sets before the first step, as the base to beat.")
     patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")
     max_skipped_steps: PositiveInt = key(10, "Non-finite steps in a row that stop the run.")
-    max_hours: PositiveFloat | None = key(None, "Save and stop this long after each start.")
-    stall_minutes: PositiveFloat = key(10.0, "Several ranks stop when one step takes this long.")
+    max_hours: PositiveFloat | None = key(None, "Save and stop this long after each start.", le=1e6)
+    stall_minutes: PositiveFloat = key(10.0, "Several ranks stop when one step takes this long.", le=1e6)
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:

@@ -19,6 +19,8 @@ from accel_asr.job.schema import ALTERNATIVES, Job
 from accel_asr.job.values import FromCommandLine, absolute
 
 MAX_JOB_BYTES = 1_000_000
+_MOST_DEPTH = 20
+_TOO_DEEP = f"lists or tables are nested more than {_MOST_DEPTH} deep"
 SECTIONS = [name for name in Job.model_fields if name not in ("output_dir", "seed")]
 
 Table = dict[str, Any]
@@ -37,6 +39,12 @@ class JobSource:
             hint = " Write Windows paths with / or in 'single quotes'." if "\\" in self.text else ""
             line = re.search(r"at line (\d+)", str(error))
             raise UserError(f"{path}{f':{line[1]}' if line else ''}: this is not valid TOML: {error}.{hint}") from None
+        except RecursionError:
+            raise UserError(f"{path}: {_TOO_DEEP}.") from None
+        except ValueError as error:  # such as a number with thousands of digits
+            raise UserError(f"{path}: this is not valid TOML: {str(error).partition(';')[0]}.") from None
+        if _is_too_deep(self.table):
+            raise UserError(f"{path}: {_TOO_DEEP}.")
         self.overrides = dict(parse_override(override) for override in overrides)
         for dotted, value in self.overrides.items():
             self._override(dotted, value)
@@ -123,6 +131,13 @@ class JobSource:
         return f"{self.place(dotted)}: {dotted}{inner} {wanted}, not {shown}."
 
 
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth > _MOST_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
+
+
 def _wanted(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid ", "a ")
     return message[0].lower() + message[1:].replace("a integer", "a whole number").replace("dictionary", "table")
@@ -178,6 +193,10 @@ def parse_override(override: str) -> tuple[str, Any]:
         value = tomlkit.value(text).unwrap()
     except tomlkit.exceptions.TOMLKitError:
         value = text
+    except RecursionError:
+        raise UserError(f"--set {dotted}: {_TOO_DEEP}.") from None
+    if _is_too_deep(value):
+        raise UserError(f"--set {dotted}: {_TOO_DEEP}.")
     return dotted, _marked(value)
 
 

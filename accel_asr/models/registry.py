@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import create_model
 
@@ -13,6 +13,7 @@ from accel_asr import scoring
 from accel_asr.errors import UserError, import_extra, listed
 from accel_asr.job import DecodeSection, Job
 from accel_asr.job.changes import updated
+from accel_asr.job.consent import users_code
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import job_path, keyword
 from accel_asr.models.family import Family
@@ -66,12 +67,6 @@ def schema_of(family: type[Family]) -> type[Job]:
     return create_model("Job", __base__=Job, **{name: (kind, ...) for name, kind in sections.items()})  # type: ignore[call-overload]
 
 
-def users_code(model: Mapping[str, Any]) -> list[str]:
-    """The classes that a [model] section names outside this package."""
-    keys = ("family",) if model.get("family") == "speech-llm" else ("family", "encoder")  # its encoder is a model
-    return [model[name] for name in keys if isinstance(model.get(name), str) and ":" in model[name]]
-
-
 def resolve_job(source: JobSource) -> Job:
     """The validated job, with its family's keys and defaults."""
     model, code_dir = source.table["model"], None
@@ -87,7 +82,9 @@ def resolve_job(source: JobSource) -> Job:
             f"{source.place('model.code_dir')}: model.code_dir has no effect: the job names no code of yours."
         )
     family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
-    job = source.validate(schema_of(family), {**_DEFAULTS, **family.defaults(model)})
+    # A warm start has a base to beat, as a pretrained model does.
+    defaults = {**_DEFAULTS, "train.valid_at_start": "init_from" in model, **family.defaults(model)}
+    job = source.validate(schema_of(family), defaults)
     job = updated(job, "model", code_dir=code_dir) if code_dir else job
     scoring.normalize("", job.decode.normalize)  # a missing extra shows now, not at the first validation
     return _with_offered_choices(job, family(job.model, job.augment), source.place)
@@ -112,11 +109,6 @@ def restore(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
     family.restore(assets)
     _with_offered_choices(job, family, lambda _: "The job")
     family.check_decoding(job.decode)
-
-
-def runs_remote_code(model: Mapping[str, Any]) -> bool:
-    """Whether a [model] section runs code that lies among the assets."""
-    return model.get("trust_remote_code", False) is not False
 
 
 def family_for(source: Path | str, setting: str) -> str:

@@ -8,9 +8,9 @@ from accel_asr.job.schema import AugmentSection, Share, key
 
 
 class SpecAugmentSection(AugmentSection):
-    frequency_masks: NonNegativeInt = key(2, "Frequency masks per utterance.")
+    frequency_masks: NonNegativeInt = key(2, "Frequency masks per utterance.", le=1000)
     frequency_width: NonNegativeInt = key(15, "The widest frequency mask, in mel bins.")
-    time_masks: NonNegativeInt = key(2, "Time masks per utterance.")
+    time_masks: NonNegativeInt = key(2, "Time masks per utterance.", le=1000)
     time_width: NonNegativeInt = key(40, "The widest time mask, in 10 ms frames.")
     time_share: Share = key(0.1, "The widest time mask, as a share of the utterance. The smaller limit holds.")
 

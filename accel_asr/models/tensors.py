@@ -50,6 +50,10 @@ def fix_statistics(module: nn.Module) -> None:
     module.register_forward_pre_hook(_leave_training_mode)
 
 
+def has_fixed_statistics(module: nn.Module) -> bool:
+    return _leave_training_mode in module._forward_pre_hooks.values()
+
+
 def halvable(model: nn.Module, names: Collection[str]) -> list[str]:
     """Of those tensors, the matrices that autocast would cast on each use, so that no result changes."""
     tied = {stored for name, stored in aliases(model).items() if name != stored}

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from accel_asr import disk
 
 METRICS_FILE, LOG_FILE = "metrics.jsonl", "train.log"
+WANDB_ID = "wandb-id.txt"
 
 
 class LineFile:
@@ -48,6 +49,13 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return [fields for line in whole_lines(path) if (fields := _parsed(line))]
 
 
+def base_of(test: Mapping[str, Any], lines: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
+    """The base's line for a `test` line. There is none if the set or the way to score it has changed since."""
+    names = ("set", "digest", "decoder", "normalizer")
+    bases = (line for line in lines if line["event"] == "base")
+    return next((line for line in bases if all(line.get(name) == test.get(name) for name in names)), None)
+
+
 def cut_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
     """Drop what a resumed run will write again: the lines after `length`, except the events to keep."""
     lines = whole_lines(path)
@@ -61,5 +69,5 @@ def _parsed(line: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(line)
         return fields if isinstance(fields["event"], str) and isinstance(fields["step"], int) else {}
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return {}  # a power cut can leave zeros where unsynced lines were

@@ -1,5 +1,6 @@
 """What `check` reports, in words and as JSON."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from accel_asr.errors import counted
 
 _EDGES = [0, 1, 2, 5, 10, 15, 20, 30, 60]
 _BAR = 30
+_SAID_ELSEWHERE = re.compile("empty transcript|no text covers")
 
 
 def size_in_words(utterances: int, seconds: float) -> str:
@@ -40,6 +42,7 @@ class Findings:
     sets: dict[str, dict[str, Any]] = field(default_factory=dict)  # the statistics of each one's usable rows
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    uncovered_seconds: float = 0.0
 
     @property
     def problems(self) -> list[Fault]:
@@ -50,6 +53,7 @@ class Findings:
         return {
             **totals,
             "seconds": round(sum(one["seconds"] for one in self.sets.values()), 3),
+            "uncovered_speech_seconds": round(self.uncovered_seconds, 3),
             "problems": [{"file": str(one.file), "line": one.line, "reason": one.message} for one in self.problems],
             "sets": self.sets,
             "notes": self.notes,
@@ -61,6 +65,8 @@ class Findings:
         for name, facts in self.sets.items():
             yield from _set_lines(name, facts)
         yield from self.notes
+        if self.uncovered_seconds:
+            yield f"No text covers {self.uncovered_seconds:,.1f} s of speech. It is not trained on."
         yield f"{counted(len(problems), 'problem')}:" if problems else "No problems."
         for kind, count in Counter(one.kind or "that stop a run until they are mended" for one in problems).items():
             yield f"  {count:,} {kind}"
@@ -72,7 +78,7 @@ def _set_lines(name: str, facts: dict[str, Any]) -> Iterator[str]:
         speakers = f"; {counted(facts['speakers'], 'speaker')}" * bool(facts["speakers"])
         yield f"  {counted(facts['empty_transcripts'], 'empty transcript')}{speakers}"
         yield "  sample rates: " + ", ".join(f"{count:,} at {rate} Hz" for rate, count in facts["sample_rates"].items())
-        yield from (f"  {remark}" for remark in facts["remarks"] if "empty transcript" not in remark)
+        yield from (f"  {remark}" for remark in facts["remarks"] if not _SAID_ELSEWHERE.search(remark))
         counts = [one["utterances"] for one in facts["lengths"]]
         for number in range(*np.flatnonzero(counts)[[0, -1]] + [0, 1]):
             label = (

@@ -1,4 +1,4 @@
-"""`RUN/hypotheses`: what the latest validation and the test wrote for each utterance, for `report`."""
+"""What a model wrote for each utterance: `RUN/hypotheses`, which `report` reads, and the file of `--hyp`."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,8 @@ from accel_asr.reporting.files import whole_lines
 
 FOLDER = "hypotheses"
 
+_LONGEST_LINE = 1 << 24
+
 
 class Hypothesis(BaseModel):
     step: int
@@ -20,16 +22,25 @@ class Hypothesis(BaseModel):
     reference: str
     hypothesis: str
     seconds: float
-    path: str | None = None  # none where a command makes the audio
-    offset: float | None = None
-    channel: int | None = None
-    span: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, step: int, one: Utterance, seconds: float, text: str) -> "Hypothesis":
-        audio = {"path": None if one.is_command else str(one.path), "offset": one.offset, "channel": one.channel}
-        fields = {"step": step, "key": one.key, "reference": one.target, "hypothesis": str(text), "span": one.span}
-        return cls.model_construct(None, **fields, seconds=seconds, **audio)
+        return cls.model_construct(step=step, key=one.key, reference=one.target, hypothesis=str(text), seconds=seconds)
+
+
+def line(key: str, reference: str, hypothesis: str) -> bytes:
+    """Of the file of `--hyp`."""
+    fields = {"key": key, "reference": reference, "hypothesis": hypothesis}
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def is_hyp_file(path: Path) -> bool:
+    """Whether every line is one that `line` could have written."""
+    with path.open("rb") as file:
+        try:
+            return all(line(**json.loads(text)) == text for text in iter(lambda: file.readline(_LONGEST_LINE), b""))
+        except (ValueError, TypeError, RecursionError):
+            return False
 
 
 def _path(run: Path, event: str, name: str) -> Path:
@@ -42,8 +53,8 @@ def write_hypotheses(run: Path, event: str, name: str, rows: Iterable[Hypothesis
 
 
 def read_hypotheses(run: Path, event: str, name: str) -> Iterator[Hypothesis]:
-    for line in whole_lines(_path(run, event, name)):
+    for text in whole_lines(_path(run, event, name)):
         try:
-            yield Hypothesis.model_validate(json.loads(line))
-        except (ValueError, ValidationError):
+            yield Hypothesis.model_validate(json.loads(text))
+        except (ValueError, RecursionError, ValidationError):
             continue  # as with metrics, a power cut can leave zeros

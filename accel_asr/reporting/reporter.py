@@ -15,10 +15,11 @@ from accel_asr.reporting.advice import LINES_READ, advice
 from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, LineFile, read_metrics
 from accel_asr.reporting.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.reporting.live import Display, Place
-from accel_asr.reporting.terminal import score_in_words, scores_in_words, step_in_words
+from accel_asr.reporting.terminal import score_in_words, scores_in_words, size_of_scored_set, step_in_words
 from accel_asr.reporting.trackers import Trackers
 
 _SAMPLES = 3
+_SCORED = {"base": ("test", "of the base"), "average": ("valid", "of the average")}  # the kind of set, and the weights
 
 Best = tuple[int, str, float]  # a step, a metric and its value
 
@@ -142,10 +143,11 @@ class MainReporter(Reporter):
                 f"epoch {fields['epoch']}: {counted(fields['utterances'], 'utterance')} in {fields['seconds']:.1f} s"
             )
         else:
-            name = event if fields["set"] == event else f"{event} {fields['set']}"
+            kind, weights = _SCORED.get(event, (event, f"at step {step}"))
+            name = kind if fields["set"] == kind else f"{kind} {fields['set']}"
             self._valid += [{"step": step, **fields}] * (event == "valid")
             (self.note if display.is_live and event == "valid" else self.say)(
-                f"{name} at step {step}: {scores_in_words(fields)}  ({counted(fields['utterances'], 'utterance')})"
+                f"{name} {weights}: {scores_in_words(fields)}  ({size_of_scored_set(fields)})"
             )
 
     def sync(self) -> None:

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from accel_asr.errors import printable
+from accel_asr.errors import counted, printable
 
 _LABEL_WIDTH = 12
 SHAPES = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer": "CER {:.2f}%", "mer": "MER {:.2f}%"}
@@ -46,6 +46,11 @@ def shown_scores(scores: Mapping[str, Any]) -> list[str]:
 
 def scores_in_words(scores: Mapping[str, Any]) -> str:
     return "  ".join(score_in_words(name, scores[name]) for name in shown_scores(scores))
+
+
+def size_of_scored_set(line: Mapping[str, Any]) -> str:
+    unreadable = f", without {line['unreadable']:,} unreadable" if line.get("unreadable") else ""
+    return counted(line["utterances"], "utterance") + unreadable
 
 
 def step_in_words(fields: Mapping[str, Any]) -> str:

@@ -11,8 +11,7 @@ from accelerate import tracking
 
 from accel_asr import disk
 from accel_asr.errors import UserError, listed
-
-WANDB_ID = "wandb-id.txt"
+from accel_asr.reporting.files import WANDB_ID
 
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 

@@ -2,8 +2,8 @@
 
 import html
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -21,16 +21,15 @@ class Format(StrEnum):
 
 
 def targets(files: Sequence[str], kind: Format, folder: Path | None) -> list[Path]:
-    """A file for each recording, or none for standard output. Asked before the decoding, which may take long."""
+    """A file for each recording, or none for standard output."""
     if folder is None:
         if kind in (Format.SRT, Format.VTT) and len(files) > 1:
             raise UserError(f"Each recording needs its own .{kind} file. Give a folder for them with -o.")
         return []
     paths = [folder / f"{Path(file).stem}.{'txt' if kind == Format.TEXT else kind}" for file in files]
-    for number, path in enumerate(paths):
-        if os.path.lexists(path) or path in paths[:number]:
-            why = "exists, and is not overwritten" if os.path.lexists(path) else "would be two recordings' file"
-            raise UserError(f"{path} {why}. Give another folder with -o.")
+    for path, count in Counter(paths).most_common(1):
+        if count > 1:
+            raise UserError(f"{path} would be two recordings' file. Transcribe them into different folders.")
     return paths
 
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.data import cache, inspection, splits
+from accel_asr.data import cache, copies, inspection, splits
 from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.formats.reading import PART_ROWS, Options
 from accel_asr.data.holdout import held_out
+from accel_asr.data.index import Flag
 from accel_asr.data.inspection import Heard
 from accel_asr.data.lengths import is_misdeclared
-from accel_asr.data.manifest import Fault, Utterance
+from accel_asr.data.manifest import EMPTY_OVER_SPEECH, Fault, Utterance
 from accel_asr.data.parallel import in_parallel, stretches
 from accel_asr.data.selection import Problem, length_problem
 from accel_asr.errors import UserError
@@ -25,11 +26,11 @@ from accel_asr.job.values import absolute
 from accel_asr.models.family import Family
 from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.reporting.findings import Findings, statistics
-from accel_asr.run.indexer import reading_options, tell
+from accel_asr.run.indexer import tell
 from accel_asr.run.jobs import job_around
 
 _FASTEST = 40  # characters a second. Fast speech has 25.
-_SHARED, _REPEATED = "with audio that is also trained on", "with the audio of another row"
+_SHARED, _REPEATED = "with audio that is also in the training data", "with the audio of another row"
 _MISDECLARED, _WORDY = 'with a wrong "duration"', "with more text than their audio can hold"
 
 
@@ -50,10 +51,13 @@ def check(target: Path, overrides: Sequence[str], decode: bool) -> Findings:
         for heard in sets.values():
             for row, first in inspection.repeated_audio(heard.rows):
                 checker.findings.faults.append(heard.rows[row].fault(f"is the same audio as {first.place}.", _REPEATED))
+        for name in list(sets)[1:]:
+            sets["train"] = checker.keep_apart(sets["train"], sets[name])
         try:
             if job.data.hold_out and len(sets["train"].rows):
                 held = held_out(sets["train"].rows, job.data.hold_out, job.data.hold_out_by)
-                sets["valid"], sets["train"] = sets["train"].take(held), sets["train"].take(~held)
+                sets["valid"] = sets["train"].take(held)
+                sets["train"] = checker.keep_apart(sets["train"].take(~held), sets["valid"])
         except UserError as error:
             checker.findings.faults.append(Fault(target, 0, str(error)))
 
@@ -61,13 +65,10 @@ def check(target: Path, overrides: Sequence[str], decode: bool) -> Findings:
         for name, heard in sets.items():
             judge = _Judge(family, job.data if with_limits and name == "train" else None)
             keep = checker.judge(heard.rows, judge, is_scored=name != "train")
-            checker.findings.sets[name if len(sets) > 1 or with_model else str(target)] = statistics(
-                heard.take(keep).rows
-            )
-            for one, twin in inspection.shared_audio(sets["train"], heard) if name != "train" else ():
-                checker.findings.faults.append(
-                    one.fault(f"shares its audio with {twin.place}, which is trained on.", _SHARED)
-                )
+            title = name if len(sets) > 1 or with_model else str(target)
+            checker.findings.sets[title] = statistics(heard.take(keep).rows)
+            if name != "valid" or not job.data.hold_out:  # which shares the training set's manifests
+                checker.findings.uncovered_seconds += heard.rows.uncovered_seconds
     if not with_model:
         checker.findings.notes.append("Check a job to have the rows judged against its model and its limits too.")
     return checker.findings
@@ -139,7 +140,7 @@ class _Checker:
     usable: list[np.ndarray] = field(default_factory=list)  # for each manifest that was read, a mask of its rows
 
     def read(self, path: Path, own_root: Path | None = None) -> Heard:
-        options, folder = reading_options(self.settings, own_root), cache.cache_folder(self.settings.cache_dir)
+        options, folder = Options.of(self.settings, own_root), cache.cache_folder(self.settings.cache_dir)
         index = self.stack.enter_context(cache.scratch_index(path, options, folder, tell))
         rows, faults = Rows([index]), self.findings.faults
         faults += (fault for fault, _ in index.faults())
@@ -151,10 +152,21 @@ class _Checker:
             inspection.decode_all(rows) if self.decode else (Heard(rows, np.zeros(len(rows), np.uint64)), {})
         )
         repeated = dict(index.repeated_keys())
+        for row in np.flatnonzero(rows.column("flags") & Flag.EMPTY_OVER_SPEECH).tolist():
+            unusable.setdefault(row, rows[row].fault("holds speech, but its transcript is empty.", EMPTY_OVER_SPEECH))
+        faults += index.uncovered_speech()
         faults += [*unusable.values(), *repeated.values()]
         self.usable.append(np.ones(len(rows), bool))
         self.usable[-1][[*unusable, *repeated]] = False
         return heard
+
+    def keep_apart(self, train: Heard, scored: Heard) -> Heard:
+        """Names each scored row whose audio is in the training data, and returns what training keeps."""
+        for one, twin in inspection.shared_audio(train, scored):
+            self.findings.faults.append(one.fault(f"shares its audio with the training row {twin.place}.", _SHARED))
+        if self.settings.allow_overlap:
+            return train
+        return train.take(copies.shared_audio(train.rows, scored.rows).twins == copies.NONE)
 
     def judge(self, rows: Rows, judge: _Judge, is_scored: bool) -> np.ndarray:
         """Returns a mask of the usable rows. A set that is scored keeps them all."""

@@ -1,6 +1,5 @@
 """`train` and `resume`. Each returns its exit code."""
 
-import shlex
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -10,7 +9,8 @@ from accel_asr.checkpoint.folder import JOB_FILE, run_of_checkpoint
 from accel_asr.checkpoint.store import Store
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.watch import Watch
-from accel_asr.job.source import JobSource
+from accel_asr.job.consent import resume_command
+from accel_asr.job.source import JobSource, flatten
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
 from accel_asr.reporting.terminal import show
@@ -46,6 +46,6 @@ def _start(decide: Callable[[ExitStack], Opening], device: str, options: Options
             length = "patience" if opening.record.reason == "train.patience" else length
             show(
                 f"{run} is finished, at step {opening.record.step}. To train it further:\n"
-                f"  accel-asr resume --ckpt {shlex.quote(run)} --set train.{length}=MORE"
+                f"  accel-asr {resume_command(Path(run), flatten(job))} --set train.{length}=MORE"
             )
         return 0

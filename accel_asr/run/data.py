@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import filelock
@@ -18,7 +19,7 @@ from accel_asr.data.pools import Stretch, stretches_of
 from accel_asr.data.selection import LeftOut, Selection
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
-from accel_asr.job import Job
+from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
 from accel_asr.models.registry import restore
@@ -37,6 +38,7 @@ class Data:
     assets: Mapping[str, bytes]
     plan: Plan
     digests: dict[str, str]
+    audio_digests: dict[str, str]  # of the sets' audio, under the same names
     stretches: list[Stretch]
 
     def replanned(self, job: Job, family: Family) -> "Data":
@@ -50,33 +52,36 @@ def prepare_data(
 ) -> Data:
     """Gives the family its assets too. With `fit`, those that are not in `assets` are derived from the data."""
     settings, everything = job.data, indexer.training_rows()
-    valid, test = (
-        {name: Corpus.of(indexer.scored_rows(path)) for name, path in sets.items()}
-        for sets in (settings.valid, settings.test)
-    )
+    valid_rows = {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
+    test_rows = {name: indexer.scored_rows(path) for name, path in settings.test.items()}
+    scored = Rows([rows.indexes[0] for rows in (*valid_rows.values(), *test_rows.values())])
 
-    def by_length() -> Selection:
-        selection = Selection.by_length(everything, settings)
+    @cache
+    def without_a_model() -> Selection:
+        selection = Selection.without_a_model(everything, scored, settings)
         selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
         return selection
 
     def judged() -> Selection:
-        family.check((selection := by_length()).train)
+        family.check((selection := without_a_model()).train)
         return selection.judged(family.problem, indexer.cache)
 
     if fit:
-        assets = ranks.on_main(lambda: {**family.fit(by_length().train, job.seed, assets), **assets})
+        assets = ranks.on_main(lambda: {**family.fit(without_a_model().train, job.seed, assets), **assets})
         check_asset_names(assets)
     restore(family, assets, job)
     if len(everything) < _CACHED_FROM:
         selection = judged()
     else:
-        folder = _selection_folder(job, family, assets, everything)
+        folder = _selection_folder(job, family, assets, everything, scored)
         ranks.on_main(lambda: _kept(folder, everything, judged).digest)
         selection = _kept(folder, everything, judged)
+    without_a_model.cache_clear()
     selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
     if settings.hold_out:
-        valid["valid"] = Corpus.of(selection.held)
+        valid_rows["valid"] = selection.held
+    valid = {name: Corpus.of(rows) for name, rows in valid_rows.items()}
+    test = {name: Corpus.of(rows) for name, rows in test_rows.items()}
     for corpus in (*valid.values(), *test.values()):
         family.check(corpus)
 
@@ -88,9 +93,22 @@ def prepare_data(
         **{f"valid/{name}": corpus.digest for name, corpus in valid.items()},
         **{f"test/{name}": corpus.digest for name, corpus in test.items()},
     }
-    if any(theirs != digests for theirs in ranks.collect(digests)):
+    audio_digests = {
+        "train": selection.rows.audio_digest,
+        **{f"valid/{name}": rows.audio_digest for name, rows in valid_rows.items()},
+        **{f"test/{name}": rows.audio_digest for name, rows in test_rows.items()},
+    }
+    if any(theirs != (digests, audio_digests) for theirs in ranks.collect((digests, audio_digests))):
         raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
-    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests, stretches)
+    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests, audio_digests, stretches)
+
+
+def validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
+    """The validation sets alone. The training data is read only if they are held out of it."""
+    if not settings.hold_out:
+        return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
+    scored = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
+    return {"valid": Selection.without_a_model(indexer.training_rows(), scored, settings).held}
 
 
 def _planned(job: Job, family: Family, train: Corpus, stretches: list[Stretch]) -> tuple[Plan, str]:
@@ -101,13 +119,13 @@ def _planned(job: Job, family: Family, train: Corpus, stretches: list[Stretch]) 
     return plan, _digest([settings.batch_seconds, settings.batch_size, speeds, *pools])
 
 
-def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], everything: Rows) -> Path:
+def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], everything: Rows, scored: Rows) -> Path:
     """Named for all that a family's verdicts can depend on, its own code included."""
     code = {Path(inspect.getfile(kind)) for kind in type(family).__mro__ if issubclass(kind, Family)}
     contents = [*(assets[name] for name in sorted(assets)), *(path.read_bytes() for path in sorted(code))]
     facts = [
-        [index.folder.name for index in everything.indexes],
-        job.data.model_dump(include={"min_seconds", "max_seconds", "hold_out", "hold_out_by"}),
+        [index.folder.name for index in (*everything.indexes, *scored.indexes)],
+        job.data.model_dump(include={"min_seconds", "max_seconds", "hold_out", "hold_out_by", "allow_overlap"}),
         job.model.model_dump(mode="json"),
         [hashlib.sha256(content).hexdigest() for content in contents],
     ]

@@ -1,6 +1,5 @@
 """`init`: a short job that fits some data."""
 
-import os
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import tomlkit
 import torch
 from rich.filesize import decimal
 
-from accel_asr import disk, scoring
+from accel_asr import scoring
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.cues import cues_of
 from accel_asr.data.formats.tree import SUBTITLE_SUFFIXES
@@ -24,6 +23,7 @@ from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.registry import FAMILIES, family_for, resolve_job
 from accel_asr.reporting.findings import size_in_words
+from accel_asr.run import outputs
 from accel_asr.run.drafts import Keys, spelled, to_text, with_overrides
 from accel_asr.run.jobs import device_setting, job_around
 from accel_asr.run.survey import Survey, set_name
@@ -50,8 +50,7 @@ _WINDOW_SECONDS = 15
 
 def write_job(data: Path, family: str | None, pretrained: str | None, target: Path, overrides: Sequence[str]) -> str:
     """Returns what was done, in words."""
-    if os.path.lexists(target):
-        raise UserError(f"{target} exists, and is not overwritten. Give another name with -o.")
+    output = outputs.claim_file(target)
     data, folder = absolute(data), absolute(target).parent
     name = set_name(data) if target.stem == "job" else target.stem
     if data.suffix.lower() in (".yaml", ".yml") or all((data / one).is_file() for one in ("config.yaml", "model.pt")):
@@ -60,8 +59,7 @@ def write_job(data: Path, family: str | None, pretrained: str | None, target: Pa
         text, notes = _translated(data, pretrained, name, folder, overrides)
     else:
         text, notes = _fitted(data, _family(family, pretrained), pretrained, name, folder, overrides)
-    folder.mkdir(parents=True, exist_ok=True)
-    disk.write_file(absolute(target), text.encode())
+    output.write(text.encode())
     quoted = shlex.quote(str(target))
     next_steps = ["Next:", f"  accel-asr check {quoted}", f"  accelerate launch -m accel_asr train {quoted}"]
     return "\n".join([f"Wrote {target}:", "", text, *notes, *next_steps])
@@ -82,8 +80,13 @@ def _fitted(
     keys |= _gpu_budget(overrides)
     heading = f"{size_in_words(len(corpus), float(corpus.seconds.sum()))}. Relative paths start at this file."
     text = with_overrides(to_text(keys, [heading], folder), overrides, folder)
-    left_out = Selection.by_length(survey.rows, resolve_job(JobSource(folder / "job.toml", text=text)).data).left_out
+    settings = resolve_job(JobSource(folder / "job.toml", text=text)).data
+    left_out = Selection.without_a_model(survey.rows, survey.scored_rows, settings).left_out
     notes = [*survey.notes, *(f"To be left out: {line}" for line in left_out.lines())]
+    if uncovered := survey.rows.uncovered_seconds:
+        notes.append(
+            f"No text covers {uncovered:,.1f} s of the speech, so it is not trained on. `check` gives the places."
+        )
     if family == "conformer" and corpus.seconds.sum() < 3600 * _FEW_HOURS:
         notes.append("This is little speech to learn from scratch. --family whisper fine-tunes a pretrained model.")
     return text, notes

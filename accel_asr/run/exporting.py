@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from accel_asr import disk
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.errors import UserError, listed
 from accel_asr.export.card import Card
 from accel_asr.job.values import absolute
-from accel_asr.reporting.files import METRICS_FILE
+from accel_asr.reporting.files import METRICS_FILE, base_of, read_metrics
+from accel_asr.run import outputs
 from accel_asr.run.inference import decoding_ranks
-from accel_asr.run.loading import Found, load_model, open_model
+from accel_asr.run.loading import Found, despite_pruning, load_model, open_model
 
 # For each family's class, its formats and their writers. The first is the default.
 WRITERS = {
@@ -31,38 +33,48 @@ CARD_FILE, LIST_FILE = "README.md", "accel-asr-export.json"
 
 def export_model(name: str, asked: str | None, target: Path, overrides: Sequence[str], base: Path | None) -> str:
     """Returns what was done, in words. Under a launcher all ranks must meet, and only the main one writes."""
-    target = absolute(target)
-    if not _is_replaceable(target):
-        raise UserError(f"{target} holds files that are not an export's, so it is not replaced. Give another with -o.")
+    output = outputs.claim_folder(absolute(target), _untouched_files)
     with contextlib.closing(decoding_ranks(overrides)) as ranks:
-        found = open_model(name, overrides, ranks)
-    chosen, writer = _format(found, asked)
-    if not ranks.is_main:
+
+        def load() -> tuple[Found, nn.Module | None]:
+            found = open_model(name, overrides, ranks, must_beat_base=True)
+            _format(found, asked)
+            cpu = torch.device("cpu")
+            return found, load_model(found.family, found.checkpoint, base, cpu) if ranks.is_main else None
+
+        found, model = despite_pruning(name, ranks, load)
+    if model is None:
         return ""
+    chosen, writer = _format(found, asked)
     module, _, function = writer.partition(":")
     write = getattr(importlib.import_module(f"accel_asr.export.{module}"), function)
-    model = load_model(found.family, found.checkpoint, base, torch.device("cpu"))
-    with disk.new_folder(target, replace=True) as folder:
+    with output.filling() as folder:
         usage = write(found.family, model, folder)
         (folder / CARD_FILE).write_text(str(_card(found, chosen, usage)), encoding="utf-8")
         for path in folder.rglob("*.safetensors"):
             path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-        (folder / LIST_FILE).write_text(json.dumps({"format": chosen, "files": sorted(_files(folder))}, indent=1))
-    return f"Exported {found.name} as {chosen} into {target}\nIts {CARD_FILE} shows how to use it."
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        checksums = {path.relative_to(folder).as_posix(): disk.sha256(path) for path in files}
+        listing = {"format": chosen, "files": list(checksums), "checksums": checksums}
+        (folder / LIST_FILE).write_text(json.dumps(listing, indent=1))
+    return f"Exported {found.name} as {chosen} into {output.given}\nIts {CARD_FILE} shows how to use it."
 
 
-def _files(folder: Path) -> set[str]:
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()} - {LIST_FILE}
-
-
-def _is_replaceable(target: Path) -> bool:
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return True
+def _untouched_files(folder: Path) -> list[Path]:
+    """The list is written last. So a file that it has no checksum for is untouched if it is no newer."""
     try:
-        listed_files = json.loads((target / LIST_FILE).read_bytes())["files"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-    return _files(target) <= set(listed_files)
+        listing = json.loads((folder / LIST_FILE).read_bytes())
+        checksums, written = dict(listing.get("checksums", {})), (folder / LIST_FILE).stat().st_mtime_ns
+        names = [name for name in listing["files"] if (folder / name).is_file()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return []
+
+    def is_untouched(name: str) -> bool:
+        if name in checksums:
+            return disk.sha256(folder / name) == checksums[name]
+        return (folder / name).stat().st_mtime_ns <= written
+
+    return [folder / name for name in (LIST_FILE, *filter(is_untouched, names))]
 
 
 def _format(found: Found, asked: str | None) -> tuple[str, str]:
@@ -94,11 +106,17 @@ def _card(found: Found, chosen: str, usage: str) -> Card:
 
 
 def _scores(checkpoint: Checkpoint, steps: list[int]) -> Iterator[dict[str, Any]]:
-    """The run's validations of the start and of these steps, and its tests of these very weights."""
-    if checkpoint.run is None or not (checkpoint.run / METRICS_FILE).exists():
-        return
-    for text in (checkpoint.run / METRICS_FILE).read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # a live run's last line may be unfinished
-            line = json.loads(text)
-            if (line["event"] == "valid" and line["step"] in (0, *steps)) or line.get("steps") == steps:
-                yield line
+    """The scores of these very weights, and the base's where they compare."""
+    state = checkpoint.state
+    lines = read_metrics(checkpoint.run / METRICS_FILE) if checkpoint.run else []
+    validations = [line for line in lines if line["event"] == "valid"]
+    if state.first_scores:
+        yield from (line for line in validations if line["step"] == 0)
+    if state.validations:
+        yield from ({**line, "event": "valid", "step": state.step} for line in state.validations)
+    else:
+        yield from (line for line in validations if [line["step"]] == steps)
+    for test in (line for line in lines if line["event"] == "test" and line.get("steps") == steps):
+        if base := base_of(test, lines):
+            yield {**base, "event": "test"}
+        yield test

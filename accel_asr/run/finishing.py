@@ -1,91 +1,112 @@
-"""Making a run's result: the average, and its test scores."""
+"""The end of a run: its average, its result, and the result's test scores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from accel_asr import scoring
 from accel_asr.checkpoint import average
-from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, best_checkpoint, checkpoint_settings, ranked
-from accel_asr.data.corpus import Corpus
+from accel_asr.checkpoint.result import Result, result_of
+from accel_asr.checkpoint.store import AVERAGE, Store, ranked
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.watch import Stop, Watch
-from accel_asr.errors import UserError, counted, listed
 from accel_asr.evaluate import Evaluator, InterruptedByStop, score_sets
 from accel_asr.job import Job
-from accel_asr.job.values import absolute, byte_count, keyword
+from accel_asr.job.values import byte_count
 from accel_asr.models.family import Family
 from accel_asr.models.registry import decoding
+from accel_asr.reporting.files import METRICS_FILE, base_of, read_metrics
 from accel_asr.reporting.reporter import Reporter
+from accel_asr.reporting.terminal import score_in_words
+from accel_asr.run import averaging
+from accel_asr.run.averaging import Averaged
+from accel_asr.run.data import Data
 from accel_asr.run.loading import load_model
-from accel_asr.run.view import find_run
-
-_DEFAULT_COUNT = 5
 
 
-def average_best(
-    path: Path, count: int | None, metric: str | None, last: bool, target: Path | None, base: Path | None, warn: Warn
-) -> str:
-    """Returns what was done, in words."""
-    if last and metric:
-        raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
-    run = find_run(path)
-    settings = checkpoint_settings(run)
-    metric = None if last else keyword(metric, (*scoring.RATES, "loss", "acc")) or settings.metric
-    chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
-    if count and len(chosen) < count:
-        warn(f"-n is {count}, but the run has only {counted(len(chosen), 'checkpoint')} to choose from.")
-    target = absolute(target or run / AVERAGE)
-    average.write_average(chosen, target, byte_count(settings.max_shard_size), base and absolute(base))
-    return _in_words(chosen, metric, target)
+@dataclass(frozen=True)
+class Finishing:
+    job: Job
+    family: Family
+    data: Data
+    step: int
+    ranks: Ranks
+    watch: Watch
+    reporter: Reporter
+    bearable: Stop  # it stops for any reason above this
 
-
-def _in_words(chosen: list[Checkpoint], metric: str | None, target: Path) -> str:
-    steps = listed(sorted(checkpoint.state.step for checkpoint in chosen), 20)
-    return f"Averaged the {len(chosen)} {f'best by {metric}' if metric else 'last'} (steps {steps}) into {target}"
-
-
-def average_and_test(
-    job: Job,
-    family: Family,
-    sets: Mapping[str, Corpus],
-    step: int,
-    ranks: Ranks,
-    watch: Watch,
-    reporter: Reporter,
-    bearable: Stop,
-) -> Stop:
-    """Stops for any reason above `bearable`."""
-    with watch.patiently():
-        result = ranks.on_main(lambda: _result(job, step, reporter))
-        precision = DecodingPrecision.of(job, ranks.device)
-        model = load_model(family, result, None, ranks.device, precision) if sets else None
-        ranks.wait()
-    if model is not None:
-        evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, half_type=precision.half_type)
-        steps = result.state.averaged or [result.state.step]
+    def run(self) -> Stop:
+        ranks, reporter = self.ranks, self.reporter
         try:
-            score_sets(
-                evaluator, model, sets, lambda: watch.agreed_stop() > bearable, reporter, "test", step, steps=steps
-            )
+            # Averaging a large model, and loading one, may take longer than a stall.
+            with self.watch.patiently():
+                if averaged := ranks.on_main(self._write_average):
+                    self._validate(averaged)
+            with self.watch.patiently():
+                result = ranks.on_main(lambda: result_of(self.job.output_dir, reporter.warn))
+                reporter.say(f"The result is {result.checkpoint.path}")
+                if self.data.test:
+                    self._test(result)
         except InterruptedByStop:
-            return watch.agreed_stop()
-    return Stop.NO
+            return self.watch.agreed_stop()
+        if ranks.is_main:
+            for line in _gains(result, self.job.output_dir, self.step):
+                reporter.say(line)
+            if result.lost_to_base:
+                reporter.warn(f"{result.loss_in_words} `export` refuses the run. Try a lower optim.lr, or more data.")
+        return Stop.NO
+
+    def _should_stop(self) -> bool:
+        return self.watch.agreed_stop() > self.bearable
+
+    def _write_average(self) -> Averaged | None:
+        run, settings, warn = self.job.output_dir, self.job.checkpoint, self.reporter.warn
+        count = min(settings.average_best, settings.keep_best or settings.average_best)
+        has_ranking = count and ranked(Store(run).comparable(warn), settings.metric)
+        chosen = average.choose(run, count, settings.metric, warn) if has_ranking else []
+        is_same = chosen and average.is_average_of(run / AVERAGE, [one.state.step for one in chosen])
+        if not is_same and (retired := Store(run).retire_average(self.step)):
+            self.reporter.say(retired)
+        if not chosen:
+            return None
+        averaged = averaging.write(chosen, settings.metric, run / AVERAGE, byte_count(settings.max_shard_size), None)
+        self.reporter.say(str(averaged))
+        return averaged
+
+    def _validate(self, averaged: Averaged) -> None:
+        data, state, name = self.data, averaged.checkpoint.state, next(iter(self.data.valid), "")
+        digests = data.digests.get(f"valid/{name}", ""), data.audio_digests.get(f"valid/{name}", "")
+        if not state.validation_due:  # an earlier start has validated these very weights
+            for line in state.validations:
+                self.reporter.event("average", self.step, {**line, "steps": state.averaged})
+        elif averaging.has_the_same_validation_set(averaged.checkpoint, name, *digests):
+            averaging.validate(
+                averaged, self.job, self.family, data.valid, self.ranks, self.reporter, self.step, self._should_stop
+            )
+
+    def _test(self, result: Result) -> None:
+        job, state = self.job, result.checkpoint.state
+        precision = DecodingPrecision.of(job, self.ranks.device)
+        model = load_model(self.family, result.checkpoint, None, self.ranks.device, precision)
+        decode = decoding(job.decode, self.family)
+        evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=precision.half_type)
+        steps = state.averaged or [state.step]
+        score_sets(evaluator, model, self.data.test, self._should_stop, self.reporter, "test", self.step, steps=steps)
 
 
-def _result(job: Job, step: int, reporter: Reporter) -> Checkpoint:
-    run, settings = job.output_dir, job.checkpoint
-    count = min(settings.average_best, settings.keep_best or settings.average_best)
-    averaging = count and ranked(Store(run).comparable(reporter.warn), settings.metric)
-    chosen = average.choose(run, count, settings.metric, reporter.warn) if averaging else []
-    same = chosen and average.is_replaceable(run / AVERAGE, [one.state.step for one in chosen])
-    if not same and (retired := Store(run).retire_average(step)):
-        reporter.say(retired)
-    if chosen:
-        average.write_average(chosen, run / AVERAGE, byte_count(settings.max_shard_size))
-        reporter.say(_in_words(chosen, settings.metric, run / AVERAGE))
-        return Checkpoint.open(run / AVERAGE)
-    checkpoint = best_checkpoint(run, reporter.warn)
-    reporter.say(f"The result is {checkpoint.path}")
-    return checkpoint
+def _gains(result: Result, run: Path, step: int) -> Iterator[str]:
+    """The result's own scores, beside the base's."""
+    state, metric = result.checkpoint.state, result.metric
+    pairs = [("Validation", state.first_scores, state.scores)]
+    lines = read_metrics(run / METRICS_FILE)
+    for test in (line for line in lines if line["event"] == "test" and line["step"] == step):
+        if base := base_of(test, lines):
+            pairs.append(("The test" if test["set"] == "test" else f"The test set {test['set']}", base, test))
+    for title, before, after in pairs:
+        if after.get(metric) is None:
+            continue
+        own = score_in_words(metric, after[metric])
+        if before.get(metric) is None:
+            yield f"It validates at {own}."
+        else:
+            yield f"{title} went from {score_in_words(metric, before[metric])} at the start to {own} in the result."

@@ -15,9 +15,10 @@ from pydantic import BaseModel, ValidationError
 
 from accel_asr import disk
 from accel_asr.checkpoint.folder import BASE, CHECKPOINTS, JOB_FILE, RECORD_FILE, Checkpoint
-from accel_asr.checkpoint.store import AVERAGE, Store
+from accel_asr.checkpoint.store import AVERAGE, DAMAGED, Store
 from accel_asr.errors import UserError, listed, reason
-from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, whole_lines
+from accel_asr.reporting import hypotheses
+from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, WANDB_ID, whole_lines
 
 if TYPE_CHECKING:  # `status` reads a run without torch
     from accel_asr.engine.ranks import Ranks
@@ -27,7 +28,12 @@ STOP_FILE = "STOP"
 LOCK_FILE = ".lock"
 _LOCK_SECONDS = 3  # a run that was just killed may still be going down
 _SHARING_SECONDS = 10
-_OUR_NAMES = (RECORD_FILE, JOB_FILE, METRICS_FILE, LOG_FILE, CHECKPOINTS, AVERAGE, BASE)
+INDEXES_FILE = "indexes.json"
+# All that a run writes or removes in its folder, beside its lock.
+RUN_FILES = (
+    *(RECORD_FILE, JOB_FILE, METRICS_FILE, LOG_FILE, INDEXES_FILE, STOP_FILE),
+    *(CHECKPOINTS, AVERAGE, BASE, DAMAGED, hypotheses.FOLDER, "tensorboard", WANDB_ID),
+)
 
 Status = Literal["running", "stopped", "failed", "finished"]
 
@@ -51,6 +57,10 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when its process dies. A folder made for a run that never began is removed."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        if (self.path / LOCK_FILE).is_file() and (self.path / LOCK_FILE).stat().st_size and not self.record():
+            raise UserError(
+                f"{self.path} already holds {LOCK_FILE}, and nothing is overwritten. Choose another output_dir."
+            )
         lock = filelock.FileLock(self.path / LOCK_FILE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -90,15 +100,17 @@ class RunFolder:
         if status != "running":
             (self.path / STOP_FILE).unlink(missing_ok=True)
 
-    def refuse_if_used(self, way_out: str) -> None:
-        if taken := [name for name in _OUR_NAMES if (self.path / name).exists()]:
-            raise UserError(f"{self.path} already holds {listed(taken)}, and nothing is overwritten. {way_out}")
+    def refuse_linked_logs(self) -> None:
+        """They are appended to, and a run from someone else could point them at any of the user's files."""
+        for path in (self.path / LOG_FILE, self.path / METRICS_FILE):
+            if path.is_symlink():
+                raise UserError(f"{path} is a symbolic link, and the run would write through it. Make it a plain file.")
 
     def tidy(self) -> None:
         """Clear what a killed start left. A stop file from before this process was meant for that start."""
         disk.clear_debris(self.path)
         disk.clear_debris(self.store.folder)
-        disk.clear_debris(self.path / "hypotheses")
+        disk.clear_debris(self.path / hypotheses.FOLDER)
         with contextlib.suppress(FileNotFoundError):
             if (self.path / STOP_FILE).stat().st_mtime < _process_start():
                 (self.path / STOP_FILE).unlink()

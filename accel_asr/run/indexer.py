@@ -7,25 +7,17 @@ from pathlib import Path
 from accel_asr import disk
 from accel_asr.data import cache
 from accel_asr.data.corpus import Rows
-from accel_asr.data.cues import Joining
 from accel_asr.data.formats.reading import Options
 from accel_asr.data.index import Index
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, counted
 from accel_asr.job import DataSection
 from accel_asr.reporting.terminal import show
-
-USED_FILE = "indexes.json"
+from accel_asr.run.folder import INDEXES_FILE
 
 
 def tell(text: str) -> None:
     show(text, error=True)
-
-
-def reading_options(settings: DataSection, own_root: Path | None = None, whole: bool = False) -> Options:
-    joining = Joining(settings.join, settings.max_seconds, settings.max_gap_seconds, settings.gap_share)
-    plain = own_root or settings.audio_root, settings.text_column, settings.allow_pipes, settings.subtitles
-    return Options(*plain, Joining("whole") if whole else joining)
 
 
 class Indexer:
@@ -35,30 +27,30 @@ class Indexer:
         self._ranks, self._settings, self._names = ranks, settings, list[str]()
         self.cache = cache.cache_folder(settings.cache_dir)
         try:
-            self._used = json.loads((run / USED_FILE).read_bytes()) if run else []
-        except (OSError, ValueError):
+            self._used = json.loads((run / INDEXES_FILE).read_bytes()) if run else []
+        except (OSError, ValueError, RecursionError):
             self._used = []
 
     def _open(self, path: Path, options: Options, trust: bool) -> Index:
         find = partial(cache.open_index, path, options, trust, self.cache, tell, self._used)
         name = self._ranks.on_main(lambda: find().folder.name)
-        index = cache.existing(self.cache / name) or find()
+        index = cache.existing(self.cache / name, options) or find()
         self._names += self._ranks.collect(index.folder.name)
         return index
 
     def training_rows(self) -> Rows:
         settings = self._settings
-        options = [reading_options(settings, one.audio_root) for one in settings.corpora]
+        options = [Options.of(settings, one.audio_root) for one in settings.corpora]
         paths = [one.path for one in settings.corpora]
         return Rows([self._open(*one, settings.trust_duration) for one in zip(paths, options, strict=True)])
 
     def scored_rows(self, path: Path, whole: bool = False) -> Rows:
         """Nothing is left out of a set that is scored, or its scores would not compare."""
-        index = self._open(path, reading_options(self._settings, whole=whole), False)
+        index = self._open(path, Options.of(self._settings, whole=whole), False)
         for fault, _ in index.faults():
             count = counted(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])
 
     def keep(self, run: Path) -> None:
-        disk.write_file(run / USED_FILE, json.dumps(sorted(set(self._names))).encode() + b"\n")
+        disk.write_file(run / INDEXES_FILE, json.dumps(sorted(set(self._names))).encode() + b"\n")

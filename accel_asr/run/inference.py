@@ -1,6 +1,5 @@
 """Using a trained model: `evaluate` and `transcribe`."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from accel_asr import disk
 from accel_asr.alignment import Scored, details
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.manifest import Utterance
@@ -17,15 +15,17 @@ from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.evaluate import Evaluator, Result
-from accel_asr.job import DataSection
+from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import decoding
+from accel_asr.reporting import hypotheses
 from accel_asr.reporting.terminal import show_warning
 from accel_asr.run.indexer import Indexer
 from accel_asr.run.jobs import device_setting
-from accel_asr.run.loading import load_model, open_model
+from accel_asr.run.loading import despite_pruning, load_model, open_model
+from accel_asr.run.outputs import Output
 
 # A run's budget may have been sized for a large GPU. A host that runs out of memory kills the process.
 _MOST_CPU_SECONDS = 240.0
@@ -34,6 +34,13 @@ _MOST_CPU_SECONDS = 240.0
 def decoding_ranks(overrides: Sequence[str]) -> Ranks:
     """A model decodes on whatever this machine has, wherever it was trained, unless `--set` names a device."""
     return Ranks(device_setting(overrides))
+
+
+def within_host_memory(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Job:
+    is_given = "data.batch_seconds" in dict(map(parse_override, overrides))
+    if ranks.on_cpu and not is_given and (job.data.budget_seconds or 0) > _MOST_CPU_SECONDS:
+        return updated(job, "data", batch_seconds=_MOST_CPU_SECONDS)
+    return job
 
 
 @dataclass(frozen=True)
@@ -47,14 +54,19 @@ class Recognizer:
     def load(
         cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool = False
     ) -> "Recognizer":
+        return despite_pruning(name, ranks, lambda: cls._load(name, overrides, base, ranks, with_loss, timed))
+
+    @classmethod
+    def _load(
+        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool
+    ) -> "Recognizer":
         found = open_model(name, overrides, ranks)
         job, family = found.job, found.family
         if timed and found.checkpoint is None and getattr(job.decode, "timestamps", None) == "auto":
             job = updated(job, "decode", timestamps=True)  # a pretrained Whisper has not lost them
             family.check_decoding(job.decode)
         given = dict(map(parse_override, overrides))
-        if ranks.on_cpu and "data.batch_seconds" not in given and (job.data.budget_seconds or 0) > _MOST_CPU_SECONDS:
-            job = updated(job, "data", batch_seconds=_MOST_CPU_SECONDS)
+        job = within_host_memory(job, ranks, overrides)
         precision = DecodingPrecision.of(job, ranks.device)
         if ranks.is_main:
             unused_gpu = devices.unused_gpu_warning(device_setting(overrides), ranks.device)
@@ -84,31 +96,13 @@ class Recognizer:
         utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
         return self._decode(self.evaluator.ranks.on_main(lambda: Corpus.measured(utterances)))
 
-    def evaluate(self, manifest: Path, hypotheses_file: Path | None, whole: bool = False) -> dict[str, Any]:
-        if hypotheses_file is not None:
-            _check_hypotheses_file(hypotheses_file)
+    def evaluate(self, manifest: Path, hypotheses_file: Output | None, whole: bool = False) -> dict[str, Any]:
         utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest), whole)
         result = self._decode(corpus := Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
-            rows = (
-                {"key": one.key, "reference": one.target, "hypothesis": hypothesis}
-                for one, hypothesis in zip(utterances, result.hypotheses, strict=True)
-            )
-            disk.write_file(
-                hypotheses_file, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
-            )
+            pairs = zip(utterances, result.hypotheses, strict=True)
+            hypotheses_file.write(b"".join(hypotheses.line(one.key, one.target, text) for one, text in pairs))
         heard = zip(corpus, result.hypotheses, strict=True)
         scored = [Scored(one.target, text, one.speaker, seconds) for (one, seconds), text in heard]
         more = details(scored, result.decode.normalize) if self.evaluator.ranks.is_main else {}
         return {**result.fields, "model": self.name, **more}
-
-
-def _check_hypotheses_file(path: Path) -> None:
-    """Before the decoding, which may take long. A slip of the hand must not cost a manifest."""
-    if path.exists():
-        if not path.is_file():
-            raise UserError(f"--hyp: {path} is not a plain file.")
-        with path.open("rb") as file:
-            if (first := file.readline(1 << 20)) and b'"hypothesis"' not in first:
-                raise UserError(f"--hyp: {path} exists and holds no hypotheses, so it is not overwritten.")
-    path.parent.mkdir(parents=True, exist_ok=True)

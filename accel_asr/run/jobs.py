@@ -6,33 +6,54 @@ from pathlib import Path
 
 import tomlkit
 
-from accel_asr.errors import UserError
-from accel_asr.job import Job, TrainSection
-from accel_asr.job.changes import differences, found_again, relocate
+from accel_asr.errors import UserError, listed
+from accel_asr.job import Job, TrainSection, consent
+from accel_asr.job.changes import differences, relocate, settings
+from accel_asr.job.consent import CODE_DIR, users_code
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, parse_override, to_toml
-from accel_asr.job.values import job_path
-from accel_asr.models.registry import family_of, resolve_job, users_code
+from accel_asr.models.registry import family_of, resolve_job
 
-CODE_DIR, DEVICE = "model.code_dir", "train.device"
+DEVICE = "train.device"
 
 _AS_BEFORE = {"trust_duration": False, "max_left_out": 1.0, "subtitles": False, "join": False}
 _FIXED = ("seed", "model.", "optim.name", "checkpoint.exclude")
 
 
-def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequence[str] = ()) -> Job:
-    """The job as it was stored, for a run that now lies at `run`. Of the overrides, only the code's folder applies."""
+class OtherCode(UserError):
+    """A stored job names code that the job at hand does not, so it cannot even be read for comparing."""
+
+
+def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequence[str]) -> Job:
+    """The job as it was stored, for a run that now lies at `run`.
+
+    The overrides must allow all that it runs. Of them, only the code's folder is applied.
+    """
     code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
-    source = migrate(JobSource(path, code_dir, text=text))
+    source = JobSource(path, code_dir, text=text)
+    consent.require(source, dict(map(parse_override, overrides)), consent.FOR_THE_RUN, run)
+    job = _resolved(source)
+    if run is None:
+        return job
+    moved = relocate(job, run)
+    return moved.model_copy(update={"model": moved.model.model_copy(update={"code_dir": job.model.code_dir})})
+
+
+def earlier_job(path: Path, text: str | None, trusted: Job) -> Job:
+    """A stored job, for comparing with one that the user has allowed. It imports only what that one does."""
+    source = JobSource(path, consent.overrides(settings(trusted), [CODE_DIR]), text=text)
+    if others := set(users_code(source.table["model"])) - set(users_code(dict(trusted.model))):
+        raise OtherCode(f"{path} names other code than the job does: {listed(sorted(others))}.")
+    return _resolved(source)
+
+
+def _resolved(source: JobSource) -> Job:
+    migrate(source)
     # A stored job has every key of its release. One from before these keys goes on as it began.
     source.table["data"] = {**_AS_BEFORE, **source.table["data"]}
     if not users_code(source.table["model"]):
         source.table["model"].pop("code_dir", None)
-    model, stored_run = source.table["model"], source.table.get("output_dir")
-    if run is not None and not code_dir and isinstance(model.get("code_dir"), str) and isinstance(stored_run, str):
-        model["code_dir"] = str(found_again(job_path(model["code_dir"], source.folder), Path(stored_run), run))
-    job = resolve_job(source)
-    return job if run is None else relocate(job, run)
+    return resolve_job(source)
 
 
 def job_around(

@@ -1,8 +1,9 @@
 """What MODEL stands for in a command, and loading it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,32 +11,25 @@ from torch import nn
 
 from accel_asr.checkpoint.base import whole_weights
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
-from accel_asr.checkpoint.store import find_model, is_checkpoint
+from accel_asr.checkpoint.result import find_model
+from accel_asr.checkpoint.store import Store, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights, put_pretrained
 from accel_asr.data.corpus import Corpus
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError, listed
-from accel_asr.job import Job
+from accel_asr.job import Job, consent
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.registry import (
-    decoding,
-    family_for,
-    family_of,
-    resolve_job,
-    restore,
-    runs_remote_code,
-    users_code,
-)
+from accel_asr.models.registry import decoding, family_for, family_of, resolve_job, restore
 from accel_asr.models.tensors import hold_in_half
 from accel_asr.patterns import matches
 from accel_asr.reporting.terminal import show_warning
 from accel_asr.run import idle
-from accel_asr.run.jobs import CODE_DIR, DEVICE, job_around
+from accel_asr.run.jobs import DEVICE, job_around
 
 _DATA_KEYS: tuple[str, ...] = (
     "batch_seconds",
@@ -46,10 +40,12 @@ _DATA_KEYS: tuple[str, ...] = (
     "allow_pipes",
     "cache_dir",
 )
-_DATA_KEYS += ("subtitles", "join", "max_seconds", "max_gap_seconds", "gap_share")
-_SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), CODE_DIR, DEVICE)
+_DATA_KEYS += ("subtitles", "join", "max_seconds", "max_gap_seconds", "gap_share", "find_speech")
+_SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), consent.CODE_DIR, DEVICE)
 _EXACT = DecodingPrecision("fp32", tf32=False)
-_PICKLE, _HUB, _TRUST = "model.allow_pickle", "model.hub", "model.trust_remote_code"
+_PICKLE, _HUB = "model.allow_pickle", "model.hub"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,13 +56,18 @@ class Found:
     checkpoint: Checkpoint | None  # None for a pretrained model
 
 
-def open_model(name: str, overrides: Sequence[str], ranks: Ranks) -> Found:
+def despite_pruning(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
+    """Loads again if a live run prunes the chosen checkpoint. Several ranks could not agree on when to."""
+    return Store(absolute(name)).despite_pruning(load) if ranks.world_size == 1 else load()
+
+
+def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> Found:
     path = absolute(name)
     if _is_pretrained(name, path) or (not path.exists() and _HUB in dict(map(parse_override, overrides))):
         checkpoint, job = None, _pretrained_job(name, overrides)
     else:
-        checkpoint = ranks.on_main(lambda: find_model(path, show_warning))
-        name, job = str(checkpoint.path), _job_of(checkpoint, overrides)
+        checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base))
+        name, job = str(checkpoint.path), _job_of(checkpoint, overrides, None if is_checkpoint(path) else path)
     family = family_of(job)
     settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
     for key, _ in map(parse_override, overrides):
@@ -96,20 +97,12 @@ def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
     return resolve_job(job_around({"train": "-/-"}, overrides, model))
 
 
-def _job_of(checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:
+def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: Path | None) -> Job:
+    """A run's result decodes as the run does now: a resume may have changed that since the checkpoint."""
     source = migrate(JobSource(checkpoint.path / JOB_FILE, overrides))
-    if runs_remote_code(source.table["model"]) and _TRUST not in source.overrides:
-        raise UserError(f"{checkpoint.path} would run the model.py in it. If you trust that, add --set {_TRUST}=true")
-    if CODE_DIR not in source.overrides and (references := users_code(source.table["model"])):
-        # A model that someone sent must not bring along code that runs unasked.
-        code_dir = (source.folder / str(source.table["model"].get("code_dir", "."))).resolve()
-        if code_dir.is_relative_to((checkpoint.run or checkpoint.path).resolve()) or ".." in str(
-            source.table["model"].get("code_dir")
-        ):
-            raise UserError(
-                f"{checkpoint.path} would run {listed(references)}, which came with it. "
-                f"If you trust that code, add --set {CODE_DIR}={code_dir}"
-            )
+    if named_run is not None and (named_run / JOB_FILE).is_file():
+        source.table["decode"] = migrate(JobSource(named_run / JOB_FILE, overrides)).table["decode"]
+    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run)
     return resolve_job(source)
 
 

@@ -1,6 +1,5 @@
 """What `train` and `resume` will do: which job, in which folder, from which checkpoint. The main rank decides."""
 
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,12 +10,12 @@ from accel_asr.checkpoint.folder import JOB_FILE, RECORD_FILE, Checkpoint, is_ru
 from accel_asr.checkpoint.state import DamagedError
 from accel_asr.checkpoint.store import Store, is_checkpoint
 from accel_asr.errors import UserError
-from accel_asr.job import Job
+from accel_asr.job import Job, consent
 from accel_asr.job.changes import differences, settings, updated
 from accel_asr.job.schema import SETTLED
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
-from accel_asr.run import jobs
+from accel_asr.run import jobs, outputs
 from accel_asr.run.folder import Record, RunFolder
 
 _DATA_PATHS = ("train", "valid", "test", "audio_root")
@@ -38,17 +37,22 @@ class Opening:
 def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> Opening:
     folder = RunFolder(job.output_dir)
     stack.enter_context(folder.locked())
-    record, resume = folder.record(), f"accel-asr resume --ckpt {shlex.quote(str(folder.path))}"
+    record, resume = folder.record(), f"accel-asr {consent.resume_command(folder.path, settings(job))}"
     new = Opening(to_toml(job), Record(began_with=to_toml(job), given=source.given))
     if record is None:
-        folder.refuse_if_used("Choose another output_dir" + (f", or run: {resume}" if folder.store.steps() else "."))
+        or_resume = f", or run: {resume}" if folder.store.steps() else "."
+        outputs.claim_run_folder(folder.path, f"Choose another output_dir{or_resume}")
         return new
     if record.status == "failed" and record.step == 0 and not folder.store.steps():
         return new  # it failed before its first checkpoint, so there is nothing to lose
 
-    code_dir = _code_of(job)
-    first = jobs.stored_job(folder.path / RECORD_FILE, record.began_with, None, code_dir)
-    current = _current_job(folder, record, None, code_dir, relocated=False)
+    try:
+        first = jobs.earlier_job(folder.path / RECORD_FILE, record.began_with, job)
+        current = jobs.earlier_job(folder.path / JOB_FILE, _text_of_lost_job(folder, record, None), job)
+    except jobs.OtherCode as error:
+        raise UserError(
+            f"{folder.path} holds a run that began with another job. {error} Choose another output_dir."
+        ) from None
     given = [*source.given, *record.given]
     given_now = [name for name in given if name not in SETTLED or settings(job)[name] != "auto"]
     if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given_now):
@@ -59,7 +63,8 @@ def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> Open
     # In a copied project the job names the copied data. Only what a resume has pointed elsewhere stays so.
     elsewhere = differences(first, current).keys() & differences(current, job).keys()
     paths = {name: getattr(job.data, name) for name in _DATA_PATHS if f"data.{name}" not in elsewhere}
-    return _continue(folder, record, None, [*code_dir, f"{jobs.DEVICE}={device}"], paths)
+    # The user has named this job, which allows what it runs.
+    return _continue(folder, record, None, [*consent.overrides(settings(job)), f"{jobs.DEVICE}={device}"], paths)
 
 
 def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> Opening:
@@ -111,22 +116,27 @@ def _newest_sound(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
     return checkpoint, damaged
 
 
+def _text_of_lost_job(folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None) -> str | None:
+    """None if the run's own job file is there."""
+    if (folder.path / JOB_FILE).exists():
+        return None
+    if checkpoint is not None:
+        return checkpoint.job_text
+    return record.began_with if record else None
+
+
 def _current_job(
-    folder: RunFolder,
-    record: Record | None,
-    checkpoint: Checkpoint | None,
-    overrides: Sequence[str],
-    relocated: bool = True,
+    folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None, overrides: Sequence[str]
 ) -> Job:
     """The run's own job holds the overrides of earlier resumes, whether or not a checkpoint followed them."""
-    path = folder.path / JOB_FILE
-    text = None if path.exists() else checkpoint.job_text if checkpoint else record.began_with if record else None
-    return jobs.stored_job(path, text, folder.path if relocated else None, overrides)
+    text = _text_of_lost_job(folder, record, checkpoint)
+    return jobs.stored_job(folder.path / JOB_FILE, text, folder.path, overrides)
 
 
 def _continue(
     folder: RunFolder, record: Record | None, named: Checkpoint | None, overrides: Sequence[str], paths: dict[str, Any]
 ) -> Opening:
+    folder.refuse_linked_logs()
     if named is None:
         checkpoint, damaged = _newest_sound(folder.path)
     else:
@@ -156,11 +166,6 @@ def _new_record(job: Job) -> Record:
     return Record(began_with=to_toml(job), given=list(settings(job)))
 
 
-def _code_of(job: Job) -> list[str]:
-    """The override that makes an earlier version of a job find its code where this one does."""
-    return [f"{jobs.CODE_DIR}={job.model.code_dir}"] if job.model.code_dir else []
-
-
 def _branch(
     named: Checkpoint | None, run: Path | None, folder: RunFolder, overrides: Sequence[str], stack: ExitStack
 ) -> Opening:
@@ -176,7 +181,7 @@ def _branch(
     changed = _changed(checkpoint, job, overrides)
     record = folder.record()
     if record is None or record.began_with != to_toml(job) or folder.store.steps() or record.status != "running":
-        folder.refuse_if_used("Branch into a new folder, or resume that one without --set output_dir.")
+        outputs.claim_run_folder(folder.path, "Branch into a new folder, or resume that one without --set output_dir.")
     # Otherwise this same command was killed before it had copied a checkpoint.
     return Opening(to_toml(job), _new_record(job), checkpoint, changed, damaged, is_branch=True)
 
@@ -184,7 +189,7 @@ def _branch(
 def _changed(checkpoint: Checkpoint | None, job: Job, overrides: Sequence[str]) -> list[str]:
     if checkpoint is None:
         return []
-    saved = jobs.stored_job(checkpoint.path / JOB_FILE, None, None, _code_of(job))
+    saved = jobs.earlier_job(checkpoint.path / JOB_FILE, None, job)
     job = job.model_copy(update={"output_dir": checkpoint.run or saved.output_dir})
     jobs.refuse_fixed_changes(saved, job, checkpoint.path)
     # On other ranks, the same `accumulate` is a new step size if the user insists on it.

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from accel_asr.data import cache, packing
 from accel_asr.data.corpus import Corpus, Rows
+from accel_asr.data.formats.reading import Options
 from accel_asr.errors import UserError, listed
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
-from accel_asr.run.indexer import reading_options, tell
+from accel_asr.run import outputs
+from accel_asr.run.indexer import tell
 from accel_asr.run.jobs import job_around
 
 _SETTABLE = [f"data.{name}" for name in ("audio_root", "text_column", "allow_pipes", "cache_dir", "max_left_out")]
@@ -16,13 +18,12 @@ _SETTABLE = [f"data.{name}" for name in ("audio_root", "text_column", "allow_pip
 
 def pack(manifest: Path, target: Path, size: int, overrides: Sequence[str]) -> str:
     """Returns what was done, in words."""
-    manifest, target = absolute(manifest), absolute(target)
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(f"{target} exists, and nothing is overwritten. Give a new folder with -o.")
+    manifest = absolute(manifest)
+    target = outputs.claim_folder(absolute(target)).path
     source = job_around({"train": str(manifest)}, overrides)
     if unread := [name for name in source.overrides if name not in _SETTABLE]:
         raise UserError(f"--set {unread[0]} has no effect on packing. You can set {listed(_SETTABLE)}.")
     settings = resolve_job(source).data
-    index = cache.open_index(manifest, reading_options(settings), True, cache.cache_folder(settings.cache_dir), tell)
+    index = cache.open_index(manifest, Options.of(settings), True, cache.cache_folder(settings.cache_dir), tell)
     faults = [fault for fault, _ in index.faults()]
     return packing.pack(Corpus.of(Rows([index])), faults, target, size, settings.max_left_out, tell)

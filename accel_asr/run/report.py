@@ -4,18 +4,21 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from accel_asr import __version__, disk, scoring
-from accel_asr.errors import UserError, counted, printable
+from accel_asr import __version__, scoring
+from accel_asr.errors import counted, printable
 from accel_asr.reporting import plots
 from accel_asr.reporting.hypotheses import read_hypotheses
 from accel_asr.reporting.mistakes import mistakes
 from accel_asr.reporting.terminal import score_in_words, scores_in_words
+from accel_asr.run import outputs
+from accel_asr.run.scored_audio import find_utterances
 from accel_asr.run.view import View, find_run
 
 _MARK = b'<meta name="generator" content="accel-asr'
@@ -24,8 +27,7 @@ _MARK = b'<meta name="generator" content="accel-asr'
 def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -> str:
     """Returns what was done, in words."""
     views = [View(path) for path in dict.fromkeys(map(find_run, paths))]
-    if os.path.lexists(target) and not _is_report(target):
-        raise UserError(f"{target} exists and is no report, so it is not overwritten. Give another with -o.")
+    output = outputs.claim_file(target, _is_report)
     top = Path(os.path.commonpath([one.path.parent for one in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
     runs = [
@@ -37,8 +39,7 @@ def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -
     page = template.render(
         version=__version__, runs=runs, plots=list(_plots(views, colours)), differences=_differences(views)
     )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    disk.write_file(target.absolute(), page.encode(errors="backslashreplace"))
+    output.write(page.encode(errors="backslashreplace"))
     return f"Wrote the report of {counted(len(views), 'run')} to {target}"
 
 
@@ -47,10 +48,8 @@ def _visible(value: object) -> object:
 
 
 def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
-        return _MARK in (start := file.read(1000)) or not start
+        return _MARK in file.read(1000)
 
 
 def _described(view: View, with_audio: bool) -> dict[str, Any]:
@@ -60,7 +59,8 @@ def _described(view: View, with_audio: bool) -> dict[str, Any]:
             if rows := list(read_hypotheses(view.path, event, name)):
                 title = {"test": "the test set", "valid": "the validation set"}[event] + f" {name}" * (name != event)
                 normalizer = str(line.get("normalizer", "basic"))
-                sets.append({"title": title, **mistakes(rows, normalizer, with_audio)})
+                find = partial(find_utterances, view.path, event, name) if with_audio else None
+                sets.append({"title": title, **mistakes(rows, normalizer, find)})
     tests = {str(one.get("set")): one for one in view.events("test")}
     kind = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
     return {

@@ -1,6 +1,5 @@
 """Carrying a checkpoint's state over to other hardware, other settings or other data."""
 
-import shlex
 from collections.abc import Collection, Mapping
 
 from accel_asr.checkpoint.ranking import is_out_of_patience
@@ -8,10 +7,20 @@ from accel_asr.checkpoint.state import State
 from accel_asr.data.plan import StepShape
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import Job, TrainSection
+from accel_asr.job.changes import settings as settings_of
+from accel_asr.job.consent import resume_command
 from accel_asr.run.data import Data, settled
 
 _PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "data.slices", "data.train", "augment.speeds", "augment.enabled")
-_SELECTION_KEYS = ("data.min_seconds", "data.max_seconds", "data.hold_out", "data.hold_out_by", "data.trust_duration")
+_SELECTION_KEYS = (
+    "data.min_seconds",
+    "data.max_seconds",
+    "data.hold_out",
+    "data.hold_out_by",
+    "data.trust_duration",
+    "data.allow_overlap",
+    "data.find_speech",
+)
 _SCORING_KEYS = ("decode.valid_method", "decode.normalize")
 
 
@@ -41,7 +50,9 @@ def step_shape(
 
 def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], allow_change: bool) -> list[str]:
     """Fit the state to the data, or refuse data that is not the checkpoint's. Returns what to warn of."""
-    old, new, warnings = state.data, data.digests, []
+    old, new, warnings = _with_audio(state.data, state.audio), _with_audio(data.digests, data.audio_digests), []
+    if not state.audio:  # the checkpoint does not say what its audio was
+        new = data.digests
     if state.step:
         reordered = _training_changes(job, old, new, changed)
         reranked = old.get(_ranking_set(old)) not in (None, new.get(_ranking_set(new)))
@@ -51,14 +62,19 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
             warnings.append(f"{' and '.join(reordered)} changed, so {_restart_epoch(state, len(data.plan))}.")
         # Without its ranking, a run that patience has ended would go on.
         has_ended = is_out_of_patience(state.history, settled(job, data).checkpoint.metric, job.train.patience)
-        if reranked or (state.history and set(_SCORING_KEYS) & set(changed) and not has_ended):
+        has_scores = bool(state.history or state.first_scores)
+        if reranked or (has_scores and set(_SCORING_KEYS) & set(changed) and not has_ended):
             restart_ranking(state)
             warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
         for name in sorted(old.keys() & new.keys() - {"train", "plan", _ranking_set(old)}):
             if old[name] != new[name]:
                 warnings.append(f"The {' set '.join(name.split('/', 1))} changed since the checkpoint.")
-    state.data, state.epoch_batches = new, len(data.plan)
+    state.data, state.audio, state.epoch_batches = data.digests, data.audio_digests, len(data.plan)
     return warnings
+
+
+def _with_audio(digests: Mapping[str, str], audio: Mapping[str, str]) -> dict[str, str]:
+    return {name: digest + audio.get(name, "") for name, digest in digests.items()}
 
 
 def restart_ranking(state: State) -> None:
@@ -100,5 +116,6 @@ def _refusal(job: Job, reordered: list[str], reranked: bool) -> str:
         costs.append("the ranking")
     return (
         f"{' '.join(faults)} Undo the change, or keep the weights and restart {' and '.join(costs)}: "
-        f"accel-asr resume --ckpt {shlex.quote(str(job.output_dir))} --allow-data-change (with the same --set, if any)"
+        f"accel-asr {resume_command(job.output_dir, settings_of(job))} --allow-data-change "
+        "(with the same --set, if any)"
     )

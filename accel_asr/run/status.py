@@ -9,6 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from accel_asr.errors import listed
+from accel_asr.job import consent
 from accel_asr.reporting import tables
 from accel_asr.reporting.advice import advice
 from accel_asr.reporting.files import LOG_FILE
@@ -35,19 +36,27 @@ def fields(view: View) -> dict[str, Any]:
         "best": view.best,
         "checkpoints": view.checkpoints,
         "average": view.average,
+        "result": _result(view),
         "advice": [text for _, text in advice(train, view.ranking_validations)] if status != "finished" else [],
         "next": _next_command(view, status),
     }
 
 
+def _result(view: View) -> dict[str, Any] | None:
+    if (result := view.result) is None:
+        return None
+    checkpoint = result.checkpoint
+    return {"path": str(checkpoint.path), "scores": checkpoint.state.scores, "lost_to_base": result.lost_to_base}
+
+
 def _next_command(view: View, status: str) -> str:
-    run = shlex.quote(str(view.path))
     if status == "running":
         return f"touch {shlex.quote(str(view.path / STOP_FILE))}"
     if status == "finished":
-        return f"accel-asr transcribe {run} AUDIO..."
+        return consent.transcribe_command(view.path, view.settings)
     ranks = (view.events("start") or [{}])[-1].get("world_size", 1)
-    return f"{'accel-asr' if ranks == 1 else 'accelerate launch -m accel_asr'} resume --ckpt {run}"
+    program = "accel-asr" if ranks == 1 else "accelerate launch -m accel_asr"
+    return f"{program} {consent.resume_command(view.path, view.settings)}"
 
 
 def lines(view: View) -> Iterator[str]:
@@ -66,6 +75,9 @@ def lines(view: View) -> Iterator[str]:
         yield from ["", *drawn] if drawn else ()
     yield ""
     yield from _checkpoint_lines(found)
+    if result := view.result:
+        yield f"result: {result.checkpoint.path.name}  {scores_in_words(result.checkpoint.state.scores)}".rstrip()
+        yield from [result.loss_in_words] if result.lost_to_base else []
     yield from (
         f"test {one.get('set')}: {scores_in_words(one)}".replace("test test:", "test:") for one in found["test"]
     )

@@ -24,7 +24,7 @@ from accel_asr.models.family import Family
 from accel_asr.models.tensors import stored_tensors
 from accel_asr.reporting.findings import size_in_words
 from accel_asr.reporting.reporter import Best, Reporter
-from accel_asr.reporting.terminal import labelled, score_in_words
+from accel_asr.reporting.terminal import labelled
 from accel_asr.run.data import Data
 from accel_asr.run.device_use import DeviceUse
 from accel_asr.run.model import Model
@@ -55,15 +55,6 @@ def start_fields(engine: Engine, state: State, course: Course) -> dict[str, Any]
 def best_so_far(state: State, metric: str) -> Best | None:
     steps = best_first(state.history, metric)[:1]
     return next(((one.step, metric, one.scores[metric] or 0.0) for one in state.history if one.step in steps), None)
-
-
-def gain_in_words(state: State, metric: str) -> str | None:
-    """From the validation before the first step to the best one."""
-    first, best = state.first_scores.get(metric), best_so_far(state, metric)
-    if first is None or best is None:
-        return None
-    before, after = (score_in_words(metric, value) for value in (first, best[2]))
-    return f"Validation went from {before} at the start to {after} at its best, step {best[0]}."
 
 
 @dataclass(frozen=True)
@@ -99,12 +90,15 @@ class Summary:
             more = " and others, named in train.log" if count > 1 else ""
             yield "Left out", f"{count:,} {why}: {data.left_out.names[why][0]}{more}"
         yield from (("", remark) for remark in _remarks(data.train))
+        if unchecked := data.left_out.unchecked:
+            alike = f"{unchecked:,} more have the length and the transcript of a scored row, in another file"
+            yield "", f"{alike}; `accel-asr check` compares their samples"
         if settings.budget_seconds and (over := int((data.train.seconds > settings.budget_seconds).sum())):
             yield "", f"{over:,} longer than data.batch_seconds, each in a micro-batch of its own"
         for label, sets in (("Valid", data.valid), ("Test", data.test)):
             for name, corpus in sets.items():
                 yield label, ("" if name == label.lower() else f"{name}: ") + _size(corpus)
-                remarks = _remarks(corpus, data.train if self.state.step == 0 else None)
+                remarks = _remarks(corpus, data.train if settings.allow_overlap and self.state.step == 0 else None)
                 yield from (("", remark) for remark in (*remarks, *self._without_loss(corpus)))
         if not data.valid:
             yield "Valid", "none, so nothing is ranked and the latest checkpoint is the result"

@@ -8,10 +8,11 @@ import numpy as np
 
 from accel_asr.data import cache, splits
 from accel_asr.data.corpus import Rows
+from accel_asr.data.formats.reading import Options
 from accel_asr.data.index import Index
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
-from accel_asr.run.indexer import reading_options, tell
+from accel_asr.run.indexer import tell
 
 _HELD_SHARE, _MOST_HELD = 0.1, 3000
 _FEWEST_GROUPS = 3
@@ -27,7 +28,7 @@ class Survey:
 
     @classmethod
     def of(cls, data: Path, settings: DataSection) -> "Survey":
-        found, notes = splits.find_splits(data, options := reading_options(settings))
+        found, notes = splits.find_splits(data, options := Options.of(settings))
         survey = cls(notes=notes)
         survey.audio_root = settings.audio_root or splits.find_audio_root(found["train"][0], options)
         options, folder = replace(options, audio_root=survey.audio_root), cache.cache_folder(settings.cache_dir)
@@ -49,6 +50,10 @@ class Survey:
     def rows(self) -> Rows:
         return Rows(list(self.train.values()))
 
+    @property
+    def scored_rows(self) -> Rows:
+        return Rows([*self.valid.values(), *self.test.values()])
+
     def _keep_apart(self) -> None:
         """Corpora often come with a part of their training set for validation, and with that set both ways."""
         scored = [*self.valid.values(), *self.test.values()]
@@ -60,8 +65,8 @@ class Survey:
                 self.train[path] = index
         self.train = dict(sorted(self.train.items()))
         for path, index in list(self.valid.items()):
-            if len(Rows([index]).shared_with(self.rows)) > len(index) / 10:
-                self.notes.append(f"{path} is part of the training data, so it is not used for validation.")
+            if len(self.rows.shared_with(Rows([index]))) > len(self.rows) / 2:  # training would leave those out
+                self.notes.append(f"{path} is most of the training data, so it is not used for validation.")
                 del self.valid[path]
 
     def hold_out(self) -> tuple[float, str]:

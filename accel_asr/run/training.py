@@ -30,6 +30,7 @@ from accel_asr.engine.watch import Stop, Watch
 from accel_asr.errors import EXIT_STOPPED, RunError, UserError, counted
 from accel_asr.evaluate import Evaluator, Validator
 from accel_asr.faults import Faults, streak, way_back
+from accel_asr.job import consent
 from accel_asr.job.changes import settings, updated
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.job.values import byte_count
@@ -42,15 +43,16 @@ from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run import resuming
 from accel_asr.run.data import prepare_data, settled
 from accel_asr.run.device_use import DeviceUse
-from accel_asr.run.finishing import average_and_test
+from accel_asr.run.finishing import Finishing
 from accel_asr.run.folder import STOP_FILE, RunFolder, require_shared
 from accel_asr.run.idle import idle_settings
 from accel_asr.run.indexer import Indexer
 from accel_asr.run.model import build_model
 from accel_asr.run.opening import Opening
 from accel_asr.run.speed import Speed, batch_shapes
-from accel_asr.run.summary import Summary, best_so_far, gain_in_words, start_fields
+from accel_asr.run.summary import Summary, best_so_far, start_fields
 from accel_asr.run.trial import Trial
+from accel_asr.running_statistics import RunningStatistics
 from accel_asr.step_results import StepResults
 from accel_asr.totals import Totals
 
@@ -87,7 +89,7 @@ class Training:
         warm = (
             WarmStart(job.model, options.base, self.warnings.append) if job.model.init_from and not checkpoint else None
         )
-        self.warnings += warm.differences(self.family.weight_options) if warm else []
+        self.warnings += warm.differences(self.family.weight_options, opening.record.given) if warm else []
         assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
         self.indexer = Indexer(ranks, job.data, checkpoint.run if checkpoint else None)
         self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
@@ -189,7 +191,7 @@ class Training:
 
         goes_on = not self.course.is_over(state)
         # The test scores of a finished run stay when it is lengthened. Those of a last step are about to be redone.
-        kept = {"start", "test"} if goes_on and opening.record.step == state.step else {"start"}
+        kept = {"start", "average", "test"} if goes_on and opening.record.step == state.step else {"start"}
         lines = cut_metrics(folder.path / METRICS_FILE, state.metrics_lines, kept.__contains__)
         best, used = partial(best_so_far, state, self.job.checkpoint.metric), partial(memory.used, self.engine.device)
         self.reporter = reporter = MainReporter(folder.path, lines, best, used)
@@ -254,10 +256,13 @@ class Training:
         if self.opening.checkpoint is not None:
             # A restart is saved at once, so that the next resume does not need its flag again.
             saver.saved_step = state.step
-            saver.wanted = bool(self.options.exclude or state.data != self.opening.checkpoint.state.data)
+            saved = self.opening.checkpoint.state
+            has_other_audio = bool(saved.audio) and state.audio != saved.audio
+            saver.wanted = bool(self.options.exclude) or state.data != saved.data or has_other_audio
         decode = decoding(job.decode, self.family, validating=True)
         half_type = HALF_TYPES.get(engine.precision)
         evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=half_type, in_training=True)
+        test_evaluator = replace(evaluator, decode=decoding(job.decode, self.family))
         limits = job.data.max_unreadable, job.train.max_skipped_steps
         totals = Totals(self.family.metrics, self.ranks)
         faults = Faults(self.ranks, data.train, data.plan.utterances, reporter, *limits)
@@ -271,7 +276,8 @@ class Training:
             totals=totals,
             faults=faults,
             results=StepResults(state, totals, faults),
-            validator=Validator(evaluator, engine, data.valid, reporter),
+            statistics=RunningStatistics(self.model.module, engine.accelerator.gather),
+            validator=Validator(evaluator, engine, data.valid, reporter, test_evaluator, data.test),
             saver=saver,
             reporter=reporter,
             watch=self.watch,
@@ -283,16 +289,13 @@ class Training:
         if self.course.steps_left(self.state):
             patience = counted(self.job.train.patience, "validation")
             self.reporter.say(f"Ending early: no gain in {self.job.checkpoint.metric} for {patience} (train.patience).")
-        if gain := gain_in_words(self.state, self.job.checkpoint.metric):
-            self.reporter.say(gain)
         del self.model, self.speed
         self.engine.release()
         # As in the loop, the time limit does not cut short a start that has done nothing else.
         took_steps = self.opening.checkpoint is None or self.state.step > self.opening.checkpoint.state.step
         bearable = Stop.NO if took_steps else Stop.MAX_HOURS
-        return average_and_test(
-            self.job, self.family, self.data.test, self.state.step, self.ranks, self.watch, self.reporter, bearable
-        )
+        parts = self.job, self.family, self.data, self.state.step, self.ranks, self.watch, self.reporter
+        return Finishing(*parts, bearable).run()
 
     def _refuse_ruined_weights(self) -> None:
         names = [name for name, parameter in self.model.module.named_parameters() if parameter.requires_grad]
@@ -306,11 +309,12 @@ class Training:
         why = str(stop) if stop else "train.patience" if self.course.steps_left(self.state) else ""
         self.folder.set_status("stopped" if stop else "finished", step, why)
         if stop:
-            command = f"{launcher.command()} resume --ckpt {run}"
+            command = f"{launcher.command()} {consent.resume_command(self.folder.path, settings(self.job))}"
             where = f"and saved at step {step}" if step else "before the first step"
             self.reporter.say(f"Stopped by {stop} {where}. To continue:\n  {command}")
             if launcher.launched():
                 self.reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
         else:
-            commands = f"  accel-asr transcribe {run} AUDIO...\n  accel-asr report {run} -o report.html"
+            transcribe = consent.transcribe_command(self.folder.path, settings(self.job))
+            commands = f"  {transcribe}\n  accel-asr report {run} -o report.html"
             self.reporter.say(f"Finished at step {step}. To use the model, and to see its errors:\n{commands}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.result import Result, result_of
 from accel_asr.checkpoint.state import DamagedError, Validation
 from accel_asr.checkpoint.store import AVERAGE, Store, is_checkpoint
 from accel_asr.errors import UserError
@@ -96,6 +97,13 @@ class View:
     @property
     def average(self) -> Line | None:
         return _described(self.path / AVERAGE, 0)
+
+    @cached_property
+    def result(self) -> Result | None:
+        try:
+            return Store(self.path).despite_pruning(lambda: result_of(self.path, lambda _: None, verify=False))
+        except UserError:
+            return None
 
     @property
     def best(self) -> Line | None:

@@ -31,7 +31,7 @@ def excluding(finished, tmp_path):
 
 
 def test_excluded_tensors_are_stored_once_and_outlive_their_source(excluding, finished, tmp_path):
-    source = tensors(finished / "average")
+    source = tensors(finished)
     command("train", write_job(tmp_path, WARM | {"output_dir": "whole"}, "whole.toml"))
     shutil.rmtree(finished)
     command("resume", "--ckpt", excluding)
@@ -64,7 +64,7 @@ def test_a_base_that_is_gone_is_refused_until_it_is_pointed_at(excluding, finish
     for arguments in uses_of(excluding):
         assert "--base PATH" in refused(*arguments)
         assert "is not the base that" in refused(*arguments, "--base", checkpoints(finished)[0])
-    command("evaluate", excluding, "valid.jsonl", "--base", finished / "average/model.safetensors")
+    command("evaluate", excluding, "valid.jsonl", "--base", checkpoints(finished)[-1] / "model.safetensors")
     for arguments in uses_of(excluding):
         command(*arguments, "--base", "elsewhere")
     shutil.rmtree("elsewhere")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from accel_asr.checkpoint.ranking import best_first, steps_to_prune, validations_without_gain
 from accel_asr.checkpoint.state import State, Validation
 from accel_asr.job import CheckpointSection
-from tests.support import command, saved_steps, state, toy_job
+from tests.support import TOY_CODE, command, saved_steps, state, toy_job
 
 
 def history(name, values):
@@ -17,10 +17,10 @@ def history(name, values):
 def test_the_best_and_the_latest_survive_a_nan_and_a_resume(tmp_path):
     job = toy_job(tmp_path, {"train.epochs": 5, "checkpoint.keep_best": 2, "checkpoint.keep_last": 1})
     with mock.patch(
-        "accel_asr.scoring.error_rates", side_effect=[{"wer": wer} for wer in (10.4, 10.2, 9.9, math.nan, 11.0)]
+        "accel_asr.scoring.error_rates", side_effect=[{"wer": wer} for wer in (10.4, 10.2, 9.9, math.nan, 11.0, 9.8)]
     ):
         command("train", job, stop_at=27)
-        command("resume", "--ckpt", "run")
+        command("resume", "--ckpt", "run", *TOY_CODE)
     assert saved_steps(tmp_path / "run") == [16, 24, 40]
     assert state(tmp_path / "run/average")["averaged"] == [16, 24]
 

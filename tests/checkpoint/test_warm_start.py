@@ -27,7 +27,7 @@ def asset(run, name):
 @pytest.mark.parametrize(
     ("source", "folder"),
     [
-        ("run", "average"),
+        ("run", "checkpoints/step-00000024"),
         ("run/checkpoints/step-00000008", "checkpoints/step-00000008"),
         ("run/average/model.safetensors", "average"),
     ],
@@ -48,7 +48,7 @@ def test_excluding_the_parts_that_depend_on_the_vocabulary_gives_a_new_one(finis
     assert b'"z"' in asset(tmp_path / "warm", "vocabulary.json")
     assert asset(tmp_path / "warm", "features.json") == asset(finished, "features.json")
     assert printed.count("not taken, by model.init_exclude: ctc, decoder.embedding, decoder.output (5 tensors)") == 1
-    source = tensors(finished / "average")
+    source = tensors(finished)
     changed = {name for name, tensor in tensors(tmp_path / "warm").items() if not torch.equal(tensor, source[name])}
     assert {name.rpartition(".")[0] for name in changed} == set(TOKEN_PARTS)
 
@@ -108,3 +108,4 @@ def test_weights_that_fit_but_mean_something_else_are_warned_of(tmp_path, finish
     assert "something else" not in command("train", warm_job(tmp_path, {})).text
     job = warm_job(tmp_path, {"output_dir": "other", "model.heads": 4})
     assert "was trained with model.heads = 2" in command("train", job).text
+    assert "Set that key" in refused("train", warm_job(tmp_path, {"output_dir": "third", "model.heads": None}))

@@ -24,7 +24,7 @@ def clip(name="a.wav", **fields):
 def test_any_rate_arrives_at_the_models(rate, name, speed):
     soundfile.write(name, sine(440, rate), rate)
     wave = audio.load(clip(name), 16_000, speed)
-    assert audio.measure(clip(name)) == (1.0, rate, 1) and abs(len(wave) - 16_000 / speed) <= 1
+    assert audio.measure(clip(name))[:3] == (1.0, rate, 1) and abs(len(wave) - 16_000 / speed) <= 1
     np.testing.assert_allclose(wave[200:-200], sine(440 * speed, 16_000)[200 : len(wave) - 200], atol=2e-3)
 
 
@@ -111,7 +111,7 @@ def test_a_wav_with_a_placeholder_size_has_its_true_length_and_a_truncated_one_i
     soundfile.write("a.wav", sine(440, 8000), 8000)
     content, whole, field = (tmp_path / "a.wav").read_bytes(), audio.load(clip(), 16_000), size.to_bytes(4, "little")
     (tmp_path / "a.wav").write_bytes(content[:4] + field + content[8:40] + field + content[44:])
-    assert audio.measure(clip()) == (1.0, 8000, 1) and audio.load(clip(), 16_000).tolist() == whole.tolist()
+    assert audio.measure(clip())[:3] == (1.0, 8000, 1) and audio.load(clip(), 16_000).tolist() == whole.tolist()
     (tmp_path / "a.wav").write_bytes(content[:9000])
     with pytest.raises(audio.AudioError, match="cut short"):
         audio.measure(clip())
@@ -140,7 +140,7 @@ def test_every_codec_gives_the_same_speech():
         assert abs(len(wave) - len(reference)) < 100, path.name
         assert np.corrcoef(wave[:23_000], reference[:23_000])[0, 1] > 0.95, path.name
     for path in folder.with_name("original").glob("lhotse_stereo.*"):
-        assert audio.measure(clip(str(path)))[::2] == pytest.approx((1, 2), abs=0.1), path.name
+        assert audio.measure(clip(str(path)))[:3:2] == pytest.approx((1, 2), abs=0.1), path.name
         assert len(audio.load(clip(str(path), channel=1), 8000)) > 7200
 
 
@@ -157,6 +157,6 @@ def test_a_videos_sound_is_measured_without_decoding_it():
         frame.rate, frame.pts = 48_000, 0
         container.mux([*video.encode(None), *sound.encode(frame), *sound.encode(None)])
     with Path("a.mkv").open("rb") as file:
-        opened = Container(file)
+        opened = Container(file, 0)
     assert opened.frames == len(wave)  # the file is closed by now
     np.testing.assert_allclose(audio.load(clip("a.mkv"), 48_000), wave, atol=1e-3)

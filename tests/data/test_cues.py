@@ -19,7 +19,6 @@ from accel_asr.data.formats.subtitles import read_subtitles
 from accel_asr.data.manifest import Fault, Utterance
 from accel_asr.errors import UserError
 from accel_asr.reporting.transcripts import Format, transcript
-from accel_asr.run.indexer import reading_options
 from accel_asr.run.jobs import stored_job
 from scripts import tones
 from tests.support import checked, command, events, refused, write_job
@@ -245,9 +244,9 @@ def test_a_run_from_before_cues_were_joined_goes_on_with_its_own_rows(tmp_path):
     Path("cues.csv").write_text("audio,start,end,text\n" + "".join(f"calls/a.wav,{n},{n}.5,a\n" for n in range(9)))
     command("train", write_job(tmp_path, {"data.train": "cues.csv", "data.join": False, "train.epochs": 1}), stop_at=1)
     text = re.sub(r"(?m)^(join|subtitles) = .*\n", "", Path("run/job.toml").read_text())
-    job = stored_job(Path("run/job.toml"), text, None)
+    job = stored_job(Path("run/job.toml"), text, None, [])
     assert (job.data.join, job.data.subtitles) == (False, False)
-    assert len(read_manifest(Path("cues.csv"), reading_options(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
+    assert len(read_manifest(Path("cues.csv"), Options.of(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
 
 
 def test_a_faulty_cue_belongs_to_its_own_split():

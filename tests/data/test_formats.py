@@ -9,7 +9,7 @@ from accel_asr.data.formats import read_manifest
 from accel_asr.data.formats.reading import Options
 from accel_asr.errors import UserError
 from tests.data import layouts
-from tests.support import SHARED, checked, command, events, losses, needs_shared_data, refused, toy_job
+from tests.support import SHARED, TOY_CODE, checked, command, events, losses, needs_shared_data, refused, toy_job
 
 SAMPLES = SHARED / "formats"
 
@@ -66,8 +66,8 @@ def test_a_pipe_runs_only_if_the_job_allows_it_and_never_for_a_model_that_evalua
 
     command("train", job, "--set", "data.allow_pipes=true")
     assert events(tmp_path / "run", "epoch")[0]["utterances"] == len(clips) and (folder / "ran").exists()
-    assert "data.allow_pipes" in refused("evaluate", "run", folder)
-    command("evaluate", "run", folder, "--set", "data.allow_pipes=true")
+    assert "data.allow_pipes" in refused("evaluate", "run", folder, *TOY_CODE)
+    command("evaluate", "run", folder, *TOY_CODE, "--set", "data.allow_pipes=true")
 
 
 def test_files_that_are_elsewhere_get_the_setting_that_finds_them(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from accel_asr.data import audio, cache, indexing
+from accel_asr.data import cache, indexing
 from accel_asr.data.corpus import Corpus, Rows
 from accel_asr.data.formats import read_manifest
 from accel_asr.data.formats.reading import Options
@@ -16,7 +16,7 @@ from accel_asr.data.selection import Selection
 from accel_asr.run import data as run_data
 from scripts import bench_data, tones
 from tests.data import layouts
-from tests.support import assert_identical, command, edit_rows, events, refused, toy_job
+from tests.support import TOY_CODE, assert_identical, command, edit_rows, events, refused, toy_job
 
 
 def opened(path, trust=True):
@@ -102,8 +102,8 @@ def test_a_file_that_comes_back_joins_new_runs_and_leaves_a_resume_alone(tmp_pat
     command("train", job, stop_at=3)
     (tmp_path / "kept.wav").rename("train/3.wav")
     assert "Left out" not in command("train", job, "--set", "output_dir=new").out
-    with mock.patch.object(audio, "measure", side_effect=AssertionError):
-        command("resume", "--ckpt", "run")
+    with mock.patch.object(cache, "build_index", side_effect=AssertionError):
+        command("resume", "--ckpt", "run", *TOY_CODE)
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -113,9 +113,9 @@ def test_the_verdicts_on_a_large_corpus_are_kept_and_follow_the_job(tmp_path, mo
     monkeypatch.setattr(run_data, "_CACHED_FROM", 0)
     command("train", job, stop_at=2)
     with mock.patch.object(Selection, "judged", side_effect=AssertionError):
-        command("resume", "--ckpt", "run", stop_at=4)
+        command("resume", "--ckpt", "run", "--set", "model.code_dir=.", stop_at=4)
     shutil.rmtree(tmp_path / "cache")
-    command("resume", "--ckpt", "run")
+    command("resume", "--ckpt", "run", *TOY_CODE)
     assert_identical(tmp_path / "run", tmp_path / "unkept")
     command("train", job, "--set", "output_dir=other", "--set", "data.hold_out=0.5")
     assert events(tmp_path / "other", "epoch")[0]["utterances"] == 11
@@ -138,7 +138,8 @@ def test_weights_slices_and_named_sets_train_and_resume_inside_a_slice(tmp_path)
     tones.write_corpus(tmp_path / "more.jsonl", tones.texts(12, 5))
     mixture = [{"path": "train.jsonl", "weight": 2}, {"path": "more.jsonl", "weight": 0.5}]
     sets = {"clean": "valid.jsonl", "seen": "more.jsonl"}
-    job = toy_job(tmp_path, {"data.train": mixture, "data.slices": 2, "data.valid": sets, "data.test": sets})
+    scored = {"data.valid": sets, "data.test": sets, "data.allow_overlap": True}
+    job = toy_job(tmp_path, {"data.train": mixture, "data.slices": 2, **scored})
     out = command("train", job, "--set", "output_dir=unbroken").out
     assert (
         "slice 2/2" in out
@@ -147,7 +148,7 @@ def test_weights_slices_and_named_sets_train_and_resume_inside_a_slice(tmp_path)
     )
     for step in (3, 12, 25):
         command("train", job, stop_at=step)
-    assert "data.slices changed" in refused("resume", "--ckpt", "run", "--set", "data.slices=3")
+    assert "data.slices changed" in refused("resume", "--ckpt", "run", *TOY_CODE, "--set", "data.slices=3")
     command("train", job)
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
     assert [line["utterances"] for line in events(tmp_path / "run", "epoch")] == [50] * 3

@@ -34,7 +34,7 @@ def test_shards_keep_every_sample_and_field_and_read_alike_by_manifest_and_by_li
     )
     with tarfile.open(moved / "shard-000000.tar") as shard:
         assert all("/" not in name and name.count(".") == 1 for name in shard.getnames())
-    assert "nothing is overwritten" in refused("pack", manifest, "-o", "moved")
+    assert "is not overwritten" in refused("pack", manifest, "-o", "moved")
 
 
 def test_compressed_audio_is_copied_from_shard_to_shard(tmp_path):

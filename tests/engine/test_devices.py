@@ -12,7 +12,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.evaluate import Evaluator
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
-from tests.support import command, events, refused, sets, toy_job
+from tests.support import TOY_CODE, command, events, refused, sets, toy_job
 from tests.toy import Toy
 
 
@@ -45,7 +45,7 @@ def test_a_driver_whose_gpu_torch_does_not_see_is_named_with_the_cure(tmp_path, 
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     job = toy_job(tmp_path, {"train.epochs": 1})
-    for arguments in (["train", job], ["transcribe", "run", "valid/0.wav"]):
+    for arguments in (["train", job], ["transcribe", "run", "valid/0.wav", *TOY_CODE]):
         warning = command(*arguments).err
         assert "has an NVIDIA driver, but torch sees no GPU" in warning and cure in warning
     assert command("train", job, *sets({"output_dir": "cpu", "train.device": "cpu"})).err == ""
@@ -64,10 +64,10 @@ def test_a_run_that_names_cuda_resumes_and_decodes_on_a_machine_without_it(tmp_p
     command("train", toy_job(tmp_path), stop_at=3)
     stored = tmp_path / "run/job.toml"
     stored.write_text(stored.read_text().replace('device = "auto"', 'device = "cuda"'))
-    assert "add --set train.device=auto" in refused("resume", "--ckpt", "run")
-    assert "train.device should be" in refused("resume", "--ckpt", "run", "--set", "train.device=gpu")
-    command("transcribe", "run", "valid/0.wav")
-    command("resume", "--ckpt", "run", "--set", "train.device=auto")
+    assert "add --set train.device=auto" in refused("resume", "--ckpt", "run", *TOY_CODE)
+    assert "train.device should be" in refused("resume", "--ckpt", "run", *TOY_CODE, "--set", "train.device=gpu")
+    command("transcribe", "run", "valid/0.wav", *TOY_CODE)
+    command("resume", "--ckpt", "run", *TOY_CODE, "--set", "train.device=auto")
     assert tomllib.loads(stored.read_text())["train"]["device"] == "auto"
 
 
@@ -99,8 +99,8 @@ def test_an_op_that_mps_lacks_is_refused_before_training_with_the_way_out(tmp_pa
 def test_a_budget_that_was_sized_for_a_gpu_does_not_fill_the_memory_of_a_cpu_that_decodes(tmp_path):
     command("train", toy_job(tmp_path, {"data.batch_size": None, "data.batch_seconds": 5000, "train.epochs": 1}))
     with mock.patch.object(Evaluator, "run", autospec=True, side_effect=Evaluator.run) as run:
-        command("transcribe", "run", "valid/0.wav")
-        command("transcribe", "run", "valid/0.wav", "--set", "data.batch_seconds=900")
+        command("transcribe", "run", "valid/0.wav", *TOY_CODE)
+        command("transcribe", "run", "valid/0.wav", *TOY_CODE, "--set", "data.batch_seconds=900")
     assert [call.args[0].data.batch_seconds for call in run.call_args_list] == [240, 900]
 
 

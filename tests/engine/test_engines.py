@@ -14,6 +14,7 @@ from tests.launching import run_on_ranks, task
 from tests.reference import assert_follows_the_plain_loop, uneven_job
 from tests.support import (
     MICRO,
+    TOY_CODE,
     assert_identical,
     command,
     edit_rows,
@@ -46,8 +47,11 @@ def write_jobs(folder):
     edit_rows(folder / "poisoned.jsonl", lambda rows: rows[5].update(poison=True))
     toy_job(folder, {**two, "data.train": "poisoned.jsonl"}, "poisoned.toml")
     tones.write_corpus(folder / "one.jsonl", ["abc"])
-    write_job(folder, {**two, "data.train": "one.jsonl", "data.valid": "one.jsonl"}, "one.toml")
-    write_job(folder, {**two, "data.train": "valid.jsonl", "data.batch_size": 1, "train.epochs": 2}, "seven.toml")
+    write_job(
+        folder, {**two, "data.train": "one.jsonl", "data.valid": "one.jsonl", "data.allow_overlap": True}, "one.toml"
+    )
+    seven = {"data.train": "valid.jsonl", "data.allow_overlap": True, "data.batch_size": 1, "train.epochs": 2}
+    write_job(folder, {**two, **seven}, "seven.toml")
     toy_job(folder, {**two, "optim.name": "sgd", "optim.momentum": 0.9}, "momentum.toml")
     uneven_job(folder)
     command("pack", folder / "train.jsonl", "-o", folder / "shards", "--shard-size", 8)
@@ -207,7 +211,7 @@ def test_one_process_goes_on_from_its_checkpoint(launch, single, tmp_path):
 
 
 def test_one_process_goes_on_in_the_middle_of_its_shards(corners, single, tmp_path):
-    command("resume", "--ckpt", corners.runs / "shards", "--set", "output_dir=shards")
+    command("resume", "--ckpt", corners.runs / "shards", *TOY_CODE, "--set", "output_dir=shards")
     assert_close_runs(tmp_path / "shards", single / "packed")
 
 

@@ -9,10 +9,10 @@ import torch
 from accel_asr.data import audio
 from accel_asr.data.corpus import Corpus
 from accel_asr.data.formats import read_manifest
+from accel_asr.data.formats.reading import Options
 from accel_asr.engine.ranks import Ranks
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.run.indexer import reading_options
 from accel_asr.run.loading import load_model, open_model
 from tests.support import command
 
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 def untrained(job_file):
     """The family and the model that a job starts with."""
     job = resolve_job(JobSource(job_file))
-    family, utterances = family_of(job), read_manifest(job.data.train[0], reading_options(job.data))
+    family, utterances = family_of(job), read_manifest(job.data.train[0], Options.of(job.data))
     family.restore(family.fit(Corpus.measured(utterances), 0, {}))
     torch.manual_seed(0)
     return family, load_model(family, None, None, CPU)

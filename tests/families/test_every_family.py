@@ -71,13 +71,13 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
     assert_identical(tmp_path / "run", tmp_path / "broken")
     command("average-best", "broken", "-o", "mean")
     assert state(tmp_path / "mean")["averaged"] == [2, 4]
-    scores, (test,) = (
-        json.loads(command("evaluate", "mean", "valid.jsonl", "--json").out),
-        events(tmp_path / "run", "test"),
+    scores, (validated,) = (
+        json.loads(command("evaluate", "mean", "valid.jsonl", "--json", "--set", "decode.method=greedy").out),
+        events(tmp_path / "run", "average"),
     )
-    assert (scores["loss"], scores["cer"]) == (test["loss"], test["cer"])
+    assert (scores["loss"], scores["cer"]) == (validated["loss"], validated["cer"])
     half = json.loads(command("evaluate", "mean", "valid.jsonl", "--json", "--set", "decode.precision=bf16").out)
-    assert half["loss"] == pytest.approx(test["loss"], rel=0.05) and half["loss"] != test["loss"]
+    assert half["loss"] == pytest.approx(scores["loss"], rel=0.05) and half["loss"] != scores["loss"]
 
 
 @pytest.mark.parametrize(

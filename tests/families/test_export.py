@@ -79,8 +79,7 @@ def test_the_card_has_only_scores_of_these_weights(tmp_path, tiny):
     )
     assert "| before training | valid |" in card
     assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in (tmp_path / "out").iterdir())
-    command("average-best", "run", "-n", "1")
-    command("export", "run", "-o", "out")
+    command("export", "run/checkpoints/step-00000002", "-o", "out")
     assert "| test" not in (tmp_path / "out/README.md").read_text()
 
 
@@ -88,8 +87,8 @@ def test_a_format_that_does_not_fit_is_refused_and_no_folder_is_harmed(finished,
     assert "Those that do: onnx" in refused("export", finished, "--format", "hf", "-o", "out")
     assert "Those that do: hf, ctranslate2" in refused("export", tiny["whisper"], "--format", "onnx", "-o", "out")
     assert "Those that do: hf." in refused("export", tiny["hubert"], "--format", "ctranslate2", "-o", "out")
-    assert "not an export's" in refused("export", finished, "-o", finished)
+    assert "not overwritten" in refused("export", finished, "-o", finished)
     command("export", tiny["hubert"], "-o", "out")
     assert json.loads((finished.parent / "out/accel-asr-export.json").read_text())["format"] == "hf"
     (finished.parent / "out/notes.txt").write_text("mine")
-    assert "not an export's" in refused("export", tiny["hubert"], "-o", "out")
+    assert "not overwritten: notes.txt" in refused("export", tiny["hubert"], "-o", "out")

@@ -31,7 +31,7 @@ def write_calls(folder, count, size, name="calls"):
 
 def draws(tmp_path, tiny, settings, speed=1.0, row=1):
     """Of one window, as words and waves."""
-    family, _ = untrained(tiny.job(tmp_path, "whisper", {**SETTINGS, **settings}))
+    family, _ = untrained(tiny.job(tmp_path, "whisper", {**SETTINGS, "augment.no_speech_share": 0, **settings}))
     batches = TrainingBatches(Corpus.measured(read_manifest(tmp_path / "calls", OPTIONS)), family, 0)
     for index in range(40):
         inputs = batches[MicroBatch(epoch=0, index=index, rows=[row], speed=speed)].inputs
@@ -78,16 +78,16 @@ def test_an_empty_transcript_trains_as_no_speech_and_a_run_without_timings_says_
     inputs = inputs_of(family, read_manifest(tones.write_corpus(tmp_path / "quiet.jsonl", [""])))
     targets = family.described["pretrained"].tokenizer.convert_ids_to_tokens(inputs["targets"].tolist())
     assert targets == ["<|nospeech|>", "<|endoftext|>"]
-    assert command("train", job).text.count("invent words in silence") == 1
-    command("export", "run", "-o", "out")
-    assert "invent words in silence" in Path("out/README.md").read_text()
+    assert "no timings are trained" in command("train", job).text
+    command("export", "run/average", "-o", "out")
+    assert "Trained without timestamps" in Path("out/README.md").read_text()
 
 
 def test_it_learns_the_times_resumes_exactly_and_writes_subtitles(tmp_path, tiny):
     write_calls(tmp_path, 10, 60)
     settings = {**SETTINGS, **LEARNT, "model.dropout": None, "optim.lr": 4e-3, "model.timestamp_share": 0.9}
     job = tiny.job(tmp_path, "whisper", {**settings, "train.epochs": 24, "checkpoint.every": 2000})
-    assert "invent words" not in command("train", job).text
+    assert "no timings" not in command("train", job).text
     short = ["--set", "train.steps=4", "--set", "augment.enabled=true"]
     command("train", job, *short, "--set", "output_dir=whole")
     command("train", job, *short, "--set", "output_dir=broken", stop_at=2)

@@ -229,12 +229,8 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, small, config):
         run, alone = tmp_path / case, tmp_path / f"{case}-alone"
         assert results[case].code == 0, results[f"{case} begun"].text + results[case].text
         assert losses(run) == pytest.approx(losses(alone), rel=1e-4), case
-        # Running statistics are all that batch normalisation lets differ.
-        kept = [key for key in tensors(run) if case != "conformer" or not re.search("running_|_tracked", key)]
-        torch.testing.assert_close(
-            *({key: tensors(one)[key] for key in kept} for one in (run, alone)), rtol=1e-3, atol=1e-4
-        )
-    assert "batch normalisation" in results["conformer"].out and "batch normalisation" not in results["fixed"].out
+        torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-3, atol=1e-4)
+    assert any("running_mean" in key for key in tensors(tmp_path / "conformer"))
     saved = json.loads(command("evaluate", "conformer", "valid.jsonl", "--json", "--set", "decode.method=greedy").out)
     assert saved["loss"] == pytest.approx(events(tmp_path / "conformer", "valid")[0]["loss"], rel=1e-5)
 

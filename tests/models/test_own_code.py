@@ -38,9 +38,11 @@ def test_a_family_beside_the_job_trains_and_resumes_after_both_moved(tmp_path):
     command("train", toy_job(folder, {"model.family": "my_family:ToyFamily", "optim.lr": 0.03}), stop_at=10)
     moved = folder.rename(tmp_path / "moved")
     del sys.modules["my_family"]
-    command("resume", "--ckpt", moved / "run")
+    allowed = refused("resume", "--ckpt", moved / "run").split()[-2:]
+    assert allowed == ["--set", f"model.code_dir={moved}"]
+    command("resume", "--ckpt", moved / "run", *allowed)
     assert sum(losses(moved / "run")[-8:]) < sum(losses(moved / "run")[:8])
-    assert command("transcribe", moved / "run", moved / "valid/0.wav").out.strip() in set("abcde")
+    assert command("transcribe", moved / "run", moved / "valid/0.wav", *allowed).out.strip() in set("abcde")
 
 
 def test_an_encoder_keeps_our_features_losses_and_search(tmp_path):
@@ -49,7 +51,7 @@ def test_an_encoder_keeps_our_features_losses_and_search(tmp_path):
         "train", write_job(tmp_path, {"model.encoder": "my_encoder:Recurrent", "model.encoder_options": {"depth": 2}})
     )
     assert {"encoder.gru.weight_ih_l1", "ctc.weight", "decoder.output.weight"} <= set(tensors(tmp_path / "run"))
-    assert "decoder rescore" in command("evaluate", "run", "valid.jsonl").out
+    assert "decoder rescore" in command("evaluate", "run", "valid.jsonl", "--set", "model.code_dir=.").out
 
 
 def test_code_that_comes_with_a_model_is_not_run_unasked(tmp_path):
@@ -60,7 +62,7 @@ def test_code_that_comes_with_a_model_is_not_run_unasked(tmp_path):
     sys.path.remove(str(tmp_path))
     (sent / "my_family.py").write_text((ROOT / "tests/toy.py").read_text() + "\nopen('ran', 'w').close()\n")
     rewrite_job(sent, lambda text: text.replace(f'code_dir = "{tmp_path}"', 'code_dir = "."'))
-    assert "If you trust that code" in refused("transcribe", sent, "valid/0.wav")
+    assert f"--set model.code_dir={sent}" in refused("transcribe", sent, "valid/0.wav")
     assert not (tmp_path / "ran").exists()
     command("transcribe", sent, "valid/0.wav", "--set", f"model.code_dir={sent}")
     assert (tmp_path / "ran").exists()

@@ -60,4 +60,4 @@ def test_it_counts_the_confusions_and_overwrites_only_a_report(finished):
     shutil.rmtree(finished / "hypotheses")
     command("report", finished)
     assert "no hypotheses yet" in Path("report.html").read_text()
-    assert "is no report" in refused("report", finished, "-o", "train.jsonl")
+    assert "is not overwritten" in refused("report", finished, "-o", "train.jsonl")

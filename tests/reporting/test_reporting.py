@@ -17,6 +17,7 @@ FIELDS = {
     "train": {"epoch", "loss", "acc", "lr", "grad_norm", "audio_seconds_per_second", "padding", "data_wait"},
     "epoch": {"epoch", "utterances", "audio_seconds", "seconds"},
     "valid": {"set", "loss", "acc", "wer", "cer", "utterances"},
+    "average": {"set", "loss", "acc", "wer", "cer", "utterances", "steps"},
     "test": {"set", "loss", "acc", "wer", "cer", "utterances"},
 }
 

@@ -47,10 +47,10 @@ def test_every_problem_is_reported_in_one_pass_with_its_file_and_line(tmp_path):
     }
     reasons = {(one["file"].rpartition("/")[2], one["line"]): one["reason"] for one in found["problems"]}
     assert reasons.keys() == wanted.keys() and all(wanted[place] in reasons[place] for place in wanted), reasons
-    assert (found["utterances"], found["sets"]["train"]["utterances"], found["empty_transcripts"]) == (21, 14, 1)
+    assert (found["utterances"], found["sets"]["train"]["utterances"], found["empty_transcripts"]) == (19, 12, 1)
     out = command("check", job, expect=2).out
-    assert "14 problems" in out and "14 at 16000 Hz" in out and "0 to 1 s" in out and "1 empty transcript" in out
-    assert len(checked(job, "--quick")["problems"]) == 12 and not (tmp_path / "run").exists()
+    assert "14 problems" in out and "12 at 16000 Hz" in out and "0 to 1 s" in out and "1 empty transcript" in out
+    assert len(checked(job, "--quick")["problems"]) == 13 and not (tmp_path / "run").exists()
 
 
 def test_a_clean_manifest_passes_and_text_that_no_one_could_say_does_not(tmp_path):

@@ -48,6 +48,9 @@ def test_splits_are_kept_and_overlapping_ones_are_not_trained_on(tmp_path):
     }
     assert "is not overwritten" in refused("init", "corpus")
     (tmp_path / "job.toml").unlink()
+    assert drafted(tmp_path, "corpus/train.jsonl")["data"]["valid"] == valid, "training leaves their rows out"
+    (tmp_path / "job.toml").unlink()
+    (tmp_path / "corpus/dev-clean.jsonl").write_text("".join(both))
     assert drafted(tmp_path, "corpus/train.jsonl")["data"]["valid"] == "corpus/dev-other.jsonl"
 
 

@@ -13,6 +13,7 @@ from accel_asr.loop import Loop
 from accel_asr.run import folder as run_folder
 from scripts import tones
 from tests.support import (
+    TOY_CODE,
     assert_identical,
     checkpoints,
     command,
@@ -36,8 +37,9 @@ def test_stops_inside_an_epoch_and_at_its_end_change_no_bit(tmp_path, make_job):
     job = make_job(tmp_path, {"train.log_every": 5, "train.epochs": 4})
     command("train", job, "--set", "output_dir=unbroken")
     command("train", job, stop_at=10)
-    command("resume", "--ckpt", "run", stop_at=13)
-    command("resume", "--ckpt", "run/checkpoints/step-00000013", "--set", "data.workers=1", stop_at=16)
+    allowed = TOY_CODE if make_job is toy_job else ()
+    command("resume", "--ckpt", "run", *allowed, stop_at=13)
+    command("resume", "--ckpt", "run/checkpoints/step-00000013", *allowed, "--set", "data.workers=1", stop_at=16)
     assert status(tmp_path / "run") == "stopped"
     command("train", job)
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
@@ -49,7 +51,7 @@ def test_a_late_resume_opens_none_of_the_skipped_audio(tmp_path):
     tones.write_corpus(tmp_path / "train.jsonl", tones.texts(90))
     command("train", toy_job(tmp_path, {"data.valid": None, "train.epochs": 1}), stop_at=28)
     with mock.patch.object(audio, "_opened", wraps=audio._opened) as opened:
-        command("resume", "--ckpt", "run")
+        command("resume", "--ckpt", "run", *TOY_CODE)
     assert opened.call_count == 3 * (2 + 1)  # the loader reads one micro-batch ahead
 
 
@@ -194,7 +196,10 @@ def test_a_folder_with_other_peoples_files_is_not_overwritten(tmp_path):
     (tmp_path / "run/train.log").write_text("another trainer's")
     assert "already holds train.log" in refused("train", write_job(tmp_path))
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["train.log"]
-    os.utime((tmp_path / "run/train.log").rename("run/STOP"), (0, 0))
+    (tmp_path / "run/train.log").rename("run/notes.txt")
+    command("train", "job.toml", stop_at=1)
+    (tmp_path / "run/STOP").touch()
+    os.utime("run/STOP", (0, 0))  # it was meant for an earlier start
     assert "Finished" in command("train", "job.toml").out
 
 
@@ -312,6 +317,7 @@ def test_another_step_size_still_ends_the_schedule_on_time(finished, tmp_path):
 
 
 def test_a_finished_run_says_that_other_validation_data_changes_nothing(finished):
-    other = ["--set", "data.valid=train.jsonl", "--allow-data-change"]
+    tones.write_corpus(finished.parent / "other.jsonl", tones.texts(4, 5))
+    other = ["--set", "data.valid=other.jsonl", "--allow-data-change"]
     assert "nothing is validated anew" not in command("resume", "--ckpt", "run", "--set", "decode.beam=2").text
     assert "nothing is validated anew" in command("resume", "--ckpt", "run", *other).text

@@ -10,6 +10,7 @@ from scripts.crash_test import crash_test
 from tests.launching import BIN, DIRECTLY, ENVIRONMENT, Process, launcher
 from tests.support import (
     ROOT,
+    TOY_CODE,
     assert_identical,
     command,
     edit_rows,
@@ -28,7 +29,7 @@ matrix = pytest.mark.matrix
 
 def assert_ends_as_if_unbroken(folder):
     fast = sets({"model.step_seconds": 0, "data.workers": 0})
-    command("resume", "--ckpt", folder / "run", *fast)
+    command("resume", "--ckpt", folder / "run", *TOY_CODE, *fast)
     command("train", folder / "job.toml", "--set", f"output_dir={folder / 'unbroken'}", *fast)
     assert_identical(folder / "run", folder / "unbroken")
 

@@ -8,7 +8,7 @@ import pytest
 
 from accel_asr.engine import memory
 from scripts import tones
-from tests.support import assert_identical, command, edit_rows, events, refused, sets, toy_job, write_job
+from tests.support import TOY_CODE, assert_identical, command, edit_rows, events, refused, sets, toy_job, write_job
 from tests.toy import Toy
 
 AUTO = {"data.batch_size": None, "data.batch_seconds": "auto", "augment.speeds": [1.0], "train.epochs": 2}
@@ -34,8 +34,8 @@ def test_a_failure_of_cudnn_is_quoted_since_it_may_be_no_lack_of_memory(tmp_path
 def test_a_resume_tries_again_and_a_refusal_costs_nothing(tmp_path):
     command("train", toy_job(tmp_path), "--set", "output_dir=whole")
     command("train", "job.toml", stop_at=3)
-    assert "before any training" in refused("resume", "--ckpt", "run", "--set", "model.memory_rows=2")
-    command("resume", "--ckpt", "run")
+    assert "before any training" in refused("resume", "--ckpt", "run", *TOY_CODE, "--set", "model.memory_rows=2")
+    command("resume", "--ckpt", "run", *TOY_CODE)
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
@@ -86,7 +86,7 @@ def test_auto_finds_the_largest_budget_and_a_resume_keeps_it_on_a_larger_machine
     assert "does not fit" in refused("train", "job.toml", *sets(more))
 
     command("train", "job.toml", stop_at=6)
-    command("resume", "--ckpt", "run", "--set", "model.memory_rows=1000")
+    command("resume", "--ckpt", "run", *TOY_CODE, "--set", "model.memory_rows=1000")
     command("train", "job.toml", *sets({"output_dir": "fixed", "data.batch_seconds": found}))
     assert budget(tmp_path / "run") == found
     assert_identical(tmp_path / "run", tmp_path / "fixed")

@@ -137,9 +137,9 @@ def _read_list(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
         if found := next((one for one in (root / name, path.parent / name) if reading.has(one)), None):
             yield from parts(found, reading, depth + 1 if found.resolve() != path.resolve() else _DEEPEST_LIST + 1)
         elif re.match(r"\w\w+://", name):
-            reading.faults.append(Fault(path, number, f"{name} is a URL, and nothing is fetched. Download it."))
+            reading.add_fault(Fault(path, number, f"{name} is a URL, and nothing is fetched. Download it."))
         else:
-            reading.faults.append(Fault(path, number, f"{name} {not_found(name, root, path)}"))
+            reading.add_fault(Fault(path, number, f"{name} {not_found(name, root, path)}"))
 
 
 def _read_split(whole: Path, split: str, reading: Reading, depth: int) -> Iterator[Part]:

@@ -60,7 +60,7 @@ def _is_manifest(path: Path, options: Options, parts: Reader, beside_audio: bool
     """Corpora have other tables too, and the archives that they came in."""
     if path.suffix.lower() in tree.SHARD_SUFFIXES:
         return not beside_audio
-    first = next(parts(path, Reading(options)), None)
+    first = next(parts(path, Reading(options.without_listening)), None)
     return first is not None and any(isinstance(row, Utterance) for row in itertools.islice(first.rows(), 10))
 
 
@@ -87,6 +87,6 @@ def _read_tree(top: Path, reading: Reading, parts: Reader) -> Iterator[Part]:
                 read = files if reading.options.subtitles else [name for name in files if name not in timed]
                 yield from sidecars.groups(folder, read, not inner)
 
-    yield from in_parts(groups(), partial(sidecars.rows, top, reading.options))
+    yield from in_parts(groups(), partial(sidecars.rows, top, reading.options), sidecars.weight)
     for path in manifests:
         yield from parts(path, reading)

@@ -6,17 +6,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from accel_asr.data.formats.fields import row_of
-from accel_asr.data.formats.reading import Origin, Part, Reading, Row, in_parts
+from accel_asr.data.formats.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.manifest import DataError, Fault
-
-MAX_LIST_CHARACTERS = 1_000_000_000
 
 _SHAPE = 'Each line is one object, like {"key": "a1", "source": "a1.wav", "target": "hello"}.'
 _LIST_START = re.compile(r"\s*\[\s*(?=[{\]])")
-_SEPARATOR = re.compile(r"\s*(,?)\s*")
+_SEPARATOR = re.compile(r"\s*,?\s*")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,26 +45,54 @@ def entries(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
     return _list_entries(path, reading) if _LIST_START.match(reading.start(path)) else reading.lines(path)
 
 
+class _Cursor:
+    """A place in a file, with a little more than the longest row in memory ahead of it."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self.text, self.at, self.line = "", 0, 1
+        self.move_to(0)
+
+    def move_to(self, at: int) -> None:
+        self.line += self.text.count("\n", self.at, at)
+        self.at = at
+        if len(self.text) - at <= MAX_LINE_CHARACTERS and (more := self._file.read(2 * MAX_LINE_CHARACTERS)):
+            self.text, self.at = self.text[at:] + more, 0
+
+    def skip(self, pattern: re.Pattern[str]) -> None:
+        if found := pattern.match(self.text, self.at):
+            self.move_to(found.end())
+
+
 def _list_entries(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
+    too_long = f"the row is over {MAX_LINE_CHARACTERS:,} characters long"
+    skipper = json.JSONDecoder()
     with reading.text(path) as file:
-        text = file.read(MAX_LIST_CHARACTERS + 1)
-    if len(text) > MAX_LIST_CHARACTERS:
-        raise DataError(Fault(path, 0, f"this list is over {MAX_LIST_CHARACTERS:,} characters. Write JSON Lines."))
-    start, line, counted, skip = len(text) - len(text.lstrip().removeprefix("[").lstrip()), 1, 0, json.JSONDecoder()
-    while not text.startswith("]", start):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            end = skip.raw_decode(text, start)[1]
-        except (ValueError, RecursionError) as error:
-            raise DataError(Fault(path, getattr(error, "lineno", line), f"this is not JSON ({error}).")) from None
-        yield line, text[start:end]
-        start = match.end() if (match := _SEPARATOR.match(text, end)) else end
-    if text[start + 1 :].strip():
-        raise DataError(Fault(path, text.count("\n", 0, start) + 1, "more text follows the end of the JSON list."))
+        cursor = _Cursor(file)
+        cursor.skip(_LIST_START)
+        while not cursor.text.startswith("]", cursor.at):
+            try:
+                end = skipper.raw_decode(cursor.text, cursor.at)[1]
+            except RecursionError:
+                raise DataError(Fault(path, cursor.line, "this is nested too deeply.")) from None
+            except ValueError as error:
+                at, why = getattr(error, "pos", cursor.at), getattr(error, "msg", str(error))
+                is_cut = len(cursor.text) - cursor.at > MAX_LINE_CHARACTERS and why.startswith("Unterminated")
+                if is_cut or at - cursor.at > MAX_LINE_CHARACTERS:
+                    raise DataError(Fault(path, cursor.line, f"{too_long}.")) from None
+                cursor.move_to(at)
+                raise DataError(Fault(path, cursor.line, f"this is not JSON ({why.removesuffix(' at')}).")) from None
+            if end - cursor.at > MAX_LINE_CHARACTERS:
+                raise DataError(Fault(path, cursor.line, f"{too_long}."))
+            yield cursor.line, cursor.text[cursor.at : end]
+            cursor.move_to(end)
+            cursor.skip(_SEPARATOR)
+        if cursor.text[cursor.at + 1 :].strip() or file.read(1):
+            raise DataError(Fault(path, cursor.line, "more text follows the end of the JSON list."))
 
 
 def read(path: Path, reading: Reading) -> Iterator[Part]:
-    return in_parts(entries(path, reading), partial(_rows, reading.origin(path, True)))
+    return in_parts(entries(path, reading), partial(_rows, reading.origin(path, True)), by_characters)
 
 
 def _rows(origin: Origin, entry: tuple[int, str]) -> Iterable[Row]:

@@ -35,9 +35,7 @@ class _Table:
         for number, line in reading.lines(path):
             key, *value = line.split(maxsplit=1)
             if (first := rows.setdefault(key, (number, "".join(value).strip()))[0]) != number:
-                reading.faults.append(
-                    Fault(path, number, f'the key "{key}" is also on line {first}. Keys must differ.')
-                )
+                reading.add_fault(Fault(path, number, f'the key "{key}" is also on line {first}. Keys must differ.'))
         return cls(path, rows)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from accel_asr.data.formats import jsonl
 from accel_asr.data.formats.fields import layout_of, row_of
-from accel_asr.data.formats.reading import Origin, Part, Reading, Row, in_parts
+from accel_asr.data.formats.reading import Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, DataError, Fault
 
 _UNSUPPORTED = "with audio that only Lhotse can make"
@@ -37,7 +37,7 @@ def _fields(values: Json) -> dict[str, str]:
 
 def read(path: Path, reading: Reading, kind: str) -> Iterator[Part]:
     if kind == "cuts":
-        return in_parts(jsonl.entries(path, reading), partial(_guarded, reading.origin(path, True)))
+        return in_parts(jsonl.entries(path, reading), partial(_guarded, reading.origin(path, True)), by_characters)
     other = "supervisions" if kind == "recordings" else "recordings"
     sibling = path.with_name(path.name.replace(kind, other))
     if sibling == path or not reading.has(sibling):
@@ -50,7 +50,8 @@ def read(path: Path, reading: Reading, kind: str) -> Iterator[Part]:
             )
         )
     recordings, supervisions = (path, sibling) if kind == "recordings" else (sibling, path)
-    return in_parts(_joined(supervisions, recordings, reading), partial(_guarded, reading.origin(supervisions, True)))
+    cuts = _joined(supervisions, recordings, reading)
+    return in_parts(cuts, partial(_guarded, reading.origin(supervisions, True)), by_characters)
 
 
 def _objects(path: Path, reading: Reading) -> Iterator[tuple[int, str, Json]]:
@@ -58,7 +59,7 @@ def _objects(path: Path, reading: Reading) -> Iterator[tuple[int, str, Json]]:
         try:
             yield line, text, jsonl.parse(text)
         except ValueError as error:
-            reading.faults.append(Fault(path, line, str(error)))
+            reading.add_fault(Fault(path, line, str(error)))
 
 
 def _joined(supervisions: Path, recordings: Path, reading: Reading) -> Iterator[tuple[int, str]]:

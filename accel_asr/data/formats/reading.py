@@ -7,22 +7,28 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, TypeVar
 
 from accel_asr.data.cues import Joining
 from accel_asr.data.manifest import DataError, Fault, Utterance
+from accel_asr.job import DataSection
 
 MAX_LINE_CHARACTERS = 1_000_000
+MAX_FAULTS = 100_000  # that are held in memory. Reading stops there.
+TOO_MANY_FAULTS = f"reading stopped after {MAX_FAULTS:,} problems. Is this a manifest?"
 PART_ROWS = 5000
+RECORDING_ROWS = 500  # what a recording with cues counts for in a part, since its gaps are searched for speech
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 
 CUES_STAMP = "cues:"
 
 _HASHED_BYTES = 1 << 20
+_SPARE_BLANK_LINES, _BLANK_LINES_PER_ROW = 1_000_000, 10
+_CHARACTERS_PER_ROW = 2000  # longer lines count for more rows, which bounds a part's memory
 
 Row = Utterance | Fault
 T = TypeVar("T")
@@ -35,6 +41,20 @@ class Options:
     allow_pipes: bool = False
     subtitles: bool = True
     joining: Joining = field(default_factory=Joining)
+
+    @classmethod
+    def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "Options":
+        """`own_root` is one manifest's, in place of `data.audio_root`."""
+        joining = Joining(
+            settings.join, settings.max_seconds, settings.max_gap_seconds, settings.gap_share, settings.find_speech
+        )
+        plain = own_root or settings.audio_root, settings.text_column, settings.allow_pipes, settings.subtitles
+        return cls(*plain, Joining("whole") if whole else joining)
+
+    @property
+    def without_listening(self) -> "Options":
+        """For a quick look at a manifest."""
+        return replace(self, joining=replace(self.joining, finds_speech=False))
 
 
 @dataclass(frozen=True)
@@ -88,19 +108,28 @@ class Reading:
         with self.text(path) as file:
             return file.read(1 << 14).lstrip()
 
+    def add_fault(self, fault: Fault) -> None:
+        """For one that could be on every line."""
+        self.faults.append(fault)
+        if fault.kind is None and len(self.faults) >= MAX_FAULTS:
+            raise DataError(Fault(fault.file, 0, TOO_MANY_FAULTS))
+
     def lines(self, path: Path) -> Iterator[tuple[int, str]]:
         """Those that are not blank, with their numbers."""
+        blank = 0
         with self.text(path) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
                 if "\0" in line and number == 1:
                     raise DataError(Fault(path, 1, NOT_UTF8))
-                if len(line) > MAX_LINE_CHARACTERS:
+                if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
                     raise DataError(Fault(path, number, f"the line is over {MAX_LINE_CHARACTERS:,} characters long."))
                 if "\0" in line or (not line.isascii() and NOT_TEXT.search(line)):
-                    self.faults.append(Fault(path, number, NOT_UTF8))
+                    self.add_fault(Fault(path, number, NOT_UTF8))
                 # Files joined with `cat` carry a byte-order mark in the middle.
                 elif (line := line.removeprefix("\ufeff").removesuffix("\n")) and not line.isspace():
                     yield number, line
+                elif (blank := blank + 1) > _SPARE_BLANK_LINES + _BLANK_LINES_PER_ROW * (number - blank):
+                    raise DataError(Fault(path, number, f"over {_SPARE_BLANK_LINES:,} lines are blank. Remove them."))
 
 
 Reader = Callable[[Path, Reading], Iterator[Part]]
@@ -119,20 +148,29 @@ def stamp(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def in_parts(items: Iterable[T], parse: Callable[[T], Iterable[Row]]) -> Iterator[Part]:
-    """If the file turns out to be broken, what came before is still yielded."""
-    iterator = iter(items)
-    while True:
-        taken: list[T] = []
-        try:
-            taken.extend(itertools.islice(iterator, PART_ROWS))
-        except DataError:
-            yield Part(partial(_parse_all, parse, taken), len(taken))
-            raise
-        if taken:
-            yield Part(partial(_parse_all, parse, taken), len(taken))
-        if len(taken) < PART_ROWS:
-            return
+def by_characters(entry: tuple[int, str | list[str]]) -> int:
+    """How many rows a numbered line, or its cells, count for in a part."""
+    text = entry[1]
+    return 1 + (len(text) if isinstance(text, str) else sum(map(len, text))) // _CHARACTERS_PER_ROW
+
+
+def in_parts(
+    items: Iterable[T], parse: Callable[[T], Iterable[Row]], weigh: Callable[[T], int] = lambda item: 1
+) -> Iterator[Part]:
+    """`weigh` gives the rows that an item counts for. If the file turns out broken, what came before is yielded."""
+    taken: list[T] = []
+    weight = 0
+    try:
+        for item in items:
+            taken.append(item)
+            if (weight := weight + weigh(item)) >= PART_ROWS:
+                yield Part(partial(_parse_all, parse, taken), len(taken))
+                taken, weight = [], 0
+    except DataError:
+        yield Part(partial(_parse_all, parse, taken), len(taken))
+        raise
+    if taken:
+        yield Part(partial(_parse_all, parse, taken), len(taken))
 
 
 def _parse_all(parse: Callable[[T], Iterable[Row]], items: list[T]) -> Iterator[Row]:

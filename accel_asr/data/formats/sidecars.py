@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_asr.data import cues
 from accel_asr.data.formats.fields import MAX_TRANSCRIPT_CHARACTERS, named_channel, row_of
-from accel_asr.data.formats.reading import NOT_TEXT, NOT_UTF8, Options, Origin, Reading, Row
+from accel_asr.data.formats.reading import NOT_TEXT, NOT_UTF8, RECORDING_ROWS, Options, Origin, Reading, Row
 from accel_asr.data.formats.subtitles import read_subtitles
 from accel_asr.data.formats.tree import AUDIO_SUFFIXES, SUBTITLE_SUFFIXES, TEXT_SUFFIXES
 from accel_asr.data.manifest import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault, Utterance
@@ -38,6 +38,11 @@ def groups(folder: Path, files: list[str], is_innermost: bool = True) -> Iterato
             if stem in stems or not _NOTES.match(name):
                 stems.setdefault(stem, (folder, [], []))[2].append(name)
         yield from stems.values()
+
+
+def weight(group: Group) -> int:
+    """How many rows it counts for in a part."""
+    return RECORDING_ROWS if any(map(_is_subtitles, group[2])) else 1
 
 
 def rows(top: Path, options: Options, group: Group) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from accel_asr.data.formats import joining
 from accel_asr.data.formats.fields import layout_of, row_of, squashed
-from accel_asr.data.formats.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, in_parts
+from accel_asr.data.formats.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.formats.tree import AUDIO_SUFFIXES
 from accel_asr.data.manifest import DataError, Fault
 from accel_asr.errors import listed
@@ -82,7 +82,7 @@ def read(path: Path, reading: Reading, header: Header) -> Iterator[Part]:
     if header.separator in "\t|" and not header.is_quoted:
         records = _line_records(lines, header)
     in_clips = header.is_common_voice and reading.has(origin.root / "clips")
-    parts = in_parts(records, partial(_rows, origin, header, in_clips))
+    parts = in_parts(records, partial(_rows, origin, header, in_clips), by_characters)
     has_cues = {"offset", "end"} <= layout_of(header.names, reading.options.text_column).names.keys()
     return joining.joined(parts, reading) if has_cues and reading.options.joining.which is not False else parts
 
@@ -138,7 +138,7 @@ def _records(lines: Iterator[Line], header: Header, path: Path, reading: Reading
         except StopIteration:
             return
         except csv.Error as error:
-            reading.faults.append(Fault(path, taken[0][0], f"{_UNPAIRED} ({error}). {_QUOTING}"))
+            reading.add_fault(Fault(path, taken[0][0], f"{_UNPAIRED} ({error}). {_QUOTING}"))
 
 
 def _rows(origin: Origin, header: Header, in_clips: bool, record: tuple[int, list[str]]) -> Iterable[Row]:

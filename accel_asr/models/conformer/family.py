@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import psutil
 import torch
+from rich.filesize import decimal
 from torch.nn import functional as F
 
 from accel_asr.data import audio
@@ -102,6 +104,13 @@ class ConformerFamily(Family):
     def _frames(self, samples: int) -> int:
         return max(1, features.frame_count(samples + 2 * self.margin))
 
+    @property
+    def _vocabulary_origin(self) -> str:
+        if self.options.vocabulary_file is not None:
+            return "from model.vocabulary_file"
+        built = "built from the training data when the run began"
+        return f"from model.init_from, or {built}" if self.options.init_from else f"which was {built}"
+
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         samples = round(seconds * self.sample_rate)
         if samples < features.WINDOW:
@@ -116,13 +125,18 @@ class ConformerFamily(Family):
             )
         if vocabulary.UNKNOWN in label:
             return Problem(
-                "with characters outside the vocabulary (from model.vocabulary_file or model.init_from)",
+                f"with characters outside the vocabulary ({self._vocabulary_origin})",
                 listed(f'"{token}"' for token in self.vocabulary.unknown(utterance.target)),
                 has_loss=True,
             )
         return None
 
     def build(self) -> Network:
+        if (size := 4 * self.options.least_parameters) > (room := psutil.virtual_memory().total):
+            raise UserError(
+                f"The model's weights would take over {decimal(size)}, and this machine has {decimal(room)} of memory. "
+                "Lower model.width, model.feed_forward, model.layers or model.subsampling_channels."
+            )
         return Network(self.options, self.augment, self.encoder(self.options), self.statistics, len(self.vocabulary))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from accel_asr.job import DecodeSection, JobPath, ModelSection
-from accel_asr.job.schema import Fraction, Share, key
+from accel_asr.job.schema import Beam, Fraction, Layers, Share, VocabularySize, Width, key
 
 _DIMENSIONS = ("width", "heads", "feed_forward", "layers", "decoder_layers", "kernel", "subsampling_channels")
 SIZES = {
@@ -16,26 +16,26 @@ SIZES = {
 }
 
 
-def _sized(description: str) -> Any:
-    return Field(description=description)
+def _sized(description: str, **limits: Any) -> Any:
+    return Field(description=description, **limits)
 
 
 class ConformerOptions(ModelSection):
     size: Literal["tiny", "small", "base", "large"] = key("tiny", "tiny, small, base or large.")
-    width: PositiveInt = _sized("The model's width.")
-    heads: PositiveInt = _sized("Attention heads.")
-    feed_forward: PositiveInt = _sized("The feed-forward layers' width.")
-    layers: PositiveInt = _sized("Encoder blocks.")
-    decoder_layers: PositiveInt = _sized("Decoder blocks.")
-    kernel: PositiveInt = _sized("The convolution's length in frames; odd.")
-    subsampling_channels: PositiveInt = _sized("Channels of the subsampling convolutions.")
+    width: Width = _sized("The model's width.")
+    heads: Width = _sized("Attention heads.")
+    feed_forward: Width = _sized("The feed-forward layers' width.")
+    layers: Layers = _sized("Encoder blocks.")
+    decoder_layers: Layers = _sized("Decoder blocks.")
+    kernel: PositiveInt = _sized("The convolution's length in frames; odd.", le=1001)
+    subsampling_channels: Width = _sized("Channels of the subsampling convolutions.")
     subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
     dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
     intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
     label_smoothing: Fraction = key(0.1, "For the attention loss.")
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
-    vocabulary_size: PositiveInt = key(1000, "The most subwords.")
+    vocabulary_size: VocabularySize = key(1000, "The most subwords.")
     vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
     mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")
@@ -69,7 +69,15 @@ class ConformerOptions(ModelSection):
             self.refuse_unread(("encoder_options",), "without encoder")
         return self
 
+    @property
+    def least_parameters(self) -> int:
+        """Those of the largest matrices."""
+        width, feed_forward = self.width, self.feed_forward
+        encoder = self.layers * width * (4 * feed_forward + 7 * width) + self.subsampling_channels**2
+        decoder = self.decoder_layers * width * (2 * feed_forward + 8 * width)
+        return (encoder if self.encoder is None else 0) + (decoder if self.ctc_weight < 1 else 0)
+
 
 class SearchSection(DecodeSection):
-    beam: PositiveInt = key(8, "Hypotheses kept by `beam` and `rescore`.")
+    beam: Beam = key(8, "Hypotheses kept by `beam` and `rescore`.")
     ctc_weight: Share = key(0.5, "CTC's share of the score in `rescore`.")

@@ -133,7 +133,9 @@ class CtcFamily(PretrainedFamily):
         if frames < (needed := ctc_frames(label)):
             return Problem("too short for CTC to align the text", f"{counted(frames, 'frame')}, needs {needed}")
         if unknown := self.vocabulary.unknown(utterance.target):
-            reason = "with characters outside the vocabulary (see model.vocabulary, model.text_case)"
+            is_kept = self.options.vocabulary == "keep"
+            origin = "see model.vocabulary, model.text_case" if is_kept else "which was fixed when the run began"
+            reason = f"with characters outside the vocabulary ({origin})"
             return Problem(reason, listed(f'"{one}"' for one in unknown), has_loss=True)
         return None
 

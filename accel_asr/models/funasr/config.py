@@ -20,6 +20,8 @@ _NETWORK = re.compile(
     r"|ctc_decoder|ctc_tokenizer)(_conf)?|input_size|ctc_weight|ctc_vocab_size|detach_ctc_decoder"
 )
 _READ_IN_DECODING = ("do_think", "sys_prompt", "ctc_tokenizer", "ctc_tokenizer_conf")
+_SIZES = re.compile(r"(blocks|layers?|units|output_size|_dim|kernel_size)$")
+_MOST_BLOCKS, _MOST_SIZE = 1000, 65_536
 
 Config = dict[str, Any]
 
@@ -29,6 +31,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: this is not JSON ({error.msg}).") from None
+    except RecursionError:
+        raise UserError(f"{path}: this is nested too deeply.") from None
 
 
 def read_config(path: Path) -> Config:
@@ -74,6 +78,13 @@ def drop(config: Config, dotted: str) -> None:
 def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         yield from leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(f"{prefix}{name}", value)]
+
+
+def refuse_absurd_sizes(config: Mapping[str, Any], place: str) -> None:
+    for key, value in leaves(config):
+        most = _MOST_BLOCKS if key.endswith(("blocks", "layers", "n_layer")) else _MOST_SIZE
+        if is_of_the_model(key) and type(value) is int and value > most and _SIZES.search(key):
+            raise UserError(f"{place}: {key} should be at most {most:,}, not {value:,}.")
 
 
 def is_of_the_model(dotted: str) -> bool:

@@ -150,11 +150,6 @@ class FunasrFamily(Family):
                 raise UserError("model.batch_norm has no effect: the model has no batch normalisation. Remove it.")
             for norm in norms:
                 tensors.fix_statistics(norm)
-        elif norms:
-            self._remarks["norm"] = (
-                "batch normalisation makes validation scores depend on the number of ranks; "
-                'model.batch_norm = "fixed" does not'
-            )
 
     def pretrained_weights(self, pinned_only: bool = False) -> dict[str, Tensor]:
         if pinned_only and (self._pin is None or self.options.trust_remote_code):

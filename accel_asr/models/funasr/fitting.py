@@ -32,6 +32,7 @@ def run_own_code(assets: Mapping[str, bytes], options: FunasrOptions, place: str
 def fit_assets(options: FunasrOptions, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
     origin = Origin.open(options.pretrained, options.hub, options.config)
     config, place, assets = copy.deepcopy(origin.config), str(origin.file), {}
+    configs.refuse_absurd_sizes(config, place)
     if options.trust_remote_code and (code := origin.file.with_name(files.CODE)).is_file():
         assets[files.CODE] = code.read_bytes()
         run_own_code(assets, options, place)

@@ -2,10 +2,8 @@
 
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from accel_asr.job import DecodeSection, ModelSection
-from accel_asr.job.schema import key
+from accel_asr.job.schema import Beam, VocabularySize, key
 from accel_asr.job.values import ModelSource
 from accel_asr.models.pretrained.options import Lora
 
@@ -17,7 +15,9 @@ class FunasrOptions(ModelSection):
     config: dict[str, Any] = key({}, "Changes to the network's keys, such as `config.encoder_conf.dropout_rate = 0.2`.")
     lora: Lora = key(None, "Train adapters on a frozen base, such as `{ rank = 16 }`.")
     batch_norm: Literal["update", "fixed"] = key("update", "fixed keeps batch normalisation's pretrained statistics.")
-    vocabulary_size: PositiveInt = key(5000, "The most subwords, where the config names no tokens and they are built.")
+    vocabulary_size: VocabularySize = key(
+        5000, "The most subwords, where the config names no tokens and they are built."
+    )
     allow_unknown: bool = key(False, "Train on text outside the vocabulary as `<unk>`, in place of leaving it out.")
     language: str = key("zh", 'SenseVoice: for rows with no "text_language" or "language".')
     emotion: str = key("NEUTRAL", 'SenseVoice: for rows with no "emo_target".')
@@ -27,6 +27,6 @@ class FunasrOptions(ModelSection):
 
 
 class FunasrDecoding(DecodeSection):
-    beam: PositiveInt = key(10, "Hypotheses kept by `beam`.")
+    beam: Beam = key(10, "Hypotheses kept by `beam`.")
     language: str = key("auto", "SenseVoice: the language that it is told.")
     tags: bool = key(False, "SenseVoice: keep the tags of language, emotion, event and ITN before the text.")

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from accel_asr.job import DecodeSection, ModelSection, Section
-from accel_asr.job.schema import Fraction, key
+from accel_asr.job.schema import Beam, Fraction, key
 from accel_asr.job.values import ModelSource, Names
 
 
@@ -39,4 +39,4 @@ class OneModelOptions(PretrainedOptions):
 
 
 class BeamSection(DecodeSection):
-    beam: PositiveInt = key(5, "Hypotheses kept by `beam`.")
+    beam: Beam = key(5, "Hypotheses kept by `beam`.")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, PositiveInt
 
-from accel_asr.job.schema import key
+from accel_asr.job.schema import Width, key
 from accel_asr.job.values import ModelSource, Names
 from accel_asr.models.pretrained.options import PretrainedOptions
 
@@ -26,5 +26,5 @@ class SpeechLlmOptions(PretrainedOptions):
     )
     chat: bool = key(False, "Put the prompt into the model's chat template, as the user's turn.")
     stack: PositiveInt = key(5, "Encoder frames that the projector turns into one token.", le=64)
-    projector_width: PositiveInt = key(1024, "The width of the projector's hidden layer.")
+    projector_width: Width = key(1024, "The width of the projector's hidden layer.")
     window: Literal["trimmed", "full"] = key("trimmed", "A Whisper encoder reads each utterance and a margin, or 30 s.")

@@ -31,27 +31,27 @@ from accel_asr.models.pretrained.family import (
     tensors_of,
     uses_lora,
 )
-from accel_asr.models.whisper import timing
+from accel_asr.models.whisper import quiet, timing
 from accel_asr.models.whisper.encoding import LogMel, Windows
 from accel_asr.models.whisper.examples import Examples
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
 from accel_asr.models.whisper.listening import heard_language
 from accel_asr.models.whisper.network import Network, parts_of
-from accel_asr.models.whisper.options import WhisperDecoding, WhisperOptions
+from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 
 TEXT_FILE = "text.json"
 
 _KIND = transformers.AutoModelForSpeechSeq2Seq
-_WITHOUT_TIMINGS = "on long recordings it may lose its timestamps and invent words in silence"
 _DECODING_SHARE = 1 / 4  # of the memory that a window takes in training
 
 
 class WhisperFamily(PretrainedFamily):
-    Options, Decode = WhisperOptions, WhisperDecoding
+    Options, Augment, Decode = WhisperOptions, WhisperAugment, WhisperDecoding
     adaptable = ("encoder", "decoder")
     decoding_options = ("language",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}  # it follows the data, not the weights
     options: WhisperOptions
+    augment: WhisperAugment
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +121,8 @@ class WhisperFamily(PretrainedFamily):
         for label in labels:
             used["first"].add(label[0])
             used["any"].update(label)
+        if len(corpus) and self.augment.active_no_speech_share:
+            used["first"].add(self.labels.end)  # an example without speech ends at once
         has_cues = any(CUES in one.extra for one in utterances)
         text = {
             "case": case,
@@ -180,10 +182,12 @@ class WhisperFamily(PretrainedFamily):
         notes = [f"language: {listed(self.languages, 12)}{heard}", f"window: {self.options.window}"]
         if self.text["case"] != "keep":
             notes.append(f'transcripts are learnt in {self.text["case"]} case; model.text_case = "keep" does not')
+        if share := self.augment.active_no_speech_share:
+            notes.append(f"{share:.0%} more examples have no speech, which keeps it quiet in silence and noise")
         if self.is_timed:
             shares = self.options.timestamp_share, self.options.prompt_share
             return [*notes, "of the windows with cues, {:.0%} have timestamps and {:.0%} a prompt".format(*shares)]
-        return [*notes, f"no timings are trained, so {_WITHOUT_TIMINGS}; subtitles or timed rows prevent that"]
+        return [*notes, "no timings are trained; subtitles or timed rows have them"]
 
     @property
     def languages(self) -> list[str]:
@@ -193,7 +197,7 @@ class WhisperFamily(PretrainedFamily):
         return [
             *super().remarks(),
             f"Trained on the {self.options.window} window. The scores are for the full window.",
-            "Trained with timestamps." if self.is_timed else f"Trained without timestamps, so {_WITHOUT_TIMINGS}.",
+            "Trained with timestamps." if self.is_timed else "Trained without timestamps.",
             *(f"For {new}, ask for the language {old}." for new, old in self.options.borrow_language.items()),
         ]
 
@@ -221,6 +225,8 @@ class WhisperFamily(PretrainedFamily):
         return tensors_of(whisper, absent, parts_of(whisper))
 
     def draw(self, utterance: Utterance, wave: audio.Wave, stretch: float) -> tuple[Utterance, audio.Wave]:
+        if self.augment.active_no_speech_share:
+            utterance = quiet.in_training(utterance)
         if not {CUES, PREVIOUS} & utterance.extra.keys() or not self.text.get("no_speech"):
             return utterance, wave
         samples = self.windows.full * self.windows.frame_samples
@@ -228,7 +234,9 @@ class WhisperFamily(PretrainedFamily):
         return timing.drawn(utterance, wave, stretch, options, self.sample_rate, samples)
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
-        return self._collate(utterances, waves, random.random() < self.options.full_share)
+        drawn_full = random.random() < self.options.full_share
+        share = self.augment.active_no_speech_share
+        return self._collate(*quiet.with_drawn_examples(utterances, waves, share, self.sample_rate), drawn_full)
 
     def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
         prompted = [replace(one, extra={**one.extra, timing.PROMPT: cues_of(one, PREVIOUS)}) for one in utterances]
@@ -237,7 +245,10 @@ class WhisperFamily(PretrainedFamily):
             and self.options.cut_share > 0
             and timing.may_be_cut(len(waves[0]) / self.sample_rate, self.most_seconds)
         )
-        return self._collate(prompted if self.is_timed else utterances, waves, self.options.full_share > 0 or is_cut)
+        rows = list(prompted if self.is_timed else utterances)
+        added = quiet.most_examples(len(rows), self.augment.active_no_speech_share)
+        rows += [quiet.without_text(rows[-1])] * added
+        return self._collate(rows, [*waves, *waves[:added]], self.options.full_share > 0 or is_cut)
 
     def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave], drawn_full: bool) -> Inputs:
         full = self.options.window == "full" or drawn_full

@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, model_validator
 
 from accel_asr.job.schema import Share, key
 from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
+from accel_asr.models.specaugment import SpecAugmentSection
 
 
 class WhisperOptions(OneModelOptions):
@@ -27,6 +28,16 @@ class WhisperOptions(OneModelOptions):
         if self.window == "full":
             self.refuse_unread(("margin_seconds", "full_share"), "on the full window")
         return self
+
+
+class WhisperAugment(SpecAugmentSection):
+    no_speech_share: Share = key(
+        0.05, "Examples without speech that are added for each training utterance. They keep Whisper quiet in noise."
+    )
+
+    @property
+    def active_no_speech_share(self) -> float:
+        return self.no_speech_share if self.enabled else 0.0
 
 
 class WhisperDecoding(BeamSection):

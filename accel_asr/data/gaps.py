@@ -1,0 +1,63 @@
+"""The gaps between a recording's cues, and the speech in them that no text covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from accel_asr.data.manifest import UNCOVERED, Fault, Utterance
+from accel_asr.data.speech import Stretch, speech_in_clips
+
+# People time cues by eye, and the detector lags. Speech that runs this little past a cue is the cue's own.
+_SPILL_SECONDS = 0.4
+_SHORTEST_GAP_SECONDS = 0.2
+_GUARD_SECONDS, _MOST_MARGIN_SECONDS = 0.2, 0.4
+_CONTEXT_SECONDS = 0.3  # of the cues on either side, to tell their speech from the gap's
+_TOUCH_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Gap:
+    start: float
+    end: float
+    speech: Sequence[Stretch]
+
+    @property
+    def first_speech(self) -> float:
+        return self.speech[0][0]
+
+    @property
+    def without_margins(self) -> Stretch:
+        """The windows on either side may keep a little of the pause, where it is clear of the speech."""
+        before, after = self.first_speech - self.start, self.end - self.speech[-1][1]
+        lead, tail = (min(max(pause - _GUARD_SECONDS, 0), _MOST_MARGIN_SECONDS) for pause in (before, after))
+        return self.start + lead, self.end - tail
+
+    def fault(self, cue: Utterance) -> Fault:
+        """It points at the line of a neighbouring cue."""
+        times = f"from {self.first_speech:.2f} to {self.speech[-1][1]:.2f} s"
+        fault = cue.fault(f"has speech {times} that no cue's text covers, so it is not trained on.", UNCOVERED)
+        return replace(fault, speech_seconds=sum(end - start for start, end in self.speech))
+
+
+def with_speech(recording: Utterance, cues: Sequence[Stretch], length: float) -> list[Gap]:
+    """`cues` are sorted by their start."""
+    places, covered = [], 0.0
+    for start, end in [*cues, (length, length)]:
+        if min(start, length) - covered >= _SHORTEST_GAP_SECONDS:
+            places.append((covered, min(start, length)))
+        covered = max(covered, end)
+    heard = [(max(start - _CONTEXT_SECONDS, 0), min(end + _CONTEXT_SECONDS, length)) for start, end in places]
+    clips = [(replace(recording, offset=start), end - start) for start, end in heard]
+    found = []
+    for (start, end), stretches in zip(places, speech_in_clips(clips), strict=True):
+        # Audio that cannot be read is named when its window is loaded.
+        inside = [(max(first, start), min(last, end)) for first, last in stretches or ()]
+        if speech := [stretch for stretch in inside if _is_uncovered(stretch, start, end, length)]:
+            found.append(Gap(start, end, speech))
+    return found
+
+
+def _is_uncovered(stretch: Stretch, start: float, end: float, length: float) -> bool:
+    first, last = stretch
+    follows_a_cue = start > 0 and first <= start + _TOUCH_SECONDS
+    precedes_a_cue = end < length and last >= end - _TOUCH_SECONDS
+    return last - first > _SPILL_SECONDS * (follows_a_cue + precedes_a_cue)

@@ -1,0 +1,156 @@
+"""Writing a run's average and validating it, at the end of training and for `average-best`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accel_asr import scoring
+from accel_asr.checkpoint import average
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
+from accel_asr.checkpoint.result import result_of
+from accel_asr.checkpoint.store import AVERAGE, Store, Warn, checkpoint_settings
+from accel_asr.data.corpus import Corpus
+from accel_asr.engine.decoding import DecodingPrecision
+from accel_asr.engine.ranks import Ranks
+from accel_asr.errors import RunError, UserError, counted, listed
+from accel_asr.evaluate import Evaluator, score_sets
+from accel_asr.job import Job, consent
+from accel_asr.job.source import JobSource, parse_override
+from accel_asr.job.values import absolute, byte_count, keyword
+from accel_asr.models.family import Family
+from accel_asr.models.registry import decoding, family_of, restore
+from accel_asr.reporting.reporter import Reporter
+from accel_asr.reporting.terminal import scores_in_words
+from accel_asr.run import jobs, outputs
+from accel_asr.run.data import validation_rows
+from accel_asr.run.indexer import Indexer
+from accel_asr.run.inference import within_host_memory
+from accel_asr.run.loading import load_model
+from accel_asr.run.view import View, find_run
+
+_DEFAULT_COUNT = 5
+_SETTABLE = (*consent.FOR_THE_RUN, jobs.DEVICE, "data.batch_seconds", "data.batch_size", "data.cache_dir")
+
+
+@dataclass(frozen=True)
+class Averaged:
+    checkpoint: Checkpoint
+    metric: str | None  # that chose its parts; None for the last
+    scoring: Mapping[str, str]  # the keys of [decode] that its parts were validated with
+
+    def __str__(self) -> str:
+        steps = self.checkpoint.state.averaged
+        which = f"best by {self.metric}" if self.metric else "last"
+        return f"Averaged the {len(steps)} {which} (steps {listed(steps, 20)}) into {self.checkpoint.path}"
+
+
+def write(
+    chosen: Sequence[Checkpoint], metric: str | None, target: Path, shard_bytes: int, base: Path | None
+) -> Averaged:
+    newest = max(chosen, key=lambda checkpoint: checkpoint.state.step)
+    decode = JobSource(newest.path / JOB_FILE).table["decode"]
+    how = {name: decode[name] for name in ("valid_method", "normalize") if name in decode}
+    return Averaged(average.write_average(chosen, target, shard_bytes, base), metric, how)
+
+
+def validate(
+    averaged: Averaged,
+    job: Job,
+    family: Family,
+    sets: Mapping[str, Corpus],
+    ranks: Ranks,
+    reporter: Reporter,
+    step: int,
+    should_stop: Callable[[], object] = bool,
+    base: Path | None = None,
+) -> Checkpoint:
+    """Scores it as its parts were scored, and stores the scores in it."""
+    checkpoint, precision = averaged.checkpoint, DecodingPrecision.of(job, ranks.device)
+    model = load_model(family, checkpoint, base, ranks.device, precision)
+    decode = decoding(job.decode.model_copy(update=averaged.scoring), family, validating=True)
+    evaluator = Evaluator(family, job.data, decode, ranks, half_type=precision.half_type)
+    results = score_sets(
+        evaluator, model, sets, should_stop, reporter, "average", step, steps=checkpoint.state.averaged
+    )
+    lines = [{"set": name, **result.fields} for name, result in results.items()]
+    scores = next(iter(results.values())).scores
+    return ranks.on_main(lambda: average.record_validation(checkpoint, scores, lines))
+
+
+def has_the_same_validation_set(checkpoint: Checkpoint, name: str, digest: str, audio_digest: str) -> bool:
+    state = checkpoint.state
+    return state.data.get(f"valid/{name}") == digest and state.audio.get(f"valid/{name}") in (None, audio_digest)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `average-best`."""
+
+    run: Path
+    count: int | None
+    metric: str | None
+    last: bool
+    target: Path | None
+    base: Path | None
+    overrides: Sequence[str]
+
+    @property
+    def device(self) -> str:
+        """A live run needs all of its GPU, so its average is validated on the CPU."""
+        is_live = View(find_run(self.run)).standing[0] == "running"
+        return jobs.device_setting([f"{jobs.DEVICE}={'cpu' if is_live else 'auto'}", *self.overrides])
+
+
+def average_best(request: Request, ranks: Ranks, warn: Warn) -> str:
+    """Returns what was done, in words."""
+    if request.last and request.metric:
+        raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
+    for key, _ in map(parse_override, request.overrides):
+        if key not in _SETTABLE:
+            raise UserError(f"--set {key} has no effect on averaging. You can set {listed(_SETTABLE, 12)}.")
+    run, base = find_run(request.run), request.base and absolute(request.base)
+    request = replace(request, run=run, base=base)
+    averaged = ranks.on_main(lambda: _write_as_asked(request, warn))
+    checkpoint, lines = averaged.checkpoint, [str(averaged)]
+    if checkpoint.state.validation_due:
+        try:
+            checkpoint = _validate_with_the_stored_job(averaged, request, ranks)
+        except RunError as error:
+            if ranks.is_main:
+                warn(f"The average is not validated, so the run does not stand for it. {error}")
+    if checkpoint.state.scores:
+        lines.append(f"It validates at {scores_in_words(checkpoint.state.scores)}")
+    result = ranks.on_main(lambda: Store(run).despite_pruning(lambda: result_of(run, lambda _: None, verify=False)))
+    lines.append(f"The run's result is {result.checkpoint.path}")
+    return "\n".join([*lines, result.loss_in_words] if result.lost_to_base else lines)
+
+
+def _write_as_asked(request: Request, warn: Warn) -> Averaged:
+    run, count = request.run, request.count
+    target = outputs.claim_folder(request.target or run / AVERAGE, average.untouched_files, average_of=run).path
+    settings = Store(run).despite_pruning(lambda: checkpoint_settings(run))
+    metric = None if request.last else keyword(request.metric, (*scoring.RATES, "loss", "acc")) or settings.metric
+
+    def choose_and_write() -> Averaged:
+        chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
+        return write(chosen, metric, target, byte_count(settings.max_shard_size), request.base)
+
+    averaged = Store(run).despite_pruning(choose_and_write)
+    if count and (found := len(averaged.checkpoint.state.averaged)) < count:
+        warn(f"-n is {count}, but the run has only {counted(found, 'checkpoint')} to choose from.")
+    return averaged
+
+
+def _validate_with_the_stored_job(averaged: Averaged, request: Request, ranks: Ranks) -> Checkpoint:
+    checkpoint, path = averaged.checkpoint, request.run / JOB_FILE
+    text = None if path.exists() else checkpoint.job_text
+    job = jobs.overridden(jobs.stored_job(path, text, request.run, request.overrides), path, request.overrides)
+    job = within_host_memory(job, ranks, request.overrides)
+    family = family_of(job)
+    restore(family, checkpoint.assets, job)
+    rows = validation_rows(job.data, Indexer(ranks, job.data, request.run))
+    sets = {name: Corpus.of(one) for name, one in rows.items()}
+    name = next(iter(sets), None)
+    if name is None or not has_the_same_validation_set(checkpoint, name, sets[name].digest, rows[name].audio_digest):
+        raise UserError("The validation data has changed since its checkpoints were scored.")
+    return validate(averaged, job, family, sets, ranks, Reporter(), checkpoint.state.step, base=request.base)
