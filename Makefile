@@ -34,7 +34,7 @@ lint: .venv/with-all
 	$(BIN)/lint-imports
 
 accuracy: .venv/with-all
-	$(call each,accuracy whisper_windows long_recordings)
+	$(call each,accuracy quiet_whisper whisper_windows long_recordings)
 
 bench: .venv/with-bench
 	$(call each,benchmark bench_save bench_data)
