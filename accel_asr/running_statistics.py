@@ -1,7 +1,7 @@
 """Batch normalisation's running statistics, kept as one process would keep them.
 
-Each rank sees only its own micro-batches, and some of those are fillers. So each pass only records its share of the
-update. After the step, all ranks apply the shares of the real micro-batches, in the order of the plan.
+Each rank sees only its own micro-batches, and some of those are fillers. So each pass only records how it
+changes the statistics. After the step, all ranks apply the changes of the real micro-batches, in the order of the plan.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,46 +22,48 @@ class RunningStatistics:
         norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
         self._norms = [norm for norm in norms if norm.track_running_stats and not has_fixed_statistics(norm)]
         self._gather = gather
-        self._shares: list[Tensor] = []
+        self._before: list[Tensor] = []  # the buffers at the step's start
+        self._changes: list[Tensor] = []  # for each pass, of all buffers in a row
 
     def _buffers(self) -> list[Tensor]:
-        """Through `data`, since autograd would take a change for an error. Training never reads them."""
+        """Through `data`, since autograd would take a change for an error. A training pass never reads them."""
         return [norm.get_buffer(name).data for norm in self._norms for name in _NAMES]
+
+    def _rewind(self) -> None:
+        for buffer, value in zip(self._buffers(), self._before, strict=True):
+            buffer.copy_(value)
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        if not self._norms:
-            yield
-            return
-        before, self._shares = [buffer.clone() for buffer in self._buffers()], []
-        try:
-            yield
-        finally:
-            for buffer, value in zip(self._buffers(), before, strict=True):
-                buffer.copy_(value)
-        # (ranks, passes, values) becomes the plan's order, in which the ranks take turns.
-        shares = self._gather(torch.stack(self._shares)[None]).transpose(0, 1).flatten(0, 1)
-        for share in shares:
-            self._apply(share.split([buffer.numel() for buffer in before]))
+        self._before, self._changes = [buffer.clone() for buffer in self._buffers()], []
+        yield
+        if self._norms:
+            self._rewind()
+            # (ranks, passes, values) becomes the plan's order, in which the ranks take turns.
+            for change in self._gather(torch.stack(self._changes)[None]).transpose(0, 1).flatten(0, 1):
+                self._apply(change.split([buffer.numel() for buffer in self._before]))
 
     @contextmanager
     def forward_pass(self, is_real: bool) -> Iterator[None]:
-        """An update is linear, so what it leaves in zeroed buffers is its share."""
-        for buffer in self._buffers():
-            buffer.zero_()
+        self._rewind()
         yield
         if self._norms:
-            share = torch.cat([buffer.float().reshape(-1) for buffer in self._buffers()])
-            self._shares.append(share if is_real else torch.zeros_like(share))
+            pairs = zip(self._buffers(), self._before, strict=True)
+            change = torch.cat([(after - before).float().reshape(-1) for after, before in pairs])
+            self._changes.append(change if is_real else torch.zeros_like(change))
 
-    def _apply(self, share: tuple[Tensor, ...]) -> None:
+    def _apply(self, change: tuple[Tensor, ...]) -> None:
+        """Moves the buffers towards the pass's own statistics, as that pass would have from where they are now."""
         buffers = self._buffers()
         for number, norm in enumerate(self._norms):
-            mean, variance, count = buffers[3 * number : 3 * number + 3]
-            new_mean, new_variance, calls = share[3 * number : 3 * number + 3]
-            count += calls[0].long()
-            for running, new in ((mean, new_mean), (variance, new_variance)):
-                if norm.momentum is None:  # a plain mean of all micro-batches
-                    running.lerp_(new.to(running.dtype), (calls / count.clamp_min(1)).to(running.dtype))
-                else:
-                    running.mul_((1 - norm.momentum) ** calls).add_(new)
+            mean, variance, count = range(3 * number, 3 * number + 3)
+            calls = change[count][0]
+            buffers[count] += calls.long()
+            if norm.momentum is None:  # a plain mean of all micro-batches
+                rate_then = calls / (self._before[count] + calls).clamp_min(1)
+                rate_now = calls / buffers[count].clamp_min(1)
+            else:
+                rate_then = rate_now = 1 - (1 - norm.momentum) ** calls
+            for place in (mean, variance):
+                own = self._before[place] + change[place] / rate_then.clamp_min(1e-12)
+                buffers[place] += rate_now * (own - buffers[place])

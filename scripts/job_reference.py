@@ -18,7 +18,7 @@ from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.specaugment import SpecAugmentSection
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
-from accel_asr.models.whisper.options import WhisperDecoding, WhisperOptions
+from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 
 PAGE = Path(__file__).parent.parent / "docs" / "job.md"
 MARK = "<!-- Written by scripts/job_reference.py from here on. -->\n"
@@ -39,7 +39,8 @@ _ADDITIONS: dict[str, list[tuple[str, type[BaseModel], type[BaseModel]]]] = {
             "[augment] for the built-in families but `funasr`, whose config has its SpecAugment",
             SpecAugmentSection,
             AugmentSection,
-        )
+        ),
+        ("[augment] for `whisper`", WhisperAugment, SpecAugmentSection),
     ],
     "decode": [
         ("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),

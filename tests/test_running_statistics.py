@@ -32,6 +32,15 @@ def test_two_ranks_keep_the_statistics_that_torch_keeps_in_one_process(momentum)
     torch.testing.assert_close(models[0].state_dict(), reference.state_dict())
 
 
+def test_a_layer_that_its_model_keeps_out_of_training_mode_computes_as_before():
+    norm, batch = nn.BatchNorm1d(3).eval(), torch.randn(4, 3)
+    norm.running_mean += 2
+    wanted, statistics = norm(batch), RunningStatistics(norm, lambda own: own)
+    with statistics.step(), statistics.forward_pass(is_real=True):
+        assert torch.equal(norm(batch), wanted)
+    assert torch.equal(norm(batch), wanted)
+
+
 def test_a_run_with_batch_normalisation_keeps_fillers_out_of_its_statistics(tmp_path):
     """The 8 micro-batches of an epoch make two steps of 3, and one of 2 with a filler."""
     job = toy_job(tmp_path, {"model.batch_norm": True, "optim.lr": 0.0, "train.epochs": 1})
