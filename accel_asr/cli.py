@@ -120,10 +120,9 @@ def evaluate(
     base: Base = None,
 ) -> None:
     """Score a model on a manifest."""
-    from accel_asr.reporting.hypotheses import is_hyp_file
     from accel_asr.run.outputs import claim_file
 
-    hyp_file = claim_file(hyp, is_hyp_file, "Give another name with --hyp.") if hyp else None
+    hyp_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
     with exiting.output_kept_clean():
         from accel_asr.run.inference import Recognizer, decoding_ranks
 

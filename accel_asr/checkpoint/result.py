@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.state import Scores, State
+from accel_asr.checkpoint.state import DamagedError, Scores, State
 from accel_asr.checkpoint.store import AVERAGE, Store, Warn, checkpoint_settings, is_checkpoint, ranked, sound
 from accel_asr.errors import UserError
 
@@ -28,9 +28,10 @@ class Result:
 
     @property
     def loss_in_words(self) -> str:
-        base, best = self.checkpoint.state.first_scores[self.metric], self.best_scores.get(self.metric)
-        figures = f"{base:.4g} before training, and " + ("not finite" if best is None else f"{best:.4g} at best")
-        return f"Nothing in the run beat its base: the validation {self.metric} was {figures} after it."
+        base, best = self.checkpoint.state.first_scores, self.best_scores
+        name = "loss" if base[self.metric] == best.get(self.metric) else self.metric  # the loss decides a tie
+        before, after = ("not finite" if one.get(name) is None else f"{one[name]:.4g}" for one in (base, best))
+        return f"Nothing in the run beat its base: the validation {name} began at {before}, and its best was {after}."
 
 
 def _prefers_average(average: State, best: State, newest: State, metric: str) -> bool:
@@ -53,11 +54,16 @@ def result_of(run: Path, warn: Warn, verify: bool = True) -> Result:
     newest_first = Store(run).comparable(warn)
     metric = checkpoint_settings(run).metric if newest_first else ""
     candidates = best_first(newest_first, metric)
-    if (run / AVERAGE).is_dir():
-        average = Checkpoint.open(run / AVERAGE)
-        if not candidates or _prefers_average(average.state, candidates[0].state, newest_first[0].state, metric):
-            scores = average.state.scores or (candidates[0].state.scores if candidates else {})
-            return Result(average.verify() if verify else average, metric, scores)
+    try:
+        if (run / AVERAGE).is_dir():
+            average = Checkpoint.open(run / AVERAGE)
+            if not candidates or _prefers_average(average.state, candidates[0].state, newest_first[0].state, metric):
+                scores = average.state.scores or (candidates[0].state.scores if candidates else {})
+                return Result(average.verify() if verify else average, metric, scores)
+    except DamagedError as error:
+        if not candidates:
+            raise
+        warn(f"{error} That average is passed over.")
     for checkpoint in sound(candidates, warn) if verify else candidates:
         return Result(checkpoint, metric, checkpoint.state.scores)
     raise UserError(f"{run} has no sound checkpoint.")

@@ -22,7 +22,7 @@ TOLERANCE_SECONDS = 0.1
 _SHORT_WAV = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
 _PLACEHOLDER_BYTES = 2**30 - 2**16  # programs that write a WAV into a pipe give it at least this size
 _LOSSLESS = re.compile("PCM|FLOAT|DOUBLE|ULAW|ALAW")
-_PROBED_FRAMES, _PROBED_BYTES = 2048, 1 << 15
+_PROBED_FRAMES, _MOST_PROBED_FRAMES, _PROBED_BYTES = 2048, 1 << 22, 4096
 
 Wave = NDArray[np.float32]
 
@@ -136,15 +136,24 @@ def _fingerprint(utterance: Utterance, file: Any, raw: IO[bytes], start: int, fr
     """
     digest = hashlib.sha256(f"{frames} {file.samplerate}".encode())
     if _LOSSLESS.match(getattr(file, "subtype", "")):
-        for place in (frames // 4, frames // 2):
+
+        def samples_at(place: int, count: int) -> Wave:
             file.seek(start + place)
-            samples = file.read(min(_PROBED_FRAMES, frames - place), dtype="float32", always_2d=True)
-            digest.update((samples if utterance.channel is None else samples[:, utterance.channel]).tobytes())
+            samples = file.read(min(count, frames - place), dtype="float32", always_2d=True)
+            return samples if utterance.channel is None else samples[:, utterance.channel]
+
+        probes = [samples_at(place, _PROBED_FRAMES) for place in (frames // 4, frames // 2)]
+        if not any(probe.any() for probe in probes):  # such as a short word that is padded with zeros
+            probes = [samples_at(0, _MOST_PROBED_FRAMES)]
+        digest.update(b"".join(probe.tobytes() for probe in probes))
     else:
-        size = raw.seek(0, io.SEEK_END)
-        # Tags stand at the start and differ in size, so the place is counted from the end.
-        raw.seek(max(size - _PROBED_BYTES, 0))
-        digest.update(f"{start} {utterance.channel}".encode() + raw.read(_PROBED_BYTES))
+        digest.update(f"{start} {utterance.channel}".encode())
+        # Tags stand at the start and differ in size, so the places are counted from the end.
+        size, distance = raw.seek(0, io.SEEK_END), _PROBED_BYTES
+        while distance <= max(size, _PROBED_BYTES):
+            raw.seek(max(size - distance, 0))
+            digest.update(raw.read(_PROBED_BYTES))
+            distance *= 2
     return int.from_bytes(digest.digest()[:8])
 
 

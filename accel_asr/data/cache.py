@@ -22,7 +22,7 @@ from accel_asr.data.cues import Joining
 from accel_asr.data.formats.reading import CUES_STAMP, Options
 from accel_asr.data.index import ROWS_FILE, VERSION, Index
 from accel_asr.data.indexing import ALWAYS_MEASURED, Say, build_index
-from accel_asr.data.lengths import lengths_of
+from accel_asr.data.lengths import lengths_of, measured
 from accel_asr.data.manifest import DataError, Fault, Utterance
 from accel_asr.errors import UserError, reason
 
@@ -104,42 +104,48 @@ def _sound(index: Index) -> Index:
     return index
 
 
-def _spot_checks(index: Index) -> Iterator[tuple[Utterance, bool | None]]:
-    """Some rows, and whether each one's audio is as it was indexed. None where it cannot be read."""
+def _spot_checked(index: Index) -> dict[int, Utterance]:
     step = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SPOT_CHECKS
+    return {row: utterance for row in range(0, len(index), step) if not (utterance := index.row(row)).is_command}
+
+
+def _is_as_indexed(index: Index, rows: dict[int, Utterance]) -> Iterator[bool | None]:
+    """For each row's audio. None where the file cannot be read."""
     seconds, rates, fingerprints = (index.columns[name] for name in ("seconds", "rate", "fingerprint"))
-    checked = {}
-    for row in range(0, len(index), step):
-        utterance, stamp = index.row(row), index.columns["stamp"].item(row)
-        if stamp and stamp == sources.stamp(utterance):  # so the file need not be opened
-            yield utterance, True
-        elif not utterance.is_command:
-            checked[row] = utterance
-    lengths = lengths_of(list(checked.values()), False, with_fingerprints=True)
-    for (row, utterance), now in zip(checked.items(), lengths, strict=True):
-        if isinstance(now, Length) and (now.fingerprint or not fingerprints[row]):
-            has_its_length = now.seconds == seconds[row] or not rates[row]
-            yield utterance, has_its_length and fingerprints.item(row) in (0, now.fingerprint)
+    lengths = lengths_of(list(rows.values()), False, with_fingerprints=True)
+    for (row, utterance), now in zip(rows.items(), lengths, strict=True):
+        if not isinstance(now, Length):
+            # A recording that can be read, but no longer holds the segment, is another recording.
+            whole = measured(replace(utterance, offset=None, channel=None), limit=False)
+            yield False if isinstance(whole, Length) else None
+        elif fingerprints[row] and not now.fingerprint:
+            yield None
         else:
-            yield utterance, None
+            yield (now.seconds == seconds[row] or not rates[row]) and fingerprints.item(row) in (0, now.fingerprint)
 
 
 def _can_go_on(index: Index) -> bool:
     """Whether no audio was replaced. Where all of it is gone, as on a disk that is not mounted, indexing says so."""
-    checks = list(_spot_checks(index))
-    for utterance, is_same in checks:
+    rows, stamps = _spot_checked(index), index.columns["stamp"]
+    if rows and not any(utterance.path.exists() for utterance in rows.values()):
+        return False
+    touched = {row: one for row, one in rows.items() if not stamps[row] or stamps.item(row) != sources.stamp(one)}
+    for utterance, is_same in zip(touched.values(), _is_as_indexed(index, touched), strict=True):
         is_own_copy = utterance.root == index.folder  # of the audio in a Parquet file
-        if is_same is False or (is_same is None and is_own_copy):
+        if not is_same and (is_same is not None or is_own_copy):
             return False
-    return not checks or any(utterance.path.exists() for utterance, _ in checks)
+    return True
 
 
 def _still_holds(index: Index) -> bool:
-    """Whether no audio was mended, removed or replaced since, as far as a look at some of it tells."""
+    """Whether no audio was mended, removed or changed since, as far as a look at some of it tells."""
     faulty = list(itertools.islice((one for _, one in index.faults() if one), ALWAYS_MEASURED))
     if any(isinstance(length, Length) for length in lengths_of(faulty, False)):
         return False
-    return all(is_same for _, is_same in _spot_checks(index))
+    rows, stamps = _spot_checked(index), index.columns["stamp"]
+    if any(stamps.item(row) not in (0, sources.stamp(utterance)) for row, utterance in rows.items()):
+        return False
+    return all(_is_as_indexed(index, {row: utterance for row, utterance in rows.items() if not stamps[row]}))
 
 
 def _clear(folder: Path) -> None:

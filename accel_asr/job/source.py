@@ -45,6 +45,9 @@ class JobSource:
             raise UserError(f"{path}: this is not valid TOML: {str(error).partition(';')[0]}.") from None
         if _is_too_deep(self.table):
             raise UserError(f"{path}: {_TOO_DEEP}.")
+        for name in self.table:
+            if "." in name:  # it could pass for the section's own key
+                raise UserError(f'{path}: a job has no key "{name}". Write it without the quotation marks.')
         self.overrides = dict(parse_override(override) for override in overrides)
         for dotted, value in self.overrides.items():
             self._override(dotted, value)

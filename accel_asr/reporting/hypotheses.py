@@ -13,8 +13,6 @@ from accel_asr.reporting.files import whole_lines
 
 FOLDER = "hypotheses"
 
-_LONGEST_LINE = 1 << 24
-
 
 class Hypothesis(BaseModel):
     step: int
@@ -32,15 +30,6 @@ def line(key: str, reference: str, hypothesis: str) -> bytes:
     """Of the file of `--hyp`."""
     fields = {"key": key, "reference": reference, "hypothesis": hypothesis}
     return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-
-
-def is_hyp_file(path: Path) -> bool:
-    """Whether every line is one that `line` could have written."""
-    with path.open("rb") as file:
-        try:
-            return all(line(**json.loads(text)) == text for text in iter(lambda: file.readline(_LONGEST_LINE), b""))
-        except (ValueError, TypeError, RecursionError):
-            return False
 
 
 def _path(run: Path, event: str, name: str) -> Path:

@@ -133,12 +133,21 @@ def _write_as_asked(request: Request, warn: Warn) -> Averaged:
 
     def choose_and_write() -> Averaged:
         chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
+        if target == (run / AVERAGE).resolve():
+            _keep_the_result(run, [checkpoint.state.step for checkpoint in chosen], warn)
         return write(chosen, metric, target, byte_count(settings.max_shard_size), request.base)
 
     averaged = Store(run).despite_pruning(choose_and_write)
     if count and (found := len(averaged.checkpoint.state.averaged)) < count:
         warn(f"-n is {count}, but the run has only {counted(found, 'checkpoint')} to choose from.")
     return averaged
+
+
+def _keep_the_result(run: Path, steps: list[int], warn: Warn) -> None:
+    """The new average may be worse than one that is the run's result, whose checkpoints may since be pruned."""
+    state = result_of(run, lambda _: None, verify=False).checkpoint.state
+    if state.averaged and state.averaged != sorted(steps) and not (run / AVERAGE).is_symlink():
+        warn(f"{Store(run).retire_average(state.step)}. It was the run's result.")
 
 
 def _validate_with_the_stored_job(averaged: Averaged, request: Request, ranks: Ranks) -> Checkpoint:

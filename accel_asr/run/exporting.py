@@ -110,8 +110,9 @@ def _scores(checkpoint: Checkpoint, steps: list[int]) -> Iterator[dict[str, Any]
     state = checkpoint.state
     lines = read_metrics(checkpoint.run / METRICS_FILE) if checkpoint.run else []
     validations = [line for line in lines if line["event"] == "valid"]
-    if state.first_scores:
-        yield from (line for line in validations if line["step"] == 0)
+    first = [line for line in validations if line["step"] == 0]
+    if first and state.first_scores and state.first_scores.items() <= first[0].items():  # or the validation has changed
+        yield from first
     if state.validations:
         yield from ({**line, "event": "valid", "step": state.step} for line in state.validations)
     else:

@@ -5,7 +5,6 @@ The names that a run uses in its folder are never free. A command claims its pat
 """
 
 import contextlib
-import hashlib
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -34,6 +33,7 @@ class Output:
     is_folder: bool
     untouched: Untouched
     way_out: str
+    kind: str = ""  # of a file that its command may replace
 
     @property
     def path(self) -> Path:
@@ -65,10 +65,11 @@ class Output:
         self.check()  # the work may have taken hours
         self.path.parent.mkdir(parents=True, exist_ok=True)
         disk.write_file(self.path, content)
-        if self.untouched is not _nothing:
-            with contextlib.suppress(OSError):
-                _receipt(self.path).parent.mkdir(parents=True, exist_ok=True)
-                _receipt(self.path).write_text(disk.sha256(self.path))
+        if self.kind:
+            with contextlib.suppress(OSError):  # without its receipt, the file is only kept
+                receipt = _receipt(self.path, self.kind)
+                receipt.parent.mkdir(parents=True, exist_ok=True)
+                receipt.touch()
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Path]:
@@ -86,22 +87,18 @@ def _users_files(folder: Path, untouched: Collection[Path]) -> Iterator[Path]:
             yield path
 
 
-def _receipt(path: Path) -> Path:
-    """Holds the checksum of a single file as it was written, since the file has no room for its own."""
-    return disk.usual_cache() / "written" / hashlib.sha256(os.fsencode(path)).hexdigest()
+def _receipt(file: Path, kind: str) -> Path:
+    """It exists if a command wrote this very content. A single file has no room for a checksum of its own."""
+    return disk.usual_cache() / "written" / f"{kind}-{disk.sha256(file)}"
 
 
-def claim_file(
-    path: Path, is_same_kind: Callable[[Path], bool] | None = None, way_out: str = "Give another name with -o."
-) -> Output:
-    """An existing file is replaced only if it `is_same_kind` as the new one, and has not been edited."""
+def claim_file(path: Path, kind: str = "", way_out: str = "Give another name with -o.") -> Output:
+    """With a `kind`, an unchanged file of that kind is replaced."""
 
     def untouched(file: Path) -> Collection[Path]:
-        assert is_same_kind is not None
-        is_edited = _receipt(file).is_file() and _receipt(file).read_text() != disk.sha256(file)
-        return [file] if is_same_kind(file) and not is_edited else []
+        return [file] if kind and _receipt(file, kind).exists() else []
 
-    return _claimed(Output(path, False, untouched if is_same_kind else _nothing, way_out))
+    return _claimed(Output(path, False, untouched, way_out, kind))
 
 
 def claim_folder(
@@ -130,7 +127,8 @@ def _claimed(output: Output, average_of: Path | None = None) -> Output:
 def _refuse_a_place_in_a_run(path: Path, way_out: str, average_of: Path | None) -> None:
     for spelled in (absolute(path), Path(os.path.realpath(path))):
         for place in (spelled, *spelled.parents):
-            if place.name in RUN_FILES and is_run(place.parent):
+            is_taken = place.name in RUN_FILES or place.name.startswith(f"{AVERAGE}-step-")
+            if is_taken and is_run(place.parent):
                 is_own_average = place == spelled and place.name == AVERAGE and average_of is not None
                 if not (is_own_average and place.parent.samefile(average_of or "")):
                     raise UserError(f"{place} belongs to the run {place.parent}, and is not overwritten. {way_out}")

@@ -21,13 +21,11 @@ from accel_asr.run import outputs
 from accel_asr.run.scored_audio import find_utterances
 from accel_asr.run.view import View, find_run
 
-_MARK = b'<meta name="generator" content="accel-asr'
-
 
 def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -> str:
     """Returns what was done, in words."""
     views = [View(path) for path in dict.fromkeys(map(find_run, paths))]
-    output = outputs.claim_file(target, _is_report)
+    output = outputs.claim_file(target, "report")
     top = Path(os.path.commonpath([one.path.parent for one in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
     runs = [
@@ -47,11 +45,6 @@ def _visible(value: object) -> object:
     return value if hasattr(value, "__html__") else printable(str(value))
 
 
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _MARK in file.read(1000)
-
-
 def _described(view: View, with_audio: bool) -> dict[str, Any]:
     settings, best, sets = view.settings, view.best, []
     for event in ("test", "valid"):
@@ -61,14 +54,18 @@ def _described(view: View, with_audio: bool) -> dict[str, Any]:
                 normalizer = str(line.get("normalizer", "basic"))
                 find = partial(find_utterances, view.path, event, name) if with_audio else None
                 sets.append({"title": title, **mistakes(rows, normalizer, find)})
-    tests = {str(one.get("set")): one for one in view.events("test")}
+    tests = {str(one.get("set")): scores_in_words(one) + view.other_weights(one) for one in view.tests}
+    validation = f"{score_in_words(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""
+    state = view.result.checkpoint.state if view.result else None
+    if state and state.averaged and state.scores.get(view.metric) is not None:
+        validation = f"{score_in_words(view.metric, state.scores[view.metric])} in the average"
     kind = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
     return {
         "model": f"{settings.get('model.family', '')} {Path(str(kind)).name}",
         "status": view.standing[0],
         "step": f"{view.step:,}",
-        "best": f"{score_in_words(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else "",
-        "tests": [f"{name}: " * (name != "test") + scores_in_words(one) for name, one in tests.items()],
+        "best": validation,
+        "tests": [scores if name == "test" else f"{name}: {scores}" for name, scores in tests.items()],
         "sets": sets,
     }
 

@@ -65,6 +65,7 @@ def adopt_data(job: Job, data: Data, state: State, changed: Collection[str], all
         has_scores = bool(state.history or state.first_scores)
         if reranked or (has_scores and set(_SCORING_KEYS) & set(changed) and not has_ended):
             restart_ranking(state)
+            state.first_scores = {}
             warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
         for name in sorted(old.keys() & new.keys() - {"train", "plan", _ranking_set(old)}):
             if old[name] != new[name]:
@@ -78,7 +79,7 @@ def _with_audio(digests: Mapping[str, str], audio: Mapping[str, str]) -> dict[st
 
 
 def restart_ranking(state: State) -> None:
-    state.history, state.ranked_after, state.validation_due, state.first_scores = [], state.step, False, {}
+    state.history, state.ranked_after, state.validation_due = [], state.step, False
 
 
 def _ranking_set(digests: Mapping[str, str]) -> str:

@@ -31,7 +31,7 @@ def fields(view: View) -> dict[str, Any]:
         "epoch": train[-1].get("epoch") if train else None,
         "train": train[-1] if train else None,
         "valid": list({one.get("set"): one for one in view.events("valid")}.values()),
-        "test": list({one.get("set"): one for one in view.events("test")}.values()),
+        "test": view.tests,
         "metric": view.metric,
         "best": view.best,
         "checkpoints": view.checkpoints,
@@ -79,7 +79,8 @@ def lines(view: View) -> Iterator[str]:
         yield f"result: {result.checkpoint.path.name}  {scores_in_words(result.checkpoint.state.scores)}".rstrip()
         yield from [result.loss_in_words] if result.lost_to_base else []
     yield from (
-        f"test {one.get('set')}: {scores_in_words(one)}".replace("test test:", "test:") for one in found["test"]
+        f"test {one.get('set')}: {scores_in_words(one)}{view.other_weights(one)}".replace("test test:", "test:")
+        for one in view.tests
     )
     purpose = {"running": "To save and stop it", "finished": "To use the model"}.get(found["status"], "To continue")
     yield f"\n{purpose}:\n  {found['next']}"

@@ -41,6 +41,7 @@ from accel_asr.reporting.files import METRICS_FILE, cut_metrics
 from accel_asr.reporting.reporter import MainReporter, Reporter
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run import resuming
+from accel_asr.run.base_scores import validate_base
 from accel_asr.run.data import prepare_data, settled
 from accel_asr.run.device_use import DeviceUse
 from accel_asr.run.finishing import Finishing
@@ -222,6 +223,10 @@ class Training:
 
     def _train(self) -> Stop:
         engine, module, state = self.engine, self.model.module, self.state
+        lacks_base_scores = state.ranked_after and self.job.train.valid_at_start and not state.first_scores
+        if lacks_base_scores and self.data.valid and not self.course.is_over(state):
+            ranking_set = next(iter(self.data.valid.values()))
+            state.first_scores = validate_base(self.job, self.family, ranking_set, self.ranks, self.reporter)
         if engine.frozen_type is not None:  # no checkpoint holds them, so nothing is lost
             hold_in_half(module, set(self.model.excluded_names), engine.frozen_type)
         if engine.device.type == "cpu":

@@ -12,7 +12,7 @@ from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.result import Result, result_of
 from accel_asr.checkpoint.state import DamagedError, Validation
 from accel_asr.checkpoint.store import AVERAGE, Store, is_checkpoint
-from accel_asr.errors import UserError
+from accel_asr.errors import UserError, listed
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.job.values import absolute, job_path
 from accel_asr.reporting.files import METRICS_FILE, read_metrics
@@ -104,6 +104,18 @@ class View:
             return Store(self.path).despite_pruning(lambda: result_of(self.path, lambda _: None, verify=False))
         except UserError:
             return None
+
+    @property
+    def tests(self) -> list[Line]:
+        """The latest line of each test set."""
+        return list({line.get("set"): line for line in self.events("test")}.values())
+
+    def other_weights(self, test: Line) -> str:
+        """To put after a test's scores, where they are not the result's."""
+        state, steps = self.result and self.result.checkpoint.state, test.get("steps")
+        if not state or not isinstance(steps, list) or steps == (state.averaged or [state.step]):
+            return ""
+        return f"  (of an earlier result, from steps {listed(steps, 10)})"
 
     @property
     def best(self) -> Line | None:

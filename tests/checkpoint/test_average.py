@@ -56,7 +56,7 @@ def test_nothing_but_an_average_is_replaced(finished, tmp_path):
     before = snapshot(tmp_path)
     for target in ("train", "job.toml", "run", "run/average", checkpoints(finished)[0]):
         assert "Give another folder" in refused("average-best", "run", "-o", target)
-    assert 'no score named "bleu"' in refused("average-best", "run", "--metric", "bleu")
+    assert 'no score named "bleu"' in refused("average-best", "run", "--metric", "bleu", "-o", "new")
     assert "holds no checkpoints" in refused("average-best", "train")
     assert snapshot(tmp_path) == before
 

@@ -34,6 +34,8 @@ def test_a_commands_own_file_is_replaced_until_it_is_edited(finished, arguments)
     command(*arguments)
     Path("out").write_text(Path("out").read_text().replace("valid-", "mine-"))
     assert "out exists" in refused_at_once(*arguments)
+    Path("out").rename("moved")
+    assert "moved exists" in refused_at_once(*arguments[:-1], "moved")
 
 
 @pytest.mark.parametrize("has_checksums", [True, False], ids=["new", "of 0.1.0"])
@@ -57,6 +59,7 @@ def test_no_command_writes_to_a_name_that_another_run_uses(finished):
         assert "belongs to the run" in refused_at_once("average-best", finished, "-o", "run2/average")
         shutil.rmtree("run2/average", ignore_errors=True)
     assert "belongs to the run" in refused_at_once("export", finished, "-o", "run2/checkpoints/step-00000099")
+    assert "belongs to the run" in refused_at_once("average-best", finished, "-o", "run2/average-step-00000024")
     assert "belongs to the run" in refused_at_once("report", finished, "-o", "run2/STOP")
     assert "belongs to the run" in refused_at_once("train", "job.toml", "--set", "output_dir=run2/average")
     command("average-best", finished, "-o", "run/average")

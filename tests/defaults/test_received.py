@@ -74,6 +74,19 @@ def test_no_command_imports_a_stored_jobs_code_unasked(tmp_path):
     command(*printed(command("train", "job.toml").out, "resume"))
 
 
+def test_a_quoted_key_does_not_hide_a_jobs_code(tmp_path):
+    train_a_gift(tmp_path)
+    Path("gift/job.toml").write_text(
+        '"model.encoder" = "none"\n' + Path("gift/job.toml").read_text().replace("[model]", "[x]")
+    )
+    text = Path("gift/job.toml").read_text()
+    Path("gift/job.toml").write_text(
+        f'model = {{ encoder = "gift.lstm:Recurrent", code_dir = ".." }}\n{text}'.replace("[model.", "[x.")
+    )
+    assert "model.encoder" in refused("resume", "--ckpt", "gift")
+    assert not Path("ran").exists()
+
+
 def test_allowing_a_runs_code_does_not_allow_other_code_in_its_checkpoints(tmp_path):
     train_a_gift(tmp_path, stop_at=4)
     Path("gift/job.toml").write_text(Path("gift/job.toml").read_text().replace('encoder = "gift', '# "'))

@@ -58,6 +58,14 @@ def test_an_average_that_validates_better_is_the_result(finished):
         change_state(checkpoint, scores={"wer": 999.0, "loss": 99.0})
     assert f"The run's result is {finished / 'average'}" in command("average-best", finished, "-n", 2).out
     assert evaluated(finished)["model"] == str(finished / "average")
+    assert "(of an earlier result, from steps 24)" in command("status", finished).out
+    assert "It was the run's result" in command("average-best", finished, "-n", 1).err
+    assert [16, 24] in [state(path)["averaged"] for path in finished.glob("average-step-*")]
+
+
+def test_a_damaged_average_gives_way_to_the_best_checkpoint(finished):
+    (finished / "average/state.json").write_text("")
+    assert "That average is passed over" in command("transcribe", finished, "valid/0.wav").err
 
 
 @pytest.mark.parametrize("valid", ["valid.jsonl", None])
@@ -111,6 +119,10 @@ def test_a_run_that_never_beat_its_base_says_so_and_is_not_exported(tmp_path, ti
 def test_a_warm_start_is_a_base_too(finished, tmp_path):
     job = write_job(tmp_path, {"model.init_from": "run", "output_dir": "next", "train.epochs": 1, "optim.lr": 0.0})
     assert "Nothing in the run beat its base" in command("train", job).err
+    command("train", job, "--set", "output_dir=changed", stop_at=2)
+    resumed = command("resume", "--ckpt", "changed", "--set", "data.valid=test.jsonl", "--allow-data-change")
+    assert "Nothing in the run beat its base" in resumed.err
+    assert state(tmp_path / "changed")["first_scores"]["loss"] == evaluated(finished, "test.jsonl")["loss"]
 
 
 def spoil(path):

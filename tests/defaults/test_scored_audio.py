@@ -128,6 +128,17 @@ def test_audio_that_was_replaced_under_its_name_is_a_change_of_data(tmp_path, na
     assert ("the ranking starts afresh" in done.err) == (name == "valid")
 
 
+@pytest.mark.parametrize("case", ["padded with zeros", "a shorter recording"])
+def test_a_replacement_that_hides_from_a_quick_look_is_found(tmp_path, case):
+    job, is_padded = write_job(tmp_path, {"train.epochs": 1}), case == "padded with zeros"
+    soundfile.write("long.wav", np.pad(tones.speak("abc"), (0, 64_000)), 16_000)
+    segment = {} if is_padded else {"offset": 2, "duration": 1}
+    edit_rows(Path("train.jsonl"), lambda rows: [*rows, {"source": "long.wav", "target": "abc", **segment}])
+    command("train", job, stop_at=2)
+    soundfile.write("long.wav", np.pad(tones.speak("cba"), (0, 64_000 if is_padded else 0)), 16_000)
+    assert "The training data" in refused("resume", "--ckpt", "run")
+
+
 def test_audio_that_was_converted_without_loss_is_the_same_data(tmp_path):
     command("train", write_job(tmp_path, {"train.epochs": 1}), stop_at=4)
     for path in Path("train").iterdir():
