@@ -198,6 +198,7 @@ class Validator:
             return False
         state.first_scores = scores
         if self.test_sets:
+            self.reporter.say("Scoring the base on the test data, to compare the result with.")
             try:
                 with self.engine.whole_model() as model:
                     score_sets(self.test_evaluator, model, self.test_sets, should_stop, self.reporter, "base", 0)

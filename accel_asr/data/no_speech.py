@@ -1,5 +1,7 @@
 """Making audio without speech: silence, made-up noise, and the pauses of real clips."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import soxr
 from numpy.random import Generator
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 from accel_asr.data import speech
 from accel_asr.data.audio import Wave
 
-_SILENCE_SHARE, _PAUSE_SHARE = 0.1, 0.3  # the rest is noise
+_SILENCE_SHARE, _PAUSE_SHARE, _CROWD_SHARE = 0.1, 0.2, 0.35  # the rest is other noise
 _QUIETEST_DB, _LOUDEST_DB = -60.0, -12.0
 _SHORTEST_PAUSE_SECONDS = 0.2
 _GUARD_SECONDS = 0.2  # between a pause and the speech that was found beside it
@@ -17,14 +19,17 @@ _PAUSE_LOUDNESS = 0.1  # the most for any 20 ms of a pause, as a share of the cl
 Signal = NDArray[np.float64]
 
 
-def made_up(clip: Wave, samples: int, rate: int, random: Generator) -> Wave:
-    """A wave of that many samples. `clip` is speech, which lends its pauses or its spectrum."""
+def made_up(clips: Sequence[Wave], samples: int, rate: int, random: Generator) -> Wave:
+    """A wave of that many samples. The clips are speech, which lends its pauses, its spectrum or its voices."""
+    clip = clips[random.integers(len(clips))]
     kind = random.random()
     if kind < _SILENCE_SHARE or samples < rate // 50:
         return np.zeros(samples, np.float32)
     if kind < _SILENCE_SHARE + _PAUSE_SHARE and len(pause := pauses_of(clip, rate)):
         return np.pad(pause, (0, max(samples - len(pause), 0)), "symmetric")[:samples]
     noise = _background(clip, samples, rate, random)
+    if kind >= 1 - _CROWD_SHARE:
+        noise = _crowd(clips, samples, rate, random) + noise * 10 ** random.uniform(-1.5, -0.3)
     for sound in (_clicks, _tones):
         if random.random() < 0.35:
             noise += _with_unit_power(sound(samples, rate, random)) * 10 ** random.uniform(-1, 0.5)
@@ -77,6 +82,22 @@ def _background(clip: Wave, samples: int, rate: int, random: Generator) -> Signa
         turns = 1 + round(samples / rate * 10 ** random.uniform(-0.5, 1))
         total += _with_unit_power(layer * np.exp(random.random() * _wander(samples, turns, random)))
     return _with_unit_power(total)
+
+
+def _crowd(clips: Sequence[Wave], samples: int, rate: int, random: Generator) -> Signal:
+    """Many voices at once in a room, as in a café. Each is played backwards, so that no word is in it."""
+    total = np.zeros(samples)
+    for _ in range(random.integers(5, 16)):
+        clip = clips[random.integers(len(clips))]
+        if len(clip):
+            places = (random.integers(len(clip)) - np.arange(samples) * random.uniform(0.75, 1.15)) % len(clip)
+            total += _with_unit_power(np.interp(places, np.arange(len(clip)), clip)) * random.uniform(0.3, 1)
+    time = np.arange(round(random.uniform(0.2, 1.0) * rate)) / rate
+    echo = random.normal(size=len(time)) * np.exp(-7 * time / time[-1])
+    echo[0] += random.uniform(0, 30)  # the direct sound
+    size = 1 << (samples + len(echo)).bit_length()
+    muffling = 1 / (1 + np.fft.rfftfreq(size, 1 / rate) / 10 ** random.uniform(2.8, 4))
+    return _with_unit_power(np.fft.irfft(np.fft.rfft(total, size) * np.fft.rfft(echo, size) * muffling)[:samples])
 
 
 def _clicks(samples: int, rate: int, random: Generator) -> Signal:

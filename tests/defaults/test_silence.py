@@ -116,7 +116,7 @@ def test_a_clips_pauses_hold_none_of_its_speech():
 @given(st.integers(0, 2**32), st.integers(1, 2 * RATE), st.booleans())
 def test_made_up_audio_has_the_length_that_was_asked_for_and_follows_its_seed(seed, samples, is_silent):
     clip = np.zeros(samples, np.float32) if is_silent else np.concatenate([hiss(0.6), talk(1.5)])[:samples]
-    first, second = (no_speech.made_up(clip, samples, RATE, np.random.default_rng(seed)) for _ in range(2))
+    first, second = (no_speech.made_up([clip], samples, RATE, np.random.default_rng(seed)) for _ in range(2))
     assert (first.shape, first.dtype) == ((samples,), np.float32) and np.abs(first).max() <= 1
     assert np.array_equal(first, second)
 
