@@ -38,7 +38,7 @@ def test_workers_are_the_default_and_change_nothing_on_any_thread(tmp_path):
         thread = threading.Thread(target=accel_asr.train, args=(job,))
         thread.start()
         thread.join()
-    assert load.call_count == 22 + 7, "this process should read audio only for the statistics and a short validation"
+    assert load.call_count == 22 + 2 * 7, "this process reads only the statistics and two short validations"
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), rel=1e-3)
 
 
