@@ -21,7 +21,7 @@ Signal = NDArray[np.float64]
 
 def made_up(clips: Sequence[Wave], samples: int, rate: int, random: Generator) -> Wave:
     """A wave of that many samples. The clips are speech, which lends its pauses, its spectrum or its voices."""
-    clip = clips[random.integers(len(clips))]
+    clip = clips[int(random.integers(len(clips)))]
     kind = random.random()
     if kind < _SILENCE_SHARE or samples < rate // 50:
         return np.zeros(samples, np.float32)
@@ -88,7 +88,7 @@ def _crowd(clips: Sequence[Wave], samples: int, rate: int, random: Generator) ->
     """Many voices at once in a room, as in a café. Each is played backwards, so that no word is in it."""
     total = np.zeros(samples)
     for _ in range(random.integers(5, 16)):
-        clip = clips[random.integers(len(clips))]
+        clip = clips[int(random.integers(len(clips)))]
         if len(clip):
             places = (random.integers(len(clip)) - np.arange(samples) * random.uniform(0.75, 1.15)) % len(clip)
             total += _with_unit_power(np.interp(places, np.arange(len(clip)), clip)) * random.uniform(0.3, 1)
