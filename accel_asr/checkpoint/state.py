@@ -70,6 +70,11 @@ class State(BaseModel):
     assets: list[FileName] = []
     checksums: dict[FileName, str] = {}
 
+    @property
+    def weight_steps(self) -> list[int]:
+        """The steps of the checkpoints behind its weights."""
+        return self.averaged or [self.step]
+
     def add_totals(self, totals: Mapping[str, float]) -> None:
         for target in (self.unlogged, self.epoch_totals):
             target.update({name: target.get(name, 0.0) + value for name, value in totals.items()})

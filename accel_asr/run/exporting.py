@@ -91,7 +91,7 @@ def _format(found: Found, asked: str | None) -> tuple[str, str]:
 def _card(found: Found, chosen: str, usage: str) -> Card:
     family: Any = found.family
     checkpoint = found.checkpoint
-    steps = (checkpoint.state.averaged or [checkpoint.state.step]) if checkpoint else []
+    steps = checkpoint.state.weight_steps if checkpoint else []
     return Card(
         family=found.job.model.family,
         format=chosen,

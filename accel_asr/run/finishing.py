@@ -85,12 +85,12 @@ class Finishing:
             )
 
     def _test(self, result: Result) -> None:
-        job, state = self.job, result.checkpoint.state
+        job = self.job
         precision = DecodingPrecision.of(job, self.ranks.device)
         model = load_model(self.family, result.checkpoint, None, self.ranks.device, precision)
         decode = decoding(job.decode, self.family)
         evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=precision.half_type)
-        steps = state.averaged or [state.step]
+        steps = result.checkpoint.state.weight_steps
         score_sets(evaluator, model, self.data.test, self._should_stop, self.reporter, "test", self.step, steps=steps)
 
 

@@ -8,7 +8,7 @@ import tomlkit
 
 from accel_asr.errors import UserError, listed
 from accel_asr.job import Job, TrainSection, consent
-from accel_asr.job.changes import differences, relocate, settings
+from accel_asr.job.changes import differences, relocate, settings, updated
 from accel_asr.job.consent import CODE_DIR, users_code
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, parse_override, to_toml
@@ -35,8 +35,7 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
     job = _resolved(source)
     if run is None:
         return job
-    moved = relocate(job, run)
-    return moved.model_copy(update={"model": moved.model.model_copy(update={"code_dir": job.model.code_dir})})
+    return updated(relocate(job, run), "model", code_dir=job.model.code_dir)
 
 
 def earlier_job(path: Path, text: str | None, trusted: Job) -> Job:

@@ -48,13 +48,14 @@ def _visible(value: object) -> object:
 def _described(view: View, with_audio: bool) -> dict[str, Any]:
     settings, best, sets = view.settings, view.best, []
     for event in ("test", "valid"):
-        for name, line in {str(one.get("set")): one for one in view.events(event)}.items():
+        for line in view.latest(event):
+            name = str(line.get("set"))
             if rows := list(read_hypotheses(view.path, event, name)):
                 title = {"test": "the test set", "valid": "the validation set"}[event] + f" {name}" * (name != event)
                 normalizer = str(line.get("normalizer", "basic"))
                 find = partial(find_utterances, view.path, event, name) if with_audio else None
                 sets.append({"title": title, **mistakes(rows, normalizer, find)})
-    tests = {str(one.get("set")): scores_in_words(one) + view.other_weights(one) for one in view.tests}
+    tests = {str(one.get("set")): scores_in_words(one) + view.other_weights(one) for one in view.latest("test")}
     validation = f"{score_in_words(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""
     state = view.result.checkpoint.state if view.result else None
     if state and state.averaged and state.scores.get(view.metric) is not None:

@@ -30,8 +30,8 @@ def fields(view: View) -> dict[str, Any]:
         "steps": starts[-1].get("steps") if starts else None,
         "epoch": train[-1].get("epoch") if train else None,
         "train": train[-1] if train else None,
-        "valid": list({one.get("set"): one for one in view.events("valid")}.values()),
-        "test": view.tests,
+        "valid": view.latest("valid"),
+        "test": view.latest("test"),
         "metric": view.metric,
         "best": view.best,
         "checkpoints": view.checkpoints,
@@ -80,7 +80,7 @@ def lines(view: View) -> Iterator[str]:
         yield from [result.loss_in_words] if result.lost_to_base else []
     yield from (
         f"test {one.get('set')}: {scores_in_words(one)}{view.other_weights(one)}".replace("test test:", "test:")
-        for one in view.tests
+        for one in found["test"]
     )
     purpose = {"running": "To save and stop it", "finished": "To use the model"}.get(found["status"], "To continue")
     yield f"\n{purpose}:\n  {found['next']}"

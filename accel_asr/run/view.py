@@ -105,15 +105,14 @@ class View:
         except UserError:
             return None
 
-    @property
-    def tests(self) -> list[Line]:
-        """The latest line of each test set."""
-        return list({line.get("set"): line for line in self.events("test")}.values())
+    def latest(self, event: str) -> list[Line]:
+        """The latest such line of each set."""
+        return list({line.get("set"): line for line in self.events(event)}.values())
 
     def other_weights(self, test: Line) -> str:
         """To put after a test's scores, where they are not the result's."""
         state, steps = self.result and self.result.checkpoint.state, test.get("steps")
-        if not state or not isinstance(steps, list) or steps == (state.averaged or [state.step]):
+        if not state or not isinstance(steps, list) or steps == state.weight_steps:
             return ""
         return f"  (of an earlier result, from steps {listed(steps, 10)})"
 
