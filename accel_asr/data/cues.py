@@ -99,7 +99,7 @@ def _with_uncovered_speech(spans: list[_Span], whole: Utterance, length: float) 
         return spans, []
     rows = [span.row for span in spans if span.row]
     starts = [row.offset or 0.0 for row in rows]
-    faults = [gap.fault(rows[max(bisect.bisect(starts, gap.first_speech) - 1, 0)] if rows else whole) for gap in found]
+    faults = [gap.fault(rows[max(bisect.bisect(starts, gap.suspect[0]) - 1, 0)] if rows else whole) for gap in found]
     blank = [span for span in spans if span.row and not span.row.target]
     silent = [span for span in blank if not any(gap.start < span.end and span.start < gap.end for gap in found)]
     blocked = [_Span(*gap.without_margins, None) for gap in found]

@@ -16,26 +16,38 @@ _TOUCH_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Gap:
+    """A gap that holds speech, or that may hold some because a part of it cannot be decoded."""
+
     start: float
     end: float
     speech: Sequence[Stretch]
+    unreadable: Sequence[Stretch]
 
     @property
-    def first_speech(self) -> float:
-        return self.speech[0][0]
+    def suspect(self) -> Stretch:
+        """From the first moment that may hold speech to the last."""
+        starts, ends = zip(*self.speech, *self.unreadable, strict=True)
+        return min(starts), max(ends)
 
     @property
     def without_margins(self) -> Stretch:
         """The windows on either side may keep a little of the pause, where it is clear of the speech."""
-        before, after = self.first_speech - self.start, self.end - self.speech[-1][1]
-        lead, tail = (min(max(pause - _GUARD_SECONDS, 0), _MOST_MARGIN_SECONDS) for pause in (before, after))
+        first, last = self.suspect
+        pauses = first - self.start, self.end - last
+        lead, tail = (min(max(pause - _GUARD_SECONDS, 0), _MOST_MARGIN_SECONDS) for pause in pauses)
         return self.start + lead, self.end - tail
 
     def fault(self, cue: Utterance) -> Fault:
         """It points at the line of a neighbouring cue."""
-        times = f"from {self.first_speech:.2f} to {self.speech[-1][1]:.2f} s"
-        fault = cue.fault(f"has speech {times} that no cue's text covers, so it is not trained on.", UNCOVERED)
+        found = [f"speech {_times(self.speech)} that no cue's text covers"] if self.speech else []
+        if self.unreadable:
+            found.append(f"a gap between cues with audio that cannot be decoded {_times(self.unreadable)}")
+        fault = cue.fault(f"has {', and '.join(found)}, so it is not trained on.", UNCOVERED)
         return replace(fault, speech_seconds=sum(end - start for start, end in self.speech))
+
+
+def _times(stretches: Sequence[Stretch]) -> str:
+    return f"from {stretches[0][0]:.2f} to {stretches[-1][1]:.2f} s"
 
 
 def with_speech(recording: Utterance, cues: Sequence[Stretch], length: float) -> list[Gap]:
@@ -48,12 +60,16 @@ def with_speech(recording: Utterance, cues: Sequence[Stretch], length: float) ->
     heard = [(max(start - _CONTEXT_SECONDS, 0), min(end + _CONTEXT_SECONDS, length)) for start, end in places]
     clips = [(replace(recording, offset=start), end - start) for start, end in heard]
     found = []
-    for (start, end), stretches in zip(places, speech_in_clips(clips), strict=True):
-        # Audio that cannot be read is named when its window is loaded.
-        inside = [(max(first, start), min(last, end)) for first, last in stretches or ()]
-        if speech := [stretch for stretch in inside if _is_uncovered(stretch, start, end, length)]:
-            found.append(Gap(start, end, speech))
+    for (start, end), detected in zip(places, speech_in_clips(clips), strict=True):
+        speech = [one for one in _within(detected.speech, start, end) if _is_uncovered(one, start, end, length)]
+        unreadable = _within(detected.unreadable, start, end)
+        if speech or unreadable:
+            found.append(Gap(start, end, speech, unreadable))
     return found
+
+
+def _within(stretches: Sequence[Stretch], start: float, end: float) -> list[Stretch]:
+    return [(max(first, start), min(last, end)) for first, last in stretches if first < end and start < last]
 
 
 def _is_uncovered(stretch: Stretch, start: float, end: float, length: float) -> bool:

@@ -135,8 +135,8 @@ def _index_part(task: _Task) -> _Indexed:
         end += len(encoded[-1])
         numbers.append((end, origins.setdefault((one.manifest, one.root), len(origins)), *_numbers(one, length)))
     table = np.array(numbers, list(COLUMNS.items()))
-    for row, speech in zip(empty, speech_in_clips(list(empty.values())), strict=True):
-        if speech:
+    for row, (speech, _) in zip(empty, speech_in_clips(list(empty.values())), strict=True):
+        if speech:  # a row that cannot be read is named and left out when it is loaded
             table["flags"][row] |= Flag.EMPTY_OVER_SPEECH.value
             result.uncovered_seconds += sum(last - first for first, last in speech)
     result.rows, result.columns = b"".join(encoded), {name: table[name].copy() for name in COLUMNS}

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,11 @@ _TRAILING_SAMPLES = 2048  # the detector lags, so a word at the very end needs s
 _CHUNK_SECONDS, _BATCH_CHUNKS = 20.0, 64
 
 Stretch = tuple[float, float]  # a start and an end, in seconds
+
+
+class Detected(NamedTuple):
+    speech: list[Stretch]
+    unreadable: list[Stretch]  # these may hold speech too
 
 
 @cache
@@ -63,8 +68,8 @@ def _stretches(is_speech: np.ndarray, seconds: float) -> list[Stretch]:
     return [(start, end) for start, end in times if start < end]
 
 
-def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[list[Stretch] | None]:
-    """Takes utterances with their seconds. Times count from each file's start. None stands for unreadable audio."""
+def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detected]:
+    """Takes utterances with their seconds. Times count from each file's start."""
     chunks = []
     for number, (utterance, seconds) in enumerate(clips):
         count = math.ceil(seconds / _CHUNK_SECONDS)
@@ -73,16 +78,16 @@ def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[list[Stret
             chunks.append((number, replace(utterance, offset=offset, duration=seconds / count)))
     chunks.sort(key=lambda chunk: chunk[1].duration or 0.0)  # a batch takes as long as its longest row
 
-    found: list[list[Stretch]] = [[] for _ in clips]
-    unreadable = set()
+    found = [Detected([], []) for _ in clips]
     for first in range(0, len(chunks), _BATCH_CHUNKS):
         waves, places = [], []
         for number, chunk in chunks[first : first + _BATCH_CHUNKS]:
+            offset = chunk.offset or 0.0
             try:
                 waves.append(audio.load(chunk, RATE))
-                places.append((number, chunk.offset or 0.0))
+                places.append((number, offset))
             except audio.AudioError:
-                unreadable.add(number)
+                found[number].unreadable.append((offset, offset + (chunk.duration or 0.0)))
         for (number, offset), stretches in zip(places, speech_in_waves(waves) if waves else [], strict=True):
-            found[number] += [(offset + start, offset + end) for start, end in stretches]
-    return [None if number in unreadable else sorted(stretches) for number, stretches in enumerate(found)]
+            found[number].speech.extend((offset + start, offset + end) for start, end in stretches)
+    return [Detected(sorted(speech), sorted(unreadable)) for speech, unreadable in found]

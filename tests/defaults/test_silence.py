@@ -74,6 +74,20 @@ def test_a_blank_cell_among_cues_is_no_silence_either(tmp_path):
     assert [one["line"] for one in checked("cues.csv")["problems"]] == [4]
 
 
+@pytest.mark.parametrize("damage_at", [5, 38, 70])
+def test_damage_in_a_long_gap_hides_none_of_its_speech(tmp_path, damage_at):
+    """At 38 s, the damage shares the detector's chunk with the speech, but not its window."""
+    wave = np.concatenate([talk(1.5), hiss(23.5), talk(1.5, 1), hiss(50, 1)])
+    wave[damage_at * RATE] = np.nan
+    (tmp_path / "calls").mkdir()
+    soundfile.write(tmp_path / "calls/a.wav", wave, RATE, "FLOAT")
+    (tmp_path / "calls/a.srt").write_text(transcript("", "", [(0, 1.5, "ab")], Format.SRT))
+    assert [window.target for window in windows_of(tmp_path / "calls")] == ["ab"]
+    (problem,) = checked("calls")["problems"]
+    assert "cannot be decoded from" in problem["reason"]
+    assert ("has speech from 2" in problem["reason"]) == (damage_at != 38)
+
+
 def test_cues_that_are_a_little_off_are_no_problem(tmp_path):
     times = write_call(tmp_path / "calls/a.wav", ())
     cues = [(start + 0.25, end - 0.2, "ab") for start, end in times]
@@ -102,7 +116,7 @@ def test_finding_speech_leaves_torchs_threads_and_generator_alone():
 @needs_shared_data
 def test_real_digits_are_heard_however_short():
     digits = Corpus.measured(read_manifest(SHARED / "fsdd/test.jsonl")[::5])
-    assert all(speech.speech_in_clips(list(digits)))
+    assert all(found.speech for found in speech.speech_in_clips(list(digits)))
 
 
 def test_a_clips_pauses_hold_none_of_its_speech():
