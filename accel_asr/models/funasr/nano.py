@@ -133,6 +133,6 @@ class Nano(Architecture):
         found = prompted.generate(
             model.whole.llm, model.embed(memory, lengths, inputs), inputs["prompt_lengths"], search
         )
-        rows = [tokens.until(row[:most], self.end) for row, most in zip(found, limits, strict=True)]
+        rows = [tokens.written(row, self.end, most) for row, most in zip(found, limits, strict=True)]
         texts = (self.tokenizer.decode(row, skip_special_tokens=True) for row in rows)
         return [" ".join(text.replace("/sil", " ").split()) for text in texts]  # its mark for silence

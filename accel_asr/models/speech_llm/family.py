@@ -202,6 +202,6 @@ class SpeechLlmFamily(PretrainedFamily):
         )
         found = zip(prompted.generate(model.llm, inputs["embedded"], lengths, search), limits, strict=True)
         texts = (
-            self.tokenizer.decode(tokens.until(row[:most], self.end), skip_special_tokens=True) for row, most in found
+            self.tokenizer.decode(tokens.written(row, self.end, most), skip_special_tokens=True) for row, most in found
         )
         return [" ".join(text.split()) for text in texts]

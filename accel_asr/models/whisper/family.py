@@ -292,10 +292,11 @@ class WhisperFamily(PretrainedFamily):
             begin_suppress_tokens=self.generation.begin_suppress_tokens or None,
         )
         found = model.generate(encoded, prompts, search, timing.rules(self.labels, prompts.shape[1]) if timed else None)
-        rows = [tokens.until(row[:limit], self.labels.end) for row, limit in zip(found, limits, strict=True)]
+        end, first_time = self.labels.end, self.labels.first_time
+        rows = [tokens.written(row, end, limit, first_time) for row, limit in zip(found, limits, strict=True)]
         if not timed:
             return list(map(self.labels.decode, rows))
         return [
-            Timed.of(timing.segments_in(row, self.labels, end))
-            for row, end in zip(rows, inputs["seconds"], strict=True)
+            Timed.of(timing.segments_in(row, self.labels, seconds))
+            for row, seconds in zip(rows, inputs["seconds"], strict=True)
         ]
