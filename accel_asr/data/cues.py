@@ -94,7 +94,7 @@ def joined(rows: Sequence[Utterance], joining: Joining) -> Iterator[Utterance | 
 def _with_uncovered_speech(spans: list[_Span], whole: Utterance, length: float) -> tuple[list[_Span], list[Fault]]:
     """Each gap that holds speech becomes a span that no window takes in. A cue with no text counts as a gap."""
     covered = [span for span in spans if span.row is None or span.row.target]
-    found = gaps.with_speech(whole, [(span.start, span.end) for span in covered], length)
+    (found,) = gaps.with_speech([gaps.Subtitled(whole, [(span.start, span.end) for span in covered], length)])
     if not found:
         return spans, []
     rows = [span.row for span in spans if span.row]
@@ -191,6 +191,7 @@ def _window(model: Utterance, start: float, end: float, cues: list[Cue], previou
         duration=round(end - start, 3),
         extra={**model.extra, **times, **({PREVIOUS: previous} if previous else {})},
         has_own_key=False,
+        is_joined=True,
     )
 
 

@@ -1,7 +1,8 @@
 """The gaps between a recording's cues, and the speech in them that no text covers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from accel_asr.data.manifest import UNCOVERED, Fault, Utterance
 from accel_asr.data.speech import Stretch, speech_in_clips
@@ -50,22 +51,37 @@ def _times(stretches: Sequence[Stretch]) -> str:
     return f"from {stretches[0][0]:.2f} to {stretches[-1][1]:.2f} s"
 
 
-def with_speech(recording: Utterance, cues: Sequence[Stretch], length: float) -> list[Gap]:
-    """`cues` are sorted by their start."""
-    places, covered = [], 0.0
-    for start, end in [*cues, (length, length)]:
-        if min(start, length) - covered >= _SHORTEST_GAP_SECONDS:
-            places.append((covered, min(start, length)))
-        covered = max(covered, end)
-    heard = [(max(start - _CONTEXT_SECONDS, 0), min(end + _CONTEXT_SECONDS, length)) for start, end in places]
-    clips = [(replace(recording, offset=start), end - start) for start, end in heard]
-    found = []
-    for (start, end), detected in zip(places, speech_in_clips(clips), strict=True):
+class Subtitled(NamedTuple):
+    recording: Utterance
+    cues: Sequence[Stretch]  # sorted by their start, and timed from the file's start
+    length: float
+
+
+def with_speech(recordings: Sequence[Subtitled]) -> list[list[Gap]]:
+    """For each recording, the gaps that must not be trained as silence. All are searched in one batch."""
+    places = [(number, gap) for number, subtitled in enumerate(recordings) for gap in _between_cues(subtitled)]
+    clips = [_with_context(recordings[number], *gap) for number, gap in places]
+    found: list[list[Gap]] = [[] for _ in recordings]
+    for (number, (start, end)), detected in zip(places, speech_in_clips(clips), strict=True):
+        length = recordings[number].length
         speech = [one for one in _within(detected.speech, start, end) if _is_uncovered(one, start, end, length)]
         unreadable = _within(detected.unreadable, start, end)
         if speech or unreadable:
-            found.append(Gap(start, end, speech, unreadable))
+            found[number].append(Gap(start, end, speech, unreadable))
     return found
+
+
+def _between_cues(subtitled: Subtitled) -> Iterator[Stretch]:
+    covered, length = 0.0, subtitled.length
+    for start, end in [*subtitled.cues, (length, length)]:
+        if min(start, length) - covered >= _SHORTEST_GAP_SECONDS:
+            yield covered, min(start, length)
+        covered = max(covered, end)
+
+
+def _with_context(subtitled: Subtitled, start: float, end: float) -> tuple[Utterance, float]:
+    start, end = max(start - _CONTEXT_SECONDS, 0), min(end + _CONTEXT_SECONDS, subtitled.length)
+    return replace(subtitled.recording, offset=start), end - start
 
 
 def _within(stretches: Sequence[Stretch], start: float, end: float) -> list[Stretch]:

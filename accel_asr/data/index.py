@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from accel_asr.data.manifest import UNCOVERED, Fault, Utterance
 
-VERSION = 3  # raised when the same manifest gives other rows, too
+VERSION = 4  # raised when the same manifest gives other rows, too
 ABOUT_FILE, ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE = "index.json", "rows.bin", "faults.jsonl", "uncovered.jsonl"
 ALL_CHANNELS = -1
 
@@ -53,6 +53,7 @@ class Flag(IntFlag):
     OWN_KEY = 16
     PART_OF_A_FILE = 32  # it has a `span`
     EMPTY_OVER_SPEECH = 64
+    CUES_SKIP_SPEECH = 128  # the cues that the row itself lists
 
 
 class About(BaseModel):

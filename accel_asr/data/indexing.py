@@ -38,7 +38,7 @@ from accel_asr.data.index import (
 from accel_asr.data.lengths import is_misdeclared, lengths_of
 from accel_asr.data.manifest import MISSING, UNCOVERED, DataError, Fault, Utterance
 from accel_asr.data.parallel import in_parallel
-from accel_asr.data.speech import speech_in_clips
+from accel_asr.data.uncovered import needs_search, uncovered_rows
 
 # This many rows are measured and fingerprinted. It takes seconds, and a small corpus then has exact lengths.
 ALWAYS_MEASURED = 10_000
@@ -116,15 +116,15 @@ def _index_part(task: _Task) -> _Indexed:
     # A cue past the end may be the fault of a recording that was cut short.
     faults = [(one, one.row if one.kind == OUT_OF_RANGE else None) for one in rows if isinstance(one, Fault)]
     result = _Indexed(b"", {}, [], faults, sum(fault.speech_seconds for fault, _ in faults))
-    empty: dict[int, tuple[Utterance, float]] = {}
+    to_search: dict[int, tuple[Utterance, float]] = {}
     encoded, numbers, origins, characters, end = list[bytes](), [], dict[tuple[Path | None, Path], int](), set[str](), 0
     lengths = lengths_of(utterances, task.trust, with_fingerprints=task.with_fingerprints)
     for one, length in zip(utterances, lengths, strict=True):
         if isinstance(length, Fault):
             result.faults.append((length, one))
             continue
-        if not one.target and CUES not in one.extra and task.finds_speech:  # gaps between cues have been searched
-            empty[len(encoded)] = one, length.seconds
+        if task.finds_speech and needs_search(one):
+            to_search[len(encoded)] = one, length.seconds
         if not characters.issuperset(one.target):
             result.witnesses |= dict.fromkeys(set(one.target) - characters, len(encoded))
             characters.update(one.target)
@@ -135,10 +135,10 @@ def _index_part(task: _Task) -> _Indexed:
         end += len(encoded[-1])
         numbers.append((end, origins.setdefault((one.manifest, one.root), len(origins)), *_numbers(one, length)))
     table = np.array(numbers, list(COLUMNS.items()))
-    for row, (speech, _) in zip(empty, speech_in_clips(list(empty.values())), strict=True):
-        if speech:  # a row that cannot be read is named and left out when it is loaded
-            table["flags"][row] |= Flag.EMPTY_OVER_SPEECH.value
-            result.uncovered_seconds += sum(last - first for first, last in speech)
+    for uncovered in uncovered_rows(to_search):
+        table["flags"][uncovered.row] |= uncovered.flag.value
+        result.uncovered_seconds += uncovered.seconds
+        result.faults += ((fault, None) for fault in uncovered.faults)
     result.rows, result.columns = b"".join(encoded), {name: table[name].copy() for name in COLUMNS}
     result.origins = [(str(manifest), str(root)) for manifest, root in origins]
     return result

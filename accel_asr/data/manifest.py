@@ -11,7 +11,8 @@ from accel_asr.errors import UserError
 MISSING, UNREADABLE = "with missing audio", "with audio that cannot be read"
 NO_TEXT, NO_AUDIO = "with no transcript", "with a transcript but no audio"
 EMPTY_OVER_SPEECH = "with an empty transcript over speech"
-UNCOVERED = "with speech that no text covers"  # between cues, so no row is left out for it
+CUES_SKIP_SPEECH = 'with speech outside their "cues"'
+UNCOVERED = "with speech that no text covers"  # it names a gap between cues, which is no row
 
 _SPLIT_FIELDS = ("split", "subset", "set")
 _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
@@ -55,6 +56,7 @@ class Utterance:
     span: tuple[int, int] | None = None  # the first byte and the size of the audio, where `source` holds many
     is_command: bool = False  # `source` is a shell command that writes the audio
     has_own_key: bool = False  # the manifest gave the key, so it must be unique there
+    is_joined: bool = field(default=False, compare=False)  # a window that was just made from cues; no index keeps this
 
     @property
     def path(self) -> Path:

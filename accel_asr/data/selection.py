@@ -18,7 +18,7 @@ from accel_asr.data.corpus import Corpus, Numbers, Rows, digested
 from accel_asr.data.formats.reading import PART_ROWS
 from accel_asr.data.holdout import held_out
 from accel_asr.data.index import Flag, checksum, mapped
-from accel_asr.data.manifest import EMPTY_OVER_SPEECH, Fault, Utterance
+from accel_asr.data.manifest import CUES_SKIP_SPEECH, EMPTY_OVER_SPEECH, Fault, Utterance
 from accel_asr.data.parallel import in_parallel, stretches
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
@@ -113,6 +113,7 @@ class Selection:
         if not settings.allow_overlap:
             rows = _apart_from(rows, scored, left_out)
         rows = _without(rows, rows.column("flags") & Flag.EMPTY_OVER_SPEECH > 0, EMPTY_OVER_SPEECH, left_out)
+        rows = _without(rows, rows.column("flags") & Flag.CUES_SKIP_SPEECH > 0, CUES_SKIP_SPEECH, left_out)
         if settings.hold_out and len(rows):
             is_held = held_out(rows, settings.hold_out, settings.hold_out_by)
             rows, held = rows.take(_numbers(~is_held)), rows.take(_numbers(is_held))

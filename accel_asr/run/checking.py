@@ -156,7 +156,7 @@ class _Checker:
             unusable.setdefault(row, rows[row].fault("holds speech, but its transcript is empty.", EMPTY_OVER_SPEECH))
         faults += index.uncovered_speech()
         faults += [*unusable.values(), *repeated.values()]
-        self.usable.append(np.ones(len(rows), bool))
+        self.usable.append(rows.column("flags") & Flag.CUES_SKIP_SPEECH == 0)
         self.usable[-1][[*unusable, *repeated]] = False
         return heard
 

@@ -107,6 +107,27 @@ def test_an_empty_transcript_over_speech_is_left_out_and_real_silence_trains(tmp
     assert events(tmp_path / "run", "epoch")[0]["utterances"] == 24
 
 
+@pytest.mark.parametrize("has_offset", [False, True])
+def test_a_row_whose_own_cues_skip_speech_is_left_out(tmp_path, has_offset):
+    job = write_job(tmp_path, {"train.epochs": 1})
+    window = np.concatenate([talk(1), hiss(1), talk(1.5, 1), hiss(0.5)])
+    first, second = [0, 1, "ab"], [2, 3.5, "c"]
+    cases = {"whole": [first, second], "skipped": [first], "blank": [first, [2, 3.5, ""]], "none": []}
+    for number, (name, cues) in enumerate(cases.items()):
+        lead = [talk(2, 2), hiss(1, 1)] if has_offset else []
+        soundfile.write(f"{name}.wav", np.concatenate([*lead, window * (1 - number / 10)]), RATE)
+        row = {"source": f"{name}.wav", "target": " ".join(cue[2] for cue in cues), "cues": cues}
+        row |= {"offset": 3, "duration": 4} if has_offset else {}
+        edit_rows(Path("train.jsonl"), lambda rows, row=row: [*rows, row])
+    found = checked(job)
+    assert [problem["line"] for problem in found["problems"]] == [24, 25, 26]
+    assert f"skipped.wav has speech from {5 if has_offset else 2}." in found["problems"][0]["reason"]
+    assert found["uncovered_speech_seconds"] == pytest.approx(1.5 + 1.5 + 2.5, abs=0.8)
+    said = command("train", job).out
+    assert '2 with speech outside their "cues"' in said and "1 with an empty transcript over speech" in said
+    assert events(tmp_path / "run", "epoch")[0]["utterances"] == 23
+
+
 def test_finding_speech_leaves_torchs_threads_and_generator_alone():
     before = torch.get_num_threads(), torch.get_rng_state()
     assert speech.speech_in_waves([talk(1), hiss(1)])[1] == []
