@@ -52,3 +52,9 @@ def finished(_finished, tmp_path):
     """A finished run of 3 epochs of 8 steps, moved here with its job and its data."""
     shutil.copytree(_finished, tmp_path, dirs_exist_ok=True)
     return tmp_path / "run"
+
+
+@pytest.fixture
+def uncut_loops(monkeypatch):
+    """For comparisons with other runtimes. A random model loops, and they do not cut that."""
+    monkeypatch.setattr("accel_asr.models.pretrained.tokens._first_repeat", len)

@@ -41,9 +41,8 @@ def test_one_run_goes_through_every_engine_in_mid_epoch(tmp_path):
 )
 def test_a_resume_in_new_processes_is_bit_identical(tmp_path, config, ranks):
     job = write_job(tmp_path, {"data.batch_size": 2, "model.width": 64})
-    seven = write_job(
-        tmp_path, {"output_dir": "seven", "data.train": "valid.jsonl", "data.batch_size": 1}, "seven.toml"
-    )
+    on_the_validation_set = {"data.train": "valid.jsonl", "data.allow_overlap": True, "data.batch_size": 1}
+    seven = write_job(tmp_path, {"output_dir": "seven", **on_the_validation_set}, "seven.toml")
     command("train", job, "--set", "output_dir=small-steps", stop_at=3)
     first = {"unbroken": task("train", job, "--set", "output_dir=unbroken"), "run": task("train", job, stop_at=5)}
     run_on_ranks(tmp_path, config, first, ranks)
@@ -68,7 +67,8 @@ def test_a_resume_in_new_processes_is_bit_identical(tmp_path, config, ranks):
     engine = "deepspeed" if "zero" in config else config
     assert [(line["engine"], line["world_size"]) for line in events(tmp_path / "run", "start")] == [(engine, ranks)] * 2
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
-    assert [line["utterances"] for line in events(tmp_path / "seven") if "utterances" in line] == [7] * 6
+    counted = [(line["event"], line["utterances"]) for line in events(tmp_path / "seven") if "utterances" in line]
+    assert counted == [*[("epoch", 7), ("valid", 7)] * 3, ("average", 7)]
 
     # More ranks than a step has micro-batches: the step grows, which is said, and shrinks again afterwards.
     assert f"the step's size is now {ranks}" in results["grown"].err

@@ -17,6 +17,7 @@ from tests.support import EAGER_CONFORMER, LEARNT, ROOT, command, events, refuse
 FILES = ["train/0.wav", "train/1.wav"]
 
 
+@pytest.mark.usefixtures("uncut_loops")
 def test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper(tmp_path, tiny):
     base = shutil.copytree(tiny["whisper-128"], tmp_path / "base")
     settings = {"model.pretrained": base, "model.language": "de", "data.valid": None, "train.epochs": 2}

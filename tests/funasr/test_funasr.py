@@ -151,8 +151,8 @@ def test_dither_is_as_strong_as_funasrs_and_repeats_in_decoding():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, small, monkeypatch, name):
-    monkeypatch.setattr("accel_asr.models.pretrained.tokens._first_repeat", len)  # FunASR keeps a random Nano's loops
+@pytest.mark.usefixtures("uncut_loops")
+def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, small, name):
     # A random Conformer's search runs as long as its audio.
     tones.write_corpus(tmp_path / "valid.jsonl", ["a", "be"] if name == "conformer" else tones.texts(4, 1))
     files = sorted(map(str, Path("valid").iterdir()))
