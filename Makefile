@@ -15,12 +15,15 @@ VENVS ?= .venvs
 # A version, which uv looks for and otherwise downloads, or the path of an interpreter.
 LOWEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.15
-CORE_TESTS := tests/faults tests/job tests/data tests/test_loop.py tests/test_cli.py tests/test_scoring.py \
-	tests/checkpoint/test_format.py tests/families/test_whisper.py tests/reporting/test_trackers.py \
-	tests/run/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
+CORE_TESTS := tests/job tests/data tests/scoring tests/cli/check tests/cli/test_cli.py tests/cli/init/test_preflight.py \
+	tests/test_dependencies.py tests/test_platforms.py tests/training/test_loop.py \
+	tests/training/setup/test_ineffective_keys.py tests/training/resume/test_reading_changes.py \
+	tests/training/resume/test_scoring_changes.py tests/checkpoint/test_format.py \
+	tests/models/whisper/test_whisper.py tests/reporting/test_trackers.py \
+	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
 	tests/engine/test_moving.py::test_one_run_goes_through_every_engine_in_mid_epoch
-EXPORT_TESTS := tests/families/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
-	'tests/families/test_every_family.py::test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts[conformer]'
+EXPORT_TESTS := tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
+	'tests/models/test_every_family.py::test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts[conformer]'
 
 .PHONY: install demo constraints test test-all test-lowest test-newest test-gpu lint accuracy bench
 

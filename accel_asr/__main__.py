@@ -6,6 +6,6 @@ if __name__ == "__main__":
     if not sys.flags.safe_path and Path(sys.path[0]).resolve() != Path(__file__).resolve().parent.parent:
         del sys.path[0]
 
-    from accel_asr.cli import main
+    from accel_asr.cli.app import main
 
     main()

@@ -11,13 +11,13 @@ import numpy as np
 import soundfile
 import tomlkit
 
-from accel_asr.engine.watch import Watch
+from accel_asr.engine.stop_monitor import Watch
 from accel_asr.errors import Stopped, UserError
+from accel_asr.inference.recognizer import Recognizer, decoding_ranks
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
-from accel_asr.run import commands
-from accel_asr.run.inference import Recognizer, decoding_ranks
+from accel_asr.training import start as commands
 
 Settings = Mapping[str, Any] | None
 

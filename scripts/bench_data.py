@@ -21,13 +21,14 @@ import torch
 import typer
 
 from accel_asr.checkpoint.state import STATE_FILE, read_state
-from accel_asr.data import audio, cache
-from accel_asr.data.batches import Batches
-from accel_asr.data.corpus import Corpus, Rows
-from accel_asr.data.cues import Joining
-from accel_asr.data.formats.reading import Options
-from accel_asr.data.loader import build_loader, iterating
-from accel_asr.data.plan import Plan
+from accel_asr.data.audio import audio_io
+from accel_asr.data.index import cache
+from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.manifests.cues import Joining
+from accel_asr.data.manifests.reading import Options
+from accel_asr.data.sampling.batches import Batches
+from accel_asr.data.sampling.loader import build_loader, iterating
+from accel_asr.data.sampling.plan import Plan
 from accel_asr.job import DataSection
 
 MOST_SECONDS, MOST_BYTES, MOST_SLOWDOWN, MOST_GROWTH = 30, 1e9, 1.5, 20e6
@@ -123,7 +124,7 @@ def memory_by_epoch(corpus: Corpus, epochs: int) -> Iterator[int]:
     batches = itertools.chain.from_iterable(map(plan.epoch, range(1, epochs + 1)))
     loader = build_loader(Batches(corpus, _NoModel()), lambda: batches, 2, torch.device("cpu"))
     others = set(me.children())
-    with mock.patch.object(audio, "load", lambda *_: np.zeros(1, np.float32)), iterating(loader) as stream:
+    with mock.patch.object(audio_io, "load", lambda *_: np.zeros(1, np.float32)), iterating(loader) as stream:
         for batch in stream:
             if batch.plan.index == len(plan) // 10 or (batch.plan.epoch, batch.plan.index) == (epochs, len(plan) - 20):
                 yield sum(one.memory_full_info().uss for one in {me, *me.children()} - others)

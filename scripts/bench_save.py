@@ -18,8 +18,8 @@ from unittest import mock
 import torch
 import typer
 
-from accel_asr import cli
-from accel_asr.loop import Loop
+from accel_asr.cli import app as cli
+from accel_asr.training.loop import Loop
 from scripts import tones
 
 _TOKENS = 4233  # as in AISHELL-1, for which the size is named

@@ -16,9 +16,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from accel_asr.cli.exiting import output_kept_clean
 from accel_asr.engine import memory
 from accel_asr.engine.devices import fastest_precision
-from accel_asr.exiting import output_kept_clean
 from scripts.bench import material
 from scripts.bench.meter import Setup
 

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 from accel_asr.job import AugmentSection, DecodeSection, Job, ModelSection, Section
 from accel_asr.job.source import SECTIONS
 from accel_asr.job.values import Interval
+from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.ctc.family import CtcOptions
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
-from accel_asr.models.specaugment import SpecAugmentSection
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 

@@ -17,10 +17,10 @@ import typer
 from rapidfuzz.distance import Levenshtein
 
 from accel_asr import scoring
-from accel_asr.data import audio
-from accel_asr.data.formats import read_manifest
-from accel_asr.data.formats.subtitles import read_subtitles
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio import audio_io
+from accel_asr.data.manifests import read_manifest
+from accel_asr.data.manifests.subtitles import read_subtitles
+from accel_asr.data.utterance import Utterance
 from accel_asr.reporting.transcripts import Format, Segment, transcript
 from scripts import measuring
 
@@ -31,7 +31,7 @@ CLIPS_A_RECORDING = 55
 TEST_SECONDS = 300
 
 
-def speech_bounds(wave: audio.Wave) -> tuple[float, float]:
+def speech_bounds(wave: audio_io.Wave) -> tuple[float, float]:
     """From the first to the last 20 ms within 25 dB of the loudest."""
     power = wave[: len(wave) // 160 * 160].reshape(-1, 160).var(1)
     loud = np.flatnonzero(power > power.max() / 10**2.5)
@@ -43,7 +43,7 @@ def write_recording(path: Path, clips: Sequence[Utterance], seed: int, most_seco
     random, parts, cues, at = np.random.default_rng(seed), [], list[Segment](), 0.0
     for number, clip in enumerate(clips):
         pause = random.uniform(12, 40) if number % 20 == 10 else random.uniform(0, 1.5)
-        wave = audio.load(clip, RATE)
+        wave = audio_io.load(clip, RATE)
         if at + pause + len(wave) / RATE > most_seconds:
             break
         part = np.zeros((round(pause * RATE) + len(wave), 2), np.float32)

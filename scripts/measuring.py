@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr import scoring
-from accel_asr.data import audio
-from accel_asr.data.formats import read_manifest
+from accel_asr.data.audio import audio_io
+from accel_asr.data.manifests import read_manifest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -74,7 +74,9 @@ def score_export(run: Run, format_name: str, manifest: Path | None = None) -> di
     folder = run.path / f"export-{format_name}"
     command("export", run.path, "--format", format_name, "-o", folder)
     recognise = _recogniser(folder, format_name, run.job["model"]["language"])
-    pairs = [(one.target, recognise(audio.load(one, 16_000))) for one in read_manifest(manifest or run.test_manifest)]
+    pairs = [
+        (one.target, recognise(audio_io.load(one, 16_000))) for one in read_manifest(manifest or run.test_manifest)
+    ]
     return scoring.error_rates(pairs, run.job["decode"]["normalize"])
 
 

@@ -13,9 +13,9 @@ import soundfile
 import typer
 
 from accel_asr import scoring
-from accel_asr.data import audio
-from accel_asr.data.formats import read_manifest
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio import audio_io
+from accel_asr.data.manifests import read_manifest
+from accel_asr.data.utterance import Utterance
 from scripts import measuring
 
 DATA = Path(__file__).parent.parent.parent / "shared" / "data"
@@ -39,7 +39,7 @@ def write_corpus(folder: Path) -> Path:
 def write_clips(folder: Path, split: str) -> list[Path]:
     """Clips of 2 to 10 s from evenly spaced places in the noise recordings, and digital silence."""
     folder.mkdir(parents=True)
-    recordings = [audio.load(Utterance("", str(path)), RATE) for path in sorted((DATA / "noise" / split).iterdir())]
+    recordings = [audio_io.load(Utterance("", str(path)), RATE) for path in sorted((DATA / "noise" / split).iterdir())]
     waves = [np.zeros(seconds * RATE, np.float32) for seconds in SILENT_SECONDS]
     for number in range(NOISE_CLIPS):
         recording = recordings[number % len(recordings)]

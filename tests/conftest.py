@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.families.tiny import Tiny
+from tests.models.tiny import Tiny
 from tests.support import command, write_job
 
 os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
@@ -35,7 +35,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    from tests.funasr.small import Small
+    from tests.models.funasr.small import Small
 
     return Small(tmp_path_factory.mktemp("funasr"))
 

@@ -139,7 +139,7 @@ def _run_tasks(plan):
         with (
             mock.patch.dict(os.environ, one["environment"]),
             mock.patch.object(Engine, "release", measured),
-            mock.patch("accel_asr.exiting._SECONDS_FOR_THE_MAIN_RANK", 0),
+            mock.patch("accel_asr.cli.exiting._SECONDS_FOR_THE_MAIN_RANK", 0),
         ):
             # Only the last rank gets the signal; the others must learn of it.
             stop_at = one["stop_at"] if rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else None

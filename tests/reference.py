@@ -2,13 +2,13 @@
 
 import torch
 
-from accel_asr.data import audio
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.formats import read_manifest
-from accel_asr.data.plan import Plan
+from accel_asr.data.audio import audio_io
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.manifests import read_manifest
+from accel_asr.data.sampling.plan import Plan
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.seeding import Stream, seed_everything
+from accel_asr.utils.seeding import Stream, seed_everything
 from scripts import tones
 from tests.support import events, tensors, write_job
 
@@ -37,7 +37,7 @@ def plain_loop(path):
         batches = list(Plan(corpus.seconds, job.data).epoch(epoch))
         for start in range(0, len(batches), WINDOW):
             window = [utterances[row] for batch in batches[start : start + WINDOW] for row in batch.rows]
-            inputs = family.collate(window, [audio.load(one, 16_000) for one in window])
+            inputs = family.collate(window, [audio_io.load(one, 16_000) for one in window])
             loss = model(**inputs).loss / sum(len(one.target) + 1 for one in window)
             optimizer.zero_grad()
             loss.backward()

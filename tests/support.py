@@ -13,8 +13,8 @@ import tomlkit
 import torch
 from safetensors.torch import load_file
 
-from accel_asr import cli
-from accel_asr.loop import Loop
+from accel_asr.cli import app as cli
+from accel_asr.training.loop import Loop
 from scripts import tones
 from scripts.crash_test import comparable_metrics
 

@@ -19,14 +19,15 @@ from tests.support import ROOT, write_job
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 EXTRAS = {
-    "pretrained": "accel_asr.export.hf, peft, whisper_normalizer.english",
-    "funasr": "accel_asr.export.funasr, accel_asr.run.translating, funasr.models.paraformer.model, kaldi_native_fbank",
+    "pretrained": "accel_asr.models.pretrained.export, peft, whisper_normalizer.english",
+    "funasr": "accel_asr.models.funasr.export, accel_asr.cli.init.funasr_config, "
+    "funasr.models.paraformer.model, kaldi_native_fbank",
     "deepspeed": "accel_asr.engine.zero",
     "parquet": "pyarrow.parquet",
-    "ctranslate2": "accel_asr.export.ct2, ctranslate2.converters",
-    "onnx": "accel_asr.export.onnx, onnxruntime, onnxscript",
+    "ctranslate2": "accel_asr.models.whisper.ctranslate2_export, ctranslate2.converters",
+    "onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript",
     "wandb": "wandb",
-    "demo": "accel_asr.demo, piper, huggingface_hub",
+    "demo": "accel_asr.cli.demo, piper, huggingface_hub",
 }
 
 

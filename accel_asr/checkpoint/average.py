@@ -8,7 +8,7 @@ import tomlkit
 import torch
 from torch import Tensor
 
-from accel_asr import disk, scoring
+from accel_asr import scoring
 from accel_asr.checkpoint.base import locate_base, whole_weights
 from accel_asr.checkpoint.comparable import comparable
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, Contents, write_checkpoint
@@ -17,6 +17,7 @@ from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
 from accel_asr.checkpoint.store import Warn, ranked, sound
 from accel_asr.errors import UserError, listed
 from accel_asr.job.source import JobSource
+from accel_asr.utils import disk
 
 
 def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:

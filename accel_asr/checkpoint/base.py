@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_asr import disk
 from accel_asr.checkpoint.folder import BASE, JOB_FILE, Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Shards, only, write_shards
 from accel_asr.checkpoint.state import Excluded
@@ -17,9 +16,10 @@ from accel_asr.errors import UserError, listed
 from accel_asr.job import consent
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.models.tensors import unadapted
-from accel_asr.models.weight_files import weight_files
-from accel_asr.patterns import parts
+from accel_asr.models.weights.files import weight_files
+from accel_asr.models.weights.tensors import unadapted
+from accel_asr.utils import disk
+from accel_asr.utils.patterns import parts
 
 
 def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.state import Scores, State
 from accel_asr.checkpoint.store import Store, Warn
 from accel_asr.job.source import JobSource
-from accel_asr.reporting.hypotheses import Hypothesis, read_hypotheses
+from accel_asr.run_dir.hypotheses import Hypothesis, read_hypotheses
 
 
 def comparable(run: Path, warn: Warn) -> list[Checkpoint]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel_asr import disk
 from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, Shards, write_shards
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, read_state
 from accel_asr.errors import UserError
+from accel_asr.utils import disk
 
 if TYPE_CHECKING:  # `status` reads checkpoints without torch
     from torch import Tensor

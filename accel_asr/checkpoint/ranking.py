@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from accel_asr.checkpoint.state import Scores, State, Validation
 from accel_asr.job import CheckpointSection
-from accel_asr.scoring import RATES
+from accel_asr.scoring.rates import RATES
 
 
 def _cost(scores: Scores, metric: str) -> float:

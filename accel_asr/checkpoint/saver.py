@@ -16,7 +16,7 @@ from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.store import Store
 from accel_asr.engine import memory
 from accel_asr.engine.plain import Engine
-from accel_asr.engine.watch import Watch
+from accel_asr.engine.stop_monitor import Watch
 from accel_asr.errors import RunError, reason
 from accel_asr.job import CheckpointSection
 from accel_asr.job.values import byte_count

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from accel_asr import disk
 from accel_asr.errors import UserError
+from accel_asr.utils import disk
 
 if TYPE_CHECKING:  # `status` reads checkpoints without torch
     from torch import Tensor

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from accel_asr import disk
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, Checkpoint
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, Validation
 from accel_asr.errors import UserError
 from accel_asr.job import CheckpointSection
 from accel_asr.job.source import JobSource
+from accel_asr.utils import disk
 
 AVERAGE, DAMAGED = "average", "damaged"
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_asr import patterns
 from accel_asr.checkpoint.base import whole_weights
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.result import find_model
@@ -17,9 +16,10 @@ from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import ModelSection
 from accel_asr.job.source import JobSource
-from accel_asr.models.pickles import find_pickle, read_pickle
-from accel_asr.models.tensors import aliases, is_adapter, unadapted
-from accel_asr.models.weight_files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
+from accel_asr.models.weights.files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
+from accel_asr.models.weights.pickles import find_pickle, read_pickle
+from accel_asr.models.weights.tensors import aliases, is_adapter, unadapted
+from accel_asr.utils import patterns
 
 _ADAPTER = re.compile(r"\.lora_[AB]$")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError, listed
-from accel_asr.models.tensors import aliases, stored_tensors, unadapted
+from accel_asr.models.weights.tensors import aliases, stored_tensors, unadapted
 
 
 def put_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> None:

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from accel_asr import disk
-from accel_asr.data import audio, sources
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.formats.columns import SPAN, squashed
-from accel_asr.data.manifest import Fault, Utterance
-from accel_asr.data.parallel import in_parallel
-from accel_asr.data.selection import LeftOut
-from accel_asr.seeding import Stream, generator
+from accel_asr.data.audio import audio_io, sources
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.manifests.columns import SPAN, squashed
+from accel_asr.data.sampling.selection import LeftOut
+from accel_asr.data.utterance import Fault, Utterance
+from accel_asr.utils import disk
+from accel_asr.utils.parallel import in_parallel
+from accel_asr.utils.seeding import Stream, generator
 
 MANIFEST_FILE, LIST_FILE, LEFT_OUT_FILE = "manifest.jsonl", "shards.list", "left-out.txt"
 
@@ -75,7 +75,7 @@ def _write_shard(corpus: Corpus, shard: Shard) -> tuple[list[str], list[Fault]]:
             utterance = corpus.utterances[row]
             try:
                 suffix, content, seconds = _audio_file(utterance)
-            except audio.AudioError as error:
+            except audio_io.AudioError as error:
                 failures.append(error.fault)
                 continue
             fields = _fields(utterance, seconds)
@@ -104,12 +104,12 @@ def _fields(one: Utterance, seconds: float) -> dict[str, Any]:
 
 def _audio_file(one: Utterance) -> tuple[str, bytes, float]:
     """A suffix, the bytes and the seconds. A whole file is copied, and anything else is written without loss."""
-    samples, rate = audio.decode(one)
+    samples, rate = audio_io.decode(one)
     if one.offset is None and one.channel is None:
         with sources.opened(one) as file:
             whole = file.read()
         for suffix in (suffix for suffix, start in _SIGNATURES.items() if re.match(start, whole, re.DOTALL)):
-            return suffix, whole, audio.measure(one)[0]
+            return suffix, whole, audio_io.measure(one)[0]
     content, steps = io.BytesIO(), samples.astype(np.float64) * 2**23
     if (
         len(samples)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from accel_asr.data import sources
-from accel_asr.data.corpus import Rows
-from accel_asr.data.formats.columns import SPAN, squashed
-from accel_asr.data.index import among
-from accel_asr.data.indexing import hash_of
-from accel_asr.data.lengths import is_misdeclared
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio import sources
+from accel_asr.data.audio.lengths import is_misdeclared
+from accel_asr.data.index.building import hash_of
+from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.manifest_index import among
+from accel_asr.data.manifests.columns import SPAN, squashed
+from accel_asr.data.utterance import Utterance
 
 _NATIVE_NAMES = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
 

@@ -13,10 +13,10 @@ import tomlkit
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from accel_asr import disk
 from accel_asr.errors import UserError
 from accel_asr.job.schema import ALTERNATIVES, Job
 from accel_asr.job.values import FromCommandLine, absolute
+from accel_asr.utils import disk
 
 MAX_JOB_BYTES = 1_000_000
 _MOST_DEPTH = 20

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from accel_asr import scoring
-from accel_asr.data.audio import Wave
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.job import AugmentSection, DecodeSection, ModelSection
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import soundfile
 
-from accel_asr.alignment import Pair, align
-from accel_asr.data import audio
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio import audio_io
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import counted
-from accel_asr.reporting.hypotheses import Hypothesis
+from accel_asr.run_dir.hypotheses import Hypothesis
+from accel_asr.scoring.alignment import Pair, align
 
 _WORST, _COMMONEST = 20, 10
 _MOST_SECONDS, _MOST_UNITS, _RATE = 60, 400, 16_000
@@ -60,7 +60,7 @@ def _shown(row: Hypothesis, pairs: list[Pair], found: dict[tuple[str, str], Utte
     notes = ["Only its start is shown."] * (len(pairs) > _MOST_UNITS or row.seconds > _MOST_SECONDS)
     if found is not None:
         if utterance := found.get((row.key, row.reference)):
-            with contextlib.suppress(audio.AudioError):
+            with contextlib.suppress(audio_io.AudioError):
                 shown["audio"] = _mp3(utterance, row.seconds)
                 notes.append(f"From {utterance.source}")
         if not shown["audio"]:
@@ -70,6 +70,6 @@ def _shown(row: Hypothesis, pairs: list[Pair], found: dict[tuple[str, str], Utte
 
 def _mp3(utterance: Utterance, seconds: float) -> str:
     length = min(seconds, _MOST_SECONDS, utterance.duration or seconds)
-    wave = audio.load(replace(utterance, offset=utterance.offset or 0.0, duration=length), _RATE)
+    wave = audio_io.load(replace(utterance, offset=utterance.offset or 0.0, duration=length), _RATE)
     soundfile.write(content := io.BytesIO(), wave.clip(-1, 1), _RATE, format="MP3")
     return base64.b64encode(content.getvalue()).decode()

@@ -12,11 +12,11 @@ from rich.filesize import decimal
 
 from accel_asr.errors import counted, printable
 from accel_asr.reporting.advice import LINES_READ, advice
-from accel_asr.reporting.files import LOG_FILE, METRICS_FILE, LineFile, read_metrics
-from accel_asr.reporting.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.reporting.live import Display, Place
 from accel_asr.reporting.terminal import score_in_words, scores_in_words, size_of_scored_set, step_in_words
 from accel_asr.reporting.trackers import Trackers
+from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
+from accel_asr.run_dir.metrics import LOG_FILE, METRICS_FILE, LineFile, read_metrics
 
 _SAMPLES = 3
 _SCORED = {"base": ("test", "of the base"), "average": ("valid", "of the average")}  # the kind of set, and the weights

@@ -9,9 +9,9 @@ from typing import Any
 
 from accelerate import tracking
 
-from accel_asr import disk
 from accel_asr.errors import UserError, listed
-from accel_asr.reporting.files import METRICS_FILE, WANDB_ID, read_metrics
+from accel_asr.run_dir.metrics import METRICS_FILE, WANDB_ID, read_metrics
+from accel_asr.utils import disk
 
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _WANDB_LAST_ROW = "wandb/last-row.txt"

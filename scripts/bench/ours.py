@@ -11,10 +11,10 @@ import tomlkit
 import torch
 from torch.utils import flop_counter
 
-from accel_asr import cli
-from accel_asr.data.batches import Batch
+from accel_asr.cli import app as cli
+from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.plain import Engine
-from accel_asr.loop import Loop
+from accel_asr.training.loop import Loop
 from scripts.bench.meter import Meter, Setup
 
 _COUNTED_BATCHES = 8

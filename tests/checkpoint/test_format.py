@@ -10,7 +10,7 @@ import torch
 
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
-from accel_asr.run.jobs import stored_job
+from accel_asr.run_dir.stored_job import stored_job
 from tests.support import command, events, state, tensors
 
 FIXTURE = Path(__file__).with_name("format-1")

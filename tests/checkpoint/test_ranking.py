@@ -17,7 +17,8 @@ def history(name, values):
 def test_the_best_and_the_latest_survive_a_nan_and_a_resume(tmp_path):
     job = toy_job(tmp_path, {"train.epochs": 5, "checkpoint.keep_best": 2, "checkpoint.keep_last": 1})
     with mock.patch(
-        "accel_asr.scoring.error_rates", side_effect=[{"wer": wer} for wer in (10.4, 10.2, 9.9, math.nan, 11.0, 9.8)]
+        "accel_asr.scoring.error_rates",
+        side_effect=[{"wer": wer} for wer in (10.4, 10.2, 9.9, math.nan, 11.0, 9.8)],
     ):
         command("train", job, stop_at=27)
         command("resume", "--ckpt", "run", *TOY_CODE)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from accel_asr.checkpoint import saver
-from accel_asr.loop import Loop
+from accel_asr.training.loop import Loop
 from tests.support import (
     assert_identical,
     checkpoints,

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import soundfile
 
-from accel_asr.data import audio
-from accel_asr.data.formats import read_manifest
+from accel_asr.data.audio import audio_io
+from accel_asr.data.manifests import read_manifest
 from tests.data import layouts
 from tests.support import assert_identical, command, edit_rows, events, refused, toy_job
 
 
 def contents(manifest):
     return {
-        one.key: (one.target, one.language, one.speaker, one.extra, audio.load(one, 16_000).tolist())
+        one.key: (one.target, one.language, one.speaker, one.extra, audio_io.load(one, 16_000).tolist())
         for one in read_manifest(manifest)
     }
 

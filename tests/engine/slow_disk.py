@@ -2,8 +2,8 @@
 
 import time
 
-from accel_asr import cli
 from accel_asr.checkpoint import saver
+from accel_asr.cli import app as cli
 
 
 def write_slowly(*arguments, write=saver.write_checkpoint):

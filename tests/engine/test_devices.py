@@ -9,7 +9,7 @@ import torch
 
 from accel_asr.engine import devices
 from accel_asr.engine.ranks import Ranks
-from accel_asr.evaluate import Evaluator
+from accel_asr.inference.evaluator import Evaluator
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
 from tests.support import TOY_CODE, command, events, refused, sets, toy_job

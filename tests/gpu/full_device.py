@@ -2,7 +2,7 @@
 
 import os
 
-from accel_asr import cli
+from accel_asr.cli import app as cli
 from accel_asr.engine import memory
 
 if os.environ["RANK"] == "1":

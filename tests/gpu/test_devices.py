@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import accel_asr
-from accel_asr.data import audio
+from accel_asr.data.audio import audio_io
 from accel_asr.models.conformer.layers import FeedForward
 from tests.checkpoint.test_format import FIXTURE
 from tests.gpu.support import EXACT, IS_SIMULATED, as_a_t4, environment, linear_types
@@ -34,7 +34,7 @@ def test_a_run_moves_between_the_cpu_and_cuda_in_mid_epoch(tmp_path):
 def test_workers_are_the_default_and_change_nothing_on_any_thread(tmp_path):
     job = write_job(tmp_path, {**EXACT, "data.workers": None, "train.epochs": 1})
     command("train", job, *sets({"output_dir": "alone", "data.workers": 0}))
-    with mock.patch.object(audio, "load", side_effect=audio.load) as load:
+    with mock.patch.object(audio_io, "load", side_effect=audio_io.load) as load:
         thread = threading.Thread(target=accel_asr.train, args=(job,))
         thread.start()
         thread.join()

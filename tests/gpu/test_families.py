@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.families.tiny import MODELS
-from tests.funasr.small import CONFIGS
+from tests.models.funasr.small import CONFIGS
+from tests.models.tiny import MODELS
 from tests.support import command, events, losses, sets, state, tensors
 
 QUICK = ["conformer", "whisper", "ctc", "speech-llm-lora", "funasr-paraformer"]

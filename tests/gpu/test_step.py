@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional as F
 
 from accel_asr.engine.transfer import PendingNumbers
-from accel_asr.loop import Loop
-from accel_asr.models import attention
+from accel_asr.models.components import attention
 from accel_asr.models.conformer.network import Network
+from accel_asr.training.loop import Loop
 from scripts import tones
 from scripts.bench import material
 from tests.gpu.support import EXACT, IS_SIMULATED

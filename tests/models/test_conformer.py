@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.utterance import Utterance
+from accel_asr.models.components.features import Statistics
+from accel_asr.models.components.specaugment import SpecAugmentSection
+from accel_asr.models.components.vocabulary import BOUNDARY, build_vocabulary
 from accel_asr.models.conformer import ConformerOptions, search
 from accel_asr.models.conformer.family import STATISTICS_FILE, ConformerFamily
 from accel_asr.models.conformer.options import SearchSection
-from accel_asr.models.features import Statistics
-from accel_asr.models.specaugment import SpecAugmentSection
-from accel_asr.models.vocabulary import BOUNDARY, build_vocabulary
 from scripts import tones
 
 TEXTS = ["a", "abc de", "", "edcbaa"]

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from accel_asr.models.attention import KeyPadding, additive_mask, autocast_type
+from accel_asr.models.components.attention import KeyPadding, additive_mask, autocast_type
 from accel_asr.models.conformer.layers import CrossAttention, FeedForward, SelfAttention, sinusoid_table
 from accel_asr.models.conformer.options import ConformerOptions
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.models.attention import KeyPadding, autocast_type
+from accel_asr.models.components.attention import KeyPadding, autocast_type
+from accel_asr.models.components.features import length_mask
 from accel_asr.models.conformer.layers import FeedForward, SelfAttention, rotary_table
 from accel_asr.models.conformer.options import ConformerOptions
-from accel_asr.models.features import length_mask
 
 Count = TypeVar("Count", int, Tensor)
 

@@ -10,20 +10,20 @@ import torch
 from rich.filesize import decimal
 from torch.nn import functional as F
 
-from accel_asr.data import audio
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio import audio_io
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError, counted, listed
-from accel_asr.models import features, vocabulary
+from accel_asr.models.components import features, vocabulary
+from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer import search
 from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
 from accel_asr.models.conformer.network import PADDING, Network
 from accel_asr.models.conformer.options import ConformerOptions, SearchSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import import_class
-from accel_asr.models.specaugment import SpecAugmentSection
 
 STATISTICS_FILE = "features.json"
 
@@ -139,7 +139,7 @@ class ConformerFamily(Family):
             )
         return Network(self.options, self.augment, self.encoder(self.options), self.statistics, len(self.vocabulary))
 
-    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
         encoded = [self.vocabulary.encode(utterance.target) for utterance in utterances]
         samples = np.zeros((len(waves), max(features.WINDOW, max(map(len, waves)) + 2 * self.margin)), np.float32)
         labels = np.full((len(waves), max(1, *map(len, encoded))), PADDING, np.int64)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.models.attention import KeyPadding, attend
+from accel_asr.models.components.attention import KeyPadding, attend
 
 Table = Callable[[int, int, torch.device], Tensor]
 

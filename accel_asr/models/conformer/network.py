@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from accel_asr.models.components.features import Features, Statistics, length_mask
+from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
+from accel_asr.models.components.vocabulary import BLANK, BOUNDARY
 from accel_asr.models.conformer.decoder import Decoder
 from accel_asr.models.conformer.encoder import Encoder
 from accel_asr.models.conformer.options import ConformerOptions
 from accel_asr.models.family import Output
-from accel_asr.models.features import Features, Statistics, length_mask
-from accel_asr.models.specaugment import SpecAugmentSection, spec_augment
-from accel_asr.models.vocabulary import BLANK, BOUNDARY
 
 PADDING = BLANK  # pads labels; no transcript holds it
 

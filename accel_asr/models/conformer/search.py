@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from accel_asr.models.components.vocabulary import BLANK, BOUNDARY
 from accel_asr.models.conformer.decoder import Decoder
 from accel_asr.models.conformer.network import PADDING, teacher_forcing
-from accel_asr.models.vocabulary import BLANK, BOUNDARY
 
 Tokens = tuple[int, ...]
 Hypothesis = tuple[Tokens, float]

@@ -8,14 +8,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from accel_asr.data.audio import Wave
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import DecodeSection
 from accel_asr.job.schema import key
+from accel_asr.models.components.vocabulary import ctc_frames
 from accel_asr.models.ctc import vocabulary
 from accel_asr.models.ctc.network import Network
 from accel_asr.models.ctc.vocabulary import Vocabulary
@@ -23,7 +24,6 @@ from accel_asr.models.pretrained import acoustic, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, names_in, tensors_of, uses_lora
 from accel_asr.models.pretrained.options import OneModelOptions
-from accel_asr.models.vocabulary import ctc_frames
 
 VOCABULARY_FILE = "vocabulary.zip"
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from accel_asr.data.batches import Inputs
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import counted, listed
+from accel_asr.models.components.features import length_mask
+from accel_asr.models.components.vocabulary import ctc_frames
 from accel_asr.models.family import Output
-from accel_asr.models.features import length_mask
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.tokens import padded
-from accel_asr.models.vocabulary import ctc_frames
 
 # For each `input_layer`, the kernel and the stride of its convolutions over time.
 _CONVOLUTIONS = {

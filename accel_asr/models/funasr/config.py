@@ -10,8 +10,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from accel_asr.disk import read_text
 from accel_asr.errors import UserError
+from accel_asr.utils.disk import read_text
 
 MAX_CONFIG_BYTES = 1_000_000
 _RESOLVER = re.compile(r"^[^#\n]*\$\{[^}\n]*:", re.MULTILINE)

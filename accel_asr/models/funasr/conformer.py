@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from accel_asr.data.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.conformer.search import ctc_greedy
 from accel_asr.models.funasr.architecture import Architecture, Network

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_asr.data.audio import Wave
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError, counted, listed
 from accel_asr.job import AugmentSection, DecodeSection
-from accel_asr.models import tensors
 from accel_asr.models.family import Family
 from accel_asr.models.funasr import building, files, fitting, frontend
 from accel_asr.models.funasr import config as configs
@@ -26,6 +25,7 @@ from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.funasr.origin import CONFIG_SUFFIXES, Origin
 from accel_asr.models.funasr.weights import read_weights
 from accel_asr.models.pretrained import lora
+from accel_asr.models.weights import tensors
 
 _RANDOM_DEPTH = ("stochastic_depth_rate", "layer_drop_rate")
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_asr import disk
 from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
+from accel_asr.utils import disk
 
 TOKENS, WORDS, PIECES, STATISTICS, LLM, LLM_TOKENIZER, CODE = (
     *("tokens.json", "seg_dict", "bpe.model", "am.mvn"),

@@ -6,15 +6,15 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from accel_asr.data.corpus import Corpus
+from accel_asr.data.index.corpus import Corpus
 from accel_asr.errors import UserError
-from accel_asr.models import features
+from accel_asr.models.components import features
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import files, frontend, library, tokens
 from accel_asr.models.funasr.building import architecture_of
 from accel_asr.models.funasr.options import FunasrOptions
 from accel_asr.models.funasr.origin import Origin
-from accel_asr.models.pickles import read_pickle
+from accel_asr.models.weights.pickles import read_pickle
 
 DESCRIPTION = "funasr.json"
 TOKEN_TENSORS = ("ctc", "decoder.embed", "decoder.output_layer")

@@ -8,9 +8,9 @@ import torch
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt, ValidationError
 from torch import Tensor, nn
 
-from accel_asr.data.audio import Wave
+from accel_asr.data.audio.audio_io import Wave
 from accel_asr.errors import UserError
-from accel_asr.models.features import FilterBank, length_mask
+from accel_asr.models.components.features import FilterBank, length_mask
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import files
 

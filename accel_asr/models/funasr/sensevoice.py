@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from accel_asr.data.batches import Inputs
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError, listed
 from accel_asr.models.conformer.search import ctc_greedy
 from accel_asr.models.funasr.architecture import Architecture, Network

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import sentencepiece
 
 from accel_asr import scoring
-from accel_asr.models import vocabulary
+from accel_asr.models.components import vocabulary
 from accel_asr.models.funasr import files
 
 _GOES_ON = "@@"  # ends a piece that is not its word's last

@@ -7,8 +7,8 @@ from torch import Tensor
 from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.origin import Origin
-from accel_asr.models.pickles import read_pickle
-from accel_asr.models.weight_files import weight_files
+from accel_asr.models.weights.files import weight_files
+from accel_asr.models.weights.pickles import read_pickle
 
 
 def read_weights(origin: Origin) -> dict[str, Tensor]:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from accel_asr.data.audio import Wave
-from accel_asr.data.batches import Inputs
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
+from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
 from accel_asr.models.pretrained.family import tensors_of
 from accel_asr.models.pretrained.source import Source
-from accel_asr.models.specaugment import SpecAugmentSection, spec_augment
 
 KIND = transformers.AutoModelForCTC
 _MAY_LACK = ("lm_head.", "ctc_head.", "masked_spec_embed")  # a model that was only pretrained has no head

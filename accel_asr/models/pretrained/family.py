@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 from transformers.initialization import no_init_weights
 
-from accel_asr import patterns
 from accel_asr.errors import UserError
 from accel_asr.job.values import split_at_commas
+from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.family import Family
 from accel_asr.models.pretrained import lora
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.options import PretrainedOptions
 from accel_asr.models.pretrained.source import Source, quietly
-from accel_asr.models.specaugment import SpecAugmentSection
-from accel_asr.models.tensors import fix_statistics
+from accel_asr.models.weights.tensors import fix_statistics
+from accel_asr.utils import patterns
 
 CASES: dict[str, Callable[[str], str]] = {"keep": str, "lower": str.lower, "upper": str.upper}
 

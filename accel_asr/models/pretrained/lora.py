@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from accel_asr.errors import UserError, import_extra, listed
 from accel_asr.models.pretrained.options import LoraSection
-from accel_asr.models.tensors import is_adapter
+from accel_asr.models.weights.tensors import is_adapter
 
 
 def _linear_layers(module: nn.Module, name: str) -> Iterator[str]:

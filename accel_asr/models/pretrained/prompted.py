@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import GenerationConfig
 
+from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.features import length_mask
 from accel_asr.models.pretrained.source import quietly
 from accel_asr.models.pretrained.tokens import token_loss
 

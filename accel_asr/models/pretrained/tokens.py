@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_asr.data.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.family import Output
 
 UNSCORED = -1

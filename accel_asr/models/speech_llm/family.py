@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from accel_asr.data.audio import Wave
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained import acoustic, prompted, tokens
 from accel_asr.models.pretrained.description import Description
@@ -27,7 +27,7 @@ from accel_asr.models.pretrained.family import (
     uses_lora,
 )
 from accel_asr.models.pretrained.options import BeamSection
-from accel_asr.models.speech_llm.listeners import AcousticListener, WhisperListener
+from accel_asr.models.speech_llm.encoder_adapters import AcousticListener, WhisperListener
 from accel_asr.models.speech_llm.network import Network, Projector
 from accel_asr.models.speech_llm.options import AUDIO, SpeechLlmOptions
 

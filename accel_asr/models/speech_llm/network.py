@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.data.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.features import length_mask
 from accel_asr.models.pretrained.prompted import train_what_learns, transcript_loss
 
 

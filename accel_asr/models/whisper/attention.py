@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.whisper.modeling_whisper import WhisperAttention
 
-from accel_asr.models.attention import autocast_type
+from accel_asr.models.components.attention import autocast_type
 
 
 class TrainingAttention(WhisperAttention):

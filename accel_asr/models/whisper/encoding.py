@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.data.audio import Wave
-from accel_asr.models.attention import additive_mask, autocast_type
-from accel_asr.models.features import length_mask
-from accel_asr.models.specaugment import SpecAugmentSection, spec_augment
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.models.components.attention import additive_mask, autocast_type
+from accel_asr.models.components.features import length_mask
+from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
 
 _DECADES = 8.0  # the features' range below an utterance's loudest point
 STRIDE = 2  # feature frames per encoder frame

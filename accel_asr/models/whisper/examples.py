@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from accel_asr.data.cues import CUES, PREVIOUS, Cue, cues_of
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.manifests.cues import CUES, PREVIOUS, Cue, cues_of
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.models.pretrained.tokens import UNSCORED
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels
 from accel_asr.models.whisper.timing import PROMPT

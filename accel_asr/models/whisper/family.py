@@ -12,12 +12,12 @@ import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
-from accel_asr.data import audio
-from accel_asr.data.batches import Inputs
-from accel_asr.data.corpus import Corpus
-from accel_asr.data.cues import CUES, PREVIOUS, cues_of
-from accel_asr.data.manifest import Utterance
-from accel_asr.data.selection import Problem
+from accel_asr.data.audio import audio_io
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.manifests.cues import CUES, PREVIOUS, cues_of
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError, listed
 from accel_asr.models.family import Timed
 from accel_asr.models.pretrained import tokens
@@ -35,7 +35,7 @@ from accel_asr.models.whisper import quiet, timing
 from accel_asr.models.whisper.encoding import LogMel, Windows
 from accel_asr.models.whisper.examples import Examples
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
-from accel_asr.models.whisper.listening import disagreement, language_votes
+from accel_asr.models.whisper.language_detection import disagreement, language_votes
 from accel_asr.models.whisper.network import Network, parts_of
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 
@@ -231,7 +231,7 @@ class WhisperFamily(PretrainedFamily):
         whisper, absent = self.source(key).model(_KIND, self.options.allow_pickle)
         return tensors_of(whisper, absent, parts_of(whisper))
 
-    def draw(self, utterance: Utterance, wave: audio.Wave, stretch: float) -> tuple[Utterance, audio.Wave]:
+    def draw(self, utterance: Utterance, wave: audio_io.Wave, stretch: float) -> tuple[Utterance, audio_io.Wave]:
         if self.augment.active_no_speech_share:
             utterance = quiet.in_training(utterance)
         if not {CUES, PREVIOUS} & utterance.extra.keys() or not self.text.get("no_speech"):
@@ -240,12 +240,12 @@ class WhisperFamily(PretrainedFamily):
         options = self.options if self.is_timed else self.options.model_copy(update={"timestamp_share": 0.0})
         return timing.drawn(utterance, wave, stretch, options, self.sample_rate, samples)
 
-    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
         drawn_full = random.random() < self.options.full_share
         share = self.augment.active_no_speech_share
         return self._collate(*quiet.with_drawn_examples(utterances, waves, share, self.sample_rate), drawn_full)
 
-    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave]) -> Inputs:
+    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
         prompted = [replace(one, extra={**one.extra, timing.PROMPT: cues_of(one, PREVIOUS)}) for one in utterances]
         is_cut = (
             self.is_timed
@@ -257,7 +257,7 @@ class WhisperFamily(PretrainedFamily):
         rows += [quiet.without_text(rows[-1])] * added
         return self._collate(rows, [*waves, *waves[:added]], self.options.full_share > 0 or is_cut)
 
-    def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio.Wave], drawn_full: bool) -> Inputs:
+    def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave], drawn_full: bool) -> Inputs:
         full = self.options.window == "full" or drawn_full
         frames = self.windows.full if full else self.windows.trimmed(max(map(len, waves)))
         inputs, targets = zip(*(self._examples.of(one, self._code(one)) for one in utterances), strict=True)

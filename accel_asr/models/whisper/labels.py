@@ -7,7 +7,7 @@ from typing import Any
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from accel_asr import scoring
-from accel_asr.data.cues import Cue
+from accel_asr.data.manifests.cues import Cue
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained.tokens import UNSCORED
 from accel_asr.models.whisper.languages import readings, spelled

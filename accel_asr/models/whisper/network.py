@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
-from accel_asr.models.attention import autocast_type
+from accel_asr.models.components.attention import autocast_type
 from accel_asr.models.family import Output
 from accel_asr.models.pretrained.source import quietly
 from accel_asr.models.pretrained.tokens import token_loss

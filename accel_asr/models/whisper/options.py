@@ -5,8 +5,8 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 
 from accel_asr.job.schema import Share, key
+from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
-from accel_asr.models.specaugment import SpecAugmentSection
 
 
 class WhisperOptions(OneModelOptions):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from accel_asr.data import no_speech
-from accel_asr.data.audio import Wave
-from accel_asr.data.cues import CUES
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio import no_speech
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.manifests.cues import CUES
+from accel_asr.data.utterance import Utterance
 
 _IN_TRAINING = "\0training"  # a field that no manifest can hold
 

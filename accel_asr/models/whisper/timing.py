@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, WhisperTimeStampLogitsProcessor
 
-from accel_asr.data.audio import Wave
-from accel_asr.data.cues import CUES, PREVIOUS, Cue, cues_of
-from accel_asr.data.manifest import Utterance
+from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.manifests.cues import CUES, PREVIOUS, Cue, cues_of
+from accel_asr.data.utterance import Utterance
 from accel_asr.models.whisper.labels import Labels
 from accel_asr.models.whisper.options import WhisperOptions
 

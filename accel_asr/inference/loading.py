@@ -1,0 +1,136 @@
+"""What MODEL stands for in a command, and loading it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from accel_asr.checkpoint.base import whole_weights
+from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
+from accel_asr.checkpoint.result import find_model
+from accel_asr.checkpoint.store import Store, is_checkpoint
+from accel_asr.checkpoint.weights import load_weights, put_pretrained
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.engine.decoding import DecodingPrecision
+from accel_asr.engine.kernels import choose_kernels
+from accel_asr.engine.ranks import Ranks
+from accel_asr.errors import UserError, listed
+from accel_asr.job import Job, consent
+from accel_asr.job.migration import migrate
+from accel_asr.job.source import JobSource, flatten, parse_override
+from accel_asr.job.values import absolute, model_source
+from accel_asr.models.family import Family
+from accel_asr.models.registry import decoding, family_for, family_of, resolve_job, restore
+from accel_asr.models.weights.tensors import hold_in_half
+from accel_asr.reporting.terminal import show_warning
+from accel_asr.run_dir.stored_job import DEVICE, job_around
+from accel_asr.training.setup import ineffective_keys
+from accel_asr.utils.patterns import matches
+
+_DATA_KEYS: tuple[str, ...] = (
+    "batch_seconds",
+    "batch_size",
+    "workers",
+    "audio_root",
+    "audio_column",
+    "text_column",
+    "encoding",
+    "allow_pipes",
+    "cache_dir",
+)
+_DATA_KEYS += ("subtitles", "join", "max_seconds", "max_gap_seconds", "gap_share", "find_speech")
+_SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), consent.CODE_DIR, DEVICE)
+_EXACT = DecodingPrecision("fp32", tf32=False)
+_PICKLE, _HUB = "model.allow_pickle", "model.hub"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    job: Job
+    family: Family  # with its assets
+    checkpoint: Checkpoint | None  # None for a pretrained model
+
+
+def despite_pruning(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
+    """Loads again if a live run prunes the chosen checkpoint. Several ranks could not agree on when to."""
+    return Store(absolute(name)).despite_pruning(load) if ranks.world_size == 1 else load()
+
+
+def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> Found:
+    path = absolute(name)
+    if _is_pretrained(name, path) or (not path.exists() and _HUB in dict(map(parse_override, overrides))):
+        checkpoint, job = None, _pretrained_job(name, overrides)
+    else:
+        checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base))
+        name, job = str(checkpoint.path), _job_of(checkpoint, overrides, None if is_checkpoint(path) else path)
+    family = family_of(job)
+    settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
+    for key, _ in map(parse_override, overrides):
+        if not any(matches(one, key) for one in settable):
+            raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
+    nothing = Corpus([], np.zeros(0))
+    restore(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
+    if "decode.beam" in dict(map(parse_override, overrides)) and decoding(job.decode, family).method == "greedy":
+        raise UserError(ineffective_keys.BEAM)
+    if ranks.is_main:
+        given = [key for key, _ in map(parse_override, overrides)]
+        if checkpoint and consent.REMOTE_CODE in consent.needs(flatten(JobSource(checkpoint.path / JOB_FILE).table)):
+            given.remove(consent.REMOTE_CODE)  # the stored job demands it
+        for warning in ineffective_keys.idle_overrides(job, family, given, is_pretrained=checkpoint is None):
+            show_warning(warning)
+    if checkpoint is None and not family.bases:
+        raise UserError(f"{name} has no weights, such as a model.pt.")
+    return Found(name, job, family, checkpoint)
+
+
+def _is_pretrained(name: str, path: Path) -> bool:
+    """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
+    if path.exists():
+        has_config = any((path / one).is_file() for one in ("config.json", "config.yaml"))
+        return has_config and not (is_checkpoint(path) or is_run(path))
+    return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
+
+
+def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
+    source = model_source(name, None)
+    is_on_funasrs_hub = isinstance(source, str) and _HUB in dict(map(parse_override, overrides))
+    family = "funasr" if is_on_funasrs_hub else family_for(source, "MODEL")
+    model = {"family": family, "pretrained": str(source)}
+    return resolve_job(job_around({"train": "-/-"}, overrides, model))
+
+
+def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: Path | None) -> Job:
+    """A run's result decodes as the run does now: a resume may have changed that since the checkpoint."""
+    source = migrate(JobSource(checkpoint.path / JOB_FILE, overrides))
+    if named_run is not None and (named_run / JOB_FILE).is_file():
+        source.table["decode"] = migrate(JobSource(named_run / JOB_FILE, overrides)).table["decode"]
+    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run)
+    return resolve_job(source)
+
+
+def load_model(
+    family: Family,
+    checkpoint: Checkpoint | None,
+    base: Path | None,
+    device: torch.device,
+    precision: DecodingPrecision = _EXACT,
+) -> nn.Module:
+    """In half precision, a frozen base is held in half precision, as it was in training."""
+    choose_kernels(device, precision.tf32)
+    model = family.build()
+    if checkpoint is None:
+        if base is not None:
+            raise UserError("--base has no effect: a pretrained model leaves out no tensors.")
+        put_pretrained(model, family.pretrained_weights())
+    else:
+        load_weights(model, whole_weights(checkpoint, base), checkpoint.path)
+        if precision.half_type is not None and checkpoint.state.excluded:
+            hold_in_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
+    return model.to(device).eval()

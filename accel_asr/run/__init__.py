@@ -1,1 +1,0 @@
-"""Building the parts of a run, and owning its folder."""

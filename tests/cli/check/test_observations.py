@@ -1,0 +1,286 @@
+"""What `check` observes in the text and beside the audio, and the manifests that `--clean` writes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accel_asr.data.audio import audio_io
+from accel_asr.data.checks.garbled import intended_text
+from accel_asr.data.checks.rare_characters import CharacterCounts
+from accel_asr.data.index.corpus import Rows
+from accel_asr.data.manifests import read_manifest
+from accel_asr.reporting.transcripts import Format, transcript
+from scripts import tones
+from tests.data import layouts
+from tests.data.index.test_index import opened
+from tests.support import SHARED, checked, command, edit_rows, events, needs_shared_data, refused, write_job
+
+SENTENCES = ["the quick brown fox", "jumps over a lazy dog", "it isn't far from here", "we meet at noon"]
+
+
+def corpus(texts, seconds=1.5, name="m"):
+    Path(name).mkdir()
+    rows = []
+    for number, (text, length) in enumerate(zip(texts, np.broadcast_to(seconds, len(texts)), strict=True)):
+        soundfile.write(f"{name}/{number}.wav", np.random.default_rng(number).normal(0, 0.1, int(length * 8000)), 8000)
+        rows.append({"source": f"{name}/{number}.wav", "target": text})
+    return layouts.lines(Path(f"{name}.jsonl"), rows)
+
+
+def lines_of(observation):
+    return observation["count"], [example["line"] for example in observation["first"]]
+
+
+def rows_in(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def rare_among(texts):
+    counts = CharacterCounts()
+    for text in texts:
+        counts.add(text)
+    return counts.rare()
+
+
+def test_each_observation_has_its_count_and_lines_and_is_no_problem():
+    odd = ["the c\u0430t sat", "soft\u00adly now", "room 101 is here", "[noise] well then", "so (laughs) yes", "hi"]
+    manifest = corpus([*SENTENCES * 3, *odd], [1.5] * 17 + [12])
+    shutil.copy("m/0.wav", "m/forgotten.WAV")
+    Path("m/._0.wav").write_text("left by macOS")
+    found = checked(manifest)
+    seen = found["observations"]
+    assert not found["problems"] and found["utterances"] == 18
+    assert {kind: lines_of(observation) for kind, observation in seen.items()} == {
+        "rare_characters": (2, [13, 14]),
+        "digits": (1, [15]),
+        "bracketed_notes": (2, [16, 17]),
+        "short_transcripts": (1, [18]),
+        "unnamed_audio": (1, [0]),
+    }
+    assert [(entry["code_point"], entry["name"]) for entry in seen["rare_characters"]["characters"]] == [
+        ("U+00AD", "SOFT HYPHEN"),
+        ("U+0430", "CYRILLIC SMALL LETTER A"),
+    ]
+    out = command("check", manifest).out
+    for words in ("U+00AD SOFT HYPHEN", "m.jsonl:15: ", "2 transcripts with bracketed notes", "m/forgotten.WAV"):
+        assert words in out
+    assert out.endswith("No problems.\n")
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("un été", "cp1252"), ("да нет", "cp1251"), ("żółć", "iso8859-2")])
+def test_utf8_under_another_encoding_is_named(text, encoding):
+    corpus(SENTENCES)
+    content = f"audio,text\nm/0.wav,plain\nm/1.wav,{text}\n"
+    Path("m.csv").write_bytes(content.encode(encoding))
+    assert "garbled_text" not in checked("m.csv", "--set", f"data.encoding={encoding}")["observations"]
+    Path("m.csv").write_bytes(content.encode())
+    assert "garbled_text" not in checked("m.csv")["observations"]
+    garbled = checked("m.csv", "--set", f"data.encoding={encoding}")["observations"]["garbled_text"]
+    assert lines_of(garbled) == (1, [3]) and garbled["first"][0]["detail"].endswith(f'for "{text}"')
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "is_garbled"),
+    [
+        ("Ã Ã©tÃ©", "utf-8", True),
+        ("« L’ÉTÉ» déjà là", "cp1252", False),
+        ("„Das macht Spaß“, sagte er im CAFÉ…", "utf-8", False),
+        ("itâ€™s here â€” now", "utf-8", True),
+        ("NÃO É SÃO PAULO", "utf-8", False),
+        ("съешь ещё этих булок", "cp1251", False),
+        ("联通", "gbk", False),
+        ("été 你好", "utf-16", False),
+        ("été 你好", "utf-8-sig", False),
+    ],
+    ids=range(9),
+)
+def test_only_garbled_text_is_taken_for_it(text, encoding, is_garbled):
+    assert (intended_text(text, encoding) is not None) == is_garbled
+
+
+def test_train_and_check_name_text_that_another_program_garbled(tmp_path):
+    job = write_job(tmp_path)
+    edit_rows(Path("valid.jsonl"), lambda rows: [rows[0], rows[1] | {"target": "Ã©tÃ©"}, *rows[2:]])
+    assert lines_of(checked(job)["observations"]["garbled_text"]) == (1, [2])
+    warned = " ".join(command("train", job).err.split())
+    assert warned.count("looks like UTF-8") == 1 and "valid.jsonl:2: " in warned
+
+
+def test_a_copy_of_another_rows_audio_is_observed():
+    manifest = corpus(SENTENCES)
+    shutil.copy("m/0.wav", "m/2.wav")
+    found = checked(manifest)
+    assert not found["problems"] and lines_of(found["observations"]["copied_audio"]) == (1, [3])
+
+
+def test_notes_in_any_brackets_are_notes_and_not_rare_characters_or_digits():
+    notes = ["<unk>", "{breath}", "（笑）", "【噪音】", "［咳］", "[speaker 2]"]
+    seen = checked(corpus([*SENTENCES * 3, *(f"well {note} then we go" for note in notes)]), "--quick")["observations"]
+    assert seen.keys() == {"bracketed_notes"} and seen["bracketed_notes"]["count"] == len(notes)
+
+
+@pytest.mark.parametrize(
+    ("texts", "rare"),
+    [
+        (SENTENCES[:1], ""),
+        (["Votre numéro a été composé."], ""),
+        (["съешь ещё этих мягких булок", "да выпей же чаю"], ""),
+        (["今天天气很好", "我们去公园散步吧", "鳄鱼在河里游泳"], ""),
+        (["今天天气很好"] * 5000 + ["鳄鱼", "𠮷好", "打开a股"], "𠮷a"),
+        (["می\u200cخواهم به خانه بروم"] * 9, ""),
+        (["the quick brown fox and the l\u0430zy dog"], "\u0430"),
+        (SENTENCES * 2000 + ["a naïve § x\ufffd", "The end"], "ï§\ufffdT"),
+        (["\ufeffone and all"] * 9, "\ufeff"),
+        (["l’eau d’ici"] * 20 + ["l'eau"], "'"),
+    ],
+    ids=range(10),
+)
+def test_rare_characters_suit_the_script_and_the_size_of_the_corpus(texts, rare):
+    assert rare_among(texts) == set(rare)
+
+
+@given(st.lists(st.text(max_size=20), max_size=8), st.integers(0, 8))
+def test_counting_characters_in_parts_changes_nothing(texts, cut):
+    first, second = CharacterCounts(), CharacterCounts()
+    for number, text in enumerate(texts):
+        (first if number < cut else second).add(text)
+    first.merge(second)
+    assert first.rare() == rare_among(texts)
+
+
+def test_transcripts_are_too_short_also_where_all_are_and_mandarin_is_not():
+    assert checked(corpus(["yes", "no", ""], 9), "--quick")["observations"]["short_transcripts"]["count"] == 2
+    assert not checked(corpus([*SENTENCES, "我们去公园散步吧"], [1, 1, 1, 1, 5], "mixed"), "--quick")["observations"]
+
+
+def test_audio_that_another_set_names_is_not_unnamed_however_it_is_reached(tmp_path):
+    rows = rows_in(corpus(SENTENCES * 2))
+    Path("link").symlink_to("m")
+    Path("m/deeper").mkdir()
+    shutil.copy("m/0.wav", "m/deeper/elsewhere.wav")
+    layouts.lines(tmp_path / "train.jsonl", rows[:4])
+    layouts.lines(tmp_path / "valid.jsonl", [{**rows[4], "source": "link/4.wav"}])
+    layouts.lines(tmp_path / "other.jsonl", [rows[5], {**rows[6], "offset": 99}])
+    with_job = checked(write_job(tmp_path, {"data.test": "other.jsonl"}), "--quick")["observations"]["unnamed_audio"]
+    assert [Path(example["file"]).name for example in with_job["first"]] == ["7.wav"]
+    assert checked("train.jsonl", "--quick")["observations"]["unnamed_audio"]["count"] == 3
+
+
+@needs_shared_data
+@pytest.mark.parametrize("name", ["aishell1/test.jsonl", "librispeech/test.jsonl", "fsdd/test.jsonl"])
+def test_real_corpora_give_no_observation(name):
+    assert checked(SHARED / name, "--quick")["observations"] == {}
+
+
+def test_a_job_gets_the_warnings_of_keys_that_do_nothing(tmp_path):
+    job = write_job(tmp_path, {"checkpoint.keep_best": 2, "checkpoint.average_best": 4})
+    assert "checkpoint.keep_best leaves only 2" in checked(job, "--quick")["warnings"][0]
+    assert "Warning: checkpoint.average_best is 4" in command("check", job, "--quick").out
+
+
+def test_silent_clips_and_rows_whose_times_were_not_read_are_problems_and_not_usable():
+    rows = rows_in(corpus(SENTENCES, 6))
+    soundfile.write("m/0.wav", np.zeros(8000), 8000)
+    parts = [{"source": "m/3.wav", "target": text, "at": start} for start, text in enumerate(["first", "second"])]
+    layouts.lines(Path("m.jsonl"), [*rows[:3], *parts])
+    reasons = {problem["line"]: problem["reason"] for problem in checked("m.jsonl", "--clean", "c.jsonl")["problems"]}
+    assert reasons.keys() == {1, 4, 5} and "all zero" in reasons[1] and "not read: at" in reasons[4]
+    assert [row["target"] for row in rows_in("c.jsonl")] == SENTENCES[1:3]
+
+
+def what_is_read(manifest):
+    return [
+        (row.target, row.channel, row.language, row.speaker, row.extra, audio_io.load(row, 16_000).tolist())
+        for row in Rows([opened(manifest.absolute())])
+    ]
+
+
+@pytest.mark.parametrize("layout", [*layouts.UNPACKED, layouts.wenet_shards])
+def test_a_clean_manifest_reads_as_its_source_did_from_any_folder(tmp_path, layout):
+    manifest = layouts.written(layout, tmp_path, layouts.clips(tmp_path))
+    command("check", manifest, "--clean", "out/clean.jsonl")
+    moved = Path("out/clean.jsonl").rename("moved.jsonl")
+    assert checked(moved)["problems"] == []
+    assert what_is_read(moved) == what_is_read(manifest)
+    if layout is not layouts.parquet:  # whose rows share one id
+        assert [row.key for row in read_manifest(moved)] == [row.key for row in Rows([opened(manifest)])]
+
+
+def test_a_clean_manifest_is_without_every_faulty_row_and_trains(tmp_path):
+    job = write_job(tmp_path)
+    Path("train/1.wav").unlink()
+    Path("train/2.wav").write_text("no audio")
+    Path("valid/6.wav").unlink()
+    shutil.copy("valid/0.wav", "train/3.wav")
+    changes = {4: {"duration": 9}, 7: {"target": "ab " * 90}, 8: {"mood": [1, None]}}
+    twice = {"source": "train/6.wav", "target": "a"}
+    changes |= {5: twice, 6: twice, 20: {"source": "train/21.wav", "target": "b"}}
+    edit_rows(Path("train.jsonl"), lambda rows: [row | changes.get(n, {}) for n, row in enumerate(rows)])
+    with Path("train.jsonl").open("a") as file:
+        file.write("{broken\n")
+    assert "Wrote 6 utterances of valid" in command("check", job, "--clean", "clean.jsonl", expect=2).out
+    rows = rows_in("clean.jsonl")
+    assert [row["source"] for row in rows] == [str(tmp_path / f"train/{n}.wav") for n in (0, 4, 6, *range(8, 20))]
+    assert rows[3]["mood"] == [1, None]
+    clean = ["--set", "data.train=clean.jsonl", "--set", "data.valid=clean-valid.jsonl"]
+    assert checked(job, *clean)["problems"] == []
+    assert "Left out" not in command("train", job, *clean, "--set", "train.epochs=1").out
+    assert events(tmp_path / "run", "epoch")[0]["utterances"] == 15
+
+
+def test_held_out_rows_stay_apart_and_keys_of_several_manifests_differ(tmp_path):
+    for name in ("a", "b"):
+        manifest = tones.write_corpus(tmp_path / f"{name}.jsonl", tones.texts(10, ord(name)))
+        edit_rows(manifest, lambda rows: [row | {"key": f"k{n}"} for n, row in enumerate(rows)])
+    job = write_job(tmp_path, {"data.train": ["a.jsonl", "b.jsonl"], "data.valid": None, "data.hold_out": 0.2})
+    found = checked(job, "--clean", "clean.jsonl")
+    train, valid = ({row["source"] for row in rows_in(name)} for name in ("clean.jsonl", "clean-valid.jsonl"))
+    assert [len(train), len(valid)] == [facts["utterances"] for facts in found["sets"].values()]
+    assert len(valid) == 4 and not train & valid and checked("clean.jsonl")["problems"] == []
+
+
+def test_cues_and_channels_are_kept(tmp_path):
+    cues = tones.write_recording(tmp_path / "calls/a.wav", ["ab", "cd", "ea"], [0.5, 0.4, 12])
+    samples, rate = soundfile.read("calls/a.wav")
+    soundfile.write("calls/a.wav", np.stack([samples[::-1], samples], 1), rate)
+    Path("calls/a.right.srt").write_text(transcript("", "", cues, Format.SRT))
+    command("check", "calls", "--clean", "clean.jsonl")
+    assert [(row["channel"], len(row["cues"])) for row in rows_in("clean.jsonl")] == [(1, 2), (1, 1)]
+    assert what_is_read(Path("clean.jsonl")) == what_is_read(Path("calls"))
+
+
+def test_what_a_command_writes_is_copied_so_that_no_command_is_needed(tmp_path):
+    folder = layouts.written(layouts.kaldi, tmp_path, layouts.clips(tmp_path))
+    before = what_is_read(folder)
+    layouts.lines(folder / "wav.scp", ["r cat long.flac |"])
+    command("check", folder, "--set", "data.allow_pipes=true", "--clean", "clean.jsonl")
+    assert what_is_read(Path("clean.jsonl")) == before and len(list(Path("clean-audio").iterdir())) == 1
+
+
+def test_clean_overwrites_nothing(tmp_path):
+    job = write_job(tmp_path, {"data.test": "test.jsonl"})
+    Path("test.jsonl").touch()
+    Path("mine-valid.jsonl").write_text("mine")
+    before = Path("train.jsonl").read_bytes()
+    assert "train.jsonl exists, and is not overwritten" in refused("check", job, "--clean", "train.jsonl")
+    assert "one of the manifests" in refused("check", job, "--clean", "test.jsonl")
+    assert "mine-valid.jsonl exists" in refused("check", job, "--clean", "mine.jsonl")
+    assert "should end with .jsonl" in refused("check", job, "--clean", "clean.jsonl.gz")
+    assert Path("train.jsonl").read_bytes() == before and not Path("mine.jsonl").exists()
+    assert "was not written" in command("check", "test.jsonl", "--clean", "none.jsonl", expect=2).out
+
+
+def test_the_summary_says_nothing_of_trained_rows_under_left_out(tmp_path):
+    job = write_job(tmp_path, {"train.epochs": 1, "data.batch_size": None, "data.batch_seconds": 0.5})
+    Path("train/1.wav").unlink()
+    soundfile.write("train/2.wav", np.random.default_rng(0).normal(0, 0.001, 8000), 8000)
+    edit_rows(Path("train.jsonl"), lambda rows: [*rows[:2], rows[2] | {"target": ""}, *rows[3:]])
+    trained, _, rest = command("train", job).out.partition("\nLeft out")
+    assert "1 with an empty transcript" in trained and "longer than data.batch_seconds" in trained
+    assert rest.splitlines()[1].startswith("Valid")
