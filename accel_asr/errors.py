@@ -2,12 +2,10 @@
 
 import importlib
 import re
-from collections.abc import Iterable
 from types import ModuleType
 
 EXIT_STOPPED = 75
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _NO_MEMORY = re.compile(r"MemoryError|can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc")
 _NO_KERNEL = re.compile("unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED")
 
@@ -32,21 +30,6 @@ class Stopped(RunError):
     """A signal, the stop file or the time limit has ended training early. The run can go on."""
 
     exit_code = EXIT_STOPPED
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a transcript or a path cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def listed(items: Iterable[object], most: int = 5) -> str:
-    """The first few items, and how many more there are."""
-    names = [str(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s")
 
 
 def reason(error: OSError) -> str:

@@ -57,7 +57,7 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def collect(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.world_size
         if self._group is not None:
@@ -88,7 +88,7 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.highest([0])
 
     def close(self) -> None:

@@ -14,18 +14,6 @@ SHAPES = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer
 NO_WORDS = "has no word in its references, so it has no WER, CER or MER"
 
 
-def show(text: str, error: bool = False) -> None:
-    """A closed pipe or a full disk under the output must not end a run."""
-    with contextlib.suppress(OSError):
-        stream = sys.stderr if error else sys.stdout
-        encoding = stream.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-
-
-def show_warning(text: str) -> None:
-    show(f"Warning: {text}", error=True)
-
-
 def labelled(label: str, text: str) -> str:
     """In two columns. On a terminal, long text wraps between its words and stays in its own."""
     if not sys.stdout.isatty():
@@ -62,3 +50,8 @@ def step_in_words(fields: Mapping[str, Any]) -> str:
         f"{scores_in_words(fields)}  lr {fields['lr']:.2e}  {fields['audio_seconds_per_second']:,.0f} audio s/s  "
         f"data wait {fields['data_wait']:.0%}"
     ).strip()
+
+
+def size_in_words(utterances: int, seconds: float) -> str:
+    minutes = f" ({seconds / 60:.1f} minutes)" if seconds < 3600 else ""
+    return f"{counted(utterances, 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from accel_asr.cli.check.findings import size_in_words
 from accel_asr.cli.check import observations
 from accel_asr.data.checks.observations import Observations
 from accel_asr.data.index.corpus import Rows
@@ -20,11 +21,6 @@ WARNING = "Warning: "  # a family's note that starts so is shown by `check` too
 _EDGES = [0, 1, 2, 5, 10, 15, 20, 30, 60]
 _BAR = 30
 _SAID_ELSEWHERE = re.compile("empty transcript|no text covers")
-
-
-def size_in_words(utterances: int, seconds: float) -> str:
-    minutes = f" ({seconds / 60:.1f} minutes)" if seconds < 3600 else ""
-    return f"{counted(utterances, 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"
 
 
 def statistics(rows: Rows) -> dict[str, Any]:

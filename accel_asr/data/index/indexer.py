@@ -4,6 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
+from accel_asr.data.index.indexer import tell
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Index
@@ -14,10 +15,6 @@ from accel_asr.job import DataSection
 from accel_asr.reporting.terminal import show
 from accel_asr.run_dir.folder import INDEXES_FILE
 from accel_asr.utils import disk
-
-
-def tell(text: str) -> None:
-    show(text, error=True)
 
 
 class Indexer:

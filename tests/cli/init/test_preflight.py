@@ -18,10 +18,7 @@ from accel_asr.data.manifests import read_manifest
 from accel_asr.models.whisper.network import Network
 from scripts import tones
 from tests.data import layouts
-from tests.models.pretrained.test_bases import OLD
-from tests.models.pretrained.test_bases import # noqa: F401
-    hub
-from tests.models.pretrained.test_bases import # noqa: F401
+from tests.models.pretrained.test_bases import OLD, hub  # noqa: F401
 from tests.support import checked
 from tests.support import command
 from tests.support import events
