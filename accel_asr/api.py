@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 import tomlkit
 
-from accel_asr.engine.stop_monitor import Watch
+from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
 from accel_asr.inference.recognizer import Recognizer, decoding_ranks
 from accel_asr.job import Job
@@ -44,8 +44,8 @@ def train(job: Job | str | Path) -> Path:
     """Train a job, or continue the run that it began, and return the run's folder."""
     source = JobSource(Path("job.toml"), text=to_toml(job)) if isinstance(job, Job) else JobSource(Path(job))
     run = resolve_job(source).output_dir
-    with Watch(exits=False) as watch:
-        if commands.train(source, commands.Options(), watch):
+    with StopMonitor(exits=False) as stop_monitor:
+        if commands.train(source, commands.StartFlags(), stop_monitor):
             raise Stopped(f"{run} was stopped and saved. Train the same job to continue it.")
     return run
 

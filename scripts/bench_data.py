@@ -25,10 +25,10 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.batches import Batches
 from accel_asr.data.sampling.loader import build_loader, iterating
-from accel_asr.data.sampling.plan import Plan
+from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.job import DataSection
 
 MOST_SECONDS, MOST_BYTES, MOST_SLOWDOWN, MOST_GROWTH = 30, 1e9, 1.5, 20e6
@@ -120,7 +120,7 @@ def memory_by_epoch(corpus: Corpus, epochs: int) -> Iterator[int]:
     """The private bytes of this process and two loader workers: early in each epoch, and then late in the last.
 
     No audio is decoded, as it is the rows that pile up in other trainers."""
-    plan, me = Plan(corpus.seconds, DataSection(train=[Path()], batch_size=500)), psutil.Process()
+    plan, me = BatchPlan(corpus.seconds, DataSection(train=[Path()], batch_size=500)), psutil.Process()
     batches = itertools.chain.from_iterable(map(plan.epoch, range(1, epochs + 1)))
     loader = build_loader(Batches(corpus, _NoModel()), lambda: batches, 2, torch.device("cpu"))
     others = set(me.children())
@@ -142,7 +142,7 @@ def main(sizes: Annotated[list[int] | None, typer.Argument(help="Default: 1 and 
             started = time.monotonic()
             index = cache.open_index(
                 manifest,
-                Options(joining=Joining(finds_speech=True)),
+                ManifestOptions(joining=Joining(finds_speech=True)),
                 True,
                 cache.cache_folder(folder / "cache"),
                 lambda _: None,

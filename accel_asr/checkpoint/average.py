@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from accel_asr import scoring
-from accel_asr.checkpoint.base import locate_base, whole_weights
-from accel_asr.checkpoint.comparable import comparable
+from accel_asr.checkpoint.base import locate_base, weights_with_base
+from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, Contents, write_checkpoint
 from accel_asr.checkpoint.ranking import has_no_rates
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
-from accel_asr.checkpoint.store import Warn, ranked, sound
-from accel_asr.errors import UserError, listed
+from accel_asr.checkpoint.store import Warn, ranked, verified
+from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
 from accel_asr.utils import disk
+from accel_asr.utils.text import format_list
 
 
 def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
     """Up to `count` sound checkpoints: the best by `metric`, or the last if there is none."""
-    candidates = comparable(run, warn)
+    candidates = comparable_checkpoints(run, warn)
     if candidates and metric is not None:
         known = dict.fromkeys(
             name for one in candidates for name, value in one.state.scores.items() if value is not None
@@ -36,9 +37,9 @@ def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkp
         if not known:
             raise UserError(f"{run} has no validated checkpoint, so none can be ranked. Average the last with --last.")
         if metric not in known:
-            raise UserError(f'{run} has no score named "{metric}". It has {listed(known, 12)}.')
+            raise UserError(f'{run} has no score named "{metric}". It has {format_list(known, 12)}.')
         candidates = ranked(candidates, metric)
-    chosen = list(itertools.islice(sound(candidates, warn), count))
+    chosen = list(itertools.islice(verified(candidates, warn), count))
     if not chosen:
         raise UserError(f"{run} has no sound checkpoint to average.")
     return chosen
@@ -67,7 +68,7 @@ def write_average(
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
     excluded = newest.state.excluded
     if base or (excluded and excluded.stored):
-        whole_weights(newest, base)  # an average without its base would be of no use
+        weights_with_base(newest, base)  # an average without its base would be of no use
         excluded = excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))})
     state = State(
         step=newest.state.step,

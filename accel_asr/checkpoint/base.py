@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from accel_asr.checkpoint.folder import BASE, JOB_FILE, Checkpoint
-from accel_asr.checkpoint.shards import MODEL, Shards, only, write_shards
+from accel_asr.checkpoint.shards import MODEL, Shards, select_tensors, write_shards
 from accel_asr.checkpoint.state import Excluded
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job import consent
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.models.weights.files import weight_files
-from accel_asr.models.weights.tensors import unadapted
+from accel_asr.models.weights.tensors import name_without_lora
 from accel_asr.utils import disk
 from accel_asr.utils.patterns import parts
+from accel_asr.utils.text import format_list
 
 
 def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
@@ -55,7 +56,7 @@ def locate_base(checkpoint: Checkpoint, given: Path | None) -> Path:
 
 
 def _described(excluded: Excluded) -> str:
-    return f"the tensors of {listed(parts(excluded.keys))} (from {excluded.origin})"
+    return f"the tensors of {format_list(parts(excluded.keys))} (from {excluded.origin})"
 
 
 def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
@@ -68,7 +69,7 @@ def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
     return family.pretrained_weights(pinned_only=True)
 
 
-def whole_weights(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
+def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
     """The checkpoint's weights together with those that it left out."""
     excluded = checkpoint.state.excluded
     if excluded is None:
@@ -84,10 +85,12 @@ def whole_weights(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[s
         raise UserError(f"--base has no effect: {checkpoint.path} takes {_described(excluded)} from the hub's cache.")
     if excluded.pinned:
         plain = _pinned_weights(checkpoint)
-        tensors.maps.append({name: plain[unadapted(name)] for name in excluded.pinned if unadapted(name) in plain})
-    if any(name not in tensors for name in excluded.keys) or digest(tensors, excluded.keys) != excluded.digest:
-        way_out = "Point at the right one with --base PATH." if excluded.stored else "Download it again."
-        raise UserError(
-            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. {way_out}"
+        tensors.maps.append(
+            {name: plain[name_without_lora(name)] for name in excluded.pinned if name_without_lora(name) in plain}
         )
-    return ChainMap(checkpoint.weights(), only(tensors, excluded.keys))  # type: ignore[arg-type]
+    if any(name not in tensors for name in excluded.keys) or digest(tensors, excluded.keys) != excluded.digest:
+        hint = "Point at the right one with --base PATH." if excluded.stored else "Download it again."
+        raise UserError(
+            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. {hint}"
+        )
+    return ChainMap(checkpoint.weights(), select_tensors(tensors, excluded.keys))  # type: ignore[arg-type]

@@ -5,14 +5,14 @@ from pathlib import Path
 from accel_asr import scoring
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.state import Scores, State
-from accel_asr.checkpoint.store import Store, Warn
+from accel_asr.checkpoint.store import CheckpointStore, Warn
 from accel_asr.job.source import JobSource
 from accel_asr.run_dir.hypotheses import Hypothesis, read_hypotheses
 
 
-def comparable(run: Path, warn: Warn) -> list[Checkpoint]:
+def comparable_checkpoints(run: Path, warn: Warn) -> list[Checkpoint]:
     """The checkpoints since the ranking last started, newest first. Outdated or false error rates are None."""
-    checkpoints = Store(run).comparable(warn)
+    checkpoints = CheckpointStore(run).comparable(warn)
     if not checkpoints:
         return []
     oldest_scoring = checkpoints[0].state.oldest_comparable_scoring

@@ -7,15 +7,23 @@ from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint import ranking
-from accel_asr.checkpoint.comparable import comparable
+from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.state import DamagedError, Scores, State
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, checkpoint_settings, is_checkpoint, ranked, sound
+from accel_asr.checkpoint.store import (
+    AVERAGE,
+    CheckpointStore,
+    Warn,
+    checkpoint_settings,
+    is_checkpoint,
+    ranked,
+    verified,
+)
 from accel_asr.errors import UserError
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     checkpoint: Checkpoint
     metric: str
     best_scores: Scores  # its own; or the best checkpoint's, for an average that has none
@@ -29,7 +37,7 @@ class Result:
         return not ranking.is_better(self.best_scores, base, self.metric)
 
     @property
-    def loss_in_words(self) -> str:
+    def lost_to_base_message(self) -> str:
         base, best = self.checkpoint.state.first_scores, self.best_scores
         name = "loss" if base[self.metric] == best.get(self.metric) else self.metric  # the loss decides a tie
         before, after = ("not finite" if one.get(name) is None else f"{one[name]:.4g}" for one in (base, best))
@@ -57,9 +65,9 @@ def best_first(newest_first: Sequence[Checkpoint], metric: str) -> list[Checkpoi
     return scored + [checkpoint for checkpoint in newest_first if checkpoint not in scored]
 
 
-def result_of(run: Path, warn: Warn, verify: bool = True) -> Result:
+def result_of(run: Path, warn: Warn, verify: bool = True) -> RunResult:
     """Without `verify`, it reads only the states."""
-    newest_first = comparable(run, warn)
+    newest_first = comparable_checkpoints(run, warn)
     metric = checkpoint_settings(run).metric if newest_first else ""
     candidates = best_first(newest_first, metric)
     try:
@@ -67,13 +75,13 @@ def result_of(run: Path, warn: Warn, verify: bool = True) -> Result:
             average = Checkpoint.open(run / AVERAGE)
             if not candidates or _prefers_average(average.state, candidates[0].state, newest_first[0].state, metric):
                 scores = average.state.scores or (candidates[0].state.scores if candidates else {})
-                return Result(average.verify() if verify else average, metric, scores)
+                return RunResult(average.verify() if verify else average, metric, scores)
     except DamagedError as error:
         if not candidates:
             raise
         warn(f"{error} That average is passed over.")
-    for checkpoint in sound(candidates, warn) if verify else candidates:
-        return Result(checkpoint, metric, checkpoint.state.scores)
+    for checkpoint in verified(candidates, warn) if verify else candidates:
+        return RunResult(checkpoint, metric, checkpoint.state.scores)
     raise UserError(f"{run} has no sound checkpoint.")
 
 
@@ -81,15 +89,15 @@ def find_model(path: Path, warn: Warn, must_beat_base: bool = False) -> Checkpoi
     """A checkpoint or an average; for a run, its result."""
     if is_checkpoint(path):
         return Checkpoint.open(path).verify()
-    if not (path / AVERAGE).is_dir() and not Store(path).steps():
+    if not (path / AVERAGE).is_dir() and not CheckpointStore(path).steps():
         fault = "holds no checkpoint" if path.exists() else "does not exist"
         raise UserError(f"{path} {fault}. Give a run, a checkpoint or an average.")
     result = result_of(path, warn)
     if result.lost_to_base and must_beat_base:
         raise UserError(
-            f"{path}: {result.loss_in_words} Use the base, or name a checkpoint in place of the run, "
+            f"{path}: {result.lost_to_base_message} Use the base, or name a checkpoint in place of the run, "
             f"such as {shlex.quote(str(result.checkpoint.path))}"
         )
     if result.lost_to_base:
-        warn(f"{path}: {result.loss_in_words}")
+        warn(f"{path}: {result.lost_to_base_message}")
     return result.checkpoint

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from accel_asr.checkpoint.folder import Checkpoint, Contents, write_checkpoint
 from accel_asr.checkpoint.state import State
-from accel_asr.checkpoint.store import Store
+from accel_asr.checkpoint.store import CheckpointStore
 from accel_asr.engine import memory
 from accel_asr.engine.plain import Engine
-from accel_asr.engine.stop_monitor import Watch
+from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import RunError, reason
 from accel_asr.job import CheckpointSection
 from accel_asr.job.values import byte_count
@@ -36,7 +36,7 @@ class Journal(Protocol):
 
 
 @dataclass(frozen=True)
-class Constants:
+class CheckpointTemplate:
     """What every checkpoint of a start has in common."""
 
     names: Sequence[str]  # of the weights to save
@@ -47,7 +47,7 @@ class Constants:
 
 def fits_a_host_copy(checkpoint_bytes: int) -> bool:
     """Whether this machine can spare the memory for saving in the background."""
-    return checkpoint_bytes <= memory.host_room() * _MOST_HOST_SHARE
+    return checkpoint_bytes <= memory.free_host_bytes() * _MOST_HOST_SHARE
 
 
 class Staging:
@@ -73,15 +73,15 @@ class Saver:
 
     def __init__(
         self,
-        store: Store,
+        store: CheckpointStore,
         settings: CheckpointSection,
         engine: Engine,
-        constants: Constants,
+        constants: CheckpointTemplate,
         journal: Journal,
-        watch: Watch,
+        stop_monitor: StopMonitor,
     ) -> None:
         self._store, self._settings, self._engine = store, settings, engine
-        self._constants, self._journal, self._watch = constants, journal, watch
+        self._constants, self._journal, self._stop_monitor = constants, journal, stop_monitor
         self._staging = Staging(), Staging()
         self._writer = ThreadPoolExecutor(1, "saver")
         self._in_flight: Future[None] | None = None
@@ -107,11 +107,13 @@ class Saver:
         self._tried_at, self._failure, self.wanted = time.monotonic(), None, False
         weights, moments = engine.weights(self._constants.names), engine.optimizer_state()
         if not self._constants.in_background:
-            with self._watch.patiently():  # writing a shard, and syncing all of them, may take any time
+            with (
+                self._stop_monitor.stall_detection_paused()
+            ):  # writing a shard, and syncing all of them, may take any time
                 if engine.ranks.is_main:
                     self._write(state, weights, moments)
                 deque(itertools.chain(weights, moments), maxlen=0)  # all ranks gather, even after a failed write
-                engine.ranks.wait()
+                engine.ranks.barrier()
         elif engine.ranks.is_main:
             staged = self._staging[0].copy(weights), self._staging[1].copy(moments)
             self._in_flight = self._writer.submit(self._write, state, *staged)
@@ -127,8 +129,8 @@ class Saver:
     def _settle(self) -> None:
         """The ranks keep meeting while they wait, so a slow disk is no stall but a stalled rank still is."""
         in_flight = [self._in_flight] if self._in_flight else []
-        while self._engine.ranks.highest([len(wait(in_flight, timeout=0.5).not_done)])[0]:
-            self._watch.beat()
+        while self._engine.ranks.all_reduce_max([len(wait(in_flight, timeout=0.5).not_done)])[0]:
+            self._stop_monitor.heartbeat()
         if self._in_flight is not None:
             self._in_flight.result()
 

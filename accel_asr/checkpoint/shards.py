@@ -96,5 +96,5 @@ class Renamed(Mapping[str, "Tensor"]):
         return len(self._names)
 
 
-def only(tensors: Mapping[str, Tensor], names: Iterable[str]) -> Mapping[str, Tensor]:
+def select_tensors(tensors: Mapping[str, Tensor], names: Iterable[str]) -> Mapping[str, Tensor]:
     return Renamed(tensors, {name: name for name in names})

@@ -23,7 +23,7 @@ Warn = Callable[[str], None]
 T = TypeVar("T")
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, run: Path) -> None:
         self.run, self.folder = run, run / CHECKPOINTS
 
@@ -34,7 +34,7 @@ class Store:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def newest_sound(self, after: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
+    def newest_valid(self, after: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
         """The newest checkpoint that can be resumed, and what is wrong with each newer one."""
         damaged: dict[Path, str] = {}
         for path in (self.path(step) for step in reversed(self.steps()) if step > after):
@@ -47,7 +47,7 @@ class Store:
     def set_aside(self, path: Path) -> Path:
         return disk.move_aside(path, self.run / DAMAGED / path.name)
 
-    def retire_average(self, step: int) -> str | None:
+    def move_average_aside(self, step: int) -> str | None:
         """Move an outdated average out of the way, so that the run no longer stands for it. Returns what to say."""
         if not (self.run / AVERAGE).exists():
             return None
@@ -60,7 +60,7 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 disk.remove_folder(self.path(step))
 
-    def despite_pruning(self, work: Callable[[], T]) -> T:
+    def retry_if_pruned(self, work: Callable[[], T]) -> T:
         """A live run may prune a checkpoint that the work has chosen. The work then starts again."""
         for _ in range(_MOST_TRIES):
             before = self.steps()
@@ -90,7 +90,7 @@ def _passing_over_damage(path: Path, warn: Warn) -> Iterator[None]:
         warn(f"{error} That checkpoint is passed over.")
 
 
-def sound(checkpoints: list[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
+def verified(checkpoints: list[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
     for checkpoint in checkpoints:
         with _passing_over_damage(checkpoint.path, warn):
             yield checkpoint.verify()
@@ -104,7 +104,10 @@ def ranked(checkpoints: list[Checkpoint], metric: str) -> list[Checkpoint]:
 
 def checkpoint_settings(run: Path) -> CheckpointSection:
     """The run's [checkpoint] section, read without importing its family."""
-    paths = [run / JOB_FILE, *(Store(run).path(step) / JOB_FILE for step in reversed(Store(run).steps()))]
+    paths = [
+        run / JOB_FILE,
+        *(CheckpointStore(run).path(step) / JOB_FILE for step in reversed(CheckpointStore(run).steps())),
+    ]
     source = JobSource(next((path for path in paths if path.exists()), paths[0]))
     source.table["checkpoint"].setdefault("metric", "wer")  # "auto" needs the data
     return source.section("checkpoint", CheckpointSection)

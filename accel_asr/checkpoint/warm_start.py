@@ -7,19 +7,20 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_asr.checkpoint.base import whole_weights
+from accel_asr.checkpoint.base import weights_with_base
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.result import find_model
 from accel_asr.checkpoint.shards import Renamed, Shards
-from accel_asr.checkpoint.store import Store, Warn, is_checkpoint
+from accel_asr.checkpoint.store import CheckpointStore, Warn, is_checkpoint
 from accel_asr.checkpoint.weights import load_weights
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.errors import UserError
 from accel_asr.job import ModelSection
 from accel_asr.job.source import JobSource
 from accel_asr.models.weights.files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
 from accel_asr.models.weights.pickles import find_pickle, read_pickle
-from accel_asr.models.weights.tensors import aliases, is_adapter, unadapted
+from accel_asr.models.weights.tensors import aliases, is_adapter, name_without_lora
 from accel_asr.utils import patterns
+from accel_asr.utils.text import format_count, format_list
 
 _ADAPTER = re.compile(r"\.lora_[AB]$")
 
@@ -47,7 +48,7 @@ class WarmStart:
         elif not self.source.exists():
             raise UserError(f"model.init_from: {self.source} does not exist.")
         else:
-            self.source, self._assets, tensors = Store(self.source).despite_pruning(
+            self.source, self._assets, tensors = CheckpointStore(self.source).retry_if_pruned(
                 partial(_opened, self.source, base, warn)
             )
         self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
@@ -92,19 +93,19 @@ class WarmStart:
             self._exclude, {name: name for name in self._tensors} | stored_as, "model.init_exclude"
         )
         # A model without LoRA starts one with it, whose adapters are then new.
-        here = {unadapted(name): name for name in stored_as}
+        here = {name_without_lora(name): name for name in stored_as}
         taken = {here.get(name, name): name for name in self._tensors}
         taken = {name: source for name, source in taken.items() if stored_as.get(name, name) not in chosen}
         fresh = chosen | {name for name in stored_as if is_adapter(name) and name not in taken}
-        way_out = "Name such parts in model.init_exclude, or map their names with model.init_rename."
-        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", fresh, way_out)
-        gaps = f"; not taken, by model.init_exclude: {listed(self._exclude, 12)} ({counted(len(chosen), 'tensor')})"
-        return f"{counted(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
+        hint = "Name such parts in model.init_exclude, or map their names with model.init_rename."
+        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", fresh, hint)
+        gaps = f"; not taken, by model.init_exclude: {format_list(self._exclude, 12)} ({format_count(len(chosen), 'tensor')})"
+        return f"{format_count(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
 
 
 def _opened(path: Path, base: Path | None, warn: Warn) -> tuple[Path, dict[str, bytes], Mapping[str, Tensor]]:
     checkpoint = find_model(path, warn)
-    return checkpoint.path, checkpoint.assets, whole_weights(checkpoint, base)
+    return checkpoint.path, checkpoint.assets, weights_with_base(checkpoint, base)
 
 
 def _assets_beside(file: Path) -> dict[str, bytes]:
@@ -130,6 +131,6 @@ def _new_names(names: Sequence[str], renames: Mapping[str, str]) -> dict[str, st
     if unused:
         raise UserError(
             f'model.init_rename: "{min(unused)}" starts no name in model.init_from. '
-            f"Its parts are {listed(patterns.parts(names), 12)}."
+            f"Its parts are {format_list(patterns.parts(names), 12)}."
         )
     return result

@@ -13,8 +13,8 @@ from accel_asr.cli import exiting
 from accel_asr.engine import launcher
 from accel_asr.errors import UserError
 from accel_asr.reporting import transcripts
-from accel_asr.reporting.terminal import show, show_warning
 from accel_asr.reporting.transcripts import Format
+from accel_asr.utils.terminal import show, show_warning
 
 app = typer.Typer(
     help="Train speech recognisers. `accelerate launch -m accel_asr` takes the same commands.",
@@ -54,14 +54,14 @@ def train(
     job: Annotated[Path, typer.Argument(help="A TOML file.")], overrides: Overrides = None, base: Base = None
 ) -> None:
     """Train a job, or continue the run that it began."""
-    from accel_asr.engine.stop_monitor import Watch
+    from accel_asr.engine.stop_monitor import StopMonitor
     from accel_asr.job.source import JobSource
 
     source = JobSource(job, overrides or [])
-    with Watch() as watch:
+    with StopMonitor() as stop_monitor:
         from accel_asr.training import start as commands
 
-        raise typer.Exit(commands.train(source, commands.Options(base and base.absolute()), watch))
+        raise typer.Exit(commands.train(source, commands.StartFlags(base and base.absolute()), stop_monitor))
 
 
 @app.command()
@@ -77,14 +77,14 @@ def resume(
     ] = False,
 ) -> None:
     """Continue from a checkpoint. `--set output_dir=NEW` branches off."""
-    from accel_asr.engine.stop_monitor import Watch
+    from accel_asr.engine.stop_monitor import StopMonitor
 
     patterns = [pattern.strip() for given in exclude or [] for pattern in given.split(",") if pattern.strip()]
-    with Watch() as watch:
+    with StopMonitor() as stop_monitor:
         from accel_asr.training import start as commands
 
-        options = commands.Options(base and base.absolute(), patterns, allow_data_change)
-        raise typer.Exit(commands.resume(ckpt, overrides or [], options, watch))
+        options = commands.StartFlags(base and base.absolute(), patterns, allow_data_change)
+        raise typer.Exit(commands.resume(ckpt, overrides or [], options, stop_monitor))
 
 
 @app.command()
@@ -158,7 +158,7 @@ def transcribe(
         raise UserError(f"--json and --format {form} ask for different things. Give one.")
     kind = form or (Format.JSON if as_json else Format.TEXT)
     paths = transcripts.targets(audio, kind, output)
-    targets = [claim_file(path, way_out="Give another folder with -o.") for path in paths]
+    targets = [claim_file(path, hint="Give another folder with -o.") for path in paths]
     with exiting.output_kept_clean():
         from accel_asr.inference.recognizer import Recognizer, decoding_ranks
 
@@ -253,9 +253,9 @@ def status(run: Run = Path(), as_json: AsJson = False) -> None:
     """Show how a run stands: its curves, its checkpoints and the next command. It may be live."""
     if launcher.global_rank() == 0:
         from accel_asr.reporting import status as shown
-        from accel_asr.reporting.run_view import View, find_run
+        from accel_asr.reporting.run_view import RunView, find_run
 
-        view = View(find_run(run))
+        view = RunView(find_run(run))
         show(json.dumps(shown.fields(view)) if as_json else "\n".join(shown.lines(view)))
 
 
@@ -277,12 +277,12 @@ def report(
 @app.command()
 def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where it all goes.")] = Path("demo")) -> None:
     """Speak a small synthetic corpus, then train, average and transcribe."""
-    from accel_asr.engine.stop_monitor import Watch
+    from accel_asr.engine.stop_monitor import StopMonitor
 
-    with Watch() as watch:
+    with StopMonitor() as stop_monitor:
         from accel_asr.cli.demo import run_demo
 
-        raise typer.Exit(run_demo(folder, watch))
+        raise typer.Exit(run_demo(folder, stop_monitor))
 
 
 @app.command()
@@ -295,7 +295,7 @@ def configs(
 
     contents = {folder / f"{name}.yaml": text.encode() for name, text in CONFIGS.items()}
     new = [path for path, content in contents.items() if not (path.is_file() and path.read_bytes() == content)]
-    for output in [claim_file(path, way_out="Give another folder.") for path in new]:
+    for output in [claim_file(path, hint="Give another folder.") for path in new]:
         output.write(contents[output.given])
     show("\n".join(map(str, contents)))
 

@@ -14,14 +14,14 @@ from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.manifests import read_manifest
 from accel_asr.engine import launcher
 from accel_asr.engine.ranks import Ranks
-from accel_asr.engine.stop_monitor import Watch
+from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import UserError, download_error, import_extra
 from accel_asr.inference.recognizer import Recognizer
 from accel_asr.job.source import JobSource
-from accel_asr.reporting.terminal import show
 from accel_asr.run_dir import outputs
 from accel_asr.training import start as commands
 from accel_asr.utils import disk
+from accel_asr.utils.terminal import show
 
 # Speaks a text at a pace, and returns the samples with their rate.
 Voice = Callable[[str, float], tuple[Wave, int]]
@@ -94,23 +94,23 @@ def speak_corpus(corpus: Path, voices: Sequence[Voice]) -> None:
             (folder / f"{name}.jsonl").write_text("".join(rows))
 
 
-def run_demo(folder: Path, watch: Watch) -> int:
+def run_demo(folder: Path, stop_monitor: StopMonitor) -> int:
     """Run again, it goes on where it was."""
     if launcher.world_size() > 1:
         raise UserError("The demo runs as one process. Afterwards, its job.toml trains under any launcher.")
     job, corpus = folder / "job.toml", folder / "corpus"
     if not job.exists():
-        outputs.claim_folder(folder, way_out="Give the demo a new folder.")
+        outputs.claim_folder(folder, hint="Give the demo a new folder.")
         outputs.claim_file(job).write(JOB.encode())
     elif not job.read_bytes().startswith(JOB.encode().splitlines()[0]):
         raise UserError(f"{job} is not the demo's job. Give the demo a new folder.")
     if not corpus.exists():
         show(f"Making a corpus in {corpus}. The speech is synthetic: two Piper voices speak household commands.")
-        disk.clear_debris(folder)
+        disk.remove_temporary_files(folder)
         speak_corpus(corpus, piper_voices())
 
     show(f"\n$ accel-asr train {shlex.quote(str(job))}")
-    if code := commands.train(JobSource(job), commands.Options(), watch):
+    if code := commands.train(JobSource(job), commands.StartFlags(), stop_monitor):
         return code
 
     samples = read_manifest(corpus / "test.jsonl")[:_SHOWN]

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from accel_asr.engine import launcher
 from accel_asr.errors import RunError, disk_error, is_out_of_memory
-from accel_asr.reporting.terminal import show
+from accel_asr.utils.terminal import show
 
 # Usually all ranks meet the same error. The launcher ends the others once the main one has reported it.
 _SECONDS_FOR_THE_MAIN_RANK = 5

@@ -6,13 +6,14 @@ from pathlib import Path
 from accel_asr.data import packing
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.index.indexer import tell
-from accel_asr.data.manifests.reading import Options
-from accel_asr.errors import UserError, listed
+from accel_asr.data.manifests.reading import ManifestOptions
+from accel_asr.errors import UserError
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
 from accel_asr.run_dir import outputs
-from accel_asr.run_dir.stored_job import job_around
+from accel_asr.run_dir.stored_job import placeholder_job
+from accel_asr.utils.terminal import show_progress
+from accel_asr.utils.text import format_list
 
 _SETTABLE = [
     f"data.{name}"
@@ -24,10 +25,12 @@ def pack(manifest: Path, target: Path, size: int, overrides: Sequence[str]) -> s
     """Returns what was done, in words."""
     manifest = absolute(manifest)
     target = outputs.claim_folder(absolute(target)).path
-    source = job_around({"train": str(manifest)}, overrides)
+    source = placeholder_job({"train": str(manifest)}, overrides)
     if unread := [name for name in source.overrides if name not in _SETTABLE]:
-        raise UserError(f"--set {unread[0]} has no effect on packing. You can set {listed(_SETTABLE, 10)}.")
+        raise UserError(f"--set {unread[0]} has no effect on packing. You can set {format_list(_SETTABLE, 10)}.")
     settings = resolve_job(source).data
-    index = cache.open_index(manifest, Options.of(settings), True, cache.cache_folder(settings.cache_dir), tell)
+    index = cache.open_index(
+        manifest, ManifestOptions.of(settings), True, cache.cache_folder(settings.cache_dir), show_progress
+    )
     faults = [fault for fault, _ in index.faults()]
-    return packing.pack(Corpus.of(Rows([index])), faults, target, size, settings.max_left_out, tell)
+    return packing.pack(Corpus.of(Rows([index])), faults, target, size, settings.max_left_out, show_progress)

@@ -16,11 +16,11 @@ import soundfile
 
 from accel_asr.data.audio import audio_io, sources
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.columns import SPAN, squashed
+from accel_asr.data.manifests.columns import SPAN, normalized_name
 from accel_asr.data.sampling.selection import LeftOut
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils import disk
-from accel_asr.utils.parallel import in_parallel
+from accel_asr.utils.parallel import parallel_map
 from accel_asr.utils.seeding import Stream, generator
 
 MANIFEST_FILE, LIST_FILE, LEFT_OUT_FILE = "manifest.jsonl", "shards.list", "left-out.txt"
@@ -52,7 +52,7 @@ def pack(
         paths = [folder / f"shard-{number:06}.tar" for number in range(count)]
         # Sorted by length, the utterances of a micro-batch lie close together.
         samples = (rows[np.argsort(corpus.seconds[rows])].tolist() for rows in np.array_split(order, count))
-        with closing(in_parallel(partial(_write_shard, corpus), zip(paths, samples, strict=True))) as shards:
+        with closing(parallel_map(partial(_write_shard, corpus), zip(paths, samples, strict=True))) as shards:
             for number, (lines, failures) in enumerate(shards, 1):
                 manifest.writelines(lines)
                 packed, faults = packed + len(lines), faults + failures
@@ -98,7 +98,9 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> int:
 
 def _fields(one: Utterance, seconds: float) -> dict[str, Any]:
     known = {"key": one.key, "duration": seconds, "language": one.language, "speaker": one.speaker}
-    extra = {f"original_{name}" if squashed(name) in _OWN_NAMES else name: value for name, value in one.extra.items()}
+    extra = {
+        f"original_{name}" if normalized_name(name) in _OWN_NAMES else name: value for name, value in one.extra.items()
+    }
     return {name: value for name, value in known.items() if value is not None} | extra
 
 

@@ -22,7 +22,7 @@ _USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
 _MOST_FOLDERS = 50
 
 
-class Mark(IntFlag):
+class ReadFlag(IntFlag):
     """How a row was read from its manifest. An index keeps these."""
 
     AUDIO_COLUMN = 1  # by `data.audio_column`
@@ -69,7 +69,7 @@ class Utterance:
     is_command: bool = False  # `source` is a shell command that writes the audio
     has_own_key: bool = False  # the manifest gave the key, so it must be unique there
     is_joined: bool = field(default=False, compare=False)  # a window that was just made from cues; no index keeps this
-    marks: int = field(default=0, compare=False)  # of `Mark`; an index keeps them in a column of their own
+    marks: int = field(default=0, compare=False)  # of `ReadFlag`; an index keeps them in a column of their own
 
     @property
     def path(self) -> Path:

@@ -14,8 +14,8 @@ from accel_asr.data.audio import sources
 from accel_asr.data.audio.lengths import is_misdeclared
 from accel_asr.data.index.building import hash_of
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.manifest_index import among
-from accel_asr.data.manifests.columns import SPAN, squashed
+from accel_asr.data.index.manifest_index import isin_sorted
+from accel_asr.data.manifests.columns import SPAN, normalized_name
 from accel_asr.data.utterance import Utterance
 
 _NATIVE_NAMES = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
@@ -75,7 +75,7 @@ def manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> Iterato
         }
         row = {name: value for name, value in fields.items() if value is not None}
         for name, value in utterance.extra.items():
-            row[f"original_{name}" if squashed(name) in _NATIVE_NAMES else name] = value
+            row[f"original_{name}" if normalized_name(name) in _NATIVE_NAMES else name] = value
         yield json.dumps(row, ensure_ascii=only_ascii).encode(errors="backslashreplace") + b"\n"
 
 
@@ -101,5 +101,5 @@ class _UniqueKeys:
         if self._uses[key] == 1:
             return key
         numbered = f"{key}#{self._uses[key]}"
-        is_taken = among(np.array([hash_of(numbered)], np.uint64), self._hashes)[0]
+        is_taken = isin_sorted(np.array([hash_of(numbered)], np.uint64), self._hashes)[0]
         return self.unique(key) if is_taken else numbered

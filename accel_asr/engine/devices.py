@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from accel_asr.engine import launcher
-from accel_asr.errors import UserError, counted
+from accel_asr.errors import UserError
+from accel_asr.utils.text import format_count
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -26,11 +27,11 @@ def choose_device_type(setting: str) -> str:
         return "cpu"
     if setting == "auto":
         return "cuda" if torch.cuda.is_available() else "cpu"
-    way_out = "To take what this machine has, add --set train.device=auto."
+    hint = "To take what this machine has, add --set train.device=auto."
     if setting == "cuda" and not torch.cuda.is_available():
-        raise UserError(f'train.device is "cuda", but torch sees no GPU. {_why_no_cuda()} {way_out}')
+        raise UserError(f'train.device is "cuda", but torch sees no GPU. {_why_no_cuda()} {hint}')
     if setting == "mps" and not torch.backends.mps.is_available():
-        raise UserError(f'train.device is "mps", but torch sees no Apple GPU. {way_out}')
+        raise UserError(f'train.device is "mps", but torch sees no Apple GPU. {hint}')
     return setting
 
 
@@ -41,7 +42,7 @@ def require_a_gpu_for_each_rank(device_type: str) -> None:
     ranks, gpus = launcher.local_ranks(), torch.get_device_module(device_type).device_count()
     if ranks > gpus:
         raise UserError(
-            f"The launcher started {ranks} ranks on this machine, but torch sees {counted(gpus, 'GPU')}. "
+            f"The launcher started {ranks} ranks on this machine, but torch sees {format_count(gpus, 'GPU')}. "
             "Lower --num_processes to one rank for each GPU, or add --set train.device=cpu."
         )
 
@@ -100,7 +101,7 @@ def emulated_bf16_warning(precision: str, device: torch.device, key: str) -> str
     return f'This GPU ({name}) has no bf16, so torch emulates it, which is slow. Set {key} = "fp16".'
 
 
-def refuse_what_mps_lacks(error: Exception) -> None:
+def explain_unsupported_mps_op(error: Exception) -> None:
     """torch raises one of these two for an op that MPS lacks, and for float64."""
     if isinstance(error, NotImplementedError | TypeError) and "MPS" in str(error):
         cause = str(error).partition(". ")[0].rstrip(".")

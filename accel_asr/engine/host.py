@@ -18,7 +18,7 @@ def reuse_freed_memory() -> None:
 
 
 @contextmanager
-def old_objects_frozen() -> Iterator[None]:
+def gc_frozen() -> Iterator[None]:
     """A full collection would walk every object of every library, and stall one rank while all others wait."""
     gc.freeze()
     try:
@@ -28,7 +28,7 @@ def old_objects_frozen() -> Iterator[None]:
 
 
 @contextmanager
-def no_collection() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """What falls due meanwhile is collected afterwards."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -13,15 +13,15 @@ from accel_asr.engine import launcher
 _CONTAINER = Path("/sys/fs/cgroup")
 
 
-def room(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     """The bytes that this rank can still take."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return host_room() // launcher.local_ranks()
+    return free_host_bytes() // launcher.local_ranks()
 
 
-def host_room() -> int:
+def free_host_bytes() -> int:
     """The bytes of host memory that the ranks of this machine can still take between them."""
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # no container, or no limit
@@ -48,7 +48,7 @@ def reset_peak(device: torch.device) -> int:
     return used(device)
 
 
-def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
+def activation_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
     """The bytes of activations that a forward pass leaves behind. Its real peak is higher."""
     kept: dict[int, torch.UntypedStorage] = {}  # holding them keeps their addresses apart
 

@@ -64,7 +64,7 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def highest(self, numbers: Sequence[int]) -> list[int]:
+    def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
         """The largest of each number over the ranks. Cheap enough for every step."""
         if self._group is None:
             return list(numbers)
@@ -89,7 +89,7 @@ class Ranks:
         return outcome[0]
 
     def barrier(self) -> None:
-        self.highest([0])
+        self.all_reduce_max([0])
 
     def close(self) -> None:
         """Let this process join again, for another engine."""

@@ -39,7 +39,7 @@ class ShardedEngine(Engine):
     def _require_room_for_the_whole_model(self) -> None:
         """A rank that ran out of memory while gathering would leave the others waiting, and none could save."""
         is_gathered_on_a_gpu = self.device.type == "cuda" and self.shares[0] < 1
-        if is_gathered_on_a_gpu and any(self.ranks.collect(memory.room(self.device) < self._whole_bytes)):
+        if is_gathered_on_a_gpu and any(self.ranks.all_gather(memory.free_bytes(self.device) < self._whole_bytes)):
             raise TooLargeToDecode(
                 f"Out of memory for validation, which gathers all {decimal(self._whole_bytes)} of weights on each GPU. "
                 "Resume on more ranks, or without data.valid."

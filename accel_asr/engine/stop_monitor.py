@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.2
 _ORPHAN_SECONDS = 120  # for finishing the step and saving, once the launcher is gone
 
 
-class Stop(IntEnum):
+class StopReason(IntEnum):
     """Why a run stops early. Ranks agree on the highest."""
 
     NO = 0
@@ -47,12 +47,12 @@ def _exit(message: str, code: int) -> NoReturn:
     os._exit(code)
 
 
-class Watch:
+class StopMonitor:
     """Until `arm`, no step was taken and nothing can be lost, so a stop ends the process at once."""
 
     def __init__(self, exits: bool = True) -> None:
         """Without `exits`, as in a notebook, a Ctrl-C that would end the process raises `KeyboardInterrupt`."""
-        self.stop, self._exits = Stop.NO, exits
+        self.stop, self._exits = StopReason.NO, exits
         self.announce: Callable[[str], bool] = lambda _: False  # true if a live display shows the text
         self._started = time.monotonic()
         self._armed = False
@@ -83,27 +83,27 @@ class Watch:
         self._stall_minutes = settings.stall_minutes if ranks.world_size > 1 else None
         self._armed = True
 
-    def agree(self, flags: Sequence[bool] = ()) -> tuple[Stop, list[bool]]:
+    def agree(self, flags: Sequence[bool] = ()) -> tuple[StopReason, list[bool]]:
         """Meet the other ranks. All get the same reason to stop, and learn which flags any of them raised."""
-        stop, *raised = self._ranks.highest([self.stop, *flags])
-        self.beat()
-        return Stop(stop), [bool(flag) for flag in raised]
+        stop, *raised = self._ranks.all_reduce_max([self.stop, *flags])
+        self.heartbeat()
+        return StopReason(stop), [bool(flag) for flag in raised]
 
-    def agreed_stop(self) -> Stop:
+    def agreed_stop(self) -> StopReason:
         return self.agree()[0]
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """All ranks have just met, so none is stalled."""
         self._beat = time.monotonic()
 
     @contextlib.contextmanager
-    def patiently(self) -> Iterator[None]:
+    def stall_detection_paused(self) -> Iterator[None]:
         """Around work that one rank does while the others wait, however long it takes."""
         self._beat = None
         yield
-        self.beat()
+        self.heartbeat()
 
-    def _request(self, reason: Stop) -> None:
+    def _request(self, reason: StopReason) -> None:
         if not self._armed:
             _exit(f"Stopped by {reason} before the first step. The same command starts again.", EXIT_STOPPED)
         self.stop = max(self.stop, reason)
@@ -119,7 +119,7 @@ class Watch:
             if launcher.global_rank() == 0 and not self.announce(_SAVING):
                 with contextlib.suppress(OSError):
                     os.write(2, f"\n{_SAVING}\n".encode())
-        self._request(Stop[signal.Signals(number).name])
+        self._request(StopReason[signal.Signals(number).name])
 
     def _poll(self) -> None:
         orphaned_at = None
@@ -130,11 +130,11 @@ class Watch:
                 # A second Ctrl-C ends the launcher, and never reaches ranks that run in sessions of their own.
                 if self._interrupted_at is not None or now - orphaned_at > _ORPHAN_SECONDS:
                     _exit("The launcher is gone. The run continues from its last checkpoint.", EXIT_STOPPED)
-                self._request(Stop.LAUNCHER_GONE)
+                self._request(StopReason.LAUNCHER_GONE)
             if self._stop_file is not None and os.path.exists(self._stop_file):  # noqa: PTH110 - it never raises
-                self._request(Stop.STOP_FILE)
+                self._request(StopReason.STOP_FILE)
             if self._max_hours is not None and now - self._started > self._max_hours * 3600:
-                self._request(Stop.MAX_HOURS)
+                self._request(StopReason.MAX_HOURS)
             if self._stall_minutes is not None and beat is not None and now - beat > self._stall_minutes * 60:
                 _exit(
                     f"Error: rank {launcher.global_rank()} has not heard from all ranks for train.stall_minutes = "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class PendingNumbers:
+class PendingScalars:
     """Scalars whose copy to the host is queued behind the work that computes them."""
 
     def __init__(self, values: Sequence[Tensor | float]) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_asr import __version__
-from accel_asr.errors import listed, printable
-from accel_asr.reporting.terminal import size_of_scored_set
+from accel_asr.reporting.terminal import format_scored_set_size
+from accel_asr.utils.text import format_list, printable
 
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")
 
@@ -53,7 +53,7 @@ class Card:
             yield f"- Made from {_text(base['name'])}{revision}, whose licence applies."
         if self.steps:
             kind = "the mean of steps" if len(self.steps) > 1 else "those of step"
-            yield f"- The weights are {kind} {listed(self.steps, 20)}."
+            yield f"- The weights are {kind} {format_list(self.steps, 20)}."
         yield from (f"- {_text(remark)}" for remark in self.remarks)
 
     def _scores(self) -> Iterator[str]:
@@ -65,7 +65,7 @@ class Card:
         yield "| Weights | Data | Size | WER | CER | Decoder | Normaliser |\n|---|---|---|---|---|---|---|"
         for line in self.scores:
             data = line["event"] if line["set"] == line["event"] else f"{line['event']}: {line['set']}"
-            cells = ["before training" if line["step"] == 0 else "these", data, size_of_scored_set(line)]
+            cells = ["before training" if line["step"] == 0 else "these", data, format_scored_set_size(line)]
             cells += [_rate(line["wer"]), _rate(line["cer"]), line.get("decoder", ""), line.get("normalizer", "")]
             yield f"| {' | '.join(map(_text, cells))} |"
 

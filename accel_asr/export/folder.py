@@ -11,17 +11,18 @@ import torch
 from torch import nn
 
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.export.card import Card
-from accel_asr.inference.loading import Found, despite_pruning, load_model, open_model
+from accel_asr.inference.loading import ResolvedModel, load_model, open_model, retry_if_pruned
 from accel_asr.inference.recognizer import decoding_ranks
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
-from accel_asr.reporting.terminal import show_warning
 from accel_asr.run_dir import outputs
-from accel_asr.run_dir.metrics import METRICS_FILE, base_of, read_metrics
+from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
 from accel_asr.training.setup import ineffective_keys
 from accel_asr.utils import disk
+from accel_asr.utils.terminal import show_warning
+from accel_asr.utils.text import format_list
 
 # For each family's class, its formats and their writers. The first is the default.
 WRITERS = {
@@ -39,13 +40,13 @@ def export_model(name: str, asked: str | None, target: Path, overrides: Sequence
     output = outputs.claim_folder(absolute(target), _untouched_files)
     with contextlib.closing(decoding_ranks(overrides)) as ranks:
 
-        def load() -> tuple[Found, nn.Module | None]:
+        def load() -> tuple[ResolvedModel, nn.Module | None]:
             found = open_model(name, overrides, ranks, must_beat_base=True)
             _format(found, asked)
             cpu = torch.device("cpu")
             return found, load_model(found.family, found.checkpoint, base, cpu) if ranks.is_main else None
 
-        found, model = despite_pruning(name, ranks, load)
+        found, model = retry_if_pruned(name, ranks, load)
     if model is None:
         return ""
     chosen, writer = _format(found, asked)
@@ -82,18 +83,20 @@ def _untouched_files(folder: Path) -> list[Path]:
     return [folder / name for name in (LIST_FILE, *filter(is_untouched, names))]
 
 
-def _format(found: Found, asked: str | None) -> tuple[str, str]:
+def _format(found: ResolvedModel, asked: str | None) -> tuple[str, str]:
     classes = [kind.__name__ for kind in type(found.family).__mro__ if kind.__module__.startswith("accel_asr.")]
     writers, family = next((WRITERS[name] for name in classes if name in WRITERS), {}), found.job.model.family
     if not writers:
         raise UserError(f"No format fits the family {family}. Its weights are plain safetensors in {found.name}.")
     chosen = (asked or next(iter(writers))).lower()
     if chosen not in writers:
-        raise UserError(f'The format "{asked}" does not fit the {family} family. Those that do: {listed(writers)}.')
+        raise UserError(
+            f'The format "{asked}" does not fit the {family} family. Those that do: {format_list(writers)}.'
+        )
     return chosen, writers[chosen]
 
 
-def _card(found: Found, chosen: str, usage: str) -> Card:
+def _card(found: ResolvedModel, chosen: str, usage: str) -> Card:
     family: Any = found.family
     checkpoint = found.checkpoint
     steps = checkpoint.state.weight_steps if checkpoint else []
@@ -123,6 +126,6 @@ def _scores(checkpoint: Checkpoint, steps: list[int]) -> Iterator[dict[str, Any]
     else:
         yield from (line for line in validations if [line["step"]] == steps)
     for test in (line for line in lines if line["event"] == "test" and line.get("steps") == steps):
-        if base := base_of(test, lines):
+        if base := base_line_for(test, lines):
             yield {**base, "event": "test"}
         yield test

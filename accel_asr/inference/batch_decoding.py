@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.data.sampling.batches import Batch, Batches
-from accel_asr.engine.devices import refuse_what_mps_lacks
+from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.errors import RunError, found_no_kernel, is_out_of_memory
 from accel_asr.job import DecodeSection
 from accel_asr.models.family import Family
@@ -48,7 +48,7 @@ class BatchDecoder:
             return [self._decode_retrying_overflow(batch)]
         except (RuntimeError, MemoryError, TypeError) as error:
             if not (is_out_of_memory(error) or (found_no_kernel(error) and len(rows) > 1)):
-                refuse_what_mps_lacks(error)
+                explain_unsupported_mps_op(error)
                 raise
         # The error's traceback held the failed pass's tensors, so they can only be freed here.
         gc.collect()

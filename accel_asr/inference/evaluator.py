@@ -16,7 +16,7 @@ from accel_asr.data.manifests.cues import Cue
 from accel_asr.data.sampling.batches import Batches, ScoringBatches
 from accel_asr.data.sampling.loader import build_loader, iterating, largest_batch_bytes, worker_count
 from accel_asr.data.sampling.long_audio import Pieces
-from accel_asr.data.sampling.plan import Plan
+from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.data.utterance import Utterance
 from accel_asr.engine import launcher
 from accel_asr.engine.plain import Engine
@@ -43,7 +43,7 @@ def language_of(utterance: Utterance, family: Family) -> str | None:
 
 
 @dataclass(frozen=True)
-class Result:
+class EvaluationResult:
     hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
     segments: list[list[Cue]]  # timed from each recording's start
     languages: list[str | None]  # that each row was scored in
@@ -79,7 +79,7 @@ class Evaluator:
     half_type: torch.dtype | None = None  # of autocast
     in_training: bool = False
 
-    def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = bool) -> Result:
+    def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = bool) -> EvaluationResult:
         """The ranks take one micro-batch each per round, and all call `should_stop` before every round."""
 
         def check() -> None:
@@ -88,7 +88,7 @@ class Evaluator:
 
         ranks, pieces = self.ranks, Pieces.cut(corpus, *self._limits(), check)
         seconds, least = pieces.corpus.seconds, self.family.least_decoded_seconds(self.decode)
-        whole_plan = Plan(seconds, self.data, least_seconds=least)
+        whole_plan = BatchPlan(seconds, self.data, least_seconds=least)
         # Neighbours in length share a round, so that no rank waits long for another.
         plan = sorted(whole_plan.epoch(0), key=lambda one: -seconds[one.rows].max())
         workers = min(worker_count(self.data, ranks.device, launcher.local_cores()), len(plan) // 4)
@@ -105,7 +105,7 @@ class Evaluator:
                 # A rank that has given up still meets the others, so that all of them can save before they stop.
                 if not (own and own[-1].too_large) and (batch := next(stream, None)) is not None:
                     own += decoder.decode(batch)
-        decoded = [part for share in ranks.collect(own) for part in share]
+        decoded = [part for share in ranks.all_gather(own) for part in share]
         if too_large := next((part.too_large for part in decoded if part.too_large), None):
             raise TooLargeToDecode(
                 f"Out of memory while decoding {too_large} on its own. Lower decode.max_seconds and "
@@ -120,7 +120,7 @@ class Evaluator:
         whole = min(whole, self.family.most_seconds)
         return whole, min(piece, whole)
 
-    def _combine(self, batches: list[Decoded], corpus: Corpus, pieces: Pieces) -> Result:
+    def _combine(self, batches: list[Decoded], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
         texts, failures, sums = dict[int, str](), list(pieces.failures), Counter[str]()
         for batch in sorted(batches, key=lambda batch: batch.index):
             texts.update(batch.hypotheses)
@@ -146,7 +146,9 @@ class Evaluator:
         scores = {name: rounded(value) for name, value in {**totals.means(sums, self.family.metrics), **rates}.items()}
         spoken = [hypothesis for reference, hypothesis in pairs if scoring.normalize(reference, "basic")]
         empty = spoken.count("") / max(len(spoken), 1)
-        return Result(hypotheses, segments, languages, failures, frozenset(unreadable), scores, self.decode, empty)
+        return EvaluationResult(
+            hypotheses, segments, languages, failures, frozenset(unreadable), scores, self.decode, empty
+        )
 
 
 def score_sets(
@@ -158,7 +160,7 @@ def score_sets(
     event: str,
     step: int,
     **more_fields: object,
-) -> dict[str, Result]:
+) -> dict[str, EvaluationResult]:
     """Nothing is reported until all sets are done, so that an interrupted validation can be repeated whole."""
     results = {name: evaluator.run(model, corpus, should_stop) for name, corpus in sets.items()}
     is_test = event in ("test", "base")

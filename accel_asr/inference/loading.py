@@ -9,27 +9,28 @@ import numpy as np
 import torch
 from torch import nn
 
-from accel_asr.checkpoint.base import whole_weights
+from accel_asr.checkpoint.base import weights_with_base
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.result import find_model
-from accel_asr.checkpoint.store import Store, is_checkpoint
-from accel_asr.checkpoint.weights import load_weights, put_pretrained
+from accel_asr.checkpoint.store import CheckpointStore, is_checkpoint
+from accel_asr.checkpoint.weights import load_pretrained, load_weights
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job import Job, consent
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.registry import decoding, family_for, family_of, resolve_job, restore
-from accel_asr.models.weights.tensors import hold_in_half
-from accel_asr.reporting.terminal import show_warning
-from accel_asr.run_dir.stored_job import DEVICE, job_around
+from accel_asr.models.registry import decode_settings, family_for, family_of, resolve_job, restore_assets
+from accel_asr.models.weights.tensors import cast_to_half
+from accel_asr.run_dir.stored_job import DEVICE, placeholder_job
 from accel_asr.training.setup import ineffective_keys
 from accel_asr.utils.patterns import matches
+from accel_asr.utils.terminal import show_warning
+from accel_asr.utils.text import format_list
 
 _DATA_KEYS: tuple[str, ...] = (
     "batch_seconds",
@@ -51,19 +52,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Found:
+class ResolvedModel:
     name: str
     job: Job
     family: Family  # with its assets
     checkpoint: Checkpoint | None  # None for a pretrained model
 
 
-def despite_pruning(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
+def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
     """Loads again if a live run prunes the chosen checkpoint. Several ranks could not agree on when to."""
-    return Store(absolute(name)).despite_pruning(load) if ranks.world_size == 1 else load()
+    return CheckpointStore(absolute(name)).retry_if_pruned(load) if ranks.world_size == 1 else load()
 
 
-def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> Found:
+def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> ResolvedModel:
     path = absolute(name)
     if _is_pretrained(name, path) or (not path.exists() and _HUB in dict(map(parse_override, overrides))):
         checkpoint, job = None, _pretrained_job(name, overrides)
@@ -74,10 +75,10 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
     settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
     for key, _ in map(parse_override, overrides):
         if not any(matches(one, key) for one in settable):
-            raise UserError(f"--set {key} has no effect on a trained model. You can set {listed(settable, 12)}.")
+            raise UserError(f"--set {key} has no effect on a trained model. You can set {format_list(settable, 12)}.")
     nothing = Corpus([], np.zeros(0))
-    restore(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
-    if "decode.beam" in dict(map(parse_override, overrides)) and decoding(job.decode, family).method == "greedy":
+    restore_assets(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
+    if "decode.beam" in dict(map(parse_override, overrides)) and decode_settings(job.decode, family).method == "greedy":
         raise UserError(ineffective_keys.BEAM)
     if ranks.is_main:
         given = [key for key, _ in map(parse_override, overrides)]
@@ -87,7 +88,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
             show_warning(warning)
     if checkpoint is None and not family.bases:
         raise UserError(f"{name} has no weights, such as a model.pt.")
-    return Found(name, job, family, checkpoint)
+    return ResolvedModel(name, job, family, checkpoint)
 
 
 def _is_pretrained(name: str, path: Path) -> bool:
@@ -103,7 +104,7 @@ def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
     is_on_funasrs_hub = isinstance(source, str) and _HUB in dict(map(parse_override, overrides))
     family = "funasr" if is_on_funasrs_hub else family_for(source, "MODEL")
     model = {"family": family, "pretrained": str(source)}
-    return resolve_job(job_around({"train": "-/-"}, overrides, model))
+    return resolve_job(placeholder_job({"train": "-/-"}, overrides, model))
 
 
 def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: Path | None) -> Job:
@@ -128,9 +129,9 @@ def load_model(
     if checkpoint is None:
         if base is not None:
             raise UserError("--base has no effect: a pretrained model leaves out no tensors.")
-        put_pretrained(model, family.pretrained_weights())
+        load_pretrained(model, family.pretrained_weights())
     else:
-        load_weights(model, whole_weights(checkpoint, base), checkpoint.path)
+        load_weights(model, weights_with_base(checkpoint, base), checkpoint.path)
         if precision.half_type is not None and checkpoint.state.excluded:
-            hold_in_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
+            cast_to_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
     return model.to(device).eval()

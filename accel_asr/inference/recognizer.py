@@ -17,19 +17,19 @@ from accel_asr.engine import devices
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
-from accel_asr.inference.evaluator import Evaluator, Result
-from accel_asr.inference.loading import despite_pruning, load_model, open_model
+from accel_asr.inference.evaluator import EvaluationResult, Evaluator
+from accel_asr.inference.loading import load_model, open_model, retry_if_pruned
 from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
-from accel_asr.models.registry import decoding
-from accel_asr.reporting.terminal import show_warning
+from accel_asr.models.registry import decode_settings
 from accel_asr.run_dir import hypotheses
-from accel_asr.run_dir.outputs import Output
+from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.run_dir.stored_job import device_setting
 from accel_asr.scoring.alignment import Scored, details
 from accel_asr.training.setup.ineffective_keys import idle_in_command
+from accel_asr.utils.terminal import show_warning
 
 # A run's budget may have been sized for a large GPU. A host that runs out of memory kills the process.
 _MOST_CPU_SECONDS = 240.0
@@ -75,7 +75,7 @@ class Recognizer:
     def load(
         cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool = False
     ) -> "Recognizer":
-        return despite_pruning(name, ranks, lambda: cls._load(name, overrides, base, ranks, with_loss, timed))
+        return retry_if_pruned(name, ranks, lambda: cls._load(name, overrides, base, ranks, with_loss, timed))
 
     @classmethod
     def _load(
@@ -95,7 +95,9 @@ class Recognizer:
             unread = [] if with_loss else idle_in_command(given, _ONLY_FOR_MANIFESTS, "transcribe")
             for warning in filter(None, [unused_gpu, emulated, *unread]):
                 show_warning(warning)
-        evaluator = Evaluator(family, job.data, decoding(job.decode, family), ranks, with_loss, precision.half_type)
+        evaluator = Evaluator(
+            family, job.data, decode_settings(job.decode, family), ranks, with_loss, precision.half_type
+        )
         return cls(found.name, load_model(family, found.checkpoint, base, ranks.device, precision), evaluator, given)
 
     def _reading(self, manifest: Path) -> DataSection:
@@ -107,18 +109,18 @@ class Recognizer:
             unless_given |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
         return data.model_copy(update={k: v for k, v in unless_given.items() if f"data.{k}" not in self.given})
 
-    def _decode(self, corpus: Corpus) -> Result:
+    def _decode(self, corpus: Corpus) -> EvaluationResult:
         self.evaluator.family.check(corpus)
         result = self.evaluator.run(self.model, corpus)
         if result.failures:
             raise UserError("\n".join(result.failures[:10]))
         return result
 
-    def transcribe(self, files: Sequence[str], channel: int | None = None) -> Result:
+    def transcribe(self, files: Sequence[str], channel: int | None = None) -> EvaluationResult:
         utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
         return self._decode(self.evaluator.ranks.on_main(lambda: _measured_with_warnings(utterances)))
 
-    def evaluate(self, manifest: Path, hypotheses_file: Output | None, whole: bool = False) -> dict[str, Any]:
+    def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
         utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest), whole)
         result = self._decode(corpus := Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:

@@ -54,14 +54,14 @@ def relocate(job: Job, run: Path) -> Job:
     return relocated(job, job.output_dir, run).model_copy(update={"output_dir": run})
 
 
-def settings(job: Job) -> dict[str, Any]:
+def flat_settings(job: Job) -> dict[str, Any]:
     return flatten(job.model_dump(mode="json"))
 
 
 def differences(old: Job, new: Job) -> dict[str, str]:
     """Each key that differs, with both values in words. A path that moved along with the run is the same."""
-    before, after = settings(old), settings(new)
-    moved = settings(_with_paths(old, lambda path: _carried(path, old.output_dir, new.output_dir)))
+    before, after = flat_settings(old), flat_settings(new)
+    moved = flat_settings(_with_paths(old, lambda path: _carried(path, old.output_dir, new.output_dir)))
     return {
         name: f"{name} (was {_shown(before.get(name))}, now {_shown(after.get(name))})"
         for name in {**before, **after}

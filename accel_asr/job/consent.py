@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job.changes import found_again
 from accel_asr.job.source import JobSource, flatten
+from accel_asr.utils.text import format_list
 
 CODE_DIR, REMOTE_CODE, PIPES = "model.code_dir", "model.trust_remote_code", "data.allow_pipes"
 FOR_THE_MODEL = (CODE_DIR, REMOTE_CODE)
@@ -16,7 +17,7 @@ FOR_THE_RUN = (*FOR_THE_MODEL, PIPES)
 Settings = Mapping[str, Any]  # a job's keys as `section.key`, perhaps not yet validated
 
 
-def users_code(model: Mapping[str, Any]) -> list[str]:
+def user_classes(model: Mapping[str, Any]) -> list[str]:
     """The classes that a [model] section names outside this package."""
     is_speech_llm = model.get("family") == "speech-llm"  # whose encoder is a model, not a class
     keys = ("family",) if is_speech_llm else ("family", "encoder")
@@ -29,11 +30,11 @@ def needs(settings: Settings, run: Path | None = None) -> dict[str, tuple[str, s
     `run` is where the job's run lies now, if it may have moved.
     """
     found = {}
-    if classes := users_code({name: settings.get(f"model.{name}") for name in ("family", "encoder")}):
+    if classes := user_classes({name: settings.get(f"model.{name}") for name in ("family", "encoder")}):
         folder = Path(str(settings.get(CODE_DIR) or "FOLDER"))
         if run is not None:
             folder = found_again(folder, Path(str(settings.get("output_dir", run))), run)
-        found[CODE_DIR] = str(folder), f"import {listed(classes)}"
+        found[CODE_DIR] = str(folder), f"import {format_list(classes)}"
     if settings.get(REMOTE_CODE, False) is not False:
         found[REMOTE_CODE] = "true", "run the model.py in it"
     if settings.get(PIPES, False) is not False:

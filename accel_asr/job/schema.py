@@ -28,7 +28,7 @@ from accel_asr.job.values import (
     Size,
     ValidInterval,
     as_list,
-    keyword,
+    match_keyword,
 )
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -48,7 +48,13 @@ ALTERNATIVES = (
 )
 
 # A run's first start works out what "auto" means for these, and its own job holds the result.
-SETTLED = ("data.batch_seconds", "optim.warmup_steps", "train.log_every", "checkpoint.metric", "decode.piece_seconds")
+RESOLVED_AT_FIRST_START = (
+    "data.batch_seconds",
+    "optim.warmup_steps",
+    "train.log_every",
+    "checkpoint.metric",
+    "decode.piece_seconds",
+)
 
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
@@ -65,7 +71,7 @@ class Section(BaseModel):
             raise ValueError("should fit in 64 bits")
         kind = cls.model_fields[info.field_name or ""].annotation
         words = [word for part in (kind, *get_args(kind)) if get_origin(part) is Literal for word in get_args(part)]
-        return keyword(value, words)
+        return match_keyword(value, words)
 
     def refuse_unread(self, names: tuple[str, ...], why: str) -> None:
         """A setting that would have no effect is an error, not a surprise."""

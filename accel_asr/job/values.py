@@ -54,7 +54,7 @@ def _model_source(value: Any, info: ValidationInfo) -> Path | str:
     return model_source(value, (info.context or {}).get("folder"))
 
 
-def keyword(value: Any, words: Iterable[Any]) -> Any:
+def match_keyword(value: Any, words: Iterable[Any]) -> Any:
     """The word that `value` spells in another letter case, such as adamw for AdamW; otherwise `value` itself."""
     spellings = {word.lower(): word for word in words if isinstance(word, str)}
     return spellings.get(value.lower(), value) if isinstance(value, str) else value

@@ -10,13 +10,14 @@ from typing import TypeVar
 from pydantic import create_model
 
 from accel_asr import scoring
-from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.errors import UserError, import_extra
 from accel_asr.job import DecodeSection, Job
 from accel_asr.job.changes import updated
-from accel_asr.job.consent import users_code
+from accel_asr.job.consent import user_classes
 from accel_asr.job.source import JobSource
-from accel_asr.job.values import job_path, keyword
+from accel_asr.job.values import job_path, match_keyword
 from accel_asr.models.family import Family
+from accel_asr.utils.text import format_list
 
 FAMILIES = {
     "conformer": "accel_asr.models.conformer.family:ConformerFamily",
@@ -56,7 +57,9 @@ def import_class(reference: str, base: type[T], code_dir: Path | None, place: st
 
 def _family_class(name: object, code_dir: Path | None, place: str) -> type[Family]:
     if not isinstance(name, str) or (name not in FAMILIES and ":" not in name):
-        raise UserError(f'{place} should be one of {listed(FAMILIES)}, or like "my.module:MyFamily", not "{name}".')
+        raise UserError(
+            f'{place} should be one of {format_list(FAMILIES)}, or like "my.module:MyFamily", not "{name}".'
+        )
     if name in _EXTRAS:
         import_extra(*_EXTRAS[name])
     return import_class(FAMILIES.get(name, name), Family, code_dir, place)  # type: ignore[type-abstract]
@@ -71,8 +74,8 @@ def resolve_job(source: JobSource) -> Job:
     """The validated job, with its family's keys and defaults."""
     model, code_dir = source.table["model"], None
     if "family" in model:
-        model["family"] = keyword(model["family"], FAMILIES)
-    if users_code(model):
+        model["family"] = match_keyword(model["family"], FAMILIES)
+    if user_classes(model):
         try:
             code_dir = job_path(model.get("code_dir", "."), source.folder)
         except ValueError as error:
@@ -97,14 +100,14 @@ def _with_offered_choices(job: Job, family: Family, place: Callable[[str], str])
         "decode.valid_method": (job.decode.valid_method, ["auto", *family.methods]),
     }
     for name, (value, offered) in offers.items():
-        if (choice := keyword(value, offered)) not in offered:
-            raise UserError(f'{place(name)}: {name} is "{value}", but this model has only {listed(offered, 12)}.')
+        if (choice := match_keyword(value, offered)) not in offered:
+            raise UserError(f'{place(name)}: {name} is "{value}", but this model has only {format_list(offered, 12)}.')
         section, key = name.split(".")
         job = updated(job, section, **{key: choice})
     return job
 
 
-def restore(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
+def restore_assets(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
     """Only its assets tell some families which scores and decoders the model has."""
     family.restore(assets)
     _with_offered_choices(job, family, lambda _: "The job")
@@ -125,7 +128,7 @@ def family_of(job: Job) -> Family:
     return _family_class(job.model.family, job.model.code_dir, "model.family")(job.model, job.augment)
 
 
-def decoding(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
+def decode_settings(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
     """The settings with `method` set to the one that will run."""
     method = settings.valid_method if validating else settings.method
     return settings.model_copy(update={"method": family.methods[0] if method == "auto" else method})

@@ -19,8 +19,8 @@ def advice(train: Sequence[Line], valid: Sequence[Line]) -> Iterator[tuple[str, 
     if (wait := least(train, "data_wait")) > _STARVED:
         yield "data", f"{wait:.0%} of the time is spent waiting for data. Raise data.workers, or run `accel-asr pack`."
     if (padding := least(train, "padding")) > _PADDED:
-        way_out = 'Lower data.batch_seconds or data.batch_size; for Whisper, set model.window = "trimmed".'
-        yield "padding", f"{padding:.0%} of each micro-batch is padding. {way_out}"
+        hint = 'Lower data.batch_seconds or data.batch_size; for Whisper, set model.window = "trimmed".'
+        yield "padding", f"{padding:.0%} of each micro-batch is padding. {hint}"
     if len(train) >= LINES_READ:
         first, *later = train[-LINES_READ:]
         skipped, steps = sum(one.get("skipped_steps") or 0 for one in later), later[-1]["step"] - first["step"]

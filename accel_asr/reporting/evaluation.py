@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from accel_asr.errors import counted
 from accel_asr.reporting import tables
-from accel_asr.reporting.terminal import NO_WORDS, scores_in_words
+from accel_asr.reporting.terminal import NO_WORDS, format_scores
+from accel_asr.utils.text import format_count
 
 _MOST_SPEAKERS = 15
 
 
 def lines(result: Mapping[str, Any]) -> Iterator[str]:
     rate = "wer" if result["mer"] == result["wer"] else "mer"
-    errors = ", ".join(counted(result[f"{name}s"], name) for name in ("substitution", "deletion", "insertion"))
-    yield f"{result['model']} on {counted(result['utterances'], 'utterance')}"
-    yield f"{scores_in_words(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})"
-    yield f"{errors} in {counted(result['words'], 'word' if rate == 'wer' else 'unit')}"
+    errors = ", ".join(format_count(result[f"{name}s"], name) for name in ("substitution", "deletion", "insertion"))
+    yield f"{result['model']} on {format_count(result['utterances'], 'utterance')}"
+    yield f"{format_scores(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})"
+    yield f"{errors} in {format_count(result['words'], 'word' if rate == 'wer' else 'unit')}"
     if result[rate] is None:
         yield f"The data {NO_WORDS}."
         return

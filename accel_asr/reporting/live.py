@@ -12,16 +12,16 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from accel_asr.errors import printable
 from accel_asr.reporting.tables import line, score_table
-from accel_asr.reporting.terminal import show
+from accel_asr.utils.terminal import show
+from accel_asr.utils.text import printable
 
 _VALIDATIONS = 5
 _TALL_ENOUGH = 20  # rows, for more than the progress and its figures
 
 
 @dataclass(frozen=True)
-class Place:
+class ProgressPosition:
     """Where a run is, and how many steps it has left."""
 
     step: int
@@ -79,7 +79,7 @@ class Display:
     def is_live(self) -> bool:
         return self._progress is not None
 
-    def advance(self, place: Place) -> None:
+    def advance(self, place: ProgressPosition) -> None:
         now, step, total = time.monotonic(), place.step, place.step + place.left
         first_step, started = self._first = self._first or (step, now)
         self.place = f"step {step}/{total}  epoch {place.epoch}"

@@ -12,9 +12,9 @@ import soundfile
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import counted
 from accel_asr.run_dir.hypotheses import Hypothesis
 from accel_asr.scoring.alignment import Pair, align
+from accel_asr.utils.text import format_count
 
 _WORST, _COMMONEST = 20, 10
 _MOST_SECONDS, _MOST_UNITS, _RATE = 60, 400, 16_000
@@ -34,10 +34,11 @@ def mistakes(rows: Sequence[Hypothesis], normalizer: str, find: Find | None) -> 
     found = {(one.key, one.target): one for one in find(wrong_keys)} if find and wrong_keys else {}
     titles = {"replace": "Substituted", "delete": "Deleted", "insert": "Inserted"}
     errors = (
-        counted(kinds[kind], name) for kind, name in zip(titles, ("substitution", "deletion", "insertion"), strict=True)
+        format_count(kinds[kind], name)
+        for kind, name in zip(titles, ("substitution", "deletion", "insertion"), strict=True)
     )
     return {
-        "summary": f"At step {rows[0].step:,}, {len(wrong):,} of {counted(len(rows), 'utterance')} had an error: "
+        "summary": f"At step {rows[0].step:,}, {len(wrong):,} of {format_count(len(rows), 'utterance')} had an error: "
         f"{', '.join(errors)}.",
         "confusions": [(title, _commonest(every, kind)) for kind, title in titles.items()],
         "worst": [_shown(row, pairs, found if find else None) for row, pairs in wrong[:_WORST]],
@@ -56,7 +57,7 @@ def _commonest(every: Counter[Pair], wanted: str) -> list[tuple[str, int]]:
 
 
 def _shown(row: Hypothesis, pairs: list[Pair], found: dict[tuple[str, str], Utterance] | None) -> dict[str, Any]:
-    shown = {"key": row.key, "errors": counted(_errors(pairs), "error"), "pairs": pairs[:_MOST_UNITS], "audio": ""}
+    shown = {"key": row.key, "errors": format_count(_errors(pairs), "error"), "pairs": pairs[:_MOST_UNITS], "audio": ""}
     notes = ["Only its start is shown."] * (len(pairs) > _MOST_UNITS or row.seconds > _MOST_SECONDS)
     if found is not None:
         if utterance := found.get((row.key, row.reference)):

@@ -12,19 +12,19 @@ from typing import Any
 import jinja2
 
 from accel_asr import __version__, scoring
-from accel_asr.errors import counted, printable
 from accel_asr.reporting import plots
 from accel_asr.reporting.mistakes import mistakes
-from accel_asr.reporting.run_view import View, find_run
+from accel_asr.reporting.run_view import RunView, find_run
 from accel_asr.reporting.scored_audio import find_utterances
-from accel_asr.reporting.terminal import score_in_words, scores_in_words
+from accel_asr.reporting.terminal import format_score, format_scores
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.hypotheses import read_hypotheses
+from accel_asr.utils.text import format_count, printable
 
 
 def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -> str:
     """Returns what was done, in words."""
-    views = [View(path) for path in dict.fromkeys(map(find_run, paths))]
+    views = [RunView(path) for path in dict.fromkeys(map(find_run, paths))]
     output = outputs.claim_file(target, "report")
     top = Path(os.path.commonpath([one.path.parent for one in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
@@ -38,14 +38,14 @@ def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -
         version=__version__, runs=runs, plots=list(_plots(views, colours)), differences=_differences(views)
     )
     output.write(page.encode(errors="backslashreplace"))
-    return f"Wrote the report of {counted(len(views), 'run')} to {target}"
+    return f"Wrote the report of {format_count(len(views), 'run')} to {target}"
 
 
 def _visible(value: object) -> object:
     return value if hasattr(value, "__html__") else printable(str(value))
 
 
-def _described(view: View, with_audio: bool) -> dict[str, Any]:
+def _described(view: RunView, with_audio: bool) -> dict[str, Any]:
     settings, best, sets = view.settings, view.best, []
     for event in ("test", "valid"):
         for line in view.latest(event):
@@ -55,11 +55,11 @@ def _described(view: View, with_audio: bool) -> dict[str, Any]:
                 normalizer = str(line.get("normalizer", "basic"))
                 find = partial(find_utterances, view.path, event, name) if with_audio else None
                 sets.append({"title": title, **mistakes(rows, normalizer, find)})
-    tests = {str(one.get("set")): scores_in_words(one) + view.other_weights(one) for one in view.latest("test")}
-    validation = f"{score_in_words(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""
+    tests = {str(one.get("set")): format_scores(one) + view.other_weights(one) for one in view.latest("test")}
+    validation = f"{format_score(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""
     state = view.result.checkpoint.state if view.result else None
     if state and state.averaged and state.scores.get(view.metric) is not None:
-        validation = f"{score_in_words(view.metric, state.scores[view.metric])} in the average"
+        validation = f"{format_score(view.metric, state.scores[view.metric])} in the average"
     kind = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
     return {
         "model": f"{settings.get('model.family', '')} {Path(str(kind)).name}",
@@ -71,7 +71,7 @@ def _described(view: View, with_audio: bool) -> dict[str, Any]:
     }
 
 
-def _plots(views: Sequence[View], colours: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+def _plots(views: Sequence[RunView], colours: Sequence[str]) -> Iterator[tuple[str, str, str]]:
     rates = dict.fromkeys(one.metric if one.metric in scoring.RATES else "wer" for one in views)
     charts = [
         ("Loss", "training solid, validation dashed", "loss", (False, True)),
@@ -90,7 +90,7 @@ def _plots(views: Sequence[View], colours: Sequence[str]) -> Iterator[tuple[str,
             yield title, note, plots.plot(series, True in kinds, name)
 
 
-def _differences(views: Sequence[View]) -> list[tuple[str, list[str]]]:
+def _differences(views: Sequence[RunView]) -> list[tuple[str, list[str]]]:
     keys = dict.fromkeys(key for one in views for key in one.settings if key != "output_dir")
     if len({one.settings.get("model.family") for one in views}) > 1:  # each family has dozens of keys of its own
         keys = {key: None for key in keys if not key.startswith("model.") or all(key in one.settings for one in views)}

@@ -10,13 +10,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from accel_asr.errors import counted, printable
 from accel_asr.reporting.advice import LINES_READ, advice
-from accel_asr.reporting.live import Display, Place
-from accel_asr.reporting.terminal import score_in_words, scores_in_words, size_of_scored_set, step_in_words
+from accel_asr.reporting.live import Display, ProgressPosition
+from accel_asr.reporting.terminal import format_score, format_scored_set_size, format_scores, format_step
 from accel_asr.reporting.trackers import Trackers
 from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.run_dir.metrics import LOG_FILE, METRICS_FILE, LineFile, read_metrics
+from accel_asr.utils.text import format_count, printable
 
 _SAMPLES = 3
 _SCORED = {"base": ("test", "of the base"), "average": ("valid", "of the average")}  # the kind of set, and the weights
@@ -45,7 +45,7 @@ class Reporter:
     def note(self, text: str) -> None:
         """For the log only."""
 
-    def advance(self, place: Place) -> None:
+    def advance(self, place: ProgressPosition) -> None:
         """Called after each step."""
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
@@ -100,7 +100,7 @@ class MainReporter(Reporter):
     def note(self, text: str) -> None:
         self._log.add(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
 
-    def advance(self, place: Place) -> None:
+    def advance(self, place: ProgressPosition) -> None:
         if self._is_stale:
             self._refresh()
         self._display.advance(place)
@@ -113,7 +113,7 @@ class MainReporter(Reporter):
     def _refresh(self) -> None:
         board, best, self._is_stale = self._display.board, self._best(), False
         board.validations, board.best_step = list(self._valid), best[0] if best else None
-        ranked = f"best {score_in_words(*best[1:])} at step {best[0]}  " if best else ""
+        ranked = f"best {format_score(*best[1:])} at step {best[0]}  " if best else ""
         board.standing = f"{ranked}memory {decimal(self._memory())}"
 
     def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
@@ -146,18 +146,18 @@ class MainReporter(Reporter):
         display = self._display
         if event == "train":
             self._train = [*self._train[-LINES_READ:], {"step": step, **fields}]
-            display.board.figures = figures = step_in_words(fields)
+            display.board.figures = figures = format_step(fields)
             (self.note if display.is_live else self.say)(f"{display.place}  {figures}  {display.time_left}".strip())
         elif event == "epoch":
             self.note(
-                f"epoch {fields['epoch']}: {counted(fields['utterances'], 'utterance')} in {fields['seconds']:.1f} s"
+                f"epoch {fields['epoch']}: {format_count(fields['utterances'], 'utterance')} in {fields['seconds']:.1f} s"
             )
         else:
             kind, weights = _SCORED.get(event, (event, f"at step {step}"))
             name = kind if fields["set"] == kind else f"{kind} {fields['set']}"
             self._valid += [{"step": step, **fields}] * (event == "valid")
             (self.note if display.is_live and event == "valid" else self.say)(
-                f"{name} {weights}: {scores_in_words(fields)}  ({size_of_scored_set(fields)})"
+                f"{name} {weights}: {format_scores(fields)}  ({format_scored_set_size(fields)})"
             )
 
     def sync(self) -> None:

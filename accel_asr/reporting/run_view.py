@@ -8,22 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.checkpoint import ranking
-from accel_asr.checkpoint.comparable import comparable
+from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
-from accel_asr.checkpoint.result import Result, result_of
+from accel_asr.checkpoint.result import RunResult, result_of
 from accel_asr.checkpoint.state import DamagedError, Validation
-from accel_asr.checkpoint.store import AVERAGE, Store, is_checkpoint
-from accel_asr.errors import UserError, listed
+from accel_asr.checkpoint.store import AVERAGE, CheckpointStore, is_checkpoint
+from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.job.values import absolute, job_path
-from accel_asr.run_dir.folder import LOCK_FILE, Record, RunFolder
+from accel_asr.run_dir.folder import LOCK_FILE, RunFolder, RunRecord
 from accel_asr.run_dir.metrics import METRICS_FILE, read_metrics
+from accel_asr.utils.text import format_list
 
 Line = dict[str, Any]
 
 
 def _is_run(path: Path) -> bool:
-    return path.is_dir() and bool(Store(path).steps() or RunFolder(path).record())
+    return path.is_dir() and bool(CheckpointStore(path).steps() or RunFolder(path).record())
 
 
 def find_run(path: Path) -> Path:
@@ -41,13 +42,13 @@ def find_run(path: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class View:
+class RunView:
     path: Path
 
     @cached_property
     def standing(self) -> tuple[str, str]:
         """Its status, and the reason. The lock is tried first, since a run ends its record before it lets go."""
-        is_live, record = self._is_live(), RunFolder(self.path).record() or Record(began_with="", given=[])
+        is_live, record = self._is_live(), RunFolder(self.path).record() or RunRecord(began_with="", given=[])
         if is_live:
             return "running", ""
         return ("stopped", "a kill or a crash") if record.status == "running" else (record.status, record.reason)
@@ -97,9 +98,9 @@ class View:
 
     @cached_property
     def checkpoints(self) -> list[Line]:
-        store = Store(self.path)
+        store = CheckpointStore(self.path)
         lines = [line for step in store.steps() if (line := _described(store.path(step), step))]
-        ranked = store.despite_pruning(lambda: comparable(self.path, lambda _: None))
+        ranked = store.retry_if_pruned(lambda: comparable_checkpoints(self.path, lambda _: None))
         scores = {checkpoint.state.step: checkpoint.state.scores for checkpoint in ranked}
         return [line | {"scores": scores.get(line["step"], line["scores"])} for line in lines]
 
@@ -108,9 +109,11 @@ class View:
         return _described(self.path / AVERAGE, 0)
 
     @cached_property
-    def result(self) -> Result | None:
+    def result(self) -> RunResult | None:
         try:
-            return Store(self.path).despite_pruning(lambda: result_of(self.path, lambda _: None, verify=False))
+            return CheckpointStore(self.path).retry_if_pruned(
+                lambda: result_of(self.path, lambda _: None, verify=False)
+            )
         except UserError:
             return None
 
@@ -123,7 +126,7 @@ class View:
         state, steps = self.result and self.result.checkpoint.state, test.get("steps")
         if not state or not isinstance(steps, list) or steps == state.weight_steps:
             return ""
-        return f"  (of an earlier result, from steps {listed(steps, 10)})"
+        return f"  (of an earlier result, from steps {format_list(steps, 10)})"
 
     @property
     def best(self) -> Line | None:

@@ -11,15 +11,15 @@ import numpy as np
 from accel_asr.checkpoint.folder import JOB_FILE
 from accel_asr.data.index import cache
 from accel_asr.data.index.building import hash_of
-from accel_asr.data.index.manifest_index import among
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.index.manifest_index import isin_sorted
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 from accel_asr.job.changes import relocated
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
-from accel_asr.reporting.terminal import show
+from accel_asr.utils.terminal import show
 
 
 def find_utterances(run: Path, event: str, name: str, keys: Collection[str]) -> list[Utterance]:
@@ -30,10 +30,11 @@ def find_utterances(run: Path, event: str, name: str, keys: Collection[str]) -> 
         settings = settings.model_copy(update={"allow_pipes": False})
         sets = settings.valid if event == "valid" else settings.test
         if name in sets:
-            manifests = [(sets[name], Options.of(settings), False)]
+            manifests = [(sets[name], ManifestOptions.of(settings), False)]
         elif event == "valid" and settings.hold_out:
             manifests = [
-                (one.path, Options.of(settings, one.audio_root), settings.trust_duration) for one in settings.corpora
+                (one.path, ManifestOptions.of(settings, one.audio_root), settings.trust_duration)
+                for one in settings.corpora
             ]
         else:
             return []
@@ -42,4 +43,8 @@ def find_utterances(run: Path, event: str, name: str, keys: Collection[str]) -> 
     except UserError:
         return []
     wanted = np.unique(np.array([hash_of(key) for key in keys], np.uint64))
-    return [index.row(row) for index in indexes for row in np.flatnonzero(among(index.columns["key"], wanted)).tolist()]
+    return [
+        index.row(row)
+        for index in indexes
+        for row in np.flatnonzero(isin_sorted(index.columns["key"], wanted)).tolist()
+    ]

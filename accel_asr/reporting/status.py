@@ -8,19 +8,19 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from accel_asr.errors import listed
 from accel_asr.job import consent
 from accel_asr.reporting import tables
 from accel_asr.reporting.advice import advice
-from accel_asr.reporting.run_view import View
-from accel_asr.reporting.terminal import scores_in_words, step_in_words
+from accel_asr.reporting.run_view import RunView
+from accel_asr.reporting.terminal import format_scores, format_step
 from accel_asr.run_dir.folder import STOP_FILE
 from accel_asr.run_dir.metrics import LOG_FILE
+from accel_asr.utils.text import format_list
 
 _MOST_CHECKPOINTS = 20
 
 
-def fields(view: View) -> dict[str, Any]:
+def fields(view: RunView) -> dict[str, Any]:
     (status, reason), train, starts = view.standing, view.events("train"), view.events("start")
     return {
         "path": str(view.path),
@@ -42,14 +42,14 @@ def fields(view: View) -> dict[str, Any]:
     }
 
 
-def _result(view: View) -> dict[str, Any] | None:
+def _result(view: RunView) -> dict[str, Any] | None:
     if (result := view.result) is None:
         return None
     checkpoint = result.checkpoint
     return {"path": str(checkpoint.path), "scores": checkpoint.state.scores, "lost_to_base": result.lost_to_base}
 
 
-def _next_command(view: View, status: str) -> str:
+def _next_command(view: RunView, status: str) -> str:
     if status == "running":
         return f"touch {shlex.quote(str(view.path / STOP_FILE))}"
     if status == "finished":
@@ -59,7 +59,7 @@ def _next_command(view: View, status: str) -> str:
     return f"{program} {consent.resume_command(view.path, view.settings)}"
 
 
-def lines(view: View) -> Iterator[str]:
+def lines(view: RunView) -> Iterator[str]:
     found = fields(view)
     where = f"step {found['step']:,}" + (f" of {found['steps']:,}" if found["steps"] else "")
     where += f", epoch {found['epoch']}" if found["epoch"] else ""
@@ -68,7 +68,7 @@ def lines(view: View) -> Iterator[str]:
     if found["status"] == "running" and (log := view.path / LOG_FILE).exists():
         yield f"Its last line is {timedelta(seconds=max(round(time.time() - log.stat().st_mtime), 0))} old."
     if found["train"]:
-        yield step_in_words(found["train"])
+        yield format_step(found["train"])
     yield from (f"Advice: {text}" for text in found["advice"])
     for title, name in (("training", "loss"), ("validation", view.metric)):
         drawn = tables.curve(f"{title} {name}", view.curve(name, title == "validation"))
@@ -76,10 +76,10 @@ def lines(view: View) -> Iterator[str]:
     yield ""
     yield from _checkpoint_lines(found)
     if result := view.result:
-        yield f"result: {result.checkpoint.path.name}  {scores_in_words(result.checkpoint.state.scores)}".rstrip()
-        yield from [result.loss_in_words] if result.lost_to_base else []
+        yield f"result: {result.checkpoint.path.name}  {format_scores(result.checkpoint.state.scores)}".rstrip()
+        yield from [result.lost_to_base_message] if result.lost_to_base else []
     yield from (
-        f"test {one.get('set')}: {scores_in_words(one)}{view.other_weights(one)}".replace("test test:", "test:")
+        f"test {one.get('set')}: {format_scores(one)}{view.other_weights(one)}".replace("test test:", "test:")
         for one in found["test"]
     )
     purpose = {"running": "To save and stop it", "finished": "To use the model"}.get(found["status"], "To continue")
@@ -105,4 +105,4 @@ def _checkpoint_lines(found: dict[str, Any]) -> Iterator[str]:
     yield tables.as_text(tables.table(["checkpoint", "size", *headings, ""], rows))
     yield from [f"and {len(every) - len(shown):,} earlier ones"] * (len(shown) < len(every))
     if average := found["average"]:
-        yield f"average, {decimal(average['bytes'])}: steps {listed(average.get('averaged', []), 10)}"
+        yield f"average, {decimal(average['bytes'])}: steps {format_list(average.get('averaged', []), 10)}"

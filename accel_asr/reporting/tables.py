@@ -11,8 +11,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from accel_asr.errors import printable
-from accel_asr.reporting.terminal import SHAPES, score_in_words, shown_scores
+from accel_asr.reporting.terminal import SHAPES, format_score, shown_scores
+from accel_asr.utils.text import printable
 
 _CURVE_ROWS, _AXIS_WIDTH, _WIDEST = 5, 10, 100
 
@@ -34,7 +34,7 @@ def table(names: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1)
 
 
 def score_cells(scores: Line, names: Sequence[str]) -> list[str]:
-    return ["" if scores.get(name) is None else score_in_words(name, scores[name]).split()[-1] for name in names]
+    return ["" if scores.get(name) is None else format_score(name, scores[name]).split()[-1] for name in names]
 
 
 def score_columns(lines: Sequence[Line]) -> tuple[list[str], list[str]]:

@@ -1,13 +1,12 @@
 """Lines for the terminal, and scores in words."""
 
-import contextlib
 import shutil
 import sys
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from accel_asr.errors import counted, printable
+from accel_asr.utils.text import format_count
 
 _LABEL_WIDTH = 12
 SHAPES = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer": "CER {:.2f}%", "mer": "MER {:.2f}%"}
@@ -23,7 +22,7 @@ def labelled(label: str, text: str) -> str:
     return textwrap.fill(text, width, **indents, break_long_words=False, break_on_hyphens=False)  # type: ignore[arg-type]
 
 
-def score_in_words(name: str, value: Any) -> str:
+def format_score(name: str, value: Any) -> str:
     return SHAPES[name].format(value) if name in SHAPES else f"{name} {value:.4f}"
 
 
@@ -33,25 +32,25 @@ def shown_scores(scores: Mapping[str, Any]) -> list[str]:
     return [name for name in names if scores.get(name) is not None]
 
 
-def scores_in_words(scores: Mapping[str, Any]) -> str:
-    words = [score_in_words(name, scores[name]) for name in shown_scores(scores)]
+def format_scores(scores: Mapping[str, Any]) -> str:
+    words = [format_score(name, scores[name]) for name in shown_scores(scores)]
     if "wer" in scores and scores["wer"] is None:
         words.append("no WER")
     return "  ".join(words)
 
 
-def size_of_scored_set(line: Mapping[str, Any]) -> str:
+def format_scored_set_size(line: Mapping[str, Any]) -> str:
     unreadable = f", without {line['unreadable']:,} unreadable" if line.get("unreadable") else ""
-    return counted(line["utterances"], "utterance") + unreadable
+    return format_count(line["utterances"], "utterance") + unreadable
 
 
-def step_in_words(fields: Mapping[str, Any]) -> str:
+def format_step(fields: Mapping[str, Any]) -> str:
     return (
-        f"{scores_in_words(fields)}  lr {fields['lr']:.2e}  {fields['audio_seconds_per_second']:,.0f} audio s/s  "
+        f"{format_scores(fields)}  lr {fields['lr']:.2e}  {fields['audio_seconds_per_second']:,.0f} audio s/s  "
         f"data wait {fields['data_wait']:.0%}"
     ).strip()
 
 
-def size_in_words(utterances: int, seconds: float) -> str:
+def format_corpus_size(utterances: int, seconds: float) -> str:
     minutes = f" ({seconds / 60:.1f} minutes)" if seconds < 3600 else ""
-    return f"{counted(utterances, 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"
+    return f"{format_count(utterances, 'utterance')}, {seconds / 3600:,.2f} hours{minutes}"

@@ -9,9 +9,10 @@ from typing import Any
 
 from accelerate import tracking
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.run_dir.metrics import METRICS_FILE, WANDB_ID, read_metrics
 from accel_asr.utils import disk
+from accel_asr.utils.text import format_list
 
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _WANDB_LAST_ROW = "wandb/last-row.txt"
@@ -21,7 +22,7 @@ def check_trackers(names: Sequence[str]) -> None:
     installed = {str(kind) for kind in tracking.get_available_trackers()}
     for name in names:
         if name not in tracking.LOGGER_TYPE_TO_CLASS:
-            raise UserError(f'log.trackers: "{name}" is none of {listed(tracking.LOGGER_TYPE_TO_CLASS, 20)}.')
+            raise UserError(f'log.trackers: "{name}" is none of {format_list(tracking.LOGGER_TYPE_TO_CLASS, 20)}.')
         if name not in installed:
             raise UserError(f"log.trackers: {name} is not installed. Run: pip install {name}")
 

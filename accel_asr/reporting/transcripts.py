@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from pathlib import Path
 
-from accel_asr.errors import UserError, printable
+from accel_asr.errors import UserError
+from accel_asr.utils.text import printable
 
 Segment = tuple[float, float, str]
 

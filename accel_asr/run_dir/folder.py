@@ -14,12 +14,13 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from accel_asr.checkpoint.folder import BASE, CHECKPOINTS, JOB_FILE, RECORD_FILE, Checkpoint
-from accel_asr.checkpoint.store import AVERAGE, DAMAGED, Store
-from accel_asr.errors import UserError, listed, reason
-from accel_asr.reporting.terminal import show_warning
+from accel_asr.checkpoint.store import AVERAGE, DAMAGED, CheckpointStore
+from accel_asr.errors import UserError, reason
 from accel_asr.run_dir import hypotheses
 from accel_asr.run_dir.metrics import LOG_FILE, METRICS_FILE, WANDB_ID, whole_lines
 from accel_asr.utils import disk
+from accel_asr.utils.terminal import show_warning
+from accel_asr.utils.text import format_list
 
 if TYPE_CHECKING:  # `status` reads a run without torch
     from accel_asr.engine.ranks import Ranks
@@ -39,7 +40,7 @@ RUN_FILES = (
 Status = Literal["running", "stopped", "failed", "finished"]
 
 
-class Record(BaseModel):
+class RunRecord(BaseModel):
     """`run.json`. A run that was killed still says `running`; the lock tells whether it is."""
 
     status: Status = "running"
@@ -52,7 +53,7 @@ class Record(BaseModel):
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.store = path, Store(path)
+        self.path, self.store = path, CheckpointStore(path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -87,14 +88,14 @@ class RunFolder:
                 with contextlib.suppress(OSError):
                     folder.rmdir()
 
-    def record(self) -> Record | None:
+    def record(self) -> RunRecord | None:
         path = self.path / RECORD_FILE
         try:
-            return Record.model_validate_json(path.read_bytes())
+            return RunRecord.model_validate_json(path.read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         disk.write_file(self.path / RECORD_FILE, json.dumps(record.model_dump(), indent=1).encode() + b"\n")
 
     def set_status(self, status: Status, step: int, why: str = "") -> None:
@@ -112,9 +113,9 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Clear what a killed start left. A stop file from before this process was meant for that start."""
-        disk.clear_debris(self.path)
-        disk.clear_debris(self.store.folder)
-        disk.clear_debris(self.path / hypotheses.FOLDER)
+        disk.remove_temporary_files(self.path)
+        disk.remove_temporary_files(self.store.folder)
+        disk.remove_temporary_files(self.path / hypotheses.FOLDER)
         with contextlib.suppress(FileNotFoundError):
             if (self.path / STOP_FILE).stat().st_mtime < _process_start():
                 (self.path / STOP_FILE).unlink()
@@ -126,7 +127,7 @@ class RunFolder:
             lines = whole_lines(source / METRICS_FILE)[: checkpoint.state.metrics_lines]
             disk.write_file(self.path / METRICS_FILE, b"".join(lines))
         _link_folder(checkpoint.path, self.store.path(step))
-        for earlier in (one for one in Store(source).steps() if one < step) if source else ():
+        for earlier in (one for one in CheckpointStore(source).steps() if one < step) if source else ():
             with contextlib.suppress(FileNotFoundError):  # a live run may prune it meanwhile
                 _link_folder(checkpoint.path.with_name(self.store.path(earlier).name), self.store.path(earlier))
 
@@ -164,9 +165,9 @@ def require_shared(path: Path, ranks: "Ranks") -> None:
         probe, deadline = ranks.on_main(leave_probe), time.monotonic() + _SHARING_SECONDS
         while not (seen := (path / probe.name).exists()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = [rank for rank, sees in enumerate(ranks.collect(seen)) if not sees]
+        blind = [rank for rank, sees in enumerate(ranks.all_gather(seen)) if not sees]
     if blind:
         raise UserError(
-            f"The run's folder {probe.parent} is not shared: rank {listed(blind)} cannot see what rank 0 writes "
+            f"The run's folder {probe.parent} is not shared: rank {format_list(blind)} cannot see what rank 0 writes "
             "there. Set output_dir to a folder that all machines reach under the same path."
         )

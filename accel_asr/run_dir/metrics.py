@@ -48,14 +48,14 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return [fields for line in whole_lines(path) if (fields := _parsed(line))]
 
 
-def base_of(test: Mapping[str, Any], lines: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
+def base_line_for(test: Mapping[str, Any], lines: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
     """The base's line for a `test` line. There is none if the set or the way to score it has changed since."""
     names = ("set", "digest", "decoder", "normalizer", "scoring")
     bases = (line for line in lines if line["event"] == "base")
     return next((line for line in bases if all(line.get(name) == test.get(name) for name in names)), None)
 
 
-def cut_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
+def truncate_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
     """Drop what a resumed run will write again: the lines after `length`, except the events to keep."""
     lines = whole_lines(path)
     kept = lines[:length] + [line for line in lines[length:] if keep(_parsed(line).get("event", ""))]

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from accel_asr.checkpoint.folder import is_run
 from accel_asr.checkpoint.store import AVERAGE
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job.values import absolute
 from accel_asr.run_dir.folder import RUN_FILES
 from accel_asr.utils import disk
+from accel_asr.utils.text import format_list
 
 _NAMED = 6
 
@@ -28,11 +29,11 @@ def _nothing(path: Path) -> Collection[Path]:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputPath:
     given: Path  # as the user spelled it
     is_folder: bool
     untouched: Untouched
-    way_out: str
+    hint: str
     kind: str = ""  # of a file that its command may replace
 
     @property
@@ -54,12 +55,12 @@ class Output:
         if path.is_file() and path.stat().st_size and path not in self.untouched(path):
             self._refuse(f"{self.given} exists, and is not overwritten")
         if path.is_dir() and (users := list(itertools.islice(_users_files(path, self.untouched(path)), _NAMED))):
-            names = listed((file.relative_to(path) for file in users[: _NAMED - 1]), _NAMED)
+            names = format_list((file.relative_to(path) for file in users[: _NAMED - 1]), _NAMED)
             more = " and more" if len(users) == _NAMED else ""
             self._refuse(f"{self.given} holds files that are new or changed, so it is not overwritten: {names}{more}")
 
     def _refuse(self, why: str) -> None:
-        raise UserError(f"{why}. {self.way_out}")
+        raise UserError(f"{why}. {self.hint}")
 
     def write(self, content: bytes) -> None:
         self.check()  # the work may have taken hours
@@ -83,52 +84,52 @@ def _users_files(folder: Path, untouched: Collection[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink() and any(path in file.parents for file in untouched):
             yield from _users_files(path, untouched)
-        elif path not in untouched and not disk.is_debris(path):
+        elif path not in untouched and not disk.is_temporary(path):
             yield path
 
 
 def _receipt(file: Path, kind: str) -> Path:
     """It exists if a command wrote this very content. A single file has no room for a checksum of its own."""
-    return disk.usual_cache() / "written" / f"{kind}-{disk.sha256(file)}"
+    return disk.default_cache_dir() / "written" / f"{kind}-{disk.sha256(file)}"
 
 
-def claim_file(path: Path, kind: str = "", way_out: str = "Give another name with -o.") -> Output:
+def claim_file(path: Path, kind: str = "", hint: str = "Give another name with -o.") -> OutputPath:
     """With a `kind`, an unchanged file of that kind is replaced."""
 
     def untouched(file: Path) -> Collection[Path]:
         return [file] if kind and _receipt(file, kind).exists() else []
 
-    return _claimed(Output(path, False, untouched, way_out, kind))
+    return _claimed(OutputPath(path, False, untouched, hint, kind))
 
 
 def claim_folder(
     path: Path,
     untouched: Untouched = _nothing,
-    way_out: str = "Give another folder with -o.",
+    hint: str = "Give another folder with -o.",
     average_of: Path | None = None,
-) -> Output:
+) -> OutputPath:
     """`average_of` is the run whose own `average` the path may be."""
-    return _claimed(Output(path, True, untouched, way_out), average_of)
+    return _claimed(OutputPath(path, True, untouched, hint), average_of)
 
 
-def claim_run_folder(path: Path, way_out: str) -> None:
+def claim_run_folder(path: Path, hint: str) -> None:
     """A new run shares its folder with the user's files, so only the names that it uses must be free."""
-    _refuse_a_place_in_a_run(path, way_out, None)
+    _refuse_a_place_in_a_run(path, hint, None)
     if taken := [name for name in RUN_FILES if os.path.lexists(path / name)]:
-        raise UserError(f"{path} already holds {listed(taken)}, and nothing is overwritten. {way_out}")
+        raise UserError(f"{path} already holds {format_list(taken)}, and nothing is overwritten. {hint}")
 
 
-def _claimed(output: Output, average_of: Path | None = None) -> Output:
-    _refuse_a_place_in_a_run(output.given, output.way_out, average_of)
+def _claimed(output: OutputPath, average_of: Path | None = None) -> OutputPath:
+    _refuse_a_place_in_a_run(output.given, output.hint, average_of)
     output.check()
     return output
 
 
-def _refuse_a_place_in_a_run(path: Path, way_out: str, average_of: Path | None) -> None:
+def _refuse_a_place_in_a_run(path: Path, hint: str, average_of: Path | None) -> None:
     for spelled in (absolute(path), Path(os.path.realpath(path))):
         for place in (spelled, *spelled.parents):
             is_taken = place.name in RUN_FILES or place.name.startswith(f"{AVERAGE}-step-")
             if is_taken and is_run(place.parent):
                 is_own_average = place == spelled and place.name == AVERAGE and average_of is not None
                 if not (is_own_average and place.parent.samefile(average_of or "")):
-                    raise UserError(f"{place} belongs to the run {place.parent}, and is not overwritten. {way_out}")
+                    raise UserError(f"{place} belongs to the run {place.parent}, and is not overwritten. {hint}")

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import tomlkit
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job, TrainSection, consent
-from accel_asr.job.changes import differences, relocate, settings, updated
-from accel_asr.job.consent import CODE_DIR, users_code
+from accel_asr.job.changes import differences, flat_settings, relocate, updated
+from accel_asr.job.consent import CODE_DIR, user_classes
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.utils.text import format_list
 
 DEVICE = "train.device"
 
@@ -40,9 +41,9 @@ def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequen
 
 def earlier_job(path: Path, text: str | None, trusted: Job) -> Job:
     """A stored job, for comparing with one that the user has allowed. It imports only what that one does."""
-    source = JobSource(path, consent.overrides(settings(trusted), [CODE_DIR]), text=text)
-    if others := set(users_code(source.table["model"])) - set(users_code(dict(trusted.model))):
-        raise OtherCode(f"{path} names other code than the job does: {listed(sorted(others))}.")
+    source = JobSource(path, consent.overrides(flat_settings(trusted), [CODE_DIR]), text=text)
+    if others := set(user_classes(source.table["model"])) - set(user_classes(dict(trusted.model))):
+        raise OtherCode(f"{path} names other code than the job does: {format_list(sorted(others))}.")
     return _resolved(source)
 
 
@@ -50,12 +51,12 @@ def _resolved(source: JobSource) -> Job:
     migrate(source)
     # A stored job has every key of its release. One from before these keys goes on as it began.
     source.table["data"] = {**_AS_BEFORE, **source.table["data"]}
-    if not users_code(source.table["model"]):
+    if not user_classes(source.table["model"]):
         source.table["model"].pop("code_dir", None)
     return resolve_job(source)
 
 
-def job_around(
+def placeholder_job(
     data: Mapping[str, object], overrides: Sequence[str], model: Mapping[str, str] | None = None
 ) -> JobSource:
     """For commands that take a manifest or a pretrained model in place of a job."""
@@ -68,7 +69,7 @@ def data_settings(data: Path, overrides: Sequence[str]) -> DataSection:
     names = {override: parse_override(override)[0] for override in overrides}
     # data.hold_out_by is refused without a share, which `init` has yet to choose.
     about_data = [text for text, name in names.items() if name.startswith("data.") and name != "data.hold_out_by"]
-    return resolve_job(job_around({"train": str(data)}, about_data)).data
+    return resolve_job(placeholder_job({"train": str(data)}, about_data)).data
 
 
 def overridden(job: Job, path: Path, overrides: Sequence[str]) -> Job:

@@ -11,17 +11,17 @@ from accel_asr.checkpoint.saver import Saver
 from accel_asr.checkpoint.state import State
 from accel_asr.data.sampling.batches import Batch
 from accel_asr.data.sampling.loader import iterating
-from accel_asr.data.sampling.plan import Plan
+from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.engine import host
 from accel_asr.engine.plain import Engine
-from accel_asr.engine.stop_monitor import Stop, Watch
+from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import RunError, TooLargeToDecode, UserError, is_out_of_memory
 from accel_asr.inference.evaluator import Validator
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training import metric_accumulator as totals
 from accel_asr.training.batch_norm import RunningStatistics
-from accel_asr.training.fault_monitor import Faults
-from accel_asr.training.progress import Course
+from accel_asr.training.fault_monitor import FaultMonitor
+from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.step_results import StepResults
 from accel_asr.utils.seeding import Stream, seed_everything
 
@@ -30,56 +30,56 @@ from accel_asr.utils.seeding import Stream, seed_everything
 class Loop:
     seed: int
     state: State
-    course: Course
-    plan: Plan
+    progress: TrainingProgress
+    plan: BatchPlan
     engine: Engine
     loader: Iterable[Batch]
-    totals: totals.Totals
-    faults: Faults
+    totals: totals.MetricAccumulator
+    faults: FaultMonitor
     results: StepResults
     statistics: RunningStatistics
     validator: Validator
     saver: Saver
     reporter: Reporter
-    watch: Watch
+    stop_monitor: StopMonitor
 
-    def run(self) -> Stop:
+    def run(self) -> StopReason:
         """Train until the run is over or told to stop. Either way it ends with a checkpoint on disk."""
-        state, course, watch = self.state, self.course, self.watch
-        stop = Stop.NO
+        state, progress, stop_monitor = self.state, self.progress, self.stop_monitor
+        stop = StopReason.NO
         # The time limit lets these validations finish, or a run of short starts might never get past them.
-        if state.step == 0 and course.train.valid_at_start:
-            if not self.validator.validate_first(state, lambda: watch.agreed_stop() > Stop.MAX_HOURS):
-                return watch.agreed_stop()
+        if state.step == 0 and progress.train.valid_at_start:
+            if not self.validator.validate_first(state, lambda: stop_monitor.agreed_stop() > StopReason.MAX_HOURS):
+                return stop_monitor.agreed_stop()
         elif state.validation_due:
-            self.validate_and_save(lambda: watch.agreed_stop() > Stop.MAX_HOURS)
-            stop = watch.agreed_stop() if state.validation_due else Stop.NO
+            self.validate_and_save(lambda: stop_monitor.agreed_stop() > StopReason.MAX_HOURS)
+            stop = stop_monitor.agreed_stop() if state.validation_due else StopReason.NO
 
-        with host.old_objects_frozen(), iterating(self.loader) as batches:
-            while not (stop or course.is_over(state)):
-                rate = course.learning_rate(state)
-                course.advance(state)
+        with host.gc_frozen(), iterating(self.loader) as batches:
+            while not (stop or progress.is_over(state)):
+                rate = progress.learning_rate(state)
+                progress.advance(state)
                 window = self.train_step(batches, rate)
 
-                epoch = course.finished_epoch(state)
+                epoch = progress.finished_epoch(state)
                 unreadable = any(batch.failures for batch in window)
                 self.results.count_arrived()
                 flags = self.saver.is_due(state.step, epoch), self.results.has_skipped_step, unreadable
-                stop, (save_due, any_skipped, any_unreadable) = watch.agree(flags)
+                stop, (save_due, any_skipped, any_unreadable) = stop_monitor.agree(flags)
                 if any_skipped:
                     self.results.count_all()
                 if any_unreadable:
                     self.faults.unreadable(window, state)
 
                 self.report(rate, epoch)
-                if course.validation_falls(state):
-                    self.validate_and_save(watch.agreed_stop)
-                    stop = watch.agreed_stop()
+                if progress.validation_falls(state):
+                    self.validate_and_save(stop_monitor.agreed_stop)
+                    stop = stop_monitor.agreed_stop()
                 elif save_due or stop:
                     self.save()
 
         self.saver.finish()
-        return Stop.NO if course.is_over(state) and not state.validation_due else stop
+        return StopReason.NO if progress.is_over(state) and not state.validation_due else stop
 
     def train_step(self, batches: Iterator[Batch], rate: float) -> list[Batch]:
         """One optimizer step, over this rank's next `accumulate` micro-batches."""
@@ -88,7 +88,7 @@ class Loop:
         wait = time.perf_counter() - started
 
         engine.set_learning_rate(rate)  # before the backward pass, inside which DeepSpeed steps
-        with host.no_collection():
+        with host.gc_paused():
             with engine.step_weights(), self.statistics.step():
                 sums = self.forward_and_backward(window)
             norm = engine.finish_step()
@@ -117,10 +117,10 @@ class Loop:
         return sums
 
     def report(self, rate: float, finished_epoch: int | None) -> None:
-        state, left = self.state, self.course.steps_left(self.state)
-        place = self.course.place(state, *self.plan.slice_at(state.epoch, state.position))
+        state, left = self.state, self.progress.steps_left(self.state)
+        place = self.progress.place(state, *self.plan.slice_at(state.epoch, state.position))
         self.reporter.advance(place)
-        log_due = state.step % int(self.course.train.log_every) == 0 or left == 0
+        log_due = state.step % int(self.progress.train.log_every) == 0 or left == 0
         if log_due or finished_epoch:
             self.update_totals()
         if log_due:

@@ -33,7 +33,7 @@ def means(sums: Mapping[str, float], metrics: Sequence[str]) -> dict[str, float 
     return {name: sums[name] / sums[f"{name}/count"] if sums.get(f"{name}/count") else None for name in names}
 
 
-class Totals:
+class MetricAccumulator:
     """One rank's share. Whatever belongs to the whole step is added by the main rank alone."""
 
     def __init__(self, metrics: Sequence[str], ranks: Ranks) -> None:
@@ -62,7 +62,7 @@ class Totals:
 
     def drain(self) -> dict[str, float]:
         """The totals of all ranks since the last call."""
-        shares = self._ranks.collect({name: self._sums[name] for name in self._names})
+        shares = self._ranks.all_gather({name: self._sums[name] for name in self._names})
         self._sums.clear()
         return {name: sum(share[name] for share in shares) for name in self._names}
 

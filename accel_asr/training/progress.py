@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from accel_asr.checkpoint.ranking import is_out_of_patience
 from accel_asr.checkpoint.state import State
 from accel_asr.job import OptimSection, TrainSection
-from accel_asr.reporting.live import Place
+from accel_asr.reporting.live import ProgressPosition
 from accel_asr.training import optimizer as optim
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingProgress:
     train: TrainSection
     optim: OptimSection
     metric: str  # the one that patience watches
@@ -54,12 +54,12 @@ class Course:
             0 if later_epochs < 0 else in_this_epoch + later_epochs * math.ceil(state.epoch_batches / self.step_batches)
         )
 
-    def place(self, state: State, slice_number: int, slices: int, slice_end: int) -> Place:
+    def place(self, state: State, slice_number: int, slices: int, slice_end: int) -> ProgressPosition:
         left = self.steps_left(state)
         in_slice, in_epoch = (
             min(math.ceil((end - state.position) / self.step_batches), left) for end in (slice_end, state.epoch_batches)
         )
-        return Place(state.step, state.epoch, slice_number, slices, in_slice, in_epoch, left)
+        return ProgressPosition(state.step, state.epoch, slice_number, slices, in_slice, in_epoch, left)
 
     def is_out_of_patience(self, state: State) -> bool:
         return is_out_of_patience(state.history, self.metric, self.train.patience)

@@ -6,40 +6,42 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from accel_asr.checkpoint.folder import JOB_FILE, run_of_checkpoint
-from accel_asr.checkpoint.store import Store
+from accel_asr.checkpoint.store import CheckpointStore
 from accel_asr.engine.ranks import Ranks
-from accel_asr.engine.stop_monitor import Watch
+from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.job.consent import resume_command
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
-from accel_asr.reporting.terminal import show
 from accel_asr.run_dir.stored_job import DEVICE, device_setting
-from accel_asr.training.resume.start_plan import Opening, open_checkpoint, open_job
-from accel_asr.training.setup.session import Options, Training
+from accel_asr.training.resume.start_plan import StartPlan, open_checkpoint, open_job
+from accel_asr.training.setup.session import StartFlags, Training
+from accel_asr.utils.terminal import show
 
 
-def train(source: JobSource, options: Options, watch: Watch) -> int:
+def train(source: JobSource, options: StartFlags, stop_monitor: StopMonitor) -> int:
     job = resolve_job(source)
     device: str = job.train.device
-    if DEVICE not in source.given and Store(job.output_dir).steps():  # a resume may have set it
+    if DEVICE not in source.given and CheckpointStore(job.output_dir).steps():  # a resume may have set it
         device = device_setting([], job.output_dir / JOB_FILE)
-    return _start(lambda stack: open_job(job, source, device, stack), device, options, watch)
+    return _start(lambda stack: open_job(job, source, device, stack), device, options, stop_monitor)
 
 
-def resume(path: Path, overrides: Sequence[str], options: Options, watch: Watch) -> int:
+def resume(path: Path, overrides: Sequence[str], options: StartFlags, stop_monitor: StopMonitor) -> int:
     path = absolute(path)
     folder = run_of_checkpoint(path.resolve()) or path  # a run's own job holds the overrides of earlier resumes
     device = device_setting(overrides, folder / JOB_FILE)
     overrides = [*overrides, f"{DEVICE}={device}"]
-    return _start(lambda stack: open_checkpoint(path, overrides, stack), device, options, watch)
+    return _start(lambda stack: open_checkpoint(path, overrides, stack), device, options, stop_monitor)
 
 
-def _start(decide: Callable[[ExitStack], Opening], device: str, options: Options, watch: Watch) -> int:
+def _start(
+    decide: Callable[[ExitStack], StartPlan], device: str, options: StartFlags, stop_monitor: StopMonitor
+) -> int:
     with closing(Ranks(device)) as ranks, ExitStack() as stack:
         opening = ranks.on_main(lambda: decide(stack))
         if not opening.finished or options.exclude or options.base:
-            return Training(opening, options, ranks, watch, stack).run()
+            return Training(opening, options, ranks, stop_monitor, stack).run()
         if ranks.is_main:
             job = tomllib.loads(opening.job_text)
             run, length = job["output_dir"], "steps" if "steps" in job["train"] else "epochs"

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from accel_asr.checkpoint.state import State
 from accel_asr.data.sampling.batches import Batch
-from accel_asr.engine.transfer import PendingNumbers
-from accel_asr.training.fault_monitor import Faults, SkippedStep
-from accel_asr.training.metric_accumulator import Totals
+from accel_asr.engine.transfer import PendingScalars
+from accel_asr.training.fault_monitor import FaultMonitor, SkippedStep
+from accel_asr.training.metric_accumulator import MetricAccumulator
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _PendingStep:
     rows: list[list[int]]  # of each micro-batch
     has_targets: list[bool]  # false for a filler
     names: list[list[str]]  # of each micro-batch's sums
-    numbers: PendingNumbers  # the gradient's norm, the loss scale, and then the sums
+    numbers: PendingScalars  # the gradient's norm, the loss scale, and then the sums
 
     def read(self) -> tuple[float, float, list[dict[str, float]]]:
         norm, loss_scale, *rest = self.numbers.read()
@@ -36,7 +36,7 @@ class _PendingStep:
 class StepResults:
     """Counts each step into the totals, or into the faults if it was skipped, in the order of the steps."""
 
-    def __init__(self, state: State, totals: Totals, faults: Faults) -> None:
+    def __init__(self, state: State, totals: MetricAccumulator, faults: FaultMonitor) -> None:
         self._state, self._totals, self._faults = state, totals, faults
         self._pending: deque[_PendingStep] = deque()
         self.has_skipped_step = False  # among those that are not counted yet
@@ -49,7 +49,7 @@ class StepResults:
         loss_scale: Tensor | float,
     ) -> None:
         """For the step that was just taken. `loss_scale` is the next step's, and 0 where the loss is not scaled."""
-        numbers = PendingNumbers([norm, loss_scale, *(value for part in sums for value in part.values())])
+        numbers = PendingScalars([norm, loss_scale, *(value for part in sums for value in part.values())])
         rows = [batch.rows for batch in micro_batches]
         has_targets = [batch.count > 0 for batch in micro_batches]
         self._pending.append(_PendingStep(self._state.step, rows, has_targets, [list(part) for part in sums], numbers))

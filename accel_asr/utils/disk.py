@@ -39,7 +39,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def usual_cache() -> Path:
+def default_cache_dir() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "accel-asr"
     return Path(os.environ.get("ACCEL_ASR_CACHE") or default).expanduser().absolute()
 
@@ -160,12 +160,12 @@ def move_aside(path: Path, target: Path) -> Path:
     return path.rename(free)
 
 
-def is_debris(path: Path) -> bool:
+def is_temporary(path: Path) -> bool:
     """Whether a writer that was killed has left it."""
     return path.match(_DEBRIS)
 
 
-def clear_debris(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Only the holder of the run's lock may."""
     for path in folder.glob(_DEBRIS):
         _remove(path)

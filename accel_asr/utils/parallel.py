@@ -51,7 +51,7 @@ def _do(item: Any) -> Any:
     return _work(item)
 
 
-def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """In order, with few items in flight. Workers are forked, so only items and results need to be picklable."""
     iterator, processes = iter(items), min(launcher.machine_cores(), _MOST_PROCESSES)
     first = list(itertools.islice(iterator, _FEW_ITEMS + 1))
@@ -73,5 +73,5 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None
         pool.shutdown(cancel_futures=True)
 
 
-def stretches(count: int, size: int) -> list[range]:
+def chunk_ranges(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
+from accel_asr.utils.text import format_list
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -18,7 +19,9 @@ def select(patterns: Sequence[str], aliases: Mapping[str, str], setting: str) ->
     for pattern in patterns:
         found = {stored for name, stored in aliases.items() if matches(pattern, name)}
         if not found:
-            raise UserError(f'{setting}: "{pattern}" matches no tensor. The parts are {listed(parts(aliases), 12)}.')
+            raise UserError(
+                f'{setting}: "{pattern}" matches no tensor. The parts are {format_list(parts(aliases), 12)}.'
+            )
         chosen |= found
     return chosen
 

@@ -12,7 +12,7 @@ import torch
 
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.state import read_state
-from accel_asr.checkpoint.store import Store
+from accel_asr.checkpoint.store import CheckpointStore
 from accel_asr.inference import loading
 from scripts import tones
 from tests.support import checkpoints, command, events, refused, state, write_job
@@ -146,7 +146,7 @@ def test_a_test_set_with_an_unreadable_file_gets_no_score_and_a_validation_says_
 
 @pytest.mark.parametrize("when", ["choose", "write_checkpoint"])
 def test_averaging_chooses_again_when_a_live_run_prunes(finished, when):
-    real, victim = getattr(average, when), Store(finished).path(24)
+    real, victim = getattr(average, when), CheckpointStore(finished).path(24)
 
     def pruning(*arguments, **options):
         if when == "choose":
@@ -176,5 +176,5 @@ def test_loading_chooses_again_when_a_live_run_prunes(finished):
         real(*arguments)
 
     evaluated_before = evaluated(finished)["model"]
-    with mock.patch.object(loading, "restore", pruning):
+    with mock.patch.object(loading, "restore_assets", pruning):
         assert evaluated(finished)["model"] != evaluated_before

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from accel_asr.data.audio import audio_io, ffmpeg
 from accel_asr.data.manifests import json_values, jsonl, read_manifest
-from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, Options, Reading
+from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Reading
 from accel_asr.data.utterance import Utterance
 from accel_asr.training.setup import data as run_data
 from tests.support import assert_identical, checked, command, refused, write_job
@@ -58,7 +58,7 @@ def test_a_json_list_is_not_held_in_memory():
 def test_a_json_list_gives_the_rows_that_json_does_wherever_its_blocks_end(rows, indent):
     (path := Path("rows.json")).write_text(json.dumps(rows, indent=indent))
     with mock.patch.object(json_values, "MAX_LINE_CHARACTERS", 200):
-        found = list(jsonl.entries(path, Reading(Options())))
+        found = list(jsonl.entries(path, Reading(ManifestOptions())))
     assert [json.loads(text) for _, text in found] == rows
     assert all("{" in path.read_text().split("\n")[line - 1] for line, _ in found)
 

@@ -6,5 +6,5 @@ from accel_asr.cli import app as cli
 from accel_asr.engine import memory
 
 if os.environ["RANK"] == "1":
-    memory.room = lambda device: 0
+    memory.free_bytes = lambda device: 0
 cli.main()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from accel_asr.engine.transfer import PendingNumbers
+from accel_asr.engine.transfer import PendingScalars
 from accel_asr.models.components import attention
 from accel_asr.models.conformer.network import Network
 from accel_asr.training.loop import Loop
@@ -93,7 +93,7 @@ def _results_arriving(request):
     if request.param == "prompt":
         yield
     else:
-        with mock.patch.object(PendingNumbers, "have_arrived", False):
+        with mock.patch.object(PendingScalars, "have_arrived", False):
             yield
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_asr.errors import UserError
-from accel_asr.job.changes import settings
+from accel_asr.job.changes import flat_settings
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
 from tests.support import ROOT, refused, write_job
@@ -40,18 +40,18 @@ def test_keywords_may_be_in_any_case():
         "data.workers=Auto",
     ]
     words += ["model.family=Conformer", "decode.method=Beam"]
-    assert settings(job(SHORTEST, *words)) == settings(job(SHORTEST, *map(str.lower, words)))
+    assert flat_settings(job(SHORTEST, *words)) == flat_settings(job(SHORTEST, *map(str.lower, words)))
 
 
 def test_a_resolved_job_reads_back_the_same_from_anywhere():
     first = job(SHORTEST, "train.valid_every=5 epochs", "checkpoint.every=0.5 hours", "model.size=base")
-    assert settings(job(to_toml(first), path="elsewhere/job.toml")) == settings(first)
+    assert flat_settings(job(to_toml(first), path="elsewhere/job.toml")) == flat_settings(first)
 
 
 @pytest.mark.parametrize("saved", [b"\xef\xbb\xbf" + SHORTEST.encode(), SHORTEST.replace("\n", "\r\n").encode()])
 def test_a_bom_and_crlf_change_nothing(tmp_path, saved):
     (tmp_path / "job.toml").write_bytes(saved)
-    assert settings(resolve_job(JobSource(Path("job.toml")))) == settings(job(path="job.toml"))
+    assert flat_settings(resolve_job(JobSource(Path("job.toml")))) == flat_settings(job(path="job.toml"))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_missing_or_huge_job_is_refused(tmp_path):
 
 
 @given(
-    st.sampled_from(sorted(settings(job()))),
+    st.sampled_from(sorted(flat_settings(job()))),
     st.sampled_from(["-1", "0", "1.5", "true", "x", '""', "[]", "[1]", '["a"]', "{}", "{a=1}", "inf", "1979-05-27"]),
 )
 def test_any_value_for_any_key_is_taken_or_refused_cleanly(key, value):
@@ -117,7 +117,7 @@ def test_any_value_for_any_key_is_taken_or_refused_cleanly(key, value):
     except UserError as error:
         assert key.split(".")[-1] in str(error) or key.split(".")[0] in str(error)
     else:
-        assert settings(job(to_toml(taken))) == settings(taken)
+        assert flat_settings(job(to_toml(taken))) == flat_settings(taken)
 
 
 def test_the_examples_are_valid():

@@ -9,7 +9,7 @@ import torch
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
 from accel_asr.inference.loading import load_model, open_model
 from accel_asr.job.source import JobSource
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 def untrained(job_file):
     """The family and the model that a job starts with."""
     job = resolve_job(JobSource(job_file))
-    family, utterances = family_of(job), read_manifest(job.data.train[0], Options.of(job.data))
+    family, utterances = family_of(job), read_manifest(job.data.train[0], ManifestOptions.of(job.data))
     family.restore(family.fit(Corpus.measured(utterances), 0, {}))
     torch.manual_seed(0)
     return family, load_model(family, None, None, CPU)

@@ -13,30 +13,31 @@ from accel_asr.cli.check.clean_manifests import CleanManifests
 from accel_asr.cli.check.findings import WARNING, Findings, statistics
 from accel_asr.data.audio.lengths import is_misdeclared
 from accel_asr.data.checks import audio as inspection
-from accel_asr.data.checks.audio import Heard
+from accel_asr.data.checks.audio import HashedRows
 from accel_asr.data.checks.observations import Tally
 from accel_asr.data.checks.text import observe_text
 from accel_asr.data.checks.unnamed_audio import unnamed_audio
 from accel_asr.data.index import cache, overlap
 from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.index.manifest_index import Flag, Index
 from accel_asr.data.index.untimed_rows import untimed_rows
 from accel_asr.data.manifests import splits
-from accel_asr.data.manifests.reading import PART_ROWS, Options
+from accel_asr.data.manifests.reading import PART_ROWS, ManifestOptions
 from accel_asr.data.sampling.holdout import held_out
 from accel_asr.data.sampling.selection import Problem, length_problem
 from accel_asr.data.utterance import ALL_ZEROS, EMPTY_OVER_SPEECH, Fault, Utterance
-from accel_asr.errors import UserError, counted
+from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
 from accel_asr.models.family import Family
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.run_dir.stored_job import data_settings, job_around
-from accel_asr.training.setup.ineffective_keys import Start, idle_settings
+from accel_asr.run_dir.stored_job import data_settings, placeholder_job
+from accel_asr.training.setup.ineffective_keys import Start, ineffective_key_warnings
 from accel_asr.training.setup.text_warnings import wordless_set_warnings
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
+from accel_asr.utils.terminal import show_progress
+from accel_asr.utils.text import format_count
 
 _FASTEST = 40  # characters a second. Fast speech has 25.
 _SHARED, _REPEATED = "with audio that is also in the training data", "with the audio of another row"
@@ -63,12 +64,12 @@ def check(target: Path, overrides: Sequence[str], decode: bool, clean: Path | No
         everything = Rows(checker.indexes)
         findings.observations = observe_text(Corpus.of(everything), job.data.encoding)
         findings.observations.copied_audio = checker.copies
-        findings.observations.unnamed_audio = unnamed_audio(everything, manifests, Options.of(job.data))
+        findings.observations.unnamed_audio = unnamed_audio(everything, manifests, ManifestOptions.of(job.data))
 
         family = _fitted(job, sets["train"].rows, findings) if with_model else None
         # A manifest that gave no row cannot tell which keys it needs.
         start = Start(given, [everything], is_fitted=family is not None) if all(map(len, checker.indexes)) else None
-        findings.warnings += idle_settings(job, family or family_of(job), start)
+        findings.warnings += ineffective_key_warnings(job, family or family_of(job), start)
         usable = {}
         for name, heard in sets.items():
             judge = _Judge(family, job.data if with_limits and name == "train" else None)
@@ -83,7 +84,7 @@ def check(target: Path, overrides: Sequence[str], decode: bool, clean: Path | No
             findings.notes += cleaning.write(sound, job.data.encoding)
             if dropped := sum(map(len, usable.values())) - sum(map(len, sound.values())):
                 findings.notes.append(
-                    f"Not written: {counted(dropped, 'utterance')} with a problem, which a run would still use."
+                    f"Not written: {format_count(dropped, 'utterance')} with a problem, which a run would still use."
                 )
     if cleaning and job.data.hold_out:
         findings.notes.append("The held-out rows have their own file. Give it as data.valid, in place of hold_out.")
@@ -94,12 +95,12 @@ def check(target: Path, overrides: Sequence[str], decode: bool, clean: Path | No
 
 def _job_for(data: Path, overrides: Sequence[str]) -> tuple[Job, list[str], list[str]]:
     """A folder with splits is checked as `init` would use it."""
-    options = Options.of(data_settings(data, overrides))
+    options = ManifestOptions.of(data_settings(data, overrides))
     found, notes = splits.find_splits(data, options) if data.is_dir() else ({"train": [data]}, [])
     settings: dict[str, object] = {"train": list(map(str, found.pop("train")))}
     for kind, paths in found.items():
         settings[kind] = {path.name: str(path) for path in paths if splits.first_rows(path, options)}
-    source = job_around(settings, overrides)
+    source = placeholder_job(settings, overrides)
     return resolve_job(source), list(source.overrides), notes
 
 
@@ -137,7 +138,9 @@ def _fitted(job: Job, rows: Rows, findings: Findings) -> Family | None:
     if not len(rows):
         return None
     try:
-        kept = WarmStart(job.model, None, tell).kept_assets(family.asset_tensors) if job.model.init_from else {}
+        kept = (
+            WarmStart(job.model, None, show_progress).kept_assets(family.asset_tensors) if job.model.init_from else {}
+        )
         family.restore({**family.fit(Corpus.of(rows), job.seed, kept), **kept})
     except UserError as error:
         findings.faults.append(Fault(job.data.corpora[0].path, 0, f"the model cannot be fitted to it: {error}"))
@@ -176,7 +179,7 @@ class _Judge:
             yield utterance.fault(what, _WORDY), self.family is None
 
     def all_faults(self, rows: Rows) -> Iterator[tuple[int, Fault, bool]]:
-        with closing(in_parallel(partial(self.part, Corpus.of(rows)), stretches(len(rows), PART_ROWS))) as parts:
+        with closing(parallel_map(partial(self.part, Corpus.of(rows)), chunk_ranges(len(rows), PART_ROWS))) as parts:
             for part in parts:
                 yield from part
 
@@ -194,11 +197,11 @@ class _Checker:
     indexes: list[Index] = field(default_factory=list)  # of those manifests
     copies: Tally = field(default_factory=Tally)
 
-    def read_sets(self, scored: Mapping[str, Path], target: Path) -> dict[str, Heard]:
+    def read_sets(self, scored: Mapping[str, Path], target: Path) -> dict[str, HashedRows]:
         """The readable rows of each set. "train" comes first, and is without the audio of the others."""
         settings, faults = self.settings, self.findings.faults
         corpora = [self.read(corpus.path, corpus.audio_root) for corpus in settings.corpora]
-        train = Heard(Rows(list(self.indexes)), np.concatenate([corpus.sounds for corpus in corpora]))
+        train = HashedRows(Rows(list(self.indexes)), np.concatenate([corpus.sample_hashes for corpus in corpora]))
         sets = {"train": train.take(np.concatenate(self.usable))}
         for name, path in scored.items():
             sets[name] = self.read(path).take(self.usable[-1])
@@ -218,18 +221,18 @@ class _Checker:
             faults.append(Fault(target, 0, str(error)))
         return sets
 
-    def read(self, path: Path, own_root: Path | None = None) -> Heard:
-        options, folder = Options.of(self.settings, own_root), cache.cache_folder(self.settings.cache_dir)
-        index = self.stack.enter_context(cache.scratch_index(path, options, folder, tell))
+    def read(self, path: Path, own_root: Path | None = None) -> HashedRows:
+        options, folder = ManifestOptions.of(self.settings, own_root), cache.cache_folder(self.settings.cache_dir)
+        index = self.stack.enter_context(cache.scratch_index(path, options, folder, show_progress))
         self.indexes.append(index)
         rows, faults = Rows([index]), self.findings.faults
         faults += (fault for fault, _ in index.faults())
         if not len(index) and not index.about.faults:
             faults.append(Fault(path, 0, "the manifest has no utterances."))
         if self.decode and len(rows) > PART_ROWS:
-            tell(f"Decoding the {len(rows):,} utterances of {path}. --quick reads their headers only.")
+            show_progress(f"Decoding the {len(rows):,} utterances of {path}. --quick reads their headers only.")
         heard, unusable = (
-            inspection.decode_all(rows) if self.decode else (Heard(rows, np.zeros(len(rows), np.uint64)), {})
+            inspection.decode_all(rows) if self.decode else (HashedRows(rows, np.zeros(len(rows), np.uint64)), {})
         )
         repeated = dict(index.repeated_keys())
         for row in np.flatnonzero(rows.column("flags") & Flag.EMPTY_OVER_SPEECH).tolist():
@@ -237,7 +240,7 @@ class _Checker:
         all_zeros = rows.all_zeros
         if self.decode:  # which also finds those that indexing did not read
             has_text = rows.column("flags") & Flag.EMPTY == 0
-            all_zeros = all_zeros | ((heard.sounds == 0) & has_text & (rows.column("seconds") > 0))
+            all_zeros = all_zeros | ((heard.sample_hashes == 0) & has_text & (rows.column("seconds") > 0))
         for row in np.flatnonzero(all_zeros).tolist():
             unusable.setdefault(row, rows[row].fault("has a transcript, but its samples are all zero.", ALL_ZEROS))
         unusable |= dict(untimed_rows(index))
@@ -247,13 +250,13 @@ class _Checker:
         self.usable[-1][[*unusable, *repeated]] = False
         return heard
 
-    def keep_apart(self, train: Heard, scored: Heard) -> Heard:
+    def keep_apart(self, train: HashedRows, scored: HashedRows) -> HashedRows:
         """Names each scored row whose audio is in the training data, and returns what training keeps."""
         for one, twin in inspection.shared_audio(train, scored):
             self.findings.faults.append(one.fault(f"shares its audio with the training row {twin.place}.", _SHARED))
         if self.settings.allow_overlap:
             return train
-        sounds_the_same = (train.sounds != 0) & np.isin(train.sounds, scored.sounds)
+        sounds_the_same = (train.sample_hashes != 0) & np.isin(train.sample_hashes, scored.sample_hashes)
         return train.take((overlap.shared_audio(train.rows, scored.rows).twins == overlap.NONE) & ~sounds_the_same)
 
     def judge(self, rows: Rows, judge: _Judge, is_scored: bool) -> np.ndarray:

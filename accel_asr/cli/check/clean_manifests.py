@@ -8,10 +8,11 @@ from pathlib import Path
 from accel_asr.data import writing
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.manifests import tree
-from accel_asr.errors import UserError, counted
+from accel_asr.errors import UserError
 from accel_asr.run_dir import outputs
+from accel_asr.utils.text import format_count
 
-_WAY_OUT = "Give another name with --clean."
+_HINT = "Give another name with --clean."
 _READ_AS_ANOTHER_FORMAT = (".gz", ".toml", ".scp", *tree.SHARD_SUFFIXES, *tree.SUBTITLE_SUFFIXES, *tree.AUDIO_SUFFIXES)
 
 
@@ -20,16 +21,16 @@ class CleanManifests:
 
     def __init__(self, path: Path, scored_sets: Sequence[str], inputs: Sequence[Path]) -> None:
         """`path` is for the training rows. The other sets lie beside it, as in clean-valid.jsonl."""
-        self._outputs = {"train": outputs.claim_file(path, way_out=_WAY_OUT)}
+        self._outputs = {"train": outputs.claim_file(path, hint=_HINT)}
         if path.suffix.lower() in _READ_AS_ANOTHER_FORMAT:
-            raise UserError(f"{path} would hold JSON Lines, so its name should end with .jsonl. {_WAY_OUT}")
+            raise UserError(f"{path} would hold JSON Lines, so its name should end with .jsonl. {_HINT}")
         for name in scored_sets:
             beside = path.with_stem(path.stem + "-" + re.sub(r"\W+", "-", name))
-            self._outputs[name] = outputs.claim_file(beside, way_out=_WAY_OUT)
+            self._outputs[name] = outputs.claim_file(beside, hint=_HINT)
         read = {manifest.resolve() for manifest in inputs}
         for output in self._outputs.values():
             if output.path in read:  # an empty or missing file would count as free
-                raise UserError(f"{output.given} is one of the manifests to check. {_WAY_OUT}")
+                raise UserError(f"{output.given} is one of the manifests to check. {_HINT}")
         self._audio_folder = path.with_name(f"{path.stem}-audio")
 
     def write(self, sets: Mapping[str, Rows], encoding: str) -> list[str]:
@@ -38,7 +39,7 @@ class CleanManifests:
         with ExitStack() as stack:
 
             def open_folder() -> Path:
-                return stack.enter_context(outputs.claim_folder(self._audio_folder, way_out=_WAY_OUT).filling())
+                return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).filling())
 
             copies = writing.AudioCopies(self._audio_folder.resolve(), open_folder)
             contents = {name: b"".join(writing.manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()}
@@ -47,7 +48,7 @@ class CleanManifests:
             of_set = f" of {name}" if len(self._outputs) > 1 else ""
             if contents.get(name):
                 output.write(contents[name])
-                done.append(f"Wrote {counted(len(sets[name]), 'utterance')}{of_set} to {output.given}.")
+                done.append(f"Wrote {format_count(len(sets[name]), 'utterance')}{of_set} to {output.given}.")
             else:
                 done.append(f"No row{of_set} is usable, so {output.given} was not written.")
         if len(copies):

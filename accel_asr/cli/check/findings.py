@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from accel_asr.cli.check.findings import size_in_words
 from accel_asr.cli.check import observations
 from accel_asr.data.checks.observations import Observations
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.utterance import Fault
-from accel_asr.errors import counted
+from accel_asr.reporting.terminal import format_corpus_size
+from accel_asr.utils.text import format_count
 
 WARNING = "Warning: "  # a family's note that starts so is shown by `check` too
 
@@ -73,16 +73,16 @@ class Findings:
         yield from self.notes
         if self.uncovered_seconds:
             yield f"No text covers {self.uncovered_seconds:,.1f} s of speech. It is not trained on."
-        yield f"{counted(len(problems), 'problem')}:" if problems else "No problems."
+        yield f"{format_count(len(problems), 'problem')}:" if problems else "No problems."
         for kind, count in Counter(one.kind or "that stop a run until they are mended" for one in problems).items():
             yield f"  {count:,} {kind}"
 
 
 def _set_lines(name: str, facts: dict[str, Any]) -> Iterator[str]:
-    yield f"{name}: {size_in_words(facts['utterances'], facts['seconds'])} usable"
+    yield f"{name}: {format_corpus_size(facts['utterances'], facts['seconds'])} usable"
     if facts["utterances"]:
-        speakers = f"; {counted(facts['speakers'], 'speaker')}" * bool(facts["speakers"])
-        yield f"  {counted(facts['empty_transcripts'], 'empty transcript')}{speakers}"
+        speakers = f"; {format_count(facts['speakers'], 'speaker')}" * bool(facts["speakers"])
+        yield f"  {format_count(facts['empty_transcripts'], 'empty transcript')}{speakers}"
         yield "  sample rates: " + ", ".join(f"{count:,} at {rate} Hz" for rate, count in facts["sample_rates"].items())
         yield from (f"  {remark}" for remark in facts["remarks"] if not _SAID_ELSEWHERE.search(remark))
         counts = [one["utterances"] for one in facts["lengths"]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from accel_asr.data.checks.observations import Example, Observations, Tally
 from accel_asr.data.checks.rare_characters import described
-from accel_asr.errors import counted
+from accel_asr.utils.text import format_count
 
 _SHOWN_EXAMPLES, _SHOWN_CHARACTERS = 3, 20
 
@@ -45,7 +45,7 @@ def lines(observations: Observations) -> Iterator[str]:
     yield "Worth a look, though training goes on with them:"
     for kind, tally in found.items():
         noun, words = _KINDS[kind]
-        yield f"  {counted(tally.count, noun)} {words}"
+        yield f"  {format_count(tally.count, noun)} {words}"
         if kind == "rare_characters":
             yield from _character_lines(observations)
         else:

@@ -9,20 +9,20 @@ import numpy as np
 
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.manifests import splits
 from accel_asr.data.manifests.audio_roots import AudioRoots
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
+from accel_asr.utils.terminal import show_progress
 
 _HELD_SHARE, _MOST_HELD = 0.1, 3000
 _FEWEST_GROUPS = 3
 
 
 @dataclass
-class Survey:
+class DatasetLayout:
     train: dict[Path, Index] = field(default_factory=dict)
     valid: dict[Path, Index] = field(default_factory=dict)
     test: dict[Path, Index] = field(default_factory=dict)
@@ -31,9 +31,9 @@ class Survey:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, data: Path, settings: DataSection, given: Collection[str]) -> "Survey":
+    def of(cls, data: Path, settings: DataSection, given: Collection[str]) -> "DatasetLayout":
         """`given` are the keys of `--set`. The sets that they name take the place of those in the data."""
-        survey, options = cls(), Options.of(settings)
+        survey, options = cls(), ManifestOptions.of(settings)
         sets = survey._find_sets(data, settings, given)
         own_roots = {corpus.path: corpus.audio_root for corpus in settings.corpora if corpus.audio_root}
         if settings.audio_root is None:
@@ -51,12 +51,12 @@ class Survey:
                     survey.notes.append(f"{path} has no rows, so it is not used.")
                     continue
                 trust = kind == "train" and settings.trust_duration
-                getattr(survey, kind)[path] = cache.open_index(path, rooted, trust, folder, tell)
+                getattr(survey, kind)[path] = cache.open_index(path, rooted, trust, folder, show_progress)
         survey._keep_apart()
         return survey
 
     def _find_sets(self, data: Path, settings: DataSection, given: Collection[str]) -> splits.Splits:
-        found, self.notes = splits.find_splits(data, Options.of(settings))
+        found, self.notes = splits.find_splits(data, ManifestOptions.of(settings))
         if settings.hold_out:
             unused = found.pop("valid", [])
             self.notes += (f"{path} is not used, since data.hold_out takes its place." for path in unused)

@@ -8,21 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from accel_asr.cli.check.findings import WARNING, size_in_words
+from accel_asr.cli.check.findings import WARNING
 from accel_asr.cli.init import suggestions
-from accel_asr.cli.init.dataset_layout import Survey, set_name
+from accel_asr.cli.init.dataset_layout import DatasetLayout, set_name
 from accel_asr.cli.init.job_file import Keys, spelled, to_text, with_overrides
 from accel_asr.cli.init.preflight import Preflight, preflight
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.errors import UserError, import_extra
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, parse_override
-from accel_asr.job.values import absolute, keyword, model_source
+from accel_asr.job.values import absolute, match_keyword, model_source
 from accel_asr.models.registry import FAMILIES, family_for, family_of, resolve_job
+from accel_asr.reporting.terminal import format_corpus_size
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.folder import RUN_FILES
 from accel_asr.run_dir.stored_job import data_settings
-from accel_asr.training.setup.ineffective_keys import Start, idle_settings
+from accel_asr.training.setup.ineffective_keys import Start, ineffective_key_warnings
+from accel_asr.utils.text import format_list
 
 _FEW_HOURS = 5
 _TINY_ROWS = 100
@@ -83,12 +85,12 @@ def _fitted(
     """The job for some data, and notes on it."""
     given = target.given
     pretrained = given.get("model.pretrained", pretrained)
-    family = str(keyword(given.get("model.family", ""), FAMILIES)) or _family(family, pretrained)
+    family = str(match_keyword(given.get("model.family", ""), FAMILIES)) or _family(family, pretrained)
     for name in filter(None, (pretrained, given.get("model.llm"))):
         # Written as a relative path, it would pass for a hub's id.
         if isinstance(folder := model_source(str(name), None), Path) and not folder.exists():
             raise UserError(f"The pretrained model {folder} does not exist.")
-    survey = Survey.of(data, data_settings(data, target.overrides), given)
+    survey = DatasetLayout.of(data, data_settings(data, target.overrides), given)
     corpus = Corpus.of(survey.rows)
     keys = keys | suggestions.set_keys(survey, given) | suggestions.data_keys(survey, corpus, family)
     keys |= suggestions.model_keys(family, pretrained, corpus)
@@ -104,22 +106,22 @@ def _fitted(
         )
     if family == "conformer" and corpus.seconds.sum() < 3600 * _FEW_HOURS:
         notes.append("This is little speech to learn from scratch. --family whisper fine-tunes a pretrained model.")
-    heading = f"{size_in_words(len(corpus), float(corpus.seconds.sum()))}. Relative paths start at this file."
+    heading = f"{format_corpus_size(len(corpus), float(corpus.seconds.sum()))}. Relative paths start at this file."
     return target.text(keys, [heading]), notes
 
 
-def _checked(keys: Keys, survey: Survey, target: _Target) -> tuple[Keys, list[str]]:
+def _checked(keys: Keys, survey: DatasetLayout, target: _Target) -> tuple[Keys, list[str]]:
     keys, checked = _trainable(keys, survey, target)
     return keys, _notes_on(checked)
 
 
-def _checked_whisper(keys: Keys, survey: Survey, target: _Target) -> tuple[Keys, list[str]]:
+def _checked_whisper(keys: Keys, survey: DatasetLayout, target: _Target) -> tuple[Keys, list[str]]:
     """Whisper listens last, since that may download its weights."""
     import_extra("transformers", "pretrained")
     from accel_asr.models.whisper.suggestions import heard_language_keys, named_language_keys
 
     train = Corpus.of(survey.rows).sample()
-    keys = keys | named_language_keys(train, list(survey.scored_rows.witnesses()), target.given)
+    keys = keys | named_language_keys(train, list(survey.scored_rows.representative_rows()), target.given)
     unmarked = [utterance for utterance in train if not utterance.language]
     if not unmarked or "model.language" in {*keys, *target.given}:
         return _checked(keys, survey, target)
@@ -129,7 +131,7 @@ def _checked_whisper(keys: Keys, survey: Survey, target: _Target) -> tuple[Keys,
     return keys | heard, [*_notes_on(checked), *notes]
 
 
-def _trainable(keys: Keys, survey: Survey, target: _Target) -> tuple[Keys, Preflight]:
+def _trainable(keys: Keys, survey: DatasetLayout, target: _Target) -> tuple[Keys, Preflight]:
     """A tiny corpus goes without its hold-out if that would take the rows that can be trained on."""
     try:
         return keys, preflight(target.source(keys))
@@ -149,7 +151,7 @@ def _notes_on(checked: Preflight) -> list[str]:
     left_out = (f"To be left out: {line}" for line in checked.selection.left_out.lines())
     job, family = checked.job, checked.family
     start = Start(checked.given, checked.sets, is_fitted=family is not None)
-    warnings = (f"{WARNING}{warning}" for warning in idle_settings(job, family or family_of(job), start))
+    warnings = (f"{WARNING}{warning}" for warning in ineffective_key_warnings(job, family or family_of(job), start))
     return [*left_out, *checked.notes, *warnings]
 
 
@@ -174,7 +176,7 @@ def _translated(config: Path, pretrained: str | None, keys: Keys, target: _Targe
     if "data.train" not in {*made.keys, *target.given}:
         notes = ["The config names no training data: set data.train, and data.valid, in the job."]
     elif missing := _missing_inputs(resolve_job(source)):
-        notes = [f"The job cannot train until these exist, or it names others: {listed(missing)}."]
+        notes = [f"The job cannot train until these exist, or it names others: {format_list(missing)}."]
     else:
         notes = _notes_on(preflight(source))
     return target.text(keys, heading), notes
@@ -190,7 +192,7 @@ def _family(family: str | None, pretrained: str | None) -> str:
         return family_for(model_source(pretrained, None), "--pretrained")
     family = (family or "conformer").lower()
     if family not in FAMILIES:
-        raise UserError(f'--family is one of {listed(FAMILIES)}, not "{family}".')
+        raise UserError(f'--family is one of {format_list(FAMILIES)}, not "{family}".')
     if family == "conformer" and pretrained is not None:
         raise UserError("--pretrained has no effect on the conformer, which trains from scratch.")
     return family

@@ -9,10 +9,10 @@ import tomlkit
 from pydantic import BaseModel
 from tomlkit.items import Item
 
-from accel_asr.errors import printable
 from accel_asr.job.source import SECTIONS, JobSource, flatten
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
+from accel_asr.utils.text import printable
 
 Keys = dict[str, tuple[Any, str]]  # by dotted name: a value, and a comment
 

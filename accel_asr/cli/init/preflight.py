@@ -8,21 +8,21 @@ from pathlib import Path
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.data.index import cache, overlap
 from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.index.manifest_index import Index
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.selection import LeftOut, Problem, Selection
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.source import JobSource
 from accel_asr.models.family import Family
-from accel_asr.models.registry import family_of, resolve_job, restore
+from accel_asr.models.registry import family_of, resolve_job, restore_assets
 from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run_dir.folder import RUN_FILES
 from accel_asr.training.resume.start_plan import open_job
 from accel_asr.training.setup.model import build_model
+from accel_asr.utils.terminal import show_progress
 
 _WHISPER_SECONDS = 30.0
 _MOST_LOADED_BYTES = 2e9  # of weights. `init` often runs on a smaller machine than the training does.
@@ -51,7 +51,7 @@ def preflight(source: JobSource) -> Preflight:
     settings, family = job.data, family_of(job)
     train = [_index(corpus.path, settings, corpus.audio_root, settings.trust_duration) for corpus in settings.corpora]
     scored = [_scored_index(path, settings) for path in (*settings.valid.values(), *settings.test.values())]
-    selection = Selection.without_a_model(Rows(train), Rows(scored), settings)
+    selection = Selection.before_model_checks(Rows(train), Rows(scored), settings)
     _refuse_too_few(selection, settings)
     sets = [Rows(train), *(Rows([index]) for index in scored)]
     for rows in (selection.rows, *sets[1:]):
@@ -60,17 +60,17 @@ def preflight(source: JobSource) -> Preflight:
 
     if why := _why_not_at_hand(job, family):
         if _listens_through_whisper(job):
-            selection = selection.judged(_over_whispers_window, scratch)
+            selection = selection.filtered_by_model(_over_whispers_window, scratch)
             _refuse_too_few(selection, settings)
         notes = [f"The rows were not checked against the model. {why}"]
         return Preflight(job, source.given, selection, None, notes, sets)
 
-    warm = WarmStart(job.model, None, tell) if job.model.init_from else None
+    warm = WarmStart(job.model, None, show_progress) if job.model.init_from else None
     kept: Mapping[str, bytes] = warm.kept_assets(family.asset_tensors) if warm else {}
-    restore(family, {**family.fit(selection.train, job.seed, kept), **kept}, job)
+    restore_assets(family, {**family.fit(selection.train, job.seed, kept), **kept}, job)
     for rows in (selection.rows, selection.held, *sets[1:]):
         family.check(Corpus.of(rows))
-    selection = selection.judged(family.problem, scratch)
+    selection = selection.filtered_by_model(family.problem, scratch)
     _refuse_too_few(selection, settings)
     if _has_small_local_weights(job, family):
         build_model(job, family, warm, None, ())
@@ -87,7 +87,9 @@ def _check_output_dir(job: Job, source: JobSource) -> None:
 
 
 def _index(path: Path, settings: DataSection, own_root: Path | None, trust: bool) -> Index:
-    return cache.open_index(path, Options.of(settings, own_root), trust, cache.cache_folder(settings.cache_dir), tell)
+    return cache.open_index(
+        path, ManifestOptions.of(settings, own_root), trust, cache.cache_folder(settings.cache_dir), show_progress
+    )
 
 
 def _scored_index(path: Path, settings: DataSection) -> Index:
@@ -111,7 +113,7 @@ def _refuse_undecodable(rows: Rows) -> None:
     """Indexing reads little more than headers. A run skips a few damaged files, but not a set that has no other."""
     corpus, faults = Corpus.of(rows), []
     for row in range(0, len(rows), len(rows) // _MOST_DECODED_ROWS + 1):
-        if not isinstance(found := overlap.sound_of(rows[row], float(corpus.seconds[row])), Fault):
+        if not isinstance(found := overlap.hash_samples(rows[row], float(corpus.seconds[row])), Fault):
             return
         faults.append(found)
     if faults:

@@ -9,7 +9,7 @@ import torch
 from rich.filesize import decimal
 
 from accel_asr import scoring
-from accel_asr.cli.init.dataset_layout import Survey, set_name
+from accel_asr.cli.init.dataset_layout import DatasetLayout, set_name
 from accel_asr.cli.init.job_file import Keys
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import cues_of
@@ -39,7 +39,7 @@ _SAMPLED = 5000
 _WINDOW_SECONDS = 15
 
 
-def set_keys(survey: Survey, given: Mapping[str, Any]) -> Keys:
+def set_keys(survey: DatasetLayout, given: Mapping[str, Any]) -> Keys:
     """For the sets that were found. `--set` adds its own later."""
     own_roots = survey.roots.own
     train = [{"path": path, "audio_root": own_roots[path]} if path in own_roots else path for path in survey.train]
@@ -63,7 +63,7 @@ def set_keys(survey: Survey, given: Mapping[str, Any]) -> Keys:
     return keys
 
 
-def data_keys(survey: Survey, corpus: Corpus, family: str) -> Keys:
+def data_keys(survey: DatasetLayout, corpus: Corpus, family: str) -> Keys:
     keys = Keys()
     if survey.rows.has_cues and family == "whisper":
         # Subtitles cover all the speech, but a table may hold only a selection.

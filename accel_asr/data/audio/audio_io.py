@@ -25,7 +25,7 @@ _SPEECH_PEAK = 0.03
 _PLAIN_COHERENCE = 0.7
 
 
-class Length(NamedTuple):
+class AudioInfo(NamedTuple):
     seconds: float
     rate: int = 0  # 0 where the manifest was trusted
     channels: int = 0
@@ -116,7 +116,7 @@ def _span(utterance: Utterance, file: Reader) -> tuple[int, int]:
     return start, min(wanted, file.frames - start)
 
 
-def measure(utterance: Utterance, with_fingerprint: bool = False) -> Length:
+def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
     """From the file's header. With a fingerprint a few places are decoded too, which finds the rest of its quirks."""
     stamp = sources.stamp(utterance) if with_fingerprint else 0
     with _Opened(utterance) as (file, content):
@@ -130,7 +130,7 @@ def measure(utterance: Utterance, with_fingerprint: bool = False) -> Length:
                 fingerprint = _fingerprint(utterance, file, content, start, frames, probes)
                 quirks = _decoded_quirks(utterance, file, start, frames, probes)
         quirks = int(quirks | file.quirks)
-        return Length(seconds, file.samplerate, file.channels, content.size, fingerprint, stamp, quirks)
+        return AudioInfo(seconds, file.samplerate, file.channels, content.size, fingerprint, stamp, quirks)
 
 
 def _picked(utterance: Utterance, samples: Wave) -> Wave:

@@ -19,7 +19,7 @@ _PAUSE_LOUDNESS = 0.1  # the most for any 20 ms of a pause, as a share of the cl
 Signal = NDArray[np.float64]
 
 
-def made_up(clips: Sequence[Wave], samples: int, rate: int, random: Generator) -> Wave:
+def synthesize(clips: Sequence[Wave], samples: int, rate: int, random: Generator) -> Wave:
     """A wave of that many samples. The clips are speech, which lends its pauses, its spectrum or its voices."""
     clip = clips[int(random.integers(len(clips)))]
     kind = random.random()

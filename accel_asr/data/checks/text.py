@@ -16,7 +16,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import cues_of
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.utterance import Utterance
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
 _BRACKETS = ("[]", "()", "<>", "{}", "［］", "（）", "＜＞", "｛｝", "【】", "〔〕", "〖〗", "〈〉", "⟨⟩")
 _NOTE = re.compile("|".join(f"{re.escape(pair[0])}[^{re.escape(pair)}]*{re.escape(pair[1])}" for pair in _BRACKETS))
@@ -65,7 +65,7 @@ def observe_text(corpus: Corpus, encoding: str) -> Observations:
 
 
 def _in_parts(work: Callable[[Corpus, range], T], corpus: Corpus) -> Iterator[T]:
-    with closing(in_parallel(partial(work, corpus), stretches(len(corpus), PART_ROWS))) as parts:
+    with closing(parallel_map(partial(work, corpus), chunk_ranges(len(corpus), PART_ROWS))) as parts:
         yield from parts
 
 

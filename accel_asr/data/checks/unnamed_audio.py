@@ -15,24 +15,24 @@ from accel_asr.data import manifests as formats
 from accel_asr.data.checks.observations import MOST_EXAMPLES, Example, Tally
 from accel_asr.data.index.building import hash_of
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.manifest_index import among
+from accel_asr.data.index.manifest_index import isin_sorted
 from accel_asr.data.manifests import selecting, tree
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import PART_ROWS, Options, Part, Reading, Row
+from accel_asr.data.manifests.reading import PART_ROWS, ManifestOptions, Part, Reading, Row
 from accel_asr.data.utterance import Utterance
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
 Named = tuple[set[str], NDArray[np.uint64]]  # the folders of some audio files, and a hash of each file's path
 
 _real_folder = lru_cache(maxsize=4096)(os.path.realpath)
 
 
-def unnamed_audio(rows: Rows, manifests: Sequence[Path], options: Options) -> Tally:
+def unnamed_audio(rows: Rows, manifests: Sequence[Path], options: ManifestOptions) -> Tally:
     """`rows` are all that the `manifests` hold. Audio that a split beside them names does not count."""
     _real_folder.cache_clear()
     first_of_each_file = np.sort(np.unique(rows.column("recording"), return_index=True)[1])
     recordings = rows.take(first_of_each_file)
-    with closing(in_parallel(partial(_named_by_rows, recordings), stretches(len(recordings), PART_ROWS))) as parts:
+    with closing(parallel_map(partial(_named_by_rows, recordings), chunk_ranges(len(recordings), PART_ROWS))) as parts:
         named = list(parts)
     named.append(_named(utterance or fault for index in rows.indexes for fault, utterance in index.faults()))
     folders = sorted(set().union(*(folders for folders, _ in named)))
@@ -40,7 +40,7 @@ def unnamed_audio(rows: Rows, manifests: Sequence[Path], options: Options) -> Ta
 
     without_running_anything = replace(options, allow_pipes=False, joining=Joining(False))
     for manifest in _splits_beside(manifests) if unnamed else ():
-        with closing(in_parallel(_named_by_part, formats.parts(manifest, Reading(without_running_anything)))) as parts:
+        with closing(parallel_map(_named_by_part, formats.parts(manifest, Reading(without_running_anything)))) as parts:
             unnamed = _without(unnamed, list(parts))
     return Tally(len(unnamed), [Example(path, 0) for path in unnamed[:MOST_EXAMPLES]])
 
@@ -93,7 +93,7 @@ def _without(paths: Iterable[str], named: Sequence[Named]) -> list[str]:
     known = np.sort(np.concatenate([np.zeros(0, np.uint64), *(hashes for _, hashes in named)]))
     remaining, left = iter(paths), list[str]()
     while batch := list(itertools.islice(remaining, PART_ROWS)):
-        is_named = among(np.array(list(map(hash_of, batch)), np.uint64), known)
+        is_named = isin_sorted(np.array(list(map(hash_of, batch)), np.uint64), known)
         left += itertools.compress(batch, ~is_named)
     return left
 

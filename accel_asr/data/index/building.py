@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data import manifests as formats
-from accel_asr.data.audio.audio_io import Length
+from accel_asr.data.audio.audio_io import AudioInfo
 from accel_asr.data.audio.lengths import is_misdeclared, lengths_of
 from accel_asr.data.index.manifest_index import (
     ABOUT_FILE,
@@ -35,10 +35,10 @@ from accel_asr.data.index.manifest_index import (
 )
 from accel_asr.data.index.uncovered_speech import needs_search, uncovered_rows
 from accel_asr.data.manifests.cues import CUES, OUT_OF_RANGE
-from accel_asr.data.manifests.reading import MAX_FAULTS, TOO_MANY_FAULTS, Options, Part, Reading
+from accel_asr.data.manifests.reading import MAX_FAULTS, TOO_MANY_FAULTS, ManifestOptions, Part, Reading
 from accel_asr.data.utterance import MISSING, UNCOVERED, DataError, Fault, Utterance
 from accel_asr.utils import disk
-from accel_asr.utils.parallel import in_parallel
+from accel_asr.utils.parallel import parallel_map
 
 # This many rows are measured and fingerprinted. It takes seconds, and a small corpus then has exact lengths.
 ALWAYS_MEASURED = 10_000
@@ -88,7 +88,7 @@ def _recording(root: Path, source: str) -> tuple[str, int]:
 _BIT = {flag.name: flag.value for flag in Flag}
 
 
-def _flags(one: Utterance, length: Length) -> int:
+def _flags(one: Utterance, length: AudioInfo) -> int:
     flags = _BIT["OWN_KEY"] if one.has_own_key else 0
     if one.channel is None and length.channels > 1:
         flags |= _BIT["MIXED"]
@@ -105,7 +105,7 @@ def _flags(one: Utterance, length: Length) -> int:
     return flags
 
 
-def _numbers(one: Utterance, length: Length) -> tuple[Any, ...]:
+def _numbers(one: Utterance, length: AudioInfo) -> tuple[Any, ...]:
     """The columns after `end` and `origin`."""
     recording, recording_hash = _recording(one.root, one.source)
     place = f"{recording} {one.span} {round((one.offset or 0) * 100)} {one.channel}"
@@ -151,7 +151,7 @@ def _index_part(task: _Task) -> _Indexed:
     return result
 
 
-def _tasks(parts: Iterator[Part], trust: bool, options: Options) -> Iterator[_Task]:
+def _tasks(parts: Iterator[Part], trust: bool, options: ManifestOptions) -> Iterator[_Task]:
     before = 0
     for part in parts:
         is_early = before < ALWAYS_MEASURED
@@ -159,7 +159,9 @@ def _tasks(parts: Iterator[Part], trust: bool, options: Options) -> Iterator[_Ta
         before += part.size
 
 
-def build_index(path: Path, options: Options, trust: bool, folder: Path, say: Say, go_on: bool = False) -> Index:
+def build_index(
+    path: Path, options: ManifestOptions, trust: bool, folder: Path, say: Say, go_on: bool = False
+) -> Index:
     """In a new folder. A fault that is more than a row to leave out ends it at once, unless it should `go_on`."""
     folder.mkdir(parents=True)
     reading, about, last_news = Reading(options, folder), About(manifest=str(path)), time.monotonic()
@@ -167,7 +169,7 @@ def build_index(path: Path, options: Options, trust: bool, folder: Path, say: Sa
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         tasks = _tasks(formats.parts(path, reading), trust, options)
-        for part in stack.enter_context(closing(in_parallel(_index_part, tasks))):
+        for part in stack.enter_context(closing(parallel_map(_index_part, tasks))):
             for fault, utterance in part.faults:
                 if fault.kind == UNCOVERED:
                     files[UNCOVERED_FILE].write(encode_fault(fault, None))

@@ -16,13 +16,13 @@ from pathlib import Path
 from accel_asr import __version__
 from accel_asr.data import manifests as formats
 from accel_asr.data.audio import sources
-from accel_asr.data.audio.audio_io import Length
+from accel_asr.data.audio.audio_io import AudioInfo
 from accel_asr.data.audio.lengths import lengths_of, measured
 from accel_asr.data.index.building import ALWAYS_MEASURED, Say, build_index
 from accel_asr.data.index.manifest_index import ROWS_FILE, VERSION, Index
 from accel_asr.data.index.untimed_rows import untimed_rows
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import CUES_STAMP, Options
+from accel_asr.data.manifests.reading import CUES_STAMP, ManifestOptions
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.errors import UserError, reason
 from accel_asr.utils import disk
@@ -33,7 +33,7 @@ _SPOT_CHECKS = 500
 
 
 def cache_folder(chosen: Path | None) -> Path:
-    folder = chosen or disk.usual_cache()
+    folder = chosen or disk.default_cache_dir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -44,7 +44,7 @@ def cache_folder(chosen: Path | None) -> Path:
 
 
 @contextlib.contextmanager
-def scratch_index(path: Path, options: Options, cache: Path, say: Say) -> Iterator[Index]:
+def scratch_index(path: Path, options: ManifestOptions, cache: Path, say: Say) -> Iterator[Index]:
     """With every row measured, and every fault."""
     folder = cache / _new_entry(_name(path, options, False)[::-1])
     try:
@@ -53,7 +53,7 @@ def scratch_index(path: Path, options: Options, cache: Path, say: Say) -> Iterat
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _name(path: Path, options: Options, trust: bool) -> str:
+def _name(path: Path, options: ManifestOptions, trust: bool) -> str:
     """Without the sizes of windows, so that data with no cues is not indexed again when those change."""
     chosen = replace(options, joining=Joining(options.joining.which, finds_speech=options.joining.finds_speech))
     return hashlib.sha256(ascii([VERSION, __version__, path, astuple(chosen), trust]).encode()).hexdigest()[:24]
@@ -63,7 +63,7 @@ def _new_entry(name: str) -> str:
     return f"index-{name}-{uuid.uuid4().hex[:8]}"
 
 
-def existing(folder: Path, options: Options) -> Index | None:
+def existing(folder: Path, options: ManifestOptions) -> Index | None:
     try:
         with disk.if_supported():
             os.utime(folder)
@@ -72,7 +72,9 @@ def existing(folder: Path, options: Options) -> Index | None:
         return None
 
 
-def open_index(path: Path, options: Options, trust: bool, cache: Path, say: Say, used: Collection[str] = ()) -> Index:
+def open_index(
+    path: Path, options: ManifestOptions, trust: bool, cache: Path, say: Say, used: Collection[str] = ()
+) -> Index:
     """A run goes on with the index that it has `used`, so that a file that comes or goes does not change its plan."""
     name = _name(path, options, trust)
     with disk.lock(cache / f"index-{name}.lock"):
@@ -116,10 +118,10 @@ def _is_as_indexed(index: Index, rows: dict[int, Utterance]) -> Iterator[bool | 
     seconds, rates, fingerprints = (index.columns[name] for name in ("seconds", "rate", "fingerprint"))
     lengths = lengths_of(list(rows.values()), False, with_fingerprints=True)
     for (row, utterance), now in zip(rows.items(), lengths, strict=True):
-        if not isinstance(now, Length):
+        if not isinstance(now, AudioInfo):
             # A recording that can be read, but no longer holds the segment, is another recording.
             whole = measured(replace(utterance, offset=None, channel=None), limit=False)
-            yield False if isinstance(whole, Length) else None
+            yield False if isinstance(whole, AudioInfo) else None
         elif fingerprints[row] and not now.fingerprint:
             yield None
         else:
@@ -142,7 +144,7 @@ def _can_go_on(index: Index) -> bool:
 def _still_holds(index: Index) -> bool:
     """Whether no audio was mended, removed or changed since, as far as a look at some of it tells."""
     faulty = list(itertools.islice((one for _, one in index.faults() if one), ALWAYS_MEASURED))
-    if any(isinstance(length, Length) for length in lengths_of(faulty, False)):
+    if any(isinstance(length, AudioInfo) for length in lengths_of(faulty, False)):
         return False
     rows, stamps = _spot_checked(index), index.columns["stamp"]
     if any(stamps.item(row) not in (0, sources.stamp(utterance)) for row, utterance in rows.items()):

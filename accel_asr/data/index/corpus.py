@@ -12,14 +12,14 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_asr.data.audio.audio_io import Length
+from accel_asr.data.audio.audio_io import AudioInfo
 from accel_asr.data.audio.lengths import lengths_of
 from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
-from accel_asr.data.index.manifest_index import Flag, Index, among
+from accel_asr.data.index.manifest_index import Flag, Index, isin_sorted
 from accel_asr.data.manifests.cues import CUES, PREVIOUS
 from accel_asr.data.manifests.reading import CUES_STAMP
 from accel_asr.data.utterance import DataError, Utterance
-from accel_asr.errors import listed
+from accel_asr.utils.text import format_list
 
 _SAMPLE = 100_000
 
@@ -75,12 +75,12 @@ class Rows(Sequence[Utterance]):
         sizes[~is_first] -= starts
         return sizes
 
-    def witnesses(self) -> list[Utterance]:
+    def representative_rows(self) -> list[Utterance]:
         return [index.row(row) for index in self.indexes for row in index.about.witnesses]
 
     def shared_with(self, other: "Rows") -> Numbers:
         """The rows whose audio is also one of the other's. It takes less if those are the fewer."""
-        return np.flatnonzero(among(self.column("audio"), np.unique(other.column("audio"))))
+        return np.flatnonzero(isin_sorted(self.column("audio"), np.unique(other.column("audio"))))
 
     @property
     def _extra(self) -> list[str]:
@@ -126,7 +126,7 @@ class Rows(Sequence[Utterance]):
         if self.uncovered_seconds:
             yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
         if extra := [name for name in self._extra if name not in (CUES, PREVIOUS)]:
-            yield f"fields that the trainer does not read, and only passes to the model's family: {listed(extra, 8)}"
+            yield f"fields that the trainer does not read, and only passes to the model's family: {format_list(extra, 8)}"
         if len(wrong := np.flatnonzero(flags & Flag.MISDECLARED)):
             first = self[int(wrong[0])].place
             yield f'{len(wrong):,} whose "duration" is not the file\'s, such as {first}: used whole; "offset" cuts'
@@ -146,9 +146,9 @@ class Corpus:
         """Without an index. The first bad file is an error."""
         lengths = lengths_of(utterances, trust=False, limit=False)
         for length in lengths:
-            if not isinstance(length, Length):
+            if not isinstance(length, AudioInfo):
                 raise DataError(length)
-        return cls(utterances, np.array([length.seconds for length in lengths if isinstance(length, Length)]))
+        return cls(utterances, np.array([length.seconds for length in lengths if isinstance(length, AudioInfo)]))
 
     def __len__(self) -> int:
         return len(self.utterances)
@@ -160,7 +160,7 @@ class Corpus:
         """All utterances of a small corpus. Of a large one, an even sample that has every character and language."""
         if len(self) <= _SAMPLE or not isinstance(self.utterances, Rows):
             return list(self.utterances)
-        return [*self.utterances[:: len(self) // _SAMPLE + 1], *self.utterances.witnesses()]
+        return [*self.utterances[:: len(self) // _SAMPLE + 1], *self.utterances.representative_rows()]
 
     @cached_property
     def digest(self) -> str:

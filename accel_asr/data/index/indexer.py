@@ -4,17 +4,17 @@ import json
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Index
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import UserError, counted
+from accel_asr.errors import UserError
 from accel_asr.job import DataSection
-from accel_asr.reporting.terminal import show
 from accel_asr.run_dir.folder import INDEXES_FILE
 from accel_asr.utils import disk
+from accel_asr.utils.terminal import show_progress
+from accel_asr.utils.text import format_count
 
 
 class Indexer:
@@ -28,24 +28,24 @@ class Indexer:
         except (OSError, ValueError, RecursionError):
             self._used = []
 
-    def _open(self, path: Path, options: Options, trust: bool) -> Index:
-        find = partial(cache.open_index, path, options, trust, self.cache, tell, self._used)
+    def _open(self, path: Path, options: ManifestOptions, trust: bool) -> Index:
+        find = partial(cache.open_index, path, options, trust, self.cache, show_progress, self._used)
         name = self._ranks.on_main(lambda: find().folder.name)
         index = cache.existing(self.cache / name, options) or find()
-        self._names += self._ranks.collect(index.folder.name)
+        self._names += self._ranks.all_gather(index.folder.name)
         return index
 
     def training_rows(self) -> Rows:
         settings = self._settings
-        options = [Options.of(settings, one.audio_root) for one in settings.corpora]
+        options = [ManifestOptions.of(settings, one.audio_root) for one in settings.corpora]
         paths = [one.path for one in settings.corpora]
         return Rows([self._open(*one, settings.trust_duration) for one in zip(paths, options, strict=True)])
 
     def scored_rows(self, path: Path, whole: bool = False) -> Rows:
         """Nothing is left out of a set that is scored, or its scores would not compare."""
-        index = self._open(path, Options.of(self._settings, whole=whole), False)
+        index = self._open(path, ManifestOptions.of(self._settings, whole=whole), False)
         for fault, _ in index.faults():
-            count = counted(index.about.faults, "utterance")
+            count = format_count(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])
 

@@ -166,7 +166,7 @@ class Index:
         has_own = self.columns["flags"] & Flag.OWN_KEY > 0
         repeated = repeated_values(names[has_own])
         lines: dict[tuple[Path | None, str], int] = {}
-        for number in np.flatnonzero(has_own & among(names, repeated)).tolist():
+        for number in np.flatnonzero(has_own & isin_sorted(names, repeated)).tolist():
             one = self.row(number)
             if (one.manifest, one.key) in lines:
                 first = lines[one.manifest, one.key]
@@ -183,7 +183,7 @@ def repeated_values(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
 
 
-def among(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
+def isin_sorted(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
     """As `np.isin`, without sorting the values, which may be many."""
     if not len(ordered):
         return np.zeros(len(values), bool)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from accel_asr.data.audio import audio_io, levels, sources
 from accel_asr.data.audio.lengths import measured
 from accel_asr.data.index.corpus import Numbers, Rows
-from accel_asr.data.index.manifest_index import ALL_CHANNELS, Flag, among
+from accel_asr.data.index.manifest_index import ALL_CHANNELS, Flag, isin_sorted
 from accel_asr.data.utterance import Fault, Utterance
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
 NONE = -1
 MOST_SUSPECTS = 10_000  # rows of a large corpus that are decoded because of their length and their transcript
@@ -53,7 +53,7 @@ def shared_audio(rows: Rows, others: Rows) -> Shared:
     return Shared(twins, unchecked)
 
 
-def sound_of(utterance: Utterance, seconds: float) -> int | Fault:
+def hash_samples(utterance: Utterance, seconds: float) -> int | Fault:
     """A hash of all its samples, or 0 for digital silence."""
     digest = hashlib.sha256()
     is_silent = True
@@ -68,7 +68,7 @@ def sound_of(utterance: Utterance, seconds: float) -> int | Fault:
 
 
 def _sound(rows: Rows, row: int) -> int:
-    found = sound_of(rows[row], rows.take(np.array([row])).column("seconds").item())
+    found = hash_samples(rows[row], rows.take(np.array([row])).column("seconds").item())
     return 0 if isinstance(found, Fault) else found
 
 
@@ -78,13 +78,13 @@ def _hashes(rows: Rows, numbers: Numbers, hash_of: Callable[[Rows, int], int]) -
     def part(places: range) -> list[int]:
         return [hash_of(rows, row) for row in numbers[places.start : places.stop].tolist()]
 
-    with closing(in_parallel(part, stretches(len(numbers), _PART_ROWS))) as parts:
+    with closing(parallel_map(part, chunk_ranges(len(numbers), _PART_ROWS))) as parts:
         return np.array([value for values in parts for value in values], np.uint64)
 
 
 def _also_in(values: NDArray[Any], others: NDArray[Any]) -> NDArray[np.bool_]:
     """0 stands for an unknown value, which matches none."""
-    return among(values, np.unique(others)) & (values != 0)
+    return isin_sorted(values, np.unique(others)) & (values != 0)
 
 
 def _files(rows: Rows) -> Hashes:
@@ -97,7 +97,7 @@ def _mark_overlaps(twins: NDArray[np.int64], rows: Rows, files: Hashes, others: 
     if not len(mine):
         return
     common = np.unique(files[mine])
-    theirs = np.flatnonzero(among(other_files, common))
+    theirs = np.flatnonzero(isin_sorted(other_files, common))
     starts, ends, channels = _on_one_timeline(rows.take(mine), np.searchsorted(common, files[mine]))
     their_starts, their_ends, their_channels = _on_one_timeline(
         others.take(theirs), np.searchsorted(common, other_files[theirs])
@@ -187,7 +187,7 @@ def _fingerprints(rows: Rows, wanted: NDArray[np.bool_], others: Rows) -> tuple[
     """An index has them for its first rows. A later row gets one if a row of the others has its length and text."""
     fingerprints = rows.column("fingerprint").copy()
     suspects = np.flatnonzero(
-        wanted & (fingerprints == 0) & among(rows.column("text"), np.unique(others.column("text")))
+        wanted & (fingerprints == 0) & isin_sorted(rows.column("text"), np.unique(others.column("text")))
     )
     if not len(suspects):
         return fingerprints, 0

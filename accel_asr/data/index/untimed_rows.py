@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from accel_asr import scoring
 from accel_asr.data.index.manifest_index import Flag, Index
-from accel_asr.data.manifests.columns import squashed
+from accel_asr.data.manifests.columns import normalized_name
 from accel_asr.data.utterance import Fault, Utterance
-from accel_asr.errors import listed
+from accel_asr.utils.text import format_list
 
 _FASTEST = 40  # characters a second. Fast speech has 25.
 _SHORTEST_PART_SECONDS = 0.2
@@ -64,18 +64,21 @@ def _problem(rows: list[Utterance], seconds: float) -> str | None:
     unread = _unread_fields(rows)
     if not unread and seconds < _USUAL_PART_SECONDS * len(rows):
         return None
-    lines = listed(dict.fromkeys(row.line for row in rows))
+    lines = format_list(dict.fromkeys(row.line for row in rows))
     cause = f"has other transcripts on the lines {lines}, but this row has no times, so it would get all of the audio."
-    way_out = 'Give "offset" and "duration" in seconds, or "offset": 0 where a row does mean the whole file.'
+    hint = 'Give "offset" and "duration" in seconds, or "offset": 0 where a row does mean the whole file.'
     return " ".join(
-        [cause, f"These columns are not read: {listed(unread, 10)}.", way_out] if unread else [cause, way_out]
+        [cause, f"These columns are not read: {format_list(unread, 10)}.", hint] if unread else [cause, hint]
     )
 
 
 def _unread_fields(rows: list[Utterance]) -> list[str]:
     """Those that could hold times: they have digits, and differ between the rows."""
     names = dict.fromkeys(
-        name for row in rows for name in row.extra if squashed(name) not in _NO_TIMES and name not in _TASK_FIELDS
+        name
+        for row in rows
+        for name in row.extra
+        if normalized_name(name) not in _NO_TIMES and name not in _TASK_FIELDS
     )
     values = {name: {str(row.extra.get(name)) for row in rows} for name in names}
     return [name for name, found in values.items() if len(found) > 1 and any(map(str.isdigit, "".join(found)))]

@@ -22,7 +22,7 @@ from accel_asr.data.manifests import (
     tars,
     tree,
 )
-from accel_asr.data.manifests.reading import Options, Part, Reader, Reading, in_parts, stamp
+from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts, stamp
 from accel_asr.data.utterance import DataError, Fault, Utterance, not_found
 from accel_asr.errors import reason
 
@@ -61,9 +61,9 @@ def _pending_faults(reading: Reading) -> Iterator[Part]:
         yield Part(partial(iter, faults), 0)
 
 
-def read_manifest(path: Path, options: Options | None = None) -> list[Utterance]:
+def read_manifest(path: Path, options: ManifestOptions | None = None) -> list[Utterance]:
     """For small manifests, without an index. Any fault is an error."""
-    rows = [row for part in parts(path, Reading(options or Options())) for row in part.rows()]
+    rows = [row for part in parts(path, Reading(options or ManifestOptions())) for row in part.rows()]
     for row in rows:
         if isinstance(row, Fault):
             raise DataError(row)

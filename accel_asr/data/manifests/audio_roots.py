@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from accel_asr.data.manifests import kaldi, tree
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.manifests.splits import first_rows
 from accel_asr.data.utterance import Utterance, likely_roots
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
+from accel_asr.utils.text import format_list
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class AudioRoots:
     own: dict[Path, Path] = field(default_factory=dict)  # of the training manifests that the shared one does not suit
 
     @classmethod
-    def find(cls, train: Sequence[Path], scored: Sequence[Path], options: Options) -> "AudioRoots":
+    def find(cls, train: Sequence[Path], scored: Sequence[Path], options: ManifestOptions) -> "AudioRoots":
         """A set that is scored has no root of its own, so those sets choose the shared one."""
         roots = {path: find_audio_root(path, options) for path in (*scored, *train)}
         needed = [root for root in dict.fromkeys(roots.values()) if root]
@@ -35,16 +36,16 @@ class AudioRoots:
             own = {path: roots[path] or _first_utterances(path, options)[0].root for path in unsuited[shared]}
             return cls(shared, own)
         raise UserError(
-            f"The audio of {listed(scored)} starts in different folders, but a job has one data.audio_root for them. "
+            f"The audio of {format_list(scored)} starts in different folders, but a job has one data.audio_root for them. "
             "Write each anew with `accel-asr check MANIFEST --set data.audio_root=FOLDER --clean NEW.jsonl`."
         )
 
 
-def _first_utterances(path: Path, options: Options) -> list[Utterance]:
+def _first_utterances(path: Path, options: ManifestOptions) -> list[Utterance]:
     return [row for row in first_rows(path, options) if isinstance(row, Utterance)]
 
 
-def _first_files(path: Path, root: Path | None, options: Options) -> list[str]:
+def _first_files(path: Path, root: Path | None, options: ManifestOptions) -> list[str]:
     utterances = _first_utterances(path, replace(options, audio_root=root))
     return [utterance.key if utterance.span else os.path.realpath(utterance.path) for utterance in utterances]
 
@@ -53,7 +54,7 @@ def _exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 - pathlib's raises on a name that is too long
 
 
-def find_audio_root(path: Path, options: Options) -> Path | None:
+def find_audio_root(path: Path, options: ManifestOptions) -> Path | None:
     """None if the paths start at the manifest, or if the audio is found nowhere."""
     if utterances := [utterance for utterance in _first_utterances(path, options) if not utterance.is_command]:
         root, manifest = utterances[0].root, utterances[0].manifest or path
@@ -84,6 +85,6 @@ def _root_with_most(sources: Sequence[str], manifest: Path) -> Path | None:
     best = [root for root in best if root.name == manifest.stem or (split and tree.split_of(root) == split)] or best
     if len({os.path.realpath(root / found[root][0]) for root in best}) > 1:
         raise UserError(
-            f"{manifest}: its audio could be in any of {listed(best)}. Name one with --set data.audio_root=FOLDER."
+            f"{manifest}: its audio could be in any of {format_list(best)}. Name one with --set data.audio_root=FOLDER."
         )
     return best[0]

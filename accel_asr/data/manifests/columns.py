@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from accel_asr.data.utterance import Mark
+from accel_asr.data.utterance import ReadFlag
 
 SPAN = "tar_span"
 
@@ -81,7 +81,7 @@ class Layout:
     start_may_be_no_time: bool = False
 
 
-def squashed(name: str) -> str:
+def normalized_name(name: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"[\s_-]", "", name).lower())
 
 
@@ -103,9 +103,12 @@ def layout_of(
     if spelled.keys().isdisjoint(known["target"]):
         known["target"] = list(filter(_OTHER_TEXTS.fullmatch, spelled))
     marks = 0
-    for field, column, mark in (("source", chosen.audio, Mark.AUDIO_COLUMN), ("target", chosen.text, Mark.TEXT_COLUMN)):
-        if column is not None and squashed(column) in spelled:
-            known[field] = [squashed(column)]
+    for field, column, mark in (
+        ("source", chosen.audio, ReadFlag.AUDIO_COLUMN),
+        ("target", chosen.text, ReadFlag.TEXT_COLUMN),
+    ):
+        if column is not None and normalized_name(column) in spelled:
+            known[field] = [normalized_name(column)]
             marks |= mark.value
         elif column is not None:
             known[field] = [field]  # a job's other manifests may be in our own format
@@ -115,7 +118,7 @@ def layout_of(
     elif with_time_pairs and not is_native and (start := _paired_start(spelled)):
         known["offset"] = [start]
         known["end"] = _TIME_PAIRS[start].split() + known["end"]
-        marks |= Mark.REVISED.value
+        marks |= ReadFlag.REVISED.value
 
     found, rivals = {}, tuple[str, ...]()
     for field, choices in known.items():
@@ -128,7 +131,7 @@ def layout_of(
     if "source" in found and not is_native:
         _require_whole_times(found, spelled)
     # SenseVoice's models read their language tag as it is written.
-    read = {name for name in found.values() if squashed(name) != "textlanguage"} | {SPAN}
+    read = {name for name in found.values() if normalized_name(name) != "textlanguage"} | {SPAN}
     extra = tuple(name for name in names if name not in read)
     return Layout(found, rivals, extra, marks, start is not None, start in _MAY_BE_NO_TIME)
 
@@ -137,7 +140,7 @@ def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
     """The names, by their squashed form. One that says that it is in seconds is also there as "start(s)"."""
     spelled: dict[str, list[str]] = {}
     for name in names:
-        spelled.setdefault(squashed(name), []).append(name)
+        spelled.setdefault(normalized_name(name), []).append(name)
     for name in names:
         if timed := _IN_SECONDS.fullmatch(name.lower()):
             spelled.setdefault(f"{timed[1]}(s)", [name])
@@ -158,8 +161,8 @@ def _require_whole_times(found: Mapping[str, str], spelled: Mapping[str, list[st
     """With only one of its two times understood, a segment would be other audio than was meant."""
     if "offset" not in found:
         for name in filter(_OTHER_STARTS.fullmatch, spelled):
-            way_out = 'Give a "start" in seconds or, if the audio is already cut, rename this.'
-            raise ValueError(f'"{spelled[name][0]}" may start a segment. {way_out}')
+            hint = 'Give a "start" in seconds or, if the audio is already cut, rename this.'
+            raise ValueError(f'"{spelled[name][0]}" may start a segment. {hint}')
     if "end" in found and "offset" not in found:
         raise ValueError(f'"{found["end"]}" has no start to go with it. Name that "start".')
     if "offset" in found and not {"end", "duration"} & found.keys():

@@ -12,9 +12,9 @@ from accel_asr.data.audio.lengths import measured
 from accel_asr.data.manifests.columns import SPAN, Layout, layout_of
 from accel_asr.data.manifests.needed_keys import needed_keys
 from accel_asr.data.manifests.reading import NOT_TEXT, Origin, Row
-from accel_asr.data.utterance import Fault, Mark, Utterance
-from accel_asr.errors import listed
+from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 from accel_asr.utils.clock import clock_seconds
+from accel_asr.utils.text import format_list
 
 MAX_TRANSCRIPT_CHARACTERS = 500_000
 
@@ -140,7 +140,7 @@ def _unnested(values: Mapping[str, Any], name: str) -> tuple[dict[str, Any], int
     moved |= unread_numbers(
         name, {inner_name: value for inner_name, value in nested.items() if inner_name not in moved}
     )
-    return {**values, **moved, name: path}, Mark.REVISED.value if moved else 0
+    return {**values, **moved, name: path}, ReadFlag.REVISED.value if moved else 0
 
 
 def _from_chat(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,7 +166,7 @@ def _span(value: Any) -> tuple[int, int]:
 
 
 def _has_no_value(values: Mapping[str, Any], name: str) -> ValueError:
-    return ValueError(f'"{name}" has no value. The line has the fields {listed(values, 10)}.')
+    return ValueError(f'"{name}" has no value. The line has the fields {format_list(values, 10)}.')
 
 
 def _transcript(values: Mapping[str, Any], layout: Layout) -> str:

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import sidecars, tree
-from accel_asr.data.manifests.reading import Options, Part, Reader, Reading, in_parts
+from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts
 from accel_asr.data.utterance import DataError, Fault, Utterance
-from accel_asr.errors import listed
+from accel_asr.utils.text import format_list
 
 
 def _own_manifest(folder: Path, names: list[str]) -> Path | None:
@@ -35,7 +35,7 @@ def read(folder: Path, reading: Reading, parts: Reader, takes_splits: bool = Fal
     best = tree.manifests_among(manifests) or ([] if inner else tree.manifests_among(paths))
     named = inner or {tree.split_of(path): path for path in best}
     if len(named) > 1 and {"valid", "test"} & named.keys() and not takes_splits:
-        names = listed(path.relative_to(folder) for path in named.values())
+        names = format_list(path.relative_to(folder) for path in named.values())
         raise DataError(Fault(folder, 0, f"it holds several splits: {names}. Give one, or run `accel-asr init` on it."))
     if inner and manifests:
         why = f"it holds {manifests[0].name} and audio with transcripts beside it. Give that file, or move it out."
@@ -53,12 +53,12 @@ def read(folder: Path, reading: Reading, parts: Reader, takes_splits: bool = Fal
         and folder.name != "sharded_manifests"  # NeMo's, one for each tar
     ):
         raise DataError(
-            Fault(folder, 0, f"it holds several manifests: {listed(p.name for p in best + others)}. Give one.")
+            Fault(folder, 0, f"it holds several manifests: {format_list(p.name for p in best + others)}. Give one.")
         )
     return (part for one in best for part in parts(one, reading))
 
 
-def _is_manifest(path: Path, options: Options, parts: Reader, beside_audio: bool) -> bool:
+def _is_manifest(path: Path, options: ManifestOptions, parts: Reader, beside_audio: bool) -> bool:
     """Corpora have other tables too, and the archives that they came in."""
     if path.suffix.lower() in tree.SHARD_SUFFIXES:
         return not beside_audio

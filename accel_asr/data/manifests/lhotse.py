@@ -105,8 +105,8 @@ def _guarded(origin: Origin, entry: Entry) -> Iterable[Row]:
     try:
         return list(_rows(_speech_track(jsonl.parse(text)), repeats, origin, line))
     except _Unsupported as error:
-        way_out = "Write its audio out with CutSet.save_audios."
-        return [Fault(origin.manifest, line, f"the cut {error}. {way_out}", _UNSUPPORTED)]
+        hint = "Write its audio out with CutSet.save_audios."
+        return [Fault(origin.manifest, line, f"the cut {error}. {hint}", _UNSUPPORTED)]
     except ValueError as error:
         return [Fault(origin.manifest, line, str(error))]
     except _WRONG_SHAPE as error:

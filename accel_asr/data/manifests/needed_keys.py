@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from accel_asr.data.manifests.reading import Origin
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES
 from accel_asr.data.utterance import root_that_holds
-from accel_asr.errors import listed
+from accel_asr.utils.text import format_list
 
 _MEANINGS = {"source": "audio", "target": "transcript"}
 _KEYS = {"source": "data.audio_column", "target": "data.text_column"}
@@ -35,7 +35,7 @@ def needed_keys(row: Mapping[str, object], found: Mapping[str, str], origin: Ori
     root = root_that_holds(audio, origin.root, origin.manifest) if audio else None
     if root is not None:
         settings.append(f"data.audio_root = {_quoted(str(root))}")
-    return f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {listed(row, 15) or '(none)'}."
+    return f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {format_list(row, 15) or '(none)'}."
 
 
 def _quoted(text: str) -> str:

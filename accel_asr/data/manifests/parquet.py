@@ -13,12 +13,13 @@ from typing import IO, Any
 import numpy as np
 import soundfile
 
-from accel_asr.data.manifests.columns import layout_of, squashed
+from accel_asr.data.manifests.columns import layout_of, normalized_name
 from accel_asr.data.manifests.fields import row_of, unread_numbers
 from accel_asr.data.manifests.reading import Origin, Part, Reading, Row
-from accel_asr.data.utterance import NO_AUDIO, DataError, Fault, Mark, Utterance
-from accel_asr.errors import import_extra, listed
+from accel_asr.data.utterance import NO_AUDIO, DataError, Fault, ReadFlag, Utterance
+from accel_asr.errors import import_extra
 from accel_asr.utils import disk
+from accel_asr.utils.text import format_list
 
 _ROWS_AT_ONCE = 64
 _ARRAY = "array"
@@ -67,14 +68,14 @@ def _rows(origin: Origin, store: Path) -> Iterator[Row]:
 def _audio_column(schema: Any, origin: Origin) -> tuple[str | None, list[str]]:
     """The name of the column that holds the audio itself, if any, and those of the other such columns."""
     holders = [field.name for field in schema if _holds_audio(field, origin.options.audio_column)]
-    wanted = squashed(origin.options.audio_column or "audio")
-    named = [name for name in holders if squashed(name) == wanted]
+    wanted = normalized_name(origin.options.audio_column or "audio")
+    named = [name for name in holders if normalized_name(name) == wanted]
     if not named and not origin.options.audio_column:
         named = [name for name in holders if "binary" in str(schema.field(name).type)]
         if not named and "source" not in layout_of(tuple(set(schema.names) - set(holders))).names:
             named = holders
     if len(named) > 1:
-        message = f"{listed(named)} could each be the audio. Name one with data.audio_column."
+        message = f"{format_list(named)} could each be the audio. Name one with data.audio_column."
         raise DataError(Fault(origin.manifest, 0, message))
     column = named[0] if named else None
     return column, [name for name in holders if name != column and "binary" in str(schema.field(name).type)]
@@ -86,7 +87,7 @@ def _holds_audio(field: Any, chosen: str | None) -> bool:
     if "binary" in kind or (kind.startswith("struct") and f"{_ARRAY}: " in kind):
         return True
     is_numbers = "list<" in kind and "string" not in kind and "struct" not in kind
-    return is_numbers and squashed(field.name) in (*_ARRAY_COLUMNS, squashed(chosen or ""))
+    return is_numbers and normalized_name(field.name) in (*_ARRAY_COLUMNS, normalized_name(chosen or ""))
 
 
 def _unpacked(cell: Any) -> dict[str, Any]:
@@ -107,9 +108,9 @@ def _row(values: dict[str, Any], audio: dict[str, Any], origin: Origin, line: in
     if count := audio.get(_FILE_COUNT):
         return Fault(origin.manifest, line, f"the row has {count} audio files, and an utterance can have only one.")
     content, name = audio.get("bytes"), audio.get("path")
-    marks = Mark.AUDIO_COLUMN.value if origin.options.audio_column else 0
+    marks = ReadFlag.AUDIO_COLUMN.value if origin.options.audio_column else 0
     if not content and audio.get(_ARRAY):
-        marks |= Mark.REVISED.value
+        marks |= ReadFlag.REVISED.value
         try:
             content = _as_wav(audio[_ARRAY], values | audio)
         except ValueError as error:
@@ -118,7 +119,7 @@ def _row(values: dict[str, Any], audio: dict[str, Any], origin: Origin, line: in
         if "key" not in layout_of(tuple(values), origin.options.columns, True).names:
             values["key"] = name or f"{origin.manifest.stem}-{line}"
         if unread := unread_numbers("audio", audio):
-            values, marks = values | unread, marks | Mark.REVISED.value
+            values, marks = values | unread, marks | ReadFlag.REVISED.value
         store, start = Path(copies.name), copies.tell()
         copies.write(content)
         row = row_of(values, replace(origin, root=store.parent), line, (store.name, start, len(content)))
@@ -131,7 +132,7 @@ def _row(values: dict[str, Any], audio: dict[str, Any], origin: Origin, line: in
 
 def _as_wav(array: Any, fields: dict[str, Any]) -> bytes:
     """`array` is an Arrow list of samples, or of such lists."""
-    rate = next((value for name, value in fields.items() if squashed(name) in _RATES and value), None)
+    rate = next((value for name, value in fields.items() if normalized_name(name) in _RATES and value), None)
     if not isinstance(rate, int | float) or not 0 < rate <= 10**6:
         raise ValueError('the audio is an array of samples, but the row has no "sampling_rate".')
     samples = array.to_numpy(zero_copy_only=False)

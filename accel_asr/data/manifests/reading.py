@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Options:
+class ManifestOptions:
     audio_root: Path | None = None
     audio_column: str | None = None
     text_column: str | None = None
@@ -47,7 +47,7 @@ class Options:
     needs_header: bool = False  # a table without one is not taken for a manifest
 
     @classmethod
-    def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "Options":
+    def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "ManifestOptions":
         """`own_root` is one manifest's, in place of `data.audio_root`."""
         joining = Joining(
             settings.join, settings.max_seconds, settings.max_gap_seconds, settings.gap_share, settings.find_speech
@@ -75,7 +75,7 @@ class Options:
         )
 
     @property
-    def without_listening(self) -> "Options":
+    def without_listening(self) -> "ManifestOptions":
         """For a quick look at a manifest."""
         return replace(self, joining=replace(self.joining, finds_speech=False))
 
@@ -86,7 +86,7 @@ class Origin:
 
     manifest: Path
     root: Path
-    options: Options
+    options: ManifestOptions
     is_json: bool = False  # then a row with `source` and `target` is in our own format, and has only our names
 
 
@@ -100,7 +100,7 @@ class Part:
 
 @dataclass
 class Reading:
-    options: Options
+    options: ManifestOptions
     store: Path | None = None  # a folder for audio that cannot be read where it lies
     stamps: dict[str, str] = field(default_factory=dict)  # of each file that the rows depend on, present or not
     faults: list[Fault] = field(default_factory=list)  # that belong to no part
@@ -152,7 +152,7 @@ Reader = Callable[[Path, Reading], Iterator[Part]]
 
 
 @contextmanager
-def open_text(path: Path, options: Options, kind: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: Path, options: ManifestOptions, kind: str | None = None) -> Iterator[IO[str]]:
     """Bad bytes become surrogates, so that a message can give their line. `kind` is that of a failure to read."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_asr.data.manifests import cues
 from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS, named_channel, row_of
-from accel_asr.data.manifests.reading import NOT_TEXT, RECORDING_ROWS, Options, Origin, Reading, Row, open_text
+from accel_asr.data.manifests.reading import NOT_TEXT, RECORDING_ROWS, ManifestOptions, Origin, Reading, Row, open_text
 from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, SUBTITLE_SUFFIXES, TEXT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault, Utterance
@@ -45,7 +45,7 @@ def weight(group: Group) -> int:
     return RECORDING_ROWS if any(map(_is_subtitles, group[2])) else 1
 
 
-def rows(top: Path, options: Options, group: Group) -> Iterator[Row]:
+def rows(top: Path, options: ManifestOptions, group: Group) -> Iterator[Row]:
     folder, audio, texts = group
     try:
         if texts and texts[0].lower().endswith(CHAPTER):
@@ -72,7 +72,7 @@ def _channel(name: str, audio: str) -> int | None:
     return named_channel(name[len(audio.rpartition(".")[0]) :].split(".")[-2])
 
 
-def _subtitled(top: Path, group: Group, options: Options) -> Iterator[Row]:
+def _subtitled(top: Path, group: Group, options: ManifestOptions) -> Iterator[Row]:
     folder, audio, names = group
     if len(audio) > 1:
         raise DataError(Fault(folder / names[0], 0, f"it could belong to {audio[0]} or to {audio[1]}. Keep one."))
@@ -103,7 +103,7 @@ def _subtitled(top: Path, group: Group, options: Options) -> Iterator[Row]:
         yield from cues.joined(rows, options.joining)
 
 
-def _pair(top: Path, group: Group, options: Options) -> Row:
+def _pair(top: Path, group: Group, options: ManifestOptions) -> Row:
     folder, audio, texts = group
     transcripts = {_transcript(folder / name, options) for name in texts}
     if len(transcripts) > 1:
@@ -116,7 +116,7 @@ def _pair(top: Path, group: Group, options: Options) -> Row:
     return replace(row, file=folder / texts[0]) if isinstance(row, Fault) else replace(row, source=str(path))
 
 
-def _transcript(path: Path, options: Options) -> str:
+def _transcript(path: Path, options: ManifestOptions) -> str:
     with open_text(path, options, UNREADABLE) as file:
         text = file.read(MAX_TRANSCRIPT_CHARACTERS + 1)
     if bad := NOT_TEXT.search(text):
@@ -127,7 +127,7 @@ def _transcript(path: Path, options: Options) -> str:
     return " ".join((_TIMIT_TIMES.sub("", text) if is_timit else text).split())
 
 
-def _chapter_rows(folder: Path, audio: list[str], chapters: list[str], options: Options) -> Iterator[Row]:
+def _chapter_rows(folder: Path, audio: list[str], chapters: list[str], options: ManifestOptions) -> Iterator[Row]:
     files, named, reading = {name.rpartition(".")[0]: name for name in audio}, set(), Reading(options)
     for chapter in chapters:
         origin = Origin(folder / chapter, folder, options)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from accel_asr.data import manifests as formats
 from accel_asr.data.manifests import folders, selecting, tree
-from accel_asr.data.manifests.reading import Options, Reading, Row
+from accel_asr.data.manifests.reading import ManifestOptions, Reading, Row
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import listed
+from accel_asr.utils.text import format_list
 
 _LOOKED_AT, _SCANNED = 20, 1_000_000
 _SHARD_NUMBER = re.compile(r"\d{4,}(-of-\d+)?(-[0-9a-f]+)?(?=\.\w+$)")
@@ -17,7 +17,7 @@ _SHARD_NUMBER = re.compile(r"\d{4,}(-of-\d+)?(-[0-9a-f]+)?(?=\.\w+$)")
 Splits = dict[str, list[Path]]
 
 
-def find_splits(data: Path, options: Options) -> tuple[Splits, list[str]]:
+def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]]:
     """The manifests of train, valid and test, and a note on data that lies beside them and is not used."""
     folder, splits = _named_splits(data)
     if not splits:
@@ -33,10 +33,10 @@ def find_splits(data: Path, options: Options) -> tuple[Splits, list[str]]:
 
 
 def _not_used(folder: Path, paths: list[Path]) -> list[str]:
-    return [f"In {folder}, these are not used: {listed((path.name for path in paths), 12)}."] * bool(paths)
+    return [f"In {folder}, these are not used: {format_list((path.name for path in paths), 12)}."] * bool(paths)
 
 
-def _has_marks(path: Path, options: Options) -> bool:
+def _has_marks(path: Path, options: ManifestOptions) -> bool:
     """Whether rows name their split. That counts for more than the name of a file such as training_data.csv."""
     rows = first_rows(path, options) if path.suffix.lower() not in tree.SHARD_SUFFIXES else []
     return any(isinstance(one, Utterance) and one.split_marks for one in rows)
@@ -63,7 +63,7 @@ def _named_splits(data: Path) -> tuple[Path, Splits]:
     return data.parent, {name: paths for name, paths in alike.items() if paths} | {"train": [data]}
 
 
-def _inner_splits(data: Path, options: Options) -> Splits:
+def _inner_splits(data: Path, options: ManifestOptions) -> Splits:
     """Those that the rows name, or the folders of their audio."""
     found = set[str | None]()
     if data.is_dir() and not any((data / name).exists() for name in tree.OWN_MANIFESTS):
@@ -86,7 +86,7 @@ def _with_patterns(paths: list[Path]) -> list[Path]:
     return patterns if matched == set(paths) else paths
 
 
-def first_rows(path: Path, options: Options) -> list[Row]:
+def first_rows(path: Path, options: ManifestOptions) -> list[Row]:
     with tempfile.TemporaryDirectory() as store:
         parts = formats.parts(path, Reading(options.without_listening, Path(store)))
         return list(itertools.islice((row for part in parts for row in part.rows()), _LOOKED_AT))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from accel_asr import scoring
 from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS
-from accel_asr.data.manifests.reading import Options, Reading
-from accel_asr.data.utterance import DataError, Fault, Mark
+from accel_asr.data.manifests.reading import ManifestOptions, Reading
+from accel_asr.data.utterance import DataError, Fault, ReadFlag
 from accel_asr.utils.clock import CLOCK, clock_seconds
 
 MAX_FILE_BYTES = 50_000_000
@@ -82,9 +82,9 @@ class _Block:
     lines: list[_Line]
 
 
-def read_subtitles(path: Path, options: Options | None = None) -> Subtitles:
+def read_subtitles(path: Path, options: ManifestOptions | None = None) -> Subtitles:
     """Raises `DataError`. Reversed and overlapping cues are given as they are."""
-    lines = _read_lines(path, options or Options())
+    lines = _read_lines(path, options or ManifestOptions())
     is_vtt = path.suffix.lower() == ".vtt" or (bool(lines) and lines[0].text.startswith("WEBVTT"))
     cues, untimed = list[Subtitle](), list[Fault]()
     for block in _blocks(list(_without_asides(lines)) if is_vtt else lines, is_vtt):
@@ -107,7 +107,7 @@ def _is_title(block: _Block, first_line: _Line) -> bool:
     return not (is_numbered or has_arrow or first_line.text.startswith("WEBVTT"))
 
 
-def _read_lines(path: Path, options: Options) -> list[_Line]:
+def _read_lines(path: Path, options: ManifestOptions) -> list[_Line]:
     if path.exists() and path.stat().st_size > MAX_FILE_BYTES:
         raise DataError(Fault(path, 0, f"this is over {MAX_FILE_BYTES:,} bytes, so it cannot be subtitles."))
     reading = Reading(options)
@@ -192,11 +192,11 @@ def _cue(path: Path, times: _Line, lines: list[_Line]) -> Subtitle:
     cue = Subtitle(times.number, start, end)
     if timing[3] and not _SETTINGS.fullmatch(timing[3]):
         lines = [times._replace(text=timing[3]), *lines]  # the text has slipped up beside the times
-        cue.marks = Mark.REVISED.value
+        cue.marks = ReadFlag.REVISED.value
     for line in lines:
         text, rare_tags = _RARE_MARKUP.subn("", _MARKUP.sub("", _BREAK.sub(" ", line.text)))
         if rare_tags or _TIMING.fullmatch(text):
-            cue.marks = Mark.REVISED.value
+            cue.marks = ReadFlag.REVISED.value
         text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
         if words := text.replace("\u200e", "").replace("\u200f", "").split():
             cue.lines.append(" ".join(words))

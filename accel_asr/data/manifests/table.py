@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import joining
-from accel_asr.data.manifests.columns import layout_of, squashed
+from accel_asr.data.manifests.columns import layout_of, normalized_name
 from accel_asr.data.manifests.fields import row_of
 from accel_asr.data.manifests.headers import AUDIO_NAME, Header, Line, column_names, find_audio
 from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, by_characters, in_parts
-from accel_asr.data.utterance import Fault, Mark, Utterance
+from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 
 _ROWS_TO_FIND_AUDIO = 20
 _UNPAIRED = "the quotation marks do not pair"
@@ -113,7 +113,7 @@ def _rows(table: _Table, record: Record) -> Iterable[Row]:
     line, cells, was_unquoted = record
     cells = [cell.strip() for cell in cells]
     names, fields, manifest = table.header.names, table.fields, table.origin.manifest
-    if not any(cells) or (squashed(cells[0]) == squashed(names[0]) and column_names(cells) == names):
+    if not any(cells) or (normalized_name(cells[0]) == normalized_name(names[0]) and column_names(cells) == names):
         return []
     if any(cells[len(names) :]):
         first = "the first row" if table.header.chosen else "the header"
@@ -136,7 +136,7 @@ def _rows(table: _Table, record: Record) -> Iterable[Row]:
             return [Fault(manifest, line, f'the row ends before the column "{fields[field]}".')]
     row = row_of(given, table.origin, line)
     if was_unquoted and isinstance(row, Utterance):
-        row = replace(row, marks=row.marks | Mark.REVISED.value)
+        row = replace(row, marks=row.marks | ReadFlag.REVISED.value)
     return [row]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_asr.data.manifests import jsonl
 from accel_asr.data.manifests.fields import row_of
-from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, Options, Origin, Part, Reading, Row
+from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Origin, Part, Reading, Row
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, TEXT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, Fault
 
@@ -19,7 +19,7 @@ def read(path: Path, reading: Reading) -> Iterator[Part]:
     yield Part(partial(_rows, path, reading.options))
 
 
-def _rows(path: Path, options: Options) -> Iterator[Row]:
+def _rows(path: Path, options: ManifestOptions) -> Iterator[Row]:
     try:
         with tarfile.open(path, "r:") as shard:
             utterances: dict[str, Members] = {}
@@ -61,4 +61,4 @@ def _text(shard: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> str
     try:
         return file.read().decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
-        raise ValueError(f"{member.name}: {Options(encoding=encoding).wrong_encoding}") from None
+        raise ValueError(f"{member.name}: {ManifestOptions(encoding=encoding).wrong_encoding}") from None

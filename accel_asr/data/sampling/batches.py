@@ -14,7 +14,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.long_audio import Pieces
 from accel_asr.data.sampling.plan import MicroBatch
 from accel_asr.data.sampling.selection import Problem
-from accel_asr.data.sampling.shapes import Padder, Shapes
+from accel_asr.data.sampling.shapes import PaddedShapes, Padder
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.seeding import Stream, seed_everything
 
@@ -107,7 +107,7 @@ class Batches(Dataset[Batch]):
 
 
 class TrainingBatches(Batches):
-    def __init__(self, corpus: Corpus, family: Collator, seed: int, shapes: Shapes | None = None) -> None:
+    def __init__(self, corpus: Corpus, family: Collator, seed: int, shapes: PaddedShapes | None = None) -> None:
         super().__init__(corpus, family, seed)
         self._shapes = shapes
 

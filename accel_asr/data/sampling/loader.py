@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from accel_asr.data.sampling import transport
 from accel_asr.data.sampling.batches import Batch, Batches
-from accel_asr.data.sampling.plan import MicroBatch, Plan
+from accel_asr.data.sampling.plan import BatchPlan, MicroBatch
 from accel_asr.errors import RunError
 from accel_asr.job import DataSection
 from accel_asr.utils.parallel import STOP_SIGNALS, serve_the_trainer
@@ -45,7 +45,7 @@ def worker_count(settings: DataSection, device: torch.device, cores: int) -> int
     return 0 if device.type == "cpu" else max(1, min(cores - 1, _MOST_WORKERS))
 
 
-def largest_batch_bytes(plan: Plan, sample_rate: int) -> int:
+def largest_batch_bytes(plan: BatchPlan, sample_rate: int) -> int:
     return int(plan.most_padded_seconds * sample_rate) * torch.float32.itemsize
 
 

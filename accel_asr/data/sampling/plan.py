@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_asr.data.sampling.pools import Pool, Stretch, slices_of
+from accel_asr.data.sampling.pools import Pool, RowRange, slices_of
 from accel_asr.job import DataSection
 from accel_asr.utils.seeding import Stream, generator
 
@@ -55,7 +55,7 @@ class _Draw:
     longest: NDArray[np.float64]  # of each bucket
 
 
-class Plan:
+class BatchPlan:
     """Each epoch shuffles a pool's utterances inside their buckets and cuts at the same places.
 
     So every epoch has the same number of micro-batches, and a run's length in steps is known at its start.
@@ -68,13 +68,13 @@ class Plan:
         speeds: Sequence[float] = (1.0,),
         seed: int = 0,
         least_seconds: float = 0.0,
-        stretches: Sequence[Stretch] | None = None,
+        stretches: Sequence[RowRange] | None = None,
         slices: int = 1,
     ) -> None:
         """A shorter utterance takes up `least_seconds` of the budget all the same."""
         self._seconds, self._budget, self._least_seconds = seconds, budget, least_seconds
         self._seed, self._speeds = seed, list(speeds)
-        sliced = slices_of([Stretch(0, len(seconds))] if stretches is None else stretches, slices)
+        sliced = slices_of([RowRange(0, len(seconds))] if stretches is None else stretches, slices)
         self._pools = [pool for pools in sliced for pool in pools]
         self._slices = [np.arange(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(map(len, sliced))])]
         # Of each bucket: its longest utterance, and the most rows in a micro-batch that reaches into it.
@@ -176,10 +176,10 @@ class Plan:
 
     def _cuts(self, draw: _Draw) -> NDArray[np.int64]:
         # The budget holds at the slowest speed, and for an utterance that has to keep its own.
-        longest = np.maximum(draw.longest / slowest(self._speeds), self._least_seconds)
+        longest = np.maximum(draw.longest / slowest_speed(self._speeds), self._least_seconds)
         return _cuts(np.bincount(draw.buckets), longest, self._budget)
 
-    def deal(self, shape: StepShape, epoch: int, position: int) -> Iterator[MicroBatch]:
+    def batches_for_rank(self, shape: StepShape, epoch: int, position: int) -> Iterator[MicroBatch]:
         """All micro-batches from a position on, through later epochs, with each step filled up to `shape.slots`."""
         for number in itertools.count(epoch):
             batches = self.epoch(number, position if number == epoch else 0)
@@ -189,7 +189,7 @@ class Plan:
                 yield from [replace(step[0], filler=True)] * (shape.slots - len(step))
 
 
-def slowest(speeds: Sequence[float]) -> float:
+def slowest_speed(speeds: Sequence[float]) -> float:
     """A clip that does not fit its text at another speed keeps its own, so that is always among them."""
     return min(1.0, *speeds)
 

@@ -17,7 +17,7 @@ _BLOCKS_IN_A_SLICE, _LARGEST_BLOCK = 64, 8192
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RowRange:
     """Neighbouring rows of one corpus: all that are not in shards, or those of one shard."""
 
     start: int
@@ -28,7 +28,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Pool:
-    stretches: tuple[Stretch, ...]
+    stretches: tuple[RowRange, ...]
     part: int = 0  # it takes one block in every `parts` from each stretch, so that each slice is a fair sample
     parts: int = 1
 
@@ -49,7 +49,7 @@ class Pool:
                 yield rows[rows < one.stop], one.weight
 
 
-def stretches_of(rows: Rows, weights: Sequence[float]) -> list[Stretch]:
+def row_ranges(rows: Rows, weights: Sequence[float]) -> list[RowRange]:
     """A manifest whose rows jump between shards cannot be read in order, so it counts as not packed."""
     stretches, in_shard = [], rows.column("flags") & Flag.IN_SHARD > 0
     shards = np.where(in_shard, rows.column("recording"), 0) if in_shard.any() else None
@@ -60,14 +60,14 @@ def stretches_of(rows: Rows, weights: Sequence[float]) -> list[Stretch]:
             if is_packed := len(changes) < 2 * len(np.unique(shards[[start, *changes]])):
                 edges = [start, *changes.tolist(), stop]
         stretches += [
-            Stretch(first, end, weight, is_packed and bool(in_shard[first]))
+            RowRange(first, end, weight, is_packed and bool(in_shard[first]))
             for first, end in itertools.pairwise(edges)
             if end > first
         ]
     return stretches
 
 
-def slices_of(stretches: Sequence[Stretch], count: int) -> list[list[Pool]]:
+def slices_of(stretches: Sequence[RowRange], count: int) -> list[list[Pool]]:
     """Each slice's pools: one of the rows that are not packed, and its turn of the shards' windows."""
     loose = tuple(one for one in stretches if not one.is_shard)
     windows = [Pool((window,)) for one in stretches if one.is_shard for window in _windows(one)]
@@ -76,7 +76,7 @@ def slices_of(stretches: Sequence[Stretch], count: int) -> list[list[Pool]]:
     return [pools for pools in slices if pools]
 
 
-def _windows(shard: Stretch) -> Iterator[Stretch]:
+def _windows(shard: RowRange) -> Iterator[RowRange]:
     """A weight of 2.5 visits each window three times, the last time for a half."""
     size = shard.stop - shard.start
     count, (whole, rest) = math.ceil(size / WINDOW), divmod(shard.weight, 1)

@@ -21,7 +21,7 @@ from accel_asr.data.utterance import ALL_ZEROS, CUES_SKIP_SPEECH, EMPTY_OVER_SPE
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 from accel_asr.utils import disk
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
 MOST_NAMED = 10_000  # for each reason
 SCORED = "with audio that is also in a validation or test set"
@@ -91,8 +91,8 @@ class LeftOut(BaseModel):
         if count > max(share * (count + kept), _HANDFUL * isinstance(limit, str)):
             first = f"{count:,} of {count + kept:,} utterances would be left out, which is over {share:.0%}:"
             allowing = min(np.ceil(100 * count / (count + kept)) / 100, 1)
-            way_out = f"`accel-asr check` names them all. To go on without them, set data.max_left_out = {allowing:g}."
-            raise UserError("\n  ".join([first, *self.lines()]) + f"\n{way_out}")
+            hint = f"`accel-asr check` names them all. To go on without them, set data.max_left_out = {allowing:g}."
+            raise UserError("\n  ".join([first, *self.lines()]) + f"\n{hint}")
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Selection:
     digest: str = ""
 
     @classmethod
-    def without_a_model(cls, everything: Rows, scored: Rows, settings: DataSection) -> "Selection":
+    def before_model_checks(cls, everything: Rows, scored: Rows, settings: DataSection) -> "Selection":
         """`scored` holds the validation and test sets."""
         left_out = LeftOut()
         for fault, _ in (one for index in everything.indexes for one in index.faults()):
@@ -129,10 +129,10 @@ class Selection:
         rows = rows.take(_numbers(keep))
         return cls(Corpus.of(rows), rows, held, left_out)
 
-    def judged(self, judge: Judge, scratch: Path) -> "Selection":
+    def filtered_by_model(self, judge: Judge, scratch: Path) -> "Selection":
         """Without the utterances that have a problem. The same pass gathers the digest, as `Corpus.digest` has it."""
         keep, left_out = np.ones(len(self.rows), bool), self.left_out.model_copy(deep=True)
-        parts = in_parallel(partial(_judge_part, self.train, judge), stretches(len(self.rows), PART_ROWS))
+        parts = parallel_map(partial(_judge_part, self.train, judge), chunk_ranges(len(self.rows), PART_ROWS))
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch)) as spool, closing(parts):
             for problems, content in parts:
                 spool.write(content)

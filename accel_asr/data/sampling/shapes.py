@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from accel_asr.data.sampling.plan import Plan, slowest
+from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 
 _SPARE_SAMPLES = 160  # take up the rounding of resampled lengths
 _GROWTH_STEP = 1.01
@@ -34,17 +34,17 @@ class Padder(Protocol):
 
 
 @dataclass(frozen=True)
-class Shapes:
+class PaddedShapes:
     shapes: Sequence[Shape]  # the shortest first
     adds_rows: bool
 
     @classmethod
-    def of(cls, plan: Plan, speeds: Sequence[float], sample_rate: int, most: int | None = None) -> "Shapes":
+    def of(cls, plan: BatchPlan, speeds: Sequence[float], sample_rate: int, most: int | None = None) -> "PaddedShapes":
         """One shape for each bucket and speed. With `most`, neighbours share a shape, and rows are padded too."""
         shapes = {
             Shape(math.ceil(plan.longest[bucket] / speed * sample_rate) + _SPARE_SAMPLES, int(plan.most_rows[bucket]))
             for bucket in np.flatnonzero(plan.most_rows)
-            for speed in {*speeds, slowest(speeds)}
+            for speed in {*speeds, slowest_speed(speeds)}
         }
         return cls(sorted(shapes), False) if most is None else cls(merge(sorted(shapes), most), True)
 

@@ -15,7 +15,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.errors import UserError
 from accel_asr.models.components import features, vocabulary
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer import search
@@ -24,6 +24,7 @@ from accel_asr.models.conformer.network import PADDING, Network
 from accel_asr.models.conformer.options import ConformerOptions, SearchSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import import_class
+from accel_asr.utils.text import format_count, format_list
 
 STATISTICS_FILE = "features.json"
 
@@ -121,12 +122,12 @@ class ConformerFamily(Family):
         if frames < max(needed * (self.options.ctc_weight > 0), 1):
             return Problem(
                 "too short for CTC to align the text (see model.subsampling, model.pad_seconds, model.vocabulary)",
-                f"{counted(frames, 'frame')}, needs {needed}",
+                f"{format_count(frames, 'frame')}, needs {needed}",
             )
         if vocabulary.UNKNOWN in label:
             return Problem(
                 f"with characters outside the vocabulary ({self._vocabulary_origin})",
-                listed(f'"{token}"' for token in self.vocabulary.unknown(utterance.target)),
+                format_list(f'"{token}"' for token in self.vocabulary.unknown(utterance.target)),
                 has_loss=True,
             )
         return None

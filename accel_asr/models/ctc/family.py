@@ -13,7 +13,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection
 from accel_asr.job.schema import key
 from accel_asr.models.components.vocabulary import ctc_frames
@@ -24,6 +24,7 @@ from accel_asr.models.pretrained import acoustic, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, names_in, tensors_of, uses_lora
 from accel_asr.models.pretrained.options import OneModelOptions
+from accel_asr.utils.text import format_count, format_list
 
 VOCABULARY_FILE = "vocabulary.zip"
 
@@ -75,8 +76,8 @@ class CtcFamily(PretrainedFamily):
         has_head = any("ForCTC" in name for name in config.architectures or ())
         has_one = has_head and any((folder / name).exists() for name in _TOKENIZER_FILES)
         if not has_one and (choice in ("keep", "extend") or not training):
-            way_out = 'Train it with model.vocabulary = "new".' if training else "Fine-tune it first."
-            raise UserError(f"{source} has no CTC head with a vocabulary. {way_out}")
+            hint = 'Train it with model.vocabulary = "new".' if training else "Fine-tune it first."
+            raise UserError(f"{source} has no CTC head with a vocabulary. {hint}")
         if choice == "new" or not has_one:
             case = "keep" if case == "auto" else case
             tokenizer = vocabulary.new_tokenizer(Vocabulary(None, 0, case, 0).spelled(text))
@@ -121,9 +122,9 @@ class CtcFamily(PretrainedFamily):
     def notes(self) -> list[str]:
         about = self.about
         how = "new" if not about["trained_rows"] else "the model's own"
-        added = f", and {listed(map(repr, about['added']), 12)}" if about["added"] else ""
+        added = f", and {format_list(map(repr, about['added']), 12)}" if about["added"] else ""
         case = "" if about["case"] == "keep" else f"; transcripts are read in its {about['case']} case"
-        notes = [f"vocabulary: {counted(about['rows'], 'token')}, {how}{added}{case}"]
+        notes = [f"vocabulary: {format_count(about['rows'], 'token')}, {how}{added}{case}"]
         if self.options.lora and self.options.train_feature_encoder:
             notes.append("model.train_feature_encoder has no effect: model.lora freezes the whole encoder")
         return notes
@@ -131,12 +132,12 @@ class CtcFamily(PretrainedFamily):
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         label, frames = self.vocabulary.encode(utterance.target), self.frames.count(round(seconds * self.sample_rate))
         if frames < (needed := ctc_frames(label)):
-            return Problem("too short for CTC to align the text", f"{counted(frames, 'frame')}, needs {needed}")
+            return Problem("too short for CTC to align the text", f"{format_count(frames, 'frame')}, needs {needed}")
         if unknown := self.vocabulary.unknown(utterance.target):
             is_kept = self.options.vocabulary == "keep"
             origin = "see model.vocabulary, model.text_case" if is_kept else "which was fixed when the run began"
             reason = f"with characters outside the vocabulary ({origin})"
-            return Problem(reason, listed(f'"{one}"' for one in unknown), has_loss=True)
+            return Problem(reason, format_list(f'"{one}"' for one in unknown), has_loss=True)
         return None
 
     def build(self) -> Network:

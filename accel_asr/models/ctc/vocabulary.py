@@ -10,8 +10,9 @@ from typing import Any
 
 import transformers
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.models.pretrained.family import CASES
+from accel_asr.utils.text import format_list
 
 _SPACE = "|"
 
@@ -87,6 +88,6 @@ class Vocabulary:
     def require(self, text: str) -> None:
         if unknown := self.unknown(text):
             raise UserError(
-                f"This model's tokenizer cannot be extended by {listed(map(repr, unknown))}, since it rewrites or "
+                f"This model's tokenizer cannot be extended by {format_list(map(repr, unknown))}, since it rewrites or "
                 'drops them. Set model.vocabulary = "new", or "keep" to leave out those utterances.'
             )

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import counted, listed
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.vocabulary import ctc_frames
 from accel_asr.models.family import Output
@@ -19,6 +18,7 @@ from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.tokens import padded
+from accel_asr.utils.text import format_count, format_list
 
 # For each `input_layer`, the kernel and the stride of its convolutions over time.
 _CONVOLUTIONS = {
@@ -109,7 +109,7 @@ class Architecture:
         label, frames = self.label(utterance), max(self.output_frames(stacks), 0)
         needed = ctc_frames(label)
         if frames < (needed := max(needed * (self.ctc_weight > 0), 1)):
-            detail = f"{counted(frames, 'frame')}, needs {needed}"
+            detail = f"{format_count(frames, 'frame')}, needs {needed}"
             return Problem("too short for the model to align the text (see frontend_conf.lfr_n)", detail)
         if not label and not self.end_tokens:
             return Problem("with an empty transcript, which needs model_conf.predictor_bias")
@@ -117,7 +117,7 @@ class Architecture:
         if unknown in label and not self.options.allow_unknown:
             words = (word for word in utterance.target.split() if unknown in self.tokenizer.encode(word))
             reason = "with text outside the vocabulary (model.allow_unknown = true trains on it as <unk>)"
-            return Problem(reason, listed(f'"{word[:40]}"' for word in words), has_loss=True)
+            return Problem(reason, format_list(f'"{word[:40]}"' for word in words), has_loss=True)
         return None
 
     def collate(self, utterances: Sequence[Utterance], stacks: Sequence[int]) -> Inputs:

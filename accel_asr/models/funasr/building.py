@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import library
 from accel_asr.models.funasr.architecture import Architecture
@@ -12,7 +12,8 @@ from accel_asr.models.funasr.nano import Nano
 from accel_asr.models.funasr.origin import SEACO
 from accel_asr.models.funasr.paraformer import Paraformer
 from accel_asr.models.funasr.sensevoice import SenseVoice
-from accel_asr.models.pretrained.source import quietly
+from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.utils.text import format_list
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "Paraformer": Paraformer,
@@ -46,25 +47,29 @@ def architecture_of(config: configs.Config, place: str) -> type[Architecture]:
     for name in (own.__name__, config["model"]):
         if name in ARCHITECTURES:
             return ARCHITECTURES[name]
-    raise UserError(f"{place}: the model is {config['model']}, but those that train are {listed(ARCHITECTURES, 12)}.")
+    raise UserError(
+        f"{place}: the model is {config['model']}, but those that train are {format_list(ARCHITECTURES, 12)}."
+    )
 
 
 def _refuse_the_llms_code(folder: str | None, kind: Any, place: str) -> None:
     """FunASR leaves it to transformers, which would offer to run it."""
     if folder is None:
         raise UserError(f"{place}: llm_conf and tokenizer_conf each need an init_param_path, the LM's folder.")
-    with library.building("language model", place), quietly():
+    with library.building("language model", place), transformers_silenced():
         kind.from_pretrained(folder, trust_remote_code=False)
 
 
 def build_tokenizer(config: configs.Config, place: str) -> Any:
     if (name := config.get("tokenizer")) not in _TOKENIZERS:
-        raise UserError(f'{place}: the tokenizer is "{name}", but those that are supported are {listed(_TOKENIZERS)}.')
+        raise UserError(
+            f'{place}: the tokenizer is "{name}", but those that are supported are {format_list(_TOKENIZERS)}.'
+        )
     if name == "HuggingfaceTokenizer":
         from transformers import AutoTokenizer
 
         _refuse_the_llms_code(configs.get(config, "tokenizer_conf.init_param_path"), AutoTokenizer, place)
-    with library.building("tokenizer", place), quietly():
+    with library.building("tokenizer", place), transformers_silenced():
         return library.registered("tokenizer", name, place)(**configs.get(config, "tokenizer_conf", {}))
 
 
@@ -89,5 +94,5 @@ def build_whole(config: configs.Config, tokenizer: Any, input_size: int, place: 
         _refuse_the_llms_code(configs.get(config, "llm_conf.init_param_path"), AutoConfig, place)
     size = tokenizer.get_vocab_size() if hasattr(tokenizer, "sp") else len(getattr(tokenizer, "token_list", tokenizer))
     arguments = {**configs.get(config, "model_conf", {}), **config, "vocab_size": size, "input_size": input_size}
-    with library.building("model", place), quietly():
+    with library.building("model", place), transformers_silenced():
         return library.registered("model", config["model"], place)(**arguments)

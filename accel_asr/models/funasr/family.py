@@ -15,7 +15,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.errors import UserError
 from accel_asr.job import AugmentSection, DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.models.funasr import building, files, fitting, frontend
@@ -26,6 +26,7 @@ from accel_asr.models.funasr.origin import CONFIG_SUFFIXES, Origin
 from accel_asr.models.funasr.weights import read_weights
 from accel_asr.models.pretrained import lora
 from accel_asr.models.weights import tensors
+from accel_asr.utils.text import format_count, format_list
 
 _RANDOM_DEPTH = ("stochastic_depth_rate", "layer_drop_rate")
 
@@ -161,11 +162,13 @@ class FunasrFamily(Family):
         known = {self._names[name]: tensor for name, tensor in found.items() if name in self._names}
         if origin.weights and (absent := [name for name in dict.fromkeys(self._names.values()) if name not in known]):
             raise UserError(
-                f"{origin.weights} lacks weights that fit its config, which would stay random: {listed(absent)}. To "
+                f"{origin.weights} lacks weights that fit its config, which would stay random: {format_list(absent)}. To "
                 "take only some, name the config in model.pretrained, with model.init_from and model.init_exclude."
             )
         if spare := [name for name in found if name not in self._names]:
-            self._remarks["spare"] = f"{counted(len(spare), 'tensor')} with no place in the model: {listed(spare, 3)}"
+            self._remarks["spare"] = (
+                f"{format_count(len(spare), 'tensor')} with no place in the model: {format_list(spare, 3)}"
+            )
         return known
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:

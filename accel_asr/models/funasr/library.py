@@ -34,8 +34,8 @@ def registered(kind: str, name: object, place: str) -> Any:
         return known[name]
     spellings = {one.lower(): one for one in known}
     close = difflib.get_close_matches(str(name).lower(), spellings, 1, 0.8)
-    way_out = f'Did you mean "{spellings[close[0]]}"?' if close else "Code of its own needs model.trust_remote_code."
-    raise UserError(f'{place}: FunASR has no {kind} named "{name}". {way_out}')
+    hint = f'Did you mean "{spellings[close[0]]}"?' if close else "Code of its own needs model.trust_remote_code."
+    raise UserError(f'{place}: FunASR has no {kind} named "{name}". {hint}')
 
 
 @contextlib.contextmanager

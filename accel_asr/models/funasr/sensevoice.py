@@ -9,11 +9,12 @@ import torch
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.models.conformer.search import ctc_greedy
 from accel_asr.models.funasr.architecture import Architecture, Network
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
+from accel_asr.utils.text import format_list
 
 _TAG = re.compile(r"<\|([^|]*)\|>")
 _FIELDS = ("text_language", "emo_target", "event_target", "with_or_wo_itn")
@@ -48,7 +49,7 @@ class SenseVoice(Architecture):
         self._defaults, self.ctc_weight = _defaults(self.options), 1.0
         for name, tag in zip(self.own_options, self._defaults, strict=False):
             if tag.lower() not in self._ids:
-                raise UserError(f"{name}: the vocabulary has no <|{tag}|>. Its tags are {listed(self._ids, 20)}.")
+                raise UserError(f"{name}: the vocabulary has no <|{tag}|>. Its tags are {format_list(self._ids, 20)}.")
 
     @classmethod
     def tags(cls, utterances: Iterable[Utterance], options: FunasrOptions) -> list[str]:
@@ -97,7 +98,7 @@ class SenseVoice(Architecture):
     def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         whole, (features, stacks) = model.whole, model.frontend(inputs["waves"], inputs["frames"])
         if (language := whole.lid_dict.get(_bare(settings.language).lower())) is None:
-            raise UserError(f'decode.language is "{settings.language}", but can be {listed(whole.lid_dict, 12)}.')
+            raise UserError(f'decode.language is "{settings.language}", but can be {format_list(whole.lid_dict, 12)}.')
         if whole.normalize is not None:
             features, stacks = whole.normalize(features, stacks)
         rows = [[language, *_EMOTION_AND_EVENT, whole.textnorm_dict[style]] for style in inputs["styles"]]

@@ -14,7 +14,7 @@ from typing import Any
 import transformers
 
 from accel_asr.errors import UserError
-from accel_asr.models.pretrained.source import Source, quietly
+from accel_asr.models.pretrained.source import Source, transformers_silenced
 
 _ABOUT = "about.json"
 _KINDS = {
@@ -52,7 +52,7 @@ class Description:
 
     def to_bytes(self) -> bytes:
         content, present = io.BytesIO(), [name for name in _KINDS if getattr(self, name) is not None]
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content, "w") as archive, quietly():
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content, "w") as archive, transformers_silenced():
             for name in present:
                 getattr(self, name).save_pretrained(Path(folder) / name)
             (Path(folder) / _ABOUT).write_text(json.dumps(self.about))
@@ -63,7 +63,7 @@ class Description:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Description":
-        with tempfile.TemporaryDirectory() as name, quietly():
+        with tempfile.TemporaryDirectory() as name, transformers_silenced():
             zipfile.ZipFile(io.BytesIO(content)).extractall(folder := Path(name))
             parts = {
                 part: getattr(transformers, kind).from_pretrained(

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from accel_asr.models.ctc.family import CtcFamily
 from accel_asr.models.pretrained.lora import merge_adapters
-from accel_asr.models.pretrained.source import quietly
-from accel_asr.models.speech_llm.encoder_adapters import MARGIN_SECONDS, WhisperListener
+from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.models.speech_llm.encoder_adapters import MARGIN_SECONDS, WhisperEncoderAdapter
 from accel_asr.models.speech_llm.family import SpeechLlmFamily
 from accel_asr.models.whisper.family import WhisperFamily
 
@@ -57,7 +57,7 @@ text = transformers.AutoTokenizer.from_pretrained(f"{folder}/llm").decode(tokens
 
 
 def _save(folder: Path, *things: Any) -> None:
-    with quietly():
+    with transformers_silenced():
         for thing in things:
             thing.save_pretrained(folder)
 
@@ -88,7 +88,7 @@ def write_speech_llm(family: SpeechLlmFamily, model: Any, folder: Path) -> str:
     _save(folder / "llm", model.llm, family.tokenizer)
     save_file(model.projector.state_dict(), folder / "projector.safetensors")
     settings: dict[str, Any] = {"stack": family.options.stack, "before": family.before, "after": family.after}
-    if is_whisper := isinstance(family.listener, WhisperListener):
+    if is_whisper := isinstance(family.listener, WhisperEncoderAdapter):
         settings["margin_seconds"] = family.least_seconds or MARGIN_SECONDS
     (folder / "speech_llm.json").write_text(json.dumps(settings))
     return _SPEECH_LLM.replace("ENCODER", _WHISPER_ENCODER if is_whisper else _OTHER_ENCODER)

@@ -17,7 +17,7 @@ from accel_asr.models.family import Family
 from accel_asr.models.pretrained import lora
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.options import PretrainedOptions
-from accel_asr.models.pretrained.source import Source, quietly
+from accel_asr.models.pretrained.source import Source, transformers_silenced
 from accel_asr.models.weights.tensors import fix_statistics
 from accel_asr.utils import patterns
 
@@ -118,7 +118,7 @@ class PretrainedFamily(Family):
                     setattr(one, name, False)
                 elif self.options.dropout is not None and type(value) in (float, int) and _is_dropout(name):
                     setattr(one, name, self.options.dropout)
-        with no_init_weights(), quietly():
+        with no_init_weights(), transformers_silenced():
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
             model.tie_weights()
         for module in model.modules():

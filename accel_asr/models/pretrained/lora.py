@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from accel_asr.errors import UserError, import_extra, listed
+from accel_asr.errors import UserError, import_extra
 from accel_asr.models.pretrained.options import LoraSection
 from accel_asr.models.weights.tensors import is_adapter
+from accel_asr.utils.text import format_list
 
 
 def _linear_layers(module: nn.Module, name: str) -> Iterator[str]:
@@ -20,7 +21,7 @@ def _linear_layers(module: nn.Module, name: str) -> Iterator[str]:
 
 def check_parts(settings: LoraSection | None, adaptable: Sequence[str]) -> None:
     if settings and (wrong := [part for part in settings.parts if part not in adaptable]):
-        raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {listed(adaptable)}.')
+        raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {format_list(adaptable)}.')
 
 
 def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[str], settings: LoraSection) -> None:
@@ -34,9 +35,9 @@ def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequenc
     ]
     endings = dict.fromkeys(layer.rpartition(".")[2] for layer in layers)
     if not layers:
-        raise UserError(f"model.lora: there is no linear layer to adapt in {listed(parts)}.")
+        raise UserError(f"model.lora: there is no linear layer to adapt in {format_list(parts)}.")
     if unknown := [name for name in settings.layers if name not in endings]:
-        raise UserError(f'model.lora.layers: no layer is named "{unknown[0]}". There are {listed(endings, 20)}.')
+        raise UserError(f'model.lora.layers: no layer is named "{unknown[0]}". There are {format_list(endings, 20)}.')
     layers = [layer for layer in layers if layer.rpartition(".")[2] in (settings.layers or endings)]
     config = peft.LoraConfig(
         r=settings.rank,

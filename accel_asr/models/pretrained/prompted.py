@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.source import quietly
+from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.pretrained.tokens import token_loss
 
 
@@ -36,7 +36,7 @@ def generate(llm: Any, embedded: Tensor, prompt_lengths: Sequence[int], settings
     prompts = [F.pad(row[:size], (0, 0, width - size, 0)) for row, size in zip(embedded, prompt_lengths, strict=True)]
     mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), width).flip(1).long()
     llm.generation_config = settings  # or its own would fill the gaps
-    with quietly():
+    with transformers_silenced():
         return llm.generate(
             inputs_embeds=torch.stack(prompts), attention_mask=mask, generation_config=settings, synced_gpus=False
         ).tolist()

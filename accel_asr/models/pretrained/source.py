@@ -14,8 +14,9 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from safetensors import SafetensorError
 
-from accel_asr.errors import UserError, download_error, first_line, is_out_of_memory, listed
+from accel_asr.errors import UserError, download_error, first_line, is_out_of_memory
 from accel_asr.models.weights.files import INDEX_SUFFIX, PICKLE, SAFETENSORS, indexed_files, shard_names, weight_files
+from accel_asr.utils.text import format_list
 
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _READING_ERRORS = (
@@ -25,7 +26,7 @@ _READING_ERRORS = (
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def transformers_silenced() -> Iterator[None]:
     """transformers reports at length on matters that are checked here."""
     logging = transformers.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -60,7 +61,7 @@ class Source:
         """Downloads what the cache lacks. A quick download gets no progress bar."""
         repository, _, revision = str(self.name).partition("@")
         try:
-            with quietly() if is_quick else contextlib.nullcontext():
+            with transformers_silenced() if is_quick else contextlib.nullcontext():
                 return Path(
                     huggingface_hub.snapshot_download(
                         repository, revision=revision or None, allow_patterns=patterns, ignore_patterns=ignored
@@ -109,7 +110,7 @@ class Source:
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
         try:
-            with quietly():
+            with transformers_silenced():
                 yield
         except _READING_ERRORS as error:
             if is_out_of_memory(error):
@@ -149,7 +150,7 @@ class Source:
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         if needed := sorted(name for name in absent if not any(word in name for word in may_lack)):
             raise UserError(
-                f"{self} lacks weights that fit its config.json, which would stay random: {listed(needed)}."
+                f"{self} lacks weights that fit its config.json, which would stay random: {format_list(needed)}."
             )
         return model, absent
 

@@ -28,7 +28,7 @@ class WhisperReader(nn.Module):
         return encode(encoder, self.features(inputs["waves"], inputs["speech"]), inputs["windows"])
 
 
-class WhisperListener:
+class WhisperEncoderAdapter:
     kind = transformers.AutoModelForSpeechSeq2Seq
 
     def __init__(self, hollow: Any, extractor: Any, full: bool) -> None:
@@ -66,7 +66,7 @@ class AcousticReader(nn.Module):
         return self.runner(encoder, encoder, inputs)
 
 
-class AcousticListener:
+class AcousticEncoderAdapter:
     kind = acoustic.KIND
     most_seconds = float("inf")
 

@@ -27,7 +27,7 @@ from accel_asr.models.pretrained.family import (
     uses_lora,
 )
 from accel_asr.models.pretrained.options import BeamSection
-from accel_asr.models.speech_llm.encoder_adapters import AcousticListener, WhisperListener
+from accel_asr.models.speech_llm.encoder_adapters import AcousticEncoderAdapter, WhisperEncoderAdapter
 from accel_asr.models.speech_llm.network import Network, Projector
 from accel_asr.models.speech_llm.options import AUDIO, SpeechLlmOptions
 
@@ -96,12 +96,12 @@ class SpeechLlmFamily(PretrainedFamily):
     def restore(self, assets: Mapping[str, bytes]) -> None:
         super().restore(assets)
         encoder, llm, full = self.described["encoder"], self.described["llm"], self.options.window == "full"
-        kind = WhisperListener if encoder.config.model_type == "whisper" else AcousticListener
-        if full and kind is not WhisperListener:
+        kind = WhisperEncoderAdapter if encoder.config.model_type == "whisper" else AcousticEncoderAdapter
+        if full and kind is not WhisperEncoderAdapter:
             raise UserError("model.window has no effect: the encoder is no Whisper. Remove it.")
         with torch.device("meta"):
             hollow = self.skeleton(kind.kind, encoder.config)
-        self.listener: WhisperListener | AcousticListener = kind(hollow, encoder.extractor, full)
+        self.listener: WhisperEncoderAdapter | AcousticEncoderAdapter = kind(hollow, encoder.extractor, full)
         self.sample_rate, self.most_seconds = encoder.extractor.sampling_rate, self.listener.most_seconds
         self.least_seconds = self.most_seconds if full else 0.0
         self.case, self.tokenizer = json.loads(assets[TEXT_FILE])["case"], llm.tokenizer

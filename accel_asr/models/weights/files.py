@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 import torch
 from safetensors import SafetensorError, safe_open
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.utils import disk
+from accel_asr.utils.text import format_list
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"
@@ -36,7 +37,9 @@ def indexed_files(index: Path) -> list[Path]:
     """The shards of an index, all of which must be there."""
     names = shard_names(index)
     if missing := [name for name in names if not (index.parent / name).is_file()]:
-        raise UserError(f"{index} names shards that are missing: {listed(missing)}. Copy or download the model again.")
+        raise UserError(
+            f"{index} names shards that are missing: {format_list(missing)}. Copy or download the model again."
+        )
     files = [index.parent / name for name in names]
     if index.name != PICKLE + INDEX_SUFFIX:
         _refuse_conflicting_shards(files)

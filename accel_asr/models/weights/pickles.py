@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
+from accel_asr.utils.text import format_list
 
 _NAME = re.compile(r".*\.(pt|pth)(\..+)?", re.IGNORECASE)
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
@@ -53,7 +54,7 @@ def _load(path: Path) -> Any:
     try:
         named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         if foreign := sorted(name for name in named if not _BYSTANDERS.fullmatch(name)):
-            raise UserError(f"{path} holds code besides its weights ({listed(foreign)}), so it is not read.")
+            raise UserError(f"{path} holds code besides its weights ({format_list(foreign)}), so it is not read.")
         with torch.serialization.safe_globals([(_Inert, name) for name in named]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, IndexError, KeyError, TypeError):

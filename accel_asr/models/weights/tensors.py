@@ -27,7 +27,7 @@ def is_adapter(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
 
 
-def unadapted(name: str) -> str:
+def name_without_lora(name: str) -> str:
     """A tensor's name in the same model without LoRA."""
     return name.replace(".base_layer.", ".")
 
@@ -35,7 +35,7 @@ def unadapted(name: str) -> str:
 def select_base(chosen: Sequence[str], model: nn.Module, setting: str) -> set[str]:
     """The tensors that the patterns cover, by their names with or without LoRA, but no adapters."""
     names = aliases(model)
-    names |= {unadapted(name): stored for name, stored in names.items()}
+    names |= {name_without_lora(name): stored for name, stored in names.items()}
     return {name for name in patterns.select(chosen, names, setting) if not is_adapter(name)}
 
 
@@ -54,7 +54,7 @@ def has_fixed_statistics(module: nn.Module) -> bool:
     return _leave_training_mode in module._forward_pre_hooks.values()
 
 
-def halvable(model: nn.Module, names: Collection[str]) -> list[str]:
+def castable_to_half(model: nn.Module, names: Collection[str]) -> list[str]:
     """Of those tensors, the matrices that autocast would cast on each use, so that no result changes."""
     tied = {stored for name, stored in aliases(model).items() if name != stored}
     # A single output saves nothing, and Paraformer's runs outside autocast.
@@ -63,8 +63,8 @@ def halvable(model: nn.Module, names: Collection[str]) -> list[str]:
     return [name for name in matrices if name in names and name not in tied]
 
 
-def hold_in_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
-    for matrix in map(model.get_parameter, halvable(model, names)):
+def cast_to_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
+    for matrix in map(model.get_parameter, castable_to_half(model, names)):
         matrix.data = matrix.data.to(dtype)
 
 

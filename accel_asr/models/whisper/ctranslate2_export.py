@@ -6,7 +6,7 @@ from typing import Any
 
 from accel_asr.errors import import_extra
 from accel_asr.models.pretrained import export as hf
-from accel_asr.models.pretrained.source import quietly
+from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.whisper.family import WhisperFamily
 
 # Without the first, faster-whisper downloads another model's tokenizer. Without the second, it makes 80 mel bins.
@@ -33,7 +33,7 @@ def write(family: WhisperFamily, model: Any, folder: Path) -> str:
     converters = import_extra("ctranslate2.converters", "ctranslate2")
     source, converted = folder / "hf", folder / "converted"
     hf.write_whisper(family, model, source)
-    with quietly():
+    with transformers_silenced():
         converters.TransformersConverter(str(source)).convert(str(converted))
     # The converter's own `copy_files` copies modes too, which some mounts refuse.
     for path in [*converted.iterdir(), *(source / name for name in _BESIDE)]:

@@ -18,7 +18,7 @@ from accel_asr.data.manifests.cues import CUES, PREVIOUS, cues_of
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError, listed
+from accel_asr.errors import UserError
 from accel_asr.models.family import Timed
 from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.description import Description
@@ -38,6 +38,7 @@ from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_gene
 from accel_asr.models.whisper.language_detection import disagreement, language_votes
 from accel_asr.models.whisper.network import Network, parts_of
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
+from accel_asr.utils.text import format_list
 
 TEXT_FILE = "text.json"
 
@@ -184,7 +185,7 @@ class WhisperFamily(PretrainedFamily):
 
     def notes(self) -> list[str]:
         heard = f", as Whisper heard in {self.text['heard']}; model.language sets it" if self.text["heard"] else ""
-        notes = [f"language: {listed(self.languages, 12)}{heard}", f"window: {self.options.window}"]
+        notes = [f"language: {format_list(self.languages, 12)}{heard}", f"window: {self.options.window}"]
         if len(votes := self.text.get("votes", {})) > 1 and not self.options.language:
             notes.insert(1, f"Warning: Every row is trained as {self.language}. {disagreement(votes)}")
         if self.text["case"] != "keep":

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from accel_asr.models.components.attention import autocast_type
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.source import quietly
+from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.pretrained.tokens import token_loss
 from accel_asr.models.whisper.attention import use_training_attention
 from accel_asr.models.whisper.encoding import LogMel, encode
@@ -72,7 +72,7 @@ class Network(nn.Module):
     ) -> list[list[int]]:
         """The tokens after the prompts. Whisper's own `generate` would encode again, and only 30 s."""
         self.whole.generation_config = settings  # or its own would fill the gaps
-        with quietly():
+        with transformers_silenced():
             found: Any = GenerationMixin.generate(
                 self.whole,
                 generation_config=settings,

@@ -40,5 +40,5 @@ def with_drawn_examples(
     count = math.floor(len(utterances) * share + random.random())
     for row in random.integers(0, len(utterances), count).tolist():
         all_utterances.append(without_text(utterances[row]))
-        all_waves.append(no_speech.made_up(waves, len(waves[row]), rate, random))
+        all_waves.append(no_speech.synthesize(waves, len(waves[row]), rate, random))
     return all_utterances, all_waves

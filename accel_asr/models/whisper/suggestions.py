@@ -6,12 +6,12 @@ from typing import Any
 
 from accel_asr.cli.init.job_file import Keys
 from accel_asr.cli.init.preflight import Preflight
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import RunError, UserError
 from accel_asr.models.whisper.family import WhisperFamily
 from accel_asr.models.whisper.language_detection import disagreement, votes_in_words
 from accel_asr.models.whisper.languages import is_a_language, readings, whisper_has
+from accel_asr.utils.terminal import show_progress
 
 _SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
 _NOT_HEARD = (
@@ -55,7 +55,7 @@ def heard_language_keys(checked: Preflight, train: Sequence[Utterance]) -> tuple
         return {}, [_NOT_HEARD]
     if not family.labels.multilingual:
         return {}, []
-    tell("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
+    show_progress("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
     try:
         votes = family.language_votes(train, checked.job.seed)
     except RunError as error:

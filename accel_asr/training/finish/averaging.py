@@ -6,32 +6,33 @@ from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint import average
-from accel_asr.checkpoint.comparable import comparable, without_rates
+from accel_asr.checkpoint.comparable import comparable_checkpoints, without_rates
 from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
 from accel_asr.checkpoint.result import result_of
 from accel_asr.checkpoint.state import Validation
-from accel_asr.checkpoint.store import AVERAGE, Store, Warn, checkpoint_settings, ranked, sound
+from accel_asr.checkpoint.store import AVERAGE, CheckpointStore, Warn, checkpoint_settings, ranked, verified
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import RunError, UserError, counted, listed
+from accel_asr.errors import RunError, UserError
 from accel_asr.inference.evaluator import Evaluator, score_sets
 from accel_asr.inference.loading import load_model
 from accel_asr.inference.recognizer import within_host_memory
 from accel_asr.job import Job, consent
 from accel_asr.job.source import JobSource, parse_override
-from accel_asr.job.values import absolute, byte_count, keyword
+from accel_asr.job.values import absolute, byte_count, match_keyword
 from accel_asr.models.family import Family
-from accel_asr.models.registry import decoding, family_of, restore
+from accel_asr.models.registry import decode_settings, family_of, restore_assets
 from accel_asr.reporting.reporter import Reporter, WarningReporter
-from accel_asr.reporting.run_view import View, find_run
-from accel_asr.reporting.terminal import scores_in_words
+from accel_asr.reporting.run_view import RunView, find_run
+from accel_asr.reporting.terminal import format_scores
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir import stored_job as jobs
 from accel_asr.training.finish.base_scores import validate_base
 from accel_asr.training.resume.reading_changes import READING_VERSION, revisions_in
 from accel_asr.training.setup.data import validation_rows
+from accel_asr.utils.text import format_count, format_list
 
 _DEFAULT_COUNT = 5
 _SETTABLE = (*consent.FOR_THE_RUN, jobs.DEVICE, "data.batch_seconds", "data.batch_size", "data.cache_dir")
@@ -46,7 +47,7 @@ class Averaged:
     def __str__(self) -> str:
         steps = self.checkpoint.state.averaged
         which = f"best by {self.metric}" if self.metric else "last"
-        return f"Averaged the {len(steps)} {which} (steps {listed(steps, 20)}) into {self.checkpoint.path}"
+        return f"Averaged the {len(steps)} {which} (steps {format_list(steps, 20)}) into {self.checkpoint.path}"
 
 
 def write(
@@ -76,7 +77,7 @@ def validate(
     """
     checkpoint, precision = averaged.checkpoint, DecodingPrecision.of(job, ranks.device)
     model = load_model(family, checkpoint, base, ranks.device, precision)
-    decode = decoding(job.decode.model_copy(update=averaged.scoring), family, validating=True)
+    decode = decode_settings(job.decode.model_copy(update=averaged.scoring), family, validating=True)
     evaluator = Evaluator(family, job.data, decode, ranks, half_type=precision.half_type)
     results = score_sets(
         evaluator, model, sets, should_stop, reporter, "average", step, steps=checkpoint.state.averaged
@@ -105,12 +106,12 @@ def validate(
 
 def _best_checkpoint(run: Path) -> tuple[Checkpoint | None, bool]:
     """The best checkpoint if an error rate ranks them, and whether an older scoring made the run's ranking."""
-    checkpoints = Store(run).despite_pruning(lambda: comparable(run, lambda _: None))
+    checkpoints = CheckpointStore(run).retry_if_pruned(lambda: comparable_checkpoints(run, lambda _: None))
     if not checkpoints or checkpoints[0].state.scoring == scoring.VERSION:
         return None, False
     metric = checkpoint_settings(run).metric
     candidates = ranked(checkpoints, metric) if metric in scoring.RATES else []
-    return next(sound(candidates, lambda _: None), None), True
+    return next(verified(candidates, lambda _: None), None), True
 
 
 def has_the_same_validation_set(checkpoint: Checkpoint, name: str, digest: str, audio_digest: str) -> bool:
@@ -133,7 +134,7 @@ class Request:
     @property
     def device(self) -> str:
         """A live run needs all of its GPU, so its average is validated on the CPU."""
-        is_live = View(find_run(self.run)).standing[0] == "running"
+        is_live = RunView(find_run(self.run)).standing[0] == "running"
         return jobs.device_setting([f"{jobs.DEVICE}={'cpu' if is_live else 'auto'}", *self.overrides])
 
 
@@ -143,7 +144,7 @@ def average_best(request: Request, ranks: Ranks, warn: Warn) -> str:
         raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
     for key, _ in map(parse_override, request.overrides):
         if key not in _SETTABLE:
-            raise UserError(f"--set {key} has no effect on averaging. You can set {listed(_SETTABLE, 12)}.")
+            raise UserError(f"--set {key} has no effect on averaging. You can set {format_list(_SETTABLE, 12)}.")
     run, base = find_run(request.run), request.base and absolute(request.base)
     request = replace(request, run=run, base=base)
     averaged = ranks.on_main(lambda: _write_as_asked(request, warn))
@@ -155,17 +156,19 @@ def average_best(request: Request, ranks: Ranks, warn: Warn) -> str:
             if ranks.is_main:
                 warn(f"The average is not validated, so the run does not stand for it. {error}")
     if checkpoint.state.scores:
-        lines.append(f"It validates at {scores_in_words(checkpoint.state.scores)}")
-    result = ranks.on_main(lambda: Store(run).despite_pruning(lambda: result_of(run, lambda _: None, verify=False)))
+        lines.append(f"It validates at {format_scores(checkpoint.state.scores)}")
+    result = ranks.on_main(
+        lambda: CheckpointStore(run).retry_if_pruned(lambda: result_of(run, lambda _: None, verify=False))
+    )
     lines.append(f"The run's result is {result.checkpoint.path}")
-    return "\n".join([*lines, result.loss_in_words] if result.lost_to_base else lines)
+    return "\n".join([*lines, result.lost_to_base_message] if result.lost_to_base else lines)
 
 
 def _write_as_asked(request: Request, warn: Warn) -> Averaged:
     run, count = request.run, request.count
     target = outputs.claim_folder(request.target or run / AVERAGE, average.untouched_files, average_of=run).path
-    settings = Store(run).despite_pruning(lambda: checkpoint_settings(run))
-    metric = None if request.last else keyword(request.metric, (*scoring.RATES, "loss", "acc")) or settings.metric
+    settings = CheckpointStore(run).retry_if_pruned(lambda: checkpoint_settings(run))
+    metric = None if request.last else match_keyword(request.metric, (*scoring.RATES, "loss", "acc")) or settings.metric
 
     def choose_and_write() -> Averaged:
         chosen = average.choose(run, count or settings.average_best or _DEFAULT_COUNT, metric, warn)
@@ -173,9 +176,9 @@ def _write_as_asked(request: Request, warn: Warn) -> Averaged:
             _keep_the_result(run, [checkpoint.state.step for checkpoint in chosen], warn)
         return write(chosen, metric, target, byte_count(settings.max_shard_size), request.base)
 
-    averaged = Store(run).despite_pruning(choose_and_write)
+    averaged = CheckpointStore(run).retry_if_pruned(choose_and_write)
     if count and (found := len(averaged.checkpoint.state.averaged)) < count:
-        warn(f"-n is {count}, but the run has only {counted(found, 'checkpoint')} to choose from.")
+        warn(f"-n is {count}, but the run has only {format_count(found, 'checkpoint')} to choose from.")
     return averaged
 
 
@@ -183,7 +186,7 @@ def _keep_the_result(run: Path, steps: list[int], warn: Warn) -> None:
     """The new average may be worse than one that is the run's result, whose checkpoints may since be pruned."""
     state = result_of(run, lambda _: None, verify=False).checkpoint.state
     if state.averaged and state.averaged != sorted(steps) and not (run / AVERAGE).is_symlink():
-        warn(f"{Store(run).retire_average(state.step)}. It was the run's result.")
+        warn(f"{CheckpointStore(run).move_average_aside(state.step)}. It was the run's result.")
 
 
 def _validate_with_the_stored_job(averaged: Averaged, request: Request, ranks: Ranks, warn: Warn) -> Checkpoint:
@@ -192,7 +195,7 @@ def _validate_with_the_stored_job(averaged: Averaged, request: Request, ranks: R
     job = jobs.overridden(jobs.stored_job(path, text, request.run, request.overrides), path, request.overrides)
     job = within_host_memory(job, ranks, request.overrides)
     family = family_of(job)
-    restore(family, checkpoint.assets, job)
+    restore_assets(family, checkpoint.assets, job)
     rows = validation_rows(job.data, Indexer(ranks, job.data, request.run))
     sets = {name: Corpus.of(one) for name, one in rows.items()}
     name = next(iter(sets), None)

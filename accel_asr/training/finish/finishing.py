@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_asr.checkpoint import average
-from accel_asr.checkpoint.comparable import comparable
-from accel_asr.checkpoint.result import Result, result_of
-from accel_asr.checkpoint.store import AVERAGE, Store, ranked
+from accel_asr.checkpoint.comparable import comparable_checkpoints
+from accel_asr.checkpoint.result import RunResult, result_of
+from accel_asr.checkpoint.store import AVERAGE, CheckpointStore, ranked
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
-from accel_asr.engine.stop_monitor import Stop, Watch
+from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.inference.evaluator import Evaluator, InterruptedByStop, score_sets
 from accel_asr.inference.loading import load_model
 from accel_asr.job import Job
 from accel_asr.job.values import byte_count
 from accel_asr.models.family import Family
-from accel_asr.models.registry import decoding
+from accel_asr.models.registry import decode_settings
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.reporting.terminal import score_in_words
-from accel_asr.run_dir.metrics import METRICS_FILE, base_of, read_metrics
+from accel_asr.reporting.terminal import format_score
+from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
 from accel_asr.training.finish import averaging
 from accel_asr.training.finish.averaging import Averaged
 from accel_asr.training.setup.data import Data
@@ -32,41 +32,43 @@ class Finishing:
     data: Data
     step: int
     ranks: Ranks
-    watch: Watch
+    stop_monitor: StopMonitor
     reporter: Reporter
-    bearable: Stop  # it stops for any reason above this
+    bearable: StopReason  # it stops for any reason above this
 
-    def run(self) -> Stop:
+    def run(self) -> StopReason:
         ranks, reporter = self.ranks, self.reporter
         try:
             # Averaging a large model, and loading one, may take longer than a stall.
-            with self.watch.patiently():
+            with self.stop_monitor.stall_detection_paused():
                 if averaged := ranks.on_main(self._write_average):
                     self._validate(averaged)
-            with self.watch.patiently():
+            with self.stop_monitor.stall_detection_paused():
                 result = ranks.on_main(lambda: result_of(self.job.output_dir, reporter.warn))
                 reporter.say(f"The result is {result.checkpoint.path}")
                 if self.data.test:
                     self._test(result)
         except InterruptedByStop:
-            return self.watch.agreed_stop()
+            return self.stop_monitor.agreed_stop()
         if ranks.is_main:
             for line in _gains(result, self.job.output_dir, self.step):
                 reporter.say(line)
             if result.lost_to_base:
-                reporter.warn(f"{result.loss_in_words} `export` refuses the run. Try a lower optim.lr, or more data.")
-        return Stop.NO
+                reporter.warn(
+                    f"{result.lost_to_base_message} `export` refuses the run. Try a lower optim.lr, or more data."
+                )
+        return StopReason.NO
 
     def _should_stop(self) -> bool:
-        return self.watch.agreed_stop() > self.bearable
+        return self.stop_monitor.agreed_stop() > self.bearable
 
     def _write_average(self) -> Averaged | None:
         run, settings, warn = self.job.output_dir, self.job.checkpoint, self.reporter.warn
         count = min(settings.average_best, settings.keep_best or settings.average_best)
-        has_ranking = count and ranked(comparable(run, warn), settings.metric)
+        has_ranking = count and ranked(comparable_checkpoints(run, warn), settings.metric)
         chosen = average.choose(run, count, settings.metric, warn) if has_ranking else []
         is_same = chosen and average.is_average_of(run / AVERAGE, [one.state.step for one in chosen])
-        if not is_same and (retired := Store(run).retire_average(self.step)):
+        if not is_same and (retired := CheckpointStore(run).move_average_aside(self.step)):
             self.reporter.say(retired)
         if not chosen:
             return None
@@ -94,29 +96,29 @@ class Finishing:
                 self._should_stop,
             )
 
-    def _test(self, result: Result) -> None:
+    def _test(self, result: RunResult) -> None:
         job = self.job
         precision = DecodingPrecision.of(job, self.ranks.device)
         model = load_model(self.family, result.checkpoint, None, self.ranks.device, precision)
-        decode = decoding(job.decode, self.family)
+        decode = decode_settings(job.decode, self.family)
         evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=precision.half_type)
         steps = result.checkpoint.state.weight_steps
         score_sets(evaluator, model, self.data.test, self._should_stop, self.reporter, "test", self.step, steps=steps)
 
 
-def _gains(result: Result, run: Path, step: int) -> Iterator[str]:
+def _gains(result: RunResult, run: Path, step: int) -> Iterator[str]:
     """The result's own scores, beside the base's."""
     state, metric = result.checkpoint.state, result.metric
     pairs = [("Validation", state.first_scores, state.scores)]
     lines = read_metrics(run / METRICS_FILE)
     for test in (line for line in lines if line["event"] == "test" and line["step"] == step):
-        if base := base_of(test, lines):
+        if base := base_line_for(test, lines):
             pairs.append(("The test" if test["set"] == "test" else f"The test set {test['set']}", base, test))
     for title, before, after in pairs:
         if after.get(metric) is None:
             continue
-        own = score_in_words(metric, after[metric])
+        own = format_score(metric, after[metric])
         if before.get(metric) is None:
             yield f"It validates at {own}."
         else:
-            yield f"{title} went from {score_in_words(metric, before[metric])} at the start to {own} in the result."
+            yield f"{title} went from {format_score(metric, before[metric])} at the start to {own} in the result."

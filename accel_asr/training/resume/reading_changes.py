@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.checkpoint.state import State
-from accel_asr.data.audio.audio_io import Length
+from accel_asr.data.audio.audio_io import AudioInfo
 from accel_asr.data.audio.lengths import lengths_of
 from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.indexer import tell
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.manifests.subtitles import UNTIMED
 from accel_asr.data.sampling.selection import LeftOut
-from accel_asr.data.utterance import ALL_ZEROS, Mark
+from accel_asr.data.utterance import ALL_ZEROS, ReadFlag
 from accel_asr.training.setup.data import Data
-from accel_asr.utils.parallel import in_parallel, stretches
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
+from accel_asr.utils.terminal import show_progress
 
 # Checkpoints record it. Raise it with any fix that gives the same files other rows or other samples.
 READING_VERSION = 2
@@ -56,7 +56,7 @@ def revisions_in(rows: Rows, has_other_rows: bool, is_trained_on: bool) -> Itera
     if is_trained_on:  # a set that is scored keeps such rows
         masks[ALL_ZEROS] = (quirks & Quirk.SILENT > 0) & (rows.column("flags") & Flag.EMPTY == 0)
     if has_other_rows:
-        masks[_OTHER_FIELDS] = rows.column("marks") & Mark.REVISED > 0
+        masks[_OTHER_FIELDS] = rows.column("marks") & ReadFlag.REVISED > 0
         for fault, _ in (entry for index in rows.indexes for entry in index.faults()):
             if fault.kind == UNTIMED:
                 found.add_fault(fault)
@@ -74,9 +74,11 @@ def _all_quirks(rows: Rows) -> NDArray[np.uint16]:
     quirks = rows.column("quirks").copy()
     unseen = np.flatnonzero(rows.column("fingerprint") == 0)
     if len(unseen) > PART_ROWS:
-        tell(f"An earlier release read this run's data. Looking into {len(unseen):,} utterances, once, for changes.")
-    parts = stretches(len(unseen), PART_ROWS)
-    with closing(in_parallel(partial(_quirks_of, rows.take(unseen)), parts)) as results:
+        show_progress(
+            f"An earlier release read this run's data. Looking into {len(unseen):,} utterances, once, for changes."
+        )
+    parts = chunk_ranges(len(unseen), PART_ROWS)
+    with closing(parallel_map(partial(_quirks_of, rows.take(unseen)), parts)) as results:
         for part, found in zip(parts, results, strict=True):
             quirks[unseen[part.start : part.stop]] = found
     return quirks
@@ -84,4 +86,4 @@ def _all_quirks(rows: Rows) -> NDArray[np.uint16]:
 
 def _quirks_of(rows: Rows, part: range) -> list[int]:
     lengths = lengths_of(rows[part.start : part.stop], trust=False, with_fingerprints=True)
-    return [length.quirks if isinstance(length, Length) else 0 for length in lengths]
+    return [length.quirks if isinstance(length, AudioInfo) else 0 for length in lengths]

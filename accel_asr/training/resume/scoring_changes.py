@@ -10,12 +10,14 @@ from accel_asr.checkpoint.state import State
 from accel_asr.inference.evaluator import language_of
 from accel_asr.job import Job
 from accel_asr.models.family import Family
-from accel_asr.training.progress import Course
+from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.resume.state import restart_ranking
 from accel_asr.training.setup.data import Data
 
 
-def adopt_scoring(job: Job, family: Family, data: Data, course: Course, state: State, run: Path) -> list[str]:
+def adopt_scoring(
+    job: Job, family: Family, data: Data, progress: TrainingProgress, state: State, run: Path
+) -> list[str]:
     """Fits the state to this release's scoring. Returns what to warn of."""
     if not data.valid or not (state.history or state.first_scores):
         state.scoring = scoring.VERSION
@@ -31,7 +33,7 @@ def adopt_scoring(job: Job, family: Family, data: Data, course: Course, state: S
         return []
 
     # A run that patience has ended stays so, unless that patience watched a false error rate.
-    is_over = course.is_over(state) if has_words else course.steps_left(state) == 0
+    is_over = progress.is_over(state) if has_words else progress.steps_left(state) == 0
     if is_over and state.scores:
         return []  # it validates no further checkpoint, so its scores stay those of one scoring
 

@@ -8,26 +8,26 @@ from typing import Any
 
 from accel_asr.checkpoint.folder import JOB_FILE, RECORD_FILE, Checkpoint, is_run
 from accel_asr.checkpoint.state import DamagedError
-from accel_asr.checkpoint.store import Store, is_checkpoint
+from accel_asr.checkpoint.store import CheckpointStore, is_checkpoint
 from accel_asr.errors import UserError
 from accel_asr.job import Job, consent
-from accel_asr.job.changes import differences, settings, updated
-from accel_asr.job.schema import SETTLED
+from accel_asr.job.changes import differences, flat_settings, updated
+from accel_asr.job.schema import RESOLVED_AT_FIRST_START
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir import stored_job as jobs
-from accel_asr.run_dir.folder import Record, RunFolder
+from accel_asr.run_dir.folder import RunFolder, RunRecord
 
 _DATA_PATHS = ("train", "valid", "test", "audio_root")
 
 
 @dataclass(frozen=True)
-class Opening:
+class StartPlan:
     """Plain values, since it travels to the other ranks."""
 
     job_text: str
-    record: Record
+    record: RunRecord
     checkpoint: Checkpoint | None = None
     changed: list[str] = field(default_factory=list)  # keys that differ from the checkpoint's job
     damaged: dict[Path, str] = field(default_factory=dict)  # newer checkpoints that were passed over
@@ -35,11 +35,11 @@ class Opening:
     is_branch: bool = False
 
 
-def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> Opening:
+def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> StartPlan:
     folder = RunFolder(job.output_dir)
     stack.enter_context(folder.locked())
-    record, resume = folder.record(), f"accel-asr {consent.resume_command(folder.path, settings(job))}"
-    new = Opening(to_toml(job), Record(began_with=to_toml(job), given=source.given))
+    record, resume = folder.record(), f"accel-asr {consent.resume_command(folder.path, flat_settings(job))}"
+    new = StartPlan(to_toml(job), RunRecord(began_with=to_toml(job), given=source.given))
     if record is None:
         or_resume = f", or run: {resume}" if folder.store.steps() else "."
         outputs.claim_run_folder(folder.path, f"Choose another output_dir{or_resume}")
@@ -55,7 +55,7 @@ def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> Open
             f"{folder.path} holds a run that began with another job. {error} Choose another output_dir."
         ) from None
     given = [*source.given, *record.given]
-    given_now = [name for name in given if name not in SETTLED or settings(job)[name] != "auto"]
+    given_now = [name for name in given if name not in RESOLVED_AT_FIRST_START or flat_settings(job)[name] != "auto"]
     if (changes := jobs.given_differences(first, job, given)) and jobs.given_differences(current, job, given_now):
         raise UserError(
             f"{folder.path} holds a run that began with another job: {', '.join(changes)}. Choose another "
@@ -65,10 +65,10 @@ def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> Open
     elsewhere = differences(first, current).keys() & differences(current, job).keys()
     paths = {name: getattr(job.data, name) for name in _DATA_PATHS if f"data.{name}" not in elsewhere}
     # The user has named this job, which allows what it runs.
-    return _continue(folder, record, None, [*consent.overrides(settings(job)), f"{jobs.DEVICE}={device}"], paths)
+    return _continue(folder, record, None, [*consent.overrides(flat_settings(job)), f"{jobs.DEVICE}={device}"], paths)
 
 
-def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> Opening:
+def open_checkpoint(path: Path, overrides: Sequence[str], stack: ExitStack) -> StartPlan:
     named = _named_checkpoint(path)
     run = named.run if named else path
     target = _output_dir(overrides)
@@ -108,7 +108,7 @@ def _output_dir(overrides: Sequence[str]) -> Path | None:
 
 
 def _newest_sound(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
-    checkpoint, damaged = Store(run).newest_sound()
+    checkpoint, damaged = CheckpointStore(run).newest_valid()
     if damaged and checkpoint is None:
         raise DamagedError(
             "\n  ".join([f"No checkpoint of {run} is sound:", *damaged.values()])
@@ -117,7 +117,7 @@ def _newest_sound(run: Path) -> tuple[Checkpoint | None, dict[Path, str]]:
     return checkpoint, damaged
 
 
-def _text_of_lost_job(folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None) -> str | None:
+def _text_of_lost_job(folder: RunFolder, record: RunRecord | None, checkpoint: Checkpoint | None) -> str | None:
     """None if the run's own job file is there."""
     if (folder.path / JOB_FILE).exists():
         return None
@@ -127,7 +127,7 @@ def _text_of_lost_job(folder: RunFolder, record: Record | None, checkpoint: Chec
 
 
 def _current_job(
-    folder: RunFolder, record: Record | None, checkpoint: Checkpoint | None, overrides: Sequence[str]
+    folder: RunFolder, record: RunRecord | None, checkpoint: Checkpoint | None, overrides: Sequence[str]
 ) -> Job:
     """The run's own job holds the overrides of earlier resumes, whether or not a checkpoint followed them."""
     text = _text_of_lost_job(folder, record, checkpoint)
@@ -135,13 +135,17 @@ def _current_job(
 
 
 def _continue(
-    folder: RunFolder, record: Record | None, named: Checkpoint | None, overrides: Sequence[str], paths: dict[str, Any]
-) -> Opening:
+    folder: RunFolder,
+    record: RunRecord | None,
+    named: Checkpoint | None,
+    overrides: Sequence[str],
+    paths: dict[str, Any],
+) -> StartPlan:
     folder.refuse_linked_logs()
     if named is None:
         checkpoint, damaged = _newest_sound(folder.path)
     else:
-        newer, damaged = folder.store.newest_sound(after=named.state.step)
+        newer, damaged = folder.store.newest_valid(after=named.state.step)
         if newer is not None:
             raise UserError(
                 f"{named.path} is older than {newer.path.name}, which resuming it here would destroy. "
@@ -159,17 +163,17 @@ def _continue(
             f"{folder.path} had reached step {record.step}, but its checkpoints are gone from {folder.store.folder}. "
             "Put them back, or start again with another output_dir."
         )
-    return Opening(to_toml(job), record, checkpoint, changed, damaged, finished)
+    return StartPlan(to_toml(job), record, checkpoint, changed, damaged, finished)
 
 
-def _new_record(job: Job) -> Record:
+def _new_record(job: Job) -> RunRecord:
     """For a run with no job file of its user's, every key counts as chosen."""
-    return Record(began_with=to_toml(job), given=list(settings(job)))
+    return RunRecord(began_with=to_toml(job), given=list(flat_settings(job)))
 
 
 def _branch(
     named: Checkpoint | None, run: Path | None, folder: RunFolder, overrides: Sequence[str], stack: ExitStack
-) -> Opening:
+) -> StartPlan:
     checkpoint, damaged = _newest_sound(run) if named is None and run else (named, {})
     if checkpoint is None:
         raise UserError(f"{run} has no checkpoint to branch off from.")
@@ -184,7 +188,7 @@ def _branch(
     if record is None or record.began_with != to_toml(job) or folder.store.steps() or record.status != "running":
         outputs.claim_run_folder(folder.path, "Branch into a new folder, or resume that one without --set output_dir.")
     # Otherwise this same command was killed before it had copied a checkpoint.
-    return Opening(to_toml(job), _new_record(job), checkpoint, changed, damaged, is_branch=True)
+    return StartPlan(to_toml(job), _new_record(job), checkpoint, changed, damaged, is_branch=True)
 
 
 def _changed(checkpoint: Checkpoint | None, job: Job, overrides: Sequence[str]) -> list[str]:

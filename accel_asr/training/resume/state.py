@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 from accel_asr.checkpoint.ranking import is_out_of_patience
 from accel_asr.checkpoint.state import State
 from accel_asr.data.sampling.plan import StepShape
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.errors import UserError
 from accel_asr.job import Job, TrainSection
-from accel_asr.job.changes import settings as settings_of
+from accel_asr.job.changes import flat_settings as settings_of
 from accel_asr.job.consent import resume_command
 from accel_asr.training.resume.reading_changes import READING_VERSION
 from accel_asr.training.setup.data import Data, settled
+from accel_asr.utils.text import format_count, format_list
 
 _PLAN_KEYS = ("data.batch_seconds", "data.batch_size", "data.slices", "data.train", "augment.speeds", "augment.enabled")
 _SELECTION_KEYS = (
@@ -38,10 +39,10 @@ def step_shape(
     wanted = state.batches_per_step
     if wanted % world_size == 0:
         return StepShape(wanted, world_size), ""
-    cannot = f"{counted(world_size, 'rank')} cannot share a step of {counted(wanted, 'micro-batch')} evenly"
+    cannot = f"{format_count(world_size, 'rank')} cannot share a step of {format_count(wanted, 'micro-batch')} evenly"
     if settings.batches_per_step is not None:
         shape = StepShape(wanted, world_size)
-        return shape, f"{cannot}, so each step wastes {counted(shape.slots - wanted, 'pass')} on fillers."
+        return shape, f"{cannot}, so each step wastes {format_count(shape.slots - wanted, 'pass')} on fillers."
     shape = StepShape(max(round(wanted / world_size), 1) * world_size, world_size)
     return shape, (
         f"{cannot}, so the step's size is now {shape.batches} and the run will differ from an unbroken one. "
@@ -107,9 +108,9 @@ def _training_changes(job: Job, old: Mapping[str, str], new: Mapping[str, str], 
     changes = []
     if old["train"] != new["train"]:
         limits = [name for name in _SELECTION_KEYS if name in changed]
-        changes.append(f"The training data ({listed([*(one.path for one in job.data.corpora), *limits])})")
+        changes.append(f"The training data ({format_list([*(one.path for one in job.data.corpora), *limits])})")
     if old["plan"] != new["plan"]:
-        changes.append(listed(name for name in _PLAN_KEYS if name in changed) or "The batch plan")
+        changes.append(format_list(name for name in _PLAN_KEYS if name in changed) or "The batch plan")
     return changes
 
 

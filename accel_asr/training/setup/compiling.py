@@ -11,27 +11,27 @@ from torch import Tensor, nn
 
 from accel_asr.checkpoint.state import State
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.plan import Plan
-from accel_asr.data.sampling.shapes import Shapes
-from accel_asr.data.sampling.worst_case import Case
+from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.shapes import PaddedShapes
+from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine.devices import why_no_triton
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.family import Family
-from accel_asr.training.progress import Course
+from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup import dry_run
 from accel_asr.training.setup.data import Data
 
 _GRAPH_SHAPES = 16
 
 
-def batch_shapes(job: Job, family: Family, plan: Plan, device: torch.device) -> Shapes | None:
+def batch_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.device) -> PaddedShapes | None:
     """What micro-batches are padded to, if they are. That depends on no engine, so that all give the same result."""
     wants_graphs = job.train.compile == "graphs"
     if not family.has_few_shapes or not (wants_graphs or device.type == "cuda"):
         return None
-    return Shapes.of(plan, job.augment.active_speeds, family.sample_rate, _GRAPH_SHAPES if wants_graphs else None)
+    return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, _GRAPH_SHAPES if wants_graphs else None)
 
 
 @dataclass
@@ -41,12 +41,12 @@ class Speed:
     module: nn.Module
     engine: Engine
 
-    def choose(self, state: State, data: Data, course: Course, is_changed: bool) -> list[str]:
+    def choose(self, state: State, data: Data, progress: TrainingProgress, is_changed: bool) -> list[str]:
         """Sets up the engine. Returns what to tell: a job runs anywhere, on a slower path if it must."""
         engine, wanted = self.engine, self.job.train.compile
         if wanted == "auto":
             if state.step == 0 or is_changed:
-                state.compile_pays = self._pays(state, data, course)
+                state.compile_pays = self._pays(state, data, progress)
             wanted = state.compile_pays and engine.device.type == "cpu"
         if not wanted:
             return []
@@ -61,11 +61,11 @@ class Speed:
             notes += [f"There are no CUDA graphs, since {why}."] if why else []
         return notes
 
-    def _pays(self, state: State, data: Data, course: Course) -> bool:
+    def _pays(self, state: State, data: Data, progress: TrainingProgress) -> bool:
         """By the run's size and never by a clock, so that a job always takes the same path."""
         if self.engine.device.type != "cpu" or self.engine.precision != "fp32" or math.isinf(self.family.compile_hours):
             return False  # no gain was measured there
-        epochs = course.steps_left(state) * course.step_batches / state.epoch_batches
+        epochs = progress.steps_left(state) * progress.step_batches / state.epoch_batches
         hours = epochs * data.plan.utterances * float(data.train.seconds.mean()) / 3600
         return hours >= self.family.compile_hours and not self._why_not_compile()
 
@@ -78,7 +78,7 @@ class Speed:
             return "this is an Apple GPU"
         tool = missing_tool()
         why = f"{tool} is not installed" if tool else why_no_triton(self.engine.device)
-        return next(filter(None, self.engine.ranks.collect(why)), "")
+        return next(filter(None, self.engine.ranks.all_gather(why)), "")
 
     def _why_not_replay(self) -> str:
         reasons = {
@@ -89,7 +89,7 @@ class Speed:
         }
         return next((why for why, holds in reasons.items() if holds), "")
 
-    def warm_up(self, cases: Sequence[Case], shapes: Shapes | None) -> float:
+    def warm_up(self, cases: Sequence[WorstCaseBatch], shapes: PaddedShapes | None) -> float:
         """Returns its seconds. A size of 1 would be compiled as a constant."""
         engine, started = self.engine, time.perf_counter()
         shown = [cases[0]]

@@ -13,17 +13,18 @@ import numpy as np
 from accel_asr import scoring
 from accel_asr.checkpoint.folder import check_asset_names
 from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.index.indexer import Indexer, tell
-from accel_asr.data.sampling.plan import Plan
-from accel_asr.data.sampling.pools import Stretch, stretches_of
+from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.pools import RowRange, row_ranges
 from accel_asr.data.sampling.selection import LeftOut, Selection
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
-from accel_asr.models.registry import restore
+from accel_asr.models.registry import restore_assets
 from accel_asr.utils import disk
+from accel_asr.utils.terminal import show_progress
 
 _SAMPLED_TEXTS = 2000
 _CACHED_FROM = 50_000  # rows. Fewer are judged in a second.
@@ -36,10 +37,10 @@ class Data:
     valid: dict[str, Corpus]
     test: dict[str, Corpus]
     assets: Mapping[str, bytes]
-    plan: Plan
+    plan: BatchPlan
     digests: dict[str, str]
     audio_digests: dict[str, str]  # of the sets' audio, under the same names
-    stretches: list[Stretch]
+    stretches: list[RowRange]
 
     @property
     def sets(self) -> list[Corpus]:
@@ -62,18 +63,18 @@ def prepare_data(
 
     @cache
     def without_a_model() -> Selection:
-        selection = Selection.without_a_model(everything, scored, settings)
+        selection = Selection.before_model_checks(everything, scored, settings)
         selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
         return selection
 
     def judged() -> Selection:
         family.check((selection := without_a_model()).train)
-        return selection.judged(family.problem, indexer.cache)
+        return selection.filtered_by_model(family.problem, indexer.cache)
 
     if fit:
         assets = ranks.on_main(lambda: {**family.fit(without_a_model().train, job.seed, assets), **assets})
         check_asset_names(assets)
-    restore(family, assets, job)
+    restore_assets(family, assets, job)
     if len(everything) < _CACHED_FROM:
         selection = judged()
     else:
@@ -89,7 +90,7 @@ def prepare_data(
     for corpus in (*valid.values(), *test.values()):
         family.check(corpus)
 
-    stretches = stretches_of(selection.rows, [one.weight for one in settings.corpora])
+    stretches = row_ranges(selection.rows, [one.weight for one in settings.corpora])
     plan, plan_digest = _planned(job, family, selection.train, stretches)
     digests = {
         "train": selection.digest,
@@ -102,7 +103,7 @@ def prepare_data(
         **{f"valid/{name}": rows.audio_digest for name, rows in valid_rows.items()},
         **{f"test/{name}": rows.audio_digest for name, rows in test_rows.items()},
     }
-    if any(theirs != (digests, audio_digests) for theirs in ranks.collect((digests, audio_digests))):
+    if any(theirs != (digests, audio_digests) for theirs in ranks.all_gather((digests, audio_digests))):
         raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
     return Data(selection.train, selection.left_out, valid, test, assets, plan, digests, audio_digests, stretches)
 
@@ -112,14 +113,14 @@ def validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
     if not settings.hold_out:
         return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
     scored = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
-    return {"valid": Selection.without_a_model(indexer.training_rows(), scored, settings).held}
+    return {"valid": Selection.before_model_checks(indexer.training_rows(), scored, settings).held}
 
 
-def _planned(job: Job, family: Family, train: Corpus, stretches: list[Stretch]) -> tuple[Plan, str]:
+def _planned(job: Job, family: Family, train: Corpus, stretches: list[RowRange]) -> tuple[BatchPlan, str]:
     settings, speeds = job.data, job.augment.active_speeds
     is_plain = settings.slices == 1 and all(one.weight == 1 and not one.is_shard for one in stretches)
     pools = [] if is_plain else [settings.slices, *map(astuple, stretches)]
-    plan = Plan(train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
+    plan = BatchPlan(train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
     return plan, _digest([settings.batch_seconds, settings.batch_size, speeds, *pools])
 
 
@@ -139,7 +140,7 @@ def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], eve
 def _kept(folder: Path, everything: Rows, select: Callable[[], Selection]) -> Selection:
     with disk.lock(Path(f"{folder}.lock")):
         if (selection := Selection.load(folder, everything)) is None:
-            tell(f"Checking {len(everything):,} utterances against the model. Later starts will not need to.")
+            show_progress(f"Checking {len(everything):,} utterances against the model. Later starts will not need to.")
             select().save(folder)
             selection = Selection.load(folder, everything)
     assert selection is not None

@@ -9,9 +9,9 @@ from rich.filesize import decimal
 
 from accel_asr.engine import devices, memory
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import counted
 from accel_asr.job import Job
 from accel_asr.training.setup.memory_probe import LEAST_STEPS
+from accel_asr.utils.text import format_count
 
 _MOSTLY_EMPTY = 1 / 3
 
@@ -27,7 +27,9 @@ class DeviceUse:
         device = self.engine.device
         total = memory.total(device)
         if device.type != "cuda":
-            return f"{device.type} with {counted(torch.get_num_threads(), 'thread')} and {decimal(total)} of memory"
+            return (
+                f"{device.type} with {format_count(torch.get_num_threads(), 'thread')} and {decimal(total)} of memory"
+            )
         text = f"{torch.cuda.get_device_name(device)} with {decimal(total)} of memory"
         if self.step_bytes is None:
             return text if self.job.train.try_batches else f"{text}; a step's use is unknown without train.try_batches"
@@ -47,7 +49,7 @@ class DeviceUse:
         if self.epoch_steps < 2 * LEAST_STEPS:
             return (
                 "The GPU is mostly empty. A larger data.batch_seconds would use it, but an epoch has only "
-                f"{counted(self.epoch_steps, 'step')} already."
+                f"{format_count(self.epoch_steps, 'step')} already."
             )
         replaced = " in place of data.batch_size" if self.job.data.batch_size else ""
         return f'The GPU is mostly empty. In a new run, set data.batch_seconds = "auto"{replaced} to fill it.'

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.plan import slowest
-from accel_asr.data.sampling.shapes import Shapes
-from accel_asr.data.sampling.worst_case import Case
+from accel_asr.data.sampling.plan import slowest_speed
+from accel_asr.data.sampling.shapes import PaddedShapes
+from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.utils.seeding import Stream, seed_everything
 
 
-def inputs_of(case: Case, job: Job, family: Family, device: torch.device, shapes: Shapes | None) -> Inputs:
+def inputs_of(
+    case: WorstCaseBatch, job: Job, family: Family, device: torch.device, shapes: PaddedShapes | None
+) -> Inputs:
     """At the slowest speed that the model takes."""
-    seconds = max(min(case.seconds / slowest(job.augment.active_speeds), family.most_seconds), case.seconds)
-    if family.problem(case.wordiest, seconds):
+    seconds = max(min(case.seconds / slowest_speed(job.augment.active_speeds), family.most_seconds), case.seconds)
+    if family.problem(case.longest_transcript, seconds):
         seconds = case.seconds
     seed_everything(job.seed, Stream.TRIAL, device=device)
     noise = np.random.normal(0, 0.01, round(seconds * family.sample_rate)).astype(np.float32)

@@ -11,21 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.utterance import Mark, Utterance
-from accel_asr.errors import counted
+from accel_asr.data.utterance import ReadFlag, Utterance
 from accel_asr.job import Job
-from accel_asr.job.changes import settings
-from accel_asr.job.schema import SETTLED
+from accel_asr.job.changes import flat_settings
+from accel_asr.job.schema import RESOLVED_AT_FIRST_START
 from accel_asr.job.source import flatten
 from accel_asr.models.family import Family
-from accel_asr.models.registry import decoding
+from accel_asr.models.registry import decode_settings
 from accel_asr.utils.patterns import matches
+from accel_asr.utils.text import format_count
 
 BEAM = "decode.beam has no effect on greedy decoding. Set decode.method to beam."
 
 # A stored job may have other values than the defaults for these, though its user chose none.
 _FILLED_IN = (
-    *SETTLED,
+    *RESOLVED_AT_FIRST_START,
     *("data.allow_overlap", "data.find_speech", "data.subtitles", "data.join", "augment.no_speech_share"),
 )
 _MOST_SEARCHED_ROWS = 100_000
@@ -59,7 +59,7 @@ class Start:
     def joins_cues(self) -> bool:
         return any(rows.joins_cues for rows in self.sets)
 
-    def has_mark(self, mark: Mark) -> bool:
+    def has_mark(self, mark: ReadFlag) -> bool:
         return any((rows.column("marks") & mark).any() for rows in self.sets)
 
     def no_row(self, condition: Callable[[Utterance], object]) -> bool:
@@ -74,14 +74,14 @@ class Rule(NamedTuple):
     cause: str  # follows "KEY has no effect"
 
 
-def idle_settings(job: Job, family: Family, start: Start | None = None) -> Iterator[str]:
+def ineffective_key_warnings(job: Job, family: Family, start: Start | None = None) -> Iterator[str]:
     """A warning for each key that differs from its default and does nothing."""
     best, kept = job.checkpoint.average_best, job.checkpoint.keep_best
     if 0 < kept < best and _validates(job):
         yield f"checkpoint.average_best is {best}, but checkpoint.keep_best leaves only {kept} to average."
-    methods = {decoding(job.decode, family).method}
+    methods = {decode_settings(job.decode, family).method}
     if _validates(job):
-        methods.add(decoding(job.decode, family, validating=True).method)
+        methods.add(decode_settings(job.decode, family, validating=True).method)
     rules = [*_job_rules(job), *_decoding_rules(job, family, methods)]
     rules += _family_rules(job, family, start if start and start.is_fitted else None)
     if start is not None:
@@ -97,7 +97,7 @@ def idle_overrides(job: Job, family: Family, given: Collection[str], is_pretrain
     rules = [
         Rule("decode.valid_method", True, "outside training. Set decode.method"),
         Rule("model.hub", not is_pretrained, "on a checkpoint, which names its own source"),
-        *_decoding_rules(job, family, {decoding(job.decode, family).method}),
+        *_decoding_rules(job, family, {decode_settings(job.decode, family).method}),
         *_source_rules(job, family, has_assets=True),
     ]
     return _warnings(given, rules)
@@ -120,7 +120,7 @@ def _not_default(job: Job, family: Family) -> Iterator[str]:
     model = job.model.model_dump(mode="json", exclude_none=True)
     family_defaults = {"train.valid_at_start": "init_from" in model, **family.defaults(model)}
     unlike_the_schema = flatten(job.model_dump(exclude_defaults=True))
-    for key, value in settings(job).items():
+    for key, value in flat_settings(job).items():
         differs = value != family_defaults[key] if key in family_defaults else key in unlike_the_schema
         if differs:
             yield from _leaves(key, value) if key == "model.config" else [key]
@@ -213,8 +213,8 @@ def _data_rules(job: Job, start: Start) -> list[Rule]:
             not data.find_speech and no_cues and start.no_row(lambda row: not row.target),
             "on data with no cues and no empty transcripts",
         ),
-        Rule("data.audio_column", not start.has_mark(Mark.AUDIO_COLUMN), "since no manifest has such a column"),
-        Rule("data.text_column", not start.has_mark(Mark.TEXT_COLUMN), "since no manifest has such a column"),
+        Rule("data.audio_column", not start.has_mark(ReadFlag.AUDIO_COLUMN), "since no manifest has such a column"),
+        Rule("data.text_column", not start.has_mark(ReadFlag.TEXT_COLUMN), "since no manifest has such a column"),
         Rule("data.encoding", all(path.suffix == ".parquet" for path in paths), "on Parquet, which is always UTF-8"),
         Rule("data.subtitles", all(path.is_file() for path in paths), "on manifests, but only on folders"),
         Rule(
@@ -235,7 +235,7 @@ def _launch_rules(job: Job, launch: Launch) -> list[Rule]:
         Rule(
             "train.patience",
             0 < validations <= train.patience,
-            f"in a run of only {counted(validations, 'validation')}",
+            f"in a run of only {format_count(validations, 'validation')}",
         ),
         Rule("optim.schedule", warmup != "auto" and warmup >= launch.steps, "since the run ends within its warm-up"),
         Rule("train.stall_minutes", launch.ranks == 1, "on one process"),

@@ -10,17 +10,17 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from accel_asr.data.sampling.plan import Plan, slowest
-from accel_asr.data.sampling.shapes import Shapes
-from accel_asr.data.sampling.worst_case import Case, Extremes
+from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
+from accel_asr.data.sampling.shapes import PaddedShapes
+from accel_asr.data.sampling.worst_case import WorstCaseBatch, WorstCaseBatches
 from accel_asr.engine import launcher, memory
-from accel_asr.engine.devices import refuse_what_mps_lacks
+from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError, found_no_kernel, is_out_of_memory
 from accel_asr.job import Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
-from accel_asr.models.weights.tensors import halvable
+from accel_asr.models.weights.tensors import castable_to_half
 from accel_asr.training import optimizer as optim
 from accel_asr.training.setup import dry_run
 from accel_asr.training.setup.compiling import batch_shapes
@@ -38,19 +38,19 @@ _OTHER_WAYS = "train.gradient_checkpointing = true, a lower data.max_seconds, an
 def _budget_range(job: Job, family: Family, data: Data, step_batches: int) -> tuple[int, int]:
     """The seconds that "auto" chooses between: from the longest utterance up to what leaves an epoch enough steps."""
     seconds = data.train.seconds
-    low = math.ceil(max(seconds.max() / slowest(job.augment.active_speeds), family.least_seconds))
+    low = math.ceil(max(seconds.max() / slowest_speed(job.augment.active_speeds), family.least_seconds))
     epoch_seconds = data.plan.utterances * seconds.clip(family.least_seconds).mean()
     return low, max(min(int(epoch_seconds / (LEAST_STEPS * step_batches)), 10**6), low)
 
 
 @dataclass
-class Trial:
+class MemoryProbe:
     """Each rank tries alone, so running out of memory leaves no other waiting."""
 
     job: Job
     family: Family
     data: Data
-    extremes: Extremes
+    extremes: WorstCaseBatches
     model: Model
     engine: Engine
     save_copy_bytes: int  # of host memory, for saving in the background
@@ -68,7 +68,7 @@ class Trial:
         with self._stage(spare=0.0) as held:
             plan = self.data.plan
             fault = held or self._first_too_large(plan) or self._first_failure(plan)
-        if fault := next(filter(None, self.engine.ranks.collect(fault)), ""):
+        if fault := next(filter(None, self.engine.ranks.all_gather(fault)), ""):
             name = "batch_size" if self.job.data.batch_size else "batch_seconds"
             raise UserError(
                 f"Out of memory in a trial, before any training: {fault}. Lower data.{name} (now "
@@ -85,13 +85,13 @@ class Trial:
             for test in (self._first_too_large, self._first_failure):
                 if not fault:
                     found, fault = self._search(test, low, found)
-        outcomes = self.engine.ranks.collect((found, fault))
+        outcomes = self.engine.ranks.all_gather((found, fault))
         if fault := next((fault for _, fault in outcomes if fault), ""):
             raise UserError(f"Out of memory with the smallest data.batch_seconds, {low}: {fault}. {_OTHER_WAYS}")
         found = min(found for found, _ in outcomes)
         return float(found), "the most that fits" if found < most else "since more would leave an epoch too few steps"
 
-    def _search(self, test: Callable[[Plan], str], low: int, most: int) -> tuple[int, str]:
+    def _search(self, test: Callable[[BatchPlan], str], low: int, most: int) -> tuple[int, str]:
         """The largest budget that passes, or why the lowest does not.
 
         It doubles from the lowest, since each candidate's audio is first made in host memory.
@@ -111,21 +111,21 @@ class Trial:
             low, high = (low, middle) if fault(middle) else (middle, high)
         return low, ""
 
-    def _cases(self, plan: Plan, shapes: Shapes | None) -> list[Case]:
+    def _cases(self, plan: BatchPlan, shapes: PaddedShapes | None) -> list[WorstCaseBatch]:
         """Shapes that are shared for CUDA graphs are larger than the budget, so the largest is tried too."""
         cases = self.extremes.cases(plan)
         if shapes is None or not shapes.adds_rows:
             return cases
         largest = max(shapes.shapes, key=lambda shape: shape.size)
-        seconds = (largest.samples - 1) / self.family.sample_rate * slowest(self.job.augment.active_speeds)
+        seconds = (largest.samples - 1) / self.family.sample_rate * slowest_speed(self.job.augment.active_speeds)
         return [*cases, replace(cases[0], rows=largest.rows, seconds=seconds)]
 
-    def _first_too_large(self, plan: Plan) -> str:
+    def _first_too_large(self, plan: BatchPlan) -> str:
         if self.engine.device.type == "cuda":
             return ""
         return next(filter(None, map(self._too_large, self.extremes.cases(plan))), "")
 
-    def _first_failure(self, plan: Plan) -> str:
+    def _first_failure(self, plan: BatchPlan) -> str:
         device = self.engine.device
         shapes = batch_shapes(self.job, self.family, plan, device)
         before = memory.reset_peak(device)
@@ -140,9 +140,9 @@ class Trial:
         """The device as full as training will have it between two passes. Yields why it cannot be, if so."""
         module, engine, device = self.model.module, self.engine, self.engine.device
         half = engine.frozen_type
-        types = {} if half is None else dict.fromkeys(halvable(module, set(self.model.excluded_names)), half)
+        types = {} if half is None else dict.fromkeys(castable_to_half(module, set(self.model.excluded_names)), half)
         # On a CPU, the weights are there already.
-        free = memory.room(device) + sum(one.nbytes for one in module.parameters() if one.device == device)
+        free = memory.free_bytes(device) + sum(one.nbytes for one in module.parameters() if one.device == device)
         if device.type != "cuda":
             free -= self.save_copy_bytes // launcher.local_ranks()
         held = self._held = self._held_bytes(types)
@@ -172,12 +172,12 @@ class Trial:
             )
         )
 
-    def _loss(self, case: Case, shapes: Shapes | None = None) -> Tensor:
+    def _loss(self, case: WorstCaseBatch, shapes: PaddedShapes | None = None) -> Tensor:
         inputs = dry_run.inputs_of(case, self.job, self.family, self.engine.device, shapes)
         with self.engine.autocast():
             return self.model.module(**inputs).loss
 
-    def _too_large(self, case: Case) -> str:
+    def _too_large(self, case: WorstCaseBatch) -> str:
         """Host memory runs out with no error to catch, so there a need is reckoned first, from one row and from two."""
         if case.rows <= 2:
             return ""
@@ -185,7 +185,7 @@ class Trial:
             if (case.seconds, rows) not in self._kept:
                 few = replace(case, rows=rows)
                 try:
-                    kept = memory.kept_for_backward(lambda: self._loss(few), self.model.module.parameters())  # noqa: B023
+                    kept = memory.activation_bytes(lambda: self._loss(few), self.model.module.parameters())  # noqa: B023
                 except (RuntimeError, MemoryError, ValueError, TypeError):  # such as batch normalisation on one row
                     return ""  # the real pass tells
                 self._kept[case.seconds, rows] = kept
@@ -194,13 +194,13 @@ class Trial:
             return ""
         return f"a micro-batch of {case} needs over {decimal(need)}, and has {decimal(int(self._room))}"
 
-    def _failure(self, case: Case, shapes: Shapes | None) -> str:
+    def _failure(self, case: WorstCaseBatch, shapes: PaddedShapes | None) -> str:
         """How a real pass runs out of memory, if it does."""
         try:
             self._loss(case, shapes).backward()
         except (RuntimeError, MemoryError, TypeError) as error:
             if not (is_out_of_memory(error) or found_no_kernel(error)):
-                refuse_what_mps_lacks(error)
+                explain_unsupported_mps_op(error)
                 raise
             failure = "does not fit" if is_out_of_memory(error) else f"fails in cuDNN ({str(error).splitlines()[0]})"
         else:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from accel_asr.checkpoint import base
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.shards import only
+from accel_asr.checkpoint.shards import select_tensors
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.checkpoint.weights import load_weights, put_pretrained
-from accel_asr.errors import UserError, counted, listed
+from accel_asr.checkpoint.weights import load_pretrained, load_weights
+from accel_asr.errors import UserError
 from accel_asr.job import Job, OptimSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILIES
@@ -21,6 +21,7 @@ from accel_asr.models.weights import tensors
 from accel_asr.training import optimizer as optim
 from accel_asr.utils import patterns
 from accel_asr.utils.seeding import Stream, seed_everything
+from accel_asr.utils.text import format_count, format_list
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def _pinned(job: Job, family: Family, module: nn.Module, excluded: set[str]) -> 
     if not excluded or job.model.family not in FAMILIES:
         return []
     on_hub, held = family.pretrained_weights(pinned_only=True), tensors.stored_tensors(module)
-    found = {name: on_hub.get(tensors.unadapted(name)) for name in sorted(excluded)}
+    found = {name: on_hub.get(tensors.name_without_lora(name)) for name in sorted(excluded)}
     return [name for name, tensor in found.items() if tensor is not None and torch.equal(tensor, held[name])]
 
 
@@ -75,15 +76,15 @@ def build_model(
     excluded = tensors.select_base(chosen, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
         raise UserError(
-            f"checkpoint.exclude covers tensors whose training would be lost: {listed(trained)}. "
+            f"checkpoint.exclude covers tensors whose training would be lost: {format_list(trained)}. "
             "Add them to model.freeze, or narrow the pattern."
         )
 
     optimizer_state: Mapping[str, Tensor] = {}
     origin, supplied = f"random, from seed {job.seed}", set[str]()
     if (restart or not isinstance(source, Checkpoint)) and (pretrained := family.pretrained_weights()):
-        put_pretrained(module, pretrained)
-        origin, supplied = family.origin, {name for name in stored_as if tensors.unadapted(name) in pretrained}
+        load_pretrained(module, pretrained)
+        origin, supplied = family.origin, {name for name in stored_as if tensors.name_without_lora(name) in pretrained}
         del pretrained
     if isinstance(source, WarmStart):
         origin = source.apply(module)
@@ -94,13 +95,15 @@ def build_model(
         if fresh - frozen:  # a pretrained part has constants of its own, such as Whisper's positions
             fresh -= frozen & supplied
         if fixed := sorted(fresh & frozen):
-            raise UserError(f"--exclude covers frozen tensors, which training would never change: {listed(fixed)}.")
-        load_weights(module, base.whole_weights(source, base_path), source.path, fresh)
+            raise UserError(
+                f"--exclude covers frozen tensors, which training would never change: {format_list(fixed)}."
+            )
+        load_weights(module, base.weights_with_base(source, base_path), source.path, fresh)
         saved = source.optimizer_state()
-        optimizer_state = only(saved, (name for name in saved if name.rpartition(".")[0] not in fresh))
+        optimizer_state = select_tensors(saved, (name for name in saved if name.rpartition(".")[0] not in fresh))
         origin = str(source.path)
         if fresh:
-            origin += f"; restarted, by --exclude: {listed(restart, 12)} ({counted(len(fresh), 'tensor')})"
+            origin += f"; restarted, by --exclude: {format_list(restart, 12)} ({format_count(len(fresh), 'tensor')})"
     if isinstance(source, Checkpoint):
         pinned = source.state.excluded.pinned if source.state.excluded else []
     else:

@@ -15,24 +15,23 @@ from rich.filesize import decimal
 from accel_asr import __version__
 from accel_asr.checkpoint.ranking import best_first
 from accel_asr.checkpoint.state import State
-from accel_asr.cli.check.findings import size_in_words
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import counted
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.weights.tensors import stored_tensors
 from accel_asr.reporting.reporter import Best, Reporter
-from accel_asr.reporting.terminal import labelled
-from accel_asr.training.progress import Course
+from accel_asr.reporting.terminal import format_corpus_size, labelled
+from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup.data import Data
 from accel_asr.training.setup.device_use import DeviceUse
 from accel_asr.training.setup.model import Model
+from accel_asr.utils.text import format_count
 
 Row = tuple[str, str]
 
 
-def start_fields(engine: Engine, state: State, course: Course) -> dict[str, Any]:
+def start_fields(engine: Engine, state: State, progress: TrainingProgress) -> dict[str, Any]:
     libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
     libraries += [name for name in ("transformers", "peft", "funasr") if name in sys.modules]
     versions = {"accel-asr": __version__, "python": platform.python_version()}
@@ -44,8 +43,8 @@ def start_fields(engine: Engine, state: State, course: Course) -> dict[str, Any]
         "precision": engine.precision,
         "compile": "graphs" if engine.replays else engine.compiles,
         "accumulate": engine.accumulate,
-        "batches_per_step": course.step_batches,
-        "steps": state.step + course.steps_left(state),
+        "batches_per_step": progress.step_batches,
+        "steps": state.step + progress.steps_left(state),
         "parameter_bytes": engine.parameter_bytes,
         "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
         "data": state.data,
@@ -66,7 +65,7 @@ class Summary:
     data: Data
     model: Model
     engine: Engine
-    course: Course
+    progress: TrainingProgress
     state: State
     device_use: DeviceUse
 
@@ -85,7 +84,7 @@ class Summary:
         yield "Train", _size(data.train)
         if isinstance(rows := data.train.utterances, Rows) and any(one.weight != 1 for one in settings.corpora):
             for one, (first, end) in zip(settings.corpora, itertools.pairwise(rows.bounds), strict=True):
-                yield "", f"{counted(end - first, 'utterance')} of {one.path}, at a weight of {one.weight:g}"
+                yield "", f"{format_count(end - first, 'utterance')} of {one.path}, at a weight of {one.weight:g}"
         yield from (("", remark) for remark in _remarks(data.train))
         if unchecked := data.left_out.unchecked:
             alike = f"{unchecked:,} more have the length and the transcript of a scored row, in another file"
@@ -121,19 +120,19 @@ class Summary:
         yield "Weights", self.model.origin
 
     def _engine_rows(self) -> Iterator[Row]:
-        engine, state, course = self.engine, self.state, self.course
+        engine, state, progress = self.engine, self.state, self.progress
         per_epoch = self.device_use.epoch_steps
-        yield "Engine", f"{engine.description}, {counted(engine.ranks.world_size, 'rank')}"
+        yield "Engine", f"{engine.description}, {format_count(engine.ranks.world_size, 'rank')}"
         yield "Device", self.device_use.in_words()
         yield (
             "Precision",
-            engine.precision + (" with TF32" if engine.device.type == "cuda" and course.train.tf32 else ""),
+            engine.precision + (" with TF32" if engine.device.type == "cuda" and progress.train.tf32 else ""),
         )
         yield (
             "Steps",
             (
-                f"{course.steps_left(state):,} to go, {per_epoch:,} per epoch, "
-                f"each of {counted(course.step_batches, 'micro-batch')} (accumulate {engine.accumulate} per rank)"
+                f"{progress.steps_left(state):,} to go, {per_epoch:,} per epoch, "
+                f"each of {format_count(progress.step_batches, 'micro-batch')} (accumulate {engine.accumulate} per rank)"
             ),
         )
 
@@ -152,7 +151,7 @@ class Summary:
 
 
 def _size(corpus: Corpus) -> str:
-    return size_in_words(len(corpus), float(corpus.seconds.sum()))
+    return format_corpus_size(len(corpus), float(corpus.seconds.sum()))
 
 
 def _remarks(corpus: Corpus, train: Corpus | None = None) -> Iterator[str]:
@@ -160,5 +159,5 @@ def _remarks(corpus: Corpus, train: Corpus | None = None) -> Iterator[str]:
         yield from rows.remarks()
         if train and isinstance(train.utterances, Rows) and len(shared := train.utterances.shared_with(rows)):
             first = train.utterances[int(shared[0])].place
-            count = counted(len(shared), "training utterance")
+            count = format_count(len(shared), "training utterance")
             yield f"its audio is in at least {count}, such as {first}: scores will flatter"

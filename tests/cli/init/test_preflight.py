@@ -19,11 +19,7 @@ from accel_asr.models.whisper.network import Network
 from scripts import tones
 from tests.data import layouts
 from tests.models.pretrained.test_bases import OLD, hub  # noqa: F401
-from tests.support import checked
-from tests.support import command
-from tests.support import events
-from tests.support import refused
-from tests.support import sets
+from tests.support import checked, command, events, refused, sets
 
 QUICK = sets({"train.steps": 1, "log.trackers": [], "train.valid_at_start": False})
 

@@ -11,7 +11,7 @@ import soundfile
 from accel_asr.data.index import building, cache
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.selection import Selection
 from accel_asr.training.setup import data as run_data
 from scripts import bench_data, tones
@@ -20,7 +20,7 @@ from tests.support import TOY_CODE, assert_identical, command, edit_rows, events
 
 
 def opened(path, trust=True):
-    return cache.open_index(path, Options(), trust, cache.cache_folder(None), print)
+    return cache.open_index(path, ManifestOptions(), trust, cache.cache_folder(None), print)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,7 @@ def test_the_verdicts_on_a_large_corpus_are_kept_and_follow_the_job(tmp_path, mo
     command("train", job, "--set", "output_dir=unkept")
     monkeypatch.setattr(run_data, "_CACHED_FROM", 0)
     command("train", job, stop_at=2)
-    with mock.patch.object(Selection, "judged", side_effect=AssertionError):
+    with mock.patch.object(Selection, "filtered_by_model", side_effect=AssertionError):
         command("resume", "--ckpt", "run", "--set", "model.code_dir=.", stop_at=4)
     shutil.rmtree(tmp_path / "cache")
     command("resume", "--ckpt", "run", *TOY_CODE)

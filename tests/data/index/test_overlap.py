@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from accel_asr.data.index import building, cache, overlap
 from accel_asr.data.index.corpus import Rows
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from scripts import tones
 from tests.support import checked, command, edit_rows, events, refused, write_job
 
@@ -23,7 +23,7 @@ SCORED = "with audio that is also in a validation or test set"
 
 def rows_of(manifest, rows):
     manifest.write_text("".join(json.dumps({"key": str(n), "target": "a", **row}) + "\n" for n, row in enumerate(rows)))
-    return Rows([cache.open_index(manifest, Options(), True, cache.cache_folder(None), print)])
+    return Rows([cache.open_index(manifest, ManifestOptions(), True, cache.cache_folder(None), print)])
 
 
 def noise(path, seconds, seed, channels=1):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
 from accel_asr.utils.clock import clock_seconds
 from tests.support import checked, command, events, refused, sets, toy_job
@@ -29,7 +29,7 @@ def write_audio(*names, seconds=1):
 
 def read(content, name="data.csv", **options):
     Path(name).write_bytes(content.encode(options.get("encoding", "utf-8")))
-    return read_manifest(Path(name), Options(joining=Joining(False), **options))
+    return read_manifest(Path(name), ManifestOptions(joining=Joining(False), **options))
 
 
 def test_a_french_excel_file_needs_its_encoding_and_then_gets_one_message_for_its_columns():
@@ -40,7 +40,7 @@ def test_a_french_excel_file_needs_its_encoding_and_then_gets_one_message_for_it
     message = refused("train", job, "--set", "data.encoding=cp1252")
     assert 'Set data.audio_column = "Fichier" and data.text_column = "Texte". The columns are Fichier, Texte' in message
     assert checked("data.csv", *sets(FRENCH_KEYS))["utterances"] == 1
-    options = Options(encoding="cp1252", audio_column="Fichier", text_column="Texte")
+    options = ManifestOptions(encoding="cp1252", audio_column="Fichier", text_column="Texte")
     assert [row.target for row in read_manifest(Path("data.csv"), options)] == [FRENCH]
 
 
@@ -75,7 +75,7 @@ def test_the_encoding_holds_for_every_kind_of_file_and_is_never_guessed(name, co
     write_audio("in/a.wav")
     Path(name).write_bytes(content.replace("TEXT", text).encode(encoding))
     given_path = Path("in" if "/a." in name else name)
-    assert [row.target for row in read_manifest(given_path, Options(encoding=encoding))] == [text]
+    assert [row.target for row in read_manifest(given_path, ManifestOptions(encoding=encoding))] == [text]
     with pytest.raises(UserError, match=rf"{name}:\d: this is not UTF-8 text. Set data.encoding"):
         read_manifest(given_path)
 
@@ -267,7 +267,7 @@ def test_unknown_numbers_inside_the_audio_field_are_kept_as_unread_fields():
 def test_a_byte_order_mark_that_contradicts_the_encoding_is_refused():
     Path("a.csv").write_text("audio,text\na.wav,été\n", "utf-8-sig")
     with pytest.raises(UserError, match=r"a\.csv:1: its byte-order mark says UTF-8"):
-        read_manifest(Path("a.csv"), Options(encoding="cp1252"))
+        read_manifest(Path("a.csv"), ManifestOptions(encoding="cp1252"))
 
 
 def test_stray_quotation_marks_do_not_join_rows_whose_audio_has_no_suffix():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from accel_asr.data.index import cache
 from accel_asr.data.manifests import cues, read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
@@ -92,7 +92,7 @@ def recording(name="calls/a.wav", seconds=70, channels=1):
 
 
 def described(manifest, **joining):
-    rows = read_manifest(Path(manifest), Options(joining=cues.Joining(**joining)))
+    rows = read_manifest(Path(manifest), ManifestOptions(joining=cues.Joining(**joining)))
     return [(one.offset, one.duration, one.target, one.extra.get("cues")) for one in rows]
 
 
@@ -153,7 +153,7 @@ def test_a_table_and_subtitles_give_the_same_windows():
     assert described("cues.csv", which="whole") == [(None, None, "Fish & chips 2 a < b, over two lines", None)]
     gaps = [one[:2] for one in described("calls", gap_share=1.0) if not one[2]]
     assert gaps == [(4.3, 29.998), (34.3, 24.95), (63.3, 6.7)]
-    assert read_manifest(Path("calls"), Options(subtitles=False))[0].target == "the whole of it"
+    assert read_manifest(Path("calls"), ManifestOptions(subtitles=False))[0].target == "the whole of it"
 
 
 def test_each_channel_has_its_own_windows():
@@ -187,7 +187,7 @@ def test_each_cue_is_whole_in_one_window_or_is_named(spans, seconds, gap_share):
         Utterance(f"{n}", "a", f"{n}", offset=at / 10, duration=size / 100, line=n)
         for n, (at, size) in enumerate(spans)
     ]
-    with mock.patch.object(cues.audio, "measure", return_value=(180.0, 8000, 1)):
+    with mock.patch.object(cues.audio_io, "measure", return_value=(180.0, 8000, 1)):
         found = list(cues.joined(rows, cues.Joining(seconds=seconds, gap_share=gap_share)))
     named, windows = (
         [one.line for one in found if isinstance(one, Fault)],
@@ -246,7 +246,9 @@ def test_a_run_from_before_cues_were_joined_goes_on_with_its_own_rows(tmp_path):
     text = re.sub(r"(?m)^(join|subtitles) = .*\n", "", Path("run/job.toml").read_text())
     job = stored_job(Path("run/job.toml"), text, None, [])
     assert (job.data.join, job.data.subtitles) == (False, False)
-    assert len(read_manifest(Path("cues.csv"), Options.of(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
+    assert (
+        len(read_manifest(Path("cues.csv"), ManifestOptions.of(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
+    )
 
 
 def test_a_faulty_cue_belongs_to_its_own_split():
@@ -271,7 +273,7 @@ def test_the_speech_between_swapped_times_is_not_taken_for_silence():
 def test_cues_past_the_end_come_back_when_the_recording_is_mended(tmp_path):
     recording(seconds=10)
     Path("calls/a.srt").write_text(SRT)
-    index = partial(cache.open_index, tmp_path / "calls", Options(), True, tmp_path, print)
+    index = partial(cache.open_index, tmp_path / "calls", ManifestOptions(), True, tmp_path, print)
     first = index()
     assert (len(first), first.about.faults, index().folder) == (1, 1, first.folder)
     recording()

@@ -6,7 +6,7 @@ import soundfile
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
 from tests.data import layouts
 from tests.support import SHARED, TOY_CODE, checked, command, events, losses, needs_shared_data, refused, toy_job
@@ -208,4 +208,4 @@ def test_lhotses_cuts_are_what_it_trims_them_to_and_exports_to_kaldi():
         for name in ("lhotse/cuts.jsonl.gz", "lhotse/cuts_trimmed.jsonl", "kaldi/ami_segments")
     )
     assert cuts == trimmed and cuts[2:] == kaldi
-    assert len(read_manifest(SAMPLES / "kaldi/mini_librispeech", Options(allow_pipes=True))) == 38
+    assert len(read_manifest(SAMPLES / "kaldi/mini_librispeech", ManifestOptions(allow_pipes=True))) == 38

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
 from tests.data import layouts
 
@@ -14,7 +14,7 @@ CLEAN = 'id,file_name,text,duration,mood\n007,a.wav,"héllo, you",1.5,glad\n8,b/
 
 def read(folder, content, name="m.csv", **options):
     (folder / name).write_bytes(content.encode())
-    rows = read_manifest(folder / name, Options(**options))
+    rows = read_manifest(folder / name, ManifestOptions(**options))
     return [(one.key, one.source, one.target, one.duration, one.extra) for one in rows]
 
 

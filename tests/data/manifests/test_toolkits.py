@@ -12,7 +12,7 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
 from tests.data import layouts
 from tests.support import checked
@@ -24,7 +24,9 @@ WAVE = STEPS.astype(np.float32) / 32768
 
 def indexed(name, **options):
     return list(
-        Rows([cache.open_index(Path(name).absolute(), Options(**options), True, cache.cache_folder(None), print)])
+        Rows(
+            [cache.open_index(Path(name).absolute(), ManifestOptions(**options), True, cache.cache_folder(None), print)]
+        )
     )
 
 
@@ -141,7 +143,7 @@ def test_speechbrains_json_is_read_by_id_with_its_data_root(indent):
         "b": {"wav": {"file": "{data_root}/a.wav", "start": RATE, "stop": 3 * RATE}, "wrd": "some", "spk_id": "s"},
     }
     Path("data.json").write_text(json.dumps(rows, indent=indent))
-    found = read_manifest(Path("data.json"), Options(audio_root=Path("corpus")))
+    found = read_manifest(Path("data.json"), ManifestOptions(audio_root=Path("corpus")))
     described = [(row.key, row.path, row.target, row.offset, row.duration) for row in found]
     assert described == [("a", Path("corpus/a.wav"), "all", None, 4), ("b", Path("corpus/a.wav"), "some", 1, 2)]
     assert [row.line for row in found] == ([2, 7] if indent else [1, 1])

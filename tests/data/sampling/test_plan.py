@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.sampling.plan import Plan, StepShape, buckets_of
-from accel_asr.data.sampling.pools import Stretch
+from accel_asr.data.sampling.plan import BatchPlan, StepShape, buckets_of
+from accel_asr.data.sampling.pools import RowRange
 from accel_asr.job import DataSection
 from scripts.bench import material
 
@@ -22,7 +22,7 @@ budgets = st.one_of(
 
 @given(lengths, budgets, st.integers(1, 5))
 def test_an_epoch_holds_each_utterance_once_within_the_budget(seconds, budget, epoch):
-    plan = Plan(seconds, budget, [0.9, 1.0, 1.1])
+    plan = BatchPlan(seconds, budget, [0.9, 1.0, 1.1])
     batches = list(plan.epoch(epoch))
     assert len(batches) == len(plan)
     assert sorted(row for batch in batches for row in batch.rows) == list(range(len(seconds)))
@@ -35,9 +35,9 @@ def test_an_epoch_holds_each_utterance_once_within_the_budget(seconds, budget, e
 
 @given(lengths, budgets, st.integers(1, 7), st.integers(1, 4), st.integers(0, 80))
 def test_dealing_from_any_position_on_any_ranks_follows_the_one_plan(seconds, budget, size, ranks, position):
-    plan, shape = Plan(seconds, budget), StepShape(size, ranks)
+    plan, shape = BatchPlan(seconds, budget), StepShape(size, ranks)
     position = min(position, len(plan))
-    dealt = list(itertools.takewhile(lambda batch: batch.epoch < 3, plan.deal(shape, 1, position)))
+    dealt = list(itertools.takewhile(lambda batch: batch.epoch < 3, plan.batches_for_rank(shape, 1, position)))
     assert [batch for batch in dealt if not batch.filler] == [*list(plan.epoch(1))[position:], *plan.epoch(2)]
     assert len(dealt) % shape.slots == 0
     for start in range(0, len(dealt), shape.slots):
@@ -49,7 +49,7 @@ def test_batches_change_with_the_epoch_and_the_seed_and_pad_little():
     seconds = np.random.default_rng(0).uniform(1, 20, 5000)
     budget = DataSection(train=[Path("a")], batch_seconds=200.0)
     first, second, reseeded = (
-        {frozenset(batch.rows) for batch in Plan(seconds, budget, seed=seed).epoch(epoch)}
+        {frozenset(batch.rows) for batch in BatchPlan(seconds, budget, seed=seed).epoch(epoch)}
         for seed, epoch in [(0, 1), (0, 2), (1, 1)]
     )
     assert len(first & second) < 3 and len(first & reseeded) < 3
@@ -62,13 +62,13 @@ def mixtures(draw):
     seconds = draw(lengths)
     edges = sorted({0, len(seconds), *draw(st.lists(st.integers(0, len(seconds)), max_size=6))})
     weights = st.sampled_from([1.0, 1.0, 2.0, 0.5, 0.3, 1.5])
-    return seconds, [Stretch(*pair, draw(weights), draw(st.booleans())) for pair in itertools.pairwise(edges)]
+    return seconds, [RowRange(*pair, draw(weights), draw(st.booleans())) for pair in itertools.pairwise(edges)]
 
 
 @given(mixtures(), budgets, st.integers(1, 5), st.integers(0, 200))
 def test_with_weights_slices_and_shards_each_utterance_has_its_share_within_the_budget(mixture, budget, slices, start):
     seconds, stretches = mixture
-    plan = Plan(seconds, budget, [0.9, 1.1], stretches=stretches, slices=slices)
+    plan = BatchPlan(seconds, budget, [0.9, 1.1], stretches=stretches, slices=slices)
     epochs = [list(plan.epoch(epoch)) for epoch in range(1, 6)]
     counts = np.array([np.bincount([r for b in batches for r in b.rows], minlength=len(seconds)) for batches in epochs])
     assert {len(batches) for batches in epochs} == {len(plan)} and set(counts.sum(1)) == {plan.utterances}
@@ -86,10 +86,10 @@ def test_with_weights_slices_and_shards_each_utterance_has_its_share_within_the_
 
 @given(mixtures(), budgets, st.integers(1, 4), st.integers(1, 6), st.integers(1, 5))
 def test_steps_hold_the_same_micro_batches_at_any_world_size(mixture, budget, slices, size, ranks):
-    plan = Plan(mixture[0], budget, stretches=mixture[1], slices=slices)
+    plan = BatchPlan(mixture[0], budget, stretches=mixture[1], slices=slices)
 
     def steps(shape):
-        dealt = list(itertools.takewhile(lambda batch: batch.epoch < 3, plan.deal(shape, 1, 0)))
+        dealt = list(itertools.takewhile(lambda batch: batch.epoch < 3, plan.batches_for_rank(shape, 1, 0)))
         return [[b for b in dealt[at : at + shape.slots] if not b.filler] for at in range(0, len(dealt), shape.slots)]
 
     assert steps(StepShape(size, ranks)) == steps(StepShape(size, 1))
@@ -104,13 +104,13 @@ BUDGET = DataSection(train=[Path("a")], batch_seconds=200.0)
 
 
 def test_a_weight_of_a_half_shows_the_other_half_next_and_then_draws_anew():
-    plan = Plan(SECONDS, BUDGET, stretches=[Stretch(0, 20_000, 0.5)])
+    plan = BatchPlan(SECONDS, BUDGET, stretches=[RowRange(0, 20_000, 0.5)])
     first, second, third = (set(rows_of(plan.epoch(epoch))) for epoch in (1, 2, 3))
     assert len(first) == len(second) == 10_000 and not first & second and 4000 < len(first & third) < 6000
 
 
 def test_each_slice_is_a_fixed_and_fair_part_and_their_order_changes():
-    plan, orders = Plan(SECONDS, BUDGET, stretches=[Stretch(0, 16_000), Stretch(16_000, 20_000)], slices=8), []
+    plan, orders = BatchPlan(SECONDS, BUDGET, stretches=[RowRange(0, 16_000), RowRange(16_000, 20_000)], slices=8), []
     for epoch in (1, 2):
         turns = itertools.groupby(plan.epoch(epoch), lambda batch: plan.slice_at(batch.epoch, batch.index + 1))
         orders.append([frozenset(rows_of(batches)) for _, batches in turns])
@@ -119,7 +119,9 @@ def test_each_slice_is_a_fixed_and_fair_part_and_their_order_changes():
 
 
 def test_shards_are_shuffled_and_read_a_few_at_a_time():
-    plan = Plan(SECONDS, BUDGET, stretches=[Stretch(at, at + 1000, is_shard=True) for at in range(0, 20_000, 1000)])
+    plan = BatchPlan(
+        SECONDS, BUDGET, stretches=[RowRange(at, at + 1000, is_shard=True) for at in range(0, 20_000, 1000)]
+    )
     orders = []
     for epoch in (1, 2):
         batches = list(plan.epoch(epoch))
@@ -137,7 +139,7 @@ def test_the_plans_memory_follows_the_slice_also_late_in_an_epoch():
     seconds, peaks = np.tile(SECONDS, 25), []
     for slices in (1, 10):
         tracemalloc.start()
-        plan = Plan(seconds, BUDGET, slices=slices)
+        plan = BatchPlan(seconds, BUDGET, slices=slices)
         assert next(plan.epoch(1, len(plan) - 3)).index == len(plan) - 3
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
@@ -147,7 +149,7 @@ def test_the_plans_memory_follows_the_slice_also_late_in_an_epoch():
 @pytest.mark.parametrize("budget", [250, 1000])
 def test_padding_stays_under_a_tenth_on_25_hours_even_when_shapes_are_few(budget):
     seconds = np.array(material.clip_seconds(20_000))
-    plan = Plan(seconds, DataSection(train=[Path()], batch_seconds=budget), (0.9, 1.0, 1.1))
+    plan = BatchPlan(seconds, DataSection(train=[Path()], batch_seconds=budget), (0.9, 1.0, 1.1))
     shapes = [(len(one.rows), buckets_of(seconds[one.rows]).max()) for one in plan.epoch(1)]
     assert seconds.sum() > 24.9 * 3600 and len(set(shapes)) < 50
     assert 1 - seconds.sum() / sum(rows * plan.longest[bucket] for rows, bucket in shapes) < 0.1

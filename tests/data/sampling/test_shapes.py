@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.sampling.plan import Plan
-from accel_asr.data.sampling.shapes import Shape, Shapes
+from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.shapes import PaddedShapes, Shape
 from accel_asr.job import DataSection
 from scripts.bench.material import clip_seconds
 
@@ -13,8 +13,8 @@ RATE, SPEEDS = 16_000, [0.9, 1.0, 1.1]
 
 def padded_epoch(seconds, budget, speeds, most):
     """Each micro-batch's own shape, and the one that it is padded to."""
-    plan = Plan(seconds, DataSection.model_construct(**budget), speeds)
-    shapes = Shapes.of(plan, speeds, RATE, most)
+    plan = BatchPlan(seconds, DataSection.model_construct(**budget), speeds)
+    shapes = PaddedShapes.of(plan, speeds, RATE, most)
     own = [Shape(round(seconds[one.rows].max() / one.speed * RATE), len(one.rows)) for one in plan.epoch(1)]
     return shapes, [(shape, shapes.fit(*shape)) for shape in own]
 
@@ -42,4 +42,4 @@ def test_a_usual_corpus_takes_few_shapes_and_little_more_room(most, most_shapes,
 
 
 def test_audio_that_is_longer_than_its_manifest_said_keeps_its_own_shape():
-    assert Shapes([Shape(100, 4)], adds_rows=True).fit(120, 2) == Shape(120, 2)
+    assert PaddedShapes([Shape(100, 4)], adds_rows=True).fit(120, 2) == Shape(120, 2)

@@ -14,7 +14,7 @@ from accel_asr.data.audio import audio_io, no_speech, vad
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import parts, read_manifest
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import Options, Reading
+from accel_asr.data.manifests.reading import ManifestOptions, Reading
 from accel_asr.data.sampling.batches import Batches, TrainingBatches
 from accel_asr.data.sampling.plan import MicroBatch
 from accel_asr.data.utterance import Utterance
@@ -23,7 +23,7 @@ from tests.models.support import untrained
 from tests.support import SHARED, checked, command, edit_rows, events, needs_shared_data, write_job
 from tests.voice import RATE, hiss, talk
 
-LISTENING = Options(joining=Joining(gap_share=1.0, finds_speech=True))
+LISTENING = ManifestOptions(joining=Joining(gap_share=1.0, finds_speech=True))
 
 
 def write_call(path, cued, pause=2.0):
@@ -151,7 +151,7 @@ def test_a_clips_pauses_hold_none_of_its_speech():
 @given(st.integers(0, 2**32), st.integers(1, 2 * RATE), st.booleans())
 def test_made_up_audio_has_the_length_that_was_asked_for_and_follows_its_seed(seed, samples, is_silent):
     clip = np.zeros(samples, np.float32) if is_silent else np.concatenate([hiss(0.6), talk(1.5)])[:samples]
-    first, second = (no_speech.made_up([clip], samples, RATE, np.random.default_rng(seed)) for _ in range(2))
+    first, second = (no_speech.synthesize([clip], samples, RATE, np.random.default_rng(seed)) for _ in range(2))
     assert (first.shape, first.dtype) == ((samples,), np.float32) and np.abs(first).max() <= 1
     assert np.array_equal(first, second)
 

@@ -8,7 +8,7 @@ import soundfile
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import Options
+from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.sampling.batches import TrainingBatches
 from accel_asr.data.sampling.plan import MicroBatch
@@ -17,7 +17,7 @@ from scripts import tones
 from tests.models.support import inputs_of, untrained
 from tests.support import LEARNT, assert_identical, command, refused
 
-OPTIONS = Options(joining=Joining(seconds=2))
+OPTIONS = ManifestOptions(joining=Joining(seconds=2))
 SETTINGS = {"model.pretrained": "whisper-timed", "data.train": "calls", "data.valid": None, "data.max_seconds": 2}
 
 

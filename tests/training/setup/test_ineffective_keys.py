@@ -8,7 +8,7 @@ import pytest
 
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.training.setup.ineffective_keys import idle_settings
+from accel_asr.training.setup.ineffective_keys import ineffective_key_warnings
 from tests.support import ROOT, command, refused, sets, write_job
 
 MODELS = {
@@ -34,8 +34,8 @@ def idle_keys(family, settings):
     overrides = sets({"model.family": family, **MODELS[family], **settings})[1::2]
     job = resolve_job(JobSource(Path("job.toml"), overrides, text=text))
     stored = resolve_job(JobSource(Path("job.toml"), text=to_toml(job)))
-    warnings = list(idle_settings(job, family_of(job)))
-    assert warnings == list(idle_settings(stored, family_of(stored)))
+    warnings = list(ineffective_key_warnings(job, family_of(job)))
+    assert warnings == list(ineffective_key_warnings(stored, family_of(stored)))
     return named_in(" ".join(warnings))
 
 
@@ -78,7 +78,7 @@ def test_defaults_never_warn(family, settings):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.stem)
 def test_no_example_has_an_idle_key(path):
     job = resolve_job(JobSource(path))
-    assert list(idle_settings(job, family_of(job))) == []
+    assert list(ineffective_key_warnings(job, family_of(job))) == []
 
 
 def test_the_keys_for_fetching_a_model_are_named_where_nothing_reads_them():

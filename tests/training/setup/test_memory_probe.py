@@ -47,7 +47,7 @@ def test_one_outlier_among_many_is_found_without_running_out_of_host_memory(tmp_
     job = write_job(
         tmp_path, {"data.batch_size": 8 if kind == "text" else 7, "model.ctc_weight": 0.0, "train.epochs": 1}
     )
-    with mock.patch.object(memory, "room", return_value=5_000_000):
+    with mock.patch.object(memory, "free_bytes", return_value=5_000_000):
         message = refused("train", job)
         assert "needs over" in message and "train.jsonl:41" in message
         edit_rows(tmp_path / "train.jsonl", lambda rows: rows[:-1])
@@ -55,7 +55,7 @@ def test_one_outlier_among_many_is_found_without_running_out_of_host_memory(tmp_
 
 
 def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_trial_can_be_skipped(tmp_path):
-    with mock.patch.object(memory, "room", return_value=1000):
+    with mock.patch.object(memory, "free_bytes", return_value=1000):
         assert "the optimizer take" in refused("train", write_job(tmp_path, {"train.epochs": 1}))
         command("train", "job.toml", "--set", "train.try_batches=false")
 
@@ -63,7 +63,7 @@ def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_trial_can_be_sk
 def test_the_copy_for_saving_counts_against_the_hosts_memory(tmp_path):
     command("train", toy_job(tmp_path, {"train.epochs": 1}))
     weights = events(tmp_path / "run", "start")[0]["parameter_bytes"]
-    with mock.patch.object(memory, "room", return_value=5 * weights):  # training takes 3 more, and so does the copy
+    with mock.patch.object(memory, "free_bytes", return_value=5 * weights):  # training takes 3 more, and so does the copy
         assert "the optimizer take" in refused("train", "job.toml", "--set", "output_dir=tight")
 
 
@@ -98,7 +98,7 @@ def test_auto_follows_the_hosts_memory_and_leaves_a_small_corpus_enough_steps(tm
     assert 20 <= events(tmp_path / "run", "epoch")[0]["step"] < 30
     command("train", job, *sets({"output_dir": "accumulated", "train.accumulate": 4}), stop_at=1)
     assert budget(tmp_path / "accumulated") == budget(tmp_path / "run") // 4
-    with mock.patch.object(memory, "room", return_value=3_000_000):
+    with mock.patch.object(memory, "free_bytes", return_value=3_000_000):
         assert "the most that fits" in command("train", job, "--set", "output_dir=small", stop_at=1).out
     assert budget(tmp_path / "small") < budget(tmp_path / "run")
     command("check", job)
