@@ -17,7 +17,7 @@ LOWEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.15
 CORE_TESTS := tests/job tests/data tests/scoring tests/cli/check tests/cli/test_cli.py tests/cli/init/test_preflight.py \
 	tests/test_dependencies.py tests/test_platforms.py tests/training/test_loop.py \
-	tests/training/setup/test_ineffective_keys.py tests/training/resume/test_reading_changes.py \
+	tests/models/test_ineffective_keys.py tests/training/resume/test_reading_changes.py \
 	tests/training/resume/test_scoring_changes.py tests/checkpoint/test_format.py \
 	tests/models/whisper/test_whisper.py tests/reporting/test_trackers.py \
 	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \

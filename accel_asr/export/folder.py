@@ -17,9 +17,9 @@ from accel_asr.inference.loading import ResolvedModel, load_model, open_model, r
 from accel_asr.inference.recognizer import decoding_ranks
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
+from accel_asr.models import ineffective_keys
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
-from accel_asr.training.setup import ineffective_keys
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list

@@ -23,11 +23,11 @@ from accel_asr.job import Job, consent
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
+from accel_asr.models import ineffective_keys
 from accel_asr.models.family import Family
 from accel_asr.models.registry import decode_settings, family_for, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.run_dir.stored_job import DEVICE, placeholder_job
-from accel_asr.training.setup import ineffective_keys
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list

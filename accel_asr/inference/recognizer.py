@@ -23,12 +23,12 @@ from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
+from accel_asr.models.ineffective_keys import idle_in_command
 from accel_asr.models.registry import decode_settings
 from accel_asr.run_dir import hypotheses
 from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.run_dir.stored_job import device_setting
 from accel_asr.scoring.alignment import Scored, details
-from accel_asr.training.setup.ineffective_keys import idle_in_command
 from accel_asr.utils.terminal import show_warning
 
 # A run's budget may have been sized for a large GPU. A host that runs out of memory kills the process.

@@ -18,12 +18,12 @@ from accel_asr.errors import UserError, import_extra
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, match_keyword, model_source
+from accel_asr.models.ineffective_keys import Start, ineffective_key_warnings
 from accel_asr.models.registry import FAMILIES, family_for, family_of, resolve_job
 from accel_asr.reporting.terminal import format_corpus_size
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.folder import RUN_FILES
 from accel_asr.run_dir.stored_job import data_settings
-from accel_asr.training.setup.ineffective_keys import Start, ineffective_key_warnings
 from accel_asr.utils.text import format_list
 
 _FEW_HOURS = 5

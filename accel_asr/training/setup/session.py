@@ -29,10 +29,12 @@ from accel_asr.engine.start import set_threads, start_engine
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import EXIT_STOPPED, RunError, UserError
 from accel_asr.inference.evaluator import Evaluator, Validator
+from accel_asr.inference.text_warnings import garbled_text_warnings, wordless_set_warnings
 from accel_asr.job import consent
 from accel_asr.job.changes import flat_settings, updated
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.job.values import byte_count
+from accel_asr.models.ineffective_keys import Launch, Start, ineffective_key_warnings
 from accel_asr.models.registry import decode_settings, family_of, resolve_job
 from accel_asr.models.weights.tensors import cast_to_half, stored_tensors
 from accel_asr.reporting.reporter import MainReporter, Reporter
@@ -54,11 +56,9 @@ from accel_asr.training.resume.start_plan import StartPlan
 from accel_asr.training.setup.compiling import Speed, batch_shapes
 from accel_asr.training.setup.data import prepare_data, settled
 from accel_asr.training.setup.device_use import DeviceUse
-from accel_asr.training.setup.ineffective_keys import Launch, Start, ineffective_key_warnings
 from accel_asr.training.setup.memory_probe import MemoryProbe
 from accel_asr.training.setup.model import build_model
 from accel_asr.training.setup.summary import Summary, best_so_far, start_fields
-from accel_asr.training.setup.text_warnings import garbled_text_warnings, wordless_set_warnings
 from accel_asr.training.step_results import StepResults
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_count

@@ -18,7 +18,10 @@ from accel_asr.data.manifests import read_manifest
 from accel_asr.models.whisper.network import Network
 from scripts import tones
 from tests.data import layouts
-from tests.models.pretrained.test_bases import OLD, hub  # noqa: F401
+from tests.models.pretrained.test_bases import (
+    OLD,  # noqa: F401
+    hub,  # noqa: F401
+)
 from tests.support import checked, command, events, refused, sets
 
 QUICK = sets({"train.steps": 1, "log.trackers": [], "train.valid_at_start": False})

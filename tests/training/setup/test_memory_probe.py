@@ -63,7 +63,9 @@ def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_trial_can_be_sk
 def test_the_copy_for_saving_counts_against_the_hosts_memory(tmp_path):
     command("train", toy_job(tmp_path, {"train.epochs": 1}))
     weights = events(tmp_path / "run", "start")[0]["parameter_bytes"]
-    with mock.patch.object(memory, "free_bytes", return_value=5 * weights):  # training takes 3 more, and so does the copy
+    with mock.patch.object(
+        memory, "free_bytes", return_value=5 * weights
+    ):  # training takes 3 more, and so does the copy
         assert "the optimizer take" in refused("train", "job.toml", "--set", "output_dir=tight")
 
 

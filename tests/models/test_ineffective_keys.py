@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from accel_asr.job.source import JobSource, to_toml
+from accel_asr.models.ineffective_keys import ineffective_key_warnings
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.training.setup.ineffective_keys import ineffective_key_warnings
 from tests.support import ROOT, command, refused, sets, write_job
 
 MODELS = {
