@@ -1,7 +1,8 @@
-"""Work on a corpus in several processes, and the life of any process that serves the trainer."""
+"""Spreads work over forked processes, and sets up worker processes so that they live and die with their parent."""
 
 import gc
 import itertools
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,58 +13,86 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from accel_asr.engine import launcher
 from accel_asr.errors import RunError
 
+logger = logging.getLogger(__name__)
+
+# The signals that ask the trainer to save a checkpoint and stop.
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 
-_MOST_PROCESSES = 32
-_FEW_ITEMS = 2
+_MAX_PROCESSES = 32
+_MAX_SERIAL_ITEMS = 2  # so few items are not worth starting a pool for
+_PENDING_ITEMS_PER_PROCESS = 2
+_PARENT_POLL_SECONDS = 0.2
 
-T = TypeVar("T")
-R = TypeVar("R")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-_work: Callable[[Any], Any]  # in a worker
-
-
-def serve_the_trainer(worker: int = 0) -> None:
-    """A signal to the process group must not kill a worker before the trainer has saved. The trainer's death must."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    gc.freeze()  # a collection would write to every object that it shares with the trainer, and so copy them all
-    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+# The function that a pool worker applies to its items. It is set only in the workers.
+_worker_function: Callable[[Any], Any]
 
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
+def machine_cores() -> int:
+    """Returns the number of CPU cores that this process is allowed to run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def serve_the_trainer(worker_id: int = 0) -> None:
+    """Makes the calling worker process ignore stop signals, and exit when its parent does.
+
+    A terminal or a scheduler signals the whole process group, and that must not kill a worker before the trainer has
+    saved. `worker_id` is unused: a DataLoader passes it to its `worker_init_fn`.
+    """
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    # A garbage collection would write to every object that is shared with the parent, and so copy all their pages.
+    gc.freeze()
+    threading.Thread(target=_exit_when_parent_dies, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_when_parent_dies(parent_pid: int) -> None:
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
     os._exit(0)
 
 
-def _start(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
+def _init_pool_worker(function: Callable[[Any], Any]) -> None:
+    global _worker_function
+    _worker_function = function
     serve_the_trainer()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # how the pool ends the others when one has died
+    # When a worker has died, the pool ends the others with SIGTERM, so they must not ignore it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _do(item: Any) -> Any:
-    return _work(item)
+def _call_worker_function(item: Any) -> Any:
+    return _worker_function(item)
 
 
-def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """In order, with few items in flight. Workers are forked, so only items and results need to be picklable."""
-    iterator, processes = iter(items), min(launcher.machine_cores(), _MOST_PROCESSES)
-    first = list(itertools.islice(iterator, _FEW_ITEMS + 1))
-    if len(first) <= _FEW_ITEMS or processes == 1:
-        yield from map(work, itertools.chain(first, iterator))
+def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+    """Yields `function(item)` for each item in order, computed by a pool of processes.
+
+    Only a few items are in flight at a time, so `items` may be a long stream. The workers are forked, so the items and
+    the results must be picklable, but `function` need not be.
+    """
+    iterator = iter(items)
+    processes = min(machine_cores(), _MAX_PROCESSES)
+    first_items = list(itertools.islice(iterator, _MAX_SERIAL_ITEMS + 1))
+    all_items = itertools.chain(first_items, iterator)
+    if len(first_items) <= _MAX_SERIAL_ITEMS or processes == 1:
+        yield from map(function, all_items)
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (work,))
-    pending: deque[Future[R]] = deque()
+
+    logger.debug("Starting a pool of %d processes.", processes)
+    pool = ProcessPoolExecutor(
+        processes, multiprocessing.get_context("fork"), initializer=_init_pool_worker, initargs=(function,)
+    )
+    pending: deque[Future[Result]] = deque()
     try:
-        for item in itertools.chain(first, iterator):
-            pending.append(pool.submit(_do, item))
-            if len(pending) > 2 * processes:
+        for item in all_items:
+            pending.append(pool.submit(_call_worker_function, item))
+            if len(pending) > _PENDING_ITEMS_PER_PROCESS * processes:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -74,4 +103,5 @@ def parallel_map(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, Non
 
 
 def chunk_ranges(count: int, size: int) -> list[range]:
+    """Splits `range(count)` into consecutive ranges of `size` indices. The last may be shorter."""
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
