@@ -98,6 +98,19 @@ class Engine:
         """What frozen matrices may be held in. The sharded engines take one type for all tensors."""
         return None if self.sharded else HALF_TYPES.get(self.precision)
 
+    def enable_compiling(self, cuda_graphs: bool) -> None:
+        """Makes `prepare` compile the model's repeated blocks. With `cuda_graphs`, they run as CUDA graphs too."""
+        self.compiles = True
+        self.replays = cuda_graphs
+
+    @property
+    def compiles_blocks(self) -> bool:
+        return self.compiles
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.replays
+
     def place(self, model: nn.Module) -> None:
         """Called before the optimizer is built."""
         model.to(self.device)

@@ -83,6 +83,10 @@ class StopMonitor:
         self._stall_minutes = settings.stall_minutes if ranks.world_size > 1 else None
         self._armed = True
 
+    def announce_with(self, show: Callable[[str], bool]) -> None:
+        """Offers the notice of a first Ctrl-C to `show`. If that returns False, the notice is written to stderr."""
+        self.announce = show
+
     def agree(self, flags: Sequence[bool] = ()) -> tuple[StopReason, list[bool]]:
         """Meet the other ranks. All get the same reason to stop, and learn which flags any of them raised."""
         stop, *raised = self._ranks.all_reduce_max([self.stop, *flags])
