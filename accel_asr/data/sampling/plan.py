@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,21 @@ class StepShape:
 
 
 @dataclass(frozen=True)
+class BatchBudget:
+    """How much one micro-batch may hold, and how much of that an utterance takes up."""
+
+    max_seconds: float | None = None  # of audio, padding included
+    max_rows: int | None = None  # a fixed batch size, which takes the place of `max_seconds`
+    speeds: Sequence[float] = (1.0,)  # of speed perturbation. Each micro-batch is played at one of them.
+    min_row_seconds: float = 0.0  # the model pads shorter audio to this length, so no row takes up less
+
+    @classmethod
+    def of(cls, settings: DataSection, speeds: Sequence[float] = (1.0,), min_row_seconds: float = 0.0) -> "BatchBudget":
+        """Returns the budget that `data.batch_seconds` or `data.batch_size` sets."""
+        return cls(settings.budget_seconds, settings.batch_size, speeds, min_row_seconds)
+
+
+@dataclass(frozen=True)
 class _Draw:
     """What a pool gives to an epoch. The rows may change with the epoch; their buckets do not."""
 
@@ -61,20 +77,35 @@ class BatchPlan:
     So every epoch has the same number of micro-batches, and a run's length in steps is known at its start.
     """
 
-    def __init__(
+    def __init__(self, seconds: NDArray[np.float64], budget: BatchBudget | DataSection, *args: Any, **kwargs: Any):
+        if isinstance(budget, DataSection):
+            self._init_from_section(seconds, budget, *args, **kwargs)
+        else:
+            self._init(seconds, budget, *args, **kwargs)
+
+    def _init_from_section(
         self,
         seconds: NDArray[np.float64],
-        budget: DataSection,
+        settings: DataSection,
         speeds: Sequence[float] = (1.0,),
         seed: int = 0,
         least_seconds: float = 0.0,
         stretches: Sequence[RowRange] | None = None,
         slices: int = 1,
     ) -> None:
-        """A shorter utterance takes up `least_seconds` of the budget all the same."""
-        self._seconds, self._budget, self._least_seconds = seconds, budget, least_seconds
-        self._seed, self._speeds = seed, list(speeds)
-        sliced = slices_of([RowRange(0, len(seconds))] if stretches is None else stretches, slices)
+        self._init(seconds, BatchBudget.of(settings, speeds, least_seconds), seed, stretches, slices)
+
+    def _init(
+        self,
+        seconds: NDArray[np.float64],
+        budget: BatchBudget,
+        seed: int = 0,
+        row_ranges: Sequence[RowRange] | None = None,
+        slices: int = 1,
+    ) -> None:
+        self._seconds, self._budget, self._least_seconds = seconds, budget, budget.min_row_seconds
+        self._seed, self._speeds = seed, list(budget.speeds)
+        sliced = slices_of([RowRange(0, len(seconds))] if row_ranges is None else row_ranges, slices)
         self._pools = [pool for pools in sliced for pool in pools]
         self._slices = [np.arange(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(map(len, sliced))])]
         # Of each bucket: its longest utterance, and the most rows in a micro-batch that reaches into it.
@@ -203,14 +234,14 @@ def _shuffled(random: np.random.Generator, count: int) -> NDArray[np.intp]:
     return np.argsort(random.random(count), kind="stable")
 
 
-def _cuts(counts: NDArray[np.intp], longest: NDArray[np.float64], budget: DataSection) -> NDArray[np.int64]:
+def _cuts(counts: NDArray[np.intp], longest: NDArray[np.float64], budget: BatchBudget) -> NDArray[np.int64]:
     """Where micro-batches start among utterances sorted by bucket. A bucket's leftovers join the next."""
-    if budget.batch_size is not None:
-        return np.append(np.arange(0, counts.sum(), budget.batch_size), counts.sum())
-    assert budget.budget_seconds is not None
+    if budget.max_rows is not None:
+        return np.append(np.arange(0, counts.sum(), budget.max_rows), counts.sum())
+    assert budget.max_seconds is not None
     cuts, end = [0], 0
     for count, seconds in zip(counts[counts > 0].tolist(), longest[np.flatnonzero(counts)].tolist(), strict=True):
-        size = max(1, int(budget.budget_seconds / max(seconds, _BUCKET_EDGES[0])))
+        size = max(1, int(budget.max_seconds / max(seconds, _BUCKET_EDGES[0])))
         if end - cuts[-1] >= size:
             cuts.append(end)
         end += count
