@@ -1,42 +1,85 @@
-"""`format-1/` holds a run as release 0.1.0 wrote it, on generated audio. Never write it again: add a newer one."""
+"""Runs that release 0.1.0 (commit db4fdbc) stopped halfway must resume, average and transcribe with today's code.
+
+`format-1/` holds those runs, their data and base models, and the script that wrote them. `unbroken-losses.json` has
+the losses that the release logged for the same jobs without a break. Never write them again: add newer runs.
+"""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from accel_asr.job.source import JobSource, to_toml
-from accel_asr.models.registry import resolve_job
 from accel_asr.run_dir.stored_job import stored_job
 from tests.support import command, events, state, tensors
 
 FIXTURE = Path(__file__).with_name("format-1")
+FAMILY_RUNS = [
+    "conformer",
+    "whisper",
+    "ctc",
+    "speech-llm",
+    pytest.param("funasr-paraformer", marks=pytest.mark.funasr),
+    pytest.param("funasr-sensevoice", marks=pytest.mark.funasr),
+]
+# Today's decoding cuts repetition loops, so a resume ranks these runs afresh and averages other checkpoints.
+RANKED_AFRESH = ("whisper", "speech-llm")
+# The losses are identical on the CPU that wrote the runs. Another CPU rounds differently.
+TOLERANCE = 1e-4
 
 
 @pytest.fixture
-def old_run(tmp_path):
-    shutil.copytree(FIXTURE, tmp_path / "old")
-    assert state(tmp_path / "old/run")["format_version"] == 1
-    return tmp_path / "old/run"
+def stored_runs(tmp_path):
+    return Path(shutil.copytree(FIXTURE, tmp_path / "old"))
+
+
+@pytest.fixture
+def old_run(stored_runs):
+    """A Conformer run with sharded optimizer files, a base of excluded tensors, and an average."""
+    assert state(stored_runs / "run")["format_version"] == 1
+    return stored_runs / "run"
+
+
+def assert_has_unbroken_losses(run):
+    unbroken = json.loads((FIXTURE / "unbroken-losses.json").read_text())[run.name]
+    # The release scored its final average on a test set that is the validation set. Today's code validates it.
+    expected = {"train": unbroken["train"], "valid": unbroken["valid"], "average": unbroken["test"]}
+    if run.name in RANKED_AFRESH:
+        del expected["average"]
+    for event, losses in expected.items():
+        assert [line["loss"] for line in events(run, event)] == pytest.approx(losses, abs=TOLERANCE), event
 
 
 @pytest.mark.parametrize("arguments", [["resume", "--ckpt", "old/run"], ["train", "old/job.toml"]])
 def test_a_format_1_run_resumes_as_its_own_release_did(old_run, arguments):
     command(*arguments)
-    wanted = json.loads((FIXTURE / "unbroken-losses.json").read_text())
-    # The last is the average's, on a test set that is the validation set.
-    found = [line["loss"] for line in events(old_run) if line["event"] in ("train", "valid", "average")]
-    assert found == pytest.approx(wanted, abs=1e-4)
+    assert_has_unbroken_losses(old_run)
 
 
-def test_a_stored_job_without_the_newer_keys_keeps_what_its_release_did(old_run, tiny, tmp_path):
-    data = stored_job(old_run / "job.toml", None, old_run, []).data
-    assert (data.allow_overlap, data.find_speech) == (True, False)
-    text = re.sub(r"no_speech_share = .*", "", to_toml(resolve_job(JobSource(tiny.job(tmp_path, "whisper")))))
-    assert stored_job(tmp_path / "job.toml", text, None, []).augment.no_speech_share == 0
+@pytest.mark.parametrize("name", FAMILY_RUNS)
+def test_a_format_1_run_of_each_family_resumes_averages_and_transcribes(stored_runs, name):
+    run = stored_runs / name
+    assert 0 < state(run)["position"] < state(run)["epoch_batches"]
+
+    command("average-best", run, "-o", "average")
+    steps = state(Path("average"))["averaged"]
+    averaged = [tensors(run / f"checkpoints/step-{step:08d}") for step in steps]
+    mean = {key: torch.stack([weights[key] for weights in averaged]).mean(0) for key in averaged[0]}
+    torch.testing.assert_close(tensors(Path("average")), mean)
+    assert len(command("transcribe", run, "old/valid/0.wav").out.splitlines()) == 1
+
+    command("resume", "--ckpt", run)
+    assert_has_unbroken_losses(run)
+
+
+def test_a_stored_job_without_the_newer_keys_keeps_what_its_release_did(stored_runs):
+    run = stored_runs / "whisper"
+    job = stored_job(run / "job.toml", None, run, [])
+    assert job.data.allow_overlap
+    assert not job.data.find_speech
+    assert job.augment.no_speech_share == 0
+    assert job.decode.precision == "fp32"
 
 
 def test_a_format_1_average_has_no_score_and_stays_the_result_until_it_is_validated(old_run):
