@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from accel_asr.run_dir.layout import RunDir
 from scripts import measuring
 
 RUNTIMES = {"hf": "transformers", "ctranslate2": "faster-whisper"}
@@ -60,7 +61,9 @@ def checks(run: measuring.Run, target: Target) -> Iterator[tuple[str, float, flo
     if target.same_in_funasr:
         yield "other transcripts in FunASR", measuring.differences_in_funasr(run), 0
     if target.small_weights:
-        size = sum(path.stat().st_size for path in max(run.path.glob("checkpoints/*")).glob("model*.safetensors"))
+        size = sum(
+            path.stat().st_size for path in max(RunDir(run.path).checkpoints.iterdir()).glob("model*.safetensors")
+        )
         assert size, "the checkpoint has no weight files"
         yield "MB of weight files", size / 1e6, math.inf
         # `parameter_bytes` may count a frozen base in half precision, which makes this stricter.

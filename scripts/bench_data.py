@@ -30,6 +30,7 @@ from accel_asr.data.sampling.batches import Batches
 from accel_asr.data.sampling.loader import build_loader, iterating
 from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.job import DataSection
+from accel_asr.run_dir.layout import RunDir
 
 MOST_SECONDS, MOST_BYTES, MOST_SLOWDOWN, MOST_GROWTH = 30, 1e9, 1.5, 20e6
 RECORDINGS, VALID_ROWS = 50, 100
@@ -87,7 +88,7 @@ def train(folder: Path, run: str, *settings: str) -> tuple[float, float]:
 
 def resume_late(folder: Path, run: str) -> tuple[float, float]:
     """The checkpoint's position is moved to 99% of the epoch, in place of training there."""
-    (checkpoint,) = (folder / run / "checkpoints").iterdir()
+    (checkpoint,) = RunDir(folder / run).checkpoints.iterdir()
     state = read_state(checkpoint)
     state.position = state.epoch_batches * 99 // 100
     (checkpoint / STATE_FILE).write_bytes(state.to_bytes())

@@ -23,6 +23,7 @@ from typing import Annotated, Any
 import psutil
 import typer
 
+from accel_asr.run_dir.layout import RunDir
 from scripts import tones
 
 CONFIGS = Path(__file__).parent.parent / "accelerate_configs"
@@ -54,7 +55,7 @@ max_shard_size = "1MB"
 
 def comparable_metrics(run: Path) -> list[dict[str, Any]]:
     """All that a resumed run must repeat: every line but `start`, and every field but timings."""
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in RunDir(run).metrics_file.read_text().splitlines()]
     return [{key: line[key] for key in line if key not in TIMINGS} for line in lines if line["event"] != "start"]
 
 
@@ -115,12 +116,12 @@ def _kill(family: list[psutil.Process]) -> None:
 
 def _count(run: Path, event: str) -> int:
     with contextlib.suppress(FileNotFoundError):
-        return (run / "metrics.jsonl").read_text().count(f'"event": "{event}"')
+        return RunDir(run).metrics_file.read_text().count(f'"event": "{event}"')
     return 0
 
 
 def _is_saving(run: Path) -> bool:
-    return any((run / "checkpoints").glob(".tmp-*"))
+    return any(RunDir(run).checkpoints.glob(".tmp-*"))
 
 
 def crash_test(folder: Path, ranks: int, kills: int, seed: int) -> Counter[str]:
@@ -156,7 +157,7 @@ def crash_test(folder: Path, ranks: int, kills: int, seed: int) -> Counter[str]:
         hits["starting" if _count(run, "start") == starts else "saving" if _is_saving(run) else "training"] += 1
 
     _finish(_start(folder, run, ranks), folder)
-    sizes = {json.loads(line).get("world_size", ranks) for line in (run / "metrics.jsonl").read_text().splitlines()}
+    sizes = {json.loads(line).get("world_size", ranks) for line in RunDir(run).metrics_file.read_text().splitlines()}
     if found := differences(run, unbroken) + [f"it ran on {size} ranks" for size in sizes - {ranks}]:
         raise SystemExit("\n".join([f"The killed run in {run} is not the unbroken one:", *found]))
     return hits

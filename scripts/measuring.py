@@ -13,6 +13,7 @@ from typing import Any
 from accel_asr import scoring
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
+from accel_asr.run_dir.layout import RunDir
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -23,12 +24,12 @@ class Run:
     seconds: float  # from the command's start to its end
 
     def events(self, event: str) -> list[dict[str, Any]]:
-        lines = map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
+        lines = map(json.loads, RunDir(self.path).metrics_file.read_text().splitlines())
         return [line for line in lines if line["event"] == event]
 
     @property
     def job(self) -> dict[str, Any]:
-        return tomllib.loads((self.path / "job.toml").read_text(encoding="utf-8"))
+        return tomllib.loads(RunDir(self.path).job_file.read_text(encoding="utf-8"))
 
     @property
     def test_manifest(self) -> Path:

@@ -24,8 +24,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from accel_asr.cli import demo
 from accel_asr.errors import RunError, UserError
 from accel_asr.models.weights.files import shard_names
-from accel_asr.reporting.trackers import Trackers
-from accel_asr.run_dir.folder import RunFolder
+from accel_asr.reporting.trackers import TrackerConfig, Trackers
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.status import set_status
 from accel_asr.utils import disk
 from tests.hubs import Hub
 from tests.models.support import untrained
@@ -115,7 +116,7 @@ def test_a_run_is_saved_resumed_averaged_and_exported_on_a_plain_mount(tmp_path,
     command("export", "mount/branch", "-o", "mount/export")
     command("export", "mount/branch", "--format", "ctranslate2", "-o", "mount/ct2")
     assert Path("mount/ct2/tokenizer.json").is_file()
-    RunFolder(Path("mount/run")).set_status("running", 2)
+    set_status(RunDir(Path("mount/run")), "running", 2)
     assert json.loads(command("status", "mount/run", "--json").out)["status"] == "running"
     assert status(tmp_path / "mount/branch") == "finished"
     assert tensors(tmp_path / "mount/branch/average") and tensors(tmp_path / "mount/export")
@@ -340,7 +341,7 @@ def test_wandb_keeps_the_steps_that_a_resume_logs_again(tmp_path, monkeypatch):
     PartialState()  # Accelerate's trackers need it
     found = []
     for checkpoint, losses in ((0, {10: 1.0, 20: 2.0, 30: 3.0}), (10, {20: 2.5, 30: 3.5, 40: 4.5})):
-        trackers = Trackers(["wandb"], tmp_path, checkpoint, {}, pytest.fail)
+        trackers = Trackers(RunDir(tmp_path), TrackerConfig(["wandb"], checkpoint, {}), pytest.fail)
         for step, loss in losses.items():
             trackers.log("train", step, {"loss": loss})
         log = Path(wandb.run.settings.sync_file)

@@ -1,1 +1,1 @@
-"""The one checkpoint format: writing, reading, ranking and averaging it."""
+"""The checkpoint format, which is the same for every model family and engine: saving, loading, ranking, averaging."""

@@ -11,17 +11,18 @@ from torch import Tensor
 from accel_asr import scoring
 from accel_asr.checkpoint.base import locate_base, weights_with_base
 from accel_asr.checkpoint.comparable import comparable_checkpoints
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, Contents, write_checkpoint
+from accel_asr.checkpoint.folder import Checkpoint, CheckpointContents, write_checkpoint
 from accel_asr.checkpoint.ranking import has_no_rates
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
-from accel_asr.checkpoint.store import Warn, ranked, verified
+from accel_asr.checkpoint.store import Warn, rank_checkpoints, skip_damaged
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
+from accel_asr.run_dir.layout import JOB_FILE, RunDir
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
 
 
-def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
+def choose_checkpoints(run: RunDir, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
     """Up to `count` sound checkpoints: the best by `metric`, or the last if there is none."""
     candidates = comparable_checkpoints(run, warn)
     if candidates and metric is not None:
@@ -38,8 +39,8 @@ def choose(run: Path, count: int, metric: str | None, warn: Warn) -> list[Checkp
             raise UserError(f"{run} has no validated checkpoint, so none can be ranked. Average the last with --last.")
         if metric not in known:
             raise UserError(f'{run} has no score named "{metric}". It has {format_list(known, 12)}.')
-        candidates = ranked(candidates, metric)
-    chosen = list(itertools.islice(verified(candidates, warn), count))
+        candidates = rank_checkpoints(candidates, metric)
+    chosen = list(itertools.islice(skip_damaged(candidates, warn), count))
     if not chosen:
         raise UserError(f"{run} has no sound checkpoint to average.")
     return chosen
@@ -83,7 +84,7 @@ def write_average(
         excluded=excluded,
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
-    contents = Contents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)
+    contents = CheckpointContents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)
     earlier = _average_at(target)
     write_checkpoint(target, contents, max_shard_bytes, replace=True)
     written = Checkpoint.open(target)
@@ -103,15 +104,15 @@ def record_validation(average: Checkpoint, validated: State) -> Checkpoint:
     fields = {name: getattr(validated, name) for name in ("scores", "validations", "first_scores", "best_checkpoint")}
     state = average.state.model_copy(update={**fields, "scoring": scoring.VERSION, "validation_due": False})
     if _average_at(average.path) == average.state:  # a live run may have written its own since
-        average.amend(state)
+        average.rewrite_state(state)
     return Checkpoint(average.path, state)
 
 
 def _job_text(checkpoint: Checkpoint) -> str:
     """With the way to decode that the run has now: a resume may have changed it since."""
     job = tomlkit.parse(checkpoint.job_text)
-    if checkpoint.run and (checkpoint.run / JOB_FILE).exists():
-        job.update({"decode": decode} if (decode := JobSource(checkpoint.run / JOB_FILE).table["decode"]) else {})
+    if checkpoint.run and checkpoint.run.job_file.exists():
+        job.update({"decode": decode} if (decode := JobSource(checkpoint.run.job_file).table["decode"]) else {})
     return tomlkit.dumps(job)
 
 
@@ -128,7 +129,7 @@ def _average_at(path: Path) -> State | None:
     return state if state.averaged else None
 
 
-def untouched_files(path: Path) -> list[Path]:
+def unchanged_files(path: Path) -> list[Path]:
     """The files of an average that are as they were written."""
     if (state := _average_at(path)) is None:
         return []
@@ -139,4 +140,4 @@ def untouched_files(path: Path) -> list[Path]:
 def is_average_of(path: Path, steps: Sequence[int]) -> bool:
     """Whether it holds an untouched average of those steps, and nothing else."""
     state = _average_at(path)
-    return state is not None and state.averaged == sorted(steps) and set(path.iterdir()) <= set(untouched_files(path))
+    return state is not None and state.averaged == sorted(steps) and set(path.iterdir()) <= set(unchanged_files(path))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_asr.checkpoint.folder import BASE, JOB_FILE, Checkpoint
+from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.shards import MODEL, Shards, select_tensors, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError
@@ -18,12 +18,13 @@ from accel_asr.job.source import JobSource, flatten
 from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.models.weights.files import weight_files
 from accel_asr.models.weights.tensors import name_without_lora
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import disk
 from accel_asr.utils.patterns import parts
 from accel_asr.utils.text import format_list
 
 
-def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
+def tensor_digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
     """Of names, types, shapes and values, so it is the same in any file that holds these tensors."""
     total = hashlib.sha256()
     for name in sorted(names):
@@ -33,8 +34,8 @@ def digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
     return total.hexdigest()
 
 
-def write_base(run: Path, tensors: Mapping[str, Tensor], names: Iterable[str], max_shard_bytes: int) -> None:
-    with disk.new_folder(run / BASE, replace=True) as folder:
+def write_base(run: RunDir, tensors: Mapping[str, Tensor], names: Iterable[str], max_shard_bytes: int) -> None:
+    with disk.new_folder(run.base, replace=True) as folder:
         write_shards(folder, MODEL, ((name, tensors[name].detach()) for name in names), max_shard_bytes)
 
 
@@ -43,9 +44,9 @@ def locate_base(checkpoint: Checkpoint, given: Path | None) -> Path:
     excluded = checkpoint.state.excluded
     assert excluded is not None
     if given is not None:
-        places = [given / BASE, given]
+        places = [RunDir(given).base, given]
     else:
-        places = [(checkpoint.run or checkpoint.path.parent) / BASE, Path(excluded.base)]
+        places = [(checkpoint.run or RunDir(checkpoint.path.parent)).base, Path(excluded.base)]
     for place in places:
         if place.is_file() or weight_files(place):
             return place
@@ -60,7 +61,7 @@ def _described(excluded: Excluded) -> str:
 
 
 def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-    source = JobSource(checkpoint.path / JOB_FILE)
+    source = JobSource(checkpoint.job_file)
     # No release writes this, and it would run that code unasked.
     if consent.overrides(flatten(source.table), consent.FOR_THE_MODEL):
         raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
@@ -88,7 +89,7 @@ def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mappi
         tensors.maps.append(
             {name: plain[name_without_lora(name)] for name in excluded.pinned if name_without_lora(name) in plain}
         )
-    if any(name not in tensors for name in excluded.keys) or digest(tensors, excluded.keys) != excluded.digest:
+    if any(name not in tensors for name in excluded.keys) or tensor_digest(tensors, excluded.keys) != excluded.digest:
         hint = "Point at the right one with --base PATH." if excluded.stored else "Download it again."
         raise UserError(
             f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. {hint}"

@@ -1,4 +1,8 @@
-"""One checkpoint or average on disk."""
+"""Writes and opens the folder of one checkpoint. An average of checkpoints has the same format.
+
+The folder holds the weights, the optimizer's state, the job, `state.json` with a checksum of every other file, and
+the model family's assets: the small files that it needs beside the weights, such as a vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +14,26 @@ from typing import TYPE_CHECKING
 from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, Shards, write_shards
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, read_state
 from accel_asr.errors import UserError
+from accel_asr.run_dir.layout import JOB_FILE, RunDir, is_checkpoint_name, run_of_checkpoint
 from accel_asr.utils import disk
 
-if TYPE_CHECKING:  # `status` reads checkpoints without torch
+if TYPE_CHECKING:  # `status` reads checkpoints without importing torch
     from torch import Tensor
-
-JOB_FILE, RECORD_FILE = "job.toml", "run.json"
-CHECKPOINTS, BASE = "checkpoints", "base"
-
-
-def is_run(folder: Path) -> bool:
-    """A project may keep a checkpoint in a `checkpoints` of its own, and its files must not be taken for a run's."""
-    if (folder / RECORD_FILE).is_file() and b'"began_with"' in (folder / RECORD_FILE).read_bytes():
-        return True
-    jobs = list((folder / CHECKPOINTS).glob(f"step-*/{JOB_FILE}"))
-    if (folder / JOB_FILE).is_file():
-        return any(job.read_bytes() == (folder / JOB_FILE).read_bytes() for job in jobs)
-    return bool(jobs) and not any((folder / name).exists() for name in (RECORD_FILE, "metrics.jsonl", "train.log"))
-
-
-def run_of_checkpoint(path: Path) -> Path | None:
-    """The run among whose checkpoints a folder lies."""
-    return path.parent.parent if path.parent.name == CHECKPOINTS and is_run(path.parent.parent) else None
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
+    """Everything that goes into a checkpoint. The tensors may be lazy, and are iterated once."""
+
     state: State
     job_text: str
     assets: Mapping[str, bytes]
     weights: Iterable[tuple[str, Tensor]]
-    optimizer_state: Iterable[tuple[str, Tensor]] | None
+    optimizer_state: Iterable[tuple[str, Tensor]] | None  # None for an average
 
 
-def write_checkpoint(path: Path, contents: Contents, max_shard_bytes: int, replace: bool = False) -> None:
+def write_checkpoint(path: Path, contents: CheckpointContents, max_shard_bytes: int, replace: bool = False) -> None:
+    """Writes the folder atomically: it appears at `path` only once it is complete."""
     with disk.new_folder(path, replace) as folder:
         write_shards(folder, MODEL, contents.weights, max_shard_bytes)
         if contents.optimizer_state is not None:
@@ -57,6 +47,8 @@ def write_checkpoint(path: Path, contents: Contents, max_shard_bytes: int, repla
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint or an average on disk, with its parsed `state.json`. Its other files are read on demand."""
+
     path: Path
     state: State
 
@@ -66,54 +58,79 @@ class Checkpoint:
         return cls(path, read_state(path))
 
     @property
-    def run(self) -> Path | None:
-        """The run in whose folder it lies now."""
+    def run(self) -> RunDir | None:
+        """The run whose folder contains the checkpoint now, or None if it has been copied elsewhere."""
         if run := run_of_checkpoint(self.path):
             return run
-        return self.path.parent if self.state.averaged and is_run(self.path.parent) else None
+        parent = RunDir(self.path.parent)
+        return parent if self.state.averaged and parent.is_run() else None
 
     def verify(self, optimizer: bool = False) -> Checkpoint:
-        """A model can be used without its optimizer's files, so those are checked only on request."""
+        """Compares the files with their checksums, and returns the checkpoint or raises `DamagedError`.
+
+        A model can be used without the optimizer's files, so those are checked only on request.
+        """
         for name, checksum in self.state.checksums.items():
-            if optimizer or not _is_shard(name, OPTIMIZER):
-                try:
-                    if disk.sha256(self.path / name) != checksum:
-                        raise DamagedError(f"{self.path / name} is damaged: it does not match its checksum.")
-                except FileNotFoundError:
-                    raise DamagedError(f"{self.path / name} is missing.") from None
+            if not optimizer and _is_shard_or_index(name, OPTIMIZER):
+                continue
+            try:
+                actual_checksum = disk.sha256(self.path / name)
+            except FileNotFoundError:
+                raise DamagedError(f"{self.path / name} is missing.") from None
+            if actual_checksum != checksum:
+                raise DamagedError(f"{self.path / name} is damaged: it does not match its checksum.")
         return self
 
-    def amend(self, state: State) -> None:
-        """Replace the state of a step whose tensors are saved already."""
-        kept = {"assets": self.state.assets, "checksums": self.state.checksums}
-        disk.write_file(self.path / STATE_FILE, state.model_copy(update=kept).to_bytes())
+    def rewrite_state(self, state: State) -> None:
+        """Replaces `state.json` on disk, and leaves the other files and their checksums as they are."""
+        file_fields = {"assets": self.state.assets, "checksums": self.state.checksums}
+        disk.write_file(self.path / STATE_FILE, state.model_copy(update=file_fields).to_bytes())
+
+    @property
+    def job_file(self) -> Path:
+        """The job as it was when the checkpoint was saved. A later resume may have changed the run's own."""
+        return checkpoint_job_file(self.path)
 
     @property
     def job_text(self) -> str:
-        return (self.path / JOB_FILE).read_text(encoding="utf-8")
+        return self.job_file.read_text(encoding="utf-8")
 
     @property
     def assets(self) -> dict[str, bytes]:
+        """The content of each asset, by file name."""
         return {name: (self.path / name).read_bytes() for name in self.state.assets}
 
     def weights(self) -> Shards:
-        """Without the excluded tensors."""
-        return self._shards(MODEL)
+        """Returns the saved weights. `base.weights_with_base` adds those that `checkpoint.exclude` left out."""
+        return self._open_shards(MODEL)
 
     def optimizer_state(self) -> Shards:
-        return self._shards(OPTIMIZER)
+        return self._open_shards(OPTIMIZER)
 
-    def _shards(self, stem: str) -> Shards:
-        names = [name for name in self.state.checksums if _is_shard(name, stem) and name.endswith(".safetensors")]
-        return Shards([self.path / name for name in names])
+    def _open_shards(self, stem: str) -> Shards:
+        names = [name for name in self.state.checksums if _is_shard_or_index(name, stem)]
+        return Shards([self.path / name for name in names if name.endswith(".safetensors")])
 
 
-def _is_shard(name: str, stem: str) -> bool:
+def checkpoint_job_file(path: Path) -> Path:
+    """Returns the job file of the checkpoint at `path`, without opening the checkpoint."""
+    return path / JOB_FILE
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Returns whether the folder is a checkpoint or an average. A checkpoint that has lost its state still counts."""
+    return (path / STATE_FILE).exists() or (path.is_dir() and is_checkpoint_name(path.name))
+
+
+def _is_shard_or_index(name: str, stem: str) -> bool:
+    """Returns whether `write_shards` could write a file of this name for `stem`."""
     return name.startswith((f"{stem}.safetensors", f"{stem}-")) and ".safetensors" in name
 
 
 def check_asset_names(assets: Mapping[str, bytes]) -> None:
+    """Raises unless each asset has a plain file name that a checkpoint does not use for something else."""
     for name in assets:
-        reserved = name in (JOB_FILE, STATE_FILE) or _is_shard(name, MODEL) or _is_shard(name, OPTIMIZER)
-        if reserved or name.startswith(".") or not name.replace(".", "_").replace("-", "_").isidentifier():
+        is_tensor_file = _is_shard_or_index(name, MODEL) or _is_shard_or_index(name, OPTIMIZER)
+        is_plain = not name.startswith(".") and name.replace(".", "_").replace("-", "_").isidentifier()
+        if name in (JOB_FILE, STATE_FILE) or is_tensor_file or not is_plain:
             raise UserError(f'The family\'s `fit` returned an asset named "{name}". Give it another, plain file name.')

@@ -1,25 +1,16 @@
 """A run's result: its average or its best checkpoint, whichever validates better."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.state import DamagedError, Scores, State
-from accel_asr.checkpoint.store import (
-    AVERAGE,
-    CheckpointStore,
-    Warn,
-    checkpoint_settings,
-    is_checkpoint,
-    ranked,
-    verified,
-)
+from accel_asr.checkpoint.store import Warn, rank_checkpoints, read_checkpoint_settings, skip_damaged
 from accel_asr.errors import UserError
+from accel_asr.run_dir.layout import RunDir
 
 
 @dataclass(frozen=True)
@@ -61,18 +52,18 @@ def _prefers_average(average: State, best: State, newest: State, metric: str) ->
 
 def best_first(newest_first: Sequence[Checkpoint], metric: str) -> list[Checkpoint]:
     """Those with no score come last, the newest first."""
-    scored = ranked(list(newest_first), metric)
+    scored = rank_checkpoints(list(newest_first), metric)
     return scored + [checkpoint for checkpoint in newest_first if checkpoint not in scored]
 
 
-def result_of(run: Path, warn: Warn, verify: bool = True) -> RunResult:
+def find_result(run: RunDir, warn: Warn, verify: bool = True) -> RunResult:
     """Without `verify`, it reads only the states."""
     newest_first = comparable_checkpoints(run, warn)
-    metric = checkpoint_settings(run).metric if newest_first else ""
+    metric = read_checkpoint_settings(run).metric if newest_first else ""
     candidates = best_first(newest_first, metric)
     try:
-        if (run / AVERAGE).is_dir():
-            average = Checkpoint.open(run / AVERAGE)
+        if run.average.is_dir():
+            average = Checkpoint.open(run.average)
             if not candidates or _prefers_average(average.state, candidates[0].state, newest_first[0].state, metric):
                 scores = average.state.scores or (candidates[0].state.scores if candidates else {})
                 return RunResult(average.verify() if verify else average, metric, scores)
@@ -80,24 +71,6 @@ def result_of(run: Path, warn: Warn, verify: bool = True) -> RunResult:
         if not candidates:
             raise
         warn(f"{error} That average is passed over.")
-    for checkpoint in verified(candidates, warn) if verify else candidates:
+    for checkpoint in skip_damaged(candidates, warn) if verify else candidates:
         return RunResult(checkpoint, metric, checkpoint.state.scores)
     raise UserError(f"{run} has no sound checkpoint.")
-
-
-def find_model(path: Path, warn: Warn, must_beat_base: bool = False) -> Checkpoint:
-    """A checkpoint or an average; for a run, its result."""
-    if is_checkpoint(path):
-        return Checkpoint.open(path).verify()
-    if not (path / AVERAGE).is_dir() and not CheckpointStore(path).steps():
-        fault = "holds no checkpoint" if path.exists() else "does not exist"
-        raise UserError(f"{path} {fault}. Give a run, a checkpoint or an average.")
-    result = result_of(path, warn)
-    if result.lost_to_base and must_beat_base:
-        raise UserError(
-            f"{path}: {result.lost_to_base_message} Use the base, or name a checkpoint in place of the run, "
-            f"such as {shlex.quote(str(result.checkpoint.path))}"
-        )
-    if result.lost_to_base:
-        warn(f"{path}: {result.lost_to_base_message}")
-    return result.checkpoint

@@ -1,4 +1,8 @@
-"""Saving during training: copy to host memory, then write in the background."""
+"""Saves checkpoints during training.
+
+Where memory allows, the tensors are copied to the host and a thread writes them while training goes on. Otherwise
+training waits while they are written shard by shard. A failed save is a warning, and is tried again later.
+"""
 
 import itertools
 import time
@@ -11,47 +15,65 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from accel_asr.checkpoint.folder import Checkpoint, Contents, write_checkpoint
+from accel_asr.checkpoint.folder import Checkpoint, CheckpointContents, write_checkpoint
 from accel_asr.checkpoint.state import State
-from accel_asr.checkpoint.store import CheckpointStore
+from accel_asr.checkpoint.store import prune_checkpoints
 from accel_asr.engine import memory
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import RunError, reason
 from accel_asr.job import CheckpointSection
 from accel_asr.job.values import byte_count
+from accel_asr.run_dir.layout import RunDir
 
-RETRY_SECONDS = 60
+RETRY_SECONDS = 60  # after a failed save
 
-_MOST_HOST_SHARE = 1 / 3  # of the free memory
+_MAX_HOST_SHARE = 1 / 3  # the share of free host memory that the copy for a background save may take
+_POLL_SECONDS = 0.5
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
-class Journal(Protocol):
-    def note(self, text: str) -> None: ...
+class SaveReporter(Protocol):
+    """The part of `reporting.Reporter` that saving needs."""
 
-    def warn(self, text: str) -> None: ...
+    def note(self, text: str) -> None:
+        """Writes a line to the run's log."""
+
+    def warn(self, text: str) -> None:
+        """Shows a warning, and writes it to the log."""
 
     def sync(self) -> None:
-        """Make the metrics durable: a checkpoint counts on the lines before it."""
+        """Makes the metrics durable. A checkpoint records how many lines precede it, so they must reach the disk."""
+
+
+@dataclass(frozen=True)
+class SaverConfig:
+    """Where, when and how checkpoints are saved."""
+
+    run: RunDir
+    settings: CheckpointSection
+    in_background: bool
+    resumed_step: int | None = None  # the step of the checkpoint that training resumes from
+    save_after_first_step: bool = False  # whatever `checkpoint.every` says
 
 
 @dataclass(frozen=True)
 class CheckpointTemplate:
-    """What every checkpoint of a start has in common."""
+    """What stays the same in every checkpoint that this process saves."""
 
-    names: Sequence[str]  # of the weights to save
+    weight_names: Sequence[str]  # all but those that `checkpoint.exclude` leaves out
     job_text: str
-    assets: Mapping[str, bytes]
-    in_background: bool  # from a copy in host memory; otherwise shard by shard, while training waits
+    assets: Mapping[str, bytes]  # the model family's small files, such as a vocabulary
 
 
 def fits_a_host_copy(checkpoint_bytes: int) -> bool:
-    """Whether this machine can spare the memory for saving in the background."""
-    return checkpoint_bytes <= memory.free_host_bytes() * _MOST_HOST_SHARE
+    """Returns whether this machine can spare the memory for saving in the background."""
+    return checkpoint_bytes <= memory.free_host_bytes() * _MAX_HOST_SHARE
 
 
-class Staging:
-    """Host copies of the tensors. The buffers are kept, since touching fresh memory costs more than the copy.
+class HostBuffers:
+    """Copies tensors to host memory. The buffers are reused, since touching fresh memory costs more than the copy.
 
     They are not pinned: torch rounds each pinned buffer up to a power of two, and never gives it back.
     """
@@ -59,7 +81,8 @@ class Staging:
     def __init__(self) -> None:
         self._buffers: dict[str, Tensor] = {}
 
-    def copy(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    def copy(self, tensors: NamedTensors) -> list[tuple[str, Tensor]]:
+        """Returns the copies, which the next call overwrites."""
         copies = []
         for name, tensor in tensors:
             if name not in self._buffers:
@@ -69,93 +92,115 @@ class Staging:
 
 
 class Saver:
-    """Every rank calls every method; only the main one writes. At most one save is in flight."""
+    """Decides when a checkpoint is due, saves it, and prunes older ones.
+
+    Every rank calls every method, but only the main rank writes. At most one save is in progress at a time.
+    """
 
     def __init__(
         self,
-        store: CheckpointStore,
-        settings: CheckpointSection,
+        config: SaverConfig,
+        template: CheckpointTemplate,
         engine: Engine,
-        constants: CheckpointTemplate,
-        journal: Journal,
+        reporter: SaveReporter,
         stop_monitor: StopMonitor,
     ) -> None:
-        self._store, self._settings, self._engine = store, settings, engine
-        self._constants, self._journal, self._stop_monitor = constants, journal, stop_monitor
-        self._staging = Staging(), Staging()
+        self._config = config
+        self._template = template
+        self._engine = engine
+        self._reporter = reporter
+        self._stop_monitor = stop_monitor
+        self._weight_buffers = HostBuffers()
+        self._optimizer_buffers = HostBuffers()
         self._writer = ThreadPoolExecutor(1, "saver")
-        self._in_flight: Future[None] | None = None
-        self._failure: str | None = None
-        self._tried_at = time.monotonic()
-        self.saved_step: int | None = None  # whose tensors are on disk; known to the main rank
-        self.wanted = False  # asks for a save after the next step
+        self._background_save: Future[None] | None = None
+        self._last_attempt_time = time.monotonic()
+        self._is_save_requested = config.save_after_first_step
+        # Only the main rank keeps these two up to date.
+        self._failure: str | None = None  # why the last save failed
+        self._saved_step = config.resumed_step  # the last step whose tensors are on disk
 
     def is_due(self, step: int, finished_epoch: int | None) -> bool:
-        """Clocks differ, so the ranks must agree on the answer."""
-        every, waited = self._settings.every, time.monotonic() - self._tried_at
+        """Returns whether this rank wants to save now. Their clocks differ, so the ranks must then agree on it."""
+        every = self._config.settings.every
+        seconds_waited = time.monotonic() - self._last_attempt_time
         return (
-            self.wanted
+            self._is_save_requested
             or every.falls_on("step", step)
             or (finished_epoch is not None and every.falls_on("epoch", finished_epoch))
-            or 0 < (every.seconds or 0) <= waited
-            or (self._failure is not None and waited >= RETRY_SECONDS)
+            or 0 < (every.seconds or 0) <= seconds_waited
+            or (self._failure is not None and seconds_waited >= RETRY_SECONDS)
         )
 
     def save(self, state: State) -> None:
-        self._settle()
-        engine, state = self._engine, state.model_copy(deep=True)
-        self._tried_at, self._failure, self.wanted = time.monotonic(), None, False
-        weights, moments = engine.weights(self._constants.names), engine.optimizer_state()
-        if not self._constants.in_background:
-            with (
-                self._stop_monitor.stall_detection_paused()
-            ):  # writing a shard, and syncing all of them, may take any time
-                if engine.ranks.is_main:
-                    self._write(state, weights, moments)
-                deque(itertools.chain(weights, moments), maxlen=0)  # all ranks gather, even after a failed write
-                engine.ranks.barrier()
-        elif engine.ranks.is_main:
-            staged = self._staging[0].copy(weights), self._staging[1].copy(moments)
-            self._in_flight = self._writer.submit(self._write, state, *staged)
+        """Waits for the previous save, and then saves the current step or starts saving it in the background."""
+        self._wait_for_background_save()
+        state = state.model_copy(deep=True)
+        self._last_attempt_time = time.monotonic()
+        self._failure = None
+        self._is_save_requested = False
+        weights = self._engine.weights(self._template.weight_names)
+        optimizer_state = self._engine.optimizer_state()
+        if not self._config.in_background:
+            self._save_and_wait(state, weights, optimizer_state)
+        elif self._engine.ranks.is_main:
+            weight_copies = self._weight_buffers.copy(weights)
+            optimizer_copies = self._optimizer_buffers.copy(optimizer_state)
+            self._background_save = self._writer.submit(self._write, state, weight_copies, optimizer_copies)
 
     def finish(self) -> None:
-        """Wait for the last save. Nothing will try it again, so its failure is an error."""
-        self._settle()
+        """Waits for the last save. Nothing will try that one again, so its failure is an error."""
+        self._wait_for_background_save()
         self._engine.ranks.on_main(self._raise_failure)
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _settle(self) -> None:
-        """The ranks keep meeting while they wait, so a slow disk is no stall but a stalled rank still is."""
-        in_flight = [self._in_flight] if self._in_flight else []
-        while self._engine.ranks.all_reduce_max([len(wait(in_flight, timeout=0.5).not_done)])[0]:
+    def _save_and_wait(self, state: State, weights: NamedTensors, optimizer_state: NamedTensors) -> None:
+        ranks = self._engine.ranks
+        with self._stop_monitor.stall_detection_paused():  # writing and syncing the shards may take any time
+            if ranks.is_main:
+                self._write(state, weights, optimizer_state)
+            # Producing a sharded tensor is a collective gather. So every rank must exhaust both iterators, and so
+            # must the main rank if its write failed halfway.
+            deque(itertools.chain(weights, optimizer_state), maxlen=0)  # frees each tensor before gathering the next
+            ranks.barrier()
+
+    def _wait_for_background_save(self) -> None:
+        """Polls with a collective, so that a slow disk does not count as a stall, but an unresponsive rank does."""
+        saves = [self._background_save] if self._background_save else []
+        while True:
+            unfinished = len(wait(saves, timeout=_POLL_SECONDS).not_done)
+            if not self._engine.ranks.all_reduce_max([unfinished])[0]:
+                break
             self._stop_monitor.heartbeat()
-        if self._in_flight is not None:
-            self._in_flight.result()
+        if self._background_save is not None:
+            self._background_save.result()  # raises what the thread raised
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
             raise RunError(f"{self._failure} That was the last save. Once the cause is gone, resume the run.")
 
-    def _write(
-        self, state: State, weights: Iterable[tuple[str, Tensor]], moments: Iterable[tuple[str, Tensor]]
-    ) -> None:
-        path, constants = self._store.path(state.step), self._constants
+    def _write(self, state: State, weights: NamedTensors, optimizer_state: NamedTensors) -> None:
+        """Writes the checkpoint and prunes older ones. If the step's tensors are saved already, only its state is."""
+        run = self._config.run
+        settings = self._config.settings
+        path = run.checkpoint(state.step)
         try:
-            self._journal.sync()
-            if state.step == self.saved_step:
-                Checkpoint.open(path).amend(state)
+            self._reporter.sync()
+            if state.step == self._saved_step:
+                Checkpoint.open(path).rewrite_state(state)
             else:
-                contents = Contents(state, constants.job_text, constants.assets, weights, moments)
-                write_checkpoint(path, contents, byte_count(self._settings.max_shard_size))
+                template = self._template
+                contents = CheckpointContents(state, template.job_text, template.assets, weights, optimizer_state)
+                write_checkpoint(path, contents, byte_count(settings.max_shard_size))
         except OSError as error:
             self._failure = f"Could not save {path}: {reason(error)}."
-            self._journal.warn(f"{self._failure} Earlier checkpoints are kept, and saving will be tried again.")
+            self._reporter.warn(f"{self._failure} Earlier checkpoints are kept, and saving will be tried again.")
             return
-        self.saved_step = state.step
-        self._journal.note(f"Saved {path}")
+        self._saved_step = state.step
+        self._reporter.note(f"Saved {path}")
         try:
-            self._store.prune(state, self._settings)
+            prune_checkpoints(run, state, settings)
         except OSError as error:
-            self._journal.warn(f"Could not remove an old checkpoint: {reason(error)}.")
+            self._reporter.warn(f"Could not remove an old checkpoint: {reason(error)}.")

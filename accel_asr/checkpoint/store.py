@@ -1,118 +1,133 @@
-"""The checkpoints of one run."""
+"""Lists, verifies, moves and prunes the checkpoints of a run.
+
+Other commands may read a run while it trains, so a checkpoint can be pruned at any moment. See `retry_if_pruned`.
+"""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from accel_asr.checkpoint import ranking
-from accel_asr.checkpoint.folder import CHECKPOINTS, JOB_FILE, Checkpoint
-from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, Validation
+from accel_asr.checkpoint.folder import Checkpoint, checkpoint_job_file
+from accel_asr.checkpoint.state import DamagedError, State, Validation
 from accel_asr.errors import UserError
 from accel_asr.job import CheckpointSection
 from accel_asr.job.source import JobSource
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import disk
 
-AVERAGE, DAMAGED = "average", "damaged"
+logger = logging.getLogger(__name__)
 
-_NAME = re.compile(r"step-(\d{8,})")
-_MOST_TRIES = 50
+_MAX_RETRIES = 50
 
-Warn = Callable[[str], None]
+Warn = Callable[[str], None]  # shows a warning to the user
 T = TypeVar("T")
 
 
-class CheckpointStore:
-    def __init__(self, run: Path) -> None:
-        self.run, self.folder = run, run / CHECKPOINTS
+def ignore_warning(text: str) -> None:
+    """A `Warn` for callers that do not show warnings."""
+    logger.debug("%s", text)
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08}"
 
-    def steps(self) -> list[int]:
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+def find_newest_valid(run: RunDir, after_step: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
+    """Returns the newest checkpoint after `after_step` that can be resumed, and what is wrong with each newer one."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(run.checkpoint_steps()):
+        if step <= after_step:
+            break
+        path = run.checkpoint(step)
+        try:
+            return Checkpoint.open(path).verify(optimizer=True), damaged
+        except DamagedError as error:
+            damaged[path] = str(error)
+    return None, damaged
 
-    def newest_valid(self, after: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
-        """The newest checkpoint that can be resumed, and what is wrong with each newer one."""
-        damaged: dict[Path, str] = {}
-        for path in (self.path(step) for step in reversed(self.steps()) if step > after):
-            try:
-                return Checkpoint.open(path).verify(optimizer=True), damaged
-            except DamagedError as error:
-                damaged[path] = str(error)
-        return None, damaged
 
-    def set_aside(self, path: Path) -> Path:
-        return disk.move_aside(path, self.run / DAMAGED / path.name)
+def checkpoints_in_ranking(run: RunDir, warn: Warn) -> list[Checkpoint]:
+    """Returns the checkpoints since the ranking last restarted, newest first. Only their states are verified.
 
-    def move_average_aside(self, step: int) -> str | None:
-        """Move an outdated average out of the way, so that the run no longer stands for it. Returns what to say."""
-        if not (self.run / AVERAGE).exists():
-            return None
-        return (
-            f"The earlier average is now {disk.move_aside(self.run / AVERAGE, self.run / f'{AVERAGE}-step-{step:08}')}"
-        )
+    A resume restarts the ranking when later scores cannot be compared with earlier ones, as with new validation data.
+    """
+    checkpoints = []
+    for step in reversed(run.checkpoint_steps()):
+        with _skip_if_damaged(run.checkpoint(step), warn):
+            checkpoints.append(Checkpoint.open(run.checkpoint(step)))
+    if not checkpoints:
+        return []
+    newest, *older = checkpoints
+    return [newest, *(checkpoint for checkpoint in older if checkpoint.state.step > newest.state.ranked_after)]
 
-    def prune(self, state: State, settings: CheckpointSection) -> None:
-        for step in ranking.steps_to_prune(self.steps(), state, settings):
-            with contextlib.suppress(FileNotFoundError):
-                disk.remove_folder(self.path(step))
 
-    def retry_if_pruned(self, work: Callable[[], T]) -> T:
-        """A live run may prune a checkpoint that the work has chosen. The work then starts again."""
-        for _ in range(_MOST_TRIES):
-            before = self.steps()
-            try:
-                return work()
-            except (UserError, OSError, RuntimeError):
-                if self.steps() == before:
-                    raise
-        return work()
-
-    def comparable(self, warn: Warn) -> list[Checkpoint]:
-        """The checkpoints since the ranking last started afresh, newest first. Only their states are checked."""
-        found = []
-        for step in reversed(self.steps()):
-            with _passing_over_damage(self.path(step), warn):
-                found.append(Checkpoint.open(self.path(step)))
-        return found[:1] + [one for one in found[1:] if one.state.step > found[0].state.ranked_after]
+def skip_damaged(checkpoints: Iterable[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
+    """Yields the checkpoints that match their checksums. Each is verified only when it is asked for."""
+    for checkpoint in checkpoints:
+        with _skip_if_damaged(checkpoint.path, warn):
+            yield checkpoint.verify()
 
 
 @contextlib.contextmanager
-def _passing_over_damage(path: Path, warn: Warn) -> Iterator[None]:
+def _skip_if_damaged(path: Path, warn: Warn) -> Iterator[None]:
+    """Turns a `DamagedError` in the block into a warning, unless the whole checkpoint is gone."""
     try:
         yield
     except DamagedError as error:
         if not path.exists():
-            raise  # a live run has pruned it, so there are newer ones to choose from
+            raise  # a live run has pruned it, so `retry_if_pruned` will find newer ones to choose from
         warn(f"{error} That checkpoint is passed over.")
 
 
-def verified(checkpoints: list[Checkpoint], warn: Warn) -> Iterator[Checkpoint]:
-    for checkpoint in checkpoints:
-        with _passing_over_damage(checkpoint.path, warn):
-            yield checkpoint.verify()
-
-
-def ranked(checkpoints: list[Checkpoint], metric: str) -> list[Checkpoint]:
+def rank_checkpoints(checkpoints: Iterable[Checkpoint], metric: str) -> list[Checkpoint]:
+    """Returns the checkpoints that have a score for `metric`, best first."""
     by_step = {checkpoint.state.step: checkpoint for checkpoint in checkpoints}
-    validations = (Validation(step=step, scores=one.state.scores) for step, one in by_step.items())
+    validations = [Validation(step=step, scores=checkpoint.state.scores) for step, checkpoint in by_step.items()]
     return [by_step[step] for step in ranking.best_first(validations, metric)]
 
 
-def checkpoint_settings(run: Path) -> CheckpointSection:
-    """The run's [checkpoint] section, read without importing its family."""
-    paths = [
-        run / JOB_FILE,
-        *(CheckpointStore(run).path(step) / JOB_FILE for step in reversed(CheckpointStore(run).steps())),
-    ]
-    source = JobSource(next((path for path in paths if path.exists()), paths[0]))
-    source.table["checkpoint"].setdefault("metric", "wer")  # "auto" needs the data
+def move_damaged_aside(run: RunDir, checkpoint_path: Path) -> Path:
+    """Moves a checkpoint into the run's `damaged` folder, and returns its new path."""
+    return disk.move_aside(checkpoint_path, run.damaged / checkpoint_path.name)
+
+
+def move_average_aside(run: RunDir, step: int) -> str | None:
+    """Renames an outdated average, so that it cannot be taken for the run's result.
+
+    Returns a message for the user, or None if the run has no average.
+    """
+    if not run.average.exists():
+        return None
+    return f"The earlier average is now {disk.move_aside(run.average, run.outdated_average(step))}"
+
+
+def prune_checkpoints(run: RunDir, state: State, settings: CheckpointSection) -> None:
+    """Removes the checkpoints that are among neither the best nor the latest."""
+    for step in ranking.steps_to_prune(run.checkpoint_steps(), state, settings):
+        logger.debug("Pruning %s", run.checkpoint(step))
+        with contextlib.suppress(FileNotFoundError):
+            disk.remove_folder(run.checkpoint(step))
+
+
+def retry_if_pruned(run: RunDir, work: Callable[[], T]) -> T:
+    """Returns `work()`. If it fails while a live run adds or prunes checkpoints, it is called again."""
+    for _ in range(_MAX_RETRIES):
+        steps_before = run.checkpoint_steps()
+        try:
+            return work()
+        except (UserError, OSError, RuntimeError) as error:
+            if run.checkpoint_steps() == steps_before:
+                raise
+            logger.debug("Trying again, since the checkpoints of %s changed: %s", run, error)
+    return work()
+
+
+def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
+    """Returns the [checkpoint] section of the run's job, without importing the job's model family.
+
+    If the run has lost its job file, the copy in its newest checkpoint is read.
+    """
+    copies = [checkpoint_job_file(run.checkpoint(step)) for step in reversed(run.checkpoint_steps())]
+    job_file = next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
+    source = JobSource(job_file)
+    source.table["checkpoint"].setdefault("metric", "wer")  # the default, "auto", cannot be resolved without the data
     return source.section("checkpoint", CheckpointSection)
-
-
-def is_checkpoint(path: Path) -> bool:
-    """Even one that has lost its state."""
-    return (path / STATE_FILE).exists() or (path.is_dir() and _NAME.fullmatch(path.name) is not None)

@@ -8,10 +8,10 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from accel_asr.checkpoint.base import weights_with_base
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
-from accel_asr.checkpoint.result import find_model
+from accel_asr.checkpoint.folder import Checkpoint, checkpoint_job_file, is_checkpoint
+from accel_asr.checkpoint.lookup import find_model
 from accel_asr.checkpoint.shards import Renamed, Shards
-from accel_asr.checkpoint.store import CheckpointStore, Warn, is_checkpoint
+from accel_asr.checkpoint.store import Warn, retry_if_pruned
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError
 from accel_asr.job import ModelSection
@@ -19,6 +19,7 @@ from accel_asr.job.source import JobSource
 from accel_asr.models.weights.files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
 from accel_asr.models.weights.pickles import find_pickle, read_pickle
 from accel_asr.models.weights.tensors import aliases, is_adapter, name_without_lora
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import patterns
 from accel_asr.utils.text import format_count, format_list
 
@@ -40,7 +41,9 @@ class WarmStart:
             self._assets = _assets_beside(self.source)
         elif not is_checkpoint(self.source) and (files := weight_files(self.source)):
             tensors = Shards(files)
-        elif not (is_checkpoint(self.source) or is_run(self.source)) and any(self.source.glob("*.safetensors")):
+        elif not (is_checkpoint(self.source) or RunDir(self.source).is_run()) and any(
+            self.source.glob("*.safetensors")
+        ):
             raise UserError(
                 f"model.init_from: {self.source} has no {SAFETENSORS}, and no {SAFETENSORS}{INDEX_SUFFIX} that "
                 "names its shards. Put the index there, or name the one file that holds the weights."
@@ -48,12 +51,12 @@ class WarmStart:
         elif not self.source.exists():
             raise UserError(f"model.init_from: {self.source} does not exist.")
         else:
-            self.source, self._assets, tensors = CheckpointStore(self.source).retry_if_pruned(
-                partial(_opened, self.source, base, warn)
+            self.source, self._assets, tensors = retry_if_pruned(
+                RunDir(self.source), partial(_opened, self.source, base, warn)
             )
         self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
 
-    def differences(self, keys: Sequence[str], given: Collection[str]) -> Iterator[str]:
+    def option_warnings(self, keys: Sequence[str], given: Collection[str]) -> Iterator[str]:
         """A warning for each of these keys of [model] that the user has given another value than the source had.
 
         A default that differs is an error, since the user has not chosen it.
@@ -61,7 +64,7 @@ class WarmStart:
         folder = self.source.parent if self.source.is_file() else self.source
         if not self._assets:  # so it is no checkpoint of ours
             return
-        theirs, ours = JobSource(folder / JOB_FILE).table["model"], self._settings.model_dump()
+        theirs, ours = JobSource(checkpoint_job_file(folder)).table["model"], self._settings.model_dump()
         for key in keys:
             *tables, name = key.split(".")
             old, new = (reduce(lambda table, inner: table and table.get(inner), tables, one) for one in (theirs, ours))

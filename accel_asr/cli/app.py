@@ -135,7 +135,7 @@ def evaluate(
     elif ranks.is_main:
         from accel_asr.reporting import evaluation
 
-        show("\n".join(evaluation.lines(result)))
+        show("\n".join(evaluation.format_evaluation(result)))
 
 
 @app.command()
@@ -157,7 +157,7 @@ def transcribe(
     if as_json and form not in (None, Format.JSON):
         raise UserError(f"--json and --format {form} ask for different things. Give one.")
     kind = form or (Format.JSON if as_json else Format.TEXT)
-    paths = transcripts.targets(audio, kind, output)
+    paths = transcripts.output_paths(audio, kind, output)
     targets = [claim_file(path, hint="Give another folder with -o.") for path in paths]
     with exiting.output_kept_clean():
         from accel_asr.inference.recognizer import Recognizer, decoding_ranks
@@ -252,11 +252,12 @@ def export(
 def status(run: Run = Path(), as_json: AsJson = False) -> None:
     """Show how a run stands: its curves, its checkpoints and the next command. It may be live."""
     if launcher.global_rank() == 0:
-        from accel_asr.reporting import status as shown
-        from accel_asr.reporting.run_view import RunView, find_run
+        from accel_asr.checkpoint.lookup import find_run
+        from accel_asr.reporting.run_view import RunView
+        from accel_asr.reporting.status import format_status, status_fields
 
         view = RunView(find_run(run))
-        show(json.dumps(shown.fields(view)) if as_json else "\n".join(shown.lines(view)))
+        show(json.dumps(status_fields(view)) if as_json else "\n".join(format_status(view)))
 
 
 @app.command()
@@ -296,7 +297,7 @@ def configs(
     contents = {folder / f"{name}.yaml": text.encode() for name, text in CONFIGS.items()}
     new = [path for path, content in contents.items() if not (path.is_file() and path.read_bytes() == content)]
     for output in [claim_file(path, hint="Give another folder.") for path in new]:
-        output.write(contents[output.given])
+        output.write(contents[output.user_path])
     show("\n".join(map(str, contents)))
 
 

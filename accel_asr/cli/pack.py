@@ -8,10 +8,10 @@ from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
+from accel_asr.job.placeholder import placeholder_job
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
 from accel_asr.run_dir import outputs
-from accel_asr.run_dir.stored_job import placeholder_job
 from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_list
 

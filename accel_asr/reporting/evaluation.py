@@ -10,7 +10,7 @@ from accel_asr.utils.text import format_count
 _MOST_SPEAKERS = 15
 
 
-def lines(result: Mapping[str, Any]) -> Iterator[str]:
+def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
     rate = "wer" if result["mer"] == result["wer"] else "mer"
     errors = ", ".join(format_count(result[f"{name}s"], name) for name in ("substitution", "deletion", "insertion"))
     yield f"{result['model']} on {format_count(result['utterances'], 'utterance')}"

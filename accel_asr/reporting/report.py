@@ -12,9 +12,10 @@ from typing import Any
 import jinja2
 
 from accel_asr import __version__, scoring
+from accel_asr.checkpoint.lookup import find_run
 from accel_asr.reporting import plots
 from accel_asr.reporting.mistakes import mistakes
-from accel_asr.reporting.run_view import RunView, find_run
+from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.scored_audio import find_utterances
 from accel_asr.reporting.terminal import format_score, format_scores
 from accel_asr.run_dir import outputs
@@ -26,10 +27,10 @@ def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -
     """Returns what was done, in words."""
     views = [RunView(path) for path in dict.fromkeys(map(find_run, paths))]
     output = outputs.claim_file(target, "report")
-    top = Path(os.path.commonpath([one.path.parent for one in views]))
+    top = Path(os.path.commonpath([one.run.path.parent for one in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
     runs = [
-        _described(view, with_audio) | {"name": view.path.relative_to(top), "colour": colour}
+        _described(view, with_audio) | {"name": view.run.path.relative_to(top), "colour": colour}
         for view, colour in zip(views, colours, strict=True)
     ]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, finalize=_visible)
@@ -50,10 +51,10 @@ def _described(view: RunView, with_audio: bool) -> dict[str, Any]:
     for event in ("test", "valid"):
         for line in view.latest(event):
             name = str(line.get("set"))
-            if rows := list(read_hypotheses(view.path, event, name)):
+            if rows := list(read_hypotheses(view.run, event, name)):
                 title = {"test": "the test set", "valid": "the validation set"}[event] + f" {name}" * (name != event)
                 normalizer = str(line.get("normalizer", "basic"))
-                find = partial(find_utterances, view.path, event, name) if with_audio else None
+                find = partial(find_utterances, view.run, event, name) if with_audio else None
                 sets.append({"title": title, **mistakes(rows, normalizer, find)})
     tests = {str(one.get("set")): format_scores(one) + view.other_weights(one) for one in view.latest("test")}
     validation = f"{format_score(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""

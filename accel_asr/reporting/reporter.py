@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
@@ -13,15 +13,24 @@ from rich.filesize import decimal
 from accel_asr.reporting.advice import LINES_READ, advice
 from accel_asr.reporting.live import Display, ProgressPosition
 from accel_asr.reporting.terminal import format_score, format_scored_set_size, format_scores, format_step
-from accel_asr.reporting.trackers import Trackers
+from accel_asr.reporting.trackers import TrackerConfig, Trackers
 from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
-from accel_asr.run_dir.metrics import LOG_FILE, METRICS_FILE, LineFile, read_metrics
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.line_file import LineFile
+from accel_asr.run_dir.metrics import read_metrics
 from accel_asr.utils.text import format_count, printable
 
 _SAMPLES = 3
 _SCORED = {"base": ("test", "of the base"), "average": ("valid", "of the average")}  # the kind of set, and the weights
 
-Best = tuple[int, str, float]  # a step, a metric and its value
+
+@dataclass(frozen=True)
+class BestScore:
+    """The best validation so far, by the metric that ranks the checkpoints."""
+
+    step: int
+    metric: str
+    value: float
 
 
 def rounded(value: Any) -> Any:
@@ -76,18 +85,20 @@ class WarningReporter(Reporter):
 
 class MainReporter(Reporter):
     def __init__(
-        self, run: Path, metrics_lines: int, best: Callable[[], Best | None], memory: Callable[[], int]
+        self,
+        run: RunDir,
+        metrics_lines: int,
+        best: Callable[[], BestScore | None],
+        memory: Callable[[], int],
+        trackers: TrackerConfig,
     ) -> None:
         self.metrics_lines, self._best, self._memory = metrics_lines, best, memory
         self._run, self._display = run, Display()
-        self._metrics, self._log = LineFile(run / METRICS_FILE), LineFile(run / LOG_FILE)
-        self._trackers: Trackers | None = None
+        self._metrics, self._log = LineFile(run.metrics_file), LineFile(run.log_file)
         self._train, self._advised = list[Mapping[str, Any]](), set[str]()
-        self._valid = [one for one in read_metrics(run / METRICS_FILE) if one["event"] == "valid"]
+        self._valid = [one for one in read_metrics(run) if one["event"] == "valid"]
         self._is_stale = True  # the ranking takes in a validation only after it is reported
-
-    def track(self, names: Sequence[str], step: int, settings: Mapping[str, Any]) -> None:
-        self._trackers = Trackers(names, self._run, step, settings, self.warn)
+        self._trackers: Trackers | None = Trackers(run, trackers, self.warn)
 
     def say(self, text: str) -> None:
         self.note(text)
@@ -98,7 +109,7 @@ class MainReporter(Reporter):
         self._display.show(f"Warning: {text}", error=True)
 
     def note(self, text: str) -> None:
-        self._log.add(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
+        self._log.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
 
     def advance(self, place: ProgressPosition) -> None:
         if self._is_stale:
@@ -112,8 +123,8 @@ class MainReporter(Reporter):
 
     def _refresh(self) -> None:
         board, best, self._is_stale = self._display.board, self._best(), False
-        board.validations, board.best_step = list(self._valid), best[0] if best else None
-        ranked = f"best {format_score(*best[1:])} at step {best[0]}  " if best else ""
+        board.validations, board.best_step = list(self._valid), best.step if best else None
+        ranked = f"best {format_score(best.metric, best.value)} at step {best.step}  " if best else ""
         board.standing = f"{ranked}memory {decimal(self._memory())}"
 
     def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
@@ -133,7 +144,7 @@ class MainReporter(Reporter):
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         fields = {name: rounded(value) for name, value in fields.items()}
-        self._metrics.add(json.dumps({"event": event, "step": step, **fields}, ensure_ascii=False))
+        self._metrics.append(json.dumps({"event": event, "step": step, **fields}, ensure_ascii=False))
         self.metrics_lines += 1
         if event != "start":
             self._is_stale = True

@@ -1,7 +1,6 @@
 """What a run's folder says of it, live or not. Nothing here writes, waits for the run, or imports torch."""
 
 import contextlib
-import fcntl
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,66 +8,36 @@ from typing import Any
 
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.comparable import comparable_checkpoints
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint
-from accel_asr.checkpoint.result import RunResult, result_of
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.result import RunResult, find_result
 from accel_asr.checkpoint.state import DamagedError, Validation
-from accel_asr.checkpoint.store import AVERAGE, CheckpointStore, is_checkpoint
+from accel_asr.checkpoint.store import retry_if_pruned
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
-from accel_asr.job.values import absolute, job_path
-from accel_asr.run_dir.folder import LOCK_FILE, RunFolder, RunRecord
-from accel_asr.run_dir.metrics import METRICS_FILE, read_metrics
+from accel_asr.run_dir import lock
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.metrics import read_metrics
+from accel_asr.run_dir.status import RunRecord, read_record
 from accel_asr.utils.text import format_list
 
 Line = dict[str, Any]
 
 
-def _is_run(path: Path) -> bool:
-    return path.is_dir() and bool(CheckpointStore(path).steps() or RunFolder(path).record())
-
-
-def find_run(path: Path) -> Path:
-    """A run, or a job file or its folder."""
-    path = absolute(path)
-    job_file = path if path.is_file() else path / JOB_FILE
-    if not _is_run(path) and job_file.is_file() and not is_checkpoint(path):
-        source = JobSource(job_file)
-        if isinstance(output_dir := source.table.get("output_dir"), str) and output_dir.strip():
-            path = job_path(output_dir, source.folder)
-    if not _is_run(path):
-        fault = "holds no checkpoints/step-*" if path.exists() else "does not exist"
-        raise UserError(f"{path} {fault}. Give a run's folder.")
-    return path
-
-
 @dataclass(frozen=True)
 class RunView:
-    path: Path
+    run: RunDir
 
     @cached_property
     def standing(self) -> tuple[str, str]:
         """Its status, and the reason. The lock is tried first, since a run ends its record before it lets go."""
-        is_live, record = self._is_live(), RunFolder(self.path).record() or RunRecord(began_with="", given=[])
+        is_live, record = lock.is_live(self.run), read_record(self.run) or RunRecord(began_with="", given=[])
         if is_live:
             return "running", ""
         return ("stopped", "a kill or a crash") if record.status == "running" else (record.status, record.reason)
 
-    def _is_live(self) -> bool:
-        try:
-            with (self.path / LOCK_FILE).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            return False
-        except OSError:  # without locks, the record has the last word
-            record = RunFolder(self.path).record()
-            return record is not None and record.status == "running"
-        return False
-
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return flatten(JobSource(self.path / JOB_FILE).table) if (self.path / JOB_FILE).exists() else {}
+        return flatten(JobSource(self.run.job_file).table) if self.run.job_file.exists() else {}
 
     @property
     def metric(self) -> str:
@@ -76,7 +45,7 @@ class RunView:
 
     @cached_property
     def _lines(self) -> list[Line]:
-        return read_metrics(self.path / METRICS_FILE)
+        return read_metrics(self.run)
 
     def events(self, event: str) -> list[Line]:
         return [one for one in self._lines if one["event"] == event]
@@ -98,22 +67,19 @@ class RunView:
 
     @cached_property
     def checkpoints(self) -> list[Line]:
-        store = CheckpointStore(self.path)
-        lines = [line for step in store.steps() if (line := _described(store.path(step), step))]
-        ranked = store.retry_if_pruned(lambda: comparable_checkpoints(self.path, lambda _: None))
+        lines = [line for step in self.run.checkpoint_steps() if (line := _described(self.run.checkpoint(step), step))]
+        ranked = retry_if_pruned(self.run, lambda: comparable_checkpoints(self.run, lambda _: None))
         scores = {checkpoint.state.step: checkpoint.state.scores for checkpoint in ranked}
         return [line | {"scores": scores.get(line["step"], line["scores"])} for line in lines]
 
     @property
     def average(self) -> Line | None:
-        return _described(self.path / AVERAGE, 0)
+        return _described(self.run.average, 0)
 
     @cached_property
     def result(self) -> RunResult | None:
         try:
-            return CheckpointStore(self.path).retry_if_pruned(
-                lambda: result_of(self.path, lambda _: None, verify=False)
-            )
+            return retry_if_pruned(self.run, lambda: find_result(self.run, lambda _: None, verify=False))
         except UserError:
             return None
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from accel_asr.checkpoint.folder import JOB_FILE
 from accel_asr.data.index import cache
 from accel_asr.data.index.building import hash_of
 from accel_asr.data.index.manifest_index import isin_sorted
@@ -19,14 +18,17 @@ from accel_asr.job import DataSection
 from accel_asr.job.changes import relocated
 from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.terminal import show
 
 
-def find_utterances(run: Path, event: str, name: str, keys: Collection[str]) -> list[Utterance]:
+def find_utterances(run: RunDir, event: str, name: str, keys: Collection[str]) -> list[Utterance]:
     """The rows with those keys in a validation or test set. There are none if its manifest cannot be read."""
     try:
-        source = migrate(JobSource(run / JOB_FILE))
-        settings = relocated(source.section("data", DataSection), Path(str(source.table.get("output_dir", run))), run)
+        source = migrate(JobSource(run.job_file))
+        settings = relocated(
+            source.section("data", DataSection), Path(str(source.table.get("output_dir", run))), run.path
+        )
         settings = settings.model_copy(update={"allow_pipes": False})
         sets = settings.valid if event == "valid" else settings.test
         if name in sets:

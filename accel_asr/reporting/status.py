@@ -13,17 +13,15 @@ from accel_asr.reporting import tables
 from accel_asr.reporting.advice import advice
 from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.terminal import format_scores, format_step
-from accel_asr.run_dir.folder import STOP_FILE
-from accel_asr.run_dir.metrics import LOG_FILE
 from accel_asr.utils.text import format_list
 
 _MOST_CHECKPOINTS = 20
 
 
-def fields(view: RunView) -> dict[str, Any]:
+def status_fields(view: RunView) -> dict[str, Any]:
     (status, reason), train, starts = view.standing, view.events("train"), view.events("start")
     return {
-        "path": str(view.path),
+        "path": str(view.run.path),
         "status": status,
         "reason": reason,
         "step": view.step,
@@ -51,21 +49,21 @@ def _result(view: RunView) -> dict[str, Any] | None:
 
 def _next_command(view: RunView, status: str) -> str:
     if status == "running":
-        return f"touch {shlex.quote(str(view.path / STOP_FILE))}"
+        return f"touch {shlex.quote(str(view.run.stop_file))}"
     if status == "finished":
-        return consent.transcribe_command(view.path, view.settings)
+        return consent.transcribe_command(view.run.path, view.settings)
     ranks = (view.events("start") or [{}])[-1].get("world_size", 1)
     program = "accel-asr" if ranks == 1 else "accelerate launch -m accel_asr"
-    return f"{program} {consent.resume_command(view.path, view.settings)}"
+    return f"{program} {consent.resume_command(view.run.path, view.settings)}"
 
 
-def lines(view: RunView) -> Iterator[str]:
-    found = fields(view)
+def format_status(view: RunView) -> Iterator[str]:
+    found = status_fields(view)
     where = f"step {found['step']:,}" + (f" of {found['steps']:,}" if found["steps"] else "")
     where += f", epoch {found['epoch']}" if found["epoch"] else ""
     why = {"stopped": " by ", "failed": ": ", "finished": " early, by "}.get(found["status"], "") + found["reason"]
-    yield f"{view.path}\n{found['status'].capitalize()} at {where}{why if found['reason'] else ''}"
-    if found["status"] == "running" and (log := view.path / LOG_FILE).exists():
+    yield f"{view.run.path}\n{found['status'].capitalize()} at {where}{why if found['reason'] else ''}"
+    if found["status"] == "running" and (log := view.run.log_file).exists():
         yield f"Its last line is {timedelta(seconds=max(round(time.time() - log.stat().st_mtime), 0))} old."
     if found["train"]:
         yield format_step(found["train"])

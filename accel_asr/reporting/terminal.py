@@ -13,7 +13,7 @@ SHAPES = {"loss": "loss {:.4f}", "acc": "acc {:.3f}", "wer": "WER {:.2f}%", "cer
 NO_WORDS = "has no word in its references, so it has no WER, CER or MER"
 
 
-def labelled(label: str, text: str) -> str:
+def format_labelled(label: str, text: str) -> str:
     """In two columns. On a terminal, long text wraps between its words and stays in its own."""
     if not sys.stdout.isatty():
         return f"{label:<{_LABEL_WIDTH}}{text}"

@@ -4,18 +4,27 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from accelerate import tracking
 
 from accel_asr.errors import UserError
-from accel_asr.run_dir.metrics import METRICS_FILE, WANDB_ID, read_metrics
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.metrics import read_metrics
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
 
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
-_WANDB_LAST_ROW = "wandb/last-row.txt"
+
+
+@dataclass(frozen=True)
+class TrackerConfig:
+    """Which trackers to start, and what to tell them."""
+
+    names: Sequence[str]  # the job's `log.trackers`
+    step: int  # the step that training starts or resumes from
+    settings: Mapping[str, Any]  # the job, with dotted keys
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -34,10 +43,10 @@ class _Wandb:
     logs steps again, so those get new row numbers.
     """
 
-    def __init__(self, run: Path, settings: Mapping[str, Any]) -> None:
-        if not (run / WANDB_ID).exists():
-            disk.write_file(run / WANDB_ID, uuid.uuid4().hex[:12].encode())
-        same = {"id": (run / WANDB_ID).read_text().strip(), "resume": "allow", "name": run.name, "dir": run}
+    def __init__(self, run: RunDir, settings: Mapping[str, Any]) -> None:
+        if not run.wandb_id_file.exists():
+            disk.write_file(run.wandb_id_file, uuid.uuid4().hex[:12].encode())
+        same = {"id": run.wandb_id_file.read_text().strip(), "resume": "allow", "name": run.path.name, "dir": run.path}
         # It would keep a copy of the terminal, and of the command with whatever secret that holds.
         quiet = {"console": "off", "x_disable_meta": True, "disable_git": True, "quiet": True, "login_timeout": 30}
         self._tracker = tracking.WandBTracker(os.environ.get("WANDB_PROJECT", "accel-asr"), **same, settings=quiet)
@@ -46,7 +55,7 @@ class _Wandb:
         self._tracker.run.define_metric("step", hidden=True)
         self._tracker.run.define_metric("*", step_metric="step")
         # Offline, W&B does not know how far the earlier starts came.
-        self._row_file = run / _WANDB_LAST_ROW
+        self._row_file = run.wandb_row_file
         self._row_file.parent.mkdir(exist_ok=True)
         last_row = int(self._row_file.read_text()) if self._row_file.exists() else -1
         self._row = max(last_row, self._tracker.run.step - 1)
@@ -63,23 +72,23 @@ class _Wandb:
         self._tracker.finish()
 
 
-def _started(name: str, run: Path, step: int, settings: Mapping[str, Any]) -> Any:
+def _started(name: str, run: RunDir, step: int, settings: Mapping[str, Any]) -> Any:
     if name == "wandb":
         return _Wandb(run, settings)
     if name == "tensorboard":  # which gets no settings, since it would file them as a run of their own
         return _tensorboard(run, step)
     kind = tracking.LOGGER_TYPE_TO_CLASS[name]
-    tracker = kind(run.name, run) if kind.requires_logging_directory else kind(run.name)
+    tracker = kind(run.path.name, run.path) if kind.requires_logging_directory else kind(run.path.name)
     tracker.start()
     tracker.store_init_configuration(dict(settings))
     return tracker
 
 
-def _tensorboard(run: Path, step: int) -> Any:
+def _tensorboard(run: RunDir, step: int) -> Any:
     """Hides what earlier starts logged from `step` on, and logs again what the checkpoint has kept of that step."""
-    tracker = tracking.TensorBoardTracker("tensorboard", run, purge_step=step)
+    tracker = tracking.TensorBoardTracker(run.tensorboard.name, run.path, purge_step=step)
     tracker.start()
-    for line in read_metrics(run / METRICS_FILE):
+    for line in read_metrics(run):
         event = line.pop("event")
         if line.pop("step") == step and event != "start":
             tracker.log(_scalars(event, line), step=step)
@@ -100,12 +109,10 @@ def _without_secrets(text: str) -> str:
 class Trackers:
     """One that fails is dropped with a warning: `metrics.jsonl` has the same figures, and the run matters more."""
 
-    def __init__(
-        self, names: Sequence[str], run: Path, step: int, settings: Mapping[str, Any], warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, run: RunDir, config: TrackerConfig, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._trackers: dict[str, Any] = dict.fromkeys(names)
-        self._each(lambda name: self._trackers.update({name: _started(name, run, step, settings)}))
+        self._trackers: dict[str, Any] = dict.fromkeys(config.names)
+        self._each(lambda name: self._trackers.update({name: _started(name, run, config.step, config.settings)}))
 
     def log(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         values = _scalars(event, fields)

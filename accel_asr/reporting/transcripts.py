@@ -21,7 +21,7 @@ class Format(StrEnum):
     VTT = "vtt"
 
 
-def targets(files: Sequence[str], kind: Format, folder: Path | None) -> list[Path]:
+def output_paths(files: Sequence[str], kind: Format, folder: Path | None) -> list[Path]:
     """A file for each recording, or none for standard output."""
     if folder is None:
         if kind in (Format.SRT, Format.VTT) and len(files) > 1:

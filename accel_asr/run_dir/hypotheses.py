@@ -1,29 +1,32 @@
-"""What a model wrote for each utterance: `RUN/hypotheses`, which `report` reads, and the file of `--hyp`."""
+"""Stores hypotheses: the transcripts that a model produced for the utterances of a validation or test set.
+
+A run keeps the latest ones of each set for `report`. `evaluate --hyp` writes a shorter form.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
 from accel_asr.data.utterance import Utterance
-from accel_asr.run_dir.metrics import whole_lines
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.line_file import read_complete_lines
 from accel_asr.utils import disk
-
-FOLDER = "hypotheses"
 
 
 class Hypothesis(BaseModel):
+    """One utterance's reference transcript, and what the model produced for it at a training step."""
+
     step: int
     key: str
     reference: str
     hypothesis: str
-    seconds: float
+    seconds: float  # the duration of the audio
     language: str | None = None
 
     @classmethod
     def of(cls, step: int, utterance: Utterance, seconds: float, text: str, language: str | None) -> "Hypothesis":
+        """Returns the row for an utterance that was decoded as `text`. The values are not validated."""
         return cls.model_construct(
             step=step,
             key=utterance.key,
@@ -34,24 +37,23 @@ class Hypothesis(BaseModel):
         )
 
 
-def line(key: str, reference: str, hypothesis: str) -> bytes:
-    """Of the file of `--hyp`."""
+def format_hypothesis_line(key: str, reference: str, hypothesis: str) -> bytes:
+    """Returns one line of the file that `evaluate --hyp` writes."""
     fields = {"key": key, "reference": reference, "hypothesis": hypothesis}
     return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
-def _path(run: Path, event: str, name: str) -> Path:
-    return run / FOLDER / f"{event}-{quote(name, safe='', errors='replace')[:200]}.jsonl"
+def write_hypotheses(run: RunDir, event: str, set_name: str, rows: Iterable[Hypothesis]) -> None:
+    """Replaces the stored hypotheses of one set. `event` is "valid" or "test"."""
+    run.hypotheses.mkdir(exist_ok=True)
+    text = "".join(json.dumps(vars(row)) + "\n" for row in rows)
+    disk.write_file(run.hypotheses_file(event, set_name), text.encode())
 
 
-def write_hypotheses(run: Path, event: str, name: str, rows: Iterable[Hypothesis]) -> None:
-    (run / FOLDER).mkdir(exist_ok=True)
-    disk.write_file(_path(run, event, name), "".join(json.dumps(vars(row)) + "\n" for row in rows).encode())
-
-
-def read_hypotheses(run: Path, event: str, name: str) -> Iterator[Hypothesis]:
-    for text in whole_lines(_path(run, event, name)):
+def read_hypotheses(run: RunDir, event: str, set_name: str) -> Iterator[Hypothesis]:
+    """Yields the stored hypotheses of one set, skipping damaged lines. `event` is "valid" or "test"."""
+    for line in read_complete_lines(run.hypotheses_file(event, set_name)):
         try:
-            yield Hypothesis.model_validate(json.loads(text))
+            yield Hypothesis.model_validate(json.loads(line))
         except (ValueError, RecursionError, ValidationError):
-            continue  # as with metrics, a power cut can leave zeros
+            continue  # a power cut can turn lines to zeros

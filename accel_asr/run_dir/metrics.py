@@ -1,72 +1,63 @@
-"""`metrics.jsonl` and `train.log`."""
+"""Reads and trims `metrics.jsonl`.
 
-import contextlib
+Each line is a JSON object with a `step` and an `event`: "start" (a launch of training), "train", "epoch", "valid",
+"test", "average" (the averaged model on a validation set) or "base" (the untrained model on a test set).
+"""
+
 import json
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.line_file import read_complete_lines
 from accel_asr.utils import disk
 
-METRICS_FILE, LOG_FILE = "metrics.jsonl", "train.log"
-WANDB_ID = "wandb-id.txt"
+MetricsLine = dict[str, Any]
+
+# Two scores can be compared only if their lines agree on all of these.
+_SCORING_FIELDS = ("set", "digest", "decoder", "normalizer", "scoring")
 
 
-class LineFile:
-    """Appends whole lines. On a full disk they wait in memory, so that training goes on and none is lost."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._waiting = bytearray()
-        self._lock = threading.Lock()
-
-    def add(self, line: str) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._waiting += f"{line}\n".encode(errors="backslashreplace")
-            self._write(sync=False)
-
-    def sync(self) -> None:
-        with self._lock:
-            self._write(sync=True)
-
-    def _write(self, sync: bool) -> None:
-        with self.path.open("ab", buffering=0) as file:
-            while self._waiting:
-                del self._waiting[: file.write(self._waiting)]
-            if sync:
-                disk.fsync(file.fileno())
+def read_metrics(run: RunDir) -> list[MetricsLine]:
+    """Returns the run's metrics lines, skipping damaged ones."""
+    lines = map(_parse_line, read_complete_lines(run.metrics_file))
+    return [line for line in lines if line]
 
 
-def whole_lines(path: Path) -> list[bytes]:
-    """Without a last line that a kill cut short."""
-    return [line + b"\n" for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+def find_base_line(test_line: Mapping[str, Any], lines: Iterable[MetricsLine]) -> MetricsLine | None:
+    """Returns the "base" line to compare a "test" line with, or None if the set or its scoring has changed since."""
+    for line in lines:
+        if line["event"] == "base" and all(line.get(name) == test_line.get(name) for name in _SCORING_FIELDS):
+            return line
+    return None
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """The lines that are sound."""
-    return [fields for line in whole_lines(path) if (fields := _parsed(line))]
+def truncate_metrics(run: RunDir, line_count: int, kept_events: Collection[str]) -> int:
+    """Drops the lines that a resumed run will write again, and returns how many remain.
 
-
-def base_line_for(test: Mapping[str, Any], lines: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
-    """The base's line for a `test` line. There is none if the set or the way to score it has changed since."""
-    names = ("set", "digest", "decoder", "normalizer", "scoring")
-    bases = (line for line in lines if line["event"] == "base")
-    return next((line for line in bases if all(line.get(name) == test.get(name) for name in names)), None)
-
-
-def truncate_metrics(path: Path, length: int, keep: Callable[[str], bool]) -> int:
-    """Drop what a resumed run will write again: the lines after `length`, except the events to keep."""
-    lines = whole_lines(path)
-    kept = lines[:length] + [line for line in lines[length:] if keep(_parsed(line).get("event", ""))]
-    if path.exists() and path.stat().st_size != sum(map(len, kept)):
-        disk.write_file(path, b"".join(kept))
+    The first `line_count` lines stay. A later line stays only if its event is one of `kept_events`.
+    """
+    path = run.metrics_file
+    lines = read_complete_lines(path)
+    kept = lines[:line_count]
+    kept += [line for line in lines[line_count:] if _parse_line(line).get("event") in kept_events]
+    content = b"".join(kept)
+    if path.exists() and path.stat().st_size != len(content):
+        disk.write_file(path, content)
     return len(kept)
 
 
-def _parsed(line: bytes) -> dict[str, Any]:
+def copy_metrics(source: RunDir, target: RunDir, line_count: int) -> None:
+    """Replaces the target's metrics with the first `line_count` lines of the source's."""
+    lines = read_complete_lines(source.metrics_file)[:line_count]
+    disk.write_file(target.metrics_file, b"".join(lines))
+
+
+def _parse_line(line: bytes) -> MetricsLine:
+    """Returns the line's fields, or an empty dict if it is damaged. A power cut can turn unsynced lines to zeros."""
     try:
         fields = json.loads(line)
-        return fields if isinstance(fields["event"], str) and isinstance(fields["step"], int) else {}
+        is_valid = isinstance(fields["event"], str) and isinstance(fields["step"], int)
     except (ValueError, KeyError, TypeError, RecursionError):
-        return {}  # a power cut can leave zeros where unsynced lines were
+        return {}
+    return fields if is_valid else {}

@@ -1,135 +1,167 @@
-"""The one rule for every path that a command writes: nothing of the user's is replaced.
+"""Guards every path that a command writes, so that no file of the user's is ever replaced.
 
-A path is free if it does not exist, is empty, or holds only what the same command wrote and nobody has changed.
-The names that a run uses in its folder are never free. A command claims its paths before it starts its work.
+A command "claims" each output path before it starts its work, and the claim raises unless the path is free. A path
+is free if it does not exist, is empty, or holds only what the same command wrote and nobody has changed since.
+The names that a run uses in its folder are never free.
 """
 
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_asr.checkpoint.folder import is_run
-from accel_asr.checkpoint.store import AVERAGE
 from accel_asr.errors import UserError
 from accel_asr.job.values import absolute
-from accel_asr.run_dir.folder import RUN_FILES
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
 
-_NAMED = 6
+logger = logging.getLogger(__name__)
 
-Untouched = Callable[[Path], Collection[Path]]  # the files at a path that its command wrote, and that are unchanged
+_MAX_LISTED_FILES = 5
+
+# Takes an output path, and returns the files there that the same command wrote and that are unchanged.
+FindReplaceable = Callable[[Path], Collection[Path]]
 
 
-def _nothing(path: Path) -> Collection[Path]:
+def _no_files(path: Path) -> Collection[Path]:
     return ()
 
 
 @dataclass(frozen=True)
 class OutputPath:
-    given: Path  # as the user spelled it
+    """A file or folder that a command may write. `claim_file` and `claim_folder` return one."""
+
+    user_path: Path  # as the user spelled it, for messages
     is_folder: bool
-    untouched: Untouched
-    hint: str
-    kind: str = ""  # of a file that its command may replace
+    find_replaceable: FindReplaceable
+    hint: str  # the last sentence of an error: how to choose another path
+    file_type: str = ""  # if set, a later command that writes this type of file may replace the file
 
     @property
     def path(self) -> Path:
-        """A symbolic link stays, and the output lands where it points."""
-        return Path(os.path.realpath(self.given))
+        """The path that is written. A symbolic link is kept, and the output goes where it points."""
+        return Path(os.path.realpath(self.user_path))
 
     def check(self) -> None:
+        """Raises unless the path is writable and free."""
+        self._check_writable()
         path = self.path
-        nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-        if nearest != path or self.is_folder:
-            if not nearest.is_dir():
-                self._refuse(f"{nearest} is not a folder")
-        elif not path.is_file():
-            self._refuse(f"{self.given} is not a plain file")
-        written = nearest if nearest.is_dir() else nearest.parent
-        if not os.access(written, os.W_OK | os.X_OK):
-            self._refuse(f"You may not write to {written}")
-        if path.is_file() and path.stat().st_size and path not in self.untouched(path):
-            self._refuse(f"{self.given} exists, and is not overwritten")
-        if path.is_dir() and (users := list(itertools.islice(_users_files(path, self.untouched(path)), _NAMED))):
-            names = format_list((file.relative_to(path) for file in users[: _NAMED - 1]), _NAMED)
-            more = " and more" if len(users) == _NAMED else ""
-            self._refuse(f"{self.given} holds files that are new or changed, so it is not overwritten: {names}{more}")
+        if path.is_file() and path.stat().st_size and path not in self.find_replaceable(path):
+            raise self._error(f"{self.user_path} exists, and is not overwritten")
+        if path.is_dir():
+            self._check_folder_content()
 
-    def _refuse(self, why: str) -> None:
-        raise UserError(f"{why}. {self.hint}")
+    def _check_writable(self) -> None:
+        path = self.path
+        existing = next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
+        if existing != path or self.is_folder:
+            if not existing.is_dir():
+                raise self._error(f"{existing} is not a folder")
+        elif not path.is_file():
+            raise self._error(f"{self.user_path} is not a plain file")
+        folder = existing if existing.is_dir() else existing.parent
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise self._error(f"You may not write to {folder}")
+
+    def _check_folder_content(self) -> None:
+        folder = self.path
+        all_user_files = _find_user_files(folder, self.find_replaceable(folder))
+        user_files = list(itertools.islice(all_user_files, _MAX_LISTED_FILES + 1))
+        if not user_files:
+            return
+        names = format_list((file.relative_to(folder) for file in user_files[:_MAX_LISTED_FILES]), _MAX_LISTED_FILES)
+        if len(user_files) > _MAX_LISTED_FILES:
+            names += " and more"
+        raise self._error(f"{self.user_path} holds files that are new or changed, so it is not overwritten: {names}")
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(f"{problem}. {self.hint}")
 
     def write(self, content: bytes) -> None:
-        self.check()  # the work may have taken hours
+        """Writes the output file atomically."""
+        self.check()  # hours may have passed since the claim
         self.path.parent.mkdir(parents=True, exist_ok=True)
         disk.write_file(self.path, content)
-        if self.kind:
-            with contextlib.suppress(OSError):  # without its receipt, the file is only kept
-                receipt = _receipt(self.path, self.kind)
-                receipt.parent.mkdir(parents=True, exist_ok=True)
-                receipt.touch()
+        if self.file_type:
+            _write_receipt(self.path, self.file_type)
 
     @contextlib.contextmanager
-    def filling(self) -> Iterator[Path]:
-        """Yields a temporary folder, which takes the output's place if the block ends well."""
+    def write_folder(self) -> Iterator[Path]:
+        """Yields a temporary folder to fill, which replaces the output folder unless the block raises."""
         with disk.new_folder(self.path, replace=True) as folder:
             yield folder
             self.check()
 
 
-def _users_files(folder: Path, untouched: Collection[Path]) -> Iterator[Path]:
+def _find_user_files(folder: Path, replaceable: Collection[Path]) -> Iterator[Path]:
+    """Yields what must not be replaced in the folder. A subfolder with no replaceable file is yielded as a whole."""
     for path in sorted(folder.iterdir()):
-        if path.is_dir() and not path.is_symlink() and any(path in file.parents for file in untouched):
-            yield from _users_files(path, untouched)
-        elif path not in untouched and not disk.is_temporary(path):
+        if path.is_dir() and not path.is_symlink() and any(path in file.parents for file in replaceable):
+            yield from _find_user_files(path, replaceable)
+        elif path not in replaceable and not disk.is_temporary(path):
             yield path
 
 
-def _receipt(file: Path, kind: str) -> Path:
-    """It exists if a command wrote this very content. A single file has no room for a checksum of its own."""
-    return disk.default_cache_dir() / "written" / f"{kind}-{disk.sha256(file)}"
+def _receipt_path(file: Path, file_type: str) -> Path:
+    """Returns the path of the file's receipt: an empty file in the cache, which shows that we wrote this content.
+
+    An output folder lists the checksums of its files, but a single file has no room for its own.
+    """
+    return disk.default_cache_dir() / "written" / f"{file_type}-{disk.sha256(file)}"
 
 
-def claim_file(path: Path, kind: str = "", hint: str = "Give another name with -o.") -> OutputPath:
-    """With a `kind`, an unchanged file of that kind is replaced."""
-
-    def untouched(file: Path) -> Collection[Path]:
-        return [file] if kind and _receipt(file, kind).exists() else []
-
-    return _claimed(OutputPath(path, False, untouched, hint, kind))
-
-
-def claim_folder(
-    path: Path,
-    untouched: Untouched = _nothing,
-    hint: str = "Give another folder with -o.",
-    average_of: Path | None = None,
-) -> OutputPath:
-    """`average_of` is the run whose own `average` the path may be."""
-    return _claimed(OutputPath(path, True, untouched, hint), average_of)
+def _write_receipt(file: Path, file_type: str) -> None:
+    try:
+        receipt = _receipt_path(file, file_type)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+    except OSError as error:
+        logger.debug("Cannot write a receipt for %s, so no later command will replace it: %s", file, error)
 
 
-def claim_run_folder(path: Path, hint: str) -> None:
-    """A new run shares its folder with the user's files, so only the names that it uses must be free."""
-    _refuse_a_place_in_a_run(path, hint, None)
-    if taken := [name for name in RUN_FILES if os.path.lexists(path / name)]:
-        raise UserError(f"{path} already holds {format_list(taken)}, and nothing is overwritten. {hint}")
+def claim_file(path: Path, file_type: str = "", hint: str = "Give another name with -o.") -> OutputPath:
+    """Claims an output file. With a `file_type`, an unchanged file that was written as that type counts as free."""
 
+    def find_replaceable(file: Path) -> Collection[Path]:
+        return [file] if file_type and _receipt_path(file, file_type).exists() else []
 
-def _claimed(output: OutputPath, average_of: Path | None = None) -> OutputPath:
-    _refuse_a_place_in_a_run(output.given, output.hint, average_of)
+    _refuse_path_in_run(path, hint)
+    output = OutputPath(path, is_folder=False, find_replaceable=find_replaceable, hint=hint, file_type=file_type)
     output.check()
     return output
 
 
-def _refuse_a_place_in_a_run(path: Path, hint: str, average_of: Path | None) -> None:
-    for spelled in (absolute(path), Path(os.path.realpath(path))):
-        for place in (spelled, *spelled.parents):
-            is_taken = place.name in RUN_FILES or place.name.startswith(f"{AVERAGE}-step-")
-            if is_taken and is_run(place.parent):
-                is_own_average = place == spelled and place.name == AVERAGE and average_of is not None
-                if not (is_own_average and place.parent.samefile(average_of or "")):
-                    raise UserError(f"{place} belongs to the run {place.parent}, and is not overwritten. {hint}")
+def claim_folder(
+    path: Path,
+    find_replaceable: FindReplaceable = _no_files,
+    hint: str = "Give another folder with -o.",
+    average_of: RunDir | None = None,
+) -> OutputPath:
+    """Claims an output folder. If `average_of` is given, the path may be that run's own `average` folder."""
+    _refuse_path_in_run(path, hint, average_of)
+    output = OutputPath(path, is_folder=True, find_replaceable=find_replaceable, hint=hint)
+    output.check()
+    return output
+
+
+def claim_run_folder(run: RunDir, hint: str) -> None:
+    """Claims the folder of a new run. It may hold the user's files, so only the names that a run uses must be free."""
+    _refuse_path_in_run(run.path, hint)
+    if taken := run.taken_names():
+        raise UserError(f"{run} already holds {format_list(taken)}, and nothing is overwritten. {hint}")
+
+
+def _refuse_path_in_run(path: Path, hint: str, average_of: RunDir | None = None) -> None:
+    """Raises if the path, as spelled or with its links resolved, is or lies inside something that a run uses."""
+    for target in (absolute(path), Path(os.path.realpath(path))):
+        for entry in (target, *target.parents):
+            run = RunDir(entry.parent)
+            if not (run.uses_name(entry.name) and run.is_run()):
+                continue
+            if average_of is not None and target == run.average and run.path.samefile(average_of.path):
+                continue
+            raise UserError(f"{entry} belongs to the run {run}, and is not overwritten. {hint}")

@@ -1,101 +1,88 @@
-"""Jobs that a run has stored, and what may change in them."""
+"""Reads the jobs that are stored in a run and its checkpoints, and decides which of their keys a resume may change.
 
-import contextlib
-from collections.abc import Mapping, Sequence
+A job can name Python classes and shell pipes. A stored job may come from someone else, so none of those is imported
+or run until the user has allowed it (see `job/consent.py`).
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
 
 import tomlkit
 
 from accel_asr.errors import UserError
-from accel_asr.job import DataSection, Job, TrainSection, consent
+from accel_asr.job import Job, consent
 from accel_asr.job.changes import differences, flat_settings, relocate, updated
 from accel_asr.job.consent import CODE_DIR, user_classes
 from accel_asr.job.migration import migrate
+from accel_asr.job.placeholder import DEVICE
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.text import format_list
 
-DEVICE = "train.device"
-
-_AS_BEFORE = {"trust_duration": False, "max_left_out": 1.0, "subtitles": False, "join": False}
-_FIXED = ("seed", "model.", "optim.name", "checkpoint.exclude")
+# A checkpoint's tensors only make sense while the keys that start with these keep their values.
+_FIXED_KEY_PREFIXES = ("seed", "model.", "optim.name", "checkpoint.exclude")
 
 
-class OtherCode(UserError):
-    """A stored job names code that the job at hand does not, so it cannot even be read for comparing."""
+class DifferentCodeError(UserError):
+    """A stored job names classes that the user's job does not, so it cannot be read even to compare the two."""
 
 
-def stored_job(path: Path, text: str | None, run: Path | None, overrides: Sequence[str]) -> Job:
-    """The job as it was stored, for a run that now lies at `run`.
+def read_stored_job(path: Path, text: str | None, run: RunDir | None, overrides: Sequence[str]) -> Job:
+    """Returns the job stored at `path`. If `text` is given, it is used in place of the file's content.
 
-    The overrides must allow all that it runs. Of them, only the code's folder is applied.
+    If `run` is given, the job's paths are adjusted to where that run is now. The `--set` overrides must allow all
+    the code that the job runs, but only `model.code_dir` is applied. `with_overrides` applies the others.
     """
-    code_dir = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
-    source = JobSource(path, code_dir, text=text)
-    consent.require(source, dict(map(parse_override, overrides)), consent.FOR_THE_RUN, run)
-    job = _resolved(source)
+    code_dir_overrides = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
+    source = JobSource(path, code_dir_overrides, text=text)
+    consent.require(source, dict(map(parse_override, overrides)), consent.FOR_THE_RUN, run.path if run else None)
+    job = _migrate_and_resolve(source)
     if run is None:
         return job
-    return updated(relocate(job, run), "model", code_dir=job.model.code_dir)
+    return updated(relocate(job, run.path), "model", code_dir=job.model.code_dir)
 
 
-def earlier_job(path: Path, text: str | None, trusted: Job) -> Job:
-    """A stored job, for comparing with one that the user has allowed. It imports only what that one does."""
+def read_job_for_comparison(path: Path, text: str | None, trusted: Job) -> Job:
+    """Returns a stored job, importing only the code that `trusted`, a job that the user has allowed, imports too."""
     source = JobSource(path, consent.overrides(flat_settings(trusted), [CODE_DIR]), text=text)
-    if others := set(user_classes(source.table["model"])) - set(user_classes(dict(trusted.model))):
-        raise OtherCode(f"{path} names other code than the job does: {format_list(sorted(others))}.")
-    return _resolved(source)
+    other_classes = set(user_classes(source.table["model"])) - set(user_classes(dict(trusted.model)))
+    if other_classes:
+        raise DifferentCodeError(f"{path} names other code than the job does: {format_list(sorted(other_classes))}.")
+    return _migrate_and_resolve(source)
 
 
-def _resolved(source: JobSource) -> Job:
+def _migrate_and_resolve(source: JobSource) -> Job:
     migrate(source)
-    # A stored job has every key of its release. One from before these keys goes on as it began.
-    source.table["data"] = {**_AS_BEFORE, **source.table["data"]}
     if not user_classes(source.table["model"]):
         source.table["model"].pop("code_dir", None)
     return resolve_job(source)
 
 
-def placeholder_job(
-    data: Mapping[str, object], overrides: Sequence[str], model: Mapping[str, str] | None = None
-) -> JobSource:
-    """For commands that take a manifest or a pretrained model in place of a job."""
-    text = tomlkit.dumps({"output_dir": "-", "data": data, "model": model or {}, "train": {"steps": 1}})
-    return JobSource(Path("job.toml"), overrides, text=text)
-
-
-def data_settings(data: Path, overrides: Sequence[str]) -> DataSection:
-    """What `--set` says about reading some data, before there is a job for it."""
-    names = {override: parse_override(override)[0] for override in overrides}
-    # data.hold_out_by is refused without a share, which `init` has yet to choose.
-    about_data = [text for text, name in names.items() if name.startswith("data.") and name != "data.hold_out_by"]
-    return resolve_job(placeholder_job({"train": str(data)}, about_data)).data
-
-
-def overridden(job: Job, path: Path, overrides: Sequence[str]) -> Job:
+def with_overrides(job: Job, path: Path, overrides: Sequence[str]) -> Job:
+    """Returns the job with the `--set` overrides applied. `path` is the job's file, which errors name."""
     return resolve_job(JobSource(path, overrides, text=to_toml(job)))
 
 
-def given_differences(old: Job, new: Job, given: Sequence[str]) -> list[str]:
-    """Only keys that the user chose count, so that a release with another default still continues the run."""
-    compared = set(given) - {CODE_DIR, DEVICE}  # these two describe the machine
-    return [change for name, change in differences(old, new).items() if name in compared]
+def changes_in_user_keys(old: Job, new: Job, user_keys: Sequence[str]) -> list[str]:
+    """Returns a description of each key that the user set and that differs between the two jobs.
 
-
-def device_setting(overrides: Sequence[str], stored: Path | None = None) -> str:
-    """`train.device` from `--set`, else from a stored job. Ranks need it before they can meet and open a run."""
-    given = [override for override in overrides if parse_override(override)[0] == DEVICE]
-    if not given and stored is not None:
-        with contextlib.suppress(UserError):  # opening the run says what is wrong with its job
-            return JobSource(stored).section("train", TrainSection).device
-    return JobSource(Path("job.toml"), given, text="train.steps = 1").section("train", TrainSection).device
+    Defaults are not compared, so that a release with another default still continues the run.
+    """
+    compared = set(user_keys) - {CODE_DIR, DEVICE}  # these two describe the machine, not the training
+    return [change for key, change in differences(old, new).items() if key in compared]
 
 
 def refuse_fixed_changes(old: Job, new: Job, checkpoint: Path) -> None:
-    free = {CODE_DIR, *(f"model.{name}" for name in family_of(old).resumable_options)}
-    fixed = [change for name, change in differences(old, new).items() if name.startswith(_FIXED) and name not in free]
-    if fixed:
+    """Raises if `new` changes a key that the tensors of `checkpoint`, which `old` produced, depend on."""
+    changeable = {CODE_DIR, *(f"model.{name}" for name in family_of(old).resumable_options)}
+    refused = [
+        change
+        for key, change in differences(old, new).items()
+        if key.startswith(_FIXED_KEY_PREFIXES) and key not in changeable
+    ]
+    if refused:
         raise UserError(
-            f"A resume cannot change {', '.join(fixed)}: the checkpoint would lose its meaning. To start a new run "
+            f"A resume cannot change {', '.join(refused)}: the checkpoint would lose its meaning. To start a new run "
             f"from its weights, write a job with model.init_from = {tomlkit.string(str(checkpoint)).as_string()}."
         )

@@ -14,6 +14,7 @@ from torch.utils import flop_counter
 from accel_asr.cli import app as cli
 from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.plain import Engine
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.loop import Loop
 from scripts.bench.meter import Meter, Setup
 
@@ -74,7 +75,7 @@ def main() -> None:
             sums["padded"] += sum(batch.padded_seconds for batch in window)
             sums["wait"] += wait
         if meter.step(sum(len(batch.rows) for batch in window)):
-            engine, start = loop.engine, json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
+            engine, start = loop.engine, json.loads(RunDir(Path("run")).metrics_file.read_text().splitlines()[0])
             per_second = sum(_flops(engine, one) for one in sample) / sum(one.padded_seconds for one in sample)
             meter.figures |= {
                 "parameters": sum(one.numel() for one in engine.module.parameters()),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from accel_asr.checkpoint.folder import Contents, write_checkpoint
+from accel_asr.checkpoint.folder import CheckpointContents, write_checkpoint
 from accel_asr.checkpoint.state import State
 from tests.support import checkpoints, command, events, flip_a_bit, refused, snapshot, state, tensors, write_job
 
@@ -13,7 +13,7 @@ def test_half_precision_is_summed_widely_and_counters_come_from_the_newest(tmp_p
             "fp16": torch.tensor([60_000], dtype=torch.float16),
             "counter": torch.tensor(step),
         }
-        contents = Contents(State(step=step, scores={"wer": wer}), "", {}, weights.items(), [])
+        contents = CheckpointContents(State(step=step, scores={"wer": wer}), "", {}, weights.items(), [])
         write_checkpoint(tmp_path / f"run/checkpoints/step-{step:08}", contents, 2**30)
     command("average-best", "run")
     wanted = {

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from accel_asr.run_dir.stored_job import stored_job
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.stored_job import read_stored_job
 from tests.support import command, events, state, tensors
 
 FIXTURE = Path(__file__).with_name("format-1")
@@ -75,7 +76,7 @@ def test_a_format_1_run_of_each_family_resumes_averages_and_transcribes(stored_r
 
 def test_a_stored_job_without_the_newer_keys_keeps_what_its_release_did(stored_runs):
     run = stored_runs / "whisper"
-    job = stored_job(run / "job.toml", None, run, [])
+    job = read_stored_job(run / "job.toml", None, RunDir(run), [])
     assert job.data.allow_overlap
     assert not job.data.find_speech
     assert job.augment.no_speech_share == 0

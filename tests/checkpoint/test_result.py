@@ -12,7 +12,6 @@ import torch
 
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.state import read_state
-from accel_asr.checkpoint.store import CheckpointStore
 from accel_asr.inference import loading
 from scripts import tones
 from tests.support import checkpoints, command, events, refused, state, write_job
@@ -144,12 +143,12 @@ def test_a_test_set_with_an_unreadable_file_gets_no_score_and_a_validation_says_
     assert "6 utterances, without 1 unreadable" in done.out
 
 
-@pytest.mark.parametrize("when", ["choose", "write_checkpoint"])
+@pytest.mark.parametrize("when", ["choose_checkpoints", "write_checkpoint"])
 def test_averaging_chooses_again_when_a_live_run_prunes(finished, when):
-    real, victim = getattr(average, when), CheckpointStore(finished).path(24)
+    real, victim = getattr(average, when), finished / "checkpoints/step-00000024"
 
     def pruning(*arguments, **options):
-        if when == "choose":
+        if when == "choose_checkpoints":
             chosen = real(*arguments, **options)
             shutil.rmtree(victim, ignore_errors=True)
             return chosen
@@ -160,7 +159,7 @@ def test_averaging_chooses_again_when_a_live_run_prunes(finished, when):
     with mock.patch.object(average, when, pruning):
         assert command("average-best", finished, "--last").err == ""
     steps = state(finished / "average")["averaged"]
-    assert steps == ([8, 16] if when == "choose" else [8, 16, 24])  # open files outlive their names
+    assert steps == ([8, 16] if when == "choose_checkpoints" else [8, 16, 24])  # open files outlive their names
     found = average.Checkpoint.open(finished / "average").weights()["ctc.bias"]
     torch.testing.assert_close(found, expected[: len(steps)].mean(0))
 

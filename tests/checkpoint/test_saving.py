@@ -98,7 +98,7 @@ def during_steps(steps, fault):
     with contextlib.ExitStack() as stack:
 
         def faulty(loop, *arguments):
-            loop.saver._settle()
+            loop.saver._wait_for_background_save()
             if loop.state.step == steps.start:
                 stack.enter_context(fault)
             if loop.state.step == steps.stop:
@@ -183,7 +183,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(finish
 
 
 def test_a_host_with_no_room_for_a_copy_saves_shard_by_shard_to_the_same_result(finished, tmp_path):
-    with mock.patch.object(saver, "Staging") as staging, mock.patch.object(saver, "_MOST_HOST_SHARE", 1e-9):
+    with mock.patch.object(saver, "HostBuffers") as staging, mock.patch.object(saver, "_MAX_HOST_SHARE", 1e-9):
         assert "so saves pause training" in command("train", "job.toml", "--set", "output_dir=direct").out
     staging.return_value.copy.assert_not_called()
     assert_identical(tmp_path / "direct", finished)

@@ -144,7 +144,7 @@ def test_a_group_without_a_word_has_no_rates_and_does_not_widen_the_interval():
     assert rates(found["by_speaker"]["y"]) == rates(found["by_length"]["2 to 5 s"]) == NO_RATES
     assert found["wer_interval"] == [50, 50]
     about = {"model": "m", "utterances": 2, "decoder": "greedy", "normalizer": "basic", "wer": 50.0, "mer": 50.0}
-    table = "\n".join(evaluation.lines(found | about)).splitlines()
+    table = "\n".join(evaluation.format_evaluation(found | about)).splitlines()
     assert table[-1].split() == ["y", "1"]
 
 

@@ -29,12 +29,13 @@ from accel_asr.data.utterance import ALL_ZEROS, EMPTY_OVER_SPEECH, Fault, Uttera
 from accel_asr.errors import UserError
 from accel_asr.inference.text_warnings import wordless_set_warnings
 from accel_asr.job import DataSection, Job
+from accel_asr.job.placeholder import placeholder_job
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
+from accel_asr.models.data_settings import data_settings
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import Start, ineffective_key_warnings
 from accel_asr.models.registry import family_of, resolve_job
-from accel_asr.run_dir.stored_job import data_settings, placeholder_job
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_count

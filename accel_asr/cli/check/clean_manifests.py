@@ -30,7 +30,7 @@ class CleanManifests:
         read = {manifest.resolve() for manifest in inputs}
         for output in self._outputs.values():
             if output.path in read:  # an empty or missing file would count as free
-                raise UserError(f"{output.given} is one of the manifests to check. {_HINT}")
+                raise UserError(f"{output.user_path} is one of the manifests to check. {_HINT}")
         self._audio_folder = path.with_name(f"{path.stem}-audio")
 
     def write(self, sets: Mapping[str, Rows], encoding: str) -> list[str]:
@@ -39,7 +39,7 @@ class CleanManifests:
         with ExitStack() as stack:
 
             def open_folder() -> Path:
-                return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).filling())
+                return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).write_folder())
 
             copies = writing.AudioCopies(self._audio_folder.resolve(), open_folder)
             contents = {name: b"".join(writing.manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()}
@@ -48,9 +48,9 @@ class CleanManifests:
             of_set = f" of {name}" if len(self._outputs) > 1 else ""
             if contents.get(name):
                 output.write(contents[name])
-                done.append(f"Wrote {format_count(len(sets[name]), 'utterance')}{of_set} to {output.given}.")
+                done.append(f"Wrote {format_count(len(sets[name]), 'utterance')}{of_set} to {output.user_path}.")
             else:
-                done.append(f"No row{of_set} is usable, so {output.given} was not written.")
+                done.append(f"No row{of_set} is usable, so {output.user_path} was not written.")
         if len(copies):
             done.append(f"Copied audio that had no file of its own to {self._audio_folder}.")
         return done

@@ -1,6 +1,6 @@
 """Opening the indexes of a job's manifests on all ranks."""
 
-import json
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +11,6 @@ from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
-from accel_asr.run_dir.folder import INDEXES_FILE
-from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_count
 
@@ -20,13 +18,11 @@ from accel_asr.utils.text import format_count
 class Indexer:
     """The main rank builds. A machine that does not see its cache builds the same in its own."""
 
-    def __init__(self, ranks: Ranks, settings: DataSection, run: Path | None = None) -> None:
+    def __init__(self, ranks: Ranks, settings: DataSection, used_before: Collection[str] = ()) -> None:
+        """`used_before` names the indexes that a resumed run has read its data through. Those are preferred."""
         self._ranks, self._settings, self._names = ranks, settings, list[str]()
         self.cache = cache.cache_folder(settings.cache_dir)
-        try:
-            self._used = json.loads((run / INDEXES_FILE).read_bytes()) if run else []
-        except (OSError, ValueError, RecursionError):
-            self._used = []
+        self._used = used_before
 
     def _open(self, path: Path, options: ManifestOptions, trust: bool) -> Index:
         find = partial(cache.open_index, path, options, trust, self.cache, show_progress, self._used)
@@ -49,5 +45,7 @@ class Indexer:
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])
 
-    def keep(self, run: Path) -> None:
-        disk.write_file(run / INDEXES_FILE, json.dumps(sorted(set(self._names))).encode() + b"\n")
+    @property
+    def opened_names(self) -> list[str]:
+        """The names of the indexes that any rank has opened so far."""
+        return list(self._names)

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.comparable import comparable_checkpoints
-from accel_asr.checkpoint.result import RunResult, result_of
-from accel_asr.checkpoint.store import AVERAGE, CheckpointStore, ranked
+from accel_asr.checkpoint.result import RunResult, find_result
+from accel_asr.checkpoint.store import move_average_aside, rank_checkpoints
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
@@ -19,7 +18,8 @@ from accel_asr.models.family import Family
 from accel_asr.models.registry import decode_settings
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.reporting.terminal import format_score
-from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.run_dir.metrics import find_base_line, read_metrics
 from accel_asr.training.finish import averaging
 from accel_asr.training.finish.averaging import Averaged
 from accel_asr.training.setup.data import Data
@@ -44,14 +44,14 @@ class Finishing:
                 if averaged := ranks.on_main(self._write_average):
                     self._validate(averaged)
             with self.stop_monitor.stall_detection_paused():
-                result = ranks.on_main(lambda: result_of(self.job.output_dir, reporter.warn))
+                result = ranks.on_main(lambda: find_result(RunDir(self.job.output_dir), reporter.warn))
                 reporter.say(f"The result is {result.checkpoint.path}")
                 if self.data.test:
                     self._test(result)
         except InterruptedByStop:
             return self.stop_monitor.agreed_stop()
         if ranks.is_main:
-            for line in _gains(result, self.job.output_dir, self.step):
+            for line in _gains(result, RunDir(self.job.output_dir), self.step):
                 reporter.say(line)
             if result.lost_to_base:
                 reporter.warn(
@@ -63,16 +63,16 @@ class Finishing:
         return self.stop_monitor.agreed_stop() > self.bearable
 
     def _write_average(self) -> Averaged | None:
-        run, settings, warn = self.job.output_dir, self.job.checkpoint, self.reporter.warn
+        run, settings, warn = RunDir(self.job.output_dir), self.job.checkpoint, self.reporter.warn
         count = min(settings.average_best, settings.keep_best or settings.average_best)
-        has_ranking = count and ranked(comparable_checkpoints(run, warn), settings.metric)
-        chosen = average.choose(run, count, settings.metric, warn) if has_ranking else []
-        is_same = chosen and average.is_average_of(run / AVERAGE, [one.state.step for one in chosen])
-        if not is_same and (retired := CheckpointStore(run).move_average_aside(self.step)):
+        has_ranking = count and rank_checkpoints(comparable_checkpoints(run, warn), settings.metric)
+        chosen = average.choose_checkpoints(run, count, settings.metric, warn) if has_ranking else []
+        is_same = chosen and average.is_average_of(run.average, [one.state.step for one in chosen])
+        if not is_same and (retired := move_average_aside(run, self.step)):
             self.reporter.say(retired)
         if not chosen:
             return None
-        averaged = averaging.write(chosen, settings.metric, run / AVERAGE, byte_count(settings.max_shard_size), None)
+        averaged = averaging.write(chosen, settings.metric, run.average, byte_count(settings.max_shard_size), None)
         self.reporter.say(str(averaged))
         return averaged
 
@@ -83,7 +83,7 @@ class Finishing:
             for line in state.validations:
                 self.reporter.event("average", self.step, {**line, "steps": state.averaged})
         elif averaging.has_the_same_validation_set(averaged.checkpoint, name, *digests):
-            run = self.job.output_dir
+            run = RunDir(self.job.output_dir)
             averaging.validate(
                 averaged,
                 run,
@@ -106,13 +106,13 @@ class Finishing:
         score_sets(evaluator, model, self.data.test, self._should_stop, self.reporter, "test", self.step, steps=steps)
 
 
-def _gains(result: RunResult, run: Path, step: int) -> Iterator[str]:
+def _gains(result: RunResult, run: RunDir, step: int) -> Iterator[str]:
     """The result's own scores, beside the base's."""
     state, metric = result.checkpoint.state, result.metric
     pairs = [("Validation", state.first_scores, state.scores)]
-    lines = read_metrics(run / METRICS_FILE)
+    lines = read_metrics(run)
     for test in (line for line in lines if line["event"] == "test" and line["step"] == step):
-        if base := base_line_for(test, lines):
+        if base := find_base_line(test, lines):
             pairs.append(("The test" if test["set"] == "test" else f"The test set {test['set']}", base, test))
     for title, before, after in pairs:
         if after.get(metric) is None:

@@ -18,6 +18,7 @@ from accel_asr.job import Job, OptimSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILIES
 from accel_asr.models.weights import tensors
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.training import optimizer as optim
 from accel_asr.utils import patterns
 from accel_asr.utils.seeding import Stream, seed_everything
@@ -34,10 +35,10 @@ class Model:
     pinned_names: list[str]  # the excluded tensors that need no base folder
 
     def exclusion(self, job: Job, earlier: Excluded | None) -> Excluded | None:
-        place = str(job.output_dir / base.BASE)
+        place = str(RunDir(job.output_dir).base)
         if earlier is not None or not self.excluded_names:
             return earlier and earlier.model_copy(update={"base": place})
-        digest = base.digest(tensors.stored_tensors(self.module), self.excluded_names)
+        digest = base.tensor_digest(tensors.stored_tensors(self.module), self.excluded_names)
         origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
         origin = self.origin if self.pinned_names else origin
         return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=place, pinned=self.pinned_names)

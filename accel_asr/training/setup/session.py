@@ -12,9 +12,10 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from accel_asr.checkpoint import base
-from accel_asr.checkpoint.folder import JOB_FILE
-from accel_asr.checkpoint.saver import CheckpointTemplate, Saver, fits_a_host_copy
+from accel_asr.checkpoint.branching import branch_from
+from accel_asr.checkpoint.saver import CheckpointTemplate, Saver, SaverConfig, fits_a_host_copy
 from accel_asr.checkpoint.state import State
+from accel_asr.checkpoint.store import move_average_aside, move_damaged_aside
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.indexer import Indexer
@@ -38,9 +39,12 @@ from accel_asr.models.ineffective_keys import Launch, Start, ineffective_key_war
 from accel_asr.models.registry import decode_settings, family_of, resolve_job
 from accel_asr.models.weights.tensors import cast_to_half, stored_tensors
 from accel_asr.reporting.reporter import MainReporter, Reporter
-from accel_asr.reporting.trackers import check_trackers
-from accel_asr.run_dir.folder import STOP_FILE, RunFolder, require_shared
-from accel_asr.run_dir.metrics import METRICS_FILE, truncate_metrics
+from accel_asr.reporting.trackers import TrackerConfig, check_trackers
+from accel_asr.run_dir import status
+from accel_asr.run_dir.indexes import read_index_names, write_index_names
+from accel_asr.run_dir.layout import JOB_FILE, RunDir
+from accel_asr.run_dir.metrics import truncate_metrics
+from accel_asr.run_dir.startup import remove_leftovers, require_shared
 from accel_asr.training import optimizer as optim
 from accel_asr.training.batch_norm import RunningStatistics
 from accel_asr.training.fault_monitor import FaultMonitor, streak, way_back
@@ -89,10 +93,10 @@ class Training:
             stack,
         )
         self.job = job = resolve_job(JobSource(Path(JOB_FILE), text=opening.job_text))
-        self.folder, self.family, self.reporter = RunFolder(job.output_dir), family_of(job), Reporter()
+        self.folder, self.family, self.reporter = RunDir(job.output_dir), family_of(job), Reporter()
         checkpoint = opening.checkpoint
         self.state = state = checkpoint.state.model_copy(deep=True) if checkpoint else State()
-        require_shared(job.output_dir, ranks)
+        require_shared(self.folder, ranks)
         ranks.on_main(lambda: check_trackers(job.log.trackers))
         set_threads(job.train)
 
@@ -104,9 +108,10 @@ class Training:
         warm = (
             WarmStart(job.model, options.base, self.warnings.append) if job.model.init_from and not checkpoint else None
         )
-        self.warnings += warm.differences(self.family.weight_options, opening.record.given) if warm else []
+        self.warnings += warm.option_warnings(self.family.weight_options, opening.record.given) if warm else []
         assets = checkpoint.assets if checkpoint else warm.kept_assets(self.family.asset_tensors) if warm else {}
-        self.indexer = Indexer(ranks, job.data, checkpoint.run if checkpoint else None)
+        earlier_run = checkpoint.run if checkpoint else None
+        self.indexer = Indexer(ranks, job.data, read_index_names(earlier_run) if earlier_run else ())
         self.data = prepare_data(job, self.family, self.indexer, ranks, assets, fit=checkpoint is None)
         if job.data.batch_seconds != "auto":  # a refusal should not wait for the model
             self._adopt_data()
@@ -184,7 +189,7 @@ class Training:
             if self.opening.checkpoint is None:
                 raise UserError("--exclude has no effect: the run has no checkpoint yet.")
         checkpoint = self.opening.checkpoint
-        earlier_run = (checkpoint and checkpoint.run) or self.folder.path
+        earlier_run = (checkpoint and checkpoint.run) or self.folder
         self.warnings += adopt_scoring(job, self.family, self.data, self.progress, state, earlier_run)
         self.warnings += wordless_set_warnings(job, self.data.valid, self.data.test)
         self.warnings += garbled_text_warnings(job, self.data.sets)
@@ -200,8 +205,8 @@ class Training:
 
     def run(self) -> int:
         """Returns the exit code."""
-        self.ranks.on_main(self.folder.tidy)
-        self.stop_monitor.arm(self.ranks, self.folder.path / STOP_FILE, self.job.train)
+        self.ranks.on_main(lambda: remove_leftovers(self.folder))
+        self.stop_monitor.arm(self.ranks, self.folder.stop_file, self.job.train)
         self.ranks.on_main(self._begin)
         try:
             stop = self._train() or self._finish()
@@ -209,7 +214,7 @@ class Training:
             if self.ranks.is_main:
                 self.reporter.note(f"Error: {error}")
                 with contextlib.suppress(OSError):
-                    self.folder.set_status("failed", max(self.folder.store.steps(), default=0), str(error))
+                    status.set_status(self.folder, "failed", max(self.folder.checkpoint_steps(), default=0), str(error))
             raise
         finally:
             self.reporter.close()
@@ -220,25 +225,28 @@ class Training:
         folder, opening, state = self.folder, self.opening, self.state
         restarts = opening.record.restarts | ({state.step: list(self.options.exclude)} if self.options.exclude else {})
         now = {"status": "running", "step": state.step, "reason": "", "restarts": restarts}
-        folder.write_record(opening.record.model_copy(update=now))
-        disk.write_file(folder.path / JOB_FILE, to_toml(self.job).encode())
+        status.write_record(folder, opening.record.model_copy(update=now))
+        disk.write_file(folder.job_file, to_toml(self.job).encode())
         if opening.is_branch and opening.checkpoint:
-            folder.branch_from(opening.checkpoint)
-        self.indexer.keep(folder.path)
+            branch_from(opening.checkpoint, folder)
+        write_index_names(folder, self.indexer.opened_names)
         self._keep_base()
 
         goes_on = not self.progress.is_over(state)
         # The test scores of a finished run stay when it is lengthened. Those of a last step are about to be redone.
         kept = {"start", "average", "test"} if goes_on and opening.record.step == state.step else {"start"}
-        lines = truncate_metrics(folder.path / METRICS_FILE, state.metrics_lines, kept.__contains__)
+        lines = truncate_metrics(folder, state.metrics_lines, kept)
         best, used = partial(best_so_far, state, self.job.checkpoint.metric), partial(memory.used, self.engine.device)
-        self.reporter = reporter = MainReporter(folder.path, lines, best, used)
+        trackers = TrackerConfig(self.job.log.trackers, state.step, flat_settings(self.job))
+        self.reporter = reporter = MainReporter(folder, lines, best, used, trackers)
         for path, fault in opening.damaged.items():
-            moved = "" if opening.is_branch else f" That checkpoint was set aside as {folder.store.set_aside(path)}."
+            moved = (
+                "" if opening.is_branch else f" That checkpoint was set aside as {move_damaged_aside(folder, path)}."
+            )
             reporter.warn(f"{fault}{moved} The run goes on from step {state.step}.")
         if opening.record.step > state.step and not opening.damaged:
             reporter.warn(f"The checkpoint of step {opening.record.step} is gone. The run goes on from {state.step}.")
-        if goes_on and (retired := folder.store.move_average_aside(state.step)):
+        if goes_on and (retired := move_average_aside(folder, state.step)):
             reporter.say(retired)
         Summary(
             self.job, self.family, self.data, self.model, self.engine, self.progress, state, self.device_use
@@ -250,13 +258,12 @@ class Training:
         for warning in self.warnings:
             reporter.warn(warning)
         self.stop_monitor.announce = reporter.announce
-        reporter.track(self.job.log.trackers, state.step, flat_settings(self.job))
 
     def _keep_base(self) -> None:
-        checkpoint, names, own = self.opening.checkpoint, self.model.base_names, self.folder.path / base.BASE
+        checkpoint, names, own = self.opening.checkpoint, self.model.base_names, self.folder.base
         if names and (checkpoint is None or base.locate_base(checkpoint, self.options.base) != own):
             size = byte_count(self.job.checkpoint.max_shard_size)
-            base.write_base(self.folder.path, stored_tensors(self.model.module), names, size)
+            base.write_base(self.folder, stored_tensors(self.model.module), names, size)
 
     def _train(self) -> StopReason:
         engine, module, state = self.engine, self.model.module, self.state
@@ -295,14 +302,8 @@ class Training:
         loader = build_loader(
             batches, lambda: data.plan.batches_for_rank(*start), self.workers, engine.device, self.batch_bytes
         )
-        constants = CheckpointTemplate(self.model.saved_names, to_toml(job), data.assets, self.saves_in_background)
-        saver = Saver(self.folder.store, job.checkpoint, engine, constants, reporter, self.stop_monitor)
-        if self.opening.checkpoint is not None:
-            # A restart is saved at once, so that the next resume does not need its flag again.
-            saver.saved_step = state.step
-            saved = self.opening.checkpoint.state
-            has_other_audio = bool(saved.audio) and state.audio != saved.audio
-            saver.wanted = bool(self.options.exclude) or state.data != saved.data or has_other_audio
+        template = CheckpointTemplate(self.model.saved_names, to_toml(job), data.assets)
+        saver = Saver(self._saver_config(), template, engine, reporter, self.stop_monitor)
         decode = decode_settings(job.decode, self.family, validating=True)
         half_type = HALF_TYPES.get(engine.precision)
         evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=half_type, in_training=True)
@@ -326,6 +327,16 @@ class Training:
             reporter=reporter,
             stop_monitor=self.stop_monitor,
         )
+
+    def _saver_config(self) -> SaverConfig:
+        config = SaverConfig(self.folder, self.job.checkpoint, self.saves_in_background)
+        if self.opening.checkpoint is None:
+            return config
+        saved = self.opening.checkpoint.state
+        has_other_audio = bool(saved.audio) and self.state.audio != saved.audio
+        # A restart or a change of data is saved at once, so that the next resume does not need its flag again.
+        needs_save = bool(self.options.exclude) or self.state.data != saved.data or has_other_audio
+        return replace(config, resumed_step=self.state.step, save_after_first_step=needs_save)
 
     def _finish(self) -> StopReason:
         if self.state.skipped_in_a_row:
@@ -351,7 +362,7 @@ class Training:
         step, run = self.state.step, shlex.quote(str(self.folder.path))
         self.reporter.sync()
         why = str(stop) if stop else "train.patience" if self.progress.steps_left(self.state) else ""
-        self.folder.set_status("stopped" if stop else "finished", step, why)
+        status.set_status(self.folder, "stopped" if stop else "finished", step, why)
         if stop:
             command = f"{launcher.command()} {consent.resume_command(self.folder.path, flat_settings(self.job))}"
             where = f"and saved at step {step}" if step else "before the first step"

@@ -20,8 +20,8 @@ from accel_asr.engine.plain import Engine
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.weights.tensors import stored_tensors
-from accel_asr.reporting.reporter import Best, Reporter
-from accel_asr.reporting.terminal import format_corpus_size, labelled
+from accel_asr.reporting.reporter import BestScore, Reporter
+from accel_asr.reporting.terminal import format_corpus_size, format_labelled
 from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup.data import Data
 from accel_asr.training.setup.device_use import DeviceUse
@@ -51,9 +51,11 @@ def start_fields(engine: Engine, state: State, progress: TrainingProgress) -> di
     }
 
 
-def best_so_far(state: State, metric: str) -> Best | None:
+def best_so_far(state: State, metric: str) -> BestScore | None:
     steps = best_first(state.history, metric)[:1]
-    return next(((one.step, metric, one.scores[metric] or 0.0) for one in state.history if one.step in steps), None)
+    return next(
+        (BestScore(one.step, metric, one.scores[metric] or 0.0) for one in state.history if one.step in steps), None
+    )
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Summary:
 
     def report(self, reporter: Reporter) -> None:
         rows = [("Run", str(self.job.output_dir)), *self._data_rows(), *self._model_rows(), *self._engine_rows()]
-        reporter.say("\n".join(labelled(label, text) for label, text in [*rows, self._disk_row()]))
+        reporter.say("\n".join(format_labelled(label, text) for label, text in [*rows, self._disk_row()]))
         if self.state.step == 0:
             left_out = self.data.left_out
             for why, names in left_out.names.items():

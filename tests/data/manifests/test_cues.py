@@ -1,6 +1,5 @@
 import itertools
 import json
-import re
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,6 @@ from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
 from accel_asr.reporting.transcripts import Format, transcript
-from accel_asr.run_dir.stored_job import stored_job
 from scripts import tones
 from tests.support import checked, command, events, refused, write_job
 
@@ -237,18 +235,6 @@ def test_init_takes_gaps_for_silence_in_subtitles_but_not_in_a_table(tmp_path):
         command("init", data, "--family", "whisper", "-o", f"{share}.toml")
         job = tomllib.loads(Path(f"{share}.toml").read_text())
         assert (job["data"]["gap_share"], job["model"]["window"]) == (share, "full")
-
-
-def test_a_run_from_before_cues_were_joined_goes_on_with_its_own_rows(tmp_path):
-    recording()
-    Path("cues.csv").write_text("audio,start,end,text\n" + "".join(f"calls/a.wav,{n},{n}.5,a\n" for n in range(9)))
-    command("train", write_job(tmp_path, {"data.train": "cues.csv", "data.join": False, "train.epochs": 1}), stop_at=1)
-    text = re.sub(r"(?m)^(join|subtitles) = .*\n", "", Path("run/job.toml").read_text())
-    job = stored_job(Path("run/job.toml"), text, None, [])
-    assert (job.data.join, job.data.subtitles) == (False, False)
-    assert (
-        len(read_manifest(Path("cues.csv"), ManifestOptions.of(job.data))) == 9 > len(read_manifest(Path("cues.csv")))
-    )
 
 
 def test_a_faulty_cue_belongs_to_its_own_split():

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
+from accel_asr.checkpoint import branching
 from accel_asr.data.audio import audio_io
 from accel_asr.inference.evaluator import Evaluator
-from accel_asr.run_dir import folder as run_folder
 from accel_asr.training.loop import Loop
 from scripts import tones
 from tests.support import (
@@ -70,7 +70,7 @@ def killed_in(owner, method):
     """As by SIGKILL: the run's record is left as it was."""
     with (
         mock.patch.object(owner, method, side_effect=KeyError),
-        mock.patch.object(run_folder.RunFolder, "set_status"),
+        mock.patch("accel_asr.run_dir.status.set_status"),
         pytest.raises(KeyError),
     ):
         yield
@@ -78,7 +78,7 @@ def killed_in(owner, method):
 
 def test_a_branch_that_is_killed_while_it_copies_is_made_again(finished, tmp_path):
     arguments = ["resume", "--ckpt", checkpoints(finished)[0], "--set", "output_dir=branch"]
-    with killed_in(run_folder, "_link_folder"):
+    with killed_in(branching, "_link_folder"):
         command(*arguments)
     command(*arguments)
     assert_identical(tmp_path / "branch", finished)
