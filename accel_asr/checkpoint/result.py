@@ -74,3 +74,9 @@ def find_result(run: RunDir, warn: Warn, verify: bool = True) -> RunResult:
     for checkpoint in skip_damaged(candidates, warn) if verify else candidates:
         return RunResult(checkpoint, metric, checkpoint.state.scores)
     raise UserError(f"{run} has no sound checkpoint.")
+
+
+def find_model(path, warn, must_beat_base=False):  # type: ignore
+    from accel_asr.checkpoint import lookup
+
+    return lookup.find_model(path, warn, must_beat_base)

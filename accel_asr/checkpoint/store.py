@@ -131,3 +131,14 @@ def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
     source = JobSource(job_file)
     source.table["checkpoint"].setdefault("metric", "wer")  # the default, "auto", cannot be resolved without the data
     return source.section("checkpoint", CheckpointSection)
+
+
+from accel_asr.checkpoint.folder import is_checkpoint as is_checkpoint  # noqa: E402
+
+
+class CheckpointStore:
+    def __init__(self, path: Path) -> None:
+        self.run = RunDir(path)
+
+    def retry_if_pruned(self, work: Callable[[], T]) -> T:
+        return retry_if_pruned(self.run, work)

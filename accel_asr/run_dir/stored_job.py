@@ -86,3 +86,7 @@ def refuse_fixed_changes(old: Job, new: Job, checkpoint: Path) -> None:
             f"A resume cannot change {', '.join(refused)}: the checkpoint would lose its meaning. To start a new run "
             f"from its weights, write a job with model.init_from = {tomlkit.string(str(checkpoint)).as_string()}."
         )
+
+
+from accel_asr.job.placeholder import device_setting, placeholder_job  # noqa: E402, F401
+from accel_asr.models.data_settings import data_settings  # noqa: E402, F401
