@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from accel_asr.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
-    from accel_asr.api import Model, Transcript, load_job, load_model, train
+    from accel_asr.api import Model, load_job, load_model, train
+    from accel_asr.models.transcript import Transcript
 
 # Every way into the package passes here, before any module that needs POSIX signals or file locks.
 if sys.platform == "win32":

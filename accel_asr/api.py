@@ -17,6 +17,7 @@ from accel_asr.inference.recognizer import Recognizer, decoding_ranks
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
+from accel_asr.models.transcript import Transcript
 from accel_asr.training import start as commands
 
 Settings = Mapping[str, Any] | None
@@ -51,12 +52,6 @@ def train(job: Job | str | Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Transcript:
-    text: str
-    segments: Sequence[tuple[float, float, str]]  # each a start and an end in seconds, and a text
-
-
-@dataclass(frozen=True)
 class Model:
     _recognizer: Recognizer
 
@@ -79,7 +74,7 @@ class Model:
         if not files:
             return []
         result = self._recognizer.transcribe(list(map(str, files)), channel)
-        return list(map(Transcript, result.hypotheses, result.segments))
+        return result.transcripts
 
 
 def load_model(name: str | Path, settings: Settings = None) -> Model:

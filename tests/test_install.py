@@ -19,12 +19,12 @@ from tests.support import ROOT, write_job
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 EXTRAS = {
-    "pretrained": "accel_asr.models.pretrained.export, peft, whisper_normalizer.english",
+    "pretrained": "accel_asr.models.speech_llm.family, peft, whisper_normalizer.english",
     "funasr": "accel_asr.models.funasr.export, accel_asr.cli.init.funasr_config, "
     "funasr.models.paraformer.model, kaldi_native_fbank",
     "deepspeed": "accel_asr.engine.zero",
     "parquet": "pyarrow.parquet",
-    "ctranslate2": "accel_asr.models.whisper.ctranslate2_export, ctranslate2.converters",
+    "ctranslate2": "accel_asr.models.whisper.export, ctranslate2.converters",
     "onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript",
     "wandb": "wandb",
     "demo": "accel_asr.cli.demo, piper, huggingface_hub",

@@ -165,10 +165,8 @@ def transcribe(
         with closing(decoding_ranks(overrides or [])) as ranks:
             recognizer = Recognizer.load(model, overrides or [], base, ranks, False, form not in (None, Format.TEXT))
             result = recognizer.transcribe(audio, channel)
-    for number, found in (
-        enumerate(zip(audio, result.hypotheses, result.segments, strict=True)) if ranks.is_main else ()
-    ):
-        text = transcripts.transcript(*found, kind)
+    for number, found in enumerate(result.transcripts) if ranks.is_main else ():
+        text = transcripts.transcript(audio[number], found.text, found.segments, kind)
         if targets:
             targets[number].write(f"{text}\n".encode())
         show(str(paths[number]) if targets else text)

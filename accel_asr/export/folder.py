@@ -1,7 +1,6 @@
 """`export`: choosing the format, and writing the folder with its model card."""
 
 import contextlib
-import importlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,22 +15,15 @@ from accel_asr.export.card import Card
 from accel_asr.inference.loading import ResolvedModel, load_model, open_model, retry_if_pruned
 from accel_asr.inference.recognizer import decoding_ranks
 from accel_asr.job.source import parse_override
-from accel_asr.job.values import absolute
+from accel_asr.job.values import absolute, match_keyword
 from accel_asr.models import ineffective_keys
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list
 
-# For each family's class, its formats and their writers. The first is the default.
-WRITERS = {
-    "WhisperFamily": {"hf": "pretrained.export:write_whisper", "ctranslate2": "whisper.ctranslate2_export:write"},
-    "CtcFamily": {"hf": "pretrained.export:write_ctc"},
-    "SpeechLlmFamily": {"hf": "pretrained.export:write_speech_llm"},
-    "ConformerFamily": {"onnx": "conformer.export:write"},
-    "FunasrFamily": {"funasr": "funasr.export:write"},
-}
 CARD_FILE, LIST_FILE = "README.md", "accel-asr-export.json"
 
 
@@ -49,13 +41,11 @@ def export_model(name: str, asked: str | None, target: Path, overrides: Sequence
         found, model = retry_if_pruned(name, ranks, load)
     if model is None:
         return ""
-    chosen, writer = _format(found, asked)
-    for warning in ineffective_keys.idle_in_command(dict(map(parse_override, overrides)), "data decode", "export"):
+    chosen = _format(found, asked)
+    for warning in ineffective_keys.unread_key_warnings(dict(map(parse_override, overrides)), "data decode", "export"):
         show_warning(warning)
-    module, _, function = writer.partition(":")
-    write = getattr(importlib.import_module(f"accel_asr.models.{module}"), function)
     with output.filling() as folder:
-        usage = write(found.family, model, folder)
+        usage = found.family.exporters[chosen](found.family, model, folder)
         (folder / CARD_FILE).write_text(str(_card(found, chosen, usage)), encoding="utf-8")
         for path in folder.rglob("*.safetensors"):
             disk.share_like_its_folder(path)
@@ -83,31 +73,30 @@ def _untouched_files(folder: Path) -> list[Path]:
     return [folder / name for name in (LIST_FILE, *filter(is_untouched, names))]
 
 
-def _format(found: ResolvedModel, asked: str | None) -> tuple[str, str]:
-    classes = [kind.__name__ for kind in type(found.family).__mro__ if kind.__module__.startswith("accel_asr.")]
-    writers, family = next((WRITERS[name] for name in classes if name in WRITERS), {}), found.job.model.family
+def _format(found: ResolvedModel, asked: str | None) -> str:
+    writers, family = found.family.exporters, found.job.model.family
     if not writers:
         raise UserError(f"No format fits the family {family}. Its weights are plain safetensors in {found.name}.")
-    chosen = (asked or next(iter(writers))).lower()
+    chosen = match_keyword(asked or next(iter(writers)), writers)
     if chosen not in writers:
         raise UserError(
             f'The format "{asked}" does not fit the {family} family. Those that do: {format_list(writers)}.'
         )
-    return chosen, writers[chosen]
+    return chosen
 
 
 def _card(found: ResolvedModel, chosen: str, usage: str) -> Card:
-    family: Any = found.family
+    family = found.family
     checkpoint = found.checkpoint
     steps = checkpoint.state.weight_steps if checkpoint else []
     return Card(
         family=found.job.model.family,
         format=chosen,
         bases=family.bases,
-        languages=getattr(family, "languages", []),
+        languages=family.languages if isinstance(family, BuiltinFamily) else [],
         steps=steps,
         scores=list(_scores(checkpoint, steps)) if checkpoint else [],
-        remarks=family.remarks() if checkpoint and hasattr(family, "remarks") else [],
+        remarks=family.card_remarks() if checkpoint and isinstance(family, BuiltinFamily) else [],
         sample_rate=family.sample_rate,
         usage=usage,
     )

@@ -13,6 +13,7 @@ from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.errors import RunError, found_no_kernel, is_out_of_memory
 from accel_asr.job import DecodeSection
 from accel_asr.models.family import Family
+from accel_asr.models.transcript import Transcript
 from accel_asr.training import metric_accumulator as totals
 from accel_asr.utils.seeding import Stream, seed_everything
 
@@ -22,7 +23,7 @@ class Decoded:
     """What a micro-batch, or a part of one, gave."""
 
     index: int
-    hypotheses: dict[int, str] = field(default_factory=dict)
+    hypotheses: dict[int, str | Transcript] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     sums: dict[str, float] = field(default_factory=dict)
     too_large: str = ""  # names an utterance that does not fit in memory on its own

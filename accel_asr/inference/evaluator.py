@@ -12,7 +12,6 @@ from torch import nn
 from accel_asr import scoring
 from accel_asr.checkpoint.state import Scores, State, Validation
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.cues import Cue
 from accel_asr.data.sampling.batches import Batches, ScoringBatches
 from accel_asr.data.sampling.loader import build_loader, iterating, largest_batch_bytes, worker_count
 from accel_asr.data.sampling.long_audio import Pieces
@@ -23,8 +22,10 @@ from accel_asr.engine.plain import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import TooLargeToDecode, UserError
 from accel_asr.inference.batch_decoding import BatchDecoder, Decoded
+from accel_asr.inference.joining import DecodedPiece, join_pieces
 from accel_asr.job import DataSection, DecodeSection
-from accel_asr.models.family import Family, Timed
+from accel_asr.models.family import Family
+from accel_asr.models.transcript import Transcript
 from accel_asr.reporting.reporter import Reporter, rounded
 from accel_asr.run_dir.hypotheses import Hypothesis
 from accel_asr.training import metric_accumulator as totals
@@ -45,7 +46,7 @@ def language_of(utterance: Utterance, family: Family) -> str | None:
 @dataclass(frozen=True)
 class EvaluationResult:
     hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
-    segments: list[list[Cue]]  # timed from each recording's start
+    transcripts: list[Transcript]  # the same texts, with times from each recording's start
     languages: list[str | None]  # that each row was scored in
     failures: list[str]
     unreadable: frozenset[int]  # the rows that the scores leave out
@@ -121,19 +122,17 @@ class Evaluator:
         return whole, min(piece, whole)
 
     def _combine(self, batches: list[Decoded], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
-        texts, failures, sums = dict[int, str](), list(pieces.failures), Counter[str]()
+        texts, failures, sums = dict[int, str | Transcript](), list(pieces.failures), Counter[str]()
         for batch in sorted(batches, key=lambda batch: batch.index):
             texts.update(batch.hypotheses)
             failures += batch.failures
             sums.update(batch.sums)
-        segments: list[list[Cue]] = [[] for _ in range(len(corpus))]
+        pieces_by_row: list[list[DecodedPiece]] = [[] for _ in range(len(corpus))]
         for piece, text in sorted(texts.items()):
-            at, length = pieces.corpus.utterances[piece].offset or 0.0, float(pieces.corpus.seconds[piece])
-            found = text.segments if isinstance(text, Timed) else [(0.0, length, text)] * bool(text)
-            segments[pieces.owners[piece]] += [
-                (round(at + start, 3), round(at + end, 3), one) for start, end, one in found
-            ]
-        hypotheses = [scoring.join(text for *_, text in part) for part in segments]
+            offset = pieces.corpus.utterances[piece].offset or 0.0
+            pieces_by_row[pieces.owners[piece]].append(DecodedPiece(offset, float(pieces.corpus.seconds[piece]), text))
+        transcripts = list(map(join_pieces, pieces_by_row))
+        hypotheses = [transcript.text for transcript in transcripts]
         unreadable = {owner for piece, owner in enumerate(pieces.owners) if piece not in texts}
         unreadable |= set(range(len(corpus))) - set(pieces.owners)
         references, languages = [], []
@@ -147,7 +146,7 @@ class Evaluator:
         spoken = [hypothesis for reference, hypothesis in pairs if scoring.normalize(reference, "basic")]
         empty = spoken.count("") / max(len(spoken), 1)
         return EvaluationResult(
-            hypotheses, segments, languages, failures, frozenset(unreadable), scores, self.decode, empty
+            hypotheses, transcripts, languages, failures, frozenset(unreadable), scores, self.decode, empty
         )
 
 

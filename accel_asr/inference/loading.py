@@ -19,14 +19,16 @@ from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
-from accel_asr.job import Job, consent
-from accel_asr.job.migration import migrate
+from accel_asr.job import Job
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models import ineffective_keys
 from accel_asr.models.family import Family
-from accel_asr.models.registry import decode_settings, family_for, family_of, resolve_job, restore_assets
+from accel_asr.models.family_table import family_for_pretrained, has_model_config
+from accel_asr.models.migration import migrate
+from accel_asr.models.registry import decode_settings, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.tensors import cast_to_half
+from accel_asr.run_dir import consent
 from accel_asr.run_dir.stored_job import DEVICE, placeholder_job
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.terminal import show_warning
@@ -79,12 +81,14 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
     nothing = Corpus([], np.zeros(0))
     restore_assets(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
     if "decode.beam" in dict(map(parse_override, overrides)) and decode_settings(job.decode, family).method == "greedy":
-        raise UserError(ineffective_keys.BEAM)
+        raise UserError(ineffective_keys.BEAM_WITH_GREEDY)
     if ranks.is_main:
         given = [key for key, _ in map(parse_override, overrides)]
         if checkpoint and consent.REMOTE_CODE in consent.needs(flatten(JobSource(checkpoint.path / JOB_FILE).table)):
             given.remove(consent.REMOTE_CODE)  # the stored job demands it
-        for warning in ineffective_keys.idle_overrides(job, family, given, is_pretrained=checkpoint is None):
+        for warning in ineffective_keys.ineffective_override_warnings(
+            job, family, given, is_pretrained=checkpoint is None
+        ):
             show_warning(warning)
     if checkpoint is None and not family.bases:
         raise UserError(f"{name} has no weights, such as a model.pt.")
@@ -94,15 +98,13 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
 def _is_pretrained(name: str, path: Path) -> bool:
     """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
     if path.exists():
-        has_config = any((path / one).is_file() for one in ("config.json", "config.yaml"))
-        return has_config and not (is_checkpoint(path) or is_run(path))
+        return has_model_config(path) and not (is_checkpoint(path) or is_run(path))
     return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
 
 
 def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
     source = model_source(name, None)
-    is_on_funasrs_hub = isinstance(source, str) and _HUB in dict(map(parse_override, overrides))
-    family = "funasr" if is_on_funasrs_hub else family_for(source, "MODEL")
+    family = family_for_pretrained(source, "MODEL", names_a_hub=_HUB in dict(map(parse_override, overrides)))
     model = {"family": family, "pretrained": str(source)}
     return resolve_job(placeholder_job({"train": "-/-"}, overrides, model))
 

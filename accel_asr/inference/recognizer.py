@@ -23,7 +23,8 @@ from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
-from accel_asr.models.ineffective_keys import idle_in_command
+from accel_asr.models.builtin import BuiltinFamily
+from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.registry import decode_settings
 from accel_asr.run_dir import hypotheses
 from accel_asr.run_dir.outputs import OutputPath
@@ -83,16 +84,15 @@ class Recognizer:
     ) -> "Recognizer":
         found = open_model(name, overrides, ranks)
         job, family = found.job, found.family
-        if timed and found.checkpoint is None and getattr(job.decode, "timestamps", None) == "auto":
-            job = updated(job, "decode", timestamps=True)  # a pretrained Whisper has not lost them
-            family.check_decoding(job.decode)
+        if timed and found.checkpoint is None and isinstance(family, BuiltinFamily):
+            job = job.model_copy(update={"decode": family.with_timestamps(job.decode)})
         given = dict(map(parse_override, overrides))
         job = within_host_memory(job, ranks, overrides)
         precision = DecodingPrecision.of(job, ranks.device)
         if ranks.is_main:
             unused_gpu = devices.unused_gpu_warning(device_setting(overrides), ranks.device)
             emulated = devices.emulated_bf16_warning(precision.name, ranks.device, "decode.precision")
-            unread = [] if with_loss else idle_in_command(given, _ONLY_FOR_MANIFESTS, "transcribe")
+            unread = [] if with_loss else unread_key_warnings(given, _ONLY_FOR_MANIFESTS, "transcribe")
             for warning in filter(None, [unused_gpu, emulated, *unread]):
                 show_warning(warning)
         evaluator = Evaluator(

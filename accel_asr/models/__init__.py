@@ -1,6 +1,28 @@
-"""Model families, and what a user needs to write one."""
+"""The model families, and the names that a user needs to write one."""
 
-from accel_asr.data.sampling.selection import Problem
-from accel_asr.models.family import Family, Output
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Family", "Output", "Problem"]
+if TYPE_CHECKING:
+    from accel_asr.data.sampling.selection import Problem
+    from accel_asr.models.family import Family, Output
+    from accel_asr.models.suggestions import InitContext
+    from accel_asr.models.transcript import Transcript, Word
+
+__all__ = ["Family", "InitContext", "Output", "Problem", "Transcript", "Word"]
+
+_DEFINING_MODULES = {
+    "Family": "accel_asr.models.family",
+    "InitContext": "accel_asr.models.suggestions",
+    "Output": "accel_asr.models.family",
+    "Problem": "accel_asr.data.sampling.selection",
+    "Transcript": "accel_asr.models.transcript",
+    "Word": "accel_asr.models.transcript",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a public name on first use, so that `status` and `report` can use this package without torch."""
+    if name not in _DEFINING_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_DEFINING_MODULES[name]), name)

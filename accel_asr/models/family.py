@@ -1,152 +1,221 @@
-"""The protocol between the trainer and a kind of model."""
+"""The protocol between the trainer and a kind of model, which is called a family.
+
+A family builds the network, turns utterances into its inputs, and decodes. The trainer does everything else.
+`docs/extending.md` shows how to write one.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from accel_asr import scoring
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import AugmentSection, DecodeSection, ModelSection
+from accel_asr.job.values import model_source
+from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_max_seconds, typical_epochs
+from accel_asr.models.transcript import Transcript
+
+# Takes the family, its model (on the CPU, in eval mode) and an empty folder, and writes the export into that folder.
+# Returns Python code for the model card, which computes `text` from the variables `folder` and `wave`.
+Exporter = Callable[[Any, Any, Path], str]
 
 
 class Output(NamedTuple):
-    """What a model's `forward(**inputs)` returns. Sums, not means: the loop divides once, over the whole step."""
+    """What a model's `forward(**inputs)` returns.
+
+    The values are sums, not means. The training loop divides once, by the count of the whole step.
+    """
 
     loss: Tensor
-    metrics: Mapping[str, tuple[Tensor, Tensor | int]] = {}  # name: (sum, count)
-
-
-class Timed(str):
-    """A hypothesis that knows its segments: each a start and an end in seconds, and a text."""
-
-    segments: Sequence[tuple[float, float, str]] = ()
-
-    @classmethod
-    def of(cls, segments: Sequence[tuple[float, float, str]]) -> "Timed":
-        timed = cls(scoring.join(text for *_, text in segments))
-        timed.segments = segments
-        return timed
+    metrics: Mapping[str, tuple[Tensor, Tensor | int]] = {}  # maps a metric's name to its sum and its count
 
 
 class Family(ABC):
-    """Everything that is particular to one kind of model. It holds no weights, and is copied to loader workers."""
+    """Everything that is particular to one kind of model.
 
-    # The job's sections. Subclass them to add keys.
+    A family holds no weights, and is copied to the data loader's workers. A subclass must define `build`, `collate`,
+    `count` and `decode`. All other members are optional.
+    """
+
+    def __init__(self, options: Any, augment: Any) -> None:
+        self.options = options  # the job's [model] section
+        self.augment = augment  # the job's [augment] section
+
+    # ---- The job's keys
+
+    # The schemas of [model], [augment] and [decode]. Subclass them to add keys.
     Options: ClassVar[type[ModelSection]] = ModelSection
     Augment: ClassVar[type[AugmentSection]] = AugmentSection
     Decode: ClassVar[type[DecodeSection]] = DecodeSection
 
-    sample_rate: int = 16_000
-    origin: str = "pretrained"  # where `pretrained_weights` come from, in words
-    least_seconds: float = 0.0  # shorter audio is padded to this in training, which `data.batch_seconds` counts
-    most_seconds: float = math.inf  # longer audio is decoded in pieces
-    skips_parameters: bool = False  # whether a forward pass may leave trainable parameters unused
-    compile_hours: float = math.inf  # of audio in a whole run, from which compiling pays on a CPU in fp32
-    has_few_shapes: bool = False  # whether it has `widen`, which lets a GPU reuse its plans and CUDA graphs
-    resumable_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that a resume may change
-    decoding_options: ClassVar[tuple[str, ...]] = ()  # keys of [model] that `evaluate` and `transcribe` may set
-    weight_options: ClassVar[
-        tuple[str, ...]
-    ] = ()  # keys of [model] that change what weights mean, and not their shapes
-    # For each asset, patterns of the tensors that mean nothing without it.
-    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
-
-    def __init__(self, options: Any, augment: Any) -> None:
-        self.options, self.augment = options, augment
+    # The keys of [model] that a resume may change.
+    resumable_options: ClassVar[tuple[str, ...]] = ()
+    # The keys of [model] that `evaluate` and `transcribe` may set.
+    decoding_options: ClassVar[tuple[str, ...]] = ()
+    # The keys of [model] that change what the weights mean but not their shapes. A warm start warns if they differ.
+    weight_options: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults for the job, such as `{"optim.lr": 1e-3}`, given the [model] section as the user wrote it."""
+        """Returns defaults for the job, such as `{"optim.lr": 1e-3}`. `model` is [model] as the user wrote it."""
         return {}
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        """The names in `Output.metrics`. In ranking, more is better for those that end in `acc`."""
-        return ()
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        """Returns the keys that `accel-asr init` writes into a new job, each with a comment.
 
-    @property
-    def methods(self) -> tuple[str, ...]:
-        """The ways to decode, best first."""
-        return ("greedy",)
+        An example is `{"model.hop": (160, "samples per frame")}`. By default these are a length limit and a number of
+        epochs that suit the data, and `model.pretrained` if the family has that key and the user gave --pretrained.
+        """
+        keys = suggest_max_seconds(context)
+        if context.pretrained and "pretrained" in cls.Options.model_fields:
+            keys["model.pretrained"] = (model_source(str(context.pretrained), None), "")
+        keys["train.epochs"] = (typical_epochs(context).from_scratch, "")
+        return keys
 
-    @property
-    def bases(self) -> Sequence[Mapping[str, str]]:
-        """The pretrained models that it starts from, each with a `name` and, from a hub, a `revision`."""
+    def notes(self) -> list[str]:
+        """Returns lines for the run's summary, which say what the family has decided for the user."""
         return []
 
-    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Derive the assets, such as a vocabulary, from the training data, as files for every checkpoint.
+    # ---- Assets: files such as a vocabulary, which are made once and stored in every checkpoint
 
-        `kept` holds those that come from `model.init_from`; they take precedence, so they need not be made.
+    # Maps an asset's name to patterns of the tensors that mean nothing without that asset.
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
+
+    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Derives the assets from the training data, and returns their contents by file name.
+
+        `kept` holds the assets that come from `model.init_from`. They take precedence, so they need not be made.
         """
         return {}
 
     def restore(self, assets: Mapping[str, bytes]) -> None:  # noqa: B027 - optional
-        """Take up the assets. Every process calls this before any of the methods below."""
+        """Loads the assets. Every process calls this before it checks data, builds the model, collates or decodes."""
+
+    # ---- The data that the model takes
+
+    sample_rate: int = 16_000
+    # Training pads shorter audio to this length, and `data.batch_seconds` counts that padding.
+    least_seconds: float = 0.0
+    # Longer audio is decoded in pieces.
+    most_seconds: float = math.inf
 
     def check(self, corpus: Corpus) -> None:  # noqa: B027 - optional
-        """Raise `UserError` for rows that the family could only misread. It sees every set before any work."""
-
-    def check_decoding(self, settings: Any) -> None:  # noqa: B027 - optional
-        """Raise `UserError` for [decode] settings that this model, as the assets describe it, would not read."""
-
-    def notes(self) -> list[str]:
-        """What the family has decided for the user, for the run's summary."""
-        return []
+        """Raises `UserError` for rows that the family would misread. It is called on every set before any work."""
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
-        """Why the model cannot train on this utterance, if it cannot."""
+        """Returns why the model cannot train on this utterance, which is then left out, or None if it can."""
         return None
+
+    # ---- The network and its first weights
+
+    # Says where `pretrained_weights` come from, for the run's summary.
+    origin: str = "pretrained"
+    # Whether a forward pass may leave trainable parameters unused. FSDP and DeepSpeed then refuse the family.
+    skips_parameters: bool = False
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """A new model, whose `forward(**inputs)` returns an `Output`."""
+        """Returns a new model, whose `forward(**inputs)` returns an `Output`."""
 
     def pretrained_weights(self, pinned_only: bool = False) -> Mapping[str, Tensor]:
-        """Tensors that replace those of `build` in a new run. Pinned ones can be had again from a hub."""
+        """Returns the tensors that replace those of `build` in a new run.
+
+        With `pinned_only`, it returns only the tensors that can be downloaded again from a fixed revision on a hub.
+        """
         return {}
 
-    @abstractmethod
-    def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
-        """The inputs of one micro-batch. Tensors are moved to the device; other values stay on the host."""
-
-    def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
-        """What training, and only training, collates. Speed perturbation has made the wave `stretch` times as long."""
-        return utterance, wave
-
-    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
-        """For the trial of memory, where `collate` leaves a micro-batch's size to chance."""
-        return self.collate(utterances, waves)
-
-    def widen(self, inputs: Inputs, samples: int) -> Inputs:
-        """With `has_few_shapes`: pad as if the longest wave had that many samples, and the text to a round size."""
-        return inputs
-
-    def add_rows(self, inputs: Inputs, count: int) -> Inputs:
-        """For CUDA graphs, after `widen`: add that many empty rows, which must not change the loss."""
-        return inputs
-
-    @abstractmethod
-    def count(self, inputs: Inputs) -> int:
-        """How many targets the loss is summed over. The step's total must be known before its first backward pass."""
-
-    @abstractmethod
-    def decode(self, model: Any, inputs: Inputs, settings: Any) -> list[str]:
-        """One hypothesis per utterance, by `settings.method`. What it adds to `inputs` reaches `forward` next."""
-
-    def least_decoded_seconds(self, settings: Any) -> float:
-        """How much of `data.batch_seconds` the shortest utterance takes up in decoding."""
-        return 0.0
+    @property
+    def bases(self) -> Sequence[Mapping[str, str]]:
+        """The pretrained models that training starts from. Each has a `name` and, if it is on a hub, a `revision`."""
+        return []
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """The repeated layers: FSDP shards, and gradient checkpointing recomputes, one at a time."""
+        """Returns the repeated layers, which are the units of FSDP, of gradient checkpointing and of compiling."""
         if isinstance(model, nn.ModuleList):
             return list(model)
         return [block for child in model.children() for block in self.blocks(child)]
+
+    # ---- Micro-batches and the loss
+
+    def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
+        """Returns the utterance and the wave to collate, perhaps changed at random. Only training calls this.
+
+        Speed perturbation has already made the wave `stretch` times as long as the recording.
+        """
+        return utterance, wave
+
+    @abstractmethod
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        """Returns the inputs of one micro-batch. Tensors are moved to the device, and other values stay on the host."""
+
+    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        """Returns the largest inputs that `collate` could make of these rows, to probe the memory before training.
+
+        Override it if `collate` leaves the size of a micro-batch to chance.
+        """
+        return self.collate(utterances, waves)
+
+    @abstractmethod
+    def count(self, inputs: Inputs) -> int:
+        """Returns how many targets the loss is summed over.
+
+        The model cannot report this, since the step's total must be known before its first backward pass.
+        """
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The names in `Output.metrics`. When checkpoints are ranked, more is better for a name that ends in `acc`."""
+        return ()
+
+    # ---- Compiling and CUDA graphs
+
+    # `train.compile = "auto"` compiles on a CPU in fp32 if the whole run covers at least this many hours of audio.
+    compile_hours: float = math.inf
+    # Whether the family defines `widen`. With few distinct shapes, a GPU can reuse its kernel plans and CUDA graphs.
+    has_few_shapes: bool = False
+
+    def widen(self, inputs: Inputs, samples: int) -> Inputs:
+        """Pads the audio as if the longest wave had `samples` samples, and the text to a round length.
+
+        The padding must not change the loss.
+        """
+        return inputs
+
+    def add_rows(self, inputs: Inputs, count: int) -> Inputs:
+        """Adds `count` empty rows to the result of `widen`, for CUDA graphs. The rows must not change the loss."""
+        return inputs
+
+    # ---- Decoding
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The values that `decode.method` can take, best first."""
+        return ("greedy",)
+
+    def check_decoding(self, settings: Any) -> None:  # noqa: B027 - optional
+        """Raises `UserError` for [decode] settings that this model cannot follow. It is called after `restore`."""
+
+    @abstractmethod
+    def decode(self, model: Any, inputs: Inputs, settings: Any) -> Sequence[str | Transcript]:
+        """Returns one hypothesis per utterance, found by `settings.method`: a text, or a `Transcript` with times.
+
+        Validation then computes the loss from the same `inputs`. So whatever this method adds to them, such as the
+        encoder's output, reaches `forward`.
+        """
+
+    def least_decoded_seconds(self, settings: Any) -> float:
+        """Returns how much of `data.batch_seconds` even the shortest utterance takes up in decoding."""
+        return 0.0
+
+    # ---- Exporting
+
+    # Maps each value of `export --format` to the function that writes it. The first is the default.
+    exporters: ClassVar[Mapping[str, Exporter]] = {}

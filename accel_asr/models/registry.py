@@ -1,134 +1,119 @@
-"""Finding a job's family, and validating the job against that family's keys."""
+"""Validates a job against the keys of its model family, and creates that family.
 
-import importlib
-import re
-import sys
+A job's schema depends on its family, which adds keys and defaults. So a job is resolved here and not in `job/`.
+"""
+
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import create_model
 
 from accel_asr import scoring
-from accel_asr.errors import UserError, import_extra
-from accel_asr.job import DecodeSection, Job
+from accel_asr.errors import UserError
+from accel_asr.job import DecodeSection, Job, ModelSection
 from accel_asr.job.changes import updated
-from accel_asr.job.consent import user_classes
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import job_path, match_keyword
 from accel_asr.models.family import Family
+from accel_asr.models.family_table import FAMILIES, import_family, user_classes
 from accel_asr.utils.text import format_list
 
-FAMILIES = {
-    "conformer": "accel_asr.models.conformer.family:ConformerFamily",
-    "whisper": "accel_asr.models.whisper.family:WhisperFamily",
-    "ctc": "accel_asr.models.ctc.family:CtcFamily",
-    "speech-llm": "accel_asr.models.speech_llm.family:SpeechLlmFamily",
-    "funasr": "accel_asr.models.funasr.family:FunasrFamily",
-}
+DEFAULT_FAMILY: str = ModelSection.model_fields["family"].default
 
-_EXTRAS = dict.fromkeys(["whisper", "ctc", "speech-llm"], ("transformers", "pretrained"))
-_EXTRAS["funasr"] = ("omegaconf", "funasr")  # which comes with it, and is quick to import
-_DEFAULTS = {"data.batch_seconds": 60.0}
-_REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+)")
-
-T = TypeVar("T")
-
-
-def import_class(reference: str, base: type[T], code_dir: Path | None, place: str) -> type[T]:
-    found = _REFERENCE.fullmatch(reference)
-    if not found:
-        raise UserError(f'{place} should look like "my.module:My{base.__name__}", not "{reference}".')
-    if code_dir is not None and str(code_dir) not in sys.path:
-        sys.path.append(str(code_dir))
-        importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(found[1])
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f'{place}: there is no module "{error.name}" in {code_dir} or on Python\'s path. '
-            "If the code is elsewhere, add --set model.code_dir=FOLDER."
-        ) from None
-    member = getattr(module, found[2], None)
-    if not (isinstance(member, type) and issubclass(member, base)):
-        raise UserError(f'{place}: {module.__file__} has no subclass of {base.__name__} named "{found[2]}".')
-    return member
-
-
-def _family_class(name: object, code_dir: Path | None, place: str) -> type[Family]:
-    if not isinstance(name, str) or (name not in FAMILIES and ":" not in name):
-        raise UserError(
-            f'{place} should be one of {format_list(FAMILIES)}, or like "my.module:MyFamily", not "{name}".'
-        )
-    if name in _EXTRAS:
-        import_extra(*_EXTRAS[name])
-    return import_class(FAMILIES.get(name, name), Family, code_dir, place)  # type: ignore[type-abstract]
-
-
-def schema_of(family: type[Family]) -> type[Job]:
-    sections = {"model": family.Options, "augment": family.Augment, "decode": family.Decode}
-    return create_model("Job", __base__=Job, **{name: (kind, ...) for name, kind in sections.items()})  # type: ignore[call-overload]
+_DEFAULT_BATCH_SECONDS = 60.0
+_MAX_LISTED_CHOICES = 12
 
 
 def resolve_job(source: JobSource) -> Job:
-    """The validated job, with its family's keys and defaults."""
-    model, code_dir = source.table["model"], None
+    """Returns the validated job, with its family's keys and defaults. This imports any code that the job names."""
+    model = source.table["model"]
     if "family" in model:
         model["family"] = match_keyword(model["family"], FAMILIES)
-    if user_classes(model):
-        try:
-            code_dir = job_path(model.get("code_dir", "."), source.folder)
-        except ValueError as error:
-            raise UserError(f"{source.place('model.code_dir')}: model.code_dir {error}.") from None
-    elif "code_dir" in model:
-        raise UserError(
-            f"{source.place('model.code_dir')}: model.code_dir has no effect: the job names no code of yours."
-        )
-    family = _family_class(model.get("family", "conformer"), code_dir, f"{source.place('model.family')}: model.family")
-    # A warm start has a base to beat, as a pretrained model does.
-    defaults = {**_DEFAULTS, "train.valid_at_start": "init_from" in model, **family.defaults(model)}
-    job = source.validate(schema_of(family), defaults)
-    job = updated(job, "model", code_dir=code_dir) if code_dir else job
-    scoring.normalize("", job.decode.normalize)  # a missing extra shows now, not at the first validation
-    return _with_offered_choices(job, family(job.model, job.augment), source.place)
+    code_dir = find_code_dir(source)
+    place = f"{source.place('model.family')}: model.family"
+    family_class = import_family(model.get("family", DEFAULT_FAMILY), code_dir, place)
+
+    defaults = {"data.batch_seconds": _DEFAULT_BATCH_SECONDS, **model_defaults(family_class, model)}
+    job = source.validate(_job_schema(family_class), defaults)
+    if code_dir is not None:
+        job = updated(job, "model", code_dir=code_dir)
+    # If the normaliser needs an extra that is missing, this fails at once and not at the first validation.
+    scoring.normalize("", job.decode.normalize)
+    return _validate_choices(job, family_class(job.model, job.augment), source.place)
 
 
-def _with_offered_choices(job: Job, family: Family, place: Callable[[str], str]) -> Job:
-    offers = {
-        "checkpoint.metric": (job.checkpoint.metric, ["auto", *scoring.RATES, "loss", *family.metrics]),
-        "decode.method": (job.decode.method, ["auto", *family.methods]),
-        "decode.valid_method": (job.decode.valid_method, ["auto", *family.methods]),
+def find_code_dir(source: JobSource) -> Path | None:
+    """Returns the folder that the user's classes are imported from, or None if the job names no such class."""
+    model = source.table["model"]
+    if not user_classes(model):
+        if "code_dir" in model:
+            raise UserError(
+                f"{source.place('model.code_dir')}: model.code_dir has no effect: the job names no code of yours."
+            )
+        return None
+    try:
+        return job_path(model.get("code_dir", "."), source.folder)
+    except ValueError as error:
+        raise UserError(f"{source.place('model.code_dir')}: model.code_dir {error}.") from None
+
+
+def model_defaults(family_class: type[Family], model: Mapping[str, object]) -> dict[str, object]:
+    """Returns the job's defaults that depend on its [model] section, by dotted key."""
+    # A warm start is scored before training, as a pretrained model is, so that the result can be compared with it.
+    return {"train.valid_at_start": "init_from" in model, **family_class.defaults(model)}
+
+
+def _job_schema(family_class: type[Family]) -> type[Job]:
+    """Returns a subclass of `Job` that has the family's [model], [augment] and [decode] sections."""
+    return create_model(
+        "Job",
+        __base__=Job,
+        model=(family_class.Options, ...),
+        augment=(family_class.Augment, ...),
+        decode=(family_class.Decode, ...),
+    )
+
+
+def _validate_choices(job: Job, family: Family, place_of: Callable[[str], str]) -> Job:
+    """Checks that the family has the job's metric and decoding methods. Returns the job with their exact spelling.
+
+    `place_of` says where a dotted key was set, for the error message.
+    """
+    choices_by_key = {
+        "checkpoint.metric": ["auto", *scoring.RATES, "loss", *family.metrics],
+        "decode.method": ["auto", *family.methods],
+        "decode.valid_method": ["auto", *family.methods],
     }
-    for name, (value, offered) in offers.items():
-        if (choice := match_keyword(value, offered)) not in offered:
-            raise UserError(f'{place(name)}: {name} is "{value}", but this model has only {format_list(offered, 12)}.')
-        section, key = name.split(".")
+    for dotted_key, choices in choices_by_key.items():
+        section, key = dotted_key.split(".")
+        value = getattr(getattr(job, section), key)
+        choice = match_keyword(value, choices)
+        if choice not in choices:
+            listed = format_list(choices, _MAX_LISTED_CHOICES)
+            raise UserError(f'{place_of(dotted_key)}: {dotted_key} is "{value}", but this model has only {listed}.')
         job = updated(job, section, **{key: choice})
     return job
 
 
+def family_of(job: Job) -> Family:
+    """Creates the job's family. It has no assets, such as a vocabulary, until they are restored."""
+    family_class = import_family(job.model.family, job.model.code_dir, "model.family")
+    return family_class(job.model, job.augment)
+
+
 def restore_assets(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
-    """Only its assets tell some families which scores and decoders the model has."""
+    """Loads the family's assets, and checks the job again.
+
+    Some families learn only from their assets which metrics and decoding methods the model has.
+    """
     family.restore(assets)
-    _with_offered_choices(job, family, lambda _: "The job")
+    _validate_choices(job, family, lambda _: "The job")
     family.check_decoding(job.decode)
 
 
-def family_for(source: Path | str, setting: str) -> str:
-    """The family that takes a pretrained model."""
-    if isinstance(source, Path) and (source.is_file() or (source / "config.yaml").is_file()):
-        return "funasr"
-    import_extra("transformers", "pretrained")
-    from accel_asr.models.pretrained.source import model_type
-
-    return "whisper" if model_type(source, setting) == "whisper" else "ctc"
-
-
-def family_of(job: Job) -> Family:
-    return _family_class(job.model.family, job.model.code_dir, "model.family")(job.model, job.augment)
-
-
 def decode_settings(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
-    """The settings with `method` set to the one that will run."""
+    """Returns the [decode] settings with `method` set to the one that will run, in validation or outside it."""
     method = settings.valid_method if validating else settings.method
-    return settings.model_copy(update={"method": family.methods[0] if method == "auto" else method})
+    if method == "auto":
+        method = family.methods[0]
+    return settings.model_copy(update={"method": method})

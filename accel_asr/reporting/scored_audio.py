@@ -16,8 +16,8 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 from accel_asr.job.changes import relocated
-from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
+from accel_asr.models.migration import migrate
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.terminal import show
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from accel_asr.job import consent
 from accel_asr.reporting import tables
 from accel_asr.reporting.advice import advice
 from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.terminal import format_scores, format_step
+from accel_asr.run_dir import consent
 from accel_asr.utils.text import format_list
 
 _MOST_CHECKPOINTS = 20

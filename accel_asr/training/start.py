@@ -7,11 +7,11 @@ from pathlib import Path
 
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
-from accel_asr.job.consent import resume_command
 from accel_asr.job.placeholder import DEVICE, device_setting
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
+from accel_asr.run_dir.consent import resume_command
 from accel_asr.run_dir.layout import RunDir, run_of_checkpoint
 from accel_asr.training.resume.start_plan import StartPlan, open_checkpoint, open_job
 from accel_asr.training.setup.session import StartFlags, Training

@@ -10,8 +10,8 @@ import torch
 from accel_asr.engine import devices
 from accel_asr.engine.ranks import Ranks
 from accel_asr.inference.evaluator import Evaluator
-from accel_asr.job.migration import migrate
 from accel_asr.job.source import JobSource
+from accel_asr.models.migration import migrate
 from tests.support import TOY_CODE, command, events, refused, sets, toy_job
 from tests.toy import Toy
 

@@ -34,7 +34,8 @@ from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
 from accel_asr.models.data_settings import data_settings
 from accel_asr.models.family import Family
-from accel_asr.models.ineffective_keys import Start, ineffective_key_warnings
+from accel_asr.models.ineffective_keys import ineffective_key_warnings
+from accel_asr.models.key_rules import RunFacts
 from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 from accel_asr.utils.terminal import show_progress
@@ -69,8 +70,8 @@ def check(target: Path, overrides: Sequence[str], decode: bool, clean: Path | No
 
         family = _fitted(job, sets["train"].rows, findings) if with_model else None
         # A manifest that gave no row cannot tell which keys it needs.
-        start = Start(given, [everything], is_fitted=family is not None) if all(map(len, checker.indexes)) else None
-        findings.warnings += ineffective_key_warnings(job, family or family_of(job), start)
+        facts = RunFacts(given, [everything]) if all(map(len, checker.indexes)) else None
+        findings.warnings += ineffective_key_warnings(job, family, facts)
         usable = {}
         for name, heard in sets.items():
             judge = _Judge(family, job.data if with_limits and name == "train" else None)

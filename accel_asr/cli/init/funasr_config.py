@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from accel_asr.cli.init.job_file import Keys
 from accel_asr.errors import UserError
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.funasr import config as configs
+from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.models.weights.pickles import find_pickle
 
 _ENGINE = "the launcher chooses the engine (see `accel-asr configs`)"
@@ -62,7 +62,7 @@ _AT_DOTS = "a pattern matches at dots; end it in * to match any start"
 class Translation:
     path: Path
     left: dict[str, Any]  # the options that nothing has taken
-    keys: Keys = field(default_factory=dict)
+    keys: CommentedKeys = field(default_factory=dict)
     whys: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -150,7 +150,7 @@ class Translation:
             self.whys["trust_remote_code"] = "if you trust its model.py, set model.trust_remote_code yourself"
 
     def _overruled(self, options: dict[str, Any]) -> None:
-        """Keys of the model that the job decides in its place."""
+        """CommentedKeys of the model that the job decides in its place."""
         if any(options.get(f"{part}_conf.activation_checkpoint") for part in ("llm", "audio_encoder")):
             self._put("train.gradient_checkpointing", True)
         for name, why in _OVERRULED.items():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,33 @@ import tomlkit
 from pydantic import BaseModel
 from tomlkit.items import Item
 
-from accel_asr.job.source import SECTIONS, JobSource, flatten
+from accel_asr.job.source import SECTIONS, JobSource, flatten, parse_override
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
+from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.utils.text import printable
 
-Keys = dict[str, tuple[Any, str]]  # by dotted name: a value, and a comment
+
+@dataclass(frozen=True)
+class JobTarget:
+    """The job file to write, and what `--set` puts into it."""
+
+    path: Path
+    overrides: Sequence[str]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return dict(map(parse_override, self.overrides))
+
+    def text(self, keys: CommentedKeys, heading: Sequence[str] = ()) -> str:
+        return to_text(with_overrides(keys, self.overrides, self.path), heading, self.folder)
+
+    def source(self, keys: CommentedKeys) -> JobSource:
+        return JobSource(self.path, text=self.text(keys))
 
 
 def spelled(path: Path, folder: Path) -> str:
@@ -24,7 +46,7 @@ def spelled(path: Path, folder: Path) -> str:
     return relative if is_near and not relative.startswith("~") else str(path)
 
 
-def to_text(keys: Keys, heading: Sequence[str], folder: Path) -> str:
+def to_text(keys: CommentedKeys, heading: Sequence[str], folder: Path) -> str:
     lines = [f"# {printable(line).replace(chr(10), ' ')}" for line in heading]
     for section in ("", *SECTIONS):
         own = {dotted.rpartition(".")[2]: one for dotted, one in keys.items() if dotted.rpartition(".")[0] == section}
@@ -47,11 +69,11 @@ def _inline(value: Any, folder: Path) -> Item:
     return tomlkit.item(spelled(value, folder) if isinstance(value, Path) else value)
 
 
-def with_overrides(keys: Keys, overrides: Sequence[str], path: Path) -> Keys:
+def with_overrides(keys: CommentedKeys, overrides: Sequence[str], path: Path) -> CommentedKeys:
     """The keys of the job at `path`, with those of `--set` in the form that the user gave them."""
     source = JobSource(path, overrides, text=to_text(keys, [], path.parent))
     job = resolve_job(source)
-    merged = Keys()
+    merged = CommentedKeys()
     for dotted, value in flatten(source.table).items():
         section, _, name = dotted.rpartition(".")
         if any(given in (dotted, section) or given.startswith(f"{dotted}.") for given in source.overrides):

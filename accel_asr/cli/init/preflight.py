@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_asr.checkpoint.warm_start import WarmStart
+from accel_asr.cli.check.findings import WARNING
 from accel_asr.data.index import cache, overlap
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.sampling.selection import LeftOut, Problem, Selection
-from accel_asr.data.utterance import Fault, Utterance
-from accel_asr.errors import RunError, UserError
+from accel_asr.data.sampling.selection import LeftOut, Selection
+from accel_asr.data.utterance import Fault
+from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.source import JobSource
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
+from accel_asr.models.ineffective_keys import ineffective_key_warnings
+from accel_asr.models.key_rules import RunFacts
 from accel_asr.models.registry import family_of, resolve_job, restore_assets
 from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
@@ -24,7 +28,6 @@ from accel_asr.training.resume.start_plan import open_job
 from accel_asr.training.setup.model import build_model
 from accel_asr.utils.terminal import show_progress
 
-_WHISPER_SECONDS = 30.0
 _MOST_LOADED_BYTES = 2e9  # of weights. `init` often runs on a smaller machine than the training does.
 _MOST_DECODED_ROWS = 20  # of each set
 _CUT_THEM = (
@@ -58,9 +61,9 @@ def preflight(source: JobSource) -> Preflight:
         _refuse_undecodable(rows)
     scratch = cache.cache_folder(settings.cache_dir)
 
-    if why := _why_not_at_hand(job, family):
-        if _listens_through_whisper(job):
-            selection = selection.filtered_by_model(_over_whispers_window, scratch)
+    if isinstance(family, BuiltinFamily) and (why := family.why_unavailable()):
+        if row_check := family.row_check_without_model():
+            selection = selection.filtered_by_model(row_check, scratch)
             _refuse_too_few(selection, settings)
         notes = [f"The rows were not checked against the model. {why}"]
         return Preflight(job, source.given, selection, None, notes, sets)
@@ -72,11 +75,17 @@ def preflight(source: JobSource) -> Preflight:
         family.check(Corpus.of(rows))
     selection = selection.filtered_by_model(family.problem, scratch)
     _refuse_too_few(selection, settings)
-    if _has_small_local_weights(job, family):
+    if _has_small_local_weights(family):
         build_model(job, family, warm, None, ())
     else:
         tensors.freeze(family.build(), job.model.freeze)
     return Preflight(job, source.given, selection, family, [], sets)
+
+
+def notes_on(checked: Preflight) -> list[str]:
+    left_out = (f"To be left out: {line}" for line in checked.selection.left_out.lines())
+    warnings = ineffective_key_warnings(checked.job, checked.family, RunFacts(checked.given, checked.sets))
+    return [*left_out, *checked.notes, *(f"{WARNING}{warning}" for warning in warnings)]
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:
@@ -129,48 +138,9 @@ def _advice(left_out: LeftOut) -> str:
     return "Mend those rows, or change the keys that are named above."
 
 
-def _pretrained_models(job: Job, family: Family) -> dict[str, Path | str]:
-    """By key: a folder, or a hub's id."""
-    keys = ("pretrained",) if job.model.family == "funasr" else getattr(family, "source_keys", ())
-    return {key: getattr(job.model, key) for key in keys}
-
-
-def _why_not_at_hand(job: Job, family: Family) -> str | None:
-    """Of a model on Hugging Face, this downloads the few small files that describe it."""
-    for key, name in _pretrained_models(job, family).items():
-        if isinstance(name, Path):
-            continue
-        if job.model.family == "funasr":
-            return f"{name} is downloaded when training starts."
-        try:
-            family.source(key).folder()  # type: ignore[attr-defined]
-        except RunError as error:
-            if _is_refused_by_the_hub(error):
-                raise
-            return str(error)
-    return None
-
-
-def _is_refused_by_the_hub(error: RunError) -> bool:
-    """As opposed to a hub that cannot be reached, which the machine that trains may reach."""
-    from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
-
-    return isinstance(error.__context__, RepositoryNotFoundError | RevisionNotFoundError)
-
-
-def _listens_through_whisper(job: Job) -> bool:
-    return job.model.family == "whisper" or "whisper" in str(getattr(job.model, "encoder", "")).lower()
-
-
-def _over_whispers_window(utterance: Utterance, seconds: float) -> Problem | None:
-    if seconds > _WHISPER_SECONDS + 1e-3:
-        return Problem(f"longer than the {_WHISPER_SECONDS:g} s that Whisper takes", f"{seconds:.2f} s")
-    return None
-
-
-def _has_small_local_weights(job: Job, family: Family) -> bool:
+def _has_small_local_weights(family: Family) -> bool:
     size = 0
-    for name in _pretrained_models(job, family).values():
+    for name in family.pretrained_sources if isinstance(family, BuiltinFamily) else []:
         if not isinstance(name, Path):
             return False
         size += sum(file.stat().st_size for file in name.glob("*") if file.is_file())

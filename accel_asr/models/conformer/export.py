@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,8 +14,10 @@ from torch.nn import functional as F
 
 from accel_asr.errors import RunError, UserError, import_extra
 from accel_asr.models.components import features, vocabulary
-from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.conformer.network import Network
+
+if TYPE_CHECKING:
+    from accel_asr.models.conformer.family import ConformerFamily
 
 _FILE = "model.onnx"
 _MOST_DIFFERENCE = 0.01  # in a probability
@@ -59,7 +62,7 @@ def _without_chatter() -> Iterator[None]:
 
 
 @torch.no_grad()
-def write(family: ConformerFamily, model: Network, folder: Path) -> str:
+def write_onnx(family: "ConformerFamily", model: Network, folder: Path) -> str:
     import_extra("onnxscript", "onnx")
     runtime = import_extra("onnxruntime", "onnx")
     if model.ctc is None:

@@ -1,7 +1,7 @@
 """The Conformer as a family."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,14 +16,21 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
+from accel_asr.job import Job
+from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
 from accel_asr.models.components import features, vocabulary
 from accel_asr.models.components.specaugment import SpecAugmentSection
-from accel_asr.models.conformer import search
+from accel_asr.models.conformer import export, search, suggestions
 from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
 from accel_asr.models.conformer.network import PADDING, Network
 from accel_asr.models.conformer.options import ConformerOptions, SearchSection
-from accel_asr.models.family import Family
-from accel_asr.models.registry import import_class
+from accel_asr.models.family import Exporter, Family
+from accel_asr.models.family_table import import_class
+from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
+from accel_asr.models.suggestions import (
+    CommentedKeys,
+    InitContext,
+)
 from accel_asr.utils.text import format_count, format_list
 
 STATISTICS_FILE = "features.json"
@@ -38,7 +45,7 @@ _SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
 }
 
 
-class ConformerFamily(Family):
+class ConformerFamily(BuiltinFamily):
     Options, Augment, Decode = ConformerOptions, SpecAugmentSection, SearchSection
     sample_rate = features.SAMPLE_RATE
     resumable_options = ("dropout", "label_smoothing", "intermediate_ctc")
@@ -48,6 +55,7 @@ class ConformerFamily(Family):
         vocabulary.PIECES_FILE: _TOKEN_TENSORS,
         STATISTICS_FILE: ("encoder",),
     }
+    exporters: ClassVar[Mapping[str, Exporter]] = {"onnx": export.write_onnx}
     options: ConformerOptions
 
     def __init__(self, options: ConformerOptions, augment: SpecAugmentSection) -> None:
@@ -62,6 +70,33 @@ class ConformerFamily(Family):
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
         batch_seconds, lr = _SIZE_DEFAULTS.get(str(model.get("size")).lower(), _SIZE_DEFAULTS["tiny"])
         return {"data.batch_seconds": batch_seconds, "optim.lr": lr}
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        return super().suggest(context) | suggestions.suggest_model_keys(context)
+
+    @classmethod
+    def suggest_after_checks(cls, context: InitContext, fitted_family: Family | None, seed: int) -> LateSuggestions:
+        return LateSuggestions({}, suggestions.notes_on_data(context))
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        options = self.options
+        has_no_decoder = options.ctc_weight == 1
+        no_decoder = "with model.ctc_weight = 1, which builds no decoder"
+        yield Rule("model.label_smoothing", has_no_decoder, no_decoder)
+        yield Rule("model.decoder_layers", has_no_decoder and options.is_resized("decoder_layers"), no_decoder)
+        has_no_convolutions = options.subsampling == 1 and options.encoder is None
+        yield Rule(
+            "model.subsampling_channels",
+            has_no_convolutions and options.is_resized("subsampling_channels"),
+            "with model.subsampling = 1",
+        )
+        if facts is not None:
+            is_inherited = vocabulary.TOKENS_FILE in facts.inherited_assets
+            yield Rule("model.vocabulary_size", is_inherited, VOCABULARY_IS_INHERITED)
+
+    def decoding_key_rules(self, methods: Collection[str]) -> Iterator[Rule]:
+        yield Rule("decode.ctc_weight", "rescore" not in methods, "unless decode.method is rescore")
 
     @property
     def metrics(self) -> tuple[str, ...]:

@@ -14,20 +14,30 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.job import DecodeSection
+from accel_asr.job import DecodeSection, Job
 from accel_asr.job.schema import key
 from accel_asr.models.components.vocabulary import ctc_frames
-from accel_asr.models.ctc import vocabulary
+from accel_asr.models.ctc import export, vocabulary
 from accel_asr.models.ctc.network import Network
 from accel_asr.models.ctc.vocabulary import Vocabulary
+from accel_asr.models.family import Exporter
+from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained import acoustic, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import CASES, PretrainedFamily, names_in, tensors_of, uses_lora
 from accel_asr.models.pretrained.options import OneModelOptions
+from accel_asr.models.suggestions import (
+    CommentedKeys,
+    InitContext,
+    suggest_fine_tuning,
+    suggest_max_seconds,
+)
+from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count, format_list
 
 VOCABULARY_FILE = "vocabulary.zip"
 
+_DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
 _TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
 
 
@@ -42,6 +52,7 @@ class CtcFamily(PretrainedFamily):
     Options = CtcOptions
     adaptable = ("encoder",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: ("ctc",), "pretrained.zip": ("encoder",)}
+    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
     options: CtcOptions
 
     @classmethod
@@ -51,6 +62,20 @@ class CtcFamily(PretrainedFamily):
             "optim.lr": 5e-4 if uses_lora(model) else 1e-4,
             "checkpoint.exclude": ["encoder"] if uses_lora(model) else names_in(model.get("freeze")),
         }
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        return suggest_max_seconds(context) | suggest_fine_tuning(context, "model.pretrained", _DEFAULT_MODEL)
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        yield from super().training_key_rules(job, facts)
+        is_frozen = any(matches(pattern, "encoder.feature_extractor") for pattern in self.options.freeze)
+        yield Rule("model.train_feature_encoder", is_frozen, "since model.freeze covers it")
+        if facts is not None:
+            reads_samples = hasattr(self.config, "conv_dim")
+            yield Rule("model.train_feature_encoder", not reads_samples, "since the model reads features, not samples")
+            is_inherited = VOCABULARY_FILE in facts.inherited_assets
+            yield Rule("model.vocabulary model.text_case", is_inherited, VOCABULARY_IS_INHERITED)
 
     def fetch(self, key: str) -> Description:
         found, folder = Description.fetch(self.source(key))

@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from omegaconf import OmegaConf
@@ -10,8 +11,10 @@ from omegaconf import OmegaConf
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import files
 from accel_asr.models.funasr.architecture import Network
-from accel_asr.models.funasr.family import FunasrFamily
 from accel_asr.models.pretrained.lora import merge_adapters
+
+if TYPE_CHECKING:
+    from accel_asr.models.funasr.family import FunasrFamily
 
 _USAGE = """\
 import funasr, torch
@@ -22,7 +25,7 @@ text = found[0]["text"] if found else ""
 """
 
 
-def write(family: FunasrFamily, model: Network, folder: Path) -> str:
+def write_funasr(family: "FunasrFamily", model: Network, folder: Path) -> str:
     merge_adapters(model)
     torch.save({"state_dict": model.whole.state_dict()}, folder / "model.pt")
     config = {**copy.deepcopy(family.config), **family.architecture.decoding_config()}

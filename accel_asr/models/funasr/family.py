@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,22 +16,32 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.job import AugmentSection, DecodeSection
-from accel_asr.models.family import Family
-from accel_asr.models.funasr import building, files, fitting, frontend
+from accel_asr.job import AugmentSection, DecodeSection, Job
+from accel_asr.models.builtin import BuiltinFamily
+from accel_asr.models.family import Exporter
+from accel_asr.models.funasr import building, export, files, fitting, frontend
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.architecture import METRICS, Architecture, Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.funasr.origin import CONFIG_SUFFIXES, Origin
 from accel_asr.models.funasr.weights import read_weights
+from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained import lora
+from accel_asr.models.suggestions import (
+    CommentedKeys,
+    InitContext,
+    suggest_fine_tuning,
+    suggest_max_seconds,
+    typical_epochs,
+)
 from accel_asr.models.weights import tensors
 from accel_asr.utils.text import format_count, format_list
 
+_DEFAULT_MODEL = "iic/SenseVoiceSmall"
 _RANDOM_DEPTH = ("stochastic_depth_rate", "layer_drop_rate")
 
 
-class FunasrFamily(Family):
+class FunasrFamily(BuiltinFamily):
     Options, Decode = FunasrOptions, FunasrDecoding
     decoding_options = ("hub", "trust_remote_code", "itn", "prompt")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
@@ -40,6 +50,7 @@ class FunasrFamily(Family):
         **dict.fromkeys([files.LLM, files.LLM_TOKENIZER], ("llm",)),
         files.STATISTICS: ("encoder", "audio_encoder"),
     }
+    exporters: ClassVar[Mapping[str, Exporter]] = {"funasr": export.write_funasr}
     options: FunasrOptions
 
     def __init__(self, options: FunasrOptions, augment: AugmentSection) -> None:
@@ -57,6 +68,54 @@ class FunasrFamily(Family):
             "train.valid_at_start": not is_new,
             "checkpoint.exclude": [tensors.FROZEN_PARTS],
         }
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        keys = suggest_max_seconds(context) | suggest_fine_tuning(context, "model.pretrained", _DEFAULT_MODEL)
+        source, _ = keys["model.pretrained"]
+        if isinstance(source, str):
+            keys["model.hub"] = ("ms", "it is downloaded from ModelScope; hf is Hugging Face")
+        elif source.is_file():
+            keys["model.pretrained"] = (source, "the network, with random weights")
+            keys["train.epochs"] = (typical_epochs(context).from_scratch, "")
+        return keys
+
+    @property
+    def pretrained_sources(self) -> list[Path | str]:
+        return [self.options.pretrained]
+
+    def why_unavailable(self) -> str | None:
+        if isinstance(self.options.pretrained, Path):
+            return None
+        return f"{self.options.pretrained} is downloaded when training starts."
+
+    def source_key_rules(self, is_fitted: bool) -> Iterator[Rule]:
+        source = self.options.pretrained
+        if is_fitted:
+            lacks_code = files.CODE not in self.assets
+        elif isinstance(source, Path):
+            folder = source.parent if source.is_file() else source
+            lacks_code = not (folder / files.CODE).is_file()
+        else:
+            lacks_code = False  # unknown until the model is downloaded
+        yield Rule("model.hub", isinstance(source, Path), "since model.pretrained is on this machine")
+        yield Rule("model.trust_remote_code", lacks_code, "since the model has no model.py")
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        specaugment_keys = "model.config.specaug model.config.specaug_conf"
+        yield Rule(specaugment_keys, not job.augment.enabled, "with augment.enabled = false")
+        overridden_keys = " ".join(f"model.config.{key}" for key in building.OVERRIDDEN)
+        yield Rule(overridden_keys, True, "since the job's own keys decide that")
+        if facts is not None:
+            is_inherited = files.TOKENS in facts.inherited_assets or files.PIECES in facts.inherited_assets
+            yield Rule("model.vocabulary_size", is_inherited, VOCABULARY_IS_INHERITED)
+            has_llm = self.config.get("tokenizer") == "HuggingfaceTokenizer"
+            yield Rule("model.allow_unknown", has_llm, "since a language model can write any text")
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        """Of FunASR's models only Nano does, whose config names a language model."""
+        return "llm" in self.architecture.config
 
     @property
     def architecture(self) -> Architecture:
@@ -162,8 +221,8 @@ class FunasrFamily(Family):
         known = {self._names[name]: tensor for name, tensor in found.items() if name in self._names}
         if origin.weights and (absent := [name for name in dict.fromkeys(self._names.values()) if name not in known]):
             raise UserError(
-                f"{origin.weights} lacks weights that fit its config, which would stay random: {format_list(absent)}. To "
-                "take only some, name the config in model.pretrained, with model.init_from and model.init_exclude."
+                f"{origin.weights} lacks weights that fit its config, which would stay random: {format_list(absent)}. "
+                "To take only some, name the config in model.pretrained, with model.init_from and model.init_exclude."
             )
         if spare := [name for name in found if name not in self._names]:
             self._remarks["spare"] = (

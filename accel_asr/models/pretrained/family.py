@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 from transformers.initialization import no_init_weights
 
-from accel_asr.errors import UserError
+from accel_asr.errors import RunError, UserError
+from accel_asr.job import Job
 from accel_asr.job.values import split_at_commas
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.components.specaugment import SpecAugmentSection
-from accel_asr.models.family import Family
+from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained import lora
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.options import PretrainedOptions
-from accel_asr.models.pretrained.source import Source, transformers_silenced
+from accel_asr.models.pretrained.source import Source, is_refused_by_hub, transformers_silenced
 from accel_asr.models.weights.tensors import fix_statistics
 from accel_asr.utils import patterns
 
@@ -46,7 +49,7 @@ def uses_lora(model: Mapping[str, Any]) -> bool:
     return model.get("lora", False) is not False
 
 
-class PretrainedFamily(Family):
+class PretrainedFamily(BuiltinFamily):
     """Each key of [model] in `source_keys` names a model, which the asset KEY.zip describes."""
 
     Augment = SpecAugmentSection
@@ -99,11 +102,33 @@ class PretrainedFamily(Family):
         return [one.about for one in self.described.values()]
 
     @property
-    def languages(self) -> list[str]:
-        """For an export's model card, as are the remarks."""
-        return []
+    def pretrained_sources(self) -> list[Path | str]:
+        return [getattr(self.options, key) for key in self.source_keys]
 
-    def remarks(self) -> list[str]:
+    def why_unavailable(self) -> str | None:
+        for key in self.source_keys:
+            source = self.source(key)
+            if isinstance(source.name, Path):
+                continue
+            try:
+                source.folder()
+            except RunError as error:
+                if is_refused_by_hub(error):
+                    raise
+                return str(error)
+        return None
+
+    def source_key_rules(self, is_fitted: bool) -> Iterator[Rule]:
+        if self.options.allow_pickle:
+            has_safetensors = all(self.source(key).has_safetensors() for key in self.source_keys)
+            yield Rule("model.allow_pickle", has_safetensors, "since the model has safetensors files")
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        if facts is not None:
+            yield Rule("model.dropout", not self.has_rate("dropout"), "since no part that learns has dropout")
+            yield Rule("model.layerdrop", not self.has_rate("layerdrop"), "since no part that learns can skip blocks")
+
+    def card_remarks(self) -> list[str]:
         lora = self.options.lora
         return [f"Trained with LoRA of rank {lora.rank}, which is merged into the weights."] if lora else []
 

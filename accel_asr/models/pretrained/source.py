@@ -14,7 +14,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from safetensors import SafetensorError
 
-from accel_asr.errors import UserError, download_error, first_line, is_out_of_memory
+from accel_asr.errors import RunError, UserError, download_error, first_line, is_out_of_memory
 from accel_asr.models.weights.files import INDEX_SUFFIX, PICKLE, SAFETENSORS, indexed_files, shard_names, weight_files
 from accel_asr.utils.text import format_list
 
@@ -155,6 +155,11 @@ class Source:
         return model, absent
 
 
-def model_type(name: Path | str, setting: str) -> str:
+def read_model_type(name: Path | str, setting: str) -> str:
     source = Source(name, setting)
     return source.read(source.folder(), transformers.AutoConfig, "config.json").model_type
+
+
+def is_refused_by_hub(error: RunError) -> bool:
+    """Returns whether the hub answered that it lacks the model or the revision, as opposed to being unreachable."""
+    return isinstance(error.__context__, RepositoryNotFoundError | RevisionNotFoundError)

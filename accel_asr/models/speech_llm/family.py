@@ -15,6 +15,8 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
+from accel_asr.models.builtin import RowCheck
+from accel_asr.models.family import Exporter
 from accel_asr.models.pretrained import acoustic, prompted, tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import (
@@ -27,12 +29,23 @@ from accel_asr.models.pretrained.family import (
     uses_lora,
 )
 from accel_asr.models.pretrained.options import BeamSection
+from accel_asr.models.speech_llm import export
 from accel_asr.models.speech_llm.encoder_adapters import AcousticEncoderAdapter, WhisperEncoderAdapter
 from accel_asr.models.speech_llm.network import Network, Projector
 from accel_asr.models.speech_llm.options import AUDIO, SpeechLlmOptions
+from accel_asr.models.suggestions import (
+    CommentedKeys,
+    InitContext,
+    refuse_missing_model,
+    suggest_fine_tuning,
+    suggest_max_seconds,
+)
+from accel_asr.models.whisper.encoding import check_published_window
 
 TEXT_FILE = "text.json"
 LLM = transformers.AutoModelForCausalLM
+_DEFAULT_ENCODER = "openai/whisper-small"
+_DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class SpeechLlmFamily(PretrainedFamily):
@@ -43,6 +56,7 @@ class SpeechLlmFamily(PretrainedFamily):
         "encoder.zip": ("encoder",),
         "llm.zip": ("llm",),
     }
+    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
     options: SpeechLlmOptions
 
     @classmethod
@@ -55,6 +69,22 @@ class SpeechLlmFamily(PretrainedFamily):
             "optim.lr": 1e-3 if parts_in(frozen, cls.adaptable) == list(cls.adaptable) else 1e-4,
             "checkpoint.exclude": list(dict.fromkeys(frozen)),
         }
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        refuse_missing_model(context.settings.get("model.llm"))
+        return {
+            **suggest_max_seconds(context),
+            "model.encoder": (_DEFAULT_ENCODER, ""),
+            **suggest_fine_tuning(context, "model.llm", _DEFAULT_LLM),
+        }
+
+    def row_check_without_model(self) -> RowCheck | None:
+        return check_published_window if "whisper" in str(self.options.encoder).lower() else None
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        return True
 
     @property
     def metrics(self) -> tuple[str, ...]:

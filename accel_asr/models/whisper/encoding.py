@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.attention import additive_mask, autocast_type
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
 
+_PUBLISHED_WINDOW_SECONDS = 30.0
 _DECADES = 8.0  # the features' range below an utterance's loudest point
 STRIDE = 2  # feature frames per encoder frame
 
@@ -83,3 +86,13 @@ def encode(encoder: Any, features: Tensor, windows: Tensor | None = None) -> Ten
         if not (encoder.training and encoder.layerdrop and torch.rand(()) < encoder.layerdrop):
             x = layer(x, mask)
     return encoder.layer_norm(x)
+
+
+def check_published_window(utterance: Utterance, seconds: float) -> Problem | None:
+    """Returns a problem for audio that is longer than the window of the published Whisper models.
+
+    It serves where the job's own model is unavailable, so that its real window is unknown.
+    """
+    if seconds > _PUBLISHED_WINDOW_SECONDS + 1e-3:
+        return Problem(f"longer than the {_PUBLISHED_WINDOW_SECONDS:g} s that Whisper takes", f"{seconds:.2f} s")
+    return None

@@ -12,14 +12,18 @@ import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_asr import scoring
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import CUES, PREVIOUS, cues_of
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import UserError
-from accel_asr.models.family import Timed
+from accel_asr.errors import RunError, UserError
+from accel_asr.job import Job
+from accel_asr.models.builtin import LateSuggestions, RowCheck
+from accel_asr.models.family import Exporter, Family
+from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.family import (
@@ -31,13 +35,19 @@ from accel_asr.models.pretrained.family import (
     tensors_of,
     uses_lora,
 )
-from accel_asr.models.whisper import quiet, timing
-from accel_asr.models.whisper.encoding import LogMel, Windows
+from accel_asr.models.suggestions import (
+    CommentedKeys,
+    InitContext,
+)
+from accel_asr.models.transcript import Transcript
+from accel_asr.models.whisper import export, quiet, suggestions, timing
+from accel_asr.models.whisper.encoding import LogMel, Windows, check_published_window
 from accel_asr.models.whisper.examples import Examples
 from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
-from accel_asr.models.whisper.language_detection import disagreement, language_votes
+from accel_asr.models.whisper.language_detection import describe_disagreement, language_votes
 from accel_asr.models.whisper.network import Network, parts_of
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
+from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_list
 
 TEXT_FILE = "text.json"
@@ -51,6 +61,7 @@ class WhisperFamily(PretrainedFamily):
     adaptable = ("encoder", "decoder")
     decoding_options = ("language",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}  # it follows the data, not the weights
+    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf, "ctranslate2": export.write_ctranslate2}
     options: WhisperOptions
     augment: WhisperAugment
 
@@ -65,6 +76,60 @@ class WhisperFamily(PretrainedFamily):
             "optim.lr": 5e-4 if uses_lora(model) else 3e-5,
             "checkpoint.exclude": frozen,
         }
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        return suggestions.suggest_keys(context)
+
+    @classmethod
+    def placeholder_keys(cls, context: InitContext) -> CommentedKeys:
+        """Names some language, so that the checks do not download the weights to detect the real one."""
+        return {"model.language": ("en", "")} if suggestions.utterances_to_detect(context) else {}
+
+    @classmethod
+    def suggest_after_checks(cls, context: InitContext, fitted_family: Family | None, seed: int) -> LateSuggestions:
+        """Detects the language if neither the rows nor the user name one."""
+        utterances = suggestions.utterances_to_detect(context)
+        if not utterances:
+            return LateSuggestions({}, [])
+        if not isinstance(fitted_family, cls):
+            return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE])
+        if not fitted_family.labels.multilingual:
+            return LateSuggestions({}, [])
+        show_progress("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
+        try:
+            votes = fitted_family.language_votes(utterances, seed)
+        except RunError as error:
+            return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE, str(error)])
+        return LateSuggestions(suggestions.suggest_detected_language(votes), [])
+
+    def row_check_without_model(self) -> RowCheck:
+        return check_published_window
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        yield from super().training_key_rules(job, facts)
+        options = self.options
+        yield Rule("model.margin_seconds", options.full_share == 1, "with model.full_share = 1")
+        yield Rule("model.cut_share", options.timestamp_share == 0, "with model.timestamp_share = 0")
+        if facts is None:
+            return
+        yield Rule("model.timestamp_share model.prompt_share model.cut_share", not facts.has_cues, "without cues")
+        lacks_timestamps = options.timestamp_share > 0 and not self.is_timed
+        yield Rule("model.timestamp_share model.cut_share", lacks_timestamps, "since no timestamps are trained")
+        borrowed_codes = {self.labels.code(language, "model.borrow_language") for language in options.borrow_language}
+        is_unused = borrowed_codes.isdisjoint(self.languages)
+        yield Rule("model.borrow_language", is_unused, "since no row is in such a language")
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        return True
+
+    def with_timestamps(self, settings: WhisperDecoding) -> WhisperDecoding:
+        """Turns timestamps on unless the user has chosen. Only fine-tuning without them makes Whisper forget them."""
+        if settings.timestamps == "auto":
+            settings = settings.model_copy(update={"timestamps": True})
+            self.check_decoding(settings)
+        return settings
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -119,7 +184,7 @@ class WhisperFamily(PretrainedFamily):
             votes = self.language_votes(unmarked, seed) if self.labels.multilingual else {}
             default = next(iter(votes), "en")
             if votes and 2 * votes[default] <= sum(votes.values()):
-                raise UserError(disagreement(votes))
+                raise UserError(describe_disagreement(votes))
         default = default and self.labels.code(default, "model.language")
         labels = (self.labels.encode(CASES[case](one.target)) or [self.labels.end] for one in utterances)
         suppressed, used = description.generation, dict[str, set[int]](first=set(), any=set())
@@ -187,7 +252,7 @@ class WhisperFamily(PretrainedFamily):
         heard = f", as Whisper heard in {self.text['heard']}; model.language sets it" if self.text["heard"] else ""
         notes = [f"language: {format_list(self.languages, 12)}{heard}", f"window: {self.options.window}"]
         if len(votes := self.text.get("votes", {})) > 1 and not self.options.language:
-            notes.insert(1, f"Warning: Every row is trained as {self.language}. {disagreement(votes)}")
+            notes.insert(1, f"Warning: Every row is trained as {self.language}. {describe_disagreement(votes)}")
         if self.text["case"] != "keep":
             notes.append(f'transcripts are learnt in {self.text["case"]} case; model.text_case = "keep" does not')
         if share := self.augment.active_no_speech_share:
@@ -201,9 +266,9 @@ class WhisperFamily(PretrainedFamily):
     def languages(self) -> list[str]:
         return self.text["languages"]
 
-    def remarks(self) -> list[str]:
+    def card_remarks(self) -> list[str]:
         return [
-            *super().remarks(),
+            *super().card_remarks(),
             f"Trained on the {self.options.window} window. The scores are for the full window.",
             "Trained with timestamps." if self.is_timed else "Trained without timestamps.",
             *(f"For {new}, ask for the language {old}." for new, old in self.options.borrow_language.items()),
@@ -276,7 +341,7 @@ class WhisperFamily(PretrainedFamily):
     def least_decoded_seconds(self, settings: Any) -> float:
         return self.most_seconds * _DECODING_SHARE
 
-    def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[str]:
+    def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> Sequence[str | Transcript]:
         """On the full window, as every other runtime will."""
         waves, samples = inputs["waves"], self.windows.full * self.windows.frame_samples
         encoded = inputs["encoded"] = model.encode(F.pad(waves, (0, samples - waves.shape[1])), inputs["speech"])
@@ -304,7 +369,7 @@ class WhisperFamily(PretrainedFamily):
         rows = [tokens.written(row, end, limit, first_time) for row, limit in zip(found, limits, strict=True)]
         if not timed:
             return list(map(self.labels.decode, rows))
-        return [
-            Timed.of(timing.segments_in(row, self.labels, seconds))
-            for row, seconds in zip(rows, inputs["seconds"], strict=True)
+        segmented = [
+            timing.segments_in(row, self.labels, seconds) for row, seconds in zip(rows, inputs["seconds"], strict=True)
         ]
+        return [Transcript(scoring.join(text for *_, text in segments), segments) for segments in segmented]

@@ -10,7 +10,7 @@ from accel_asr import scoring
 from accel_asr.data.manifests.cues import Cue
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained.tokens import UNSCORED
-from accel_asr.models.whisper.languages import readings, spelled
+from accel_asr.models.whisper.languages import candidate_names, spelled
 
 _ENGLISH_ONLY_VOCABULARY = 51_864
 SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")
@@ -48,7 +48,7 @@ class Labels:
 
     def code(self, language: str, place: str) -> str:
         """Whisper's code for a language given as "de", "deu", "de-AT", "German" or "Deutsch"."""
-        for name in readings(language):
+        for name in candidate_names(language):
             if (code := self._borrowed.get(name, name)) in self.languages:
                 return code
         if not self.multilingual:

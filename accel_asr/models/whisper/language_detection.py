@@ -38,17 +38,17 @@ def language_votes(
     return dict(votes.most_common())
 
 
-def votes_in_words(votes: Mapping[str, int]) -> str:
+def format_votes(votes: Mapping[str, int]) -> str:
     """As in "en in 4 and zh in 2 of 6 clips"."""
     *others, last = (f"{code} in {count}" for code, count in votes.items())
     shares = f"{', '.join(others)} and {last}" if others else last
     return f"{shares} of {sum(votes.values())} clips"
 
 
-def disagreement(votes: Mapping[str, int]) -> str:
+def describe_disagreement(votes: Mapping[str, int]) -> str:
     """The votes, and the ways to settle them."""
     return (
-        f"The clips disagree on their language: Whisper heard {votes_in_words(votes)}. "
+        f"The clips disagree on their language: Whisper heard {format_votes(votes)}. "
         f"If they are all in one language, name it, as in --set model.language={next(iter(votes))}. "
         'If they are in several, give each row its "language".'
     )

@@ -15,7 +15,7 @@ def spelled(language: str) -> str:
     return language.strip().lower().removeprefix("<|").removesuffix("|>").replace("_", "-")
 
 
-def readings(language: str) -> Iterator[str]:
+def candidate_names(language: str) -> Iterator[str]:
     """Yields what the language may be called, the most literal first. For "deu_Latn", one of these is "de"."""
     whole = spelled(language)
     names = whole, whole.partition("-")[0]
@@ -40,11 +40,11 @@ def _standard_codes() -> dict[str, str]:
     return {spelled(name): spelled(code).partition("-")[0] for name, code in codes.items() if name}
 
 
-def whisper_has(language: str) -> bool:
-    return any(name in LANGUAGES for name in readings(language))
+def whisper_has_language(language: str) -> bool:
+    return any(name in LANGUAGES for name in candidate_names(language))
 
 
-def is_a_language(language: str) -> bool:
+def is_language(language: str) -> bool:
     """Whether it is a language's name or has the form of a code. A misspelt name is neither."""
     whole = spelled(language)
     return whole in _standard_codes() or len(whole.partition("-")[0]) <= _LONGEST_CODE

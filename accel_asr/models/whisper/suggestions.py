@@ -1,65 +1,95 @@
-"""The language keys that `init` writes for Whisper: from the rows, or from what the base model hears."""
+"""The keys that `accel-asr init` suggests for Whisper.
+
+Most of the work is the language. It comes from the manifest's rows where they name one. Otherwise the pretrained
+model detects it from some clips.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
-from accel_asr.cli.init.job_file import Keys
-from accel_asr.cli.init.preflight import Preflight
+from accel_asr.data.manifests.tree import SUBTITLE_SUFFIXES
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import RunError, UserError
-from accel_asr.models.whisper.family import WhisperFamily
-from accel_asr.models.whisper.language_detection import disagreement, votes_in_words
-from accel_asr.models.whisper.languages import is_a_language, readings, whisper_has
-from accel_asr.utils.terminal import show_progress
+from accel_asr.errors import UserError
+from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning
+from accel_asr.models.whisper.language_detection import describe_disagreement, format_votes
+from accel_asr.models.whisper.languages import candidate_names, is_language, whisper_has_language
 
-_SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
-_NOT_HEARD = (
+DEFAULT_MODEL = "openai/whisper-small"
+NOT_DETECTED_NOTE = (
     "The job has no model.language, since Whisper could not be loaded to listen to the clips. "
     "Add it, or `train` will listen when it starts."
 )
 
+# Languages that Whisper saw little of. A language that Whisper lacks takes over the token of one of these.
+_SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
 
-def named_language_keys(train: Sequence[Utterance], scored: Sequence[Utterance], given: Mapping[str, Any]) -> Keys:
-    """For the languages that the rows or `--set` name. Rows without one take that of at least half of the rows."""
-    counts = Counter(utterance.language for utterance in train)
-    languages = [language for language, _ in counts.most_common() if language]
-    keys = Keys()
-    if languages and None not in counts and len(languages) == 1:
-        keys["model.language"] = (languages[0], "")
-    elif languages and None in counts and 2 * counts[languages[0]] >= len(train):
-        keys["model.language"] = (languages[0], "for the rows that name no language")
-    others = [given.get("model.language"), *(utterance.language for utterance in scored)]
-    languages = list(dict.fromkeys([*languages, *(str(language) for language in others if language)]))
-    if any(key.startswith("model.borrow_language") for key in given):
-        return keys
-    if unknown := [language for language in languages if not whisper_has(language)]:
-        if misspelt := [language for language in unknown if not is_a_language(language)]:
+
+def suggest_keys(context: InitContext) -> CommentedKeys:
+    """Returns all the keys that can be suggested without loading the model."""
+    keys = suggest_fine_tuning(context, "model.pretrained", DEFAULT_MODEL)
+    if context.has_cues:
+        # Subtitles cover all the speech, so their gaps have none. A table of timed rows may hold only a selection.
+        is_subtitled = str(context.corpus.utterances[0].manifest).lower().endswith(SUBTITLE_SUFFIXES)
+        keys["data.gap_share"] = (float(is_subtitled), "of the long gaps between cues, learnt as no speech")
+        keys["model.window"] = ("full", "these windows are long, so trimming them saves little")
+        keys["data.batch_seconds"] = (60, "")
+    return keys | _suggest_language(context) | _suggest_borrowed_languages(context)
+
+
+def utterances_to_detect(context: InitContext) -> list[Utterance]:
+    """Returns the training rows whose language the model must detect. There are none if the job names a language."""
+    if "model.language" in context.settings or _suggest_language(context):
+        return []
+    return [utterance for utterance in context.sample if not utterance.language]
+
+
+def suggest_detected_language(votes: Mapping[str, int]) -> CommentedKeys:
+    """Returns `model.language`, given the number of clips per detected language. The clips must all agree."""
+    if len(votes) > 1:
+        raise UserError(describe_disagreement(votes))
+    return {"model.language": (next(iter(votes)), f"Whisper heard {format_votes(votes)}")}
+
+
+def _training_languages(context: InitContext) -> list[str]:
+    """Returns the languages that the training rows name, the most common first."""
+    counts = Counter(utterance.language for utterance in context.sample)
+    return [language for language, _ in counts.most_common() if language]
+
+
+def _suggest_language(context: InitContext) -> CommentedKeys:
+    """Suggests `model.language` if all rows name the same one, or if half of them do and others name none."""
+    languages = _training_languages(context)
+    if not languages:
+        return {}
+    row_languages = [utterance.language for utterance in context.sample]
+    if None not in row_languages:
+        return {"model.language": (languages[0], "")} if len(languages) == 1 else {}
+    if 2 * row_languages.count(languages[0]) >= len(row_languages):
+        return {"model.language": (languages[0], "for the rows that name no language")}
+    return {}
+
+
+def _suggest_borrowed_languages(context: InitContext) -> CommentedKeys:
+    """Suggests `model.borrow_language`, which gives a token to each language of the job that Whisper lacks."""
+    if any(key.startswith("model.borrow_language") for key in context.settings):
+        return {}
+    named = [
+        *_training_languages(context),
+        context.settings.get("model.language"),
+        *(utterance.language for utterance in context.scored_utterances),
+    ]
+    languages = list(dict.fromkeys(str(language) for language in named if language))
+    lacking = [language for language in languages if not whisper_has_language(language)]
+    if not lacking:
+        return {}
+    for language in lacking:
+        if not is_language(language):
             raise UserError(
-                f'"{misspelt[0]}" is not known as a language. Give its code, such as "de", '
+                f'"{language}" is not known as a language. Give its code, such as "de", '
                 "or name the token that it takes over in model.borrow_language."
             )
-        taken = {name for language in languages for name in readings(language)}
-        spare = (code for code in _SPARE_CODES if code not in taken)
-        keys["model.borrow_language"] = (
-            {language: next(spare, "en") for language in unknown},
-            "Whisper lacks it, so it takes another's token; a related one is best",
-        )
-    return keys
-
-
-def heard_language_keys(checked: Preflight, train: Sequence[Utterance]) -> tuple[Keys, list[str]]:
-    """For rows that name no language, with notes. Raises `UserError` if the clips disagree."""
-    family = checked.family
-    if not isinstance(family, WhisperFamily):
-        return {}, [_NOT_HEARD]
-    if not family.labels.multilingual:
-        return {}, []
-    show_progress("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
-    try:
-        votes = family.language_votes(train, checked.job.seed)
-    except RunError as error:
-        return {}, [_NOT_HEARD, str(error)]
-    if len(votes) > 1:
-        raise UserError(disagreement(votes))
-    return {"model.language": (next(iter(votes)), f"Whisper heard {votes_in_words(votes)}")}, []
+    names_in_use = {name for language in languages for name in candidate_names(language)}
+    free_codes = (code for code in _SPARE_CODES if code not in names_in_use)
+    borrowed = {language: next(free_codes, "en") for language in lacking}
+    comment = "Whisper lacks it, so it takes another's token; a related one is best"
+    return {"model.borrow_language": (borrowed, comment)}

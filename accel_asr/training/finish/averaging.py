@@ -27,7 +27,7 @@ from accel_asr.errors import RunError, UserError
 from accel_asr.inference.evaluator import Evaluator, score_sets
 from accel_asr.inference.loading import load_model
 from accel_asr.inference.recognizer import within_host_memory
-from accel_asr.job import Job, consent
+from accel_asr.job import Job
 from accel_asr.job.placeholder import DEVICE, device_setting
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, byte_count, match_keyword
@@ -35,7 +35,7 @@ from accel_asr.models.family import Family
 from accel_asr.models.registry import decode_settings, family_of, restore_assets
 from accel_asr.reporting.reporter import Reporter, WarningReporter
 from accel_asr.reporting.terminal import format_scores
-from accel_asr.run_dir import lock, outputs, stored_job
+from accel_asr.run_dir import consent, lock, outputs, stored_job
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.finish.base_scores import validate_base

@@ -9,6 +9,7 @@ from accel_asr.checkpoint.ranking import has_no_rates
 from accel_asr.checkpoint.state import State
 from accel_asr.inference.evaluator import language_of
 from accel_asr.job import Job
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.resume.state import restart_ranking
@@ -59,7 +60,7 @@ def _restart(state: State, reason: str) -> str:
 
 def _change(job: Job, family: Family, data: Data, state: State, run: Path) -> str | None:
     """A change since scoring 1 that can give this run other error rates, in words."""
-    if _writes_token_by_token(job, family):  # such a model can also write any character
+    if isinstance(family, BuiltinFamily) and family.decodes_token_by_token:  # it can also write any character
         return "repetition loops are cut from the hypotheses"
     references = next(iter(data.valid.values())).utterances
     texts = [utterance.target for utterance in references]
@@ -71,10 +72,3 @@ def _change(job: Job, family: Family, data: Data, state: State, run: Path) -> st
     if scoring.differs_from_version_1(text, languages, job.decode.normalize):
         return "the normaliser treats capitals, punctuation, tags or invisible characters in its text differently"
     return None
-
-
-def _writes_token_by_token(job: Job, family: Family) -> bool:
-    """Of FunASR's models, that is Nano, whose config names a language model."""
-    if job.model.family == "funasr":
-        return "llm" in family.architecture.config  # type: ignore[attr-defined]
-    return job.model.family in ("whisper", "speech-llm")

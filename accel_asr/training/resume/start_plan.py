@@ -10,13 +10,13 @@ from accel_asr.checkpoint.folder import Checkpoint, is_checkpoint
 from accel_asr.checkpoint.state import DamagedError
 from accel_asr.checkpoint.store import find_newest_valid
 from accel_asr.errors import UserError
-from accel_asr.job import Job, consent
+from accel_asr.job import Job
 from accel_asr.job.changes import differences, flat_settings, updated
 from accel_asr.job.placeholder import DEVICE
 from accel_asr.job.schema import RESOLVED_AT_FIRST_START
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
-from accel_asr.run_dir import outputs, stored_job
+from accel_asr.run_dir import consent, outputs, stored_job
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.lock import hold_lock
 from accel_asr.run_dir.startup import refuse_linked_logs

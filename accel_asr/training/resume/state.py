@@ -8,7 +8,7 @@ from accel_asr.data.sampling.plan import StepShape
 from accel_asr.errors import UserError
 from accel_asr.job import Job, TrainSection
 from accel_asr.job.changes import flat_settings as settings_of
-from accel_asr.job.consent import resume_command
+from accel_asr.run_dir.consent import resume_command
 from accel_asr.training.resume.reading_changes import READING_VERSION
 from accel_asr.training.setup.data import Data, settled
 from accel_asr.utils.text import format_count, format_list

@@ -31,16 +31,16 @@ from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import EXIT_STOPPED, RunError, UserError
 from accel_asr.inference.evaluator import Evaluator, Validator
 from accel_asr.inference.text_warnings import garbled_text_warnings, wordless_set_warnings
-from accel_asr.job import consent
 from accel_asr.job.changes import flat_settings, updated
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.job.values import byte_count
-from accel_asr.models.ineffective_keys import Launch, Start, ineffective_key_warnings
+from accel_asr.models.ineffective_keys import ineffective_key_warnings
+from accel_asr.models.key_rules import LaunchFacts, RunFacts
 from accel_asr.models.registry import decode_settings, family_of, resolve_job
 from accel_asr.models.weights.tensors import cast_to_half, stored_tensors
 from accel_asr.reporting.reporter import MainReporter, Reporter
 from accel_asr.reporting.trackers import TrackerConfig, check_trackers
-from accel_asr.run_dir import status
+from accel_asr.run_dir import consent, status
 from accel_asr.run_dir.indexes import read_index_names, write_index_names
 from accel_asr.run_dir.layout import JOB_FILE, RunDir
 from accel_asr.run_dir.metrics import truncate_metrics
@@ -137,13 +137,13 @@ class Training:
         self.speed = Speed(self.job, self.family, self.model.module, self.engine)
         self.notes += self.speed.choose(state, self.data, self.progress, "train.compile" in opening.changed)
 
-    def _start(self, inherited_assets: Collection[str]) -> Start:
+    def _start(self, inherited_assets: Collection[str]) -> RunFacts:
         opening = self.opening
-        return Start(
+        return RunFacts(
             given=opening.changed if opening.checkpoint else opening.record.given,
             sets=[corpus.utterances for corpus in self.data.sets if isinstance(corpus.utterances, Rows)],
             inherited_assets=inherited_assets,
-            launch=Launch(
+            launch=LaunchFacts(
                 excludes_tensors=bool(self.model.excluded_names),
                 steps=self.progress.schedule_length(self.state),
                 ranks=self.ranks.world_size,

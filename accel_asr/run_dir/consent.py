@@ -8,6 +8,7 @@ from typing import Any
 from accel_asr.errors import UserError
 from accel_asr.job.changes import found_again
 from accel_asr.job.source import JobSource, flatten
+from accel_asr.models.family_table import user_classes
 from accel_asr.utils.text import format_list
 
 CODE_DIR, REMOTE_CODE, PIPES = "model.code_dir", "model.trust_remote_code", "data.allow_pipes"
@@ -15,13 +16,6 @@ FOR_THE_MODEL = (CODE_DIR, REMOTE_CODE)
 FOR_THE_RUN = (*FOR_THE_MODEL, PIPES)
 
 Settings = Mapping[str, Any]  # a job's keys as `section.key`, perhaps not yet validated
-
-
-def user_classes(model: Mapping[str, Any]) -> list[str]:
-    """The classes that a [model] section names outside this package."""
-    is_speech_llm = model.get("family") == "speech-llm"  # whose encoder is a model, not a class
-    keys = ("family",) if is_speech_llm else ("family", "encoder")
-    return [model[name] for name in keys if isinstance(model.get(name), str) and ":" in model[name]]
 
 
 def needs(settings: Settings, run: Path | None = None) -> dict[str, tuple[str, str]]:

@@ -1,0 +1,97 @@
+"""The base class of the families that ship with the package.
+
+It adds hooks that make warnings, `init` and model cards more helpful. They are internal, so they can change without
+breaking a user's family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.utterance import Utterance
+from accel_asr.job import Job
+from accel_asr.models.family import Family
+from accel_asr.models.key_rules import Rule, RunFacts
+from accel_asr.models.suggestions import CommentedKeys, InitContext
+
+# A function like `Family.problem`. It takes an utterance and its length in seconds.
+RowCheck = Callable[[Utterance, float], Problem | None]
+
+
+class LateSuggestions(NamedTuple):
+    """What a family adds to the job of `init` after that job has passed its checks."""
+
+    keys: CommentedKeys
+    notes: list[str]  # printed below the job
+
+
+class BuiltinFamily(Family):
+    """A family with the internal hooks. Below, a family is called fitted once `restore` has loaded its assets."""
+
+    # ---- Rules that find keys with no effect
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        """Yields the rules for the keys that training reads. `facts` is None unless the family is fitted."""
+        yield from ()
+
+    def source_key_rules(self, is_fitted: bool) -> Iterator[Rule]:
+        """Yields the rules for the keys that say how the pretrained model is fetched."""
+        yield from ()
+
+    def decoding_key_rules(self, methods: Collection[str]) -> Iterator[Rule]:
+        """Yields the rules for the family's keys in [decode]. `methods` are the decoding methods that will run."""
+        yield from ()
+
+    # ---- The checks that `init` makes before it writes a job
+
+    @property
+    def pretrained_sources(self) -> list[Path | str]:
+        """The pretrained models that the job names. Each is a local path or a hub id."""
+        return []
+
+    def why_unavailable(self) -> str | None:
+        """Returns a sentence on why the family cannot be fitted on this machine, or None if it can.
+
+        It may download the small files that describe a pretrained model, but no weights.
+        """
+        return None
+
+    def row_check_without_model(self) -> RowCheck | None:
+        """Returns what can be checked in place of `problem` while the pretrained model is unavailable, if anything."""
+        return None
+
+    @classmethod
+    def placeholder_keys(cls, context: InitContext) -> CommentedKeys:
+        """Returns keys that the job has only while it is checked. `suggest_after_checks` finds their real values."""
+        return {}
+
+    @classmethod
+    def suggest_after_checks(cls, context: InitContext, fitted_family: Family | None, seed: int) -> LateSuggestions:
+        """Returns notes for the user, and the keys that are too costly to work out for a job that may be refused.
+
+        `fitted_family` is None if the pretrained model is unavailable.
+        """
+        return LateSuggestions({}, [])
+
+    # ---- Decoding
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        """Whether a language model or a decoder like one writes the text, so that repetition loops are cut from it."""
+        return False
+
+    def with_timestamps(self, settings: Any) -> Any:
+        """Returns the [decode] settings to use when segment times are asked of a model that was not fine-tuned."""
+        return settings
+
+    # ---- The model card of an export
+
+    @property
+    def languages(self) -> list[str]:
+        """The codes of the languages that the model was trained on, if they are known."""
+        return []
+
+    def card_remarks(self) -> list[str]:
+        """Returns sentences on how the model was trained."""
+        return []

@@ -1,0 +1,63 @@
+"""The form of a rule that finds job keys with no effect, and the facts about a run that such rules look at.
+
+`ineffective_keys.py` applies the rules. Each built-in family adds rules for its own keys.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accel_asr.data.index.corpus import Rows
+from accel_asr.data.utterance import ReadFlag, Utterance
+
+VOCABULARY_IS_INHERITED = "since the vocabulary comes with model.init_from"
+
+_MAX_SEARCHED_ROWS = 100_000
+
+
+class Rule(NamedTuple):
+    """Says that some keys have no effect while a condition holds."""
+
+    keys: str  # patterns of dotted keys, separated by spaces
+    applies: bool  # whether the condition holds in this job
+    cause: str  # completes the sentence "KEY has no effect ..."
+
+
+@dataclass(frozen=True)
+class LaunchFacts:
+    """What is known only once training is about to start."""
+
+    excludes_tensors: bool  # whether checkpoints leave out any tensor
+    steps: int  # of the whole run
+    ranks: int
+    device: str  # the device's type, such as "cuda"
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What is known about a run once its data has been read."""
+
+    given: Collection[str]  # the keys that the user wrote for a new run, or changed in a resume
+    sets: Sequence[Rows]  # the training, validation and test sets
+    inherited_assets: Collection[str] = ()  # the names of the assets that come from model.init_from
+    launch: LaunchFacts | None = None  # None in `check` and `init`, which do not train
+
+    @property
+    def has_cues(self) -> bool:
+        """Whether any row holds cues, which are timed lines such as those of subtitles."""
+        return any(rows.has_cues for rows in self.sets)
+
+    @property
+    def joins_cues(self) -> bool:
+        """Whether reading the data joined neighbouring cues into longer utterances."""
+        return any(rows.joins_cues for rows in self.sets)
+
+    def has_read_flag(self, flag: ReadFlag) -> bool:
+        """Returns whether the manifest reader set this flag on any row."""
+        return any((rows.column("marks") & flag).any() for rows in self.sets)
+
+    def has_no_row(self, condition: Callable[[Utterance], object]) -> bool:
+        """Returns whether no row meets the condition. Data that would take too long to search gives False."""
+        if sum(map(len, self.sets)) > _MAX_SEARCHED_ROWS:
+            return False
+        return not any(condition(row) for rows in self.sets for row in rows)

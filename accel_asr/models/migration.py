@@ -1,0 +1,39 @@
+"""The one migration of stored jobs. It fills in the keys that an earlier release lacked.
+
+A run stores its job with every key of its release. So a key that is missing was added later, and it gets the value
+that reproduces the earlier behaviour. No other code needs to know a job's age.
+"""
+
+from accel_asr.job.source import JobSource
+from accel_asr.models.family_table import find_row
+
+
+def migrate(source: JobSource) -> JobSource:
+    """Adds the missing keys to a stored job, in place, and returns the job."""
+    table = source.table
+    table["decode"].setdefault("precision", "auto" if _had_half_precision_base(source) else "fp32")
+    table["data"].setdefault("allow_overlap", True)
+    table["data"].setdefault("find_speech", False)
+    if table["model"].get("family") == "whisper":
+        table["augment"].setdefault("no_speech_share", 0.0)
+    return source
+
+
+def _had_half_precision_base(source: JobSource) -> bool:
+    """Returns whether training held a frozen pretrained base in half precision.
+
+    Before the key `decode.precision` existed, only such a model was decoded in half precision.
+    """
+    row = find_row(source.table["model"].get("family"))
+    if row is None or not row.is_pretrained:
+        return False
+    return _excludes_tensors(source) and source.table["train"].get("precision") != "fp32"
+
+
+def _excludes_tensors(source: JobSource) -> bool:
+    """Returns whether the job's checkpoints leave out any tensor."""
+    model = source.table["model"]
+    patterns = source.table["checkpoint"].get("exclude")
+    if patterns == ["auto"]:  # FunASR's default, which covers the frozen parts
+        return bool(model.get("freeze") or model.get("lora"))
+    return bool(patterns)

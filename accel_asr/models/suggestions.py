@@ -1,0 +1,93 @@
+"""What `accel-asr init` tells a family about the data, and the suggestions that several families share.
+
+`init` writes a short job for some data. It asks `Family.suggest` for the keys that depend on the model.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.manifests.cues import cues_of
+from accel_asr.data.utterance import Utterance
+from accel_asr.errors import UserError
+from accel_asr.job.values import model_source
+
+# Maps `section.key` to its value and to the comment beside it in the job file. The comment may be empty.
+CommentedKeys = dict[str, tuple[Any, str]]
+
+_DEFAULT_MAX_SECONDS = 30  # the default of data.max_seconds
+_MIN_JOINED_SECONDS = 15
+_MAX_SUGGESTED_SECONDS = 120
+_KEPT_QUANTILE = 0.99  # the share of the utterances that the suggested data.max_seconds keeps
+
+
+class Epochs(NamedTuple):
+    """How many epochs to train for."""
+
+    from_scratch: int
+    fine_tuning: int
+
+
+# Each entry applies from that many hours of training data.
+_EPOCHS_BY_HOURS = {0: Epochs(40, 5), 5: Epochs(60, 4), 50: Epochs(50, 3), 2000: Epochs(15, 1), 20_000: Epochs(4, 1)}
+
+
+@dataclass(frozen=True)
+class InitContext:
+    """The data that `init` was given, and what the user chose on its command line."""
+
+    corpus: Corpus  # the training data, with `utterances` and their `seconds`
+    scored_utterances: Sequence[Utterance]  # a few rows of the validation and test sets, with every language in them
+    has_cues: bool  # whether training rows hold cues, which are timed lines such as those of subtitles
+    pretrained: str | None  # the value of --pretrained
+    settings: Mapping[str, Any]  # the values of --set, by dotted name. They replace whatever is suggested.
+
+    @property
+    def hours(self) -> float:
+        """The length of the training data."""
+        return float(self.corpus.seconds.sum()) / 3600
+
+    @cached_property
+    def sample(self) -> Sequence[Utterance]:
+        """All training utterances of a small corpus, or an even sample of a large one."""
+        return self.corpus.sample()
+
+
+def typical_epochs(context: InitContext) -> Epochs:
+    """Returns the numbers of epochs that suit this amount of training data."""
+    return _EPOCHS_BY_HOURS[max(hours for hours in _EPOCHS_BY_HOURS if hours <= context.hours)]
+
+
+def suggest_max_seconds(context: InitContext) -> CommentedKeys:
+    """Suggests `data.max_seconds` for a model that takes audio of any length. It is omitted if the default will do."""
+    if context.has_cues:
+        cue_seconds = (end - start for utterance in context.sample for start, end, _ in cues_of(utterance) or [])
+        limit = np.clip(np.ceil(max(cue_seconds, default=0)), _MIN_JOINED_SECONDS, _DEFAULT_MAX_SECONDS)
+        return {"data.max_seconds": (int(limit), "cues are joined up to this")}
+    longest = np.quantile(context.corpus.seconds, _KEPT_QUANTILE, method="higher")
+    if longest > _DEFAULT_MAX_SECONDS:
+        limit = min(np.ceil(longest), _MAX_SUGGESTED_SECONDS)
+        return {"data.max_seconds": (int(limit), "longer utterances are left out")}
+    return {}
+
+
+def suggest_fine_tuning(context: InitContext, key: str, default_model: str) -> CommentedKeys:
+    """Suggests the pretrained model, as the value of `key`, and the number of epochs to fine-tune it for."""
+    return {
+        key: (model_source(str(context.pretrained or default_model), None), "a hub id or a folder"),
+        "train.epochs": (typical_epochs(context).fine_tuning, ""),
+    }
+
+
+def refuse_missing_model(name: object) -> None:
+    """Raises `UserError` if `name` is a path that does not exist. In the job file it could pass for a hub id."""
+    if not name:
+        return
+    source = model_source(str(name), None)
+    if isinstance(source, Path) and not source.exists():
+        raise UserError(f"The pretrained model {source} does not exist.")

@@ -1,0 +1,85 @@
+"""Exports Whisper for transformers, and for CTranslate2, which faster-whisper runs on."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel_asr.errors import import_extra
+from accel_asr.models.pretrained.export import format_pipeline_usage, save_pretrained
+from accel_asr.models.pretrained.lora import merge_adapters
+from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.models.whisper.network import Network
+
+if TYPE_CHECKING:
+    from accel_asr.models.whisper.family import WhisperFamily
+
+# Without the first, faster-whisper downloads another model's tokenizer. Without the second, it assumes 80 mel bins.
+_FASTER_WHISPER_FILES = ["tokenizer.json", "preprocessor_config.json"]
+
+_FASTER_WHISPER_USAGE = """\
+from faster_whisper import WhisperModel
+
+segments, _ = WhisperModel(folder).transcribe(wave, {arguments})
+text = "".join(segment.text for segment in segments)
+"""
+_FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS = """\
+from faster_whisper import WhisperModel
+
+# With suppress_tokens left out, faster-whisper would keep the model from writing brackets, quotes and the like.
+segments, _ = WhisperModel(folder).transcribe(
+    wave, {arguments}, suppress_tokens={suppressed}
+)
+text = "".join(segment.text for segment in segments)
+"""
+
+
+def write_hf(family: "WhisperFamily", model: Network, folder: Path) -> str:
+    """Writes the weights with LoRA merged, the feature extractor, the tokenizer and the generation settings.
+
+    Returns the model card's code.
+    """
+    merge_adapters(model)
+    generation = copy.deepcopy(family.generation)
+    if family.labels.multilingual:
+        generation.task = "transcribe"
+        generation.language = family.language
+    model.whole.generation_config = generation
+    # Older models keep a copy of these generation settings in config.json, which would be out of date.
+    for name in ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"):
+        vars(model.whole.config).pop(name, None)
+    save_pretrained(folder, model.whole, family.extractor, family.described["pretrained"].tokenizer)
+
+    arguments = ["return_timestamps=True"] if family.is_timed else []
+    return format_pipeline_usage(*arguments, 'generate_kwargs={"num_beams": 1}')
+
+
+def write_ctranslate2(family: "WhisperFamily", model: Network, folder: Path) -> str:
+    """Writes the transformers export and converts it for CTranslate2. Returns the model card's code."""
+    converters = import_extra("ctranslate2.converters", "ctranslate2")
+    hf_folder = folder / "hf"
+    converted_folder = folder / "converted"
+    write_hf(family, model, hf_folder)
+    with transformers_silenced():
+        converters.TransformersConverter(str(hf_folder)).convert(str(converted_folder))
+    # The converter's `copy_files` option would copy the files' modes too, which some mounts refuse.
+    for path in [*converted_folder.iterdir(), *(hf_folder / name for name in _FASTER_WHISPER_FILES)]:
+        path.rename(folder / path.name)
+    converted_folder.rmdir()
+    shutil.rmtree(hf_folder)
+    return _format_faster_whisper_usage(family)
+
+
+def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
+    """Returns code that makes faster-whisper decode the way that the model was trained."""
+    arguments = f"language={family.language!r}"
+    if not family.is_timed:
+        arguments += ", without_timestamps=True"
+        if family.labels.end not in family.generation.begin_suppress_tokens:
+            arguments += ", suppress_blank=False"  # lets the model end at once on audio without speech
+
+    suppressed = family.generation.suppress_tokens
+    suppressed_by_base = family.described["pretrained"].generation.suppress_tokens or ()
+    if set(suppressed) == set(suppressed_by_base):
+        return _FASTER_WHISPER_USAGE.format(arguments=arguments)
+    return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed)
