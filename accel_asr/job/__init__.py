@@ -1,4 +1,4 @@
-"""The job: its schema, its TOML files, and how two jobs differ."""
+"""The job, which is the TOML file that describes one training run: its schema, its parsing, and how two differ."""
 
 from accel_asr.job.schema import (
     AugmentSection,

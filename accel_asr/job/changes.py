@@ -1,4 +1,8 @@
-"""How two jobs differ, and what a job's paths mean after its run has moved."""
+"""Compares two validated jobs, and makes changed copies of one.
+
+A run's folder may be moved or copied to another machine, often together with its data. Its stored job holds absolute
+paths, so the functions here also work out where such a path points after the move.
+"""
 
 import json
 import os
@@ -14,64 +18,77 @@ from accel_asr.job.source import flatten
 T = TypeVar("T")
 
 
-def _with_paths(value: T, change: Callable[[Path], Path]) -> T:
+def flat_settings(job: Job) -> dict[str, Any]:
+    """Returns every setting of the job as a JSON value, under a dotted key such as `optim.lr`."""
+    return flatten(job.model_dump(mode="json"))
+
+
+def updated(job: Job, section: str, **values: Any) -> Job:
+    """Returns a copy of the job with new values for some keys of one section. The values are not validated."""
+    new_section = getattr(job, section).model_copy(update=values)
+    return job.model_copy(update={section: new_section})
+
+
+def differences(old: Job, new: Job) -> dict[str, str]:
+    """Returns each dotted key that differs, with a description such as "optim.lr (was 0.1, now 0.2)".
+
+    `output_dir` is ignored, and so is a path that has only moved together with the run.
+    """
+    before = flat_settings(old)
+    after = flat_settings(new)
+    moved = flat_settings(_map_paths(old, lambda path: _move_with_run(path, old.output_dir, new.output_dir)))
+    changes = {}
+    for name in before | after:
+        value = after.get(name)
+        if name != "output_dir" and value not in (before.get(name), moved.get(name)):
+            changes[name] = f"{name} (was {_format_value(before.get(name))}, now {_format_value(value)})"
+    return changes
+
+
+def _format_value(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def relocate(job: Job, run: Path) -> Job:
+    """Returns the stored job of a run that has moved to `run`, with its paths updated."""
+    return relocated(job, job.output_dir, run).model_copy(update={"output_dir": run})
+
+
+def relocated(section: T, old_run: Path, new_run: Path) -> T:
+    """Returns a copy of a job, or of one section, whose paths point to where their files are after the run moved."""
+    return _map_paths(section, lambda path: found_again(path, old_run, new_run))
+
+
+def found_again(path: Path, old_run: Path, new_run: Path) -> Path:
+    """Returns the path's new location if it is gone and has moved together with the run, or else the path itself."""
+    moved = _move_with_run(path, old_run, new_run)
+    return moved if not _exists(path) and _exists(moved) else path
+
+
+def _move_with_run(path: Path, old_run: Path, new_run: Path) -> Path:
+    """Returns the path that lies relative to `new_run` as `path` lay relative to `old_run`."""
+    return Path(os.path.normpath(new_run / os.path.relpath(path, old_run)))
+
+
+def _exists(path: Path) -> bool:
+    """Returns whether the path names any file. A manifest's name may hold a `*`, or end in `#` and a split."""
+    if path.exists():
+        return True
+    if "*" not in path.name and "#" not in path.name:
+        return False
+    pattern = path.name.partition("#")[0] or "#"  # glob refuses an empty pattern
+    return any(path.parent.glob(pattern))
+
+
+def _map_paths(value: T, change: Callable[[Path], Path]) -> T:
+    """Returns a copy of a job, or of any value in one, with `change` applied to every path inside."""
     result: Any = value
     if isinstance(value, Path):
         result = change(value)
     elif isinstance(value, BaseModel):
-        result = value.model_copy(update={name: _with_paths(item, change) for name, item in value})
+        result = value.model_copy(update={name: _map_paths(item, change) for name, item in value})
     elif isinstance(value, dict):
-        result = {name: _with_paths(item, change) for name, item in value.items()}
+        result = {name: _map_paths(item, change) for name, item in value.items()}
     elif isinstance(value, list):
-        result = [_with_paths(item, change) for item in value]
+        result = [_map_paths(item, change) for item in value]
     return result
-
-
-def _carried(path: Path, old_run: Path, new_run: Path) -> Path:
-    return Path(os.path.normpath(new_run / os.path.relpath(path, old_run)))
-
-
-def found_again(path: Path, old_run: Path, new_run: Path) -> Path:
-    """A path that is gone is looked for where it would be had it moved along with the run."""
-    moved = _carried(path, old_run, new_run)
-    return moved if not _is_there(path) and _is_there(moved) else path
-
-
-def _is_there(path: Path) -> bool:
-    """A manifest may be a pattern, or end in the name of a split."""
-    return path.exists() or (
-        bool({"*", "#"} & set(path.name)) and any(path.parent.glob(path.name.partition("#")[0] or "#"))
-    )
-
-
-def relocated(section: T, old_run: Path, new_run: Path) -> T:
-    """A job, or a section of one, after its run has moved."""
-    return _with_paths(section, lambda path: found_again(path, old_run, new_run))
-
-
-def relocate(job: Job, run: Path) -> Job:
-    """The job of a run that now lies at `run`."""
-    return relocated(job, job.output_dir, run).model_copy(update={"output_dir": run})
-
-
-def flat_settings(job: Job) -> dict[str, Any]:
-    return flatten(job.model_dump(mode="json"))
-
-
-def differences(old: Job, new: Job) -> dict[str, str]:
-    """Each key that differs, with both values in words. A path that moved along with the run is the same."""
-    before, after = flat_settings(old), flat_settings(new)
-    moved = flat_settings(_with_paths(old, lambda path: _carried(path, old.output_dir, new.output_dir)))
-    return {
-        name: f"{name} (was {_shown(before.get(name))}, now {_shown(after.get(name))})"
-        for name in {**before, **after}
-        if name != "output_dir" and after.get(name) not in (before.get(name), moved.get(name))
-    }
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def updated(job: Job, section: str, **values: Any) -> Job:
-    return job.model_copy(update={section: getattr(job, section).model_copy(update=values)})

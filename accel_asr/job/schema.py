@@ -1,4 +1,8 @@
-"""Every key of a job that does not belong to one model family."""
+"""The pydantic schema of a job: every key that all model families share, with one class for each TOML section.
+
+A family adds keys of its own by subclassing `ModelSection`, `AugmentSection` or `DecodeSection`. The description of
+each key is its documentation: `python -m scripts.job_reference` copies it into docs/job.md.
+"""
 
 import codecs
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -26,28 +30,29 @@ from accel_asr.job.values import (
     Names,
     SaveInterval,
     Size,
-    ValidInterval,
+    ValidationInterval,
     as_list,
     match_keyword,
 )
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-# These limits are far above any real model. They keep a slip of the hand from taking all time and memory.
+Share = Annotated[float, Field(ge=0, le=1)]  # from 0 to 1
+Fraction = Annotated[float, Field(ge=0, lt=1)]  # from 0 to below 1
+# These limits are far above any real model. They keep a typing mistake from taking all time and memory.
 Beam = Annotated[int, Field(gt=0, le=1000)]
 Layers = Annotated[int, Field(gt=0, le=1000)]
 Width = Annotated[int, Field(gt=0, le=65_536)]
 VocabularySize = Annotated[int, Field(gt=0, le=1_000_000)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
-# Two ways to say one thing. Giving one, by --set over the file or by the file over a default, drops the other.
+# Each row is a section and two of its keys that set the same thing, so a job may have only one of them. A key of
+# `--set` replaces the other key in the file, and a key in the file replaces a family's default for the other.
 ALTERNATIVES = (
     ("data", "batch_seconds", "batch_size"),
     ("train", "epochs", "steps"),
     ("train", "accumulate", "batches_per_step"),
 )
 
-# A run's first start works out what "auto" means for these, and its own job holds the result.
+# A run works out what "auto" means for these keys when it is first launched, and stores the result in its job.
 RESOLVED_AT_FIRST_START = (
     "data.batch_seconds",
     "optim.warmup_steps",
@@ -56,98 +61,156 @@ RESOLVED_AT_FIRST_START = (
     "decode.piece_seconds",
 )
 
+_UNRESOLVED_BATCH_SECONDS = 60.0
+
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
+    """Declares a key of a section. A default of `...` makes it required. The constraints are pydantic's."""
     return Field(default, description=description, **constraints)
 
 
 class Section(BaseModel):
+    """The base of every table in a job. It is immutable, refuses unknown keys, and does not convert between types."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+    def _normalize_input(cls, value: Any, info: ValidationInfo) -> Any:
+        """Refuses integers that TOML cannot store, and accepts keywords such as "AdamW" in any letter case."""
         if isinstance(value, int) and abs(value) >= 2**63:
             raise ValueError("should fit in 64 bits")
-        kind = cls.model_fields[info.field_name or ""].annotation
-        words = [word for part in (kind, *get_args(kind)) if get_origin(part) is Literal for word in get_args(part)]
-        return match_keyword(value, words)
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        return match_keyword(value, _literal_values(annotation))
 
-    def refuse_unread(self, names: tuple[str, ...], why: str) -> None:
-        """A setting that would have no effect is an error, not a surprise."""
+    def refuse_unread(self, names: tuple[str, ...], condition: str) -> None:
+        """Raises `ValueError` if any of these keys is not at its default, since it would have no effect.
+
+        `condition` completes the message, as in "momentum has no effect on adamw".
+        """
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"{name} has no effect {why}. Remove it")
+                raise ValueError(f"{name} has no effect {condition}. Remove it")
 
 
-class Weighted(Section):
-    path: JobPath = key(..., "A manifest.")
-    weight: PositiveFloat = key(1.0, "How often an epoch shows it: 2 is twice, and 0.5 is a fresh half.", le=1000)
-    audio_root: JobPath | None = key(None, "In place of `data.audio_root`, for this manifest.")
+def _literal_values(annotation: Any) -> list[Any]:
+    """Returns the values that a `Literal` allows, whether it is the whole annotation or one member of a union."""
+    values: list[Any] = []
+    for member in (annotation, *get_args(annotation)):
+        if get_origin(member) is Literal:
+            values += get_args(member)
+    return values
 
 
-def _kind_of_entry(value: Any) -> str:
-    return "table" if isinstance(value, dict | Weighted) else "text"
+class WeightedManifest(Section):
+    """An entry of `data.train` that is written as a table."""
+
+    path: JobPath = key(..., "The path of the manifest.")
+    weight: PositiveFloat = key(
+        1.0, "How often each epoch shows the manifest: 2 is twice, and 0.5 is a different half each time.", le=1000
+    )
+    audio_root: JobPath | None = key(None, "Replaces `data.audio_root` for this manifest.")
 
 
-Entry = Annotated[Annotated[JobPath, Tag("text")] | Annotated[Weighted, Tag("table")], Discriminator(_kind_of_entry)]
+def _entry_tag(value: Any) -> str:
+    """Picks the type that an entry of `data.train` is validated as, so that an error is about that type alone."""
+    return "table" if isinstance(value, dict | WeightedManifest) else "text"
+
+
+TrainEntry = Annotated[
+    Annotated[JobPath, Tag("text")] | Annotated[WeightedManifest, Tag("table")], Discriminator(_entry_tag)
+]
 
 
 class DataSection(Section):
-    train: Annotated[list[Entry], BeforeValidator(as_list)] = key(
-        ..., 'A manifest, or a list of them. An entry may be `{ path = "a.jsonl", weight = 2 }`.', min_length=1
+    """The [data] section: which manifests to read, how to read them, and how to batch them.
+
+    A cue is one timed piece of a long recording's transcript, such as a subtitle. Neighbouring cues are joined into
+    longer segments to train on.
+    """
+
+    train: Annotated[list[TrainEntry], BeforeValidator(as_list)] = key(
+        ...,
+        'The manifest to train on, or a list of them. An entry may be a table: `{ path = "a.jsonl", weight = 2 }`.',
+        min_length=1,
     )
-    valid: NamedSets = key({}, "A manifest, or a table of named ones. The first ranks the checkpoints.")
-    hold_out: Fraction = key(0.0, "In place of `valid`: the share of the training utterances to validate on.")
+    valid: NamedSets = key(
+        {}, "The manifest to validate on, or a table of named ones. Checkpoints are ranked by the first."
+    )
+    hold_out: Fraction = key(0.0, "The share of the training utterances to validate on, if there is no `valid`.")
     hold_out_by: Literal["utterance", "speaker", "recording"] = key(
-        "utterance", "What is held out whole: utterance, speaker or recording."
+        "utterance", "Whether `hold_out` takes each `utterance` alone, or a whole `speaker` or `recording` at a time."
     )
-    test: NamedSets = key({}, "A manifest, or a table of named ones. Scored once, when training ends.")
-    allow_overlap: bool = key(False, "Train also on audio that is in a validation or test set.")
-    audio_root: JobPath | None = key(None, "Where relative audio paths start, if not at their manifest.")
-    audio_column: str | None = key(None, "The field or column of the audio file, where its name does not tell.")
-    text_column: str | None = key(None, "The field or column of the transcript, where its name does not tell.")
-    encoding: str = key("utf-8", "Of all manifests, subtitles and `.txt` files, such as cp1252. It is never guessed.")
-    allow_pipes: bool = key(False, "Run the shell commands that a manifest gives in place of audio files.")
-    trust_duration: bool = key(True, "False measures all training audio, even in a large manifest with `duration`.")
+    test: NamedSets = key({}, "The manifest to score when training ends, or a table of named ones.")
+    allow_overlap: bool = key(False, "Whether to train on audio that is also in a validation or test set.")
+    audio_root: JobPath | None = key(
+        None, "The folder where relative audio paths start. By default they start at their manifest."
+    )
+    audio_column: str | None = key(None, "The field or column that names the audio file, if it is not detected.")
+    text_column: str | None = key(None, "The field or column that holds the transcript, if it is not detected.")
+    encoding: str = key(
+        "utf-8", "The text encoding of all manifests, subtitles and `.txt` files, such as cp1252. It is never guessed."
+    )
+    allow_pipes: bool = key(False, "Whether to run the shell commands that a manifest gives in place of audio files.")
+    trust_duration: bool = key(
+        True, "Whether to take the lengths in a large training manifest from `duration`. `false` measures all audio."
+    )
     cache_dir: JobPath | None = key(
-        None, "Where indexes are kept. Default: `$ACCEL_ASR_CACHE`, or `~/.cache/accel-asr`."
+        None, "The folder for the manifests' indexes. The default is `$ACCEL_ASR_CACHE`, or `~/.cache/accel-asr`."
     )
     batch_seconds: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = key(
-        None, "Padded audio per micro-batch. The family gives a default; auto is the most that fits in memory."
+        None, "The seconds of audio in a micro-batch, padding included. `auto` finds the most that fits in memory."
     )
-    batch_size: PositiveInt | None = key(None, "Utterances per micro-batch, in place of `batch_seconds`.", le=10**6)
-    min_seconds: NonNegativeFloat = key(0.0, "Shorter training utterances are left out.")
-    max_seconds: PositiveFloat = key(30.0, "Longer training utterances are left out. Cues are joined up to this.")
-    subtitles: bool = key(True, "Read a recording's `.srt` or `.vtt` file, also where it has a `.txt` too.")
+    batch_size: PositiveInt | None = key(
+        None, "The number of utterances in a micro-batch. Give this or `batch_seconds`.", le=10**6
+    )
+    min_seconds: NonNegativeFloat = key(0.0, "Training utterances that are shorter than this are left out.")
+    max_seconds: PositiveFloat = key(
+        30.0, "Training utterances that are longer than this are left out. Cues are joined up to this length."
+    )
+    subtitles: bool = key(
+        True, "Whether to read the `.srt` or `.vtt` file beside a recording. It is preferred to a `.txt` file."
+    )
     join: Literal["auto", True, False] = key(
-        "auto", "Join neighbouring cues. auto joins subtitles and tables with start and end; true any timed rows."
+        "auto",
+        "Whether to join neighbouring cues into longer utterances. `auto` joins subtitles, and tables that have a "
+        "start and an end. `true` joins any rows that have times.",
     )
-    max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart are not joined.")
-    gap_share: Share = key(0.0, "The share of the gaps between windows that become windows of no speech.")
+    max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
+    gap_share: Share = key(
+        0.0, "The share of the silent gaps between joined cues that are trained on, with an empty transcript."
+    )
     find_speech: bool = key(
-        True, "Search gaps between cues, and clips with no text, so that no speech is learnt as silence."
+        True,
+        "Whether to look for speech in the gaps between cues and in clips with no text, so that it is not learnt as "
+        "silence.",
     )
     max_left_out: Share | Literal["auto"] = key(
-        "auto", "The share of the training rows that may be left out. auto is 0.2, or any five."
+        "auto",
+        "The share of the training rows that may be left out. `auto` allows 20% of the rows, and always at least five.",
     )
-    max_unreadable: NonNegativeInt = key(100, "Utterances per epoch that may fail to decode before the run stops.")
+    max_unreadable: NonNegativeInt = key(
+        100, "The run stops if the audio of more utterances than this fails to decode in one epoch."
+    )
     workers: Annotated[int, Field(ge=0, le=1024)] | Literal["auto"] = key(
-        "auto", "Audio-decoding processes per rank; auto is 0 on a CPU."
+        "auto", "The number of processes that decode audio for each rank. `auto` uses none when training on a CPU."
     )
-    slices: PositiveInt = key(1, "Parts that an epoch visits the corpus in, one in memory at a time.", le=100_000)
+    slices: PositiveInt = key(
+        1, "Each epoch visits the corpus in this many parts, and holds only one part in memory.", le=100_000
+    )
 
     @field_validator("encoding")
     @classmethod
-    def _is_a_text_encoding(cls, name: str) -> str:
+    def _validate_encoding(cls, name: str) -> str:
+        """Returns Python's own name for a text encoding."""
         try:
-            "a".encode(name, "surrogateescape")
+            "a".encode(name, "surrogateescape")  # unlike `codecs.lookup`, this refuses codecs such as "hex"
         except (LookupError, ValueError):
             raise ValueError('should be an encoding that Python knows, such as "cp1252", "gbk" or "utf-16"') from None
         return codecs.lookup(name).name
 
     @model_validator(mode="after")
-    def _holds_out_what_it_says(self) -> Self:
+    def _refuse_ineffective_data_keys(self) -> Self:
         if not self.hold_out:
             self.refuse_unread(("hold_out_by",), "without hold_out")
         if self.join is False:
@@ -156,140 +219,202 @@ class DataSection(Section):
 
     @property
     def budget_seconds(self) -> float | None:
-        """Only training finds out what "auto" means. Anything else takes a small budget."""
-        return 60.0 if self.batch_seconds == "auto" else self.batch_seconds
+        """`batch_seconds` as a number. Only training measures what "auto" means, so here it is a small, safe size."""
+        return _UNRESOLVED_BATCH_SECONDS if self.batch_seconds == "auto" else self.batch_seconds
 
     @property
-    def corpora(self) -> list[Weighted]:
-        return [one if isinstance(one, Weighted) else Weighted(path=one) for one in self.train]
+    def corpora(self) -> list[WeightedManifest]:
+        """The training manifests, each with its weight, also where the job gives only a path."""
+        return [entry if isinstance(entry, WeightedManifest) else WeightedManifest(path=entry) for entry in self.train]
 
 
 class ModelSection(Section):
-    """A family subclasses this to declare its own keys."""
+    """The [model] section. A family subclasses it to declare its own keys."""
 
-    family: str = key("conformer", 'A built-in family, or your own as `"my.module:MyFamily"`.')
-    code_dir: JobPath | None = key(None, "Where your own modules are imported from. Default: the job's folder.")
-    init_from: JobPath | None = key(
-        None, "Start from the weights of this checkpoint, run, safetensors file or `model.pt`."
+    family: str = key("conformer", 'The model family: a built-in one, or your own as `"my.module:MyFamily"`.')
+    code_dir: JobPath | None = key(
+        None, "The folder that your own modules are imported from. The default is the job's folder."
     )
-    init_exclude: Names = key([], "Patterns of tensors not to take from `init_from`.")
-    init_rename: dict[str, str] = key({}, "Prefixes of names in `init_from`, and what they are called here.")
-    freeze: Names = key([], "Patterns of tensors that stay fixed, running statistics included.")
+    init_from: JobPath | None = key(
+        None, "A checkpoint, run, safetensors file or `model.pt` whose weights training starts from."
+    )
+    init_exclude: Names = key([], "Tensors that match these patterns are not taken from `init_from`.")
+    init_rename: dict[str, str] = key(
+        {}, "A table that maps prefixes of the tensor names in `init_from` to their prefixes in this model."
+    )
+    freeze: Names = key([], "Tensors that match these patterns stay fixed. That includes running statistics.")
 
     @model_validator(mode="after")
-    def _init_keys_need_a_source(self) -> Self:
+    def _refuse_ineffective_init_keys(self) -> Self:
         if self.init_from is None:
             self.refuse_unread(("init_exclude", "init_rename"), "without init_from")
         return self
 
 
 class AugmentSection(Section):
-    enabled: bool = key(True, "False turns off all augmentation.")
+    """The [augment] section. A family may subclass it to add keys, such as those of SpecAugment."""
+
+    enabled: bool = key(True, "`false` turns off all augmentation.")
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = key(
         [0.9, 1.0, 1.1], "Each micro-batch is played at one of these speeds.", min_length=1
     )
 
     @property
     def active_speeds(self) -> list[float]:
+        """The speeds that training uses, which is only the original one if augmentation is off."""
         return self.speeds if self.enabled else [1.0]
 
 
 class OptimSection(Section):
-    name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer: adamw, adam or sgd.")
+    """The [optim] section: the optimizer and its learning-rate schedule."""
+
+    name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer: `adamw`, `adam` or `sgd`.")
     lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
     schedule: Literal["cosine", "linear", "inverse-sqrt", "tri-stage", "constant"] = key(
-        "cosine", "After warm-up: cosine, linear, inverse-sqrt, tri-stage or constant."
+        "cosine", "The schedule after the warm-up: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` or `constant`."
     )
-    warmup_steps: NonNegativeInt | Literal["auto"] = key("auto", "auto is a tenth of the run, at most 10,000 steps.")
-    clip_norm: NonNegativeFloat = key(5.0, "The gradient's largest norm. 0 is no clipping.")
-    weight_decay: NonNegativeFloat = key(0.01, "Applied to matrices and kernels, not to biases or norms.")
-    betas: list[Fraction] = key([0.9, 0.98], "For adamw and adam.", min_length=2, max_length=2)
-    eps: PositiveFloat = key(1e-8, "For adamw and adam.")
-    momentum: Fraction = key(0.0, "For sgd.")
+    warmup_steps: NonNegativeInt | Literal["auto"] = key(
+        "auto", "The number of warm-up steps. `auto` takes a tenth of the run, and at most 10,000 steps."
+    )
+    clip_norm: NonNegativeFloat = key(5.0, "The gradient is clipped to this norm. 0 turns clipping off.")
+    weight_decay: NonNegativeFloat = key(
+        0.01, "The weight decay. It applies to matrices and kernels, and not to biases or norms."
+    )
+    betas: list[Fraction] = key([0.9, 0.98], "The two betas of `adamw` and `adam`.", min_length=2, max_length=2)
+    eps: PositiveFloat = key(1e-8, "The epsilon of `adamw` and `adam`.")
+    momentum: Fraction = key(0.0, "The momentum of `sgd`.")
 
     @model_validator(mode="after")
-    def _keys_fit_the_optimizer(self) -> Self:
-        self.refuse_unread(("betas", "eps") if self.name == "sgd" else ("momentum",), f"on {self.name}")
+    def _refuse_keys_of_other_optimizers(self) -> Self:
+        ineffective = ("betas", "eps") if self.name == "sgd" else ("momentum",)
+        self.refuse_unread(ineffective, f"on {self.name}")
         return self
 
 
 class TrainSection(Section):
-    epochs: PositiveInt | None = key(None, "The run's length. Give this or `steps`.")
+    """The [train] section: the length of the run, how it uses the hardware, and when it validates and stops."""
+
+    epochs: PositiveInt | None = key(None, "The run's length in epochs. Give this or `steps`.")
     steps: PositiveInt | None = key(None, "The run's length in optimizer steps.")
-    accumulate: PositiveInt | None = key(None, "Micro-batches per step on each rank. 1 if not given.", le=100_000)
+    accumulate: PositiveInt | None = key(
+        None, "The number of micro-batches that each rank takes in a step. The default is 1.", le=100_000
+    )
     batches_per_step: PositiveInt | None = key(
-        None, "Micro-batches per step over all ranks, whatever their number.", le=100_000
+        None,
+        "The number of micro-batches in a step over all ranks, however many there are. Give this or `accumulate`.",
+        le=100_000,
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = key(
-        "auto", "cpu, cuda or mps. At each start, auto takes a CUDA GPU if there is one, and otherwise the CPU."
+        "auto", "The device: `cpu`, `cuda` or `mps`. At each launch, `auto` takes a CUDA GPU, or else the CPU."
     )
     precision: Precision = key(
-        "auto", "fp32, bf16 or fp16. auto takes the launcher's, else bf16 or fp16 on a GPU and fp32 on a CPU."
+        "auto",
+        "The precision of training: `fp32`, `bf16` or `fp16`. `auto` takes the launcher's, or else bf16 or fp16 on a "
+        "GPU and fp32 on a CPU.",
     )
-    tf32: bool = key(True, "Let NVIDIA GPUs use TF32 for fp32 products.")
+    tf32: bool = key(True, "Whether NVIDIA GPUs may use TF32 for fp32 matrix products.")
     compile: Literal["auto", True, False, "graphs"] = key(
         "auto",
-        "true compiles the repeated blocks, and graphs adds CUDA graphs. auto compiles where that is known to pay.",
+        "`true` compiles the model's repeated blocks, and `graphs` adds CUDA graphs. `auto` compiles where that is "
+        "known to save time.",
     )
-    try_batches: bool = key(True, "Try the largest micro-batches at each start, to see that they fit in memory.")
-    gradient_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+    try_batches: bool = key(
+        True, "Whether each launch first runs the largest micro-batches, to check that they fit in memory."
+    )
+    gradient_checkpointing: bool = key(False, "Whether to recompute each block in the backward pass, to save memory.")
     threads: Annotated[int, Field(gt=0, le=1024)] | Literal["auto"] = key(
-        "auto", "CPU threads per rank; auto shares out the cores."
+        "auto", "The number of CPU threads for each rank. `auto` divides the cores among the ranks."
     )
     log_every: PositiveInt | Literal["auto"] = key(
-        "auto", "Steps between `train` lines. auto is 50, or a twentieth of a short run."
+        "auto", "The number of steps between `train` lines in the log. `auto` is 50, or a twentieth of a short run."
     )
-    valid_every: ValidInterval = key(Interval(1, "epoch"), 'Steps, or `"5 epochs"`. Each validation also saves.')
-    valid_at_start: bool = key(False, "Score the validation and test sets before the first step, as the base to beat.")
-    patience: NonNegativeInt = key(0, "Validations without a gain before training ends. 0 is off.")
-    max_skipped_steps: PositiveInt = key(10, "Non-finite steps in a row that stop the run.")
-    max_hours: PositiveFloat | None = key(None, "Save and stop this long after each start.", le=1e6)
-    stall_minutes: PositiveFloat = key(10.0, "Several ranks stop when one step takes this long.", le=1e6)
+    valid_every: ValidationInterval = key(
+        Interval(1, "epoch"),
+        'How often to validate: a number of steps, or like `"5 epochs"`. Each validation also saves a checkpoint.',
+    )
+    valid_at_start: bool = key(
+        False, "Whether to score the validation and test sets before the first step, as a baseline."
+    )
+    patience: NonNegativeInt = key(
+        0, "Training ends after this many validations without an improvement. 0 turns early stopping off."
+    )
+    max_skipped_steps: PositiveInt = key(
+        10, "The run stops after this many steps in a row with a gradient that is not finite."
+    )
+    max_hours: PositiveFloat | None = key(None, "The run saves and stops this many hours after each launch.", le=1e6)
+    stall_minutes: PositiveFloat = key(
+        10.0, "A run on several ranks stops if one step takes this many minutes.", le=1e6
+    )
 
     @model_validator(mode="after")
-    def _has_a_length(self) -> Self:
+    def _require_a_length(self) -> Self:
         if self.epochs is None and self.steps is None:
             raise ValueError("needs a length: epochs = 40, or steps = 10000")
         return self
 
 
 class CheckpointSection(Section):
-    every: SaveInterval = key(Interval(30, "minute"), "Extra saves between validations: a time, or steps. 0 is off.")
-    keep_best: NonNegativeInt = key(10, "How many of the best checkpoints stay. 0 keeps every checkpoint.")
-    keep_last: NonNegativeInt = key(2, "How many of the latest stay too. The newest always does.")
-    metric: str = key(
-        "auto", "What ranks checkpoints: wer, cer, mer, loss, acc. auto is wer, or cer in a script without spaces."
+    """The [checkpoint] section: when checkpoints are saved, and which are kept and averaged."""
+
+    every: SaveInterval = key(
+        Interval(30, "minute"), "How often to save between validations: a time, or a number of steps. 0 is never."
     )
-    average_best: NonNegativeInt = key(5, "How many are averaged when training ends. 0 is off.")
-    exclude: Names = key([], "Patterns of frozen tensors to leave out of checkpoints. auto is every frozen part.")
-    max_shard_size: Size = key("2GB", "The largest file of tensors, unless one tensor is larger.")
+    keep_best: NonNegativeInt = key(10, "The number of best checkpoints to keep. 0 keeps every checkpoint.")
+    keep_last: NonNegativeInt = key(2, "The number of latest checkpoints to keep as well. The newest is always kept.")
+    metric: str = key(
+        "auto",
+        "The metric that ranks checkpoints: `wer`, `cer`, `mer`, `loss` or `acc`. `auto` is `wer`, or `cer` for a "
+        "script without spaces.",
+    )
+    average_best: NonNegativeInt = key(
+        5, "The number of best checkpoints to average when training ends. 0 turns averaging off."
+    )
+    exclude: Names = key(
+        [], "Frozen tensors that match these patterns are not saved in checkpoints. `auto` matches every frozen part."
+    )
+    max_shard_size: Size = key("2GB", "The largest size of a file of tensors. A larger tensor gets a file of its own.")
 
 
 class DecodeSection(Section):
-    method: str = key("auto", "For test sets, `evaluate` and `transcribe`. auto is the best that the model has.")
-    valid_method: str = key("greedy", "For validation.")
+    """The [decode] section: how text is decoded and scored. A family may subclass it to add keys."""
+
+    method: str = key(
+        "auto", "The decoding method for test sets, `evaluate` and `transcribe`. `auto` is the model's best."
+    )
+    valid_method: str = key("greedy", "The decoding method for validation.")
     precision: Precision = key(
         "auto",
-        "fp32, bf16 or fp16, for test sets, `evaluate` and `transcribe`. auto is half precision on a GPU, else fp32.",
+        "The precision for test sets, `evaluate` and `transcribe`: `fp32`, `bf16` or `fp16`. `auto` is half precision "
+        "on a GPU, and otherwise fp32.",
     )
     normalize: Literal["basic", "english", "none"] = key(
-        "basic", "basic ignores case and punctuation in scores; english is Whisper's normaliser; none changes nothing."
+        "basic",
+        "How text is normalised for scoring. `basic` ignores case and punctuation, `english` is Whisper's normaliser, "
+        "and `none` changes nothing.",
     )
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
-        "auto", "Longer audio is cut at its pauses. auto is twice `piece_seconds`, and at least 30."
+        "auto",
+        "Audio that is longer than this is cut at its pauses, and decoded in pieces. `auto` is twice `piece_seconds`, "
+        "and at least 30.",
     )
     piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
-        "auto", "The longest piece. auto is the longest training utterance, within 5 to 30."
+        "auto",
+        "The longest piece that such audio is cut into. `auto` is the length of the longest training utterance, kept "
+        "between 5 and 30.",
     )
 
 
 class LogSection(Section):
-    trackers: Names = key(["tensorboard"], "Any that Accelerate knows.")
+    """The [log] section: where metrics go besides the run's own files."""
+
+    trackers: Names = key(["tensorboard"], "The experiment trackers to log to. Any that Accelerate supports will do.")
 
 
 class Job(Section):
-    output_dir: JobPath = key(..., "The run's folder.")
-    seed: NonNegativeInt = key(0, "Decides the first weights, the data order, dropout and augmentation.")
+    """A validated job: two top-level keys, and the sections."""
+
+    output_dir: JobPath = key(..., "The folder that the run is written to.")
+    seed: NonNegativeInt = key(0, "The seed for the initial weights, the data order, dropout and augmentation.")
     data: DataSection
     model: ModelSection
     augment: AugmentSection
@@ -300,13 +425,16 @@ class Job(Section):
     log: LogSection
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        for name, one, other in ALTERNATIVES:
+    def _refuse_conflicting_keys(self) -> Self:
+        for name, first, second in ALTERNATIVES:
             section = getattr(self, name)
-            if getattr(section, one) is not None and getattr(section, other) is not None:
-                raise ValueError(f"[{name}] has both {one} and {other}. Keep one")
+            if getattr(section, first) is not None and getattr(section, second) is not None:
+                raise ValueError(f"[{name}] has both {first} and {second}. Keep one")
         if self.data.valid and self.data.hold_out:
             raise ValueError("[data] has both valid and hold_out. Keep one")
         if self.train.patience and not (self.data.valid or self.data.hold_out):
             raise ValueError("train.patience counts validations, but there is no data.valid")
         return self
+
+
+SECTIONS = [name for name in Job.model_fields if name not in ("output_dir", "seed")]

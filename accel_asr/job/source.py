@@ -1,66 +1,65 @@
-"""A job as its user wrote it: a TOML file with `--set` on top, and messages that point into both."""
+"""Reads a job as its user wrote it: a TOML file, with the overrides of `--set` on top.
+
+A `JobSource` holds the job before validation. It remembers where each key was set, so that an error can point to the
+line of the file or to `--set`. A "dotted key" is a key with its section, such as `optim.lr`.
+"""
 
 import copy
-import difflib
-import json
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Self, TypeVar
 
 import tomlkit
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
 from accel_asr.errors import UserError
-from accel_asr.job.schema import ALTERNATIVES, Job
+from accel_asr.job.messages import explain_errors
+from accel_asr.job.schema import ALTERNATIVES, SECTIONS, Job
 from accel_asr.job.values import FromCommandLine, absolute
 from accel_asr.utils import disk
 
 MAX_JOB_BYTES = 1_000_000
-_MOST_DEPTH = 20
-_TOO_DEEP = f"lists or tables are nested more than {_MOST_DEPTH} deep"
-SECTIONS = [name for name in Job.model_fields if name not in ("output_dir", "seed")]
+_MAX_DEPTH = 20
+_MAX_SEARCHED_LINES = 500  # finding a key's line takes quadratic time
+_TOO_DEEP = f"lists or tables are nested more than {_MAX_DEPTH} deep"
 
 Table = dict[str, Any]
-J = TypeVar("J", bound=Job)
-S = TypeVar("S", bound=BaseModel)
+JobT = TypeVar("JobT", bound=Job)
+SectionT = TypeVar("SectionT", bound=BaseModel)
 
 
 class JobSource:
+    """A parsed job that is not yet validated, and has no defaults filled in.
+
+    Treat it as read-only. `with_section` and `with_defaults` return changed copies.
+
+    Attributes:
+        path: The job file, as messages name it.
+        folder: The absolute folder of that file, where relative paths start.
+        text: The file's content.
+        overrides: The values of `--set`, by dotted key.
+        table: The parsed file with the overrides applied. It has a table for every section, empty if need be.
+    """
+
     def __init__(self, path: Path, overrides: Sequence[str] = (), *, text: str | None = None) -> None:
+        """Reads the file at `path`, unless `text` gives its content. Each override is a "key=value" string."""
         self.path = path
         self.folder = absolute(path).parent
         self.text = disk.read_text(path, "job", MAX_JOB_BYTES) if text is None else text
-        try:
-            self.table = tomllib.loads(self.text)
-        except tomllib.TOMLDecodeError as error:
-            hint = " Write Windows paths with / or in 'single quotes'." if "\\" in self.text else ""
-            line = re.search(r"at line (\d+)", str(error))
-            raise UserError(f"{path}{f':{line[1]}' if line else ''}: this is not valid TOML: {error}.{hint}") from None
-        except RecursionError:
-            raise UserError(f"{path}: {_TOO_DEEP}.") from None
-        except ValueError as error:  # such as a number with thousands of digits
-            raise UserError(f"{path}: this is not valid TOML: {str(error).partition(';')[0]}.") from None
-        if _is_too_deep(self.table):
-            raise UserError(f"{path}: {_TOO_DEEP}.")
-        for name in self.table:
-            if "." in name:  # it could pass for the section's own key
-                raise UserError(f'{path}: a job has no key "{name}". Write it without the quotation marks.')
+        self.table = _parse_toml(self.text, path)
         self.overrides = dict(parse_override(override) for override in overrides)
         for dotted, value in self.overrides.items():
-            self._override(dotted, value)
+            self._apply_override(dotted, value)
         for name in SECTIONS:
-            if not isinstance(self.table.setdefault(name, {}), dict):
+            section = self.table.setdefault(name, {})
+            if not isinstance(section, dict):
                 raise UserError(f"{self.place(name)}: {name} is a section. Write [{name}], with its keys below it.")
 
-    @property
-    def given(self) -> list[str]:
-        """The keys that the user chose, as opposed to defaults."""
-        return list(flatten(self.table))
-
-    def _override(self, dotted: str, value: Any) -> None:
+    def _apply_override(self, dotted: str, value: Any) -> None:
+        """Sets one key, and removes its alternative from the file: `--set train.steps` replaces `train.epochs`."""
+        # Tables are at most two deep. Any further dots belong to the name, as in `model.init_rename.net.head`.
         *parents, name = dotted.split(".", 2)
         table = self.table
         for parent in parents:
@@ -68,129 +67,68 @@ class JobSource:
             if not isinstance(table, dict):
                 raise UserError(f"--set {dotted}: {parent} is a value, so it has no keys.")
         table[name] = value
-        for other in alternatives(dotted):
-            if other not in self.overrides:
-                table.pop(other.split(".")[1], None)
+        for alternative in _alternatives(dotted):
+            if alternative not in self.overrides:
+                table.pop(alternative.partition(".")[2], None)
 
-    def validate(self, schema: type[J], defaults: Mapping[str, Any]) -> J:
-        """Check the job against a family's schema. `defaults` is keyed like `optim.lr`."""
-        table, given = copy.deepcopy(self.table), set(self.given)
+    @property
+    def given(self) -> list[str]:
+        """The dotted keys that the file or `--set` sets, as opposed to those left at their defaults."""
+        return list(flatten(self.table))
+
+    def with_section(self, name: str, section: Mapping[str, Any]) -> Self:
+        """Returns a copy of this source in which `section` replaces the whole section of that name."""
+        source = copy.copy(self)
+        source.table = copy.deepcopy({**self.table, name: dict(section)})
+        return source
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Returns a copy of this source that also sets those of the dotted keys that this one does not set."""
+        source = copy.copy(self)
+        source.table = copy.deepcopy(self.table)
         for dotted, value in defaults.items():
-            if given.isdisjoint([dotted, *alternatives(dotted)]):
-                section, name, *inner = dotted.split(".")
-                if inner:  # in a table that `true` may stand for
-                    held = {} if table[section][name] is True else table[section][name]
-                    value = {inner[0]: value, **held} if isinstance(held, dict) else held
-                table[section][name] = value
+            section, name = dotted.split(".")
+            source.table[section].setdefault(name, value)
+        return source
+
+    def validate(self, schema: type[JobT], defaults: Mapping[str, Any]) -> JobT:
+        """Returns the job, validated against the schema of a model family, or raises `UserError`.
+
+        `defaults` holds the family's own defaults, by dotted key. One is not used if the job sets that key or its
+        alternative.
+        """
+        table = copy.deepcopy(self.table)
+        given_keys = set(self.given)
+        for dotted, value in defaults.items():
+            if given_keys.isdisjoint([dotted, *_alternatives(dotted)]):
+                _set_default(table, dotted, value)
         try:
             return schema.model_validate(table, context={"folder": self.folder})
         except ValidationError as error:
-            raise UserError(self._explain(error.errors(), schema)) from None
+            raise UserError(explain_errors(error.errors(), schema, self.path, self.place)) from None
 
-    def section(self, name: str, schema: type[S]) -> S:
-        """One section that no family extends."""
+    def section(self, name: str, schema: type[SectionT]) -> SectionT:
+        """Validates and returns one section alone. It must be a section that no model family adds keys to."""
         try:
             return schema.model_validate(self.table[name])
         except ValidationError as error:
-            errors: list[Any] = [{**one, "loc": (name, *one["loc"])} for one in error.errors()]
-            raise UserError(self._explain(errors, Job)) from None
+            errors = error.errors()
+            for details in errors:
+                details["loc"] = (name, *details["loc"])
+            raise UserError(explain_errors(errors, Job, self.path, self.place)) from None
 
     def place(self, dotted: str) -> str:
-        """Where a key was set: `--set`, or the file and line."""
-        if any(f"{dotted}.".startswith(f"{name}.") or name.startswith(f"{dotted}.") for name in self.overrides):
+        """Returns where a key or a section was set, to start a message with: "--set", or the file and its line."""
+        if any(_is_within(dotted, name) or _is_within(name, dotted) for name in self.overrides):
             return "--set"
-        # tomllib keeps no positions, so find the shortest start of the file that holds the key.
-        lines = self.text.split("\n")[:500]
-        for number in range(1, len(lines) + 1):
-            try:
-                table = tomllib.loads("\n".join(lines[:number]))
-            except tomllib.TOMLDecodeError:
-                continue
-            if dotted in table or dotted in flatten(table):
-                return f"{self.path}:{number}"
-        return str(self.path)
-
-    def _explain(self, errors: list[ErrorDetails], schema: type[Job]) -> str:
-        # A misspelt key also makes the right one go missing; the misspelling is the better message.
-        first = min(errors, key=lambda error: error["type"] != "extra_forbidden")
-        names = [str(name) for name in first["loc"][: 2 if first["loc"] and first["loc"][0] in SECTIONS else 1]]
-        dotted = ".".join(names)
-        if first["type"] == "extra_forbidden" and len(first["loc"]) == len(names):
-            return f"{self.place(dotted)}: {_unknown_key(names, schema)}"
-        if first["type"] == "extra_forbidden":
-            known = ", ".join(_inner(names, schema))
-            return f'{self.place(dotted)}: {dotted} has no key "{first["loc"][-1]}". Its keys are {known}.'
-        if first["type"] == "missing":
-            inner = f".{first['loc'][-1]}" * (len(first["loc"]) > len(names))
-            return f"{self.path}: {dotted}{inner} is required."
-        same_key = [error for error in errors if list(error["loc"][: len(names)]) == names] if names else [first]
-        wanted = " or ".join(dict.fromkeys(_wanted(error) for error in same_key)).replace("or should be", "or")
-        if not names:
-            return f"{self.path}: {wanted}."
-        if dotted in SECTIONS:
-            return f"{self.path}: [{dotted}] {wanted}."
-        shown = json.dumps(first["input"], default=str, ensure_ascii=False)[:80]
-        inner = "".join(f".{name}" for name in first["loc"][2:] if name in _inner(names, schema))
-        return f"{self.place(dotted)}: {dotted}{inner} {wanted}, not {shown}."
-
-
-def _is_too_deep(value: Any, depth: int = 0) -> bool:
-    if not isinstance(value, list | dict):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth > _MOST_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
-
-
-def _wanted(error: ErrorDetails) -> str:
-    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid ", "a ")
-    return message[0].lower() + message[1:].replace("a integer", "a whole number").replace("dictionary", "table")
-
-
-def _keys(schema: type[BaseModel]) -> Iterator[str]:
-    for name, field in schema.model_fields.items():
-        if name in SECTIONS:
-            yield from (f"{name}.{inner}" for inner in field.annotation.model_fields)  # type: ignore[union-attr]
-        yield name
-
-
-def _inner(names: list[str], schema: Any) -> list[str]:
-    """The keys of a table inside a section, such as `model.lora`."""
-    for name in names:
-        schema = schema.model_fields[name].annotation
-    return list(_fields_within(schema))
-
-
-def _fields_within(kind: Any) -> Iterator[str]:
-    yield from kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else ()
-    for inner in get_args(kind):
-        yield from _fields_within(inner)
-
-
-def _unknown_key(names: list[str], schema: type[Job]) -> str:
-    *section, name = names
-    known = [dotted.split(".") for dotted in _keys(schema)]
-    siblings = [path[-1] for path in known if path[:-1] == section]
-    message = f'{f"[{section[0]}]" if section else "a job"} has no key "{name}".'
-    if elsewhere := [path for path in known if path[-1] == name]:
-        home = f"in [{elsewhere[0][0]}]" if len(elsewhere[0]) > 1 else "at the top, before any section"
-        return f"{message} It belongs {home}."
-    initials = "".join(word[:1] for word in name.lower().split("_"))
-    close = difflib.get_close_matches(name.lower(), siblings, 1, 0.7) or [one for one in siblings if one == initials]
-    return f'{message} Did you mean "{close[0]}"?' if close else f"{message} Its keys are {', '.join(siblings)}."
-
-
-def alternatives(dotted: str) -> list[str]:
-    for section, *pair in ALTERNATIVES:
-        names = [f"{section}.{name}" for name in pair]
-        if dotted in names:
-            return [name for name in names if name != dotted]
-    return []
+        line = _find_line(self.text, dotted)
+        return f"{self.path}:{line}" if line else str(self.path)
 
 
 def parse_override(override: str) -> tuple[str, Any]:
-    """`key=value`, where the value is TOML or else bare text."""
-    dotted, equals, text = (piece.strip() for piece in override.partition("="))
-    if not equals or not dotted:
+    """Splits a "key=value" of `--set` into its dotted key and its value. A value that is not TOML is taken as text."""
+    dotted, equals_sign, text = (piece.strip() for piece in override.partition("="))
+    if not equals_sign or not dotted:
         raise UserError(f'--set takes section.key=value, such as train.epochs=60, not "{override}".')
     try:
         value = tomlkit.value(text).unwrap()
@@ -200,28 +138,100 @@ def parse_override(override: str) -> tuple[str, Any]:
         raise UserError(f"--set {dotted}: {_TOO_DEEP}.") from None
     if _is_too_deep(value):
         raise UserError(f"--set {dotted}: {_TOO_DEEP}.")
-    return dotted, _marked(value)
-
-
-def _marked(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_marked(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _marked(item) for name, item in value.items()}
-    return FromCommandLine(value) if isinstance(value, str) else value
+    return dotted, _mark_from_command_line(value)
 
 
 def flatten(table: Table) -> Table:
-    """Keys as `section.key`. Tables inside a section stay whole."""
+    """Returns the values of a job's table by dotted key. A table inside a section stays one value."""
     flat = {}
     for name, value in table.items():
         if name in SECTIONS and isinstance(value, dict):
-            flat.update({f"{name}.{inner}": item for inner, item in value.items()})
+            flat.update({f"{name}.{key}": item for key, item in value.items()})
         else:
             flat[name] = value
     return flat
 
 
 def to_toml(job: Job) -> str:
-    """Every setting, with absolute paths."""
+    """Returns a validated job as TOML, with every setting spelled out and every path absolute."""
     return tomlkit.dumps(job.model_dump(mode="json", exclude_none=True))
+
+
+def _parse_toml(text: str, path: Path) -> Table:
+    """Parses the text of a job file. `path` is only for the messages."""
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        place = f"{path}:{line[1]}" if line else path
+        hint = " Write Windows paths with / or in 'single quotes'." if "\\" in text else ""
+        raise UserError(f"{place}: this is not valid TOML: {error}.{hint}") from None
+    except RecursionError:
+        raise UserError(f"{path}: {_TOO_DEEP}.") from None
+    except ValueError as error:  # such as a number with thousands of digits
+        cause = str(error).partition(";")[0]  # what follows is advice for Python programmers
+        raise UserError(f"{path}: this is not valid TOML: {cause}.") from None
+    if _is_too_deep(table):
+        raise UserError(f"{path}: {_TOO_DEEP}.")
+    for name in table:
+        # Once flattened, a quoted top-level key such as "model.code_dir" would pass for the key of that section.
+        if "." in name:
+            raise UserError(f'{path}: a job has no key "{name}". Write it without the quotation marks.')
+    return table
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth > _MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items)
+
+
+def _mark_from_command_line(value: Any) -> Any:
+    """Returns the value with every string in it turned into a `FromCommandLine`."""
+    if isinstance(value, list):
+        return [_mark_from_command_line(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _mark_from_command_line(item) for name, item in value.items()}
+    return FromCommandLine(value) if isinstance(value, str) else value
+
+
+def _alternatives(dotted: str) -> list[str]:
+    """Returns the dotted keys that set the same thing in another way, such as `train.steps` for `train.epochs`."""
+    for section, *names in ALTERNATIVES:
+        group = [f"{section}.{name}" for name in names]
+        if dotted in group:
+            return [other for other in group if other != dotted]
+    return []
+
+
+def _set_default(table: Table, dotted: str, value: Any) -> None:
+    """Writes a default into a job's table. Its key may lie in an inner table, as `model.lora.rank` does."""
+    section, name, *inner_path = dotted.split(".")
+    if not inner_path:
+        table[section][name] = value
+        return
+    inner_table = table[section][name]
+    if inner_table is True:  # `lora = true` is short for a table with nothing but defaults
+        inner_table = {}
+    if isinstance(inner_table, dict):
+        table[section][name] = {inner_path[0]: value, **inner_table}
+
+
+def _is_within(dotted: str, parent: str) -> bool:
+    """Returns whether a dotted key is `parent`, or lies inside it."""
+    return dotted == parent or dotted.startswith(f"{parent}.")
+
+
+def _find_line(text: str, dotted: str) -> int | None:
+    """Returns the number of the line of a job file that sets a key or opens a section, or None if none does."""
+    # tomllib keeps no positions, so this looks for the shortest start of the file that holds the key.
+    lines = text.split("\n")[:_MAX_SEARCHED_LINES]
+    for number in range(1, len(lines) + 1):
+        try:
+            table = tomllib.loads("\n".join(lines[:number]))
+        except tomllib.TOMLDecodeError:
+            continue
+        if dotted in table or dotted in flatten(table):
+            return number
+    return None

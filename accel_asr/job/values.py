@@ -1,4 +1,8 @@
-"""The kinds of value that a job holds beyond TOML's own: paths, patterns, intervals and sizes."""
+"""The types of value that a job can hold beyond TOML's own: paths, model ids, lists of names, intervals and sizes.
+
+The pydantic annotations at the end of the file are what the sections of a job declare their keys with. Their
+validators raise `ValueError` with a phrase such as "should be a path", which is later put after the key's name.
+"""
 
 import os
 import re
@@ -17,110 +21,152 @@ from pydantic import (
     ValidationInfo,
 )
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # [owner/]name[@revision]
+_INTERVAL = re.compile(r"(?P<count>\d+(?:\.\d+)?)? *(?P<unit>[a-z]+?)?s?")  # "500", "epoch" or "1.5 hours"
+_SECONDS_PER_UNIT = {"second": 1, "minute": 60, "hour": 3600}
 
 
 class FromCommandLine(str):
-    """Text given with --set. As a path it starts at the current folder, not at the job file."""
+    """Marks a string that was given with --set. As a path it starts at the current folder, not at the job file."""
 
 
 def absolute(path: str | Path, start: Path | None = None) -> Path:
-    """Links are kept, since clusters reach one disk through several mount points."""
+    """Returns the path with `~` expanded and made absolute from `start`, or else from the current folder.
+
+    Symbolic links are kept unless the path has a `..`, since clusters reach one disk through several mount points.
+    """
     joined = (start or Path.cwd()) / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~unknown"
     return joined.resolve() if ".." in joined.parts else joined
 
 
 def job_path(value: Any, folder: Path | None) -> Path:
+    """Returns the absolute path that a value of a job means. `folder` is the folder of the job file."""
     if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
         raise ValueError("should be a path, in quotes")
     start = None if isinstance(value, FromCommandLine) else folder
-    is_windows = isinstance(value, str) and "\\" in value and not os.path.lexists(absolute(value, start))
-    return absolute(str(value).replace("\\", "/") if is_windows else value, start)
-
-
-def _path(value: Any, info: ValidationInfo) -> Path:
-    return job_path(value, (info.context or {}).get("folder"))
+    # A backslash is read as Windows' separator, unless a file really has it in its name.
+    if isinstance(value, str) and "\\" in value and not os.path.lexists(absolute(value, start)):
+        return absolute(value.replace("\\", "/"), start)
+    return absolute(value, start)
 
 
 def model_source(value: Any, folder: Path | None) -> Path | str:
-    """A folder, or else a hub's id with an optional `@revision`."""
+    """Returns where a pretrained model comes from: a `Path` if it is local, or a `str` if it is an id on a hub.
+
+    A value is an id, with an optional `@revision`, if it has the form of one and no such path exists.
+    """
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError('should be a hub id, such as "openai/whisper-small", or a folder')
     path = job_path(value, folder)
-    return str(value) if not path.exists() and _HUB_ID.fullmatch(str(value)) else path
-
-
-def _model_source(value: Any, info: ValidationInfo) -> Path | str:
-    return model_source(value, (info.context or {}).get("folder"))
+    if not path.exists() and _HUB_ID.fullmatch(str(value)):
+        return str(value)
+    return path
 
 
 def match_keyword(value: Any, words: Iterable[Any]) -> Any:
-    """The word that `value` spells in another letter case, such as adamw for AdamW; otherwise `value` itself."""
-    spellings = {word.lower(): word for word in words if isinstance(word, str)}
-    return spellings.get(value.lower(), value) if isinstance(value, str) else value
+    """Returns the word that equals `value` when letter case is ignored, or else `value` unchanged."""
+    if not isinstance(value, str):
+        return value
+    by_lower_case = {word.lower(): word for word in words if isinstance(word, str)}
+    return by_lower_case.get(value.lower(), value)
 
 
 def as_list(value: Any) -> Any:
+    """Wraps a single value in a list. A list is returned unchanged."""
     return value if isinstance(value, list) else [value]
 
 
 def split_at_commas(value: Any) -> Any:
-    return [piece.strip() for piece in value.split(",") if piece.strip()] if isinstance(value, str) else value
+    """Splits a string such as "a, b" into a list of names. Any other value is returned unchanged."""
+    if not isinstance(value, str):
+        return value
+    return [name.strip() for name in value.split(",") if name.strip()]
 
 
-def _named_sets(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, list):
-        raise ValueError('should be a path, or a table of named sets such as { clean = "a.jsonl", noisy = "b.jsonl" }')
-    return value if isinstance(value, dict) else {info.field_name: value}
+def byte_count(size: str | int) -> int:
+    """Returns the number of bytes in a size such as "2GB"."""
+    return int(TypeAdapter(ByteSize).validate_python(size))
 
 
 @dataclass(frozen=True)
 class Interval:
+    """How often something happens in a run, such as every 5 epochs or every 30 minutes. A count of 0 is never."""
+
     count: float
-    unit: str
+    unit: str  # step, epoch, second, minute or hour
 
     def __str__(self) -> str:
-        return f"{self.count:.10g} {self.unit}" + ("" if self.count == 1 else "s")
+        plural = "" if self.count == 1 else "s"
+        return f"{self.count:.10g} {self.unit}{plural}"
 
     @property
     def seconds(self) -> float | None:
-        return {"second": self.count, "minute": self.count * 60, "hour": self.count * 3600}.get(self.unit)
+        """The length in seconds, or None if the interval counts steps or epochs."""
+        if self.unit not in _SECONDS_PER_UNIT:
+            return None
+        return self.count * _SECONDS_PER_UNIT[self.unit]
 
     def falls_on(self, unit: str, number: int) -> bool:
+        """Returns whether the interval counts in `unit` and is due at the step or epoch with that number."""
         return self.unit == unit and self.count > 0 and number % self.count == 0
 
 
-def _interval(*units: str, example: str) -> PlainValidator:
+def _interval_validator(*units: str, example: str) -> PlainValidator:
+    """Returns a validator that parses an interval in one of these units. A bare number counts steps."""
+
     def parse(value: Any) -> Interval:
-        found = re.fullmatch(r"(\d+(?:\.\d+)?)? *([a-z]+?)?s?", str(value).strip().lower())
-        if found and any(found.groups()):
-            interval = Interval(float(found[1] or 1), found[2] or "step")
-            if interval.unit in units and (interval.seconds is not None or interval.count.is_integer()):
+        match = _INTERVAL.fullmatch(str(value).strip().lower())
+        if match and (match["count"] or match["unit"]):
+            interval = Interval(float(match["count"] or 1), match["unit"] or "step")
+            is_duration = interval.seconds is not None
+            if interval.unit in units and (is_duration or interval.count.is_integer()):
                 return interval
         raise ValueError(f"should be a number of steps, or like {example}")
 
     return PlainValidator(parse)
 
 
-def byte_count(size: str | int) -> int:
-    return int(TypeAdapter(ByteSize).validate_python(size))
+def _job_folder(info: ValidationInfo) -> Path | None:
+    """Returns the folder of the job file, which `JobSource.validate` passes to pydantic as context."""
+    return (info.context or {}).get("folder")
 
 
-def _size(value: str | int) -> str | int:
+def _validate_path(value: Any, info: ValidationInfo) -> Path:
+    return job_path(value, _job_folder(info))
+
+
+def _validate_model_source(value: Any, info: ValidationInfo) -> Path | str:
+    return model_source(value, _job_folder(info))
+
+
+def _validate_named_sets(value: Any, info: ValidationInfo) -> Any:
+    """Turns a single path into a table of one set, named after the key: `valid = "a"` gives `{valid = "a"}`."""
+    if isinstance(value, list):
+        raise ValueError('should be a path, or a table of named sets such as { clean = "a.jsonl", noisy = "b.jsonl" }')
+    return value if isinstance(value, dict) else {info.field_name: value}
+
+
+def _validate_size(value: str | int) -> str | int:
+    """Checks that the value is a positive size. It is kept as written, so that a stored job shows "2GB"."""
     try:
-        if byte_count(value) > 0:
-            return value
+        is_valid = byte_count(value) > 0
     except ValueError:
-        pass
-    raise ValueError('should be a size, such as "2GB"')
+        is_valid = False
+    if not is_valid:
+        raise ValueError('should be a size, such as "2GB"')
+    return value
 
 
-JobPath = Annotated[Path, BeforeValidator(_path)]
-ModelSource = Annotated[Path | str, PlainValidator(_model_source), PlainSerializer(str)]
-NamedSets = Annotated[dict[str, JobPath], BeforeValidator(_named_sets)]
+JobPath = Annotated[Path, BeforeValidator(_validate_path)]
+ModelSource = Annotated[Path | str, PlainValidator(_validate_model_source), PlainSerializer(str)]
+NamedSets = Annotated[dict[str, JobPath], BeforeValidator(_validate_named_sets)]
 Names = Annotated[list[str], BeforeValidator(split_at_commas)]
-Size = Annotated[str | int, AfterValidator(_size)]
-ValidInterval = Annotated[Interval, _interval("step", "epoch", example='"epoch" or "5 epochs"'), PlainSerializer(str)]
+Size = Annotated[str | int, AfterValidator(_validate_size)]
+ValidationInterval = Annotated[
+    Interval, _interval_validator("step", "epoch", example='"epoch" or "5 epochs"'), PlainSerializer(str)
+]
 SaveInterval = Annotated[
-    Interval, _interval("step", "epoch", "second", "minute", "hour", example='"30 minutes"'), PlainSerializer(str)
+    Interval,
+    _interval_validator("step", "epoch", *_SECONDS_PER_UNIT, example='"30 minutes"'),
+    PlainSerializer(str),
 ]

@@ -128,3 +128,11 @@ def test_the_examples_are_valid():
 def test_a_path_as_windows_writes_it_is_found(tmp_path):
     job = resolve_job(JobSource(write_job(tmp_path, {"data.train": ".\\train.jsonl", "output_dir": "runs\\a"})))
     assert (job.data.train, job.output_dir) == ([tmp_path / "train.jsonl"], tmp_path / "runs/a")
+
+
+def test_a_changed_copy_of_a_source_leaves_the_original_as_it_was():
+    source = JobSource(Path("job.toml"), ["data.valid=v.jsonl"], text=SHORTEST)
+    before = flat_settings(resolve_job(source))
+    changed = source.with_defaults({"train.epochs": 9, "optim.lr": 0.5}).with_section("log", {"trackers": []})
+    assert flat_settings(resolve_job(changed)) == {**before, "optim.lr": 0.5, "log.trackers": []}
+    assert flat_settings(resolve_job(source)) == before
