@@ -78,10 +78,11 @@ def encode(encoder: Any, features: Tensor, windows: Tensor | None = None) -> Ten
         inside = length_mask(STRIDE * windows, features.shape[2])[:, None]
         x = F.gelu(encoder.conv1(features * inside))
         mask = additive_mask(inside[:, 0, ::STRIDE].contiguous(), autocast_type(features))
-    # Every sum would inherit the transposed layout, and every layer normalisation would copy it.
-    x = F.gelu(encoder.conv2(x)).mT.contiguous()
+    x = F.gelu(encoder.conv2(x)).mT
     x = x + encoder.embed_positions(torch.arange(x.shape[1], device=x.device))
-    x = F.dropout(x, encoder.dropout, encoder.training)
+    # A dropout mask is drawn in memory order, so stored runs need the transposed layout up to here.
+    # After that, every sum would inherit the layout, and every layer normalisation would copy it.
+    x = F.dropout(x, encoder.dropout, encoder.training).contiguous()
     for layer in encoder.layers:
         if not (encoder.training and encoder.layerdrop and torch.rand(()) < encoder.layerdrop):
             x = layer(x, mask)
