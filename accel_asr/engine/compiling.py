@@ -1,76 +1,103 @@
-"""Compiling a model's repeated blocks, in such a way that a result never depends on where a process started."""
+"""Compiles a model's repeated blocks, such as its encoder layers, with `torch.compile`.
+
+A resumed run must give the same bits as an unbroken one. So the compiled code must not depend on the step at which a
+process happened to start.
+"""
 
 import functools
+import logging
 import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._inductor.config
-import torch.fx.experimental._config
 from torch import nn
 
 from accel_asr.errors import RunError
+from accel_asr.utils import torch_private
 
-_MOST_VARIANTS = 16  # of one kind of block; further ones run eagerly
+logger = logging.getLogger(__name__)
+
+_MAX_VARIANTS = 16  # of the compiled code for one class of block; further variants run eagerly
 
 
 def missing_tool() -> str | None:
-    """What compiling needs on every device, if this machine lacks it."""
-    compilers = [name for name in torch._inductor.config.cpp.cxx if name]
-    return None if any(map(shutil.which, compilers)) else compilers[-1]
+    """Returns the name of the C++ compiler to install, or None if there is one. Compiling needs it on every device."""
+    compilers = torch_private.cpp_compiler_names()
+    if any(shutil.which(name) for name in compilers):
+        return None
+    return compilers[-1]
 
 
-def _whole_stacks(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """The blocks, with each `ModuleList` of them that has a forward pass in place of its members.
+def _merge_into_stacks(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """Returns the blocks, with those that form a stack replaced by that stack.
 
-    A graph is recorded for each compiled unit and each shape, so one large unit needs far fewer than its blocks would.
+    A stack is a `ModuleList` of blocks that has a `forward` of its own. One CUDA graph is recorded for each compiled
+    module and each input shape, so a stack needs far fewer graphs than its blocks would.
     """
     units = list(blocks)
     for module in model.modules():
         is_stack = isinstance(module, nn.ModuleList) and type(module).forward is not nn.ModuleList.forward
-        if is_stack and (members := set(module.children())) <= set(units):
-            units = [unit for unit in units if unit not in members] + [module]
+        if not is_stack:
+            continue
+        members = set(module.children())
+        if members <= set(units):
+            units = [unit for unit in units if unit not in members]
+            units.append(module)
     return units
 
 
-class Compiler:
-    """Each kind of block is compiled once, for all shapes. Decoding and validation stay eager.
+def _keep_convolutions_eager(unit: nn.Module) -> None:
+    """Leaves convolutions out of the compiled code, since their backward pass would be compiled for one length only."""
+    for module in unit.modules():
+        if isinstance(module, nn.Conv1d | nn.Conv2d):
+            module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
 
-    The generated code follows the sizes that it first sees, and so does the order of its sums. So every start shows it
-    the same micro-batch first. On a CPU, whatever that code does not cover, such as a single row, then runs eagerly.
+
+class Compiler:
+    """Replaces the `forward` of each block with a compiled one. Passes without gradients, as in decoding, stay eager.
+
+    Each class of block is compiled once, for all shapes. Yet the generated code is tuned to the sizes that it sees
+    first, and so is the order of its sums. Every process must therefore call `warm_up` with the same micro-batch before
+    it trains. On a CPU, an input that the warmed-up code does not cover, such as a single row, then runs eagerly.
     """
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device, graphs: bool) -> None:
-        self._device, self._stance = device, "default"
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device, cuda_graphs: bool) -> None:
+        self._device = device
+        self._stance = "default"  # for `torch.compiler.set_stance`: what to do with an input that needs new code
         torch.compiler.reset()
-        dynamo = torch._dynamo.config
-        dynamo.recompile_limit, dynamo.specialize_float, dynamo.optimize_ddp = _MOST_VARIANTS, True, False
-        torch.fx.experimental._config.use_duck_shape = False  # or two sizes that happen to be equal are tied
-        options: dict[str, Any] = {"fallback_random": True}  # dropout draws what it would draw eagerly
-        if graphs:
-            options |= {"triton.cudagraphs": True, "triton.cudagraph_dynamic_shape_warn_limit": None}
+        torch_private.configure_compiler(_MAX_VARIANTS)
+        options: dict[str, Any] = {"fallback_random": True}  # dropout draws the numbers that it would draw eagerly
+        units = blocks
+        if cuda_graphs:
+            options["triton.cudagraphs"] = True
+            options["triton.cudagraph_dynamic_shape_warn_limit"] = None
             model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
-        for block in _whole_stacks(model, blocks) if graphs else blocks:
-            for module in block.modules():
-                if isinstance(module, nn.Conv1d | nn.Conv2d):  # its backward pass would be compiled for one length
-                    module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
-            compiled = torch.compile(block.forward, dynamic=True, options=options)
-            block.forward = functools.partial(self._call, block.forward, compiled)
+            units = _merge_into_stacks(model, blocks)
+        logger.debug("Compiling %d modules with the options %s.", len(units), options)
+        for unit in units:
+            _keep_convolutions_eager(unit)
+            compiled = torch.compile(unit.forward, dynamic=True, options=options)
+            unit.forward = functools.partial(self._forward, unit.forward, compiled)
 
-    def _call(self, eager: Callable[..., Any], compiled: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _forward(self, eager: Callable[..., Any], compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs one block: its compiled `forward` in training, and its original one when gradients are off."""
         if not torch.is_grad_enabled():
-            return eager(*arguments, **named)
+            return eager(*args, **kwargs)
         with torch.compiler.set_stance(self._stance):
-            return compiled(*arguments, **named)
+            return compiled(*args, **kwargs)
 
-    def warm_up(self, one_pass: Callable[[], object], sizes: str) -> None:
-        """`sizes` keeps the code apart, in torch's cache on disk, from what a job with other first sizes made."""
+    def warm_up(self, run_pass: Callable[[], object], cache_tag: str) -> None:
+        """Compiles the blocks by calling `run_pass`, which must do one forward and one backward pass.
+
+        `cache_tag` should describe the input sizes of that pass. It keeps torch's cache on disk from returning code
+        that another job compiled for other sizes.
+        """
         try:
-            with torch.compiler.config.patch(cache_key_tag=sizes):  # type: ignore[attr-defined]
-                one_pass()
-        except torch._dynamo.exc.TorchDynamoException as error:
+            with torch.compiler.config.patch(cache_key_tag=cache_tag):  # type: ignore[attr-defined]
+                run_pass()
+        except torch_private.compile_error_type() as error:
+            logger.debug("torch.compile failed.", exc_info=True)
             cause = str(error).strip().partition("\n")[0]
             raise RunError(f"The model could not be compiled ({cause}). Set train.compile = false.") from None
         if self._device.type == "cpu":

@@ -1,34 +1,44 @@
-"""The launch configurations in `accelerate_configs/`. None has a precision: that is the job's."""
+"""The text of the configuration files for `accelerate launch`, which `accel-asr configs` writes.
 
-_MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 1\n"
-_RANKS = f"{_MACHINE}num_processes: 2  # one per GPU; --num_processes overrides it\n"
+The repository's `accelerate_configs/` holds the same files. None of them sets a precision, since the job does that.
+"""
+
+_ONE_MACHINE = "compute_environment: LOCAL_MACHINE\nnum_machines: 1\n"
+_TWO_RANKS = f"{_ONE_MACHINE}num_processes: 2  # one per GPU; --num_processes overrides it\n"
 
 
-def _zero(comment: str, stage: int, more: str = "") -> str:
+def _format_zero_config(comment: str, stage: int, extra_settings: str = "") -> str:
+    """Returns the file for one ZeRO stage. `extra_settings` holds further indented lines of `deepspeed_config`."""
     return (
-        f"# {comment}\ndistributed_type: DEEPSPEED\n{_RANKS}deepspeed_config:\n  zero_stage: {stage}\n{more}"
+        f"# {comment}\n"
+        "distributed_type: DEEPSPEED\n"
+        f"{_TWO_RANKS}"
+        "deepspeed_config:\n"
+        f"  zero_stage: {stage}\n"
+        f"{extra_settings}"
         "  deepspeed_multinode_launcher: standard  # one launcher per machine, as for the other engines\n"
     )
 
 
+# The YAML text of each file, by its name without the extension.
 CONFIGS = {
-    "single": f"# One process, on a GPU if there is one.\ndistributed_type: 'NO'\n{_MACHINE}num_processes: 1\n",
+    "single": f"# One process, on a GPU if there is one.\ndistributed_type: 'NO'\n{_ONE_MACHINE}num_processes: 1\n",
     "ddp": (
         "# Each rank holds the whole model. With no GPU this gives CPU ranks, which MULTI_CPU does not.\n"
-        f"distributed_type: MULTI_GPU\n{_RANKS}"
+        f"distributed_type: MULTI_GPU\n{_TWO_RANKS}"
     ),
     "fsdp": (
         "# Weights, gradients and optimizer state are sharded, block by block.\n"
-        f"distributed_type: FSDP\n{_RANKS}"
+        f"distributed_type: FSDP\n{_TWO_RANKS}"
         "fsdp_config:\n"
         "  fsdp_version: 2\n"
         "  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
         "  fsdp_reshard_after_forward: true\n"
     ),
-    "zero1": _zero("Optimizer state is sharded.", 1),
-    "zero2": _zero("Optimizer state and gradients are sharded.", 2),
-    "zero3": _zero("Optimizer state, gradients and weights are sharded.", 3),
-    "zero3-offload": _zero(
+    "zero1": _format_zero_config("Optimizer state is sharded.", 1),
+    "zero2": _format_zero_config("Optimizer state and gradients are sharded.", 2),
+    "zero3": _format_zero_config("Optimizer state, gradients and weights are sharded.", 3),
+    "zero3-offload": _format_zero_config(
         "As zero3, with the shards kept in host memory.",
         3,
         "  offload_optimizer_device: cpu\n  offload_param_device: cpu\n",

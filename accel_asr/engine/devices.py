@@ -1,6 +1,7 @@
-"""Choosing the kind of device, and telling the user when a GPU is there but unused."""
+"""Chooses between the CPU, CUDA and Apple's MPS, and explains to the user why a GPU is unused or slow."""
 
 import importlib.util
+import logging
 import os
 import shutil
 import subprocess
@@ -12,16 +13,22 @@ from accel_asr.engine import launcher
 from accel_asr.errors import UserError
 from accel_asr.utils.text import format_count
 
+logger = logging.getLogger(__name__)
+
+# The dtype of each half precision, by the name that jobs use.
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
-_NVIDIA_SMI_SECONDS = 10
-_OLDEST_TRITON_CAPABILITY = (7, 0)
+_NVIDIA_SMI_TIMEOUT_SECONDS = 10
+_MIN_TRITON_CAPABILITY = (7, 0)
 
 
 def choose_device_type(setting: str) -> str:
-    """What `train.device` means on this machine. `auto` never takes MPS, which lacks ops that speech models need."""
-    if launcher.flag("ACCELERATE_USE_CPU"):
+    """Returns "cpu", "cuda" or "mps" for a value of `train.device`, and refuses a device that this machine lacks.
+
+    `auto` never chooses MPS, which lacks ops that speech models need.
+    """
+    if launcher.asks_for_cpu():
         if setting not in ("auto", "cpu"):
             raise UserError(f'train.device is "{setting}", but the launcher asks for the CPU. Remove its use_cpu.')
         return "cpu"
@@ -29,17 +36,18 @@ def choose_device_type(setting: str) -> str:
         return "cuda" if torch.cuda.is_available() else "cpu"
     hint = "To take what this machine has, add --set train.device=auto."
     if setting == "cuda" and not torch.cuda.is_available():
-        raise UserError(f'train.device is "cuda", but torch sees no GPU. {_why_no_cuda()} {hint}')
+        raise UserError(f'train.device is "cuda", but torch sees no GPU. {_explain_missing_cuda()} {hint}')
     if setting == "mps" and not torch.backends.mps.is_available():
         raise UserError(f'train.device is "mps", but torch sees no Apple GPU. {hint}')
     return setting
 
 
 def require_a_gpu_for_each_rank(device_type: str) -> None:
-    """Accelerate would put several ranks on one GPU, where NCCL fails or hangs."""
+    """Refuses more ranks than this machine has GPUs. Accelerate would let them share, and NCCL would fail or hang."""
     if device_type == "cpu":
         return
-    ranks, gpus = launcher.local_ranks(), torch.get_device_module(device_type).device_count()
+    ranks = launcher.local_ranks()
+    gpus = torch.get_device_module(device_type).device_count()
     if ranks > gpus:
         raise UserError(
             f"The launcher started {ranks} ranks on this machine, but torch sees {format_count(gpus, 'GPU')}. "
@@ -48,12 +56,12 @@ def require_a_gpu_for_each_rank(device_type: str) -> None:
 
 
 def unused_gpu_warning(setting: str, device: torch.device) -> str | None:
-    """For a command that `auto` has put on the CPU although the machine has a GPU."""
-    if setting != "auto" or device.type != "cpu" or launcher.flag("ACCELERATE_USE_CPU"):
+    """Returns a warning if `train.device = "auto"` has chosen the CPU although this machine has a GPU."""
+    if setting != "auto" or device.type != "cpu" or launcher.asks_for_cpu():
         return None
     if _has_nvidia_driver():
         return (
-            f"This machine has an NVIDIA driver, but torch sees no GPU, so the CPU is used. {_why_no_cuda()} "
+            f"This machine has an NVIDIA driver, but torch sees no GPU, so the CPU is used. {_explain_missing_cuda()} "
             'If you want the CPU, set train.device = "cpu".'
         )
     if torch.backends.mps.is_available():
@@ -62,21 +70,26 @@ def unused_gpu_warning(setting: str, device: torch.device) -> str | None:
 
 
 def _has_nvidia_driver() -> bool:
-    """WSL has no file for the driver, and a cluster's login node may have `nvidia-smi` with no driver behind it."""
+    """Returns whether an NVIDIA driver is loaded, without asking torch."""
     if _DRIVER_FILE.exists():
         return True
-    if (program := shutil.which("nvidia-smi")) is None:
+    # WSL has a driver but not that file. A cluster's login node may have `nvidia-smi` but no driver, so it is run.
+    program = shutil.which("nvidia-smi")
+    if program is None:
         return False
     try:
-        return subprocess.run([program, "-L"], capture_output=True, timeout=_NVIDIA_SMI_SECONDS).returncode == 0
-    except (OSError, subprocess.TimeoutExpired):
+        result = subprocess.run([program, "-L"], capture_output=True, timeout=_NVIDIA_SMI_TIMEOUT_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        logger.debug("Assuming that there is no NVIDIA driver, since nvidia-smi failed: %s", error)
         return False
+    return result.returncode == 0
 
 
-def _why_no_cuda() -> str:
-    """The likely causes, each with its cure."""
+def _explain_missing_cuda() -> str:
+    """Returns sentences for the user that give the likely reasons why torch sees no GPU, each with its remedy."""
     causes = []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         causes.append(f'CUDA_VISIBLE_DEVICES is "{visible}". Unset it, or name a GPU that `nvidia-smi -L` lists.')
     if torch.version.cuda is None:
         causes.append(f"torch {torch.__version__} has no CUDA. Install a CUDA build: https://pytorch.org/get-started.")
@@ -89,12 +102,14 @@ def _why_no_cuda() -> str:
 
 
 def fastest_precision(device: torch.device) -> str:
+    """Returns the precision that `auto` means on this device: bf16 or fp16 on an NVIDIA GPU, and fp32 elsewhere."""
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def emulated_bf16_warning(precision: str, device: torch.device, key: str) -> str | None:
+    """Returns a warning if `precision` is bf16 on a GPU that only emulates it. `key` is the job key that set it."""
     if precision != "bf16" or fastest_precision(device) != "fp16":
         return None
     name = torch.cuda.get_device_name(device)
@@ -102,16 +117,22 @@ def emulated_bf16_warning(precision: str, device: torch.device, key: str) -> str
 
 
 def explain_unsupported_mps_op(error: Exception) -> None:
-    """torch raises one of these two for an op that MPS lacks, and for float64."""
+    """Raises a `UserError` if `error` says that an Apple GPU cannot run the model. Otherwise it does nothing."""
+    # torch raises NotImplementedError for an op that MPS lacks, and TypeError for float64.
     if isinstance(error, NotImplementedError | TypeError) and "MPS" in str(error):
         cause = str(error).partition(". ")[0].rstrip(".")
         raise UserError(f'This model cannot run on an Apple GPU: {cause}. Set train.device = "cpu".') from None
 
 
 def why_no_triton(device: torch.device) -> str | None:
-    """torch compiles for a GPU through Triton."""
+    """Returns the reason why Triton, which torch needs to compile for an NVIDIA GPU, cannot be used on this device.
+
+    Returns None if Triton works there, or is not needed.
+    """
     if device.type != "cuda":
         return None
-    if torch.cuda.get_device_capability(device) < _OLDEST_TRITON_CAPABILITY:
+    if torch.cuda.get_device_capability(device) < _MIN_TRITON_CAPABILITY:
         return "this GPU is too old for Triton"
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    return None

@@ -1,7 +1,8 @@
-"""Half-precision copies of the trained weights, made once for each optimizer step.
+"""Speeds up autocast with half-precision copies of the trained weights, which are made once for each optimizer step.
 
-Autocast casts each weight in each micro-batch, and each gradient back: two kernel launches for every tensor. Here a
-group of tensors shares one launch each way. The optimizer still steps the fp32 weights, and no bit of a result changes.
+Autocast casts each weight in each micro-batch, and casts each gradient back. That is two kernel launches for every
+tensor. Here a group of tensors shares one launch in each direction. The optimizer still steps the fp32 weights, and
+the results are those of plain autocast, bit for bit.
 """
 
 import functools
@@ -13,114 +14,156 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# A group's gradients arrive together. DDP sends buckets of about this many values, so it still overlaps its messages
-# with the backward pass.
-_GROUP_VALUES = 6_000_000
+from accel_asr.utils import torch_private
+
+# A group is closed once its weights have this many elements. All gradients of a group arrive together. DDP sends
+# buckets of about this size, so it can still overlap its communication with the backward pass.
+_GROUP_ELEMENTS = 6_000_000
 
 _CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d}
 
 
 def _cast_all(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Returns a copy of each tensor in `dtype`. All the copies together take one kernel launch."""
     copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
     if copies:
-        torch._foreach_copy_(copies, list(tensors))
+        torch_private.copy_tensors(copies, list(tensors))
     return copies
 
 
+class _WeightGroup:
+    """The fp32 weights of some neighbouring layers, which are cast together, and their half-precision copies."""
+
+    def __init__(self, weights: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self._weights = weights
+        self._dtype = dtype
+        self.copies: list[Tensor] = []  # for the current step, outside autograd
+        self._linked_copies: dict[Tensor, Tensor] = {}  # by weight: its copy in the current micro-batch's graph
+        self._micro_batches_left = 0  # in the current step, after the current micro-batch
+
+    def start_step(self, micro_batches: int) -> None:
+        self._micro_batches_left = micro_batches
+
+    def start_micro_batch(self) -> None:
+        self._linked_copies = {}
+        self._micro_batches_left -= 1
+
+    @property
+    def is_last_micro_batch(self) -> bool:
+        return self._micro_batches_left == 0
+
+    def free_copies(self) -> None:
+        self.copies = []
+        self._linked_copies = {}
+
+    def get_copy(self, weight: Tensor | None) -> Tensor | None:
+        """Returns the weight's half-precision copy, whose gradient flows back to the weight.
+
+        A frozen weight or an absent bias has no copy, and is returned as it is.
+        """
+        if not self.copies:
+            with torch.no_grad():
+                self.copies = _cast_all(self._weights, self._dtype)
+        # The link is made at the group's first use, and not at the start of the pass. Autograd works from the newest
+        # node to the oldest, so it then finishes this group as soon as it is done with the group's layers.
+        if not self._linked_copies:
+            linked = _LinkToWeights.apply(self, *self._weights)
+            self._linked_copies = dict(zip(self._weights, linked, strict=True))
+        if weight is None:
+            return None
+        return self._linked_copies.get(weight, weight)
+
+
 class _LinkToWeights(torch.autograd.Function):
-    """Returns the copies, and sends their gradients to the fp32 weights."""
+    """Presents a group's copies to autograd as a cast of its weights, so that their gradients reach the weights."""
 
     @staticmethod
-    def forward(ctx: Any, group: "_Group", *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, group: _WeightGroup, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.group = group
-        ctx.set_materialize_grads(False)  # a layer that the pass skipped gets no gradient
+        ctx.set_materialize_grads(False)  # a layer that the pass skipped gets no gradient, instead of zeros
         return tuple(copy.detach() for copy in group.copies)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.group.passes_left == 0:  # the fp32 gradients take the room of the copies
-            ctx.group.free()
-        in_fp32 = iter(_cast_all([gradient for gradient in gradients if gradient is not None], torch.float32))
-        return None, *(None if gradient is None else next(in_fp32) for gradient in gradients)
+        if ctx.group.is_last_micro_batch:  # the fp32 gradients can then reuse the memory of the copies
+            ctx.group.free_copies()
+        present = [gradient for gradient in gradients if gradient is not None]
+        in_fp32 = iter(_cast_all(present, torch.float32))
+        weight_gradients = [None if gradient is None else next(in_fp32) for gradient in gradients]
+        return None, *weight_gradients  # the first is for the argument `group`
 
 
-class _Group:
-    """The weights of neighbouring layers."""
+def _find_castable_weights(layer: nn.Module) -> list[Tensor]:
+    """Returns the trained fp32 weight and bias of a linear layer or a convolution that runs torch's own `forward`.
 
-    def __init__(self, weights: Sequence[Tensor], dtype: torch.dtype) -> None:
-        self._weights, self._dtype = weights, dtype
-        self.copies: list[Tensor] = []  # of this step
-        self.linked: dict[Tensor, Tensor] = {}  # of this micro-batch, by weight
-        self.passes_left = 0  # in this step, after the current one
-
-    def free(self) -> None:
-        self.copies, self.linked = [], {}
-
-    def in_half(self, weight: Tensor | None) -> Tensor | None:
-        """Linking at the first use lets autograd finish this group as soon as its layers are done."""
-        if not self.copies:
-            with torch.no_grad():
-                self.copies = _cast_all(self._weights, self._dtype)
-        if not self.linked:
-            self.linked = dict(zip(self._weights, _LinkToWeights.apply(self, *self._weights), strict=True))
-        return None if weight is None else self.linked.get(weight, weight)
-
-
-def _trained_weights(layer: nn.Module) -> list[Tensor]:
-    """Of a layer whose forward pass is known to be torch's own. Any other layer is left to autocast."""
+    Any other layer gives an empty list, and is left to autocast.
+    """
     is_convolution = type(layer) in _CONVOLUTIONS and layer.padding_mode == "zeros"
-    if not (type(layer) is nn.Linear or is_convolution) or "forward" in vars(layer):
+    if type(layer) is not nn.Linear and not is_convolution:
+        return []
+    if "forward" in vars(layer):  # somebody has replaced it
         return []
     return [weight for weight in layer.parameters() if weight.requires_grad and weight.dtype == torch.float32]
 
 
-def _grouped_layers(model: nn.Module) -> Iterator[list[nn.Module]]:
+def _group_layers(model: nn.Module) -> list[list[nn.Module]]:
+    """Splits the layers that have castable weights, in the model's order, into groups of about `_GROUP_ELEMENTS`."""
+    groups = []
     layers: list[nn.Module] = []
-    values = 0
-    for layer in filter(_trained_weights, model.modules()):
+    elements = 0
+    for layer in model.modules():
+        weights = _find_castable_weights(layer)
+        if not weights:
+            continue
         layers.append(layer)
-        values += sum(weight.numel() for weight in _trained_weights(layer))
-        if values >= _GROUP_VALUES:
-            yield layers
-            layers, values = [], 0
+        elements += sum(weight.numel() for weight in weights)
+        if elements >= _GROUP_ELEMENTS:
+            groups.append(layers)
+            layers = []
+            elements = 0
     if layers:
-        yield layers
+        groups.append(layers)
+    return groups
 
 
 class HalfWeights:
-    """Gives a model's linear layers and convolutions the copies, inside `step` and under autocast only."""
+    """Replaces the `forward` of a model's linear layers and convolutions with one that uses half-precision copies.
+
+    The copies are used only inside `step` and under autocast. At any other time the layers work as before.
+    """
 
     def __init__(self, model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
-        self._device_type, self._dtype = device_type, dtype
+        self._device_type = device_type
+        self._dtype = dtype
         self._in_step = False
-        self._groups: list[_Group] = []
-        for layers in _grouped_layers(model):
-            weights = dict.fromkeys(weight for layer in layers for weight in _trained_weights(layer))
-            self._groups.append(_Group(list(weights), dtype))
+        self._groups: list[_WeightGroup] = []
+        for layers in _group_layers(model):
+            weights = [weight for layer in layers for weight in _find_castable_weights(layer)]
+            group = _WeightGroup(list(dict.fromkeys(weights)), dtype)  # a tied weight is listed once
+            self._groups.append(group)
             for layer in layers:
-                layer.forward = functools.partial(self._forward, layer, self._groups[-1])
+                layer.forward = functools.partial(self._forward, layer, group)
         model.register_forward_pre_hook(self._start_micro_batch)
 
     @contextmanager
     def step(self, micro_batches: int) -> Iterator[None]:
-        """Around a step's forward and backward passes. The copies are freed before the optimizer runs."""
+        """Encloses the forward and backward passes of one optimizer step, and frees the copies at their end."""
         self._in_step = True
         for group in self._groups:
-            group.passes_left = micro_batches
+            group.start_step(micro_batches)
         try:
             yield
         finally:
             self._in_step = False
             for group in self._groups:
-                group.free()
+                group.free_copies()
 
-    def _start_micro_batch(self, *_: object) -> None:
+    def _start_micro_batch(self, *hook_arguments: object) -> None:
         for group in self._groups:
-            group.linked = {}
-            group.passes_left -= 1
+            group.start_micro_batch()
 
-    def _applies(self) -> bool:
-        """A model may run a part without gradients, without autocast, or in another precision."""
+    def _should_use_copies(self) -> bool:
+        """Returns False outside a step, and where the model turns off gradients or autocast, or picks another dtype."""
         return (
             self._in_step
             and torch.is_grad_enabled()
@@ -128,13 +171,13 @@ class HalfWeights:
             and torch.get_autocast_dtype(self._device_type) == self._dtype
         )
 
-    def _forward(self, layer: Any, group: _Group, input: Tensor) -> Tensor:
-        if not self._applies():
+    def _forward(self, layer: Any, group: _WeightGroup, input: Tensor) -> Tensor:
+        """Computes what the layer's own `forward` would, from the copies of its weight and bias."""
+        if not self._should_use_copies():
             return type(layer).forward(layer, input)
-        weight: Any = group.in_half(layer.weight)
-        bias = group.in_half(layer.bias)
+        weight: Any = group.get_copy(layer.weight)
+        bias = group.get_copy(layer.bias)
         if type(layer) is nn.Linear:
             return F.linear(input, weight, bias)
-        return _CONVOLUTIONS[type(layer)](
-            input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups
-        )
+        convolve = _CONVOLUTIONS[type(layer)]
+        return convolve(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)

@@ -1,6 +1,9 @@
-"""How much memory there is, and what a pass takes of it."""
+"""Measures memory: how much a device has, how much is free or in use, and how much a forward pass holds on to.
 
-import contextlib
+For any device other than an NVIDIA GPU, the figures are those of the host's memory.
+"""
+
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -10,53 +13,74 @@ from torch import Tensor
 
 from accel_asr.engine import launcher
 
-_CONTAINER = Path("/sys/fs/cgroup")
+logger = logging.getLogger(__name__)
+
+_CGROUP = Path("/sys/fs/cgroup")  # where Linux gives a container's memory limit
 
 
 def free_bytes(device: torch.device) -> int:
-    """The bytes that this rank can still take."""
+    """Returns the bytes that this rank can still allocate. The ranks of a machine divide its host memory evenly."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        free, _total = torch.cuda.mem_get_info(device)
+        return free
     return free_host_bytes() // launcher.local_ranks()
 
 
 def free_host_bytes() -> int:
-    """The bytes of host memory that the ranks of this machine can still take between them."""
+    """Returns the bytes of host memory that all ranks of this machine together can still allocate."""
     free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no container, or no limit
-        used = dict(map(str.split, (_CONTAINER / "memory.stat").read_text().splitlines()))
-        free = min(free, int((_CONTAINER / "memory.max").read_text()) - int(used["anon"]))
-    return free
+    free_in_container = _read_free_container_bytes()
+    return free if free_in_container is None else min(free, free_in_container)
+
+
+def _read_free_container_bytes() -> int | None:
+    """Returns the bytes left below the container's memory limit, or None if there is no container or no limit."""
+    try:
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        limit = int((_CGROUP / "memory.max").read_text())  # with no limit, the file holds "max"
+        return limit - int(usage["anon"])  # cached files count as free, since the kernel can drop them
+    except (OSError, ValueError) as error:
+        logger.debug("Found no memory limit of a container: %s", error)
+        return None
 
 
 def total(device: torch.device) -> int:
+    """Returns the size of the device's memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total
 
 
 def used(device: torch.device) -> int:
-    """By this rank: a GPU's peak, or else what the process holds now."""
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    """Returns the bytes that this rank uses: on a GPU the peak since `reset_peak`, and elsewhere what it holds now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return psutil.Process().memory_info().rss
 
 
 def reset_peak(device: torch.device) -> int:
-    """Lowers a GPU's peak to what is held now, and returns `used`."""
+    """Starts a new measurement of a GPU's peak, and returns the bytes that this rank holds now."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     return used(device)
 
 
 def activation_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
-    """The bytes of activations that a forward pass leaves behind. Its real peak is higher."""
-    kept: dict[int, torch.UntypedStorage] = {}  # holding them keeps their addresses apart
+    """Calls `forward`, and returns the bytes that autograd saved for the backward pass, not counting the `weights`.
 
-    def note(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+    The real peak of the pass is higher, since it also makes temporary tensors.
+    """
+    # Storages by their address. Holding them here keeps a later storage from getting the same address.
+    saved: dict[int, torch.UntypedStorage] = {}
 
-    with torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+    def record(tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        saved[storage.data_ptr()] = storage
+
+    # No backward pass follows, so the second hook, which would unpack a saved tensor, is never called.
+    with torch.autograd.graph.saved_tensors_hooks(record, torch.as_tensor):
         forward()
     for weight in weights:
-        kept.pop(weight.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in kept.values())
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())

@@ -1,12 +1,17 @@
-"""One process and DDP, where each rank holds the whole model. The sharded engines build on this."""
+"""The engine for one process and for DDP, where each rank holds the whole model. It is also the other engines' base.
+
+An engine puts a model and its optimizer on the ranks, takes the optimizer steps, and reads and restores their state.
+The training loop uses every engine through this one interface. A *block* is one of a model's repeated parts, such as an
+encoder layer. Blocks are the units of compiling, of gradient checkpointing and of sharding.
+"""
 
 import functools
+import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
@@ -14,94 +19,115 @@ from accelerate.utils import DataLoaderConfiguration, GradientAccumulationPlugin
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from accel_asr.engine import launcher
+from accel_asr.engine import accelerate_private, compiling, launcher
 from accel_asr.engine.devices import HALF_TYPES, fastest_precision
 from accel_asr.engine.half_weights import HalfWeights
 from accel_asr.engine.kernels import choose_kernels, make_repeatable
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import OptimSection, TrainSection
+from accel_asr.utils import torch_private
+
+logger = logging.getLogger(__name__)
 
 NamedTensors = Iterator[tuple[str, Tensor]]
-LossScale = tuple[float, int]  # the scale, and the steps since it changed
+LossScale = tuple[float, int]  # fp16's loss scale, and the number of steps since it last changed
 
 _CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
-_STARTED = {DistributedType.FSDP: "fsdp", DistributedType.DEEPSPEED: "deepspeed"}
+
+
+class MemoryFractions(NamedTuple):
+    """How much of each part of the training state lies on one rank's device. 1.0 is one whole copy of that part."""
+
+    weights: float
+    gradients: float
+    optimizer: float
 
 
 class Engine:
-    """Weights are fp32 under every engine, and half precision is autocast, so that all give the same result."""
+    """Trains on one process or with DDP.
 
-    sharded: ClassVar[bool] = False
-    module: nn.Module  # the family's own model
-    model: nn.Module  # the prepared one, which the loop calls
-    optimizer: Any
-    compiler: Any
+    Under every engine the weights are fp32 and half precision is autocast, so all engines give the same result.
+
+    The caller sets an engine up in this order: `enable_compiling` if wanted, `place`, building the optimizer, and
+    `prepare`. Each step then runs its passes inside `step_weights`, and ends with `finish_step`.
+    """
+
+    sharded: ClassVar[bool] = False  # whether this is FSDP or ZeRO, which split the training state between the ranks
+    # The attributes through which an engine holds the memory of the model and the optimizer.
+    _RELEASED_ATTRIBUTES: ClassVar[tuple[str, ...]] = ("module", "model", "optimizer", "compiler", "_half_weights")
+
+    # `prepare` sets these, and `release` deletes them.
+    module: nn.Module  # the model as it was built, without a wrapper
+    model: nn.Module  # the model as Accelerate has wrapped it, which the training loop calls
+    optimizer: Any  # Accelerate's wrapper of the optimizer
+    compiler: compiling.Compiler  # only after `enable_compiling`
     _half_weights: HalfWeights | None = None
-    compiles = replays = False  # set before `prepare`: whether blocks are compiled, and replayed as CUDA graphs
 
     def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
-        self.ranks, self.device, self.train, self.optim = ranks, ranks.device, train, optim
-        self.name = ranks.request.engine
+        """`accumulate` is the number of micro-batches that each rank runs in one optimizer step."""
+        self.ranks = ranks
+        self.device = ranks.device
+        self.name = ranks.request.engine  # single, ddp, fsdp or deepspeed
         self.accumulate = accumulate
-        self.precision = self._choose_precision()
-        self._refuse_conflict("gradient_accumulation_steps", self._launchers_accumulation(), accumulate)
+        self._train = train
+        self._optim = optim
+        self.compiles = False
+        self.replays = False
+        self.precision = self._choose_precision()  # fp32, bf16 or fp16
+        launcher.require_same_as_job("gradient_accumulation_steps", self._read_launcher_accumulation(), accumulate)
         self.accelerator = Accelerator(
-            # The loop reads a whole step ahead, so the loader's end must not close a window.
+            # The loop reads a whole step ahead, so the loader's end must not make Accelerate end a step early.
             gradient_accumulation_plugin=GradientAccumulationPlugin(accumulate, sync_with_dataloader=False),
             dataloader_config=DataLoaderConfiguration(non_blocking=self.device.type == "cuda"),
             **self._accelerator_options(),
         )
         choose_kernels(self.device, train.tf32)
         make_repeatable(self.device)
-        started = _STARTED.get(self.accelerator.distributed_type, "ddp" if ranks.world_size > 1 else "single")
+        started = self._detect_started_engine()
         if started != self.name:
             raise RunError(f"The launcher asked for {self.name}, but {started} started.")
+        logger.debug("Started the engine %s on %s, in %s.", self.description, self.device, self.precision)
 
     def _accelerator_options(self) -> dict[str, Any]:
+        """Returns the arguments of `Accelerator` that differ between the engines."""
         return {"cpu": self.ranks.on_cpu, "mixed_precision": "no" if self.precision == "fp32" else self.precision}
 
-    def _launchers_precision(self) -> str | None:
-        return launcher.precision()
+    def _read_launcher_precision(self) -> str | None:
+        return launcher.read_precision()
 
-    def _launchers_accumulation(self) -> int | None:
-        """1 is what `accelerate config` writes when nobody chose, so it counts as unset."""
-        value = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
-        return int(value) if value.isdigit() and value != "1" else None
-
-    def _refuse_conflict(self, name: str, theirs: object, ours: object) -> None:
-        job_key = {"gradient_accumulation_steps": "train.accumulate", "gradient_clipping": "optim.clip_norm"}
-        if theirs is not None and theirs != ours:
-            raise UserError(
-                f"The launch configuration has {name} = {theirs}, but the job's "
-                f"{job_key.get(name, 'train.precision')} is {ours}. Set it in the job only."
-            )
+    def _read_launcher_accumulation(self) -> int | None:
+        return launcher.read_accumulation()
 
     def _choose_precision(self) -> str:
-        theirs = self._launchers_precision()
-        if self.train.precision != "auto":
-            self._refuse_conflict("mixed_precision", theirs, self.train.precision)
-            return self.train.precision
-        return theirs or fastest_precision(self.device)
+        """Returns the job's precision. For `auto`, it returns the launcher's, or else the device's fastest."""
+        launcher_precision = self._read_launcher_precision()
+        if self._train.precision == "auto":
+            return launcher_precision or fastest_precision(self.device)
+        launcher.require_same_as_job("mixed_precision", launcher_precision, self._train.precision)
+        return self._train.precision
+
+    def _detect_started_engine(self) -> str:
+        """Returns the name of the engine that Accelerate has really set up."""
+        if self.accelerator.distributed_type == DistributedType.FSDP:
+            return "fsdp"
+        if self.accelerator.distributed_type == DistributedType.DEEPSPEED:
+            return "deepspeed"
+        return "ddp" if self.ranks.world_size > 1 else "single"
+
+    # Facts about the engine
 
     @property
     def description(self) -> str:
+        """The engine's name for the user, with any details, as in "deepspeed ZeRO-3 with offload"."""
         return self.name
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        """Its cache would keep a whole half-precision copy of a sharded model."""
-        half = HALF_TYPES.get(self.precision)
-        return torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=not self.sharded)
 
     @property
     def frozen_type(self) -> torch.dtype | None:
-        """What frozen matrices may be held in. The sharded engines take one type for all tensors."""
-        return None if self.sharded else HALF_TYPES.get(self.precision)
-
-    def enable_compiling(self, cuda_graphs: bool) -> None:
-        """Makes `prepare` compile the model's repeated blocks. With `cuda_graphs`, they run as CUDA graphs too."""
-        self.compiles = True
-        self.replays = cuda_graphs
+        """The half-precision dtype in which frozen matrices may be held, or None if they must stay in fp32."""
+        if self.sharded:  # FSDP and ZeRO need one dtype for all tensors
+            return None
+        return HALF_TYPES.get(self.precision)
 
     @property
     def compiles_blocks(self) -> bool:
@@ -111,200 +137,275 @@ class Engine:
     def uses_cuda_graphs(self) -> bool:
         return self.replays
 
+    @property
+    def shares(self) -> MemoryFractions:
+        """How much of the weights, of the gradients and of the optimizer state lies on this rank's device."""
+        # While a step's first micro-batches accumulate gradients, DDP keeps its buckets beside them, as a second copy.
+        gradients = 2.0 if self.name == "ddp" and self.accumulate > 1 else 1.0
+        return MemoryFractions(weights=1.0, gradients=gradients, optimizer=1.0)
+
+    @property
+    def parameter_bytes(self) -> int:
+        """The bytes of parameters that this rank holds."""
+        return sum(self._local_shard(parameter).nbytes for parameter in self.module.parameters())
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """The bytes of optimizer state that this rank holds. There is none before the first step."""
+        values = [value for state in self._stepped_optimizer.state.values() for value in state.values()]
+        return sum(self._local_shard(value).nbytes for value in values if isinstance(value, Tensor))
+
+    @property
+    def _stepped_optimizer(self) -> Any:
+        """The optimizer whose `state` holds this rank's moments."""
+        return self.optimizer
+
+    # Setting up the model
+
+    def enable_compiling(self, cuda_graphs: bool) -> None:
+        """Makes `prepare` compile the model's blocks. With `cuda_graphs`, they also run as CUDA graphs."""
+        self.compiles = True
+        self.replays = cuda_graphs
+
     def place(self, model: nn.Module) -> None:
-        """Called before the optimizer is built."""
+        """Moves the model to the device. Call this before the optimizer is built."""
         model.to(self.device)
 
     def prepare(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
     ) -> None:
-        self.module = model
-        if self.compiles:
-            from accel_asr.engine.compiling import Compiler  # slow to load
+        """Readies the model and the optimizer for training, and keeps them as `model` and `optimizer`.
 
-            self.compiler = Compiler(model, blocks, self.device, self.replays)
-        self._checkpoint_blocks(blocks)
-        # Compiled code casts by itself. Sharding and gradient checkpointing save memory, which the copies would take.
-        if self.precision in HALF_TYPES and not (self.compiles or self.sharded or self.train.gradient_checkpointing):
+        `skips_parameters` says that some passes leave trainable parameters unused, as LayerDrop does.
+        """
+        self.module = model
+        if self.compiles_blocks:
+            self.compiler = compiling.Compiler(model, blocks, self.device, self.uses_cuda_graphs)
+        self._apply_gradient_checkpointing(blocks)
+        if self._should_copy_weights_to_half():
+            logger.debug("The weights are cast to %s once for each step.", self.precision)
             self._half_weights = HalfWeights(model, self.device.type, HALF_TYPES[self.precision])
-        self._configure(model, blocks, skips_parameters)
+        self._configure_wrapping(model, blocks, skips_parameters)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
+
+    def _should_copy_weights_to_half(self) -> bool:
+        """Returns whether a step casts the weights once, with `HalfWeights`, instead of leaving that to autocast."""
+        if self.precision not in HALF_TYPES:
+            return False
+        if self.compiles_blocks:  # compiled code does its own casts
+            return False
+        # Sharding and gradient checkpointing are there to save memory, which the copies would take up again.
+        return not (self.sharded or self._train.gradient_checkpointing)
 
     @contextmanager
     def checkpointing_blocks(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
-        """For a pass before `prepare`. The blocks are left as they were."""
-        forwards = [vars(block).get("forward") for block in blocks]
+        """Applies the job's gradient checkpointing to a pass that runs before `prepare`, and then undoes it."""
+        # A block normally has no `forward` of its own, and uses that of its class.
+        instance_forwards = [vars(block).get("forward") for block in blocks]
         try:
-            self._checkpoint_blocks(blocks)
+            self._apply_gradient_checkpointing(blocks)
             yield
         finally:
-            for block, forward in zip(blocks, forwards, strict=True):
+            for block, forward in zip(blocks, instance_forwards, strict=True):
                 vars(block).pop("forward", None)
-                vars(block).update({"forward": forward} if forward else {})
+                if forward:
+                    vars(block)["forward"] = forward
 
-    def _checkpoint_blocks(self, blocks: Sequence[nn.Module]) -> None:
-        if self.train.gradient_checkpointing:
-            if not blocks:
-                raise UserError("train.gradient_checkpointing has no effect: the family names no repeated blocks.")
-            for block in blocks:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    def _apply_gradient_checkpointing(self, blocks: Sequence[nn.Module]) -> None:
+        """Makes each block recompute its activations in the backward pass, if the job asks for that."""
+        if not self._train.gradient_checkpointing:
+            return
+        if not blocks:
+            raise UserError("train.gradient_checkpointing has no effect: the family names no repeated blocks.")
+        for block in blocks:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
 
-    def _configure(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
+    def _configure_wrapping(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
+        """Sets the options with which Accelerate is about to wrap the model and the optimizer."""
         if self.precision == "fp16" and self.accelerator.scaler is None:
-            # On a CPU Accelerate would silently run fp32.
-            self.accelerator.scaler, self.accelerator.native_amp = torch.amp.GradScaler(self.device.type), True
+            # On a CPU, Accelerate would silently run in fp32.
+            self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
+            self.accelerator.native_amp = True
         # DDP compares the strides of a convolution's dimensions of size 1, which mean nothing.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate always passes it
-        stored = model.state_dict().keys()
+        # Unless it looks for unused parameters, DDP reorders its buckets after a process's first step. That changes the
+        # order in which three or more ranks add their gradients, so a resumed run would differ in the last bit. Equal
+        # bits are promised on a CPU only.
+        needs_fixed_buckets = self.ranks.on_cpu and self.ranks.world_size > 2
+        saved_names = model.state_dict().keys()
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
-            # Otherwise DDP reorders its buckets after a start's first step. That changes the order in which three
-            # or more ranks add, so a resumed run would differ in the last bit.
-            find_unused_parameters=skips_parameters or (self.ranks.on_cpu and self.ranks.world_size > 2),
-            broadcast_buffers=any(name in stored for name, _ in model.named_buffers()),
+            find_unused_parameters=skips_parameters or needs_fixed_buckets,
+            broadcast_buffers=any(name in saved_names for name, _ in model.named_buffers()),
             gradient_as_bucket_view=True,
         )
 
-    def set_learning_rate(self, rate: float) -> None:
+    # Taking a step
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Returns the autocast context for the engine's precision. In fp32 it does nothing."""
+        dtype = HALF_TYPES.get(self.precision)
+        # Autocast's cache would keep a whole half-precision copy of a sharded model.
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=not self.sharded)
+
+    def set_learning_rate(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
 
     def step_weights(self) -> AbstractContextManager[None]:
-        """Around a step's forward and backward passes, which then share one half-precision copy of the weights."""
-        return self._half_weights.step(self.accumulate) if self._half_weights else nullcontext()
+        """Returns the context for a step's passes, within which they share one half-precision copy of the weights."""
+        if self._half_weights is None:
+            return nullcontext()
+        return self._half_weights.step(self.accumulate)
 
     def finish_step(self) -> Tensor | float:
-        """Unscale, clip and step. Returns the gradient's norm; if that is not finite, all ranks skipped the step."""
-        optimizer = self.optimizer.optimizer
+        """Unscales and clips the gradients, steps the optimizer, and clears the gradients.
+
+        Returns the gradient norm before clipping. If that is not finite, all ranks have skipped the step.
+        """
+        optimizer = self.optimizer.optimizer  # torch's own, inside Accelerate's wrapper
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        norm: Tensor | float
         if parameters[0].is_cuda and optimizer.defaults["fused"]:
-            norm: Tensor | float = self._step_on_the_device(optimizer, parameters)
+            norm = self._step_without_waiting(optimizer, parameters)
         else:
-            norm = self._step_on_the_host()
+            norm = self._step_after_reading_norm()
         self.clear_gradients()
         return norm
 
-    def _step_on_the_device(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
-        """A fused optimizer divides the gradients by `grad_scale`, and changes nothing where `found_inf` is 1."""
+    def _step_without_waiting(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
+        """Steps a fused optimizer on a GPU, which decides by itself whether to skip. Returns the norm on the GPU."""
         self.accelerator.unscale_gradients()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = self._whole(torch.nn.utils.get_total_norm(gradients))
+        norm = self._gather(torch.nn.utils.get_total_norm(gradients))
+        # A fused optimizer changes nothing if `found_inf` is 1, and it divides the gradients by `grad_scale`.
         optimizer.found_inf = norm.isfinite().logical_not().float()
-        if self.optim.clip_norm:
-            optimizer.grad_scale = ((norm + _CLIP_EPSILON) / self.optim.clip_norm).clamp_min(1)
+        if self._optim.clip_norm:
+            optimizer.grad_scale = ((norm + _CLIP_EPSILON) / self._optim.clip_norm).clamp_min(1)
         optimizer.step()
-        if (scaler := self.accelerator.scaler) is not None:
-            scaler.update()
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()
         return norm
 
-    def _step_on_the_host(self) -> float:
-        """For weights in host memory, where reading the norm costs nothing, and for SGD, which is not fused."""
-        norm = self.accelerator.clip_grad_norm_(self.module.parameters(), self.optim.clip_norm or math.inf)
-        value = float(self._whole(norm))
-        if math.isfinite(value):
-            self.optimizer.step()
-        elif (scaler := self.accelerator.scaler) is not None:
-            scaler.update()
-        return value
+    def _step_after_reading_norm(self) -> float:
+        """Reads the gradient norm on the host, steps the optimizer if it is finite, and returns it.
 
-    def next_loss_scale(self) -> Tensor | float:
-        """0 where the loss is not scaled. Unlike `loss_scale`, this does not wait for the device."""
-        scaler = self.accelerator.scaler
-        return 0.0 if scaler is None else scaler.scale(torch.ones((), device=self.device))
+        This serves weights in host memory, where reading the norm costs nothing, and SGD, which is not fused.
+        """
+        max_norm = self._optim.clip_norm or math.inf
+        norm = float(self._gather(self.accelerator.clip_grad_norm_(self.module.parameters(), max_norm)))
+        if math.isfinite(norm):
+            self.optimizer.step()  # Accelerate's wrapper also updates the loss scale
+        elif self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()
+        return norm
 
     def clear_gradients(self) -> None:
-        if not (self.replays and self.accumulate > 1):
+        """Drops the gradients, or fills them with zeros where CUDA graphs need them to stay allocated."""
+        accumulates_with_graphs = self.uses_cuda_graphs and self.accumulate > 1
+        if not accumulates_with_graphs:
             self.optimizer.zero_grad()
             return
-        # A first gradient would stay in a graph's memory, which the window's next micro-batch overwrites.
+        # A parameter with no gradient would adopt the one in the graph's memory, which the next micro-batch overwrites.
         for parameter in self.module.parameters():
             if parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         self.optimizer.zero_grad(set_to_none=False)
 
-    @property
-    def shares(self) -> tuple[float, float, float]:
-        """How much of the weights, of the gradients and of the optimizer's state lies on this rank's device."""
-        # DDP keeps its buckets while the window's first micro-batches gather gradients beside them.
-        return 1.0, 2.0 if self.name == "ddp" and self.accumulate > 1 else 1.0, 1.0
+    def next_loss_scale(self) -> Tensor | float:
+        """Returns the next step's loss scale, or 0 if there is none. Unlike `loss_scale`, it never waits for a GPU."""
+        scaler = self.accelerator.scaler
+        if scaler is None:
+            return 0.0
+        return scaler.scale(torch.ones((), device=self.device))
+
+    # Reading and restoring the training state
 
     @property
     def loss_scale(self) -> LossScale | None:
-        if self.accelerator.scaler is None:
-            return None
-        state = self.accelerator.scaler.state_dict()
-        return state["scale"], state["_growth_tracker"]
+        """The state of fp16's loss scaling, for a checkpoint. It is None in the other precisions."""
+        scaler = self.accelerator.scaler
+        return None if scaler is None else torch_private.read_grad_scaler(scaler)
 
     def restore_loss_scale(self, saved: LossScale) -> None:
-        if (scaler := self.accelerator.scaler) is not None:
-            scaler.load_state_dict({**scaler.state_dict(), "scale": saved[0], "_growth_tracker": saved[1]})
-
-    def _whole(self, tensor: Tensor) -> Tensor:
-        return tensor.detach()
-
-    def _share_of(self, whole: Tensor, parameter: Tensor) -> Tensor:
-        return whole.to(parameter.device, parameter.dtype, copy=True)
+        """Goes on from a saved `loss_scale`. In a precision other than fp16, this does nothing."""
+        if self.accelerator.scaler is not None:
+            torch_private.restore_grad_scaler(self.accelerator.scaler, *saved)
 
     def weights(self, names: Sequence[str]) -> NamedTensors:
-        """Whole tensors, one at a time. Under a sharded engine, all ranks must run through this together."""
+        """Yields each of the named parameters and buffers, unsharded and one at a time.
+
+        Under a sharded engine, all ranks must iterate over the result together.
+        """
         tensors = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
-        return ((name, self._whole(tensors[name])) for name in names)
+        return ((name, self._gather(tensors[name])) for name in names)
 
     def optimizer_state(self) -> NamedTensors:
-        """Like `weights`, with names such as `ctc.weight.exp_avg`."""
+        """Yields the optimizer's tensors in the way of `weights`, under names such as `ctc.weight.exp_avg`."""
         for name, parameter in self.module.named_parameters():
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
                 if value is not None:
-                    yield f"{name}.{key}", self._whole(value)
+                    yield f"{name}.{key}", self._gather(value)
 
     def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
-        """Parameters that `saved` lacks start afresh."""
+        """Restores what `optimizer_state` yielded under any engine. Parameters that `saved` lacks start afresh."""
         parameters = dict(self.module.named_parameters())
         for full_name in saved:
             name, _, key = full_name.rpartition(".")
-            parameter, value = parameters[name], saved[full_name]
-            state = self.optimizer.state[parameter]
-            state[key] = value.to(parameter.device, copy=True) if key == "step" else self._share_of(value, parameter)
-
-    def _held(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    @property
-    def parameter_bytes(self) -> int:
-        """Held by this rank."""
-        return sum(self._held(parameter).nbytes for parameter in self.module.parameters())
-
-    @property
-    def optimizer_bytes(self) -> int:
-        """Held by this rank, once a step was taken."""
-        values = (value for state in self.optimizer.state.values() for value in state.values())
-        return sum(self._held(value).nbytes for value in values if isinstance(value, Tensor))
+            parameter = parameters[name]
+            value = saved[full_name]
+            if key == "step":  # a scalar, which is never sharded and keeps its dtype
+                self.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
+            else:
+                self.optimizer.state[parameter][key] = self._shard_like(value, parameter)
 
     @contextmanager
     def whole_model(self) -> Iterator[nn.Module]:
-        """The model for validation. It never talks to other ranks, so each may decode as long as it needs."""
-        self._share_statistics()
+        """Yields the unsharded model in evaluation mode, for validation. All ranks must enter this together.
+
+        That model never communicates with other ranks, so each rank may decode for as long as it needs.
+        """
+        self._broadcast_buffers()
         try:
             yield self.module.eval()
         finally:
             self.module.train()
 
-    def _share_statistics(self) -> None:
-        """Each rank has running statistics of its own. The main one's are saved, so they are the ones to score."""
-        if self.ranks.world_size > 1:
-            for module in self.module.modules():
-                for name, buffer in module.named_buffers(recurse=False):
-                    if name not in module._non_persistent_buffers_set:
-                        torch.distributed.broadcast(buffer, 0)
+    def _broadcast_buffers(self) -> None:
+        """Gives every rank the persistent buffers of rank 0, such as the running statistics of batch normalisation.
+
+        Rank 0's buffers are the ones that a checkpoint holds, so they are the ones that validation should score.
+        """
+        if self.ranks.world_size == 1:
+            return
+        for module in self.module.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if torch_private.is_persistent_buffer(module, name):
+                    torch.distributed.broadcast(buffer, 0)
+
+    # Converting between whole tensors and shards. The sharded engines override these.
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        """Returns the whole of a tensor that may be sharded, detached from autograd."""
+        return tensor.detach()
+
+    def _shard_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """Returns a copy of `whole` with the parameter's device, dtype and sharding."""
+        return whole.to(parameter.device, parameter.dtype, copy=True)
+
+    def _local_shard(self, tensor: Tensor) -> Tensor:
+        """Returns the part of a tensor that this rank holds."""
+        return tensor
+
+    # Shutting down
 
     def release(self) -> None:
-        """Free the memory of the model and the optimizer."""
-        for name in ("module", "model", "optimizer", "compiler", "_inner", "_half_weights"):
+        """Frees the memory of the model and the optimizer."""
+        for name in self._RELEASED_ATTRIBUTES:
             vars(self).pop(name, None)
         self.accelerator.free_memory()
 
     def close(self) -> None:
-        """Let this process start another engine."""
+        """Releases the model, and resets Accelerate so that this process can start another engine."""
         self.release()
-        self.accelerator.state._reset_state()
-        self.accelerator.gradient_state._reset_state()
+        accelerate_private.reset_accelerator_state()

@@ -1,6 +1,6 @@
-"""Starting the engine that the launcher asked for."""
+"""Starts the engine that the launcher asked for (one process, DDP, FSDP or DeepSpeed), and sets torch's threads."""
 
-import importlib
+import logging
 
 import torch
 
@@ -9,24 +9,33 @@ from accel_asr.engine.plain import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.job import OptimSection, TrainSection
 
-# Imported when used: DeepSpeed is an extra, and both are slow to load.
-_SHARDED = {"fsdp": ("accel_asr.engine.fsdp", "FsdpEngine"), "deepspeed": ("accel_asr.engine.zero", "ZeroEngine")}
+logger = logging.getLogger(__name__)
 
 
 def start_engine(ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> Engine:
-    kind = Engine
-    if ranks.request.engine in _SHARDED:
-        module, name = _SHARDED[ranks.request.engine]
-        kind = getattr(importlib.import_module(module), name)
-    return kind(ranks, train, optim, accumulate)
+    """Returns a new engine. `accumulate` is the number of micro-batches that each rank runs in one optimizer step."""
+    # The sharded engines are imported only when used. Both are slow to load, and DeepSpeed may not be installed.
+    if ranks.request.engine == "fsdp":
+        from accel_asr.engine.fsdp import FsdpEngine
+
+        return FsdpEngine(ranks, train, optim, accumulate)
+    if ranks.request.engine == "deepspeed":
+        from accel_asr.engine.zero import ZeroEngine
+
+        return ZeroEngine(ranks, train, optim, accumulate)
+    return Engine(ranks, train, optim, accumulate)
 
 
 def set_threads(settings: TrainSection) -> None:
-    """The same count with and without a launcher: it decides the order of sums, and so the last bit of a result.
+    """Sets torch's number of CPU threads from `train.threads`.
 
-    A rank on a GPU needs its cores too, for an optimizer that is offloaded. Launchers would give it one thread.
+    `auto` takes the user's OMP_NUM_THREADS, or else this rank's share of the cores, and never the single thread that
+    launchers default to. The count decides the order of sums, and so the last bit of a result, which should be the same
+    with and without a launcher. A rank on a GPU needs its cores too, if its optimizer is offloaded to the host.
     """
     if settings.threads == "auto":
-        torch.set_num_threads(launcher.users_thread_count() or launcher.local_cores())
+        threads = launcher.read_user_thread_count() or launcher.local_cores()
     else:
-        torch.set_num_threads(settings.threads)
+        threads = settings.threads
+    logger.debug("torch uses %d CPU threads.", threads)
+    torch.set_num_threads(threads)

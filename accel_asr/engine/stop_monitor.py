@@ -1,4 +1,9 @@
-"""Everything outside the loop that can end a run: signals, the stop file, the clock, the launcher, a stalled rank."""
+"""Watches for everything outside the training loop that can end a run.
+
+That is a signal, the stop file (which a user creates in the run's folder), the limit `train.max_hours`, the exit of
+the launcher (`accelerate launch` or `torchrun`), and a stalled rank. Most of these only request a stop: the ranks agree
+on it between steps, save a checkpoint, and exit.
+"""
 
 import contextlib
 import os
@@ -8,23 +13,27 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from accel_asr.engine import launcher
-from accel_asr.errors import EXIT_STOPPED
+from accel_asr.errors import EXIT_STOPPED, RunError
 from accel_asr.job import TrainSection
+from accel_asr.utils.parallel import STOP_SIGNALS
 
-if TYPE_CHECKING:  # a watch starts before torch is imported, which takes seconds
+if TYPE_CHECKING:  # the monitor starts before torch is imported, which takes seconds
     from accel_asr.engine.ranks import Ranks
 
-_SAVING = "Finishing the step and saving. Press Ctrl-C again to stop at once."
+_CTRL_C_NOTICE = "Finishing the step and saving. Press Ctrl-C again to stop at once."
 _POLL_SECONDS = 0.2
-_ORPHAN_SECONDS = 120  # for finishing the step and saving, once the launcher is gone
+_MAX_SECONDS_WITHOUT_LAUNCHER = 120  # for finishing the step and saving
+_SECONDS_PER_MINUTE = 60
+_SECONDS_PER_HOUR = 3600
+_STDERR = 2  # the file descriptor
 
 
 class StopReason(IntEnum):
-    """Why a run stops early. Ranks agree on the highest."""
+    """Why a run stops early. `NO` is false, and if the ranks have different reasons, the highest one wins."""
 
     NO = 0
     MAX_HOURS = 1
@@ -36,112 +45,163 @@ class StopReason(IntEnum):
     SIGINT = 7
 
     def __str__(self) -> str:
-        words = {"LAUNCHER_GONE": "the launcher's exit", "MAX_HOURS": "train.max_hours", "STOP_FILE": "the stop file"}
-        return words.get(self.name, self.name)
+        """Returns the words that complete "Stopped by ..."."""
+        phrases = {
+            "LAUNCHER_GONE": "the launcher's exit",
+            "MAX_HOURS": "train.max_hours",
+            "STOP_FILE": "the stop file",
+        }
+        return phrases.get(self.name, self.name)
 
 
-def _exit(message: str, code: int) -> NoReturn:
-    """Safe from a signal handler or a thread, and while the main thread is stuck in a collective."""
+def _write_to_stderr(message: str) -> None:
+    """Writes a line without Python's buffers and their locks, which is safe in a signal handler."""
     with contextlib.suppress(OSError):
-        os.write(2, f"{message}\n".encode())
+        os.write(_STDERR, f"{message}\n".encode())
+
+
+def _exit_at_once(message: str, code: int) -> NoReturn:
+    """Ends the process. This works from a signal handler or a thread, even if the main thread is stuck."""
+    _write_to_stderr(message)
     os._exit(code)
 
 
 class StopMonitor:
-    """Until `arm`, no step was taken and nothing can be lost, so a stop ends the process at once."""
+    """A context manager that handles the stop signals, and polls for the other reasons to stop in a thread.
+
+    It is entered as a command starts, long before the job and the ranks are known. Until `arm` is called, no step has
+    been taken and nothing can be lost, so a request to stop ends the process at once. After that, a request is only
+    recorded, and the training loop learns of it from `agree`.
+    """
 
     def __init__(self, exits: bool = True) -> None:
-        """Without `exits`, as in a notebook, a Ctrl-C that would end the process raises `KeyboardInterrupt`."""
-        self.stop, self._exits = StopReason.NO, exits
-        self.announce: Callable[[str], bool] = lambda _: False  # true if a live display shows the text
-        self._started = time.monotonic()
-        self._armed = False
-        self._interrupted_at: float | None = None
-        self._launcher = os.getppid() if launcher.launched() else None
+        """With `exits=False`, as in a notebook, a Ctrl-C that would end the process raises `KeyboardInterrupt`."""
+        self._exits = exits
+        self._reason = StopReason.NO  # the highest that this rank has seen
+        self._is_armed = False
+        self._has_seen_ctrl_c = False
+        self.announce: Callable[[str], bool] = lambda notice: False
+        self._launcher_pid = os.getppid() if launcher.launched() else None
+        self._previous_handlers: dict[int, Any] = {}
+        self._closed = threading.Event()
+        # These are times of `time.monotonic`.
+        self._started_at = time.monotonic()
+        self._launcher_gone_at: float | None = None
+        self._ranks_met_at: float | None = None  # None while stalls are not watched for
+        # `arm` sets these.
         self._stop_file: Path | None = None
         self._max_hours: float | None = None
         self._stall_minutes: float | None = None
-        self._beat: float | None = None
-        self._closed = threading.Event()
-        self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                    self._handlers[number] = signal.signal(number, self._on_signal)
+        if threading.current_thread() is threading.main_thread():  # no other thread may set signal handlers
+            for number in STOP_SIGNALS:
+                is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not is_under_nohup:
+                    self._previous_handlers[number] = signal.signal(number, self._on_signal)
         threading.Thread(target=self._poll, daemon=True).start()
         return self
 
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._closed.set()
-        for number, handler in self._handlers.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def arm(self, ranks: "Ranks", stop_file: Path, settings: TrainSection) -> None:
-        self._ranks, self._stop_file, self._max_hours = ranks, stop_file, settings.max_hours
+        """Marks the start of training. From here on a stop waits for a checkpoint, and the job's time limits apply."""
+        self._ranks = ranks
+        self._stop_file = stop_file
+        self._max_hours = settings.max_hours
         self._stall_minutes = settings.stall_minutes if ranks.world_size > 1 else None
-        self._armed = True
+        self._is_armed = True
 
     def announce_with(self, show: Callable[[str], bool]) -> None:
-        """Offers the notice of a first Ctrl-C to `show`. If that returns False, the notice is written to stderr."""
+        """Offers the notice about a first Ctrl-C to `show`, such as a live display that a plain write would garble.
+
+        If `show` returns False, the notice is written to stderr instead.
+        """
         self.announce = show
 
     def agree(self, flags: Sequence[bool] = ()) -> tuple[StopReason, list[bool]]:
-        """Meet the other ranks. All get the same reason to stop, and learn which flags any of them raised."""
-        stop, *raised = self._ranks.all_reduce_max([self.stop, *flags])
+        """Waits for all ranks, and returns their common reason to stop, and for each flag whether any rank has set it.
+
+        The flags let the caller share other decisions without a second message.
+        """
+        reason, *flags_of_any_rank = self._ranks.all_reduce_max([self._reason, *flags])
         self.heartbeat()
-        return StopReason(stop), [bool(flag) for flag in raised]
+        return StopReason(reason), [bool(flag) for flag in flags_of_any_rank]
 
     def agreed_stop(self) -> StopReason:
-        return self.agree()[0]
-
-    def heartbeat(self) -> None:
-        """All ranks have just met, so none is stalled."""
-        self._beat = time.monotonic()
+        """Waits for all ranks, and returns their common reason to stop."""
+        reason, _ = self.agree()
+        return reason
 
     @contextlib.contextmanager
     def stall_detection_paused(self) -> Iterator[None]:
-        """Around work that one rank does while the others wait, however long it takes."""
-        self._beat = None
+        """Encloses work that one rank does while the others wait, so that it never counts as a stall."""
+        self._ranks_met_at = None
         yield
         self.heartbeat()
 
-    def _request(self, reason: StopReason) -> None:
-        if not self._armed:
-            _exit(f"Stopped by {reason} before the first step. The same command starts again.", EXIT_STOPPED)
-        self.stop = max(self.stop, reason)
+    def heartbeat(self) -> None:
+        """Restarts the clock for stalls. Call this when all ranks have just met, which shows that none is stalled."""
+        self._ranks_met_at = time.monotonic()
+
+    def _request_stop(self, reason: StopReason) -> None:
+        """Records a reason to stop, or ends the process if training has not begun."""
+        if not self._is_armed:
+            _exit_at_once(f"Stopped by {reason} before the first step. The same command starts again.", EXIT_STOPPED)
+        self._reason = max(self._reason, reason)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and not self._exits and (not self._armed or self._interrupted_at is not None):
-            raise KeyboardInterrupt
         # A launcher follows up the terminal's SIGINT with a SIGTERM, so only another SIGINT is a second Ctrl-C.
-        if number == signal.SIGINT and self._armed:
-            if self._interrupted_at is not None:
-                _exit("Stopped at once. The run continues from its last checkpoint.", EXIT_STOPPED)
-            self._interrupted_at = time.monotonic()
-            if launcher.global_rank() == 0 and not self.announce(_SAVING):
-                with contextlib.suppress(OSError):
-                    os.write(2, f"\n{_SAVING}\n".encode())
-        self._request(StopReason[signal.Signals(number).name])
+        if number == signal.SIGINT:
+            self._on_ctrl_c()
+        self._request_stop(StopReason[signal.Signals(number).name])
+
+    def _on_ctrl_c(self) -> None:
+        """Tells the user that the first Ctrl-C in training will save, and makes a second one stop without saving."""
+        if self._is_armed and not self._has_seen_ctrl_c:
+            self._has_seen_ctrl_c = True
+            if launcher.global_rank() == 0 and not self.announce(_CTRL_C_NOTICE):
+                _write_to_stderr(f"\n{_CTRL_C_NOTICE}")
+        elif not self._exits:
+            raise KeyboardInterrupt
+        elif self._is_armed:
+            _exit_at_once("Stopped at once. The run continues from its last checkpoint.", EXIT_STOPPED)
 
     def _poll(self) -> None:
-        orphaned_at = None
+        """Checks every reason to stop that is not a signal, until the monitor is closed. This runs in a thread."""
         while not self._closed.wait(_POLL_SECONDS):
-            now, beat = time.monotonic(), self._beat
-            if self._launcher is not None and os.getppid() != self._launcher:
-                orphaned_at = orphaned_at or now
-                # A second Ctrl-C ends the launcher, and never reaches ranks that run in sessions of their own.
-                if self._interrupted_at is not None or now - orphaned_at > _ORPHAN_SECONDS:
-                    _exit("The launcher is gone. The run continues from its last checkpoint.", EXIT_STOPPED)
-                self._request(StopReason.LAUNCHER_GONE)
-            if self._stop_file is not None and os.path.exists(self._stop_file):  # noqa: PTH110 - it never raises
-                self._request(StopReason.STOP_FILE)
-            if self._max_hours is not None and now - self._started > self._max_hours * 3600:
-                self._request(StopReason.MAX_HOURS)
-            if self._stall_minutes is not None and beat is not None and now - beat > self._stall_minutes * 60:
-                _exit(
-                    f"Error: rank {launcher.global_rank()} has not heard from all ranks for train.stall_minutes = "
-                    f"{self._stall_minutes:g}, so one has stalled. The run continues from its last checkpoint.",
-                    1,
-                )
+            now = time.monotonic()
+            self._check_launcher(now)
+            # Unlike `Path.exists`, `os.path.exists` never raises.
+            if self._stop_file is not None and os.path.exists(self._stop_file):  # noqa: PTH110
+                self._request_stop(StopReason.STOP_FILE)
+            if self._max_hours is not None and now - self._started_at > self._max_hours * _SECONDS_PER_HOUR:
+                self._request_stop(StopReason.MAX_HOURS)
+            self._check_for_stall(now)
+
+    def _check_launcher(self, now: float) -> None:
+        """Requests a stop if the launcher has exited, and ends the process if that stop takes too long."""
+        if self._launcher_pid is None or os.getppid() == self._launcher_pid:
+            return
+        if self._launcher_gone_at is None:
+            self._launcher_gone_at = now
+        # A second Ctrl-C ends the launcher, but never reaches the ranks, which run in sessions of their own. So after
+        # a first Ctrl-C, the launcher's exit is taken for the second.
+        if self._has_seen_ctrl_c or now - self._launcher_gone_at > _MAX_SECONDS_WITHOUT_LAUNCHER:
+            _exit_at_once("The launcher is gone. The run continues from its last checkpoint.", EXIT_STOPPED)
+        self._request_stop(StopReason.LAUNCHER_GONE)
+
+    def _check_for_stall(self, now: float) -> None:
+        """Ends the process with an error if the ranks have not met for `train.stall_minutes`."""
+        met_at = self._ranks_met_at  # read once, since the main thread may set it to None
+        if self._stall_minutes is None or met_at is None:
+            return
+        if now - met_at > self._stall_minutes * _SECONDS_PER_MINUTE:
+            _exit_at_once(
+                f"Error: rank {launcher.global_rank()} has not heard from all ranks for train.stall_minutes = "
+                f"{self._stall_minutes:g}, so one has stalled. The run continues from its last checkpoint.",
+                RunError.exit_code,
+            )

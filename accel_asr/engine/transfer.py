@@ -1,4 +1,4 @@
-"""Reading numbers from a GPU without making the host wait for it."""
+"""Copies scalars, such as a step's loss, from a GPU to the host without making the host wait for the GPU."""
 
 from collections.abc import Sequence
 
@@ -7,27 +7,33 @@ from torch import Tensor
 
 
 class PendingScalars:
-    """Scalars whose copy to the host is queued behind the work that computes them."""
+    """Scalars whose copy to the host is queued on the GPU, behind the work that computes them.
+
+    Floats and tensors that are not on a GPU may be mixed in. Those are read at once.
+    """
 
     def __init__(self, values: Sequence[Tensor | float]) -> None:
         self._values = [value if _is_on_a_gpu(value) else float(value) for value in values]
-        self._copy: Tensor | None = None
-        self._copied: torch.cuda.Event | None = None
-        if on_gpu := [value.reshape(()) for value in self._values if isinstance(value, Tensor)]:
-            self._copy = torch.stack(on_gpu).to("cpu", non_blocking=True)  # torch pins the target of such a copy
-            self._copied = torch.cuda.Event()
-            self._copied.record()
+        self._host_copy: Tensor | None = None  # of the values that are on the GPU, in their order
+        self._copy_done: torch.cuda.Event | None = None
+        on_gpu = [value.reshape(()) for value in self._values if isinstance(value, Tensor)]
+        if on_gpu:
+            # torch pins the target of a non-blocking copy by itself.
+            self._host_copy = torch.stack(on_gpu).to("cpu", non_blocking=True)
+            self._copy_done = torch.cuda.Event()
+            self._copy_done.record()
 
     @property
     def have_arrived(self) -> bool:
-        return self._copied is None or self._copied.query()
+        """Whether `read` would return without waiting."""
+        return self._copy_done is None or self._copy_done.query()
 
     def read(self) -> list[float]:
-        """Waits for the GPU only if they have not arrived yet."""
-        if self._copied is not None and not self._copied.query():
-            self._copied.synchronize()
-        copied = iter([] if self._copy is None else self._copy.tolist())
-        return [float(next(copied)) if isinstance(value, Tensor) else value for value in self._values]
+        """Returns all the values as floats, in their order. It waits for the GPU only if they have not arrived."""
+        if self._copy_done is not None and not self._copy_done.query():
+            self._copy_done.synchronize()
+        from_gpu = iter([] if self._host_copy is None else self._host_copy.tolist())
+        return [float(next(from_gpu)) if isinstance(value, Tensor) else value for value in self._values]
 
 
 def _is_on_a_gpu(value: Tensor | float) -> bool:

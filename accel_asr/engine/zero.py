@@ -1,185 +1,198 @@
-"""DeepSpeed's ZeRO stages. Every use of DeepSpeed's private attributes is in this file."""
+"""The engine for DeepSpeed's ZeRO. Stage 1 shards the optimizer state, 2 also the gradients, and 3 also the weights.
 
-import math
+ZeRO flattens each parameter group into one vector, of which each rank steps a slice, called its partition. Checkpoints
+hold one whole tensor for each parameter under every engine, so this file converts between the two layouts.
+"""
+
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime.fp16.loss_scaler import LossScalerBase
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state, safe_set_local_optimizer_state
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.engine import zero_config
-from accel_asr.engine.plain import LossScale, NamedTensors
+from accel_asr.engine import deepspeed_private, launcher, zero_config
+from accel_asr.engine.plain import LossScale, MemoryFractions, NamedTensors
+from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.sharded import ShardedEngine
+from accel_asr.job import OptimSection, TrainSection
 
-_FIRST_SCALE, _GROWTH_STEPS = 65536.0, 2000  # as in torch's GradScaler
-
-
-class _LossScaler(LossScalerBase):
-    """fp16 loss scaling over fp32 weights. DeepSpeed's own `torch_autocast` clips before it unscales."""
-
-    def __init__(self) -> None:
-        super().__init__(_FIRST_SCALE)
-        self.cur_scale: float
-        self.good_steps = 0
-
-    def update_scale(self, overflow: bool) -> None:
-        self.good_steps += 1
-        if overflow or self.good_steps == _GROWTH_STEPS:
-            self.cur_scale, self.good_steps = self.cur_scale * (0.5 if overflow else 2.0), 0
+# The first ZeRO stage that shards each of these. Every stage shards the optimizer state.
+_GRADIENT_SHARDING_STAGE = 2
+_WEIGHT_SHARDING_STAGE = 3
 
 
 class ZeroEngine(ShardedEngine):
-    _scaler: _LossScaler | None = None
+    """Trains with ZeRO-1, ZeRO-2 or ZeRO-3. `Engine` describes the methods that this class overrides."""
 
-    @cached_property
-    def _config(self) -> dict[str, Any]:
-        return zero_config.read()
+    _RELEASED_ATTRIBUTES = (*ShardedEngine._RELEASED_ATTRIBUTES, "_torch_optimizer")
 
-    @property
-    def _stage(self) -> int:
-        return self._config["zero_optimization"]["stage"]
+    _torch_optimizer: torch.optim.Optimizer  # the one given to `prepare`, which DeepSpeed makes step the partitions
 
-    @property
-    def _zero(self) -> Any:
-        return self.optimizer.optimizer
+    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
+        self._config = zero_config.read_config()
+        self._stage: int = self._config["zero_optimization"]["stage"]
+        self._scaler: deepspeed_private.LossScaler | None = None  # `prepare` sets it in fp16
+        super().__init__(ranks, train, optim, accumulate)
+
+    def _read_launcher_precision(self) -> str | None:
+        return zero_config.find_precision(self._config) or super()._read_launcher_precision()
+
+    def _read_launcher_accumulation(self) -> int | None:
+        steps = self._config.get("gradient_accumulation_steps")
+        return None if steps == 1 else steps  # `accelerate config` writes 1 when nobody chose a number
+
+    def _accelerator_options(self) -> dict[str, Any]:
+        launcher.require_same_as_job("gradient_clipping", self._config.get("gradient_clipping"), self._optim.clip_norm)
+        config = zero_config.complete_config(self._config, self.accumulate, self._optim.clip_norm)
+        # DeepSpeed is told to stay in fp32. Half precision is the autocast that `ShardedEngine.prepare` adds.
+        return {"mixed_precision": "no", "deepspeed_plugin": zero_config.build_plugin(config)}
 
     @property
     def description(self) -> str:
-        return f"deepspeed ZeRO-{self._stage}" + (" with offload" if zero_config.offloads(self._config) else "")
+        description = f"deepspeed ZeRO-{self._stage}"
+        if any(zero_config.is_offloaded(self._config, section) for section in zero_config.OFFLOAD_SECTIONS):
+            description += " with offload"
+        return description
 
     @property
-    def shares(self) -> tuple[float, float, float]:
-        def share(from_stage: int, offload: str) -> float:
-            if self._stage < from_stage:
-                return 1.0
-            is_away = zero_config.offloads(self._config, [offload])
-            return 0.0 if is_away and self.device.type != "cpu" else 1 / self.ranks.world_size
+    def shares(self) -> MemoryFractions:
+        weight_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_param"))
+        optimizer_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_optimizer"))
+        gradients = optimizer_shard if self._stage >= _GRADIENT_SHARDING_STAGE else 1.0
+        return MemoryFractions(
+            weights=weight_shard if self._stage >= _WEIGHT_SHARDING_STAGE else 1.0,
+            # ZeRO steps a copy of its partition, even in fp32. Like the gradients, that copy covers only the trained
+            # weights, so it is counted with them.
+            gradients=gradients + optimizer_shard,
+            optimizer=optimizer_shard,
+        )
 
-        optimizer = share(1, "offload_optimizer")
-        # It steps a copy of its part of the trained weights, even in fp32. That is counted with their gradients.
-        return share(3, "offload_param"), share(2, "offload_optimizer") + optimizer, optimizer
+    @property
+    def _zero_optimizer(self) -> deepspeed_private.ZeroOptimizer:
+        """DeepSpeed's optimizer, which lies between Accelerate's wrapper and the torch optimizer."""
+        return self.optimizer.optimizer
 
-    def _launchers_precision(self) -> str | None:
-        return zero_config.precision(self._config) or super()._launchers_precision()
+    @property
+    def _stepped_optimizer(self) -> torch.optim.Optimizer:
+        return self._torch_optimizer
 
-    def _launchers_accumulation(self) -> int | None:
-        value = self._config.get("gradient_accumulation_steps")
-        return None if value == 1 else value
+    # Setting up the model
 
-    def _accelerator_options(self) -> dict[str, Any]:
-        clipping = self._config.get("gradient_clipping")
-        self._refuse_conflict("gradient_clipping", clipping, self.optim.clip_norm)
-        config = zero_config.complete(self._config, self.accumulate, self.optim.clip_norm)
-        return {"mixed_precision": "no", "deepspeed_plugin": zero_config.plugin(config)}
+    def prepare(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
+    ) -> None:
+        self._torch_optimizer = optimizer
+        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # DeepSpeed's calls
+        super().prepare(model, optimizer, blocks, skips_parameters)
+        if self.precision == "fp16":
+            self._scaler = deepspeed_private.install_loss_scaler(self._zero_optimizer)
 
-    def _configure(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
-        if self._stage < 3:
+    def _configure_wrapping(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
+        """Under ZeRO-3, shards the weights early. DeepSpeed would otherwise first move all of them to the device."""
+        if self._stage < _WEIGHT_SHARDING_STAGE:
             return
-        # Left to itself, ZeRO-3 moves the whole model to the device before it shards it.
-        offload = self._config["zero_optimization"].get("offload_param") or {}
+        zero_section = self._config["zero_optimization"]
+        offload = zero_section.get("offload_param") or {}
         deepspeed.zero.Init(
             module=model,
             dtype=torch.float32,
-            config_dict_or_path={
-                "train_micro_batch_size_per_gpu": 1,
-                "zero_optimization": self._config["zero_optimization"],
-            },
+            config_dict_or_path={"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero_section},
             remote_device="cpu" if offload.get("device") == "cpu" else None,
             pin_memory=offload.get("pin_memory", False),
         )
         for buffer in model.buffers():
             buffer.data = buffer.to(self.device)
 
-    def prepare(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
-    ) -> None:
-        self._inner = optimizer
-        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # DeepSpeed's calls
-        super().prepare(model, optimizer, blocks, skips_parameters)
-        if self.precision == "fp16":
-            self._scaler = self._zero.loss_scaler = _LossScaler()
+    # Taking a step
 
     def finish_step(self) -> float:
-        """DeepSpeed has clipped and stepped, or skipped, inside `accelerator.backward`."""
-        return math.nan if self._zero.overflow else float(self._zero._global_grad_norm)
+        """Returns the gradient norm, or NaN for a skipped step. DeepSpeed has stepped in `accelerator.backward`."""
+        return deepspeed_private.read_gradient_norm(self._zero_optimizer)
 
     def next_loss_scale(self) -> float:
-        return 0.0 if self._scaler is None else self._scaler.cur_scale
+        if self._scaler is None:
+            return 0.0
+        scale, _growth_steps = self._scaler.read()
+        return scale
+
+    # Reading and restoring the training state
 
     @property
     def loss_scale(self) -> LossScale | None:
-        return None if self._scaler is None else (self._scaler.cur_scale, self._scaler.good_steps)
+        return None if self._scaler is None else self._scaler.read()
 
     def restore_loss_scale(self, saved: LossScale) -> None:
         if self._scaler is not None:
-            self._scaler.cur_scale, self._scaler.good_steps = saved
+            self._scaler.restore(saved)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
-        if not hasattr(tensor, "ds_id"):
+    def _gather(self, tensor: Tensor) -> Tensor:
+        if not deepspeed_private.is_sharded(tensor):
             return tensor.detach()
         with deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 
-    def _held(self, tensor: Tensor) -> Tensor:
-        return getattr(tensor, "ds_tensor", tensor)
+    def _local_shard(self, tensor: Tensor) -> Tensor:
+        return deepspeed_private.local_shard(tensor)
 
-    @property
-    def _partitions(self) -> list[Tensor]:
-        """What the optimizer really steps: this rank's slice of each flattened group."""
-        zero = self._zero
-        return zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
-
-    def _link_state(self) -> None:
-        """ZeRO-1 and 2 link parameters to their state after the first group's first step, and miss the others."""
-        if self._stage < 3:
-            self._zero._hp_optimizer_states_linked = False
-            self._zero._lazy_init_hp_params_optimizer_state()
-
-    def _trainable(self) -> dict[str, nn.Parameter]:
+    def _trainable_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
 
     def optimizer_state(self) -> NamedTensors:
-        state = self._inner.state.get(self._partitions[0], {})
-        keys = sorted(key for key, value in state.items() if value is not None)
-        if keys:
-            self._link_state()
-        for name, parameter in self._trainable().items():
+        """Yields each parameter's whole optimizer tensors, under names such as `ctc.weight.exp_avg`."""
+        # All partitions have the same keys and the same step count, so the first one tells both.
+        first_partition = deepspeed_private.flat_partitions(self._zero_optimizer, self._stage)[0]
+        flat_state = self._torch_optimizer.state.get(first_partition, {})
+        keys = sorted(key for key, value in flat_state.items() if value is not None)
+        if not keys:
+            return
+        deepspeed_private.link_optimizer_state(self._zero_optimizer, self._stage)
+        for name, parameter in self._trainable_parameters().items():
             for key in keys:
-                value = state[key].clone() if key == "step" else safe_get_full_optimizer_state(parameter, key)
-                yield f"{name}.{key}", value
+                if key == "step":
+                    yield f"{name}.{key}", flat_state[key].clone()
+                else:
+                    yield f"{name}.{key}", safe_get_full_optimizer_state(parameter, key)
 
     def load_optimizer_state(self, saved: Mapping[str, Tensor]) -> None:
-        """A group shares one step count, so parameters that `saved` lacks get empty moments but the others' count."""
+        """Restores what `optimizer_state` yielded under any engine.
+
+        A partition has one step count for all its parameters. So a parameter that `saved` lacks gets moments of zero,
+        but the step count of the others.
+        """
         keys = {name.rpartition(".")[2] for name in saved}
         if not keys:
             return
         step = max((float(saved[name]) for name in saved if name.endswith(".step")), default=0.0)
-        for flat in self._partitions:
-            self._inner.state[flat] = {
-                key: torch.tensor(step, device=flat.device) if key == "step" else torch.zeros_like(flat) for key in keys
-            }
-        self._link_state()
-        for name, parameter in self._trainable().items():
+        self._create_empty_state(keys, step)
+        for name, parameter in self._trainable_parameters().items():
             for key in keys - {"step"}:
                 if f"{name}.{key}" in saved:
-                    self._set_state(parameter, key, saved[f"{name}.{key}"])
+                    self._load_moment(parameter, key, saved[f"{name}.{key}"])
 
-    def _set_state(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
-        if self._stage < 3:
+    def _create_empty_state(self, keys: set[str], step: float) -> None:
+        """Gives each partition its step count and moments of zero. The optimizer has no state before its first step."""
+        for partition in deepspeed_private.flat_partitions(self._zero_optimizer, self._stage):
+            state = {}
+            for key in keys:
+                if key == "step":
+                    state[key] = torch.tensor(step, device=partition.device)
+                else:
+                    state[key] = torch.zeros_like(partition)
+            self._torch_optimizer.state[partition] = state
+        deepspeed_private.link_optimizer_state(self._zero_optimizer, self._stage)
+
+    def _load_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        """Copies this rank's part of a parameter's whole moment, such as `exp_avg`, into the flat optimizer state."""
+        if self._stage < _WEIGHT_SHARDING_STAGE:
             safe_set_full_optimizer_state(parameter, whole, key)
             return
-        # ZeRO-3's full setter fails when the size does not divide by the number of ranks.
-        size = self._held(parameter).numel()
-        share = whole.flatten()[self.ranks.rank * size : (self.ranks.rank + 1) * size]
-        safe_set_local_optimizer_state(parameter, F.pad(share, (0, size - len(share))), key)
-
-    @property
-    def optimizer_bytes(self) -> int:
-        values = (value for state in self._inner.state.values() for value in state.values())
-        return sum(value.nbytes for value in values if isinstance(value, Tensor))
+        # Under ZeRO-3 that setter fails if the number of ranks does not divide the size. So the shard is cut here, and
+        # padded as DeepSpeed pads the last ranks' shards.
+        shard_size = self._local_shard(parameter).numel()
+        start = self.ranks.rank * shard_size
+        shard = whole.flatten()[start : start + shard_size]
+        safe_set_local_optimizer_state(parameter, F.pad(shard, (0, shard_size - len(shard))), key)

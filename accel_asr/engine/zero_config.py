@@ -1,8 +1,13 @@
-"""DeepSpeed's configuration: the launcher's or the user's JSON, checked against the job and completed from it."""
+"""Reads, checks and completes DeepSpeed's configuration.
+
+It comes from the user's JSON file, if the configuration of `accelerate launch` names one, and otherwise from the
+launcher's own DeepSpeed settings. The job decides the optimizer, the batch size and the precision, so a configuration
+that sets them is refused or overridden.
+"""
 
 import json
+import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +16,19 @@ from accelerate.utils import patch_environment
 
 from accel_asr.errors import UserError
 
-Config = dict[str, Any]
+logger = logging.getLogger(__name__)
 
-_OFFLOADS = ("offload_optimizer", "offload_param")
-_BUCKET_VALUES = 50_000_000  # DeepSpeed's default would set aside 2 GB for gradients, however small the model
-_REFUSED = {
+Config = dict[str, Any]  # laid out as DeepSpeed's JSON file
+
+# The sections of "zero_optimization" that move the optimizer state and the weights from a GPU to the host.
+OFFLOAD_SECTIONS = ("offload_optimizer", "offload_param")
+
+# The sections that turn on DeepSpeed's own half precision, each with the job's name for that precision.
+_PRECISION_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+_DEFAULT_STAGE = 2
+_REDUCE_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default would set aside 2 GB for gradients, however small the model
+# The keys that a configuration must not set, each with the reason.
+_REFUSED_KEYS = {
     "optimizer": "the job's [optim] chooses the optimizer",
     "scheduler": "the job's optim.schedule chooses the schedule",
     "train_batch_size": "the job's data.batch_seconds and train.accumulate size a step",
@@ -26,97 +39,133 @@ _REFUSED = {
 }
 
 
-def _setting(name: str) -> str | None:
+def read_config() -> Config:
+    """Returns the user's DeepSpeed configuration, and raises `UserError` if it asks for something unsupported."""
+    path = _read_launcher_setting("DEEPSPEED_CONFIG_FILE")
+    config = _read_file(Path(path)) if path else _read_launcher_config()
+    place = path or "The launch configuration"
+    _refuse_unsupported_keys(config, place)
+    _require_json_objects(config, place)
+    _check_zero_section(config.get("zero_optimization"), place)
+    return config
+
+
+def _read_launcher_setting(name: str) -> str | None:
+    """Returns the environment variable ACCELERATE_<name>, or None if it is unset, "none" or "auto"."""
     value = os.environ.get(f"ACCELERATE_{name}", "none")
     return None if value.lower() in ("none", "auto") else value
 
 
-def read() -> Config:
-    path = _setting("DEEPSPEED_CONFIG_FILE")
-    config = _from_file(Path(path)) if path else _from_launcher()
-    place = path or "The launch configuration"
-    for name, why in _REFUSED.items():
-        # DeepSpeed demands a micro-batch size, so 1 is the usual way to say nothing.
-        if config.get(name) not in (None, 1):
-            raise UserError(f'{place}: remove "{name}": {why}.')
-    zero = config.get("zero_optimization")
-    tables = {name: config.get(name, {}) for name in ("bf16", "bfloat16", "fp16", "torch_autocast")}
-    tables |= {name: zero.get(name) or {} for name in _OFFLOADS if isinstance(zero, dict)}
-    for name in (name for name, table in tables.items() if not isinstance(table, dict)):
-        raise UserError(f'{place}: "{name}" should be a JSON object, in braces.')
-    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
-        raise UserError(f"{place}: the ZeRO stage should be 1, 2 or 3. For none, use accelerate_configs/ddp.yaml.")
-    for name in _OFFLOADS:
-        offload = zero.get(name) or {}
-        if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
-            raise UserError(f"{place}: {name} can only go wholly to the CPU. NVMe and a ratio are not supported.")
-    return config
-
-
-def _from_file(path: Path) -> Config:
+def _read_file(path: Path) -> Config:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: cannot read the DeepSpeed configuration: {error}.") from None
     if not isinstance(config, dict):
         raise UserError(f"{path}: a DeepSpeed configuration is a JSON object.")
-    return _without_auto(config)
+    return _drop_auto_values(config)
 
 
-def _without_auto(config: Config) -> Config:
-    """`auto` leaves a value to the job, or else to DeepSpeed's default."""
+def _drop_auto_values(config: Config) -> Config:
+    """Returns the configuration without its "auto" values, which leaves them to the job or to DeepSpeed's defaults."""
+    result = {}
+    for name, value in config.items():
+        if isinstance(value, dict):
+            result[name] = _drop_auto_values(value)
+        elif value != "auto":
+            result[name] = value
+    return result
+
+
+def _read_launcher_config() -> Config:
+    """Returns a configuration built from the DeepSpeed settings that `accelerate launch` puts in the environment."""
+    zero_section: Config = {"stage": int(_read_launcher_setting("DEEPSPEED_ZERO_STAGE") or _DEFAULT_STAGE)}
+    for section in OFFLOAD_SECTIONS:
+        device = _read_launcher_setting(f"DEEPSPEED_{section.upper()}_DEVICE")
+        if device:
+            zero_section[section] = {"device": device}
+    accumulation = _read_launcher_setting("GRADIENT_ACCUMULATION_STEPS")
+    clipping = _read_launcher_setting("GRADIENT_CLIPPING")
     return {
-        name: _without_auto(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if value != "auto"
+        "zero_optimization": zero_section,
+        "gradient_accumulation_steps": int(accumulation) if accumulation else None,
+        "gradient_clipping": float(clipping) if clipping else None,
     }
 
 
-def _from_launcher() -> Config:
-    zero: Config = {"stage": int(_setting("DEEPSPEED_ZERO_STAGE") or 2)}
-    for name in _OFFLOADS:
-        if device := _setting(f"DEEPSPEED_{name.upper()}_DEVICE"):
-            zero[name] = {"device": device}
-    accumulation, clipping = _setting("GRADIENT_ACCUMULATION_STEPS"), _setting("GRADIENT_CLIPPING")
-    return {
-        "zero_optimization": zero,
-        "gradient_accumulation_steps": accumulation and int(accumulation),
-        "gradient_clipping": clipping and float(clipping),
-    }
+def _refuse_unsupported_keys(config: Config, place: str) -> None:
+    for key, reason in _REFUSED_KEYS.items():
+        # DeepSpeed demands a micro-batch size, so users write 1 where they mean to leave a key unset.
+        if config.get(key) not in (None, 1):
+            raise UserError(f'{place}: remove "{key}": {reason}.')
 
 
-def offloads(config: Config, parts: Sequence[str] = _OFFLOADS) -> bool:
-    return any((config["zero_optimization"].get(name) or {}).get("device") == "cpu" for name in parts)
+def _require_json_objects(config: Config, place: str) -> None:
+    """Refuses a plain value, as in `"bf16": true`, in place of a section that this module looks into."""
+    sections = {name: config.get(name, {}) for name in (*_PRECISION_SECTIONS, "torch_autocast")}
+    zero_section = config.get("zero_optimization")
+    if isinstance(zero_section, dict):
+        for name in OFFLOAD_SECTIONS:
+            sections[name] = zero_section.get(name) or {}
+    for name, section in sections.items():
+        if not isinstance(section, dict):
+            raise UserError(f'{place}: "{name}" should be a JSON object, in braces.')
 
 
-def precision(config: Config) -> str | None:
-    for section, name in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+def _check_zero_section(zero_section: object, place: str) -> None:
+    """Refuses a "zero_optimization" that has no valid stage, or that offloads in an unsupported way."""
+    if not isinstance(zero_section, dict) or zero_section.get("stage") not in (1, 2, 3):
+        raise UserError(f"{place}: the ZeRO stage should be 1, 2 or 3. For none, use accelerate_configs/ddp.yaml.")
+    for name in OFFLOAD_SECTIONS:
+        offload = zero_section.get(name) or {}
+        if offload.get("device") == "nvme" or offload.get("ratio", 1) != 1:
+            raise UserError(f"{place}: {name} can only go wholly to the CPU. NVMe and a ratio are not supported.")
+
+
+def is_offloaded(config: Config, section: str) -> bool:
+    """Returns whether this one of the `OFFLOAD_SECTIONS` moves its tensors to the host."""
+    offload = config["zero_optimization"].get(section) or {}
+    return offload.get("device") == "cpu"
+
+
+def find_precision(config: Config) -> str | None:
+    """Returns "bf16" or "fp16" if the configuration turns on that precision in any of DeepSpeed's ways, else None."""
+    for section, precision in _PRECISION_SECTIONS.items():
         if config.get(section, {}).get("enabled"):
-            return name
+            return precision
     autocast = config.get("torch_autocast", {})
-    return ("bf16" if "b" in autocast.get("dtype", "") else "fp16") if autocast.get("enabled") else None
+    if not autocast.get("enabled"):
+        return None
+    # The dtype has several spellings, such as "bf16", "bfloat16" and "torch.bfloat16". None for fp16 has a "b".
+    return "bf16" if "b" in autocast.get("dtype", "") else "fp16"
 
 
-def complete(config: Config, accumulate: int, clip_norm: float) -> Config:
+def complete_config(config: Config, accumulate: int, clip_norm: float) -> Config:
+    """Returns the configuration that DeepSpeed gets: the user's, in fp32, with the job's accumulation and clipping."""
     return {
         **{name: value for name, value in config.items() if name not in ("bfloat16", "torch_autocast")},
-        "zero_optimization": {"reduce_bucket_size": _BUCKET_VALUES, **config["zero_optimization"]},
+        "zero_optimization": {"reduce_bucket_size": _REDUCE_BUCKET_ELEMENTS, **config["zero_optimization"]},
+        # These would cast the weights. The engine uses autocast over fp32 weights, as the other engines do.
         "bf16": {"enabled": False},
         "fp16": {"enabled": False},
         "train_batch_size": "auto",
-        "train_micro_batch_size_per_gpu": 1,  # required, though our micro-batches vary
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires a number, though our micro-batches vary in size
         "gradient_accumulation_steps": accumulate,
         "gradient_clipping": clip_norm,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused optimizers run on a CPU too, and need no compiler
     }
 
 
-class _Plugin(DeepSpeedPlugin):
+class _PluginWithoutTransformers(DeepSpeedPlugin):
+    """Accelerate's DeepSpeed plugin, without the step that hands the configuration to transformers."""
+
     def set_deepspeed_weakref(self) -> None:
-        """Accelerate's needs transformers, and would make it shard a model before we have loaded the weights."""
+        """Does nothing. The original needs transformers, and makes it shard a model before its weights are loaded."""
 
 
-def plugin(config: Config) -> DeepSpeedPlugin:
-    # Accelerate refuses a whole configuration beside the launcher's fields, which this one already includes.
+def build_plugin(config: Config) -> DeepSpeedPlugin:
+    """Returns the plugin through which Accelerate passes a completed configuration to DeepSpeed."""
+    logger.debug("DeepSpeed's configuration is %s.", config)
+    # Accelerate refuses a whole configuration beside the launcher's own settings, which this one already includes.
     with patch_environment(accelerate_config_ds_fields=""):
-        return _Plugin(hf_ds_config=config, zero3_init_flag=False)
+        return _PluginWithoutTransformers(hf_ds_config=config, zero3_init_flag=False)

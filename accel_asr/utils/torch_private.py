@@ -53,9 +53,10 @@ def is_persistent_buffer(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def read_growth_steps(scaler: torch.amp.GradScaler) -> int:
-    """Returns the number of steps since the scaler last changed its loss scale."""
-    return scaler.state_dict()["_growth_tracker"]
+def read_grad_scaler(scaler: torch.amp.GradScaler) -> tuple[float, int]:
+    """Returns the loss scale, and the number of steps since it last changed."""
+    state = scaler.state_dict()
+    return state["scale"], state["_growth_tracker"]
 
 
 def restore_grad_scaler(scaler: torch.amp.GradScaler, scale: float, growth_steps: int) -> None:

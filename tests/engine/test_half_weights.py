@@ -37,7 +37,7 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize("group_values", [1, 200, 10**6])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_weights_follow_plain_autocast_over_steps_of_two_micro_batches(monkeypatch, group_values, dtype):
-    monkeypatch.setattr(half_weights, "_GROUP_VALUES", group_values)
+    monkeypatch.setattr(half_weights, "_GROUP_ELEMENTS", group_values)
     torch.manual_seed(0)
     plain = Awkward()
     ours = copy.deepcopy(plain)

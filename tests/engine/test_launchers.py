@@ -138,4 +138,4 @@ def test_a_deepspeed_file_that_conflicts_with_the_job_is_refused_by_name(tmp_pat
     (tmp_path / "ds.json").write_text(json.dumps(OWN_JSON | change))
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", "ds.json")
     with pytest.raises(UserError, match=rf"ds\.json: .*{message}"):
-        zero_config.read()
+        zero_config.read_config()

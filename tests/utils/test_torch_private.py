@@ -67,7 +67,7 @@ def test_a_restored_grad_scaler_grows_when_its_interval_is_over():
         scaler.scale(weight.sum()).backward()
         scaler.step(optimizer)
         scaler.update()
-        history.append((scaler.get_scale(), torch_private.read_growth_steps(scaler)))
+        history.append(torch_private.read_grad_scaler(scaler))
     assert history == [(8.0, 4), (16.0, 0)]
 
 
