@@ -1,16 +1,22 @@
-"""The fast path gives the plain path's result, and resumes bit for bit."""
+"""Compiled blocks give the result of eager ones, and resume bit for bit.
+
+A CPU records no CUDA graphs. So of `train.compile = "graphs"`, these tests cover only the padding, the choice of what
+is compiled, and the fallback. tests/gpu/test_gpu.py covers the graphs themselves, on a real GPU.
+"""
 
 import shutil
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
 from accel_asr.engine import compiling
+from accel_asr.engine.plain import Engine
 from accel_asr.models.conformer.encoder import ConformerBlock
 from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.conformer.network import Network
-from accel_asr.training.setup.compiling import Speed
+from accel_asr.utils import torch_private
 from scripts import tones
 from tests.launching import DIRECTLY, Process, run_on_ranks, task
 from tests.support import assert_identical, command, events, losses, sets, state, toy_job, write_job
@@ -78,7 +84,7 @@ def test_compiled_ranks_match_one_plain_process_and_resume_bit_for_bit(runs, con
         )
 
     results = run_on_ranks(runs, config, {"a": train("whole"), "b": train("broken", stop_at=5), "c": train("broken")})
-    assert [one.code for one in results.values()] == [0, 75, 0], [one.text for one in results.values()]
+    assert [result.code for result in results.values()] == [0, 75, 0], results
     assert events(runs / config / "whole", "start")[0]["compile"] is (config != "zero2")
     assert ("Nothing is compiled, since DeepSpeed" in results["a"].out) is (config == "zero2")
     assert losses(runs / config / "whole") == pytest.approx(losses(runs / "plain"), abs=1e-4)
@@ -87,19 +93,20 @@ def test_compiled_ranks_match_one_plain_process_and_resume_bit_for_bit(runs, con
 
 @needs_a_compiler
 @pytest.mark.matrix
-def test_for_graphs_the_encoder_and_the_decoder_are_each_compiled_whole(tmp_path):
+def test_an_encoder_and_a_decoder_that_are_each_compiled_whole_give_the_eager_losses(tmp_path):
     job = write_job(tmp_path, {"model.dropout": 0.0, "model.decoder_layers": 2, "train.epochs": 1})
     command("train", job)
-    units, call = [], compiling.Compiler._call
+    units, call = [], compiling.Compiler._forward
 
     def watched(compiler, eager, *arguments):
-        units.extend([type(eager.__self__).__name__] * torch.is_grad_enabled())
+        if torch.is_grad_enabled():
+            units.append(type(eager.__self__).__name__)
         return call(compiler, eager, *arguments)
 
-    # On a CPU torch compiles the same units, and records no graph.
+    # Only a run with CUDA graphs compiles whole stacks. On a CPU, torch compiles them too, and records nothing.
     with (
-        mock.patch.object(Speed, "_why_not_replay", return_value=""),
-        mock.patch.object(compiling.Compiler, "_call", watched),
+        mock.patch.object(Engine, "uses_cuda_graphs", True),
+        mock.patch.object(compiling.Compiler, "_forward", watched),
     ):
         command("train", job, *sets({"output_dir": "whole", "train.compile": "graphs"}))
     assert units == ["EncoderBlocks", "DecoderBlocks"] * (1 + 8)
@@ -108,12 +115,19 @@ def test_for_graphs_the_encoder_and_the_decoder_are_each_compiled_whole(tmp_path
 
 @pytest.fixture
 def _without_compiling():
+    """A run decides to compile as on a machine with a C++ compiler, but its blocks stay eager."""
     with (
         mock.patch.object(compiling, "Compiler"),
-        mock.patch.object(compiling, "missing_tool", return_value=None),
-        mock.patch.object(Speed, "warm_up", return_value=0.0),
+        mock.patch.object(torch_private, "cpp_compiler_names", return_value=[sys.executable]),
     ):
         yield
+
+
+@pytest.mark.usefixtures("_without_compiling")
+def test_a_cpu_that_is_asked_for_graphs_says_why_it_only_compiles(tmp_path):
+    result = command("train", write_job(tmp_path, {"train.epochs": 1, "train.compile": "graphs"}))
+    assert "no CUDA graphs, since this is no NVIDIA GPU" in result.out
+    assert events(tmp_path / "run", "start")[0]["compile"] is True
 
 
 @pytest.mark.usefixtures("_without_compiling")
@@ -124,16 +138,15 @@ def test_padding_to_few_shapes_changes_no_loss(tmp_path):
     shapes, forward = [], Network.forward
 
     def watched(network, waves, frames, labels, **more):
-        shapes.extend([(waves.shape[1], len(waves) + more.get("spare_rows", 0), labels.shape[1])] * network.training)
+        if network.training:
+            shapes.append((waves.shape[1], len(waves) + more.get("spare_rows", 0), labels.shape[1]))
         return forward(network, waves, frames, labels, **more)
 
     with mock.patch.object(Network, "forward", watched):
         command("train", job, "--set", "train.try_batches=false")
-        plain, shapes[:] = list(shapes), []
-        result = command(
-            "train", job, *sets({"output_dir": "few", "train.compile": "graphs", "train.try_batches": False})
-        )
-    assert "no CUDA graphs, since this is no NVIDIA GPU" in result.out
+        plain = list(shapes)
+        shapes.clear()
+        command("train", job, *sets({"output_dir": "few", "train.compile": "graphs", "train.try_batches": False}))
     assert len({shape[:2] for shape in shapes}) <= 16 < len({shape[:2] for shape in plain})
     assert {labels for *_, labels in shapes} == {15, 31}
     assert any(wide[1] > narrow[1] for wide, narrow in zip(shapes, plain, strict=True))
