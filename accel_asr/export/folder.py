@@ -19,7 +19,7 @@ from accel_asr.job.values import absolute, match_keyword
 from accel_asr.models import ineffective_keys
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.run_dir import outputs
-from accel_asr.run_dir.metrics import METRICS_FILE, base_line_for, read_metrics
+from accel_asr.run_dir.metrics import find_base_line, read_metrics
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list
@@ -44,7 +44,7 @@ def export_model(name: str, asked: str | None, target: Path, overrides: Sequence
     chosen = _format(found, asked)
     for warning in ineffective_keys.unread_key_warnings(dict(map(parse_override, overrides)), "data decode", "export"):
         show_warning(warning)
-    with output.filling() as folder:
+    with output.write_folder() as folder:
         usage = found.family.exporters[chosen](found.family, model, folder)
         (folder / CARD_FILE).write_text(str(_card(found, chosen, usage)), encoding="utf-8")
         for path in folder.rglob("*.safetensors"):
@@ -53,7 +53,7 @@ def export_model(name: str, asked: str | None, target: Path, overrides: Sequence
         checksums = {path.relative_to(folder).as_posix(): disk.sha256(path) for path in files}
         listing = {"format": chosen, "files": list(checksums), "checksums": checksums}
         (folder / LIST_FILE).write_text(json.dumps(listing, indent=1))
-    return f"Exported {found.name} as {chosen} into {output.given}\nIts {CARD_FILE} shows how to use it."
+    return f"Exported {found.name} as {chosen} into {output.user_path}\nIts {CARD_FILE} shows how to use it."
 
 
 def _untouched_files(folder: Path) -> list[Path]:
@@ -105,7 +105,7 @@ def _card(found: ResolvedModel, chosen: str, usage: str) -> Card:
 def _scores(checkpoint: Checkpoint, steps: list[int]) -> Iterator[dict[str, Any]]:
     """The scores of these very weights, and the base's where they compare."""
     state = checkpoint.state
-    lines = read_metrics(checkpoint.run / METRICS_FILE) if checkpoint.run else []
+    lines = read_metrics(checkpoint.run) if checkpoint.run else []
     validations = [line for line in lines if line["event"] == "valid"]
     first = [line for line in validations if line["step"] == 0]
     if first and state.first_scores and state.first_scores.items() <= first[0].items():  # or the validation has changed
@@ -115,6 +115,6 @@ def _scores(checkpoint: Checkpoint, steps: list[int]) -> Iterator[dict[str, Any]
     else:
         yield from (line for line in validations if [line["step"]] == steps)
     for test in (line for line in lines if line["event"] == "test" and line.get("steps") == steps):
-        if base := base_line_for(test, lines):
+        if base := find_base_line(test, lines):
             yield {**base, "event": "test"}
         yield test

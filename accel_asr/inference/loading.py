@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from accel_asr.checkpoint import store
 from accel_asr.checkpoint.base import weights_with_base
-from accel_asr.checkpoint.folder import JOB_FILE, Checkpoint, is_run
-from accel_asr.checkpoint.result import find_model
-from accel_asr.checkpoint.store import CheckpointStore, is_checkpoint
+from accel_asr.checkpoint.folder import Checkpoint, is_checkpoint
+from accel_asr.checkpoint.lookup import find_model
 from accel_asr.checkpoint.weights import load_pretrained, load_weights
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine.decoding import DecodingPrecision
@@ -20,6 +20,7 @@ from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import Job
+from accel_asr.job.placeholder import DEVICE, placeholder_job
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models import ineffective_keys
@@ -29,7 +30,7 @@ from accel_asr.models.migration import migrate
 from accel_asr.models.registry import decode_settings, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.run_dir import consent
-from accel_asr.run_dir.stored_job import DEVICE, placeholder_job
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list
@@ -63,7 +64,7 @@ class ResolvedModel:
 
 def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
     """Loads again if a live run prunes the chosen checkpoint. Several ranks could not agree on when to."""
-    return CheckpointStore(absolute(name)).retry_if_pruned(load) if ranks.world_size == 1 else load()
+    return store.retry_if_pruned(RunDir(absolute(name)), load) if ranks.world_size == 1 else load()
 
 
 def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> ResolvedModel:
@@ -72,7 +73,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
         checkpoint, job = None, _pretrained_job(name, overrides)
     else:
         checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base))
-        name, job = str(checkpoint.path), _job_of(checkpoint, overrides, None if is_checkpoint(path) else path)
+        name, job = str(checkpoint.path), _job_of(checkpoint, overrides, None if is_checkpoint(path) else RunDir(path))
     family = family_of(job)
     settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
     for key, _ in map(parse_override, overrides):
@@ -84,7 +85,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
         raise UserError(ineffective_keys.BEAM_WITH_GREEDY)
     if ranks.is_main:
         given = [key for key, _ in map(parse_override, overrides)]
-        if checkpoint and consent.REMOTE_CODE in consent.needs(flatten(JobSource(checkpoint.path / JOB_FILE).table)):
+        if checkpoint and consent.REMOTE_CODE in consent.needs(flatten(JobSource(checkpoint.job_file).table)):
             given.remove(consent.REMOTE_CODE)  # the stored job demands it
         for warning in ineffective_keys.ineffective_override_warnings(
             job, family, given, is_pretrained=checkpoint is None
@@ -98,7 +99,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
 def _is_pretrained(name: str, path: Path) -> bool:
     """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
     if path.exists():
-        return has_model_config(path) and not (is_checkpoint(path) or is_run(path))
+        return has_model_config(path) and not (is_checkpoint(path) or RunDir(path).is_run())
     return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
 
 
@@ -109,12 +110,12 @@ def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
     return resolve_job(placeholder_job({"train": "-/-"}, overrides, model))
 
 
-def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: Path | None) -> Job:
+def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: RunDir | None) -> Job:
     """A run's result decodes as the run does now: a resume may have changed that since the checkpoint."""
-    source = migrate(JobSource(checkpoint.path / JOB_FILE, overrides))
-    if named_run is not None and (named_run / JOB_FILE).is_file():
-        source.table["decode"] = migrate(JobSource(named_run / JOB_FILE, overrides)).table["decode"]
-    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run)
+    source = migrate(JobSource(checkpoint.job_file, overrides))
+    if named_run is not None and named_run.job_file.is_file():
+        source.table["decode"] = migrate(JobSource(named_run.job_file, overrides)).table["decode"]
+    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run.path if checkpoint.run else None)
     return resolve_job(source)
 
 

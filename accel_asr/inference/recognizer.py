@@ -21,6 +21,7 @@ from accel_asr.inference.evaluator import EvaluationResult, Evaluator
 from accel_asr.inference.loading import load_model, open_model, retry_if_pruned
 from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
+from accel_asr.job.placeholder import device_setting
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
 from accel_asr.models.builtin import BuiltinFamily
@@ -28,7 +29,6 @@ from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.registry import decode_settings
 from accel_asr.run_dir import hypotheses
 from accel_asr.run_dir.outputs import OutputPath
-from accel_asr.run_dir.stored_job import device_setting
 from accel_asr.scoring.alignment import Scored, details
 from accel_asr.utils.terminal import show_warning
 
@@ -125,7 +125,9 @@ class Recognizer:
         result = self._decode(corpus := Corpus.of(utterances))
         if hypotheses_file is not None and self.evaluator.ranks.is_main:
             pairs = zip(utterances, result.hypotheses, strict=True)
-            hypotheses_file.write(b"".join(hypotheses.line(one.key, one.target, text) for one, text in pairs))
+            hypotheses_file.write(
+                b"".join(hypotheses.format_hypothesis_line(one.key, one.target, text) for one, text in pairs)
+            )
         heard = zip(corpus, result.hypotheses, result.languages, strict=True)
         scored = [Scored(row.target, text, row.speaker, seconds, language) for (row, seconds), text, language in heard]
         more = details(scored, result.decode.normalize) if self.evaluator.ranks.is_main else {}

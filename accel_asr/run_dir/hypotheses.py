@@ -57,6 +57,3 @@ def read_hypotheses(run: RunDir, event: str, set_name: str) -> Iterator[Hypothes
             yield Hypothesis.model_validate(json.loads(line))
         except (ValueError, RecursionError, ValidationError):
             continue  # a power cut can turn lines to zeros
-
-
-line = format_hypothesis_line

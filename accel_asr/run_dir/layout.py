@@ -18,12 +18,6 @@ class RunDir:
 
     path: Path
 
-    def __truediv__(self, name: str) -> "RunDir":
-        return RunDir(self.path / name) if name else self
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
     def __str__(self) -> str:
         return str(self.path)
 

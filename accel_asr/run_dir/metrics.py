@@ -61,7 +61,3 @@ def _parse_line(line: bytes) -> MetricsLine:
     except (ValueError, KeyError, TypeError, RecursionError):
         return {}
     return fields if is_valid else {}
-
-
-METRICS_FILE = ""
-base_line_for = find_base_line

@@ -46,13 +46,6 @@ class OutputPath:
         """The path that is written. A symbolic link is kept, and the output goes where it points."""
         return Path(os.path.realpath(self.user_path))
 
-    @property
-    def given(self) -> Path:
-        return self.user_path
-
-    def filling(self) -> contextlib.AbstractContextManager[Path]:
-        return self.write_folder()
-
     def check(self) -> None:
         """Raises unless the path is writable and free."""
         self._check_writable()

@@ -1,7 +1,7 @@
 """Reads the jobs that are stored in a run and its checkpoints, and decides which of their keys a resume may change.
 
 A job can name Python classes and shell pipes. A stored job may come from someone else, so none of those is imported
-or run until the user has allowed it (see `job/consent.py`).
+or run until the user has allowed it (see `consent.py`).
 """
 
 from collections.abc import Sequence
@@ -55,9 +55,10 @@ def read_job_for_comparison(path: Path, text: str | None, trusted: Job) -> Job:
 
 
 def _migrate_and_resolve(source: JobSource) -> Job:
-    migrate(source)
-    if not user_classes(source.table["model"]):
-        source.table["model"].pop("code_dir", None)
+    source = migrate(source)
+    model = source.table["model"]
+    if not user_classes(model):  # nothing is imported from model.code_dir, so it may be gone
+        source = source.with_section("model", {key: value for key, value in model.items() if key != "code_dir"})
     return resolve_job(source)
 
 
@@ -88,7 +89,3 @@ def refuse_fixed_changes(old: Job, new: Job, checkpoint: Path) -> None:
             f"A resume cannot change {', '.join(refused)}: the checkpoint would lose its meaning. To start a new run "
             f"from its weights, write a job with model.init_from = {tomlkit.string(str(checkpoint)).as_string()}."
         )
-
-
-from accel_asr.job.placeholder import device_setting, placeholder_job  # noqa: E402, F401
-from accel_asr.models.data_settings import data_settings  # noqa: E402, F401

@@ -1,7 +1,6 @@
 """`init`: a short job that fits some data."""
 
 import itertools
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +15,14 @@ from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute, match_keyword, model_source
 from accel_asr.models.builtin import BuiltinFamily
+from accel_asr.models.data_settings import data_settings
 from accel_asr.models.family import Family
 from accel_asr.models.family_table import FAMILIES, family_for_pretrained, import_family, is_class_reference
 from accel_asr.models.registry import DEFAULT_FAMILY, find_code_dir
 from accel_asr.models.suggestions import CommentedKeys, InitContext, refuse_missing_model
 from accel_asr.reporting.terminal import format_corpus_size
 from accel_asr.run_dir import outputs
-from accel_asr.run_dir.folder import RUN_FILES
-from accel_asr.run_dir.stored_job import data_settings
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.text import format_list
 
 _TINY_ROWS = 100
@@ -52,7 +51,7 @@ def write_job(data: Path, family: str | None, pretrained: str | None, path: Path
 def _free_run(name: str, folder: Path) -> str:
     """`train` refuses a folder that holds the run of another job."""
     names = itertools.chain([f"runs/{name}"], (f"runs/{name}-{number}" for number in itertools.count(2)))
-    return next(run for run in names if not any(os.path.lexists(folder / run / file) for file in RUN_FILES))
+    return next(run for run in names if not RunDir(folder / run).taken_names())
 
 
 def _fitted(

@@ -23,7 +23,7 @@ from accel_asr.models.key_rules import RunFacts
 from accel_asr.models.registry import family_of, resolve_job, restore_assets
 from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
-from accel_asr.run_dir.folder import RUN_FILES
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.resume.start_plan import open_job
 from accel_asr.training.setup.model import build_model
 from accel_asr.utils.terminal import show_progress
@@ -89,7 +89,8 @@ def notes_on(checked: Preflight) -> list[str]:
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:
-    if source.path.name in RUN_FILES and source.folder.resolve() == job.output_dir.resolve():
+    reserved_names = [path.name for path in RunDir(job.output_dir).reserved_paths]
+    if source.path.name in reserved_names and source.folder.resolve() == job.output_dir.resolve():
         raise UserError(f"A run writes its own {source.path.name} into {job.output_dir}. Choose another output_dir.")
     with ExitStack() as stack:
         open_job(job, source, job.train.device, stack)

@@ -11,8 +11,8 @@ from accel_asr.cli.init.dataset_layout import DatasetLayout, set_name
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine import memory
 from accel_asr.engine.devices import choose_device_type
+from accel_asr.job.placeholder import device_setting
 from accel_asr.models.suggestions import CommentedKeys
-from accel_asr.run_dir.stored_job import device_setting
 
 _SLICE_ROWS = 5_000_000
 
