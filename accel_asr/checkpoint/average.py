@@ -1,6 +1,10 @@
-"""Averaging checkpoints, tensor by tensor."""
+"""Averages the weights of several checkpoints, one tensor at a time.
+
+An average is stored like a checkpoint, but has no optimizer state, and lists its steps in `State.averaged`.
+"""
 
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,115 +17,164 @@ from accel_asr.checkpoint.base import locate_base, weights_with_base
 from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import Checkpoint, CheckpointContents, write_checkpoint
 from accel_asr.checkpoint.ranking import has_no_rates
-from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State
+from accel_asr.checkpoint.state import STATE_FILE, DamagedError, Excluded, State
 from accel_asr.checkpoint.store import Warn, rank_checkpoints, skip_damaged
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
-from accel_asr.run_dir.layout import JOB_FILE, RunDir
+from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
 
+logger = logging.getLogger(__name__)
+
+_MAX_LISTED_METRICS = 12
+
 
 def choose_checkpoints(run: RunDir, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
-    """Up to `count` sound checkpoints: the best by `metric`, or the last if there is none."""
+    """Returns up to `count` undamaged checkpoints: the best by `metric`, or the latest if `metric` is None."""
     candidates = comparable_checkpoints(run, warn)
     if candidates and metric is not None:
-        known = dict.fromkeys(
-            name for one in candidates for name, value in one.state.scores.items() if value is not None
-        )
-        lacks_rates = any(has_no_rates(checkpoint.state.scores) for checkpoint in candidates)
-        if lacks_rates and metric in scoring.RATES and metric not in known:
-            raise UserError(
-                f"{run} has no {metric.upper()} to rank its checkpoints by: its validation set has no word in its "
-                "references, or only an earlier release has scored it. Average the last with --last."
-            )
-        if not known:
-            raise UserError(f"{run} has no validated checkpoint, so none can be ranked. Average the last with --last.")
-        if metric not in known:
-            raise UserError(f'{run} has no score named "{metric}". It has {format_list(known, 12)}.')
+        _require_metric(run, candidates, metric)
         candidates = rank_checkpoints(candidates, metric)
     chosen = list(itertools.islice(skip_damaged(candidates, warn), count))
     if not chosen:
-        raise UserError(f"{run} has no sound checkpoint to average.")
+        raise UserError(f"{run} has no undamaged checkpoint to average.")
     return chosen
 
 
+def _require_metric(run: RunDir, checkpoints: Sequence[Checkpoint], metric: str) -> None:
+    """Raises unless at least one of the checkpoints has a score for the metric."""
+    all_scores = [checkpoint.state.scores for checkpoint in checkpoints]
+    available = dict.fromkeys(name for scores in all_scores for name, value in scores.items() if value is not None)
+    if metric in available:
+        return
+    if metric in scoring.RATES and any(map(has_no_rates, all_scores)):
+        raise UserError(
+            f"{run} has no {metric.upper()} to rank its checkpoints by: its validation set has no word in its "
+            "references, or only an earlier release has scored it. Average the last with --last."
+        )
+    if not available:
+        raise UserError(f"{run} has no validated checkpoint, so none can be ranked. Average the last with --last.")
+    raise UserError(f'{run} has no score named "{metric}". It has {format_list(available, _MAX_LISTED_METRICS)}.')
+
+
 def mean_tensors(newest_first: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Summed in float64, since half precision would lose small values and overflow. Counters are not averaged."""
+    """Yields the name and the mean of each tensor. An integer tensor, such as a counter, keeps its newest value.
+
+    The sum is taken in float64, since half precision would lose small values and overflow.
+    """
     for name, newest in newest_first[0].items():
         if not (newest.is_floating_point() or newest.is_complex()):
             yield name, newest
             continue
         total = newest.to(torch.complex128 if newest.is_complex() else torch.float64, copy=True)
-        for other in newest_first[1:]:
-            total += other[name].to(total.dtype)
+        for older in newest_first[1:]:
+            total += older[name].to(total.dtype)
         yield name, (total / len(newest_first)).to(newest.dtype)
 
 
 def write_average(
     chosen: Sequence[Checkpoint], target: Path, max_shard_bytes: int, base: Path | None = None
 ) -> Checkpoint:
-    """Replaces the target. Where the run has a validation set, the average's own validation is then due."""
+    """Writes the average of the checkpoints in place of `target`, and returns it. `base` is the `--base` flag.
+
+    If the run has a validation set, the new average is marked `validation_due`. But if it is identical to a validated
+    average that it replaces, it keeps that one's scores.
+    """
     newest, *older = sorted(chosen, key=lambda checkpoint: -checkpoint.state.step)
     weights = [checkpoint.weights() for checkpoint in (newest, *older)]
     for checkpoint, tensors in zip(older, weights[1:], strict=True):
-        if _identity(checkpoint, tensors) != _identity(newest, weights[0]):
+        if _model_signature(checkpoint, tensors) != _model_signature(newest, weights[0]):
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
-    excluded = newest.state.excluded
-    if base or (excluded and excluded.stored):
-        weights_with_base(newest, base)  # an average without its base would be of no use
-        excluded = excluded and excluded.model_copy(update={"base": str(locate_base(newest, base))})
-    state = State(
-        step=newest.state.step,
-        epoch=newest.state.epoch,
-        position=newest.state.position,
-        data=newest.state.data,
-        audio=newest.state.audio,
-        reading=newest.state.reading,
-        validation_due=any(name.startswith("valid/") for name in newest.state.data),
-        first_scores=newest.state.first_scores,
-        scoring=newest.state.scoring,
+    state = _new_average_state(newest.state, chosen, _verify_base(newest, base))
+    contents = CheckpointContents(state, _job_text_for_average(newest), newest.assets, mean_tensors(weights), None)
+    replaced = _read_average_state(target)
+    write_checkpoint(target, contents, max_shard_bytes, replace=True)
+    average = Checkpoint.open(target)
+    if replaced is not None and _can_reuse_scores(replaced, average):
+        logger.debug("%s is unchanged, so it keeps its validation scores", target)
+        return record_validation(average, replaced)
+    return average
+
+
+def _model_signature(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
+    """Returns a value that is equal for two checkpoints only if their weights can be averaged."""
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    excluded = checkpoint.state.excluded
+    base_digest = excluded.digest if excluded else None
+    return shapes, checkpoint.assets, base_digest
+
+
+def _verify_base(checkpoint: Checkpoint, base: Path | None) -> Excluded | None:
+    """Checks the tensors that the checkpoint leaves out, and returns their description with their present location."""
+    excluded = checkpoint.state.excluded
+    if base is None and not (excluded and excluded.stored):
+        return excluded
+    weights_with_base(checkpoint, base)  # raises if the base is missing or wrong, which would make the average useless
+    assert excluded is not None
+    return excluded.model_copy(update={"base": str(locate_base(checkpoint, base))})
+
+
+def _new_average_state(newest: State, chosen: Sequence[Checkpoint], excluded: Excluded | None) -> State:
+    return State(
+        step=newest.step,
+        epoch=newest.epoch,
+        position=newest.position,
+        data=newest.data,
+        audio=newest.audio,
+        reading=newest.reading,
+        validation_due=any(name.startswith("valid/") for name in newest.data),
+        first_scores=newest.first_scores,
+        scoring=newest.scoring,
         excluded=excluded,
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
-    contents = CheckpointContents(state, _job_text(newest), newest.assets, mean_tensors(weights), None)
-    earlier = _average_at(target)
-    write_checkpoint(target, contents, max_shard_bytes, replace=True)
-    written = Checkpoint.open(target)
-    is_validated = earlier and earlier.scores and earlier.scoring == scoring.VERSION
-    if earlier and is_validated and _what_scores_depend_on(earlier) == _what_scores_depend_on(written.state):
-        return record_validation(written, earlier)
-    return written
 
 
-def _what_scores_depend_on(average: State) -> object:
-    files = {name: checksum for name, checksum in average.checksums.items() if name != JOB_FILE}
-    return files, average.averaged, average.data, average.audio
+def _job_text_for_average(checkpoint: Checkpoint) -> str:
+    """Returns the checkpoint's job with the run's current [decode] section, which a later resume may have changed."""
+    job = tomlkit.parse(checkpoint.job_text)
+    run = checkpoint.run
+    if run is not None and run.job_file.exists():
+        decode = JobSource(run.job_file).table["decode"]
+        if decode:
+            job["decode"] = decode
+    return tomlkit.dumps(job)
+
+
+def _can_reuse_scores(replaced: State, average: Checkpoint) -> bool:
+    """Returns whether the replaced average has current scores, and the same weights, assets and data as the new one."""
+    if not replaced.scores or replaced.scoring != scoring.VERSION:
+        return False
+    new = average.state
+    ignored = {average.job_file.name: ""}  # the job may differ
+    return (
+        replaced.checksums | ignored == new.checksums | ignored
+        and replaced.averaged == new.averaged
+        and replaced.data == new.data
+        and replaced.audio == new.audio
+    )
 
 
 def record_validation(average: Checkpoint, validated: State) -> Checkpoint:
-    """Stores in the average the scores that `validated` holds."""
-    fields = {name: getattr(validated, name) for name in ("scores", "validations", "first_scores", "best_checkpoint")}
-    state = average.state.model_copy(update={**fields, "scoring": scoring.VERSION, "validation_due": False})
-    if _average_at(average.path) == average.state:  # a live run may have written its own since
+    """Stores the validation results of `validated` in the average's `state.json`, and returns the updated average."""
+    state = average.state.model_copy(
+        update={
+            "scores": validated.scores,
+            "validations": validated.validations,
+            "first_scores": validated.first_scores,
+            "best_checkpoint": validated.best_checkpoint,
+            "scoring": scoring.VERSION,
+            "validation_due": False,
+        }
+    )
+    if _read_average_state(average.path) == average.state:  # a live run may have replaced the average meanwhile
         average.rewrite_state(state)
     return Checkpoint(average.path, state)
 
 
-def _job_text(checkpoint: Checkpoint) -> str:
-    """With the way to decode that the run has now: a resume may have changed it since."""
-    job = tomlkit.parse(checkpoint.job_text)
-    if checkpoint.run and checkpoint.run.job_file.exists():
-        job.update({"decode": decode} if (decode := JobSource(checkpoint.run.job_file).table["decode"]) else {})
-    return tomlkit.dumps(job)
-
-
-def _identity(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
-    excluded = checkpoint.state.excluded
-    return {name: tensor.shape for name, tensor in tensors.items()}, checkpoint.assets, excluded and excluded.digest
-
-
-def _average_at(path: Path) -> State | None:
+def _read_average_state(path: Path) -> State | None:
+    """Returns the state of the average at `path`, or None if there is no readable average."""
     try:
         state = Checkpoint.open(path).state
     except (DamagedError, NotADirectoryError):
@@ -130,14 +183,21 @@ def _average_at(path: Path) -> State | None:
 
 
 def unchanged_files(path: Path) -> list[Path]:
-    """The files of an average that are as they were written."""
-    if (state := _average_at(path)) is None:
+    """Returns the files of the average at `path` that still match their checksums, and so are safe to replace."""
+    state = _read_average_state(path)
+    if state is None:
         return []
-    files = {path / name: checksum for name, checksum in state.checksums.items()}
-    return [path / STATE_FILE, *(file for file in files if file.is_file() and disk.sha256(file) == files[file])]
+    files = [path / STATE_FILE]
+    for name, checksum in state.checksums.items():
+        file = path / name
+        if file.is_file() and disk.sha256(file) == checksum:
+            files.append(file)
+    return files
 
 
 def is_average_of(path: Path, steps: Sequence[int]) -> bool:
-    """Whether it holds an untouched average of those steps, and nothing else."""
-    state = _average_at(path)
-    return state is not None and state.averaged == sorted(steps) and set(path.iterdir()) <= set(unchanged_files(path))
+    """Returns whether `path` holds an unchanged average of exactly these steps, and no other file."""
+    state = _read_average_state(path)
+    if state is None or state.averaged != sorted(steps):
+        return False
+    return set(path.iterdir()) <= set(unchanged_files(path))

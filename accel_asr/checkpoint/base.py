@@ -1,10 +1,14 @@
-"""The base: tensors that checkpoints leave out, stored once or pinned on a hub, and known by their digest."""
+"""Stores and finds a checkpoint's base: the frozen tensors that `checkpoint.exclude` leaves out of it.
+
+Those tensors never change, so a run stores them once, in its `base` folder. Tensors that a model hub has at a fixed
+revision ("pinned" ones) are not stored at all. Each checkpoint records a digest of its base, to detect a wrong one.
+"""
 
 import hashlib
+import logging
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,75 +27,97 @@ from accel_asr.utils import disk
 from accel_asr.utils.patterns import parts
 from accel_asr.utils.text import format_list
 
+logger = logging.getLogger(__name__)
+
 
 def tensor_digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
-    """Of names, types, shapes and values, so it is the same in any file that holds these tensors."""
-    total = hashlib.sha256()
+    """Returns a SHA-256 of the named tensors' names, types, shapes and values, whichever files hold them."""
+    digest = hashlib.sha256()
     for name in sorted(names):
         tensor = tensors[name].detach().cpu().contiguous()
-        total.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
-        total.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return total.hexdigest()
+        digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def write_base(run: RunDir, tensors: Mapping[str, Tensor], names: Iterable[str], max_shard_bytes: int) -> None:
+    """Writes the named tensors as the run's base, replacing any earlier one."""
     with disk.new_folder(run.base, replace=True) as folder:
         write_shards(folder, MODEL, ((name, tensors[name].detach()) for name in names), max_shard_bytes)
 
 
-def locate_base(checkpoint: Checkpoint, given: Path | None) -> Path:
-    """`--base`, else the base beside the checkpoint, else the one that it was written with."""
+def locate_base(checkpoint: Checkpoint, base_flag: Path | None) -> Path:
+    """Returns the folder or file that holds the checkpoint's stored base, or raises if there is none.
+
+    `base_flag` is `--base`, which may name a run, a folder of weights or one file. Without it, the base is looked for
+    beside the checkpoint, and then where it was when the checkpoint was written.
+    """
     excluded = checkpoint.state.excluded
     assert excluded is not None
-    if given is not None:
-        places = [RunDir(given).base, given]
+    if base_flag is not None:
+        candidates = [RunDir(base_flag).base, base_flag]
     else:
-        places = [(checkpoint.run or RunDir(checkpoint.path.parent)).base, Path(excluded.base)]
-    for place in places:
-        if place.is_file() or weight_files(place):
-            return place
+        run = checkpoint.run or RunDir(checkpoint.path.parent)
+        candidates = [run.base, Path(excluded.base)]
+    for candidate in candidates:
+        if candidate.is_file() or weight_files(candidate):
+            logger.debug("The base of %s is %s", checkpoint.path, candidate)
+            return candidate
+    searched = base_flag or " or ".join(map(str, dict.fromkeys(candidates)))
     raise UserError(
-        f"{checkpoint.path} leaves out {_described(excluded)}, and their base is not at "
-        f"{given or ' or '.join(map(str, dict.fromkeys(places)))}. Point at it with --base PATH."
+        f"{checkpoint.path} leaves out {_describe_excluded(excluded)}, and their base is not at {searched}. "
+        "Point at it with --base PATH."
     )
 
 
-def _described(excluded: Excluded) -> str:
-    return f"the tensors of {format_list(parts(excluded.keys))} (from {excluded.origin})"
-
-
-def _pinned_weights(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
-    source = JobSource(checkpoint.job_file)
-    # No release writes this, and it would run that code unasked.
-    if consent.overrides(flatten(source.table), consent.FOR_THE_MODEL):
-        raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
-    family = family_of(resolve_job(source))
-    family.restore(checkpoint.assets)
-    return family.pretrained_weights(pinned_only=True)
-
-
 def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
-    """The checkpoint's weights together with those that it left out."""
+    """Returns all of the model's weights: the checkpoint's, and its verified base's. `base` is the `--base` flag."""
     excluded = checkpoint.state.excluded
     if excluded is None:
         if base is not None:
             raise UserError(f"--base has no effect: {checkpoint.path} leaves out no tensors.")
         return checkpoint.weights()
-    tensors: ChainMap[str, Any] = ChainMap()
-    place: object = "The hub's model, as the cache holds it,"
-    if excluded.stored:
-        place = found = locate_base(checkpoint, base)
-        tensors.maps.append(Shards([found] if found.is_file() else weight_files(found)))  # type: ignore[arg-type]
-    elif base is not None:
-        raise UserError(f"--base has no effect: {checkpoint.path} takes {_described(excluded)} from the hub's cache.")
-    if excluded.pinned:
-        plain = _pinned_weights(checkpoint)
-        tensors.maps.append(
-            {name: plain[name_without_lora(name)] for name in excluded.pinned if name_without_lora(name) in plain}
-        )
-    if any(name not in tensors for name in excluded.keys) or tensor_digest(tensors, excluded.keys) != excluded.digest:
-        hint = "Point at the right one with --base PATH." if excluded.stored else "Download it again."
+    if base is not None and not excluded.stored:
         raise UserError(
-            f"{place} is not the base that {checkpoint.path} was trained on: {_described(excluded)} differ. {hint}"
+            f"--base has no effect: {checkpoint.path} takes {_describe_excluded(excluded)} from the hub's cache."
         )
-    return ChainMap(checkpoint.weights(), select_tensors(tensors, excluded.keys))  # type: ignore[arg-type]
+    location = locate_base(checkpoint, base) if excluded.stored else None
+    stored_tensors = _open_stored_tensors(location) if location else {}
+    pinned_tensors = _read_pinned_tensors(checkpoint, excluded.pinned) if excluded.pinned else {}
+    base_tensors = _merge(stored_tensors, pinned_tensors)
+
+    is_complete = all(name in base_tensors for name in excluded.keys)
+    if not is_complete or tensor_digest(base_tensors, excluded.keys) != excluded.digest:
+        subject = location or "The hub's model, as the cache holds it,"
+        hint = "Point at the right one with --base PATH." if location else "Download it again."
+        raise UserError(
+            f"{subject} is not the base that {checkpoint.path} was trained on: "
+            f"{_describe_excluded(excluded)} differ. {hint}"
+        )
+    return _merge(checkpoint.weights(), select_tensors(base_tensors, excluded.keys))
+
+
+def _open_stored_tensors(location: Path) -> Mapping[str, Tensor]:
+    return Shards([location] if location.is_file() else weight_files(location))
+
+
+def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
+    """Returns those of the named tensors that the checkpoint's pretrained model has at its pinned hub revision."""
+    source = JobSource(checkpoint.job_file)
+    # No release pins the base of a job that names its own code. Resolving such a job would run that code unasked.
+    if consent.overrides(flatten(source.table), consent.FOR_THE_MODEL):
+        raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
+    family = family_of(resolve_job(source))
+    family.restore(checkpoint.assets)
+    hub_tensors = family.pretrained_weights(pinned_only=True)
+    hub_names = {name: name_without_lora(name) for name in names}  # LoRA renames the layers that it wraps
+    return {name: hub_tensors[hub_name] for name, hub_name in hub_names.items() if hub_name in hub_tensors}
+
+
+def _merge(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Returns a view of both mappings that reads no tensor until it is looked up. `first` takes precedence."""
+    return ChainMap(first, second)  # type: ignore[arg-type]
+
+
+def _describe_excluded(excluded: Excluded) -> str:
+    return f"the tensors of {format_list(parts(excluded.keys))} (from {excluded.origin})"

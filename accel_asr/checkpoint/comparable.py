@@ -1,4 +1,8 @@
-"""A run's checkpoints, with only those scores that can be compared with each other."""
+"""Lists a run's checkpoints with only those scores that can be compared with each other.
+
+The way that error rates are computed has a version (`scoring.VERSION`), and each checkpoint records the one that
+scored it. A run that was resumed under a newer release can therefore hold error rates of two versions.
+"""
 
 from accel_asr import scoring
 from accel_asr.checkpoint.folder import Checkpoint
@@ -10,41 +14,47 @@ from accel_asr.run_dir.layout import RunDir
 
 
 def comparable_checkpoints(run: RunDir, warn: Warn) -> list[Checkpoint]:
-    """The checkpoints since the ranking last started, newest first. Outdated or false error rates are None."""
+    """Returns the checkpoints since the ranking last restarted, newest first.
+
+    In the returned states, error rates that are outdated or meaningless are None. Nothing changes on disk.
+    """
     checkpoints = checkpoints_in_ranking(run, warn)
     if not checkpoints:
         return []
-    oldest_scoring = checkpoints[0].state.oldest_comparable_scoring
-    if _has_false_rates(run, checkpoints[0]):
-        oldest_scoring = scoring.VERSION
+    newest = checkpoints[0]
+    min_version = scoring.VERSION if _has_meaningless_rates(run, newest) else newest.state.oldest_comparable_scoring
     return [
-        _without_rates(checkpoint) if checkpoint.state.scoring < oldest_scoring else checkpoint
+        _checkpoint_without_rates(checkpoint) if checkpoint.state.scoring < min_version else checkpoint
         for checkpoint in checkpoints
     ]
 
 
 def without_rates(scores: Scores) -> Scores:
+    """Returns the scores with None in place of WER, CER and MER."""
     return {name: None if name in scoring.RATES else value for name, value in scores.items()}
 
 
 def latest_hypotheses(run: RunDir, state: State) -> list[Hypothesis]:
-    """Those of the run's latest validation, on the set that ranks its checkpoints."""
-    names = [name.removeprefix("valid/") for name in state.data if name.startswith("valid/")]
-    return list(read_hypotheses(run, "valid", names[0])) if names else []
+    """Returns the hypotheses of the run's latest validation on its first validation set, which ranks checkpoints."""
+    set_names = [name.removeprefix("valid/") for name in state.data if name.startswith("valid/")]
+    return list(read_hypotheses(run, "valid", set_names[0])) if set_names else []
 
 
-def _without_rates(checkpoint: Checkpoint) -> Checkpoint:
+def _checkpoint_without_rates(checkpoint: Checkpoint) -> Checkpoint:
     state = checkpoint.state
     update = {"scores": without_rates(state.scores), "first_scores": without_rates(state.first_scores)}
     return Checkpoint(checkpoint.path, state.model_copy(update=update))
 
 
-def _has_false_rates(run: RunDir, newest: Checkpoint) -> bool:
-    """Scoring 1 divided by one where no reference had a word, so each such WER is a multiple of 100%."""
+def _has_meaningless_rates(run: RunDir, newest: Checkpoint) -> bool:
+    """Returns whether scoring version 1 gave error rates to a validation set whose references have no words.
+
+    That version divided the errors by one in place of zero words, so every such WER is a multiple of 100%.
+    """
     state = newest.state
     if state.scoring > 1 or not state.history:
         return False
-    if any((validation.scores.get("wer") or 0) % 100 for validation in state.history):
+    if any((validation.scores.get("wer") or 0) % 100 != 0 for validation in state.history):
         return False
     references = [row.reference for row in latest_hypotheses(run, state)]
     if not references or not newest.job_file.exists():

@@ -134,7 +134,3 @@ def check_asset_names(assets: Mapping[str, bytes]) -> None:
         is_plain = not name.startswith(".") and name.replace(".", "_").replace("-", "_").isidentifier()
         if name in (JOB_FILE, STATE_FILE) or is_tensor_file or not is_plain:
             raise UserError(f'The family\'s `fit` returned an asset named "{name}". Give it another, plain file name.')
-
-
-def is_run(path: Path) -> bool:
-    return RunDir(path).is_run()

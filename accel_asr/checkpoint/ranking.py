@@ -1,4 +1,7 @@
-"""Which validations are best, which checkpoints stay, and when patience runs out."""
+"""Ranks validations by a metric, and so decides which checkpoints are kept and when training stops early.
+
+Lower scores are better, except for metrics whose name ends in "acc".
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,58 +12,75 @@ from accel_asr.scoring.rates import RATES
 
 
 def _cost(scores: Scores, metric: str) -> float:
+    """Returns the score with a sign that makes lower better. A missing or non-finite score costs infinity."""
     value = scores.get(metric)
     if value is None or not math.isfinite(value):
         return math.inf
     return -value if metric.endswith("acc") else value
 
 
-def _rank(scores: Scores, metric: str) -> tuple[float, float]:
-    """Error rates tie often on a small set, so the loss decides next."""
+def _sort_key(scores: Scores, metric: str) -> tuple[float, float]:
+    """Returns a key that sorts the best scores first. Error rates often tie on a small set, so the loss breaks ties."""
     return _cost(scores, metric), _cost(scores, "loss")
 
 
 def has_score(scores: Scores, metric: str) -> bool:
+    """Returns whether the scores hold a finite value for the metric."""
     return _cost(scores, metric) < math.inf
 
 
 def has_no_rates(scores: Scores) -> bool:
-    """True for the scores of a set with no reference word."""
+    """Returns whether WER, CER and MER are all None, as they are for a set whose references have no words."""
     return all(rate in scores and scores[rate] is None for rate in RATES)
 
 
-def is_better(scores: Scores, others: Scores, metric: str) -> bool:
-    return _rank(scores, metric) < _rank(others, metric)
+def is_better(scores: Scores, other_scores: Scores, metric: str) -> bool:
+    """Returns whether `scores` are strictly better by the metric, or equal by it and better by the loss."""
+    return _sort_key(scores, metric) < _sort_key(other_scores, metric)
 
 
 def best_first(validations: Iterable[Validation], metric: str) -> list[int]:
-    """The steps that have the score. Of equal ones, the latest comes first."""
-    scored = [one for one in validations if has_score(one.scores, metric)]
-    scored.sort(key=lambda one: (_rank(one.scores, metric), -one.step))
-    return [one.step for one in scored]
+    """Returns the steps of the validations that have the metric, best first. In a tie the later step comes first."""
+    scored = [validation for validation in validations if has_score(validation.scores, metric)]
+    scored.sort(key=lambda validation: (_sort_key(validation.scores, metric), -validation.step))
+    return [validation.step for validation in scored]
 
 
 def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
-    """An equal score is no gain. A validation that lacks the score for want of reference words does not count."""
-    best, count = math.inf, 0
+    """Returns how many validations have passed since the metric last improved. An equal score is no improvement.
+
+    A validation that lacks the metric because its references have no words is not counted.
+    """
+    best_cost = math.inf
+    count = 0
     for validation in history:
         if has_no_rates(validation.scores) and not has_score(validation.scores, metric):
             continue
         cost = _cost(validation.scores, metric)
-        best, count = (cost, 0) if cost < best else (best, count + 1)
+        if cost < best_cost:
+            best_cost = cost
+            count = 0
+        else:
+            count += 1
     return count
 
 
 def is_out_of_patience(history: Sequence[Validation], metric: str, patience: int) -> bool:
+    """Returns whether the last `patience` validations brought no improvement. A patience of 0 never runs out."""
     return 0 < patience <= validations_without_gain(history, metric)
 
 
-def steps_to_prune(saved: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
-    """Of the `saved` steps, in rising order, those that are neither among the best nor the latest."""
-    # Amid non-finite steps the weights may be ruined, and must not push out the last sound ones.
-    if settings.keep_best == 0 or state.skipped_in_a_row:
+def steps_to_prune(saved_steps: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
+    """Returns those of the ascending `saved_steps` whose checkpoints are among neither the best nor the latest.
+
+    Checkpoints from before the ranking last restarted (`state.ranked_after`) are never pruned.
+    """
+    if settings.keep_best == 0:  # which means "keep all"
         return []
-    steps = [step for step in saved if state.ranked_after < step <= state.step]
-    best = best_first((one for one in state.history if one.step in steps), settings.metric)
-    kept = {*best[: settings.keep_best], *steps[-max(settings.keep_last, 1) :]}
-    return [step for step in steps if step not in kept]
+    if state.skipped_in_a_row:  # the weights may be ruined, and must not push out the last good checkpoints
+        return []
+    steps = [step for step in saved_steps if state.ranked_after < step <= state.step]
+    ranked_steps = best_first((validation for validation in state.history if validation.step in steps), settings.metric)
+    best_steps = ranked_steps[: settings.keep_best]
+    latest_steps = steps[-max(settings.keep_last, 1) :]
+    return [step for step in steps if step not in best_steps and step not in latest_steps]

@@ -1,4 +1,8 @@
-"""A run's result: its average or its best checkpoint, whichever validates better."""
+"""Chooses a run's result: the model that commands use when they are given the run's folder.
+
+The result is the run's average of checkpoints or its best single checkpoint, whichever validates better. The "base"
+in this file is the model that the run started from, whose validation scores are in `State.first_scores`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,68 +19,84 @@ from accel_asr.run_dir.layout import RunDir
 
 @dataclass(frozen=True)
 class RunResult:
-    checkpoint: Checkpoint
-    metric: str
-    best_scores: Scores  # its own; or the best checkpoint's, for an average that has none
+    """A run's result, with what is needed to compare it with the base."""
+
+    checkpoint: Checkpoint  # a checkpoint or the average
+    metric: str  # the metric that ranks the run's checkpoints
+    best_scores: Scores  # the result's scores, or the best checkpoint's if the result is an average with none
 
     @property
     def lost_to_base(self) -> bool:
-        """False where either has no score."""
-        base = self.checkpoint.state.first_scores
-        if not (self.best_scores and ranking.has_score(base, self.metric)):
+        """Whether the result validates no better than the base. This is False if either has no score."""
+        base_scores = self.checkpoint.state.first_scores
+        if not (self.best_scores and ranking.has_score(base_scores, self.metric)):
             return False
-        return not ranking.is_better(self.best_scores, base, self.metric)
+        return not ranking.is_better(self.best_scores, base_scores, self.metric)
 
     @property
     def lost_to_base_message(self) -> str:
-        base, best = self.checkpoint.state.first_scores, self.best_scores
-        name = "loss" if base[self.metric] == best.get(self.metric) else self.metric  # the loss decides a tie
-        before, after = ("not finite" if one.get(name) is None else f"{one[name]:.4g}" for one in (base, best))
-        return f"Nothing in the run beat its base: the validation {name} began at {before}, and its best was {after}."
+        """A sentence with both scores, for when `lost_to_base` is true."""
+        base_scores = self.checkpoint.state.first_scores
+        is_tie = base_scores[self.metric] == self.best_scores.get(self.metric)
+        metric = "loss" if is_tie else self.metric  # the loss decides a tie
+        before = _format_value(base_scores.get(metric))
+        best = _format_value(self.best_scores.get(metric))
+        return f"Nothing in the run beat its base: the validation {metric} began at {before}, and its best was {best}."
 
 
-def _prefers_average(average: State, best: State, newest: State, metric: str) -> bool:
-    was_ranked_anew = average.step <= newest.ranked_after < newest.step
-    if average.validation_due or was_ranked_anew:
-        return False
-    best_scores = best.scores
-    if average.best_checkpoint and average.best_checkpoint.step == best.step:
-        best_scores = average.best_checkpoint.scores
-    elif metric in scoring.RATES and average.scoring != newest.scoring:
-        best_scores = {}
-    is_ranked = ranking.has_score(average.scores, metric) or ranking.has_score(best_scores, metric)
-    if average.scores and best_scores and is_ranked:
-        return not ranking.is_better(best_scores, average.scores, metric)
-    return best.step <= average.step  # with no scores to compare, a later checkpoint has overtaken it
-
-
-def best_first(newest_first: Sequence[Checkpoint], metric: str) -> list[Checkpoint]:
-    """Those with no score come last, the newest first."""
-    scored = rank_checkpoints(list(newest_first), metric)
-    return scored + [checkpoint for checkpoint in newest_first if checkpoint not in scored]
+def _format_value(score: float | None) -> str:
+    return "not finite" if score is None else f"{score:.4g}"
 
 
 def find_result(run: RunDir, warn: Warn, verify: bool = True) -> RunResult:
-    """Without `verify`, it reads only the states."""
+    """Returns the run's result. A damaged candidate gives a warning, and the next best is taken.
+
+    With `verify=False` only the `state.json` files are read, which is fast but misses damage to the weights.
+    """
     newest_first = comparable_checkpoints(run, warn)
     metric = read_checkpoint_settings(run).metric if newest_first else ""
-    candidates = best_first(newest_first, metric)
+    candidates = _order_candidates(newest_first, metric)
     try:
         if run.average.is_dir():
             average = Checkpoint.open(run.average)
             if not candidates or _prefers_average(average.state, candidates[0].state, newest_first[0].state, metric):
-                scores = average.state.scores or (candidates[0].state.scores if candidates else {})
-                return RunResult(average.verify() if verify else average, metric, scores)
+                if verify:
+                    average.verify()
+                best_checkpoint_scores = candidates[0].state.scores if candidates else {}
+                return RunResult(average, metric, average.state.scores or best_checkpoint_scores)
     except DamagedError as error:
         if not candidates:
             raise
         warn(f"{error} That average is passed over.")
-    for checkpoint in skip_damaged(candidates, warn) if verify else candidates:
-        return RunResult(checkpoint, metric, checkpoint.state.scores)
-    raise UserError(f"{run} has no sound checkpoint.")
+    usable = skip_damaged(candidates, warn) if verify else iter(candidates)
+    best = next(usable, None)
+    if best is None:
+        raise UserError(f"{run} has no undamaged checkpoint.")
+    return RunResult(best, metric, best.state.scores)
 
 
-def find_model(path, warn, must_beat_base=False):  # type: ignore
-    from accel_asr.checkpoint import lookup
+def _order_candidates(newest_first: Sequence[Checkpoint], metric: str) -> list[Checkpoint]:
+    """Returns the checkpoints with a score, best first, and then those without one, newest first."""
+    scored = rank_checkpoints(newest_first, metric)
+    return scored + [checkpoint for checkpoint in newest_first if checkpoint not in scored]
 
-    return lookup.find_model(path, warn, must_beat_base)
+
+def _prefers_average(average: State, best: State, newest: State, metric: str) -> bool:
+    """Returns whether the average beats the best checkpoint. It wins a tie. `newest` is the newest checkpoint."""
+    predates_ranking = average.step <= newest.ranked_after < newest.step
+    if average.validation_due or predates_ranking:
+        return False
+    best_scores = _scores_comparable_with_average(average, best, newest, metric)
+    has_metric = ranking.has_score(average.scores, metric) or ranking.has_score(best_scores, metric)
+    if average.scores and best_scores and has_metric:
+        return not ranking.is_better(best_scores, average.scores, metric)
+    return best.step <= average.step  # with no scores to compare, the average wins unless training has moved past it
+
+
+def _scores_comparable_with_average(average: State, best: State, newest: State, metric: str) -> Scores:
+    """Returns the best checkpoint's scores, or none if another `scoring.VERSION` computed the average's."""
+    if average.best_checkpoint and average.best_checkpoint.step == best.step:
+        return average.best_checkpoint.scores  # it was scored again, together with the average
+    if metric in scoring.RATES and average.scoring != newest.scoring:
+        return {}
+    return best.scores

@@ -1,4 +1,7 @@
-"""`state.json`: all that a run needs, beside its tensors, to go on exactly."""
+"""Defines `state.json`: everything apart from the tensors that a checkpoint needs to resume a run exactly.
+
+The field names are part of the checkpoint format, which docs/format.md describes.
+"""
 
 import hashlib
 import json
@@ -13,77 +16,98 @@ from accel_asr.errors import UserError
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
 
-Scores = dict[str, float | None]  # None stands for a score that is not finite, or that has nothing to count
+# Scores by metric, such as "loss" or "wer". A score is None if it is not finite, or had nothing to count.
+Scores = dict[str, float | None]
+# A name with no path in it, so that a state from someone else cannot point outside its checkpoint.
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
 
 class DamagedError(UserError):
-    """A file of a checkpoint is missing, or is not as it was written."""
+    """A file of a checkpoint is missing, or has changed since it was written."""
 
 
 class Validation(BaseModel):
+    """The scores of one step on the first validation set, which is the one that ranks checkpoints."""
+
     step: int
     scores: Scores
 
 
 class Excluded(BaseModel):
-    keys: list[str]
-    digest: str
-    origin: str  # where the tensors first came from, in words
+    """Describes the frozen tensors that `checkpoint.exclude` leaves out of a checkpoint, and where they are."""
+
+    keys: list[str]  # the names of the tensors
+    digest: str  # a hash of their names, types, shapes and values
+    origin: str  # where they first came from, for messages
     base: str  # the folder that held them when the checkpoint was written
-    pinned: list[str] = []  # the keys that are not in that folder, since a hub has them at a fixed revision
+    pinned: list[str] = []  # the names that are not in that folder, since a model hub has them at a fixed revision
 
     @property
     def stored(self) -> list[str]:
-        """The keys in the base's folder."""
+        """The names of the tensors that are in the `base` folder."""
         return sorted(set(self.keys) - set(self.pinned))
 
 
 class State(BaseModel):
+    """The content of `state.json`. Training updates one instance, and each checkpoint stores a copy of it."""
+
     format_version: int = FORMAT_VERSION
-    step: int = 0
+
+    # The position in the training data.
+    step: int = 0  # optimizer steps done, including skipped ones
     epoch: int = 1
-    position: int = 0  # micro-batches of the epoch that are done
-    epoch_batches: int = 0
-    batches_per_step: int = 1  # what the job asked for; a world size that cannot give it does not change it
-    schedule_batches_per_step: int = 1  # the size of the run's first step, which the schedule keeps counting in
+    position: int = 0  # micro-batches done in this epoch, over all ranks
+    epoch_batches: int = 0  # micro-batches in this epoch
+    batches_per_step: int = 1  # as the job asked; it stays so even on a world size that cannot give that number
+    schedule_batches_per_step: int = 1  # at the run's first step; the learning-rate schedule keeps this unit
 
-    scores: Scores = {}  # of this step, if it was validated
-    first_scores: Scores = {}  # from before the first step, if they were asked for
-    history: list[Validation] = []  # on the set that ranks checkpoints; the ranking and the patience follow from it
-    ranked_after: int = 0  # checkpoints up to this step cannot be compared with later ones, and are left alone
-    scoring: int = 1  # the `scoring.VERSION` that made its scores; a state without the field has the oldest
-    oldest_comparable_scoring: int = 1  # the error rates of the run's checkpoints with an older one are ignored
-    validation_due: bool = False  # a stop cut this step's validation short, or an average has not had its own
+    # Validation. The ranking of the checkpoints and the early-stopping patience both follow from `history`.
+    scores: Scores = {}  # this step's, if it was validated
+    first_scores: Scores = {}  # the model's before the first step, with `train.valid_at_start`
+    history: list[Validation] = []  # every validation since the ranking last restarted
+    ranked_after: int = 0  # the step of that restart; checkpoints up to it are neither ranked nor pruned
+    scoring: int = 1  # the `scoring.VERSION` that computed these scores; a state without the field has version 1
+    oldest_comparable_scoring: int = 1  # error rates of the run's checkpoints with a lower `scoring` are ignored
+    validation_due: bool = False  # a stop interrupted this step's validation, or an average has not been validated
 
-    unlogged: dict[str, float] = {}  # totals since the last `train` line
-    epoch_totals: dict[str, float] = {}
-    skipped_in_a_row: int = 0
-    unreadable: int = 0  # utterances in this epoch
-    loss_scale: tuple[float, int] | None = None
-    compile_pays: bool = False  # what `train.compile = "auto"` chose for a CPU
-    metrics_lines: int = 0
-    data: dict[str, str] = {}  # digests
-    audio: dict[str, str] = {}  # digests of the sets' audio
-    reading: int = 1  # the `READING_VERSION` that read its data; a state without the field has the oldest
+    # Counters and choices that a resume carries on.
+    unlogged: dict[str, float] = {}  # sums of the training metrics since the last `train` line in the metrics file
+    epoch_totals: dict[str, float] = {}  # the same sums since the epoch began
+    skipped_in_a_row: int = 0  # consecutive steps that were skipped for a non-finite loss or gradient
+    unreadable: int = 0  # utterances whose audio could not be read in this epoch
+    loss_scale: tuple[float, int] | None = None  # in fp16: the scale, and the steps since it changed
+    compile_pays: bool = False  # whether `train.compile = "auto"` chose to compile on a CPU
+    metrics_lines: int = 0  # the length of the metrics file, to which a resume cuts it back
+
+    # What a resume compares to notice changed data. The keys name the sets, such as "train" or "valid/dev".
+    data: dict[str, str] = {}  # digests of each set's keys, transcripts and durations
+    audio: dict[str, str] = {}  # digests of samples of each set's audio
+    reading: int = 1  # the `READING_VERSION` that parsed the manifests; a state without the field has version 1
 
     excluded: Excluded | None = None
-    averaged: list[int] = []  # in an average: the steps that went into it
-    validations: list[dict[str, Any]] = []  # in an average: its `set` and its scores, for each validation set
-    best_checkpoint: Validation | None = None  # in an average of an older scoring's checkpoints: scored anew
-    assets: list[FileName] = []
-    checksums: dict[FileName, str] = {}
+
+    # Only an average of checkpoints has these.
+    averaged: list[int] = []  # the steps that were averaged
+    validations: list[dict[str, Any]] = []  # for each validation set, its name under "set" and its scores
+    best_checkpoint: Validation | None = None  # the best checkpoint, scored again, if an older `scoring` ranked it
+
+    # The other files in the checkpoint's folder.
+    assets: list[FileName] = []  # those that belong to the model family, such as a vocabulary
+    checksums: dict[FileName, str] = {}  # the SHA-256 of each file
 
     @property
     def weight_steps(self) -> list[int]:
-        """The steps of the checkpoints behind its weights."""
+        """The steps that the weights come from: several for an average, and otherwise the checkpoint's own."""
         return self.averaged or [self.step]
 
     def add_totals(self, totals: Mapping[str, float]) -> None:
-        for target in (self.unlogged, self.epoch_totals):
-            target.update({name: target.get(name, 0.0) + value for name, value in totals.items()})
+        """Adds the metric sums of the latest steps to both `unlogged` and `epoch_totals`."""
+        for sums in (self.unlogged, self.epoch_totals):
+            for name, value in totals.items():
+                sums[name] = sums.get(name, 0.0) + value
 
     def to_bytes(self) -> bytes:
+        """Returns the content of `state.json`, which ends with a checksum of all its other fields."""
         fields = self.model_dump()
         return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode() + b"\n"
 
@@ -93,17 +117,19 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 
 def read_state(folder: Path) -> State:
+    """Returns the state of the checkpoint in `folder`. Raises `DamagedError` if it is missing or has changed."""
     path = folder / STATE_FILE
     try:
         fields = json.loads(path.read_bytes())
+        # The version is checked first, since a later format may compute its checksum in another way.
         version = fields["format_version"]
-        # A later format may sum itself in another way, so its version is looked at first.
         if version > FORMAT_VERSION:
             raise UserError(
                 f"{path}: this checkpoint has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade accel-asr."
             )
-        if fields.pop("checksum") != _checksum(fields):
+        stored_checksum = fields.pop("checksum")
+        if stored_checksum != _checksum(fields):
             raise DamagedError(f"{path} is damaged: it does not match its checksum.")
         return State.model_validate(fields)
     except FileNotFoundError:

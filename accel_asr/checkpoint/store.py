@@ -128,17 +128,6 @@ def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
     """
     copies = [checkpoint_job_file(run.checkpoint(step)) for step in reversed(run.checkpoint_steps())]
     job_file = next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
-    source = JobSource(job_file)
-    source.table["checkpoint"].setdefault("metric", "wer")  # the default, "auto", cannot be resolved without the data
+    # The default metric, "auto", cannot be resolved without the data.
+    source = JobSource(job_file).with_defaults({"checkpoint.metric": "wer"})
     return source.section("checkpoint", CheckpointSection)
-
-
-from accel_asr.checkpoint.folder import is_checkpoint as is_checkpoint  # noqa: E402
-
-
-class CheckpointStore:
-    def __init__(self, path: Path) -> None:
-        self.run = RunDir(path)
-
-    def retry_if_pruned(self, work: Callable[[], T]) -> T:
-        return retry_if_pruned(self.run, work)

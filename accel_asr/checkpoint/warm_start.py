@@ -1,16 +1,22 @@
-"""`model.init_from`: starting a new run from another model's weights."""
+"""Starts a new run from another model's weights, as `model.init_from` asks.
 
+The source is a run, a checkpoint, safetensors files or a pickle. `model.init_rename` maps its tensors' names to the
+model's, and `model.init_exclude` names the parts that keep their fresh initialisation.
+"""
+
+import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from accel_asr.checkpoint.base import weights_with_base
 from accel_asr.checkpoint.folder import Checkpoint, checkpoint_job_file, is_checkpoint
 from accel_asr.checkpoint.lookup import find_model
-from accel_asr.checkpoint.shards import Renamed, Shards
+from accel_asr.checkpoint.shards import RenamedTensors, Shards
 from accel_asr.checkpoint.store import Warn, retry_if_pruned
 from accel_asr.checkpoint.weights import load_weights
 from accel_asr.errors import UserError
@@ -23,117 +29,175 @@ from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import patterns
 from accel_asr.utils.text import format_count, format_list
 
-_ADAPTER = re.compile(r"\.lora_[AB]$")
+logger = logging.getLogger(__name__)
+
+_BARE_LORA_MATRIX = re.compile(r"\.lora_[AB]$")
+_MAX_LISTED_PARTS = 12
+
+
+@dataclass(frozen=True)
+class _SourceModel:
+    """The model that `model.init_from` names, opened for reading."""
+
+    path: Path  # for a run, the checkpoint that was chosen
+    tensors: Mapping[str, Tensor]
+    assets: Mapping[str, bytes] = field(default_factory=dict)  # only a checkpoint of ours has any
 
 
 class WarmStart:
+    """The weights that a new run starts from, and the source's assets: small files such as its vocabulary."""
+
     def __init__(self, settings: ModelSection, base: Path | None, warn: Warn) -> None:
+        """Opens `settings.init_from`. `base` is the `--base` flag, for a checkpoint that leaves out frozen tensors."""
         assert settings.init_from is not None
-        self.source, self._exclude = settings.init_from, settings.init_exclude
-        self._settings, self._assets = settings, dict[str, bytes]()
-        tensors: Mapping[str, Tensor]
-        if pickle := find_pickle(self.source):
-            # FunASR's adapters are bare matrices, and ours are layers.
-            tensors = {_ADAPTER.sub(r"\g<0>.default.weight", name): one for name, one in read_pickle(pickle).items()}
-        elif self.source.is_file():
-            is_index = self.source.name.endswith(INDEX_SUFFIX)
-            tensors = Shards(indexed_files(self.source) if is_index else [self.source])
-            self._assets = _assets_beside(self.source)
-        elif not is_checkpoint(self.source) and (files := weight_files(self.source)):
-            tensors = Shards(files)
-        elif not (is_checkpoint(self.source) or RunDir(self.source).is_run()) and any(
-            self.source.glob("*.safetensors")
-        ):
-            raise UserError(
-                f"model.init_from: {self.source} has no {SAFETENSORS}, and no {SAFETENSORS}{INDEX_SUFFIX} that "
-                "names its shards. Put the index there, or name the one file that holds the weights."
-            )
-        elif not self.source.exists():
-            raise UserError(f"model.init_from: {self.source} does not exist.")
-        else:
-            self.source, self._assets, tensors = retry_if_pruned(
-                RunDir(self.source), partial(_opened, self.source, base, warn)
-            )
-        self._tensors = Renamed(tensors, _new_names(list(tensors), settings.init_rename))
+        source = _open_source(settings.init_from, base, warn)
+        logger.debug("model.init_from: %s holds %d tensors", source.path, len(source.tensors))
+        self.source = source.path
+        self._settings = settings
+        self._assets = source.assets
+        self._tensors = RenamedTensors(source.tensors, _apply_renames(list(source.tensors), settings.init_rename))
 
-    def option_warnings(self, keys: Sequence[str], given: Collection[str]) -> Iterator[str]:
-        """A warning for each of these keys of [model] that the user has given another value than the source had.
+    def option_warnings(self, keys: Sequence[str], user_keys: Collection[str]) -> Iterator[str]:
+        """Yields a warning for each of these [model] keys that the user set to another value than the source had.
 
-        A default that differs is an error, since the user has not chosen it.
+        `keys` are those that change what the weights compute but not their shapes. If such a key differs only by
+        this job's default, the user has not chosen the difference, so that raises.
         """
-        folder = self.source.parent if self.source.is_file() else self.source
-        if not self._assets:  # so it is no checkpoint of ours
+        if not self._assets:  # the source is no checkpoint of ours, so it has no job to compare with
             return
-        theirs, ours = JobSource(checkpoint_job_file(folder)).table["model"], self._settings.model_dump()
+        folder = self.source.parent if self.source.is_file() else self.source
+        source_options = JobSource(checkpoint_job_file(folder)).table["model"]
+        job_options = self._settings.model_dump()
         for key in keys:
-            *tables, name = key.split(".")
-            old, new = (reduce(lambda table, inner: table and table.get(inner), tables, one) for one in (theirs, ours))
-            if old is None or new is None or old.get(name) == new.get(name):
+            *table_names, name = key.split(".")
+            old_table = _find_table(source_options, table_names)
+            new_table = _find_table(job_options, table_names)
+            if old_table is None or new_table is None or old_table.get(name) == new_table.get(name):
                 continue
-            fact = f"model.init_from was trained with model.{key} = {old.get(name, 'its default')}"
-            is_chosen = new.get(name) is not None if tables else f"model.{key}" in given
-            if not is_chosen:
+            fact = f"model.init_from was trained with model.{key} = {old_table.get(name, 'its default')}"
+            # Inside a table, such as [model.lora], a key that the user left out is None.
+            is_set_by_user = new_table.get(name) is not None if table_names else f"model.{key}" in user_keys
+            if not is_set_by_user:
                 raise UserError(f"{fact}, and this job's default is another. Set that key in the job.")
             yield f"{fact}, and this job has another. Its weights fit, but will compute something else."
 
-    def _is_excluded(self, name: str) -> bool:
-        return any(patterns.matches(pattern, name) for pattern in self._exclude)
+    def kept_assets(self, dependent_tensors: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
+        """Returns the source's assets that the new run takes over.
 
-    def kept_assets(self, dependants: Mapping[str, Sequence[str]]) -> dict[str, bytes]:
-        """The source's assets, without those whose dependent tensors all start afresh."""
-        taken = [name for name in self._tensors if not self._is_excluded(name)]
+        `dependent_tensors` gives, for an asset, the patterns of the tensors that only make sense with it, as an output
+        layer does with its vocabulary. If none of those is loaded, the asset is dropped, to be made from the new data.
+        """
+        loaded_names = [name for name in self._tensors if not _matches_any(self._settings.init_exclude, name)]
         return {
             asset: content
             for asset, content in self._assets.items()
-            if asset not in dependants
-            or any(patterns.matches(one, name) for one in dependants[asset] for name in taken)
+            if asset not in dependent_tensors
+            or any(_matches_any(dependent_tensors[asset], name) for name in loaded_names)
         }
 
     def apply(self, model: nn.Module) -> str:
-        """Returns one line on what was taken and what was not."""
-        stored_as = aliases(model)
-        chosen = patterns.select(
-            self._exclude, {name: name for name in self._tensors} | stored_as, "model.init_exclude"
+        """Loads the weights into the model. Returns a line that tells the user what was loaded and what was not."""
+        exclude_patterns = self._settings.init_exclude
+        stored_name_of = aliases(model)  # a tied weight has several names, and is stored under the first
+        # A pattern may also exclude tensors that only the source has.
+        all_names = {name: name for name in self._tensors} | stored_name_of
+        excluded = patterns.select(exclude_patterns, all_names, "model.init_exclude")
+
+        # A source without LoRA can start a model with it: the wrapped layers are renamed, and the adapters are new.
+        model_name_of = {name_without_lora(name): name for name in stored_name_of}
+        source_name_of = {}
+        for source_name in self._tensors:
+            name = model_name_of.get(source_name, source_name)
+            if stored_name_of.get(name, name) not in excluded:
+                source_name_of[name] = source_name
+        new_adapters = {name for name in stored_name_of if is_adapter(name) and name not in source_name_of}
+
+        load_weights(
+            model,
+            RenamedTensors(self._tensors, source_name_of),
+            source=f"model.init_from: {self.source}",
+            fresh=excluded | new_adapters,
+            hint="Name such parts in model.init_exclude, or map their names with model.init_rename.",
         )
-        # A model without LoRA starts one with it, whose adapters are then new.
-        here = {name_without_lora(name): name for name in stored_as}
-        taken = {here.get(name, name): name for name in self._tensors}
-        taken = {name: source for name, source in taken.items() if stored_as.get(name, name) not in chosen}
-        fresh = chosen | {name for name in stored_as if is_adapter(name) and name not in taken}
-        hint = "Name such parts in model.init_exclude, or map their names with model.init_rename."
-        load_weights(model, Renamed(self._tensors, taken), f"model.init_from: {self.source}", fresh, hint)
-        gaps = f"; not taken, by model.init_exclude: {format_list(self._exclude, 12)} ({format_count(len(chosen), 'tensor')})"
-        return f"{format_count(len(taken), 'tensor')} from {self.source}{gaps if chosen else ''}"
+        summary = f"{format_count(len(source_name_of), 'tensor')} from {self.source}"
+        if excluded:
+            listed = format_list(exclude_patterns, _MAX_LISTED_PARTS)
+            summary += f"; not taken, by model.init_exclude: {listed} ({format_count(len(excluded), 'tensor')})"
+        return summary
 
 
-def _opened(path: Path, base: Path | None, warn: Warn) -> tuple[Path, dict[str, bytes], Mapping[str, Tensor]]:
-    checkpoint = find_model(path, warn)
-    return checkpoint.path, checkpoint.assets, weights_with_base(checkpoint, base)
+def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
+    """Opens `model.init_from`, whichever form it has."""
+    if pickle_file := find_pickle(path):
+        # FunASR saves a LoRA adapter as bare matrices, where peft has layers.
+        tensors = read_pickle(pickle_file)
+        renamed = {_BARE_LORA_MATRIX.sub(r"\g<0>.default.weight", name): tensor for name, tensor in tensors.items()}
+        return _SourceModel(path, renamed)
+    if path.is_file():
+        files = indexed_files(path) if path.name.endswith(INDEX_SUFFIX) else [path]
+        return _SourceModel(path, Shards(files), _read_assets_beside(path))
+    if not is_checkpoint(path):
+        if files := weight_files(path):
+            return _SourceModel(path, Shards(files))
+        if not RunDir(path).is_run() and any(path.glob("*.safetensors")):
+            raise UserError(
+                f"model.init_from: {path} has no {SAFETENSORS}, and no {SAFETENSORS}{INDEX_SUFFIX} that "
+                "names its shards. Put the index there, or name the one file that holds the weights."
+            )
+    if not path.exists():
+        raise UserError(f"model.init_from: {path} does not exist.")
+
+    def open_checkpoint() -> _SourceModel:
+        checkpoint = find_model(path, warn)
+        return _SourceModel(checkpoint.path, assets=checkpoint.assets, tensors=weights_with_base(checkpoint, base))
+
+    return retry_if_pruned(RunDir(path), open_checkpoint)
 
 
-def _assets_beside(file: Path) -> dict[str, bytes]:
-    """A checkpoint's weights mean nothing without its vocabulary, also when the file is named, not the folder."""
+def _read_assets_beside(file: Path) -> dict[str, bytes]:
+    """Returns the assets of the checkpoint that the file belongs to, if any. Its weights mean nothing without them."""
     if not is_checkpoint(file.parent):
         return {}
     checkpoint = Checkpoint.open(file.parent)
     return checkpoint.verify().assets if file.name in checkpoint.state.checksums else {}
 
 
-def _new_names(names: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
-    """Each new name, and the source's. The longest prefix that matches at a dot wins; "" matches every name."""
-    prefixes = {old.strip("."): new.strip(".") for old, new in renames.items()}
-    unused, result = set(prefixes), dict[str, str]()
+def _find_table(table: Any, names: Sequence[str]) -> Any:
+    """Returns the nested table that `names` lead to, or None if one of them is not set."""
     for name in names:
-        new = name
-        if found := [old for old in prefixes if not old or f"{name}.".startswith(f"{old}.")]:
-            old = max(found, key=len)
-            unused.discard(old)
-            new = f"{prefixes[old]}.{name[len(old) :].lstrip('.')}".strip(".")
-        if result.setdefault(new, name) != name:
-            raise UserError(f"model.init_rename gives both {result[new]} and {name} the name {new}.")
-    if unused:
+        if not table:
+            break
+        table = table.get(name)
+    return table
+
+
+def _matches_any(name_patterns: Sequence[str], name: str) -> bool:
+    return any(patterns.matches(pattern, name) for pattern in name_patterns)
+
+
+def _apply_renames(source_names: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
+    """Applies `model.init_rename`, and returns a mapping from each new name to the source's.
+
+    `renames` maps old prefixes to new ones. A prefix matches only up to a dot, the longest match wins, and the
+    empty prefix matches every name.
+    """
+    new_prefix_of = {old.strip("."): new.strip(".") for old, new in renames.items()}
+    unused_prefixes = set(new_prefix_of)
+    source_name_of: dict[str, str] = {}
+    for name in source_names:
+        new_name = name
+        matching = [prefix for prefix in new_prefix_of if not prefix or f"{name}.".startswith(f"{prefix}.")]
+        if matching:
+            prefix = max(matching, key=len)
+            unused_prefixes.discard(prefix)
+            rest = name.removeprefix(prefix).lstrip(".")
+            new_name = f"{new_prefix_of[prefix]}.{rest}".strip(".")
+        if new_name in source_name_of:
+            raise UserError(f"model.init_rename gives both {source_name_of[new_name]} and {name} the name {new_name}.")
+        source_name_of[new_name] = name
+    if unused_prefixes:
         raise UserError(
-            f'model.init_rename: "{min(unused)}" starts no name in model.init_from. '
-            f"Its parts are {format_list(patterns.parts(names), 12)}."
+            f'model.init_rename: "{min(unused_prefixes)}" starts no name in model.init_from. '
+            f"Its parts are {format_list(patterns.parts(source_names), _MAX_LISTED_PARTS)}."
         )
-    return result
+    return source_name_of

@@ -1,4 +1,7 @@
-"""Putting saved tensors into a model. Nothing may be missing, left over or misshapen."""
+"""Copies saved tensors into a model, strictly: none may be missing, left over or of the wrong shape.
+
+A tied weight has several names in the model. Its "stored name" is the first of them, which checkpoints use.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -9,37 +12,60 @@ from accel_asr.errors import UserError
 from accel_asr.models.weights.tensors import aliases, name_without_lora, stored_tensors
 from accel_asr.utils.text import format_list
 
+_MAX_LISTED_TENSORS = 4
+
 
 def load_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> None:
-    """The tensors that are not among them, such as a new head or adapters, keep their values."""
-    here = {name: name_without_lora(name) for name in stored_tensors(model)}
-    found = {name: pretrained[plain] for name, plain in here.items() if plain in pretrained}
-    load_weights(model, found, "The pretrained model", here.keys() - found.keys())
+    """Loads a pretrained model's tensors. Those that it lacks, such as a new head or adapters, keep their values."""
+    loaded = {}
+    fresh = set()
+    for name in stored_tensors(model):
+        pretrained_name = name_without_lora(name)  # LoRA renames the layers that it wraps
+        if pretrained_name in pretrained:
+            loaded[name] = pretrained[pretrained_name]
+        else:
+            fresh.add(name)
+    load_weights(model, loaded, "The pretrained model", fresh)
 
 
 def load_weights(
     model: nn.Module, saved: Mapping[str, Tensor], source: object, fresh: Collection[str] = (), hint: str = ""
 ) -> None:
-    """Tensors named in `fresh` keep their values. A tied weight may come under any of its names."""
-    stored_as, tensors = aliases(model), stored_tensors(model)
-    taken = [name for name in saved if name in stored_as and stored_as[name] not in fresh]
-    first = {stored_as[name]: name for name in reversed(taken)}
-    faults = {
-        "it lacks": [name for name in tensors if name not in first and name not in fresh],
-        "the model has no place for": [name for name in saved if name not in stored_as],
-        "the shape differs for": [
-            f"{name} ({list(saved[name].shape)} there, {list(tensors[stored_as[name]].shape)} here)"
-            for name in taken
-            if saved[name].shape != tensors[stored_as[name]].shape
-        ],
-        "it has different values for the tied": [
-            f"{first[stored_as[name]]} and {name}"
-            for name in taken
-            if first[stored_as[name]] != name and not torch.equal(saved[name], saved[first[stored_as[name]]])
-        ],
+    """Copies the saved tensors into the model, or raises without changing it if they do not fit.
+
+    Tensors whose stored names are in `fresh` keep their values. A tied weight may be saved under any of its names.
+    The error begins with `source`, which says where the tensors come from, and ends with `hint`.
+    """
+    stored_name_of = aliases(model)
+    targets = stored_tensors(model)
+    saved_name_of: dict[str, str] = {}  # for each tensor to load, by its stored name
+    unexpected = []
+    wrong_shapes = []
+    conflicting_ties = []
+    for name in saved:
+        if name not in stored_name_of:
+            unexpected.append(name)
+            continue
+        stored_name = stored_name_of[name]
+        if stored_name in fresh:
+            continue
+        saved_shape = saved[name].shape
+        model_shape = targets[stored_name].shape
+        if saved_shape != model_shape:
+            wrong_shapes.append(f"{name} ({list(saved_shape)} there, {list(model_shape)} here)")
+        first_name = saved_name_of.setdefault(stored_name, name)
+        if first_name != name and not torch.equal(saved[name], saved[first_name]):
+            conflicting_ties.append(f"{first_name} and {name}")
+
+    mismatches = {
+        "it lacks": [name for name in targets if name not in saved_name_of and name not in fresh],
+        "the model has no place for": unexpected,
+        "the shape differs for": wrong_shapes,
+        "it has different values for the tied": conflicting_ties,
     }
-    if found := [f"{fault} {format_list(names, 4)}" for fault, names in faults.items() if names]:
-        raise UserError(f"{source} does not fit the model: {'; '.join(found)}. {hint}".strip())
+    problems = [f"{text} {format_list(names, _MAX_LISTED_TENSORS)}" for text, names in mismatches.items() if names]
+    if problems:
+        raise UserError(f"{source} does not fit the model: {'; '.join(problems)}. {hint}".strip())
     with torch.no_grad():
-        for stored, name in first.items():
-            tensors[stored].copy_(saved[name])
+        for stored_name, saved_name in saved_name_of.items():
+            targets[stored_name].copy_(saved[saved_name])

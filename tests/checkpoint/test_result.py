@@ -166,7 +166,7 @@ def test_averaging_chooses_again_when_a_live_run_prunes(finished, when):
 
 def test_loading_chooses_again_when_a_live_run_prunes(finished):
     shutil.rmtree(finished / "average")
-    real, pruned = loading.restore, []
+    real, pruned = loading.restore_assets, []
 
     def pruning(*arguments):
         if not pruned:
