@@ -1,1 +1,1 @@
-"""What a run tells its user: the terminal, `train.log`, `metrics.jsonl` and trackers."""
+"""Everything that shows a run to its user: the live display, the logs, trackers, `status` and the HTML report."""

@@ -1,30 +1,49 @@
-"""One line of advice for a run whose metrics show that it is going badly."""
+"""Looks through a run's latest metrics for common problems, and says what to change in the job."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-LINES_READ = 3  # of each event: all must show the fault
+RECENT_LINES = 3  # a problem is reported only once it has lasted for this many lines of metrics
 
-_STARVED, _PADDED, _SKIPPING, _BLANK = 0.3, 0.5, 0.1, 0.95
+# Each of these is a share between 0 and 1, above which advice is given.
+_MAX_DATA_WAIT = 0.3  # of the training time
+_MAX_PADDING = 0.5  # of a micro-batch
+_MAX_SKIPPED = 0.1  # of the steps
+_MAX_EMPTY = 0.95  # of the validation utterances, decoded as no text at all
 
 Line = Mapping[str, Any]
 
 
-def advice(train: Sequence[Line], valid: Sequence[Line]) -> Iterator[tuple[str, str]]:
-    """Each fault's name and what to do, given the latest `train` lines and those of the first validation set."""
+def find_advice(train_lines: Sequence[Line], valid_lines: Sequence[Line]) -> Iterator[tuple[str, str]]:
+    """Yields a short name and a line of advice for each problem.
 
-    def least(lines: Sequence[Line], name: str) -> float:
-        return min(one.get(name) or 0 for one in lines[-LINES_READ:]) if len(lines) >= LINES_READ else 0.0
+    The arguments are the "train" lines of `metrics.jsonl` and the "valid" lines of one set, oldest first.
+    """
+    data_wait = _recent_minimum(train_lines, "data_wait")
+    if data_wait > _MAX_DATA_WAIT:
+        remedy = "Raise data.workers, or run `accel-asr pack`."
+        yield "data", f"{data_wait:.0%} of the time is spent waiting for data. {remedy}"
 
-    if (wait := least(train, "data_wait")) > _STARVED:
-        yield "data", f"{wait:.0%} of the time is spent waiting for data. Raise data.workers, or run `accel-asr pack`."
-    if (padding := least(train, "padding")) > _PADDED:
-        hint = 'Lower data.batch_seconds or data.batch_size; for Whisper, set model.window = "trimmed".'
-        yield "padding", f"{padding:.0%} of each micro-batch is padding. {hint}"
-    if len(train) >= LINES_READ:
-        first, *later = train[-LINES_READ:]
-        skipped, steps = sum(one.get("skipped_steps") or 0 for one in later), later[-1]["step"] - first["step"]
-        if skipped > max(_SKIPPING * steps, 1):
+    padding = _recent_minimum(train_lines, "padding")
+    if padding > _MAX_PADDING:
+        remedy = 'Lower data.batch_seconds or data.batch_size; for Whisper, set model.window = "trimmed".'
+        yield "padding", f"{padding:.0%} of each micro-batch is padding. {remedy}"
+
+    if len(train_lines) >= RECENT_LINES:
+        # A line counts the steps that were skipped since the line before it.
+        first, *later = train_lines[-RECENT_LINES:]
+        skipped = sum(line["skipped_steps"] for line in later)
+        steps = later[-1]["step"] - first["step"]
+        if skipped > max(_MAX_SKIPPED * steps, 1):
             yield "skips", f"{skipped} of {steps} steps were skipped. Lower optim.lr, or use bf16 in place of fp16."
-    if least([one for one in valid if one["step"]], "empty") > _BLANK:
+
+    trained_validations = [line for line in valid_lines if line["step"] > 0]
+    if _recent_minimum(trained_validations, "empty") > _MAX_EMPTY:
         yield "blanks", "The model writes only blanks. If that lasts, lower optim.lr or lengthen optim.warmup_steps."
+
+
+def _recent_minimum(lines: Sequence[Line], field: str) -> float:
+    """Returns the field's lowest value in the recent lines, or 0 while there are too few. A null counts as 0."""
+    if len(lines) < RECENT_LINES:
+        return 0.0
+    return min(line[field] or 0 for line in lines[-RECENT_LINES:])

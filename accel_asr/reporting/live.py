@@ -1,4 +1,7 @@
-"""The live display of a run, or plain lines where there is no terminal."""
+"""The live display of a training run: a progress bar, with recent validations above it and figures below it.
+
+Where the output is not a terminal there is no live display, and messages are printed as plain lines.
+"""
 
 import contextlib
 import time
@@ -12,107 +15,175 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from accel_asr.reporting.tables import line, score_table
+from accel_asr.reporting import tables
+from accel_asr.reporting.tables import single_line
 from accel_asr.utils.terminal import show
 from accel_asr.utils.text import printable
 
-_VALIDATIONS = 5
-_TALL_ENOUGH = 20  # rows, for more than the progress and its figures
+_MAX_VALIDATION_ROWS = 5
+_MIN_HEIGHT_FOR_TABLES = 20  # in rows; a shorter terminal shows only the bar and the lines below it
+_REFRESHES_PER_SECOND = 2
 
 
 @dataclass(frozen=True)
 class ProgressPosition:
-    """Where a run is, and how many steps it has left."""
+    """Where training is, and how many steps remain. A slice is one of the parts that a long epoch can be cut into."""
 
     step: int
     epoch: int
     slice: int
-    slices: int
+    slices: int  # in each epoch
     left_in_slice: int
     left_in_epoch: int
-    left: int
+    left: int  # in the whole run
 
 
 @dataclass
-class Board:
-    """What is shown around the progress bar."""
+class DisplayContent:
+    """What is shown around the progress bar. The reporter updates it, and each refresh of the display reads it."""
 
-    figures: str = ""
-    standing: str = ""  # the best score, and the memory
-    notice: str = ""
-    validations: Sequence[Mapping[str, Any]] = ()
+    # The tables above the bar.
+    validations: Sequence[Mapping[str, Any]] = ()  # the "valid" lines of `metrics.jsonl`
     best_step: int | None = None
-    samples: Sequence[tuple[str, str]] = ()  # references and hypotheses
+    samples: Sequence[tuple[str, str]] = ()  # pairs of a reference and its hypothesis
 
-    def tables(self) -> Iterator[RenderableType]:
-        if self.validations:
-            yield score_table(self.validations[-_VALIDATIONS:], self.best_step)
-        if self.samples:
-            table = Table(box=None, header_style="dim", pad_edge=False, expand=True)
-            for name in ("reference", "hypothesis"):
-                table.add_column(name, ratio=1, no_wrap=True, overflow="ellipsis")
-            for reference, hypothesis in self.samples:
-                table.add_row(line(reference), line(hypothesis) if hypothesis else Text("(nothing)", style="dim"))
-            yield from (Text(), table)
+    # The lines below the bar. They are kept apart from it, so that everything fits 80 columns.
+    training_figures: str = ""
+    best_and_memory: str = ""
+    notice: str = ""
 
 
-class _Live(Progress):
-    """The figures go on lines of their own, so that they fit 80 columns."""
+def _build_tables(content: DisplayContent) -> Iterator[RenderableType]:
+    if content.validations:
+        yield _validation_table(content.validations[-_MAX_VALIDATION_ROWS:], content.best_step)
+    if content.samples:
+        yield Text()
+        yield _sample_table(content.samples)
 
-    board = Board()
 
-    def get_renderables(self) -> Any:
-        if (tables := list(self.board.tables())) and self.console.height >= _TALL_ENOUGH:
-            yield from (Text(), *tables, Text())
+def _validation_table(lines: Sequence[Mapping[str, Any]], best_step: int | None) -> Table:
+    metrics = tables.metrics_to_show(lines)
+    rows = []
+    for line in lines:
+        marker = single_line("best" if line["step"] == best_step else "", "green")
+        rows.append([line["set"], line["step"], *tables.score_cells(line, metrics), marker])
+    return tables.build_table(["validation", "step", *tables.score_headings(metrics), ""], rows)
+
+
+def _sample_table(samples: Sequence[tuple[str, str]]) -> Table:
+    table = Table(box=None, header_style="dim", pad_edge=False, expand=True)
+    for heading in ("reference", "hypothesis"):
+        table.add_column(heading, ratio=1, no_wrap=True, overflow="ellipsis")
+    for reference, hypothesis in samples:
+        hypothesis_cell = single_line(hypothesis) if hypothesis else Text("(nothing)", style="dim")
+        table.add_row(single_line(reference), hypothesis_cell)
+    return table
+
+
+class _ProgressWithContent(Progress):
+    """rich's progress bar, with the `DisplayContent` drawn around it."""
+
+    def __init__(self, content: DisplayContent, console: Console) -> None:
+        self._content = content  # set first, since rich's constructor already calls `get_renderables`
+        super().__init__(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            transient=True,
+            refresh_per_second=_REFRESHES_PER_SECOND,
+        )
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        content = self._content
+        upper_tables = list(_build_tables(content))
+        if upper_tables and self.console.height >= _MIN_HEIGHT_FOR_TABLES:
+            yield Text()
+            yield from upper_tables
+            yield Text()
         yield from super().get_renderables()
-        yield from (line(text) for text in (self.board.figures, self.board.standing, self.board.notice) if text)
+        for text in (content.training_figures, content.best_and_memory, content.notice):
+            if text:
+                yield single_line(text)
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console, self.board = Console(), Board()
-        self._progress: _Live | None = None
-        self._first: tuple[int, float] | None = None
-        self.place = self.time_left = ""
+    """Shows progress and messages. On a terminal, the live display appears with the first step."""
+
+    def __init__(self, content: DisplayContent) -> None:
+        self._content = content
+        self._console = Console()
+        self._bar: _ProgressWithContent | None = None
+        self._first_step: int | None = None  # with its time, this gives the average speed
+        self._first_step_time = 0.0
+        self.position_text = ""  # such as "step 120/4000  epoch 1"
+        self.time_left_text = ""  # such as "0:41:07 left"; empty until the second step
 
     @property
     def is_live(self) -> bool:
-        return self._progress is not None
+        """Whether the progress bar is on the screen."""
+        return self._bar is not None
 
-    def advance(self, place: ProgressPosition) -> None:
-        now, step, total = time.monotonic(), place.step, place.step + place.left
-        first_step, started = self._first = self._first or (step, now)
-        self.place = f"step {step}/{total}  epoch {place.epoch}"
-        self.place += f"  slice {place.slice}/{place.slices}" * (place.slices > 1)
-        if step > first_step:
-            in_slice, in_epoch, in_all = (
-                timedelta(seconds=round(steps * (now - started) / (step - first_step)))
-                for steps in (place.left_in_slice, place.left_in_epoch, place.left)
+    def advance(self, position: ProgressPosition) -> None:
+        """Moves the bar to the step that has just finished."""
+        now = time.monotonic()
+        if self._first_step is None:
+            self._first_step = position.step
+            self._first_step_time = now
+        self.position_text = _format_position(position)
+        if position.step > self._first_step:
+            seconds_per_step = (now - self._first_step_time) / (position.step - self._first_step)
+            self.time_left_text = _format_time_left(position, seconds_per_step)
+
+        if self._bar is None and self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._start_bar()
+        if self._bar is not None:
+            self._bar.update(
+                self._bar.task_ids[0],
+                description=self.position_text,
+                completed=position.step,
+                total=position.step + position.left,
+                left=self.time_left_text,
             )
-            self.time_left = f"{in_all} left" + f" (slice {in_slice}, epoch {in_epoch})" * (place.slices > 1)
-        if self._progress is None and self._console.is_terminal and not self._console.is_dumb_terminal:
-            columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[left]}")
-            self._progress = _Live(*columns, console=self._console, transient=True, refresh_per_second=2)
-            self._progress.board = self.board
-            self._progress.add_task("", left="")
-            self._progress.start()
-            self._console.show_cursor()  # a kill would leave it hidden
-        if self._progress is not None:
-            task = self._progress.task_ids[0]
-            self._progress.update(task, description=self.place, completed=step, total=total, left=self.time_left)
+
+    def _start_bar(self) -> None:
+        self._bar = _ProgressWithContent(self._content, self._console)
+        self._bar.add_task("", left="")
+        self._bar.start()
+        self._console.show_cursor()  # rich hides it, and a kill would leave it hidden
 
     def show(self, text: str, error: bool = False) -> None:
-        if self._progress is None:
+        """Prints a message, above the bar if there is one. A closed pipe is ignored, so that training goes on."""
+        if self._bar is None:
             show(text, error)
             return
         with contextlib.suppress(OSError):
             self._console.print(Text(printable(text), style="yellow" if error else ""), soft_wrap=True)
 
     def close(self) -> None:
-        """The tables stay on the screen."""
-        progress, self._progress = self._progress, None
-        if progress is not None:
-            with contextlib.suppress(OSError):
-                progress.stop()
-                for table in self.board.tables():
-                    self._console.print(table)
+        """Removes the bar, and leaves the tables on the screen."""
+        bar = self._bar
+        if bar is None:
+            return
+        self._bar = None
+        with contextlib.suppress(OSError):
+            bar.stop()
+            for table in _build_tables(self._content):
+                self._console.print(table)
+
+
+def _format_position(position: ProgressPosition) -> str:
+    text = f"step {position.step}/{position.step + position.left}  epoch {position.epoch}"
+    if position.slices > 1:
+        text += f"  slice {position.slice}/{position.slices}"
+    return text
+
+
+def _format_time_left(position: ProgressPosition, seconds_per_step: float) -> str:
+    def duration(steps: int) -> timedelta:
+        return timedelta(seconds=round(steps * seconds_per_step))
+
+    text = f"{duration(position.left)} left"
+    if position.slices > 1:
+        text += f" (slice {duration(position.left_in_slice)}, epoch {duration(position.left_in_epoch)})"
+    return text

@@ -1,12 +1,16 @@
-"""A set's hypotheses for the report: the worst with their audio, and the commonest confusions."""
+"""Analyses the errors in one set's hypotheses for the HTML report: the commonest confusions and the worst utterances.
+
+A "pair" is one position in the alignment of a reference with its hypothesis: the operation ("equal", "replace",
+"delete" or "insert"), the reference's unit and the hypothesis's unit. A unit is a word, or a character in a script
+without spaces, and is empty on the side that lacks it.
+"""
 
 import base64
-import contextlib
 import io
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import soundfile
 
@@ -16,61 +20,114 @@ from accel_asr.run_dir.hypotheses import Hypothesis
 from accel_asr.scoring.alignment import Pair, align
 from accel_asr.utils.text import format_count
 
-_WORST, _COMMONEST = 20, 10
-_MOST_SECONDS, _MOST_UNITS, _RATE = 60, 400, 16_000
+logger = logging.getLogger(__name__)
+
+_MAX_WORST_UTTERANCES = 20
+_MAX_CONFUSIONS = 10  # in each table
+_MAX_SHOWN_PAIRS = 400
+_MAX_AUDIO_SECONDS = 60
+_SAMPLE_RATE = 16_000
+
+# By operation: what one such error is called, and the heading of the table of the commonest ones.
+_ERROR_NOUNS = {"replace": "substitution", "delete": "deletion", "insert": "insertion"}
+_CONFUSION_HEADINGS = {"replace": "Substituted", "delete": "Deleted", "insert": "Inserted"}
+
+# Takes utterance keys, and returns the rows of the set's manifest that have those keys.
+FindUtterances = Callable[[Collection[str]], Sequence[Utterance]]
 
 
-Find = Callable[[Collection[str]], Sequence[Utterance]]
+@dataclass(frozen=True)
+class WorstUtterance:
+    """One of the utterances with the most errors, as the report shows it."""
+
+    key: str
+    errors: str  # such as "3 errors"
+    pairs: list[Pair]
+    audio: str  # an MP3 in base64, or empty
+    note: str
 
 
-def mistakes(rows: Sequence[Hypothesis], normalizer: str, find: Find | None) -> dict[str, Any]:
-    """`find` gives the utterances of some keys. Without it there is no audio."""
-    aligned = [(row, align(row.reference, row.hypothesis, normalizer, row.language)) for row in rows]
-    every = Counter(pair for _, pairs in aligned for pair in pairs)
-    kinds = Counter[str](kind for kind, *_ in every.elements())
-    wrong = [(row, pairs) for row, pairs in aligned if _errors(pairs)]
-    wrong.sort(key=lambda one: (-_errors(one[1]), len(one[1])))
-    wrong_keys = {row.key for row, _ in wrong[:_WORST]}
-    found = {(one.key, one.target): one for one in find(wrong_keys)} if find and wrong_keys else {}
-    titles = {"replace": "Substituted", "delete": "Deleted", "insert": "Inserted"}
-    errors = (
-        format_count(kinds[kind], name)
-        for kind, name in zip(titles, ("substitution", "deletion", "insertion"), strict=True)
+@dataclass(frozen=True)
+class ErrorAnalysis:
+    """What the report shows about the errors on one set."""
+
+    summary: str
+    confusions: dict[str, list[tuple[str, int]]]  # by table heading: each confusion and its count
+    worst: list[WorstUtterance]
+
+
+@dataclass(frozen=True)
+class _AlignedRow:
+    row: Hypothesis
+    pairs: list[Pair]
+
+    @property
+    def error_count(self) -> int:
+        return sum(operation != "equal" for operation, _, _ in self.pairs)
+
+
+def analyse_errors(
+    rows: Sequence[Hypothesis], normalizer: str, find_utterances: FindUtterances | None
+) -> ErrorAnalysis:
+    """Aligns each hypothesis with its reference and sums up the errors. Without `find_utterances` there is no audio."""
+    aligned_rows = [_AlignedRow(row, align(row.reference, row.hypothesis, normalizer, row.language)) for row in rows]
+    pair_counts = Counter(pair for aligned in aligned_rows for pair in aligned.pairs)
+    operation_counts = Counter[str](operation for operation, _, _ in pair_counts.elements())
+    wrong_rows = [aligned for aligned in aligned_rows if aligned.error_count]
+    wrong_rows.sort(key=lambda aligned: (-aligned.error_count, len(aligned.pairs)))
+
+    totals = ", ".join(format_count(operation_counts[operation], noun) for operation, noun in _ERROR_NOUNS.items())
+    utterances = format_count(len(rows), "utterance")
+    return ErrorAnalysis(
+        summary=f"At step {rows[0].step:,}, {len(wrong_rows):,} of {utterances} had an error: {totals}.",
+        confusions={
+            heading: _commonest_confusions(pair_counts, operation) for operation, heading in _CONFUSION_HEADINGS.items()
+        },
+        worst=_describe_worst(wrong_rows[:_MAX_WORST_UTTERANCES], find_utterances),
     )
-    return {
-        "summary": f"At step {rows[0].step:,}, {len(wrong):,} of {format_count(len(rows), 'utterance')} had an error: "
-        f"{', '.join(errors)}.",
-        "confusions": [(title, _commonest(every, kind)) for kind, title in titles.items()],
-        "worst": [_shown(row, pairs, found if find else None) for row, pairs in wrong[:_WORST]],
-    }
 
 
-def _errors(pairs: Sequence[Pair]) -> int:
-    return sum(kind != "equal" for kind, *_ in pairs)
+def _commonest_confusions(pair_counts: Counter[Pair], wanted_operation: str) -> list[tuple[str, int]]:
+    """Returns the most frequent errors of one operation with their counts, such as ("two → too", 5)."""
+    confusions = []
+    for (operation, *units), count in pair_counts.most_common():
+        if operation == wanted_operation:
+            confusions.append((" → ".join(unit for unit in units if unit), count))
+    return confusions[:_MAX_CONFUSIONS]
 
 
-def _commonest(every: Counter[Pair], wanted: str) -> list[tuple[str, int]]:
-    found = [
-        (" → ".join(filter(None, units)), count) for (kind, *units), count in every.most_common() if kind == wanted
-    ]
-    return found[:_COMMONEST]
+def _describe_worst(worst_rows: Sequence[_AlignedRow], find_utterances: FindUtterances | None) -> list[WorstUtterance]:
+    # Keys need not be unique, and the manifest may have changed since, so the reference must match too.
+    utterances: dict[tuple[str, str], Utterance] = {}
+    if find_utterances is not None and worst_rows:
+        keys = {aligned.row.key for aligned in worst_rows}
+        utterances = {(utterance.key, utterance.target): utterance for utterance in find_utterances(keys)}
 
-
-def _shown(row: Hypothesis, pairs: list[Pair], found: dict[tuple[str, str], Utterance] | None) -> dict[str, Any]:
-    shown = {"key": row.key, "errors": format_count(_errors(pairs), "error"), "pairs": pairs[:_MOST_UNITS], "audio": ""}
-    notes = ["Only its start is shown."] * (len(pairs) > _MOST_UNITS or row.seconds > _MOST_SECONDS)
-    if found is not None:
-        if utterance := found.get((row.key, row.reference)):
-            with contextlib.suppress(audio_io.AudioError):
-                shown["audio"] = _mp3(utterance, row.seconds)
-                notes.append(f"From {utterance.source}")
-        if not shown["audio"]:
+    worst = []
+    for aligned in worst_rows:
+        row = aligned.row
+        utterance = utterances.get((row.key, row.reference))
+        audio = _encode_mp3(utterance, row.seconds) if utterance else ""
+        notes = []
+        if len(aligned.pairs) > _MAX_SHOWN_PAIRS or row.seconds > _MAX_AUDIO_SECONDS:
+            notes.append("Only its start is shown.")
+        if utterance and audio:
+            notes.append(f"From {utterance.source}")
+        elif find_utterances is not None:
             notes.append("Its audio can no longer be read.")
-    return shown | {"note": " ".join(notes)}
+        errors = format_count(aligned.error_count, "error")
+        worst.append(WorstUtterance(row.key, errors, aligned.pairs[:_MAX_SHOWN_PAIRS], audio, " ".join(notes)))
+    return worst
 
 
-def _mp3(utterance: Utterance, seconds: float) -> str:
-    length = min(seconds, _MOST_SECONDS, utterance.duration or seconds)
-    wave = audio_io.load(replace(utterance, offset=utterance.offset or 0.0, duration=length), _RATE)
-    soundfile.write(content := io.BytesIO(), wave.clip(-1, 1), _RATE, format="MP3")
-    return base64.b64encode(content.getvalue()).decode()
+def _encode_mp3(utterance: Utterance, seconds: float) -> str:
+    """Returns at most `_MAX_AUDIO_SECONDS` of the utterance as an MP3 in base64, or "" if it cannot be read."""
+    duration = min(seconds, _MAX_AUDIO_SECONDS, utterance.duration or seconds)
+    try:
+        waveform = audio_io.load(replace(utterance, offset=utterance.offset or 0.0, duration=duration), _SAMPLE_RATE)
+    except audio_io.AudioError as error:
+        logger.debug("The report has no audio for %s: %s", utterance.key, error)
+        return ""
+    mp3 = io.BytesIO()
+    soundfile.write(mp3, waveform.clip(-1, 1), _SAMPLE_RATE, format="MP3")
+    return base64.b64encode(mp3.getvalue()).decode()

@@ -1,20 +1,23 @@
-"""`report`: runs as one HTML page that needs nothing else."""
+"""Writes the page of `accel-asr report`: one self-contained HTML file with the curves and errors of one or more runs.
+
+This module gathers the values, and the Jinja template `report.html` lays them out.
+"""
 
 import itertools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from accel_asr import __version__, scoring
 from accel_asr.checkpoint.lookup import find_run
 from accel_asr.reporting import plots
-from accel_asr.reporting.mistakes import mistakes
+from accel_asr.reporting.mistakes import ErrorAnalysis, analyse_errors
 from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.scored_audio import find_utterances
 from accel_asr.reporting.terminal import format_score, format_scores
@@ -22,84 +25,154 @@ from accel_asr.run_dir import outputs
 from accel_asr.run_dir.hypotheses import read_hypotheses
 from accel_asr.utils.text import format_count, printable
 
+_SET_TITLES = {"test": "the test set", "valid": "the validation set"}  # by event, in the order of the page
+
+
+@dataclass(frozen=True)
+class _RunSummary:
+    """A run's row in the table at the top of the page, and its sections on errors further down."""
+
+    name: str
+    colour: str
+    model: str
+    status: str
+    step: str
+    best_validation: str
+    test_scores: list[str]
+    errors_by_set: dict[str, ErrorAnalysis]  # by the set's title
+
+
+@dataclass(frozen=True)
+class _Chart:
+    """One of the page's plots: which field of `metrics.jsonl` it shows, and from which lines."""
+
+    title: str
+    note: str
+    field: str
+    from_training: bool = False
+    from_validation: bool = False
+
 
 def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -> str:
-    """Returns what was done, in words."""
-    views = [RunView(path) for path in dict.fromkeys(map(find_run, paths))]
+    """Writes the report of the runs at `paths` to `target`, and returns a line to tell the user so."""
+    views = [RunView(run) for run in dict.fromkeys(map(find_run, paths))]
     output = outputs.claim_file(target, "report")
-    top = Path(os.path.commonpath([one.run.path.parent for one in views]))
+    common_folder = Path(os.path.commonpath([view.run.path.parent for view in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
-    runs = [
-        _described(view, with_audio) | {"name": view.run.path.relative_to(top), "colour": colour}
+    summaries = [
+        _summarise_run(view, str(view.run.path.relative_to(common_folder)), colour, with_audio)
         for view, colour in zip(views, colours, strict=True)
     ]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, finalize=_visible)
-    template = environment.from_string((resources.files("accel_asr.reporting") / "report.html").read_text("utf-8"))
-    page = template.render(
-        version=__version__, runs=runs, plots=list(_plots(views, colours)), differences=_differences(views)
+    page = _load_template().render(
+        version=__version__,
+        runs=summaries,
+        plots=list(_draw_charts(views, colours)),
+        differences=_differing_settings(views),
     )
     output.write(page.encode(errors="backslashreplace"))
     return f"Wrote the report of {format_count(len(views), 'run')} to {target}"
 
 
-def _visible(value: object) -> object:
+def _load_template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_spell_out_control_characters
+    )
+    return environment.from_string((resources.files("accel_asr.reporting") / "report.html").read_text("utf-8"))
+
+
+def _spell_out_control_characters(value: object) -> object:
+    """Filters every value that the template prints. Values that Jinja has marked as safe HTML pass unchanged."""
     return value if hasattr(value, "__html__") else printable(str(value))
 
 
-def _described(view: RunView, with_audio: bool) -> dict[str, Any]:
-    settings, best, sets = view.settings, view.best, []
-    for event in ("test", "valid"):
-        for line in view.latest(event):
-            name = str(line.get("set"))
-            if rows := list(read_hypotheses(view.run, event, name)):
-                title = {"test": "the test set", "valid": "the validation set"}[event] + f" {name}" * (name != event)
-                normalizer = str(line.get("normalizer", "basic"))
-                find = partial(find_utterances, view.run, event, name) if with_audio else None
-                sets.append({"title": title, **mistakes(rows, normalizer, find)})
-    tests = {str(one.get("set")): format_scores(one) + view.other_weights(one) for one in view.latest("test")}
-    validation = f"{format_score(view.metric, best['scores'][view.metric])} at step {best['step']:,}" if best else ""
-    state = view.result.checkpoint.state if view.result else None
-    if state and state.averaged and state.scores.get(view.metric) is not None:
-        validation = f"{format_score(view.metric, state.scores[view.metric])} in the average"
-    kind = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
-    return {
-        "model": f"{settings.get('model.family', '')} {Path(str(kind)).name}",
-        "status": view.standing[0],
-        "step": f"{view.step:,}",
-        "best": validation,
-        "tests": [scores if name == "test" else f"{name}: {scores}" for name, scores in tests.items()],
-        "sets": sets,
-    }
+def _summarise_run(view: RunView, name: str, colour: str, with_audio: bool) -> _RunSummary:
+    settings = view.settings
+    variant = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
+    return _RunSummary(
+        name=name,
+        colour=colour,
+        model=f"{settings.get('model.family', '')} {Path(str(variant)).name}",
+        status=view.status.name,
+        step=f"{view.step:,}",
+        best_validation=_format_best_validation(view),
+        test_scores=list(_format_test_scores(view)),
+        errors_by_set=_analyse_sets(view, with_audio),
+    )
 
 
-def _plots(views: Sequence[RunView], colours: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    rates = dict.fromkeys(one.metric if one.metric in scoring.RATES else "wer" for one in views)
+def _format_best_validation(view: RunView) -> str:
+    """Returns the average's score if the average is the run's result, or else the best checkpoint's, or else ""."""
+    metric = view.metric
+    if view.result is not None:
+        state = view.result.checkpoint.state
+        if state.averaged and state.scores.get(metric) is not None:
+            return f"{format_score(metric, state.scores[metric])} in the average"
+    best = view.best
+    if best is None:
+        return ""
+    return f"{format_score(metric, best['scores'][metric])} at step {best['step']:,}"
+
+
+def _format_test_scores(view: RunView) -> Iterator[str]:
+    for line in view.latest_of_each_set("test"):
+        scores = format_scores(line) + view.outdated_test_note(line)
+        yield scores if line["set"] == "test" else f"{line['set']}: {scores}"
+
+
+def _analyse_sets(view: RunView, with_audio: bool) -> dict[str, ErrorAnalysis]:
+    """Returns the error analysis of each test and validation set that has stored hypotheses, by the set's title."""
+    analyses = {}
+    for event, role_title in _SET_TITLES.items():
+        for line in view.latest_of_each_set(event):
+            set_name = line["set"]
+            rows = list(read_hypotheses(view.run, event, set_name))
+            if not rows:
+                continue
+            title = role_title if set_name == event else f"{role_title} {set_name}"
+            find_in_set = partial(find_utterances, view.run, event, set_name) if with_audio else None
+            analyses[title] = analyse_errors(rows, line["normalizer"], find_in_set)
+    return analyses
+
+
+def _draw_charts(views: Sequence[RunView], colours: Sequence[str]) -> Iterator[tuple[_Chart, str]]:
+    """Yields each chart that has any points, with its SVG."""
+    rates = dict.fromkeys(view.metric if view.metric in scoring.RATES else "wer" for view in views)
     charts = [
-        ("Loss", "training solid, validation dashed", "loss", (False, True)),
-        *((f"Validation {rate.upper()}", "percent", rate, (True,)) for rate in rates),
-        ("Learning rate", "", "lr", (False,)),
-        ("Throughput", "audio seconds a second", "audio_seconds_per_second", (False,)),
+        _Chart("Loss", "training solid, validation dashed", "loss", from_training=True, from_validation=True),
+        *(_Chart(f"Validation {rate.upper()}", "percent", rate, from_validation=True) for rate in rates),
+        _Chart("Learning rate", "", "lr", from_training=True),
+        _Chart("Throughput", "audio seconds a second", "audio_seconds_per_second", from_training=True),
     ]
-    for title, note, name, kinds in charts:
-        series = [
-            (colour, is_validation, points)
-            for view, colour in zip(views, colours, strict=True)
-            for is_validation in kinds
-            if (points := view.curve(name, is_validation))
-        ]
-        if series:
-            yield title, note, plots.plot(series, True in kinds, name)
+    for chart in charts:
+        curves = []
+        for view, colour in zip(views, colours, strict=True):
+            if chart.from_training:
+                curves.append(plots.Curve(view.curve(chart.field, of_validations=False), colour, is_validation=False))
+            if chart.from_validation:
+                curves.append(plots.Curve(view.curve(chart.field, of_validations=True), colour, is_validation=True))
+        curves = [curve for curve in curves if curve.points]
+        if curves:
+            # Losses and error rates, which are what validations measure, can fall by orders of magnitude.
+            yield chart, plots.plot(curves, allow_log_scale=chart.from_validation, name=chart.field)
 
 
-def _differences(views: Sequence[RunView]) -> list[tuple[str, list[str]]]:
-    keys = dict.fromkeys(key for one in views for key in one.settings if key != "output_dir")
-    if len({one.settings.get("model.family") for one in views}) > 1:  # each family has dozens of keys of its own
-        keys = {key: None for key in keys if not key.startswith("model.") or all(key in one.settings for one in views)}
-    shown = {
-        key: [
-            json.dumps(one.settings[key], ensure_ascii=False, default=str) if key in one.settings else "not set"
-            for one in views
-        ]
-        for key in keys
-    }
-    return [(key, values) for key, values in shown.items() if len(set(values)) > 1]
+def _differing_settings(views: Sequence[RunView]) -> dict[str, list[str]]:
+    """Returns the job keys whose values differ between the runs, with each run's value as text."""
+    has_several_families = len({view.settings.get("model.family") for view in views}) > 1
+    differences = {}
+    for key in dict.fromkeys(key for view in views for key in view.settings):
+        if key == "output_dir":
+            continue
+        is_in_every_run = all(key in view.settings for view in views)
+        if has_several_families and key.startswith("model.") and not is_in_every_run:
+            continue  # each family has dozens of keys of its own, which would bury the rest
+        values = [_format_setting(view, key) for view in views]
+        if len(set(values)) > 1:
+            differences[key] = values
+    return differences
+
+
+def _format_setting(view: RunView, key: str) -> str:
+    if key not in view.settings:
+        return "not set"
+    return json.dumps(view.settings[key], ensure_ascii=False, default=str)

@@ -1,27 +1,33 @@
-"""The one place that a run reports to."""
+"""The one object that training reports to. It feeds the terminal, `train.log`, `metrics.jsonl` and the trackers.
 
-import contextlib
+The main rank has a `MainReporter`. The other ranks have the base class `Reporter`, which does nothing, so that the
+calling code never has to ask which rank it is.
+"""
+
 import json
+import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
 
-from accel_asr.reporting.advice import LINES_READ, advice
-from accel_asr.reporting.live import Display, ProgressPosition
+from accel_asr.reporting.advice import RECENT_LINES, find_advice
+from accel_asr.reporting.live import Display, DisplayContent, ProgressPosition
 from accel_asr.reporting.terminal import format_score, format_scored_set_size, format_scores, format_step
 from accel_asr.reporting.trackers import TrackerConfig, Trackers
 from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.line_file import LineFile
-from accel_asr.run_dir.metrics import read_metrics
+from accel_asr.run_dir.metrics import MetricsLine, read_metrics
 from accel_asr.utils.text import format_count, printable
 
-_SAMPLES = 3
-_SCORED = {"base": ("test", "of the base"), "average": ("valid", "of the average")}  # the kind of set, and the weights
+logger = logging.getLogger(__name__)
+
+_SAMPLE_COUNT = 3  # hypotheses shown in the live display
 
 
 @dataclass(frozen=True)
@@ -34,43 +40,49 @@ class BestScore:
 
 
 def rounded(value: Any) -> Any:
-    """Seven digits are all that fp32 has. JSON has no NaN, so what is not finite becomes null."""
+    """Returns a float rounded to the seven digits that fp32 has. A value of any other type is returned as it is.
+
+    JSON has no NaN or infinity, so those become None.
+    """
     if not isinstance(value, float):
         return value
     return float(f"{value:.7g}") if math.isfinite(value) else None
 
 
 class Reporter:
-    """Silent, for all ranks but the main one."""
+    """The interface for reporting. This class itself is silent, and serves every rank but the main one."""
 
-    metrics_lines = 0
+    metrics_lines = 0  # how many lines `metrics.jsonl` has
 
     def say(self, text: str) -> None:
-        """For the terminal and the log."""
+        """Shows a message in the terminal, and writes it to the log."""
 
     def warn(self, text: str) -> None:
-        """As `say`, on standard error."""
+        """Shows a warning on standard error, and writes it to the log."""
 
     def note(self, text: str) -> None:
-        """For the log only."""
+        """Writes a message to the log only."""
 
-    def advance(self, place: ProgressPosition) -> None:
-        """Called after each step."""
+    def advance(self, position: ProgressPosition) -> None:
+        """Updates the progress display. Training calls this after each step."""
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
-        """A line of `metrics.jsonl`."""
+        """Appends a line to `metrics.jsonl`, shows it, and sends it to the trackers.
 
-    def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
-        """Of one validation or test set."""
+        `run_dir/metrics.py` lists the events.
+        """
+
+    def hypotheses(self, event: str, set_name: str, make_rows: Callable[[], Sequence[Hypothesis]]) -> None:
+        """Stores the hypotheses of one validation or test set. Only the main rank spends time on `make_rows`."""
 
     def sync(self) -> None:
-        """Make the metrics durable, or raise `OSError`."""
+        """Makes the metrics durable on the disk, or raises `OSError`."""
 
     def end_display(self) -> None:
-        """Called after the last step."""
+        """Removes the progress display. Training calls this after the last step."""
 
     def close(self) -> None:
-        """End the progress display and the trackers."""
+        """Removes the progress display, and finishes the trackers."""
 
 
 class WarningReporter(Reporter):
@@ -84,6 +96,8 @@ class WarningReporter(Reporter):
 
 
 class MainReporter(Reporter):
+    """The main rank's reporter, which does what `Reporter`'s methods describe."""
+
     def __init__(
         self,
         run: RunDir,
@@ -92,13 +106,21 @@ class MainReporter(Reporter):
         memory: Callable[[], int],
         trackers: TrackerConfig,
     ) -> None:
-        self.metrics_lines, self._best, self._memory = metrics_lines, best, memory
-        self._run, self._display = run, Display()
-        self._metrics, self._log = LineFile(run.metrics_file), LineFile(run.log_file)
-        self._train, self._advised = list[Mapping[str, Any]](), set[str]()
-        self._valid = [one for one in read_metrics(run) if one["event"] == "valid"]
-        self._is_stale = True  # the ranking takes in a validation only after it is reported
-        self._trackers: Trackers | None = Trackers(run, trackers, self.warn)
+        """Starts the trackers. The display calls `best` for the best score so far, and `memory` for the bytes used."""
+        self.metrics_lines = metrics_lines
+        self._run = run
+        self._get_best = best
+        self._get_memory = memory
+        self._metrics_file = LineFile(run.metrics_file)
+        self._log_file = LineFile(run.log_file)
+        self._content = DisplayContent()
+        self._display = Display(self._content)
+        # A validation is reported before it enters the ranking, so the display is refreshed at the next step.
+        self._needs_refresh = True
+        self._recent_train_lines: deque[MetricsLine] = deque(maxlen=RECENT_LINES)
+        self._valid_lines = [line for line in read_metrics(run) if line["event"] == "valid"]
+        self._advised_problems: set[str] = set()
+        self._trackers = Trackers(run, trackers, self.warn)
 
     def say(self, text: str) -> None:
         self.note(text)
@@ -109,77 +131,104 @@ class MainReporter(Reporter):
         self._display.show(f"Warning: {text}", error=True)
 
     def note(self, text: str) -> None:
-        self._log.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
-
-    def advance(self, place: ProgressPosition) -> None:
-        if self._is_stale:
-            self._refresh()
-        self._display.advance(place)
+        self._log_file.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(text)}")
 
     def announce(self, text: str) -> bool:
-        """For a signal handler, which must not write into the live display. False if there is none."""
-        self._display.board.notice = text
+        """Puts a notice under the progress bar, and returns False if there is no bar to show it.
+
+        This prints nothing itself, so a signal handler can call it without corrupting the live display.
+        """
+        self._content.notice = text
         return self._display.is_live
 
-    def _refresh(self) -> None:
-        board, best, self._is_stale = self._display.board, self._best(), False
-        board.validations, board.best_step = list(self._valid), best.step if best else None
-        ranked = f"best {format_score(best.metric, best.value)} at step {best.step}  " if best else ""
-        board.standing = f"{ranked}memory {decimal(self._memory())}"
-
-    def hypotheses(self, event: str, name: str, rows: Callable[[], Sequence[Hypothesis]]) -> None:
-        found = rows()
-        with contextlib.suppress(OSError):  # only the report reads them
-            write_hypotheses(self._run, event, name, found)
-        if event == "valid" and name == self._valid[0]["set"]:
-            chosen = found[:: max(len(found) // _SAMPLES, 1)][:_SAMPLES]
-            self._display.board.samples = [(one.reference, one.hypothesis) for one in chosen]
-
-    def _advise(self) -> None:
-        ranking = [one for one in self._valid if one["set"] == self._valid[0]["set"]]
-        for fault, text in advice(self._train, ranking):
-            if fault not in self._advised:
-                self._advised.add(fault)
-                self.say(f"Advice: {text}")
+    def advance(self, position: ProgressPosition) -> None:
+        if self._needs_refresh:
+            self._refresh_content()
+        self._display.advance(position)
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         fields = {name: rounded(value) for name, value in fields.items()}
-        self._metrics.append(json.dumps({"event": event, "step": step, **fields}, ensure_ascii=False))
+        line = {"event": event, "step": step, **fields}
+        self._metrics_file.append(json.dumps(line, ensure_ascii=False))
         self.metrics_lines += 1
-        if event != "start":
-            self._is_stale = True
-            self._describe(event, step, fields)
-            self._advise()
-            if self._trackers is not None:
-                self._trackers.log(event, step, fields)
-
-    def _describe(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
-        display = self._display
+        if event == "start":
+            return
+        self._needs_refresh = True
         if event == "train":
-            self._train = [*self._train[-LINES_READ:], {"step": step, **fields}]
-            display.board.figures = figures = format_step(fields)
-            (self.note if display.is_live else self.say)(f"{display.place}  {figures}  {display.time_left}".strip())
+            self._show_training(line)
         elif event == "epoch":
-            self.note(
-                f"epoch {fields['epoch']}: {format_count(fields['utterances'], 'utterance')} in {fields['seconds']:.1f} s"
-            )
+            utterances = format_count(line["utterances"], "utterance")
+            self.note(f"epoch {line['epoch']}: {utterances} in {line['seconds']:.1f} s")
+        elif event == "valid":
+            self._valid_lines.append(line)
+            self._say_unless_displayed(_format_scored_set(line))
         else:
-            kind, weights = _SCORED.get(event, (event, f"at step {step}"))
-            name = kind if fields["set"] == kind else f"{kind} {fields['set']}"
-            self._valid += [{"step": step, **fields}] * (event == "valid")
-            (self.note if display.is_live and event == "valid" else self.say)(
-                f"{name} {weights}: {format_scores(fields)}  ({format_scored_set_size(fields)})"
-            )
+            self.say(_format_scored_set(line))
+        self._give_new_advice()
+        self._trackers.log(event, step, fields)
+
+    def hypotheses(self, event: str, set_name: str, make_rows: Callable[[], Sequence[Hypothesis]]) -> None:
+        rows = make_rows()
+        try:
+            write_hypotheses(self._run, event, set_name, rows)
+        except OSError as error:  # only the HTML report needs them, so training goes on
+            logger.debug("Cannot store the hypotheses of %s: %s", set_name, error)
+        if event == "valid" and set_name == self._valid_lines[0]["set"]:
+            stride = max(len(rows) // _SAMPLE_COUNT, 1)
+            self._content.samples = [(row.reference, row.hypothesis) for row in rows[::stride][:_SAMPLE_COUNT]]
 
     def sync(self) -> None:
-        self._metrics.sync()
+        self._metrics_file.sync()
 
     def end_display(self) -> None:
-        self._refresh()
+        self._refresh_content()
         self._display.close()
 
     def close(self) -> None:
         self.end_display()
-        trackers, self._trackers = self._trackers, None
-        if trackers is not None:
-            trackers.close()
+        self._trackers.close()
+
+    def _refresh_content(self) -> None:
+        """Updates the display's validation table, best score and memory use."""
+        best = self._get_best()
+        self._needs_refresh = False
+        self._content.validations = list(self._valid_lines)
+        self._content.best_step = best.step if best else None
+        best_text = f"best {format_score(best.metric, best.value)} at step {best.step}  " if best else ""
+        self._content.best_and_memory = f"{best_text}memory {decimal(self._get_memory())}"
+
+    def _show_training(self, line: MetricsLine) -> None:
+        self._recent_train_lines.append(line)
+        figures = format_step(line)
+        self._content.training_figures = figures
+        self._say_unless_displayed(f"{self._display.position_text}  {figures}  {self._display.time_left_text}".strip())
+
+    def _say_unless_displayed(self, text: str) -> None:
+        """Logs something that the live display shows too. It is printed only if there is no live display."""
+        if self._display.is_live:
+            self.note(text)
+        else:
+            self.say(text)
+
+    def _give_new_advice(self) -> None:
+        """Says what to do about each problem in the metrics, once per problem."""
+        first_set_lines = [line for line in self._valid_lines if line["set"] == self._valid_lines[0]["set"]]
+        for problem, text in find_advice(list(self._recent_train_lines), first_set_lines):
+            if problem not in self._advised_problems:
+                self._advised_problems.add(problem)
+                self.say(f"Advice: {text}")
+
+
+def _format_scored_set(line: MetricsLine) -> str:
+    """Returns a "valid", "test", "average" or "base" line as text: the set, the weights that ran, and their scores."""
+    if line["event"] == "base":
+        role = "test"
+        weights = "of the base"
+    elif line["event"] == "average":
+        role = "valid"
+        weights = "of the average"
+    else:
+        role = line["event"]
+        weights = f"at step {line['step']}"
+    set_label = role if line["set"] == role else f"{role} {line['set']}"  # an unnamed set is named after its role
+    return f"{set_label} {weights}: {format_scores(line)}  ({format_scored_set_size(line)})"

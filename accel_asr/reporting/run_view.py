@@ -1,115 +1,157 @@
-"""What a run's folder says of it, live or not. Nothing here writes, waits for the run, or imports torch."""
+"""Reads what a run's folder says about the run, for `status` and `report`.
 
-import contextlib
+The run may be training meanwhile. Nothing here writes, waits for the run, or imports torch.
+"""
+
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_asr.checkpoint import ranking
 from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.result import RunResult, find_result
 from accel_asr.checkpoint.state import DamagedError, Validation
-from accel_asr.checkpoint.store import retry_if_pruned
+from accel_asr.checkpoint.store import ignore_warning, retry_if_pruned
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
-from accel_asr.run_dir import lock
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.run_dir.metrics import read_metrics
-from accel_asr.run_dir.status import RunRecord, read_record
+from accel_asr.run_dir.lock import is_live
+from accel_asr.run_dir.metrics import MetricsLine, read_metrics
+from accel_asr.run_dir.status import Status, read_record
 from accel_asr.utils.text import format_list
 
-Line = dict[str, Any]
+logger = logging.getLogger(__name__)
+
+MAX_LISTED_STEPS = 10
+
+# A checkpoint or an average as `status --json` prints it. It has "path", "step", "bytes" and "scores", and one of
+# "ranked_after" (a checkpoint), "averaged" (an average) and "damage" (either, if its state cannot be read).
+CheckpointInfo = dict[str, Any]
+
+
+class CurrentStatus(NamedTuple):
+    """Whether the run is training now, and if not, how and why it ended."""
+
+    name: Status
+    reason: str
 
 
 @dataclass(frozen=True)
 class RunView:
+    """A read-only view of a run. Its files are read when first needed, and most are then cached."""
+
     run: RunDir
 
     @cached_property
-    def standing(self) -> tuple[str, str]:
-        """Its status, and the reason. The lock is tried first, since a run ends its record before it lets go."""
-        is_live, record = lock.is_live(self.run), read_record(self.run) or RunRecord(began_with="", given=[])
-        if is_live:
-            return "running", ""
-        return ("stopped", "a kill or a crash") if record.status == "running" else (record.status, record.reason)
+    def status(self) -> CurrentStatus:
+        # The lock is tested before the record is read, since a run writes its last status before it unlocks.
+        if is_live(self.run):
+            return CurrentStatus("running", "")
+        record = read_record(self.run)
+        if record is None or record.status == "running":
+            return CurrentStatus("stopped", "a kill or a crash")
+        return CurrentStatus(record.status, record.reason)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return flatten(JobSource(self.run.job_file).table) if self.run.job_file.exists() else {}
+        """The run's job with dotted keys, or an empty dict if the job file is lost."""
+        if not self.run.job_file.exists():
+            return {}
+        return flatten(JobSource(self.run.job_file).table)
 
     @property
     def metric(self) -> str:
-        return "wer" if (name := str(self.settings.get("checkpoint.metric", "auto"))) == "auto" else name
+        """The metric that ranks the run's checkpoints."""
+        metric = str(self.settings.get("checkpoint.metric", "auto"))
+        return "wer" if metric == "auto" else metric
 
     @cached_property
-    def _lines(self) -> list[Line]:
+    def _metrics(self) -> list[MetricsLine]:
         return read_metrics(self.run)
 
-    def events(self, event: str) -> list[Line]:
-        return [one for one in self._lines if one["event"] == event]
+    def events(self, event: str) -> list[MetricsLine]:
+        """Returns the metrics lines of one event, such as "train", oldest first."""
+        return [line for line in self._metrics if line["event"] == event]
+
+    def latest_of_each_set(self, event: str) -> list[MetricsLine]:
+        """Returns the latest "valid" or "test" line of each set."""
+        return list({line["set"]: line for line in self.events(event)}.values())
 
     @property
-    def ranking_validations(self) -> list[Line]:
-        """Those of the first set."""
+    def ranking_validations(self) -> list[MetricsLine]:
+        """The "valid" lines of the first validation set, which is the one that ranks the checkpoints."""
         lines = self.events("valid")
-        return [one for one in lines if one.get("set") == lines[0].get("set")]
+        return [line for line in lines if line["set"] == lines[0]["set"]]
 
-    def curve(self, name: str, of_validations: bool) -> list[tuple[int, float]]:
+    def curve(self, field: str, of_validations: bool) -> list[tuple[int, float]]:
+        """Returns the (step, value) points of one field in the ranking validations, or else in the "train" lines."""
         lines = self.ranking_validations if of_validations else self.events("train")
-        return [(one["step"], one[name]) for one in lines if isinstance(one.get(name), int | float)]
+        return [(line["step"], line[field]) for line in lines if isinstance(line.get(field), int | float)]
 
     @property
     def step(self) -> int:
-        steps = [one["step"] for one in self._lines if one["event"] != "start"]
-        return max([*steps, *(one["step"] for one in self.checkpoints)], default=0)
+        """The last step that was logged or saved."""
+        logged_steps = [line["step"] for line in self._metrics if line["event"] != "start"]
+        saved_steps = [info["step"] for info in self.checkpoints]
+        return max(logged_steps + saved_steps, default=0)
 
     @cached_property
-    def checkpoints(self) -> list[Line]:
-        lines = [line for step in self.run.checkpoint_steps() if (line := _described(self.run.checkpoint(step), step))]
-        ranked = retry_if_pruned(self.run, lambda: comparable_checkpoints(self.run, lambda _: None))
-        scores = {checkpoint.state.step: checkpoint.state.scores for checkpoint in ranked}
-        return [line | {"scores": scores.get(line["step"], line["scores"])} for line in lines]
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """All checkpoints, oldest first. In those that are ranked, an error rate that cannot be compared is None."""
+        infos = []
+        for step in self.run.checkpoint_steps():
+            if info := _read_checkpoint_info(self.run.checkpoint(step), step):
+                infos.append(info)
+        comparable = retry_if_pruned(self.run, lambda: comparable_checkpoints(self.run, ignore_warning))
+        scores_by_step = {checkpoint.state.step: checkpoint.state.scores for checkpoint in comparable}
+        return [info | {"scores": scores_by_step.get(info["step"], info["scores"])} for info in infos]
 
     @property
-    def average(self) -> Line | None:
-        return _described(self.run.average, 0)
+    def average(self) -> CheckpointInfo | None:
+        return _read_checkpoint_info(self.run.average, 0)
+
+    @property
+    def best(self) -> CheckpointInfo | None:
+        """The best checkpoint since the ranking last restarted, or None if none has a score."""
+        if not self.checkpoints:
+            return None
+        ranked_after = self.checkpoints[-1].get("ranked_after", 0)
+        by_step = {info["step"]: info for info in self.checkpoints if info["step"] > ranked_after}
+        validations = [Validation(step=step, scores=info["scores"]) for step, info in by_step.items()]
+        steps = ranking.best_first(validations, self.metric)
+        return by_step[steps[0]] if steps else None
 
     @cached_property
     def result(self) -> RunResult | None:
+        """The better of the run's average and its best checkpoint, or None if it has neither."""
         try:
-            return retry_if_pruned(self.run, lambda: find_result(self.run, lambda _: None, verify=False))
-        except UserError:
+            return retry_if_pruned(self.run, lambda: find_result(self.run, ignore_warning, verify=False))
+        except UserError as error:
+            logger.debug("%s has no result: %s", self.run, error)
             return None
 
-    def latest(self, event: str) -> list[Line]:
-        """The latest such line of each set."""
-        return list({line.get("set"): line for line in self.events(event)}.values())
-
-    def other_weights(self, test: Line) -> str:
-        """To put after a test's scores, where they are not the result's."""
-        state, steps = self.result and self.result.checkpoint.state, test.get("steps")
-        if not state or not isinstance(steps, list) or steps == state.weight_steps:
+    def outdated_test_note(self, test_line: MetricsLine) -> str:
+        """Returns a note to put after a test's scores if they are for other weights than the result, or else ""."""
+        if self.result is None or test_line["steps"] == self.result.checkpoint.state.weight_steps:
             return ""
-        return f"  (of an earlier result, from steps {format_list(steps, 10)})"
-
-    @property
-    def best(self) -> Line | None:
-        after = self.checkpoints[-1].get("ranked_after", 0) if self.checkpoints else 0
-        ranked = {one["step"]: one for one in self.checkpoints if one["step"] > after}
-        steps = ranking.best_first((Validation(step=n, scores=one["scores"]) for n, one in ranked.items()), self.metric)
-        return ranked[steps[0]] if steps else None
+        return f"  (of an earlier result, from steps {format_list(test_line['steps'], MAX_LISTED_STEPS)})"
 
 
-def _described(path: Path, step: int) -> Line | None:
-    """None for one that a live run has just pruned."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        found: Line = {"path": str(path), "step": step, "bytes": sum(one.stat().st_size for one in path.iterdir())}
-        try:
-            state = Checkpoint.open(path).state
-        except DamagedError as error:
-            return found | {"scores": {}, "damage": str(error)} if path.exists() else None
-        more = {"averaged": state.averaged} if state.averaged else {"ranked_after": state.ranked_after}
-        return found | {"step": state.step, "scores": state.scores, **more}
-    return None
+def _read_checkpoint_info(path: Path, step: int) -> CheckpointInfo | None:
+    """Returns None if the folder is gone, as it is once a live run prunes it. `step` serves if its state is damaged."""
+    try:
+        size = sum(file.stat().st_size for file in path.iterdir())
+        state = Checkpoint.open(path).state
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except DamagedError as error:
+        if not path.exists():
+            return None
+        return {"path": str(path), "step": step, "bytes": size, "scores": {}, "damage": str(error)}
+    info = {"path": str(path), "step": state.step, "bytes": size, "scores": state.scores}
+    if state.averaged:
+        return info | {"averaged": state.averaged}
+    return info | {"ranked_after": state.ranked_after}

@@ -1,106 +1,159 @@
-"""`status`: how a run stands, and the next command to type."""
+"""The output of `accel-asr status`: how far a run has come, its checkpoints, and the command to type next."""
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
 from accel_asr.reporting import tables
-from accel_asr.reporting.advice import advice
-from accel_asr.reporting.run_view import RunView
+from accel_asr.reporting.advice import find_advice
+from accel_asr.reporting.run_view import MAX_LISTED_STEPS, CheckpointInfo, RunView
 from accel_asr.reporting.terminal import format_scores, format_step
+from accel_asr.reporting.text_plot import draw_curve
 from accel_asr.run_dir import consent
 from accel_asr.utils.text import format_list
 
-_MOST_CHECKPOINTS = 20
+_MAX_CHECKPOINT_ROWS = 20
+
+# By status: the words before its reason, and the heading of the next command.
+_REASON_PREFIXES = {"stopped": " by ", "failed": ": ", "finished": " early, by "}
+_NEXT_COMMAND_HEADINGS = {
+    "running": "To save and stop it",
+    "stopped": "To continue",
+    "failed": "To continue",
+    "finished": "To use the model",
+}
 
 
 def status_fields(view: RunView) -> dict[str, Any]:
-    (status, reason), train, starts = view.standing, view.events("train"), view.events("start")
+    """Returns the fields that `status --json` prints."""
+    status = view.status
+    train_lines = view.events("train")
+    start_lines = view.events("start")
+    advice = [] if status.name == "finished" else list(find_advice(train_lines, view.ranking_validations))
     return {
         "path": str(view.run.path),
-        "status": status,
-        "reason": reason,
+        "status": status.name,
+        "reason": status.reason,
         "step": view.step,
-        "steps": starts[-1].get("steps") if starts else None,
-        "epoch": train[-1].get("epoch") if train else None,
-        "train": train[-1] if train else None,
-        "valid": view.latest("valid"),
-        "test": view.latest("test"),
+        "steps": start_lines[-1]["steps"] if start_lines else None,
+        "epoch": train_lines[-1]["epoch"] if train_lines else None,
+        "train": train_lines[-1] if train_lines else None,
+        "valid": view.latest_of_each_set("valid"),
+        "test": view.latest_of_each_set("test"),
         "metric": view.metric,
         "best": view.best,
         "checkpoints": view.checkpoints,
         "average": view.average,
-        "result": _result(view),
-        "advice": [text for _, text in advice(train, view.ranking_validations)] if status != "finished" else [],
-        "next": _next_command(view, status),
+        "result": _result_fields(view),
+        "advice": [text for _, text in advice],
+        "next": _next_command(view),
     }
 
 
-def _result(view: RunView) -> dict[str, Any] | None:
-    if (result := view.result) is None:
+def _result_fields(view: RunView) -> dict[str, Any] | None:
+    result = view.result
+    if result is None:
         return None
     checkpoint = result.checkpoint
     return {"path": str(checkpoint.path), "scores": checkpoint.state.scores, "lost_to_base": result.lost_to_base}
 
 
-def _next_command(view: RunView, status: str) -> str:
-    if status == "running":
+def _next_command(view: RunView) -> str:
+    """Returns the shell command that stops a live run, uses a finished one, or resumes any other."""
+    if view.status.name == "running":
         return f"touch {shlex.quote(str(view.run.stop_file))}"
-    if status == "finished":
+    if view.status.name == "finished":
         return consent.transcribe_command(view.run.path, view.settings)
-    ranks = (view.events("start") or [{}])[-1].get("world_size", 1)
-    program = "accel-asr" if ranks == 1 else "accelerate launch -m accel_asr"
+    start_lines = view.events("start")
+    had_several_ranks = bool(start_lines) and start_lines[-1]["world_size"] > 1
+    program = "accelerate launch -m accel_asr" if had_several_ranks else "accel-asr"
     return f"{program} {consent.resume_command(view.run.path, view.settings)}"
 
 
 def format_status(view: RunView) -> Iterator[str]:
-    found = status_fields(view)
-    where = f"step {found['step']:,}" + (f" of {found['steps']:,}" if found["steps"] else "")
-    where += f", epoch {found['epoch']}" if found["epoch"] else ""
-    why = {"stopped": " by ", "failed": ": ", "finished": " early, by "}.get(found["status"], "") + found["reason"]
-    yield f"{view.run.path}\n{found['status'].capitalize()} at {where}{why if found['reason'] else ''}"
-    if found["status"] == "running" and (log := view.run.log_file).exists():
-        yield f"Its last line is {timedelta(seconds=max(round(time.time() - log.stat().st_mtime), 0))} old."
-    if found["train"]:
-        yield format_step(found["train"])
-    yield from (f"Advice: {text}" for text in found["advice"])
-    for title, name in (("training", "loss"), ("validation", view.metric)):
-        drawn = tables.curve(f"{title} {name}", view.curve(name, title == "validation"))
-        yield from ["", *drawn] if drawn else ()
+    """Yields the lines that `status` prints."""
+    fields = status_fields(view)
+    yield fields["path"]
+    yield _format_headline(fields)
+    if fields["status"] == "running" and view.run.log_file.exists():
+        log_age_seconds = max(round(time.time() - view.run.log_file.stat().st_mtime), 0)
+        yield f"Its last line is {timedelta(seconds=log_age_seconds)} old."
+    if fields["train"]:
+        yield format_step(fields["train"])
+    for text in fields["advice"]:
+        yield f"Advice: {text}"
+    yield from _format_curves(view)
     yield ""
-    yield from _checkpoint_lines(found)
-    if result := view.result:
-        yield f"result: {result.checkpoint.path.name}  {format_scores(result.checkpoint.state.scores)}".rstrip()
-        yield from [result.lost_to_base_message] if result.lost_to_base else []
-    yield from (
-        f"test {one.get('set')}: {format_scores(one)}{view.other_weights(one)}".replace("test test:", "test:")
-        for one in found["test"]
-    )
-    purpose = {"running": "To save and stop it", "finished": "To use the model"}.get(found["status"], "To continue")
-    yield f"\n{purpose}:\n  {found['next']}"
+    yield from _format_checkpoints(fields["checkpoints"], fields["best"], fields["average"])
+    yield from _format_result_and_tests(view)
+    yield ""
+    yield f"{_NEXT_COMMAND_HEADINGS[fields['status']]}:"
+    yield f"  {fields['next']}"
 
 
-def _checkpoint_lines(found: dict[str, Any]) -> Iterator[str]:
-    best, every = found["best"], found["checkpoints"]
-    if not every:
+def _format_headline(fields: Mapping[str, Any]) -> str:
+    """Returns a line such as "Stopped at step 1,200 of 4,000, epoch 3 by the stop file"."""
+    text = f"{fields['status'].capitalize()} at step {fields['step']:,}"
+    if fields["steps"]:
+        text += f" of {fields['steps']:,}"
+    if fields["epoch"]:
+        text += f", epoch {fields['epoch']}"
+    if fields["reason"]:
+        text += _REASON_PREFIXES[fields["status"]] + fields["reason"]
+    return text
+
+
+def _format_curves(view: RunView) -> Iterator[str]:
+    charts = [
+        draw_curve("training loss", view.curve("loss", of_validations=False)),
+        draw_curve(f"validation {view.metric}", view.curve(view.metric, of_validations=True)),
+    ]
+    for chart in charts:
+        if chart:
+            yield ""
+            yield from chart
+
+
+def _format_checkpoints(
+    checkpoints: list[CheckpointInfo], best: CheckpointInfo | None, average: CheckpointInfo | None
+) -> Iterator[str]:
+    """Yields a table of the latest checkpoints and the best one, and a line about the average."""
+    if not checkpoints:
         yield "It has no checkpoint yet."
         return
-    shown = [one for one in every if one in every[-_MOST_CHECKPOINTS:] or one == best]
-    names, headings = tables.score_columns([one["scores"] for one in shown])
-    rows = (
-        [
-            one["path"].rpartition("/")[2],
-            decimal(one["bytes"]),
-            *tables.score_cells(one["scores"], names),
-            "damaged" if "damage" in one else "best" * (one == best),
-        ]
-        for one in shown
-    )
-    yield tables.as_text(tables.table(["checkpoint", "size", *headings, ""], rows))
-    yield from [f"and {len(every) - len(shown):,} earlier ones"] * (len(shown) < len(every))
-    if average := found["average"]:
-        yield f"average, {decimal(average['bytes'])}: steps {format_list(average.get('averaged', []), 10)}"
+    latest = checkpoints[-_MAX_CHECKPOINT_ROWS:]
+    shown = [info for info in checkpoints if info in latest or info == best]
+    metrics = tables.metrics_to_show([info["scores"] for info in shown])
+    rows = []
+    for info in shown:
+        scores = tables.score_cells(info["scores"], metrics)
+        rows.append([Path(info["path"]).name, decimal(info["bytes"]), *scores, _checkpoint_marker(info, best)])
+    yield tables.render(tables.build_table(["checkpoint", "size", *tables.score_headings(metrics), ""], rows))
+    if len(shown) < len(checkpoints):
+        yield f"and {len(checkpoints) - len(shown):,} earlier ones"
+    if average:
+        steps = format_list(average.get("averaged", []), MAX_LISTED_STEPS)  # a damaged average lists none
+        yield f"average, {decimal(average['bytes'])}: steps {steps}"
+
+
+def _checkpoint_marker(info: CheckpointInfo, best: CheckpointInfo | None) -> str:
+    if "damage" in info:
+        return "damaged"
+    return "best" if info == best else ""
+
+
+def _format_result_and_tests(view: RunView) -> Iterator[str]:
+    """Yields which checkpoint or average is the run's result, and the latest scores on each test set."""
+    result = view.result
+    if result is not None:
+        yield f"result: {result.checkpoint.path.name}  {format_scores(result.checkpoint.state.scores)}".rstrip()
+        if result.lost_to_base:
+            yield result.lost_to_base_message
+    for line in view.latest_of_each_set("test"):
+        label = "test" if line["set"] == "test" else f"test {line['set']}"
+        yield f"{label}: {format_scores(line)}{view.outdated_test_note(line)}"

@@ -1,4 +1,4 @@
-"""What `transcribe` gives: text, JSON Lines, SubRip or WebVTT."""
+"""Formats the output of `accel-asr transcribe` as plain text, JSON Lines, SubRip (.srt) or WebVTT (.vtt)."""
 
 import html
 import json
@@ -11,46 +11,60 @@ from pathlib import Path
 from accel_asr.errors import UserError
 from accel_asr.utils.text import printable
 
-Segment = tuple[float, float, str]
+Segment = tuple[float, float, str]  # the start and the end in seconds, and the text spoken between them
+
+_LOOKS_LIKE_MARKUP = re.compile(r"[<>]|&#?\w+;")  # a tag, the arrow of a time line, or an HTML entity
 
 
 class Format(StrEnum):
+    """The values of `transcribe --format`."""
+
     TEXT = "text"
     JSON = "json"
     SRT = "srt"
     VTT = "vtt"
 
 
-def output_paths(files: Sequence[str], kind: Format, folder: Path | None) -> list[Path]:
-    """A file for each recording, or none for standard output."""
+def output_paths(recordings: Sequence[str], output_format: Format, folder: Path | None) -> list[Path]:
+    """Returns the output file of each recording. Without a folder there are none, and standard output is used."""
     if folder is None:
-        if kind in (Format.SRT, Format.VTT) and len(files) > 1:
-            raise UserError(f"Each recording needs its own .{kind} file. Give a folder for them with -o.")
+        if output_format in (Format.SRT, Format.VTT) and len(recordings) > 1:
+            raise UserError(f"Each recording needs its own .{output_format} file. Give a folder for them with -o.")
         return []
-    paths = [folder / f"{Path(file).stem}.{'txt' if kind == Format.TEXT else kind}" for file in files]
+    suffix = "txt" if output_format == Format.TEXT else output_format
+    paths = [folder / f"{Path(recording).stem}.{suffix}" for recording in recordings]
     for path, count in Counter(paths).most_common(1):
         if count > 1:
             raise UserError(f"{path} would be two recordings' file. Transcribe them into different folders.")
     return paths
 
 
-def transcript(file: str, text: str, segments: Sequence[Segment], kind: Format) -> str:
-    if kind == Format.JSON:
-        timed = [dict(zip(("start", "end", "text"), one, strict=True)) for one in segments]
-        return json.dumps({"path": file, "text": text, "segments": timed})
-    return text if kind == Format.TEXT else _subtitles(segments, kind)
+def transcript(recording: str, text: str, segments: Sequence[Segment], output_format: Format) -> str:
+    """Returns one recording's transcript in the format. `text` is all of it, and `segments` are its timed parts."""
+    if output_format == Format.TEXT:
+        return text
+    if output_format == Format.JSON:
+        timed = [{"start": start, "end": end, "text": segment_text} for start, end, segment_text in segments]
+        return json.dumps({"path": recording, "text": text, "segments": timed})
+    return _format_subtitles(segments, is_webvtt=output_format == Format.VTT)
 
 
-def _clock(seconds: float, mark: str) -> str:
-    whole, thousandths = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{thousandths:03}"
-
-
-def _subtitles(segments: Iterable[Segment], kind: Format) -> str:
-    blocks, mark = ["WEBVTT\n"] * (kind == "vtt"), "." if kind == "vtt" else ","
+def _format_subtitles(segments: Iterable[Segment], is_webvtt: bool) -> str:
+    """Returns a WebVTT or SubRip file with one numbered cue for each segment."""
+    blocks = ["WEBVTT\n"] if is_webvtt else []
+    decimal_mark = "." if is_webvtt else ","
     for number, (start, end, text) in enumerate(segments, 1):
         text = " ".join(printable(text).split())
-        # SubRip has no escapes of its own, so only what would pass for markup or for times gets one.
-        text = html.escape(text, quote=False) if kind == "vtt" or re.search(r"[<>]|&#?\w+;", text) else text
-        blocks.append(f"{number}\n{_clock(start, mark)} --> {_clock(end, mark)}\n{text}\n")
+        # SubRip has no escapes of its own, so its text is escaped only where a player could misread it.
+        if is_webvtt or _LOOKS_LIKE_MARKUP.search(text):
+            text = html.escape(text, quote=False)
+        blocks.append(f"{number}\n{_format_time(start, decimal_mark)} --> {_format_time(end, decimal_mark)}\n{text}\n")
     return "\n".join(blocks)
+
+
+def _format_time(time_seconds: float, decimal_mark: str) -> str:
+    """Returns a time such as "01:02:03.450"."""
+    seconds, milliseconds = divmod(round(time_seconds * 1000), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{seconds:02}{decimal_mark}{milliseconds:03}"

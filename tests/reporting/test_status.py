@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from accel_asr.reporting.advice import advice
+from accel_asr.reporting.advice import find_advice
 from tests.launching import DIRECTLY, ENVIRONMENT, Process
 from tests.support import checkpoints, command, events, refused, snapshot, state, write_job
 
@@ -65,21 +65,20 @@ def test_a_live_run_is_running_and_a_killed_or_a_failed_one_says_how_to_go_on(tm
     ],
 )
 def test_advice_comes_only_when_a_fault_lasts(fault, train, valid):
-    sound = {"data_wait": 0.1, "padding": 0.1, "skipped_steps": 0, "empty": 0.0}
+    healthy = {"data_wait": 0.1, "padding": 0.1, "skipped_steps": 0, "empty": 0.0}
 
-    def given(*faulty):
-        return list(
-            dict(
-                advice(
-                    *(
-                        [{**sound, "step": 50 * n + 50, **(more if one else {})} for n, one in enumerate(faulty)]
-                        for more in (train, valid)
-                    )
-                )
-            )
-        )
+    def metrics_lines(faulty_fields, is_faulty_by_line):
+        return [
+            {**healthy, "step": 50 * number, **(faulty_fields if is_faulty else {})}
+            for number, is_faulty in enumerate(is_faulty_by_line, 1)
+        ]
 
-    assert given(True, True, True) == [fault] and given(True, True) == given(True, False, False) == []
+    def problems(*is_faulty_by_line):
+        advice = find_advice(metrics_lines(train, is_faulty_by_line), metrics_lines(valid, is_faulty_by_line))
+        return [problem for problem, _ in advice]
+
+    assert problems(True, True, True) == [fault]
+    assert problems(True, True) == problems(True, False, False) == []
 
 
 def test_a_run_that_writes_only_blanks_is_told_so_once(tmp_path):
