@@ -279,7 +279,7 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where it 
     from accel_asr.engine.stop_monitor import StopMonitor
 
     with StopMonitor() as stop_monitor:
-        from accel_asr.cli.demo import run_demo
+        from accel_asr.cli.demo.walkthrough import run_demo
 
         raise typer.Exit(run_demo(folder, stop_monitor))
 
