@@ -1,9 +1,13 @@
+"""Runs the command line for `python -m accel_asr` and `accelerate launch -m accel_asr`."""
+
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    # `python -m` imports from the current folder first. That may be a run from someone else.
-    if not sys.flags.safe_path and Path(sys.path[0]).resolve() != Path(__file__).resolve().parent.parent:
+    # `python -m` puts the current folder first on the import path. That folder may be a run from someone else, whose
+    # files must not be imported in place of a library. It stays only if this package itself is imported from it.
+    package_parent = Path(__file__).resolve().parent.parent
+    if not sys.flags.safe_path and Path(sys.path[0]).resolve() != package_parent:
         del sys.path[0]
 
     from accel_asr.cli.app import main

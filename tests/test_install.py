@@ -27,7 +27,7 @@ EXTRAS = {
     "ctranslate2": "accel_asr.models.whisper.export, ctranslate2.converters",
     "onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript",
     "wandb": "wandb",
-    "demo": "accel_asr.cli.demo, piper, huggingface_hub",
+    "demo": "accel_asr.cli.demo.walkthrough, piper, huggingface_hub",
 }
 
 

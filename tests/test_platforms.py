@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from accel_asr.cli import demo
+from accel_asr.cli.demo import corpus
 from accel_asr.errors import RunError, UserError
 from accel_asr.models.weights.files import shard_names
 from accel_asr.reporting.trackers import TrackerConfig, Trackers
@@ -309,13 +309,13 @@ def test_a_hubs_pickled_shards_are_found_by_their_index_and_only_if_allowed(tmp_
 
 def test_a_voice_of_the_demo_that_breaks_off_gives_a_message_and_continues(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", piper := mock.Mock())
-    hub.files = {voice + end: (voice + end).encode() for voice in demo._VOICES for end in ("", ".json")}
-    hub.faults[demo._VOICES[1]] = "cut"
+    hub.files = {voice + end: (voice + end).encode() for voice in corpus.VOICE_FILES for end in ("", ".json")}
+    hub.faults[corpus.VOICE_FILES[1]] = "cut"
     with pytest.raises(RunError, match="Run the command again"):
-        demo.piper_voices()
+        corpus.load_voices()
     hub.faults = {}
-    demo.piper_voices()
-    assert Path(piper.PiperVoice.load.call_args[0][0]).read_text() == demo._VOICES[1]
+    corpus.load_voices()
+    assert Path(piper.PiperVoice.load.call_args[0][0]).read_text() == corpus.VOICE_FILES[1]
     assert sorted(hub.sent) == sorted(hub.files)
 
 

@@ -1,77 +1,90 @@
-"""How a command ends: one message for an error, and the documented exit code."""
+"""Ends a command: prints one message for an expected error, and gives the exit code that the docs promise."""
 
 import contextlib
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NoReturn
 
+from accel_asr.cli import diagnostics
+from accel_asr.cli.streams import stdout_to_stderr as output_kept_clean  # noqa: F401
 from accel_asr.engine import launcher
 from accel_asr.errors import RunError, disk_error, is_out_of_memory
 from accel_asr.utils.terminal import show
 
-# Usually all ranks meet the same error. The launcher ends the others once the main one has reported it.
+# Usually all ranks meet the same error. The others wait this long before they print it, and meanwhile the machine's
+# main rank prints it and exits, upon which the launcher ends them. So the message appears once.
 _SECONDS_FOR_THE_MAIN_RANK = 5
+# What gloo and NCCL say when the rank at the other end of a collective is gone.
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error|remote process exited")
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower data.batch_seconds or data.batch_size and raise train.accumulate, set "
+    "train.gradient_checkpointing = true, or shard the model with FSDP or ZeRO."
+)
 
 
 def exit_code(command: Callable[[], object]) -> int:
+    """Runs the command, and returns its exit code.
+
+    An error of the user's, the disk, the memory or another rank is printed as one message. Any other is a bug, and
+    is raised on.
+    """
     try:
         command()
-    except SystemExit as done:
-        return done.code if isinstance(done.code, int) else int(done.code is not None)
+    except SystemExit as request:  # Typer ends every command this way
+        return _requested_code(request)
     except RunError as error:
-        return _report(error)
+        return _report(error, caught=error)
     except OSError as error:
-        return _report(disk_error(error))
+        return _report(disk_error(error), caught=error)
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            return _report(
-                RunError(
-                    "Out of memory. Lower data.batch_seconds or data.batch_size and raise train.accumulate, set "
-                    "train.gradient_checkpointing = true, or shard the model with FSDP or ZeRO."
-                )
-            )
-        if not (launcher.world_size() > 1 and _LOST_RANK.search(str(error))):
-            raise
-        rank = launcher.global_rank()
-        show(
-            f"Error: rank {rank} lost another rank, which died or failed. The run continues from its last checkpoint.",
-            error=True,
-        )
-        return 1
+            return _report(RunError(_OUT_OF_MEMORY), caught=error)
+        if launcher.world_size() > 1 and _LOST_RANK.search(str(error)):
+            return _report_lost_rank(error)
+        raise
     return 0
 
 
-def _report(error: RunError) -> int:
-    rank = launcher.global_rank()
-    if launcher.local_rank():
+def _requested_code(request: SystemExit) -> int:
+    """Returns the code that Python would exit with. The argument of `sys.exit` may be a number, None or a message."""
+    if isinstance(request.code, int):
+        return request.code
+    return 0 if request.code is None else 1
+
+
+def _report(error: RunError, caught: BaseException) -> int:
+    """Prints the message of `error`, and returns its exit code. `--verbose` first shows the traceback of `caught`."""
+    diagnostics.log_traceback(caught)
+    if launcher.local_rank() != 0:
         time.sleep(_SECONDS_FOR_THE_MAIN_RANK)
-    show(f"Error{f' on rank {rank}' if rank else ''}: {error}", error=True)
+    rank = launcher.global_rank()
+    label = f"Error on rank {rank}" if rank else "Error"
+    show(f"{label}: {error}", error=True)
     return error.exit_code
 
 
-def leave(code: int) -> NoReturn:
-    """Ranks skip the interpreter's shutdown, in which gloo's threads now and then abort a finished run."""
+def _report_lost_rank(caught: BaseException) -> int:
+    """Says that another rank is gone, and returns the exit code. It does not wait, as that may be the main rank."""
+    diagnostics.log_traceback(caught)
+    show(
+        f"Error: rank {launcher.global_rank()} lost another rank, which died or failed. "
+        "The run continues from its last checkpoint.",
+        error=True,
+    )
+    return RunError.exit_code
+
+
+def exit_process(code: int) -> NoReturn:
+    """Ends the process with that exit code.
+
+    One of several ranks skips the interpreter's shutdown, in which gloo's threads now and then abort a finished run.
+    """
     if launcher.world_size() == 1:
         sys.exit(code)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(code)
-
-
-@contextlib.contextmanager
-def output_kept_clean() -> Iterator[None]:
-    """Whatever libraries or a user's family print, in Python or in C, goes to standard error."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)

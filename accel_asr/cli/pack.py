@@ -1,36 +1,65 @@
-"""`pack`, from its arguments to the shards."""
+"""`accel-asr pack`: copies a manifest's audio into tar shards, and writes a manifest that points into them."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from accel_asr.data import packing
-from accel_asr.data.index import cache
-from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.manifests.reading import ManifestOptions
+import typer
+
+from accel_asr.cli.arguments import Manifest, Overrides, Verbose
+from accel_asr.engine import launcher
 from accel_asr.errors import UserError
-from accel_asr.job.placeholder import placeholder_job
-from accel_asr.job.values import absolute
-from accel_asr.models.registry import resolve_job
-from accel_asr.run_dir import outputs
-from accel_asr.utils.terminal import show_progress
+from accel_asr.utils.terminal import show, show_progress
 from accel_asr.utils.text import format_list
 
-_SETTABLE = [
-    f"data.{name}"
-    for name in ("audio_root", "audio_column", "text_column", "encoding", "allow_pipes", "cache_dir", "max_left_out")
-]
+# The only keys of a job that packing reads.
+_SETTABLE_KEYS = (
+    "data.audio_root",
+    "data.audio_column",
+    "data.text_column",
+    "data.encoding",
+    "data.allow_pipes",
+    "data.cache_dir",
+    "data.max_left_out",
+)
 
 
-def pack(manifest: Path, target: Path, size: int, overrides: Sequence[str]) -> str:
-    """Returns what was done, in words."""
+def pack(
+    manifest: Manifest,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Write to this new folder.")],
+    shard_size: Annotated[
+        int, typer.Option("--shard-size", min=1, metavar="N", help="Put at most this many utterances into a shard.")
+    ] = 1000,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write tar shards and DIR/manifest.jsonl, for disks that are slow to open many files."""
+    if launcher.global_rank() == 0:
+        show(_pack_manifest(manifest, output, shard_size, overrides or []))
+
+
+def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Sequence[str]) -> str:
+    """Indexes the manifest and packs its usable rows. Returns a summary for the user."""
+    from accel_asr.data import packing
+    from accel_asr.data.index import cache
+    from accel_asr.data.index.corpus import Corpus, Rows
+    from accel_asr.data.manifests.reading import ManifestOptions
+    from accel_asr.job.placeholder import placeholder_job
+    from accel_asr.job.values import absolute
+    from accel_asr.models.registry import resolve_job
+    from accel_asr.run_dir.outputs import claim_folder
+
     manifest = absolute(manifest)
-    target = outputs.claim_folder(absolute(target)).path
+    folder = claim_folder(absolute(output)).path
     source = placeholder_job({"train": str(manifest)}, overrides)
-    if unread := [name for name in source.overrides if name not in _SETTABLE]:
-        raise UserError(f"--set {unread[0]} has no effect on packing. You can set {format_list(_SETTABLE, 10)}.")
+    for name in source.overrides:
+        if name not in _SETTABLE_KEYS:
+            settable = format_list(_SETTABLE_KEYS, len(_SETTABLE_KEYS))
+            raise UserError(f"--set {name} has no effect on packing. You can set {settable}.")
     settings = resolve_job(source).data
-    index = cache.open_index(
-        manifest, ManifestOptions.of(settings), True, cache.cache_folder(settings.cache_dir), show_progress
-    )
+
+    trust_duration = True  # packing reads all of the audio anyway
+    cache_folder = cache.cache_folder(settings.cache_dir)
+    index = cache.open_index(manifest, ManifestOptions.of(settings), trust_duration, cache_folder, show_progress)
     faults = [fault for fault, _ in index.faults()]
-    return packing.pack(Corpus.of(Rows([index])), faults, target, size, settings.max_left_out, show_progress)
+    return packing.pack(Corpus.of(Rows([index])), faults, folder, shard_size, settings.max_left_out, show_progress)

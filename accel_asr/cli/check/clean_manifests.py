@@ -1,11 +1,19 @@
-"""`check --clean`: manifests of the usable rows. Each set gets its own, so that no scored row is trained on."""
+"""Writes the manifests of `check --clean`, which hold only the rows that have no problem.
+
+Each set gets a manifest of its own, so that no validation or test row ends up in the training data.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
+from accel_asr.cli.check.row_faults import RowChecker
+from accel_asr.cli.check.subject import CheckSubject
 from accel_asr.data import writing
+from accel_asr.data.checks.audio import repeated_audio
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.manifests import tree
 from accel_asr.errors import UserError
@@ -13,44 +21,87 @@ from accel_asr.run_dir import outputs
 from accel_asr.utils.text import format_count
 
 _HINT = "Give another name with --clean."
-_READ_AS_ANOTHER_FORMAT = (".gz", ".toml", ".scp", *tree.SHARD_SUFFIXES, *tree.SUBTITLE_SUFFIXES, *tree.AUDIO_SUFFIXES)
+# A file with one of these suffixes would not be read back as JSON Lines.
+_MISLEADING_SUFFIXES = (".gz", ".toml", ".scp", *tree.SHARD_SUFFIXES, *tree.SUBTITLE_SUFFIXES, *tree.AUDIO_SUFFIXES)
 
 
 class CleanManifests:
-    """Making one claims the paths, so that a refusal comes before the work."""
+    """The files that `--clean` writes. The constructor checks that they are free, so a refusal comes before the work.
 
-    def __init__(self, path: Path, scored_sets: Sequence[str], inputs: Sequence[Path]) -> None:
-        """`path` is for the training rows. The other sets lie beside it, as in clean-valid.jsonl."""
-        self._outputs = {"train": outputs.claim_file(path, hint=_HINT)}
-        if path.suffix.lower() in _READ_AS_ANOTHER_FORMAT:
-            raise UserError(f"{path} would hold JSON Lines, so its name should end with .jsonl. {_HINT}")
-        for name in scored_sets:
-            beside = path.with_stem(path.stem + "-" + re.sub(r"\W+", "-", name))
-            self._outputs[name] = outputs.claim_file(beside, hint=_HINT)
-        read = {manifest.resolve() for manifest in inputs}
-        for output in self._outputs.values():
-            if output.path in read:  # an empty or missing file would count as free
-                raise UserError(f"{output.user_path} is one of the manifests to check. {_HINT}")
+    For `--clean clean.jsonl`, that file gets the training rows, and the other sets go beside it, as in
+    clean-valid.jsonl. Audio that has no file of its own, such as a shell command's output, is copied to clean-audio/.
+    """
+
+    def __init__(self, path: Path, subject: CheckSubject) -> None:
+        self._settings = subject.job.data
         self._audio_folder = path.with_name(f"{path.stem}-audio")
+        self._outputs = {"train": outputs.claim_file(path, hint=_HINT)}
+        if path.suffix.lower() in _MISLEADING_SUFFIXES:
+            raise UserError(f"{path} would hold JSON Lines, so its name should end with .jsonl. {_HINT}")
 
-    def write(self, sets: Mapping[str, Rows], encoding: str) -> list[str]:
-        """Returns what was done, in words. `encoding` is the job's, which its user may keep for the new manifests."""
-        only_ascii = encoding != "utf-8"
+        held_out_sets = ["valid"] if self._settings.hold_out else []
+        for name in [*held_out_sets, *subject.scored_manifests]:
+            stem = path.stem + "-" + re.sub(r"\W+", "-", name)
+            self._outputs[name] = outputs.claim_file(path.with_stem(stem), hint=_HINT)
+
+        inputs = {manifest.resolve() for manifest in subject.all_manifests}
+        for output in self._outputs.values():
+            if output.path in inputs:  # `claim_file` takes an empty or missing file as free
+                raise UserError(f"{output.user_path} is one of the manifests to check. {_HINT}")
+
+    def write(self, usable_sets: Mapping[str, Rows]) -> list[str]:
+        """Writes those of each set's usable rows that have no fault at all. Returns notes for the user."""
+        clean_sets = {name: _without_faults(rows) for name, rows in usable_sets.items()}
+        notes = self._write_files(clean_sets)
+        dropped = sum(len(usable_sets[name]) - len(rows) for name, rows in clean_sets.items())
+        if dropped:
+            notes.append(
+                f"Not written: {format_count(dropped, 'utterance')} with a problem, which a run would still use."
+            )
+        if self._settings.hold_out:
+            notes.append("The held-out rows have their own file. Give it as data.valid, in place of hold_out.")
+        return notes
+
+    def _write_files(self, sets: Mapping[str, Rows]) -> list[str]:
+        """Writes a manifest for each set that has rows, and the audio that must be copied. Returns a note on each."""
+        # The user may keep the job's `data.encoding` for the new manifests. ASCII reads the same in most encodings.
+        only_ascii = self._settings.encoding != "utf-8"
         with ExitStack() as stack:
 
-            def open_folder() -> Path:
+            def open_audio_folder() -> Path:
                 return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).write_folder())
 
-            copies = writing.AudioCopies(self._audio_folder.resolve(), open_folder)
+            copies = writing.AudioCopies(self._audio_folder.resolve(), open_audio_folder)
             contents = {name: b"".join(writing.manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()}
-        done = []
+
+        notes = []
         for name, output in self._outputs.items():
             of_set = f" of {name}" if len(self._outputs) > 1 else ""
             if contents.get(name):
                 output.write(contents[name])
-                done.append(f"Wrote {format_count(len(sets[name]), 'utterance')}{of_set} to {output.user_path}.")
+                notes.append(f"Wrote {format_count(len(sets[name]), 'utterance')}{of_set} to {output.user_path}.")
             else:
-                done.append(f"No row{of_set} is usable, so {output.user_path} was not written.")
+                notes.append(f"No row{of_set} is usable, so {output.user_path} was not written.")
         if len(copies):
-            done.append(f"Copied audio that had no file of its own to {self._audio_folder}.")
-        return done
+            notes.append(f"Copied audio that had no file of its own to {self._audio_folder}.")
+        return notes
+
+
+def _without_faults(rows: Rows) -> Rows:
+    """Drops the rows that a run would use although `check` reports them, so a clean manifest passes its own check."""
+    keep = np.ones(len(rows), bool)
+    for row_fault in RowChecker().find_faults(rows):
+        if row_fault.is_left_out:
+            keep[row_fault.row] = False
+    return _without_repetitions(rows.take(np.flatnonzero(keep)))
+
+
+def _without_repetitions(rows: Rows) -> Rows:
+    """Keeps only the first of several rows with the same audio, and none of them if their transcripts differ."""
+    originals = dict(repeated_audio(rows))  # for each repeating row, the utterance that it repeats
+    # Where the same audio has several transcripts, the first is no likelier to be right than the others.
+    conflicting = [row for row, original in originals.items() if rows[row].target != original.target]
+    audio_ids = rows.column("audio")
+    keep = ~np.isin(audio_ids, audio_ids[conflicting])
+    keep[list(originals)] = False
+    return rows.take(np.flatnonzero(keep))

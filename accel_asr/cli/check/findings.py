@@ -1,94 +1,87 @@
-"""What `check` reports, in words and as JSON."""
+"""Holds everything that `check` found, and formats it as text or as JSON."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
-from accel_asr.cli.check import observations
+from accel_asr.cli.check.observations import format_observations, observations_to_json
+from accel_asr.cli.check.statistics import SetStatistics, format_set
 from accel_asr.data.checks.observations import Observations
-from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.utterance import Fault
-from accel_asr.reporting.terminal import format_corpus_size
 from accel_asr.utils.text import format_count
 
-WARNING = "Warning: "  # a family's note that starts so is shown by `check` too
-
-_EDGES = [0, 1, 2, 5, 10, 15, 20, 30, 60]
-_BAR = 30
-_SAID_ELSEWHERE = re.compile("empty transcript|no text covers")
-
-
-def statistics(rows: Rows) -> dict[str, Any]:
-    seconds, (rates, counts) = rows.column("seconds"), np.unique(rows.column("rate"), return_counts=True)
-    lengths = np.bincount(np.searchsorted(_EDGES, seconds, "right") - 1, minlength=len(_EDGES)).tolist()
-    return {
-        "utterances": len(rows),
-        "seconds": round(float(seconds.sum()), 3),
-        "empty_transcripts": int(np.count_nonzero(rows.column("flags") & Flag.EMPTY)),
-        "speakers": int(np.count_nonzero(np.unique(rows.column("speaker")))),
-        "sample_rates": dict(zip(map(str, rates.tolist()), counts.tolist(), strict=True)),
-        "lengths": [{"from_seconds": edge, "utterances": count} for edge, count in zip(_EDGES, lengths, strict=True)],
-        "remarks": list(rows.remarks()),
-    }
+WARNING_PREFIX = "Warning: "  # a family also marks the warnings among its notes with this
 
 
 @dataclass
 class Findings:
-    sets: dict[str, dict[str, Any]] = field(default_factory=dict)  # the statistics of each one's usable rows
-    faults: list[Fault] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    observations: Observations = field(default_factory=Observations)
-    uncovered_seconds: float = 0.0
+    """The result of a check. Only the faults change its exit code."""
+
+    sets: dict[str, SetStatistics] = field(default_factory=dict)  # of each set's usable rows, by the set's name
+    faults: list[Fault] = field(default_factory=list)  # in the order found, and perhaps repeated
+    notes: list[str] = field(default_factory=list)  # on what the command did
+    warnings: list[str] = field(default_factory=list)  # those that training would print too
+    observations: Observations = field(default_factory=Observations)  # what is odd in the data, but is no fault
+    uncovered_seconds: float = 0.0  # of speech that no transcript covers
 
     @property
     def problems(self) -> list[Fault]:
-        return sorted(dict.fromkeys(self.faults), key=lambda fault: (str(fault.file), fault.line))
+        """The faults as they are reported: each once, sorted by file and line."""
+        distinct = dict.fromkeys(self.faults)
+        return sorted(distinct, key=lambda fault: (str(fault.file), fault.line))
 
-    def fields(self) -> dict[str, Any]:
-        totals = {name: sum(one[name] for one in self.sets.values()) for name in ("utterances", "empty_transcripts")}
+    def to_json(self) -> dict[str, Any]:
+        """Returns the object that `check --json` prints."""
+        sets = self.sets.values()
         return {
-            **totals,
-            "seconds": round(sum(one["seconds"] for one in self.sets.values()), 3),
+            "utterances": sum(statistics.utterances for statistics in sets),
+            "empty_transcripts": sum(statistics.empty_transcripts for statistics in sets),
+            "seconds": round(sum(statistics.seconds for statistics in sets), 3),
             "uncovered_speech_seconds": round(self.uncovered_seconds, 3),
-            "problems": [{"file": str(one.file), "line": one.line, "reason": one.message} for one in self.problems],
-            "sets": self.sets,
-            "observations": observations.fields(self.observations),
+            "problems": [
+                {"file": str(fault.file), "line": fault.line, "reason": fault.message} for fault in self.problems
+            ],
+            "sets": {name: asdict(statistics) for name, statistics in self.sets.items()},
+            "observations": observations_to_json(self.observations),
             "warnings": self.warnings,
             "notes": self.notes,
         }
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
+        """Yields the lines of the printed report. The summary comes last, so a long list cannot scroll it away."""
         problems = self.problems
-        yield from [*map(str, problems), ""] if problems else ()
-        for name, facts in self.sets.items():
-            yield from _set_lines(name, facts)
-        yield from observations.lines(self.observations)
-        yield from (f"{WARNING}{warning}" for warning in self.warnings)
+        if problems:
+            yield from map(str, problems)
+            yield ""
+        for name, statistics in self.sets.items():
+            yield from format_set(name, statistics)
+            yield ""
+        yield from format_observations(self.observations)
+        for warning in self.warnings:
+            yield f"{WARNING_PREFIX}{warning}"
         yield from self.notes
         if self.uncovered_seconds:
             yield f"No text covers {self.uncovered_seconds:,.1f} s of speech. It is not trained on."
-        yield f"{format_count(len(problems), 'problem')}:" if problems else "No problems."
-        for kind, count in Counter(one.kind or "that stop a run until they are mended" for one in problems).items():
-            yield f"  {count:,} {kind}"
+        yield from _format_summary(problems)
 
 
-def _set_lines(name: str, facts: dict[str, Any]) -> Iterator[str]:
-    yield f"{name}: {format_corpus_size(facts['utterances'], facts['seconds'])} usable"
-    if facts["utterances"]:
-        speakers = f"; {format_count(facts['speakers'], 'speaker')}" * bool(facts["speakers"])
-        yield f"  {format_count(facts['empty_transcripts'], 'empty transcript')}{speakers}"
-        yield "  sample rates: " + ", ".join(f"{count:,} at {rate} Hz" for rate, count in facts["sample_rates"].items())
-        yield from (f"  {remark}" for remark in facts["remarks"] if not _SAID_ELSEWHERE.search(remark))
-        counts = [one["utterances"] for one in facts["lengths"]]
-        for number in range(*np.flatnonzero(counts)[[0, -1]] + [0, 1]):
-            label = (
-                f"{_EDGES[number]} to {_EDGES[number + 1]} s" if number + 1 < len(_EDGES) else f"from {_EDGES[-1]} s"
-            )
-            yield f"  {label:>10} {counts[number]:>10,} {'#' * -(-_BAR * counts[number] // max(counts))}".rstrip()
-    yield ""
+def _format_summary(problems: list[Fault]) -> Iterator[str]:
+    """Yields the number of problems of each kind.
+
+    A fault without a kind is called an error. A run cannot get around it by leaving a row out, and refuses to start.
+    """
+    if not problems:
+        yield "No problems."
+        return
+    counts = Counter(fault.kind for fault in problems if fault.kind)
+    errors = len(problems) - counts.total()
+    indent = ""
+    if counts:
+        indent = "  "
+        yield f"{format_count(len(problems), 'problem')}:"
+        for kind, count in counts.items():
+            yield f"{indent}{count:,} {kind}"
+    if errors:
+        pronoun = "it" if errors == 1 else "them"
+        yield f"{indent}{format_count(errors, 'error')}. Fix {pronoun} before training."

@@ -1,4 +1,8 @@
-"""The observations of `check`, in words and as JSON."""
+"""Formats the observations of `check` as text or as JSON.
+
+An observation is something odd in the data that does not keep it from being trained on, such as digits in a
+transcript. Each kind has a tally, which is a count and the first few examples.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -8,9 +12,10 @@ from accel_asr.data.checks.observations import Example, Observations, Tally
 from accel_asr.data.checks.rare_characters import described
 from accel_asr.utils.text import format_count
 
-_SHOWN_EXAMPLES, _SHOWN_CHARACTERS = 3, 20
+_MAX_PRINTED_EXAMPLES = 3
+_MAX_PRINTED_CHARACTERS = 20
 
-# For each kind: what is counted, and the words that follow the count.
+# For each field of `Observations`: the counted noun and the rest of its line, as in "3 transcripts with digits".
 _KINDS = {
     "garbled_text": ("transcript", "garbled by a wrong encoding"),
     "rare_characters": ("transcript", "with rare characters"),
@@ -22,47 +27,54 @@ _KINDS = {
 }
 
 
-def _found(observations: Observations) -> dict[str, Tally]:
-    return {kind: tally for kind in _KINDS if (tally := getattr(observations, kind)).count}
-
-
-def _rarest_first(observations: Observations) -> list[tuple[str, Tally]]:
-    return sorted(observations.by_character.items(), key=lambda entry: (entry[1].count, entry[0]))
-
-
-def fields(observations: Observations) -> dict[str, Any]:
-    found = {kind: asdict(tally) for kind, tally in _found(observations).items()}
+def observations_to_json(observations: Observations) -> dict[str, Any]:
+    """Returns the `observations` object of `check --json`, which has only the kinds that occurred."""
+    by_kind = {kind: asdict(tally) for kind, tally in _nonempty_tallies(observations).items()}
     for character, tally in _rarest_first(observations):
         code_point, _, name = described(character).partition(" ")
         entry = {"character": character, "code_point": code_point, "name": name, **asdict(tally)}
-        found["rare_characters"].setdefault("characters", []).append(entry)
-    return found
+        by_kind["rare_characters"].setdefault("characters", []).append(entry)
+    return by_kind
 
 
-def lines(observations: Observations) -> Iterator[str]:
-    if not (found := _found(observations)):
+def format_observations(observations: Observations) -> Iterator[str]:
+    """Yields the report's paragraph on the observations, or nothing if there are none."""
+    tallies = _nonempty_tallies(observations)
+    if not tallies:
         return
     yield "Worth a look, though training goes on with them:"
-    for kind, tally in found.items():
-        noun, words = _KINDS[kind]
-        yield f"  {format_count(tally.count, noun)} {words}"
+    for kind, tally in tallies.items():
+        noun, description = _KINDS[kind]
+        yield f"  {format_count(tally.count, noun)} {description}"
         if kind == "rare_characters":
-            yield from _character_lines(observations)
+            yield from _format_rare_characters(observations)
         else:
-            yield from (f"    {_in_words(example)}" for example in tally.first[:_SHOWN_EXAMPLES])
+            for example in tally.first[:_MAX_PRINTED_EXAMPLES]:
+                yield f"    {_format_example(example)}"
     yield ""
 
 
-def _character_lines(observations: Observations) -> Iterator[str]:
+def _nonempty_tallies(observations: Observations) -> dict[str, Tally]:
+    tallies = {kind: getattr(observations, kind) for kind in _KINDS}
+    return {kind: tally for kind, tally in tallies.items() if tally.count > 0}
+
+
+def _rarest_first(observations: Observations) -> list[tuple[str, Tally]]:
+    """Returns each rare character with the tally of its rows, sorted by the number of rows."""
+    return sorted(observations.by_character.items(), key=lambda entry: (entry[1].count, entry[0]))
+
+
+def _format_rare_characters(observations: Observations) -> Iterator[str]:
     characters = _rarest_first(observations)
-    for character, tally in characters[:_SHOWN_CHARACTERS]:
-        shown = f' "{character}"' if character.isprintable() else ""
-        yield f"    {described(character)}{shown}, in {tally.count:,}"
-        yield from (f"      {_in_words(example)}" for example in tally.first[:_SHOWN_EXAMPLES])
-    if more := len(characters[_SHOWN_CHARACTERS:]):
-        yield f"    and {more:,} more, which --json lists"
+    for character, tally in characters[:_MAX_PRINTED_CHARACTERS]:
+        glyph = f' "{character}"' if character.isprintable() else ""
+        yield f"    {described(character)}{glyph}, in {tally.count:,}"
+        for example in tally.first[:_MAX_PRINTED_EXAMPLES]:
+            yield f"      {_format_example(example)}"
+    if len(characters) > _MAX_PRINTED_CHARACTERS:
+        yield f"    and {len(characters) - _MAX_PRINTED_CHARACTERS:,} more, which --json lists"
 
 
-def _in_words(example: Example) -> str:
+def _format_example(example: Example) -> str:
     place = f"{example.file}:{example.line}" if example.line else example.file
     return f"{place}: {example.detail}" if example.detail else place

@@ -1,0 +1,1 @@
+"""The `demo` command, which trains a tiny model on synthetic speech."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.cli.check.findings import WARNING
+from accel_asr.cli.check.findings import WARNING_PREFIX
 from accel_asr.data.index import cache, overlap
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.index.manifest_index import Index
@@ -85,7 +85,7 @@ def preflight(source: JobSource) -> Preflight:
 def notes_on(checked: Preflight) -> list[str]:
     left_out = (f"To be left out: {line}" for line in checked.selection.left_out.lines())
     warnings = ineffective_key_warnings(checked.job, checked.family, RunFacts(checked.given, checked.sets))
-    return [*left_out, *checked.notes, *(f"{WARNING}{warning}" for warning in warnings)]
+    return [*left_out, *checked.notes, *(f"{WARNING_PREFIX}{warning}" for warning in warnings)]
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:

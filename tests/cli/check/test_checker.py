@@ -69,3 +69,13 @@ def test_audio_past_the_limit_is_refused_by_its_header(tmp_path):
     soundfile.write("day.wav", np.zeros(lengths.MAX_AUDIO_SECONDS + 3600), 1)
     layouts.lines(tmp_path / "valid.jsonl", [{"source": "day.wav", "target": "a"}])
     assert "valid.jsonl:1: day.wav lasts 25.0 hours" in refused("train", write_job(tmp_path))
+
+
+def test_the_summary_tells_errors_from_rows_that_a_run_can_leave_out(tmp_path):
+    manifest = tones.write_corpus(tmp_path / "m.jsonl", ["ab", "cde"])
+    with manifest.open("a") as file:
+        file.write('{"source": \n')
+    assert command("check", manifest, expect=2).out.endswith("\n1 error. Fix it before training.\n")
+    (tmp_path / "m/0.wav").unlink()
+    summary = command("check", manifest, expect=2).out.splitlines()[-3:]
+    assert summary == ["2 problems:", "  1 with missing audio", "  1 error. Fix it before training."]

@@ -19,7 +19,7 @@ from accel_asr.models.whisper.network import Network
 from scripts import tones
 from tests.data import layouts
 from tests.models.pretrained.test_bases import (
-    OLD,  # noqa: F401
+    OLD,
     hub,  # noqa: F401
 )
 from tests.support import checked, command, events, refused, sets

@@ -1,0 +1,44 @@
+"""The arguments and options that several commands share, as annotations for the commands' parameters."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel_asr.cli import diagnostics
+
+
+def _enable_verbose(context: typer.Context, requested: bool) -> None:
+    if requested and not context.resilient_parsing:  # Typer also parses the line to complete it in a shell
+        diagnostics.enable()
+
+
+# Every command declares this. The callback does all the work, so the command can ignore the parameter.
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "-v",
+        "--verbose",
+        callback=_enable_verbose,
+        help="Print diagnostics, and the traceback of an error, on standard error.",
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the job, such as train.epochs=60."),
+]
+Base = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH", help="Read the tensors that checkpoints leave out from here, if their base model has moved."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A checkpoint, an average, a pretrained model's id or folder, or a run, whose final model is used."
+    ),
+]
+Manifest = Annotated[Path, typer.Argument(help="A manifest, in any format that training takes.")]
+Run = Annotated[Path, typer.Argument(help="A run's folder, its job file, or the folder that holds the job file.")]

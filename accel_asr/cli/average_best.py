@@ -1,0 +1,38 @@
+"""`accel-asr average-best`: averages the weights of a run's best checkpoints, and validates the average."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel_asr.cli.arguments import Base, Overrides, Run, Verbose
+from accel_asr.utils.terminal import show, show_warning
+
+
+def average_best(
+    run: Run = Path(),
+    count: Annotated[
+        int | None, typer.Option("-n", min=1, help="Average this many. The default is checkpoint.average_best.")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(help="Rank the checkpoints by this metric. The default is checkpoint.metric.")
+    ] = None,
+    last: Annotated[bool, typer.Option("--last", help="Take the latest checkpoints, not the best.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Write the average here. The default is RUN/average."),
+    ] = None,
+    overrides: Overrides = None,
+    base: Base = None,
+    verbose: Verbose = False,
+) -> None:
+    """Average a run's best checkpoints, and validate the average."""
+    from accel_asr.engine.ranks import Ranks
+    from accel_asr.training.finish import averaging
+
+    request = averaging.Request(run, count, metric, last, output, base, overrides or [])
+    with closing(Ranks(request.device)) as ranks:
+        summary = averaging.average_best(request, ranks, show_warning)
+    if ranks.is_main:
+        show(summary)

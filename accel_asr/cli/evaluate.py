@@ -1,0 +1,48 @@
+"""`accel-asr evaluate`: decodes a manifest with a model, and prints the error rates."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel_asr.cli.arguments import AsJson, Base, Manifest, Model, Overrides, Verbose
+from accel_asr.cli.streams import stdout_to_stderr
+from accel_asr.utils.terminal import show
+
+
+def evaluate(
+    model: Model,
+    manifest: Manifest,
+    overrides: Overrides = None,
+    hyp: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write each utterance's key, reference and hypothesis to this file."),
+    ] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Score each long recording as a whole, and not segment by segment.")
+    ] = False,
+    as_json: AsJson = False,
+    base: Base = None,
+    verbose: Verbose = False,
+) -> None:
+    """Score a model on a manifest."""
+    from accel_asr.run_dir.outputs import claim_file
+
+    # A path that is taken is refused now, and not after the decoding.
+    hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
+    with stdout_to_stderr():
+        from accel_asr.inference.recognizer import Recognizer, decoding_ranks
+
+        with closing(decoding_ranks(overrides or [])) as ranks:
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, with_loss=True)
+            result = recognizer.evaluate(manifest, hypotheses_file, whole)
+    if not ranks.is_main:
+        return
+    if as_json:
+        print(json.dumps(result))
+    else:
+        from accel_asr.reporting.evaluation import format_evaluation
+
+        show("\n".join(format_evaluation(result)))

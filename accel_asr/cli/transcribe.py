@@ -1,0 +1,73 @@
+"""`accel-asr transcribe`: decodes audio files, and prints or writes their text or subtitles."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from accel_asr.cli.arguments import AsJson, Base, Model, Overrides, Verbose
+from accel_asr.cli.streams import stdout_to_stderr
+from accel_asr.errors import UserError
+from accel_asr.reporting import transcripts
+from accel_asr.reporting.transcripts import Format
+from accel_asr.utils.terminal import show
+
+
+def transcribe(
+    model: Model,
+    audio: Annotated[list[str], typer.Argument(help="The audio files to transcribe.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    requested_format: Annotated[
+        Format | None,
+        typer.Option(
+            "--format", case_sensitive=False, help="Write this format. Every format but text has the segments' times."
+        ),
+    ] = None,
+    channel: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Use only this channel, counted from 0. By default all are mixed."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Write one file for each recording into this folder."),
+    ] = None,
+    base: Base = None,
+    verbose: Verbose = False,
+) -> None:
+    """Print the text of each audio file, one line per file, or its subtitles."""
+    from accel_asr.run_dir.outputs import claim_file
+
+    output_format = _choose_format(requested_format, as_json)
+    # Only --format makes a model decode timestamps. With --json alone, it decodes as it does for plain text.
+    needs_timestamps = requested_format not in (None, Format.TEXT)
+    # A path that is taken is refused now, and not after the decoding. Without -o there are no paths.
+    paths = transcripts.output_paths(audio, output_format, output)
+    output_files = [claim_file(path, hint="Give another folder with -o.") for path in paths]
+
+    with stdout_to_stderr():
+        from accel_asr.inference.recognizer import Recognizer, decoding_ranks
+
+        with closing(decoding_ranks(overrides or [])) as ranks:
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, False, needs_timestamps)
+            result = recognizer.transcribe(audio, channel)
+    if not ranks.is_main:
+        return
+
+    for number, transcript in enumerate(result.transcripts):
+        text = transcripts.transcript(audio[number], transcript.text, transcript.segments, output_format)
+        if output_files:
+            output_files[number].write(f"{text}\n".encode())
+            show(str(paths[number]))
+        else:
+            show(text)
+
+
+def _choose_format(requested_format: Format | None, as_json: bool) -> Format:
+    """Returns the format that `--format` and `--json` ask for together."""
+    if requested_format is None:
+        return Format.JSON if as_json else Format.TEXT
+    if as_json and requested_format != Format.JSON:
+        raise UserError(f"--json and --format {requested_format} ask for different things. Give one.")
+    return requested_format
