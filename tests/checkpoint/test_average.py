@@ -31,8 +31,8 @@ def test_the_chosen_checkpoints_are_averaged(finished, tmp_path, flags, order):
     sign, name = (-1 if order[0] == "-" else 1), order.lstrip("-")
     lines = sorted(events(finished, "valid"), key=lambda line: (sign * line[name], line["loss"]))[:2]
     command("average-best", "run", "-n", 2, "-o", "out", *flags)
-    one, other = (tensors(finished / f"checkpoints/step-{line['step']:08}") for line in lines)
-    torch.testing.assert_close(tensors(tmp_path / "out"), {name: (one[name] + other[name]) / 2 for name in one})
+    first, second = (tensors(finished / f"checkpoints/step-{line['step']:08}") for line in lines)
+    torch.testing.assert_close(tensors(tmp_path / "out"), {name: (first[name] + second[name]) / 2 for name in first})
     assert not list((tmp_path / "out").glob("optimizer*"))
     command("evaluate", "out", "valid.jsonl")
 
@@ -45,7 +45,7 @@ def test_the_run_defaults_to_the_current_folder_or_its_jobs(finished, monkeypatc
     assert state(finished / "average")["averaged"] == [8, 16, 24]
 
 
-def test_a_damaged_checkpoint_is_passed_over(finished):
+def test_a_damaged_checkpoint_is_skipped(finished):
     flip_a_bit(checkpoints(finished)[1] / "model.safetensors")
     assert "step-00000016/model.safetensors is damaged" in command("average-best", "run").err
     assert state(finished / "average")["averaged"] == [8, 24]

@@ -1,4 +1,4 @@
-"""A run stands for the best that it has, and says how that compares with its base."""
+"""A run's result is its best checkpoint or its average, and is compared with the model that it started from."""
 
 import json
 import shutil
@@ -40,13 +40,13 @@ def change_state(folder, **fields):
 
 def test_a_checkpoint_that_validates_better_than_the_average_is_the_result(tmp_path):
     """The loss falls at every validation, so the earlier checkpoints spoil the average."""
-    said, run = command("train", write_job(tmp_path, BY_LOSS)).out, tmp_path / "run"
+    printed, run = command("train", write_job(tmp_path, BY_LOSS)).out, tmp_path / "run"
     last, (validated,), (test,) = checkpoints(run)[-1], events(run, "average"), events(run, "test")
     assert validated["loss"] == pytest.approx(evaluated(run / "average")["loss"])
     assert state(run / "average")["scores"]["loss"] == validated["loss"] > state(last)["scores"]["loss"]
-    assert f"The result is {last}" in said and f"It validates at loss {state(last)['scores']['loss']:.4f}" in said
-    found = evaluated(run, "test.jsonl")
-    assert (found["model"], test["steps"], test["loss"]) == (str(last), [24], pytest.approx(found["loss"]))
+    assert f"The result is {last}" in printed and f"It validates at loss {state(last)['scores']['loss']:.4f}" in printed
+    scores = evaluated(run, "test.jsonl")
+    assert (scores["model"], test["steps"], test["loss"]) == (str(last), [24], pytest.approx(scores["loss"]))
     assert json.loads(command("status", run, "--json").out)["result"]["path"] == str(last)
     command("train", write_job(tmp_path, {"model.init_from": "run", "output_dir": "next", "train.epochs": 1}))
     assert f"tensors from {last}" in (tmp_path / "next/train.log").read_text()
@@ -95,13 +95,13 @@ def test_a_held_out_set_validates_the_average_too(tmp_path):
 
 def test_the_base_is_tested_too_and_the_card_has_only_its_scores_and_the_results(tmp_path, tiny):
     job = tiny.job(tmp_path, "ctc", {**BY_LOSS, "train.epochs": 2, "optim.lr": 3e-3})
-    said, run = command("train", job).out, tmp_path / "run"
+    printed, run = command("train", job).out, tmp_path / "run"
     (base,), (test,), first = events(run, "base"), events(run, "test"), events(run, "valid")[0]
     assert base["loss"] == pytest.approx(evaluated(tiny["wav2vec2"], "test.jsonl")["loss"], rel=1e-4)
-    assert f"The test went from loss {base['loss']:.4f} at the start to loss {test['loss']:.4f}" in said
-    own = evaluated(run)
-    assert f"Validation went from loss {first['loss']:.4f} at the start to loss {own['loss']:.4f}" in said
-    lines = [("before training", "valid", first), ("these", "valid", own), ("before training", "test", base)]
+    assert f"The test went from loss {base['loss']:.4f} at the start to loss {test['loss']:.4f}" in printed
+    scores = evaluated(run)
+    assert f"Validation went from loss {first['loss']:.4f} at the start to loss {scores['loss']:.4f}" in printed
+    lines = [("before training", "valid", first), ("these", "valid", scores), ("before training", "test", base)]
     expected = [(weights, data, f"{line['cer']:.2f}") for weights, data, line in [*lines, ("these", "test", test)]]
     assert [(row[0], row[1], row[4]) for row in card_rows(run)] == expected
 
@@ -125,7 +125,7 @@ def test_a_warm_start_is_a_base_too(finished, tmp_path):
 
 
 def spoil(path):
-    """Its header stays sound, so the fault shows only in decoding."""
+    """Fills the file with NaN. Its header stays valid, so the fault shows only in decoding."""
     soundfile.write(path, np.full(soundfile.info(path).frames, np.nan), 16_000, "FLOAT")
 
 
@@ -137,7 +137,7 @@ def test_a_test_set_with_an_unreadable_file_gets_no_score_and_a_validation_says_
     assert not events(run, "test") and "test/1.wav" in done.err and "gets no score" in done.err
     (valid,) = events(run, "valid")
     Path("rest.jsonl").write_text(
-        "".join(one for one in Path("valid.jsonl").read_text().splitlines(True) if "valid/1.wav" not in one)
+        "".join(row for row in Path("valid.jsonl").read_text().splitlines(True) if "valid/1.wav" not in row)
     )
     assert (valid["utterances"], valid["unreadable"], valid["cer"]) == (6, 1, evaluated(run, "rest.jsonl")["cer"])
     assert "6 utterances, without 1 unreadable" in done.out
@@ -160,8 +160,8 @@ def test_averaging_chooses_again_when_a_live_run_prunes(finished, when):
         assert command("average-best", finished, "--last").err == ""
     steps = state(finished / "average")["averaged"]
     assert steps == ([8, 16] if when == "choose_checkpoints" else [8, 16, 24])  # open files outlive their names
-    found = average.Checkpoint.open(finished / "average").weights()["ctc.bias"]
-    torch.testing.assert_close(found, expected[: len(steps)].mean(0))
+    averaged = average.Checkpoint.open(finished / "average").weights()["ctc.bias"]
+    torch.testing.assert_close(averaged, expected[: len(steps)].mean(0))
 
 
 def test_loading_chooses_again_when_a_live_run_prunes(finished):

@@ -48,7 +48,7 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize(("name", "damage"), DAMAGE)
-def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(finished, tmp_path, name, damage):
+def test_a_damaged_checkpoint_is_named_set_aside_and_skipped(finished, tmp_path, name, damage):
     command("train", "job.toml", "--set", "output_dir=hit", stop_at=11)
     damage(tmp_path / "hit/checkpoints/step-00000011" / name)
     before = snapshot(tmp_path / "hit")
@@ -60,7 +60,7 @@ def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(finished, tmp_p
     assert_identical(tmp_path / "hit", finished)
 
 
-def test_a_run_with_no_sound_checkpoint_is_left_as_it_is(finished):
+def test_a_run_with_no_undamaged_checkpoint_is_left_as_it_is(finished):
     for path in checkpoints(finished):
         flip_a_bit(path / "model.safetensors")
     before = snapshot(finished)
@@ -160,11 +160,11 @@ def test_a_failed_last_save_is_an_error_and_the_run_resumes(finished, tmp_path, 
 
 def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(finished, tmp_path):
     write, train_step = safetensors.torch.save_file, Loop.train_step
-    went_on, writing, most = threading.Event(), [], []
+    went_on, writing, concurrent_writes = threading.Event(), [], []
 
     def slow(*arguments, **keywords):
         writing.append(1)
-        most.append(len(writing))
+        concurrent_writes.append(len(writing))
         assert went_on.wait(30)
         write(*arguments, **keywords)
         writing.pop()
@@ -176,16 +176,16 @@ def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(finish
 
     with mock.patch.object(safetensors.torch, "save_file", slow), mock.patch.object(Loop, "train_step", noting):
         command("train", "job.toml", "--set", "output_dir=slow")
-    assert max(most) == 1
-    for ours, theirs in zip(checkpoints(tmp_path / "slow"), checkpoints(finished), strict=True):
+    assert max(concurrent_writes) == 1
+    for slow_checkpoint, reference in zip(checkpoints(tmp_path / "slow"), checkpoints(finished), strict=True):
         for stem in ("model", "optimizer"):
-            torch.testing.assert_close(tensors(ours, stem), tensors(theirs, stem), rtol=0, atol=0)
+            torch.testing.assert_close(tensors(slow_checkpoint, stem), tensors(reference, stem), rtol=0, atol=0)
 
 
 def test_a_host_with_no_room_for_a_copy_saves_shard_by_shard_to_the_same_result(finished, tmp_path):
-    with mock.patch.object(saver, "HostBuffers") as staging, mock.patch.object(saver, "_MAX_HOST_SHARE", 1e-9):
+    with mock.patch.object(saver, "HostBuffers") as buffers, mock.patch.object(saver, "_MAX_HOST_SHARE", 1e-9):
         assert "so saves pause training" in command("train", "job.toml", "--set", "output_dir=direct").out
-    staging.return_value.copy.assert_not_called()
+    buffers.return_value.copy.assert_not_called()
     assert_identical(tmp_path / "direct", finished)
 
 
@@ -201,6 +201,6 @@ def test_saves_follow_the_clock(tmp_path):
 
 
 def test_what_a_kill_left_in_the_middle_of_a_save_is_cleared(finished):
-    debris = shutil.copytree(checkpoints(finished)[-1], finished / "checkpoints/.tmp-12345678-step-00000099")
+    leftover = shutil.copytree(checkpoints(finished)[-1], finished / "checkpoints/.tmp-12345678-step-00000099")
     command("resume", "--ckpt", "run", "--set", "train.epochs=4")
-    assert not debris.exists() and saved_steps(finished) == [8, 16, 24, 32]
+    assert not leftover.exists() and saved_steps(finished) == [8, 16, 24, 32]

@@ -12,7 +12,7 @@ TOKEN_PARTS = ["ctc", "decoder.embedding", "decoder.output"]
 
 
 def warm_job(folder, settings):
-    """Its rate is zero, so it ends with the weights that it began with."""
+    """Returns a job with a learning rate of zero, so that its run ends with the weights that it began with."""
     return write_job(
         folder,
         {"output_dir": "warm", "model.init_from": "run", "optim.lr": 0.0, "train.epochs": 1, **settings},
@@ -85,9 +85,9 @@ class MakesAFolder:
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_of_a_pickle_only_the_weights_are_read(finished, tmp_path, is_zip):
+def test_only_the_weights_of_a_pickle_are_read(finished, tmp_path, is_zip):
     source = tensors(finished)
-    wrapped = {"state_dict": {f"module.{name}": one for name, one in source.items()}, "epoch": 3}
+    wrapped = {"state_dict": {f"module.{name}": tensor for name, tensor in source.items()}, "epoch": 3}
     torch.save(
         wrapped | ({"acc": np.float64(0.5)} if is_zip else {}), "model.pt.ep3", _use_new_zipfile_serialization=is_zip
     )

@@ -27,11 +27,11 @@ def test_in_a_browser_the_page_is_whole_plays_its_audio_and_keeps_text_as_text(t
         sync_playwright() as driver,
         driver.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS) as browser,
     ):
-        page, asked, complaints = browser.new_page(offline=True, viewport={"width": 400, "height": 800}), [], []
-        page.on("request", lambda request: asked.append(request.url))
+        page, requested, complaints = browser.new_page(offline=True, viewport={"width": 400, "height": 800}), [], []
+        page.on("request", lambda request: requested.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.goto((tmp_path / "out/report.html").as_uri())
-        titles = [one.get_attribute("aria-label") for one in page.locator("figure:has(svg path)").all()]
+        titles = [figure.get_attribute("aria-label") for figure in page.locator("figure:has(svg path)").all()]
         assert titles == ["Loss", "Validation WER", "Learning rate", "Throughput"]
         assert page.locator("#differences tr").all_inner_texts()[1:] == ["seed\t0\t7"]
         assert page.locator("img, script").count() == 0 and MARKUP in page.locator("#runs").inner_text()
@@ -39,12 +39,13 @@ def test_in_a_browser_the_page_is_whole_plays_its_audio_and_keeps_text_as_text(t
         assert f"</div>{MARKUP}" in worst.inner_text() and "<img" in worst.locator("del").all_inner_texts()
         worst.locator("audio").click(position={"x": 20, "y": 15})
         played = (
-            "one => new Promise(done => one.ended ? done(one.currentTime) : one.onended = () => done(one.currentTime))"
+            "audio => new Promise(done => "
+            "audio.ended ? done(audio.currentTime) : audio.onended = () => done(audio.currentTime))"
         )
-        assert not worst.locator("audio").evaluate("one => one.paused && !one.ended")
+        assert not worst.locator("audio").evaluate("audio => audio.paused && !audio.ended")
         assert worst.locator("audio").evaluate(played) == pytest.approx(seconds, abs=0.2)
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
-    assert [url for url in asked if not url.startswith("data:")] == [page.url] and not complaints
+    assert [url for url in requested if not url.startswith("data:")] == [page.url] and not complaints
 
 
 def test_it_counts_the_confusions_and_overwrites_only_a_report(finished):
@@ -52,7 +53,7 @@ def test_it_counts_the_confusions_and_overwrites_only_a_report(finished):
     lines = (
         {"step": 24, "key": "k", "reference": a, "hypothesis": b, "seconds": 1, "path": "gone.wav"} for a, b in rows
     )
-    (finished / "hypotheses/test-test.jsonl").write_text("".join(json.dumps(one) + "\n" for one in lines))
+    (finished / "hypotheses/test-test.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     command("report", finished)
     page = Path("report.html").read_text()
     assert "2 substitutions, 1 deletion, 1 insertion" in page and "two → too</bdi></td><td>2<" in page

@@ -78,14 +78,14 @@ def test_users_text_cannot_drive_the_terminal(tmp_path):
 def test_a_terminal_gets_a_live_display(tmp_path):
     job = write_job(tmp_path, {"data.valid": {"[/bold]": "valid.jsonl"}})
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[0].update(target="[red]\x1b[2J"))
-    ours, theirs = pty.openpty()
+    terminal_end, process_end = pty.openpty()
     environment = {**os.environ, **ENVIRONMENT, "TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(
-        [*DIRECTLY, "train", job], stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+        [*DIRECTLY, "train", job], stdin=process_end, stdout=process_end, stderr=process_end, env=environment
     ) as process:
-        os.close(theirs)
+        os.close(process_end)
         shown = b""
-        with pytest.raises(OSError, match="Input/output"), open(ours, "rb", buffering=0) as terminal:  # noqa: PTH123
+        with pytest.raises(OSError, match="Input/output"), open(terminal_end, "rb", buffering=0) as terminal:  # noqa: PTH123
             while chunk := terminal.read(4096):
                 shown += chunk
     assert process.returncode == 0, shown.decode()

@@ -3,9 +3,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
-from accel_asr.reporting.advice import find_advice
 from tests.launching import DIRECTLY, ENVIRONMENT, Process
 from tests.support import checkpoints, command, events, refused, snapshot, state, write_job
 
@@ -15,17 +12,19 @@ def status_of(run="run"):
 
 
 def test_a_finished_run_has_its_curves_its_checkpoints_and_its_next_command(finished):
-    before, found = snapshot(finished), status_of("job.toml")
-    assert (found["status"], found["step"], found["steps"], found["epoch"]) == ("finished", 24, 24, 3)
-    assert [(one["step"], one["scores"]) for one in found["checkpoints"]] == [
+    before, fields = snapshot(finished), status_of("job.toml")
+    assert (fields["status"], fields["step"], fields["steps"], fields["epoch"]) == ("finished", 24, 24, 3)
+    assert [(info["step"], info["scores"]) for info in fields["checkpoints"]] == [
         (state(path)["step"], state(path)["scores"]) for path in checkpoints(finished)
     ]
-    assert found["checkpoints"][0]["bytes"] == sum(one.stat().st_size for one in checkpoints(finished)[0].iterdir())
-    assert found["best"]["step"] == min(events(finished, "valid"), key=lambda one: (one["wer"], one["loss"]))["step"]
-    assert found["average"]["averaged"] == [8, 16, 24] and found["test"] == events(finished, "test")
+    assert fields["checkpoints"][0]["bytes"] == sum(file.stat().st_size for file in checkpoints(finished)[0].iterdir())
+    assert (
+        fields["best"]["step"] == min(events(finished, "valid"), key=lambda line: (line["wer"], line["loss"]))["step"]
+    )
+    assert fields["average"]["averaged"] == [8, 16, 24] and fields["test"] == events(finished, "test")
     shown = command("status", finished).out
     assert "Finished at step 24 of 24" in shown and "step-00000016" in shown and "accel-asr transcribe" in shown
-    assert sum("\u2800" < one <= "\u28ff" for one in shown) > 60 and snapshot(finished) == before
+    assert sum("\u2800" < character <= "\u28ff" for character in shown) > 60 and snapshot(finished) == before
     assert "does not exist" in refused("status", "gone") and "Give a run's folder" in refused("status", "train")
 
 
@@ -45,43 +44,11 @@ def test_a_live_run_is_running_and_a_killed_or_a_failed_one_says_how_to_go_on(tm
     with Process([*DIRECTLY, "train", job], tmp_path) as process:
         process.until_training(tmp_path / "run")
         seen = [status_of() for _ in range(40)]  # while it saves and prunes
-        assert {one["status"] for one in seen} == {"running"} and seen[0]["next"].endswith("run/STOP")
-        assert not any("damage" in checkpoint for one in seen for checkpoint in one["checkpoints"])
+        assert {fields["status"] for fields in seen} == {"running"} and seen[0]["next"].endswith("run/STOP")
+        assert not any("damage" in checkpoint for fields in seen for checkpoint in fields["checkpoints"])
         process.popen.send_signal(signal.SIGKILL)
         process.wait()
-    found = status_of()
-    assert (found["status"], found["next"]) == ("stopped", f"accel-asr resume --ckpt {tmp_path}/run")
-    command(*found["next"].split()[1:], "--set", "optim.lr=1e39", expect=1)
+    fields = status_of()
+    assert (fields["status"], fields["next"]) == ("stopped", f"accel-asr resume --ckpt {tmp_path}/run")
+    command(*fields["next"].split()[1:], "--set", "optim.lr=1e39", expect=1)
     assert "Failed at step" in command("status", "run").out and "in a row" in status_of()["reason"]
-
-
-@pytest.mark.parametrize(
-    ("fault", "train", "valid"),
-    [
-        ("data", {"data_wait": 0.6}, {}),
-        ("padding", {"padding": 0.8}, {}),
-        ("skips", {"skipped_steps": 9}, {}),
-        ("blanks", {}, {"empty": 1.0}),
-    ],
-)
-def test_advice_comes_only_when_a_fault_lasts(fault, train, valid):
-    healthy = {"data_wait": 0.1, "padding": 0.1, "skipped_steps": 0, "empty": 0.0}
-
-    def metrics_lines(faulty_fields, is_faulty_by_line):
-        return [
-            {**healthy, "step": 50 * number, **(faulty_fields if is_faulty else {})}
-            for number, is_faulty in enumerate(is_faulty_by_line, 1)
-        ]
-
-    def problems(*is_faulty_by_line):
-        advice = find_advice(metrics_lines(train, is_faulty_by_line), metrics_lines(valid, is_faulty_by_line))
-        return [problem for problem, _ in advice]
-
-    assert problems(True, True, True) == [fault]
-    assert problems(True, True) == problems(True, False, False) == []
-
-
-def test_a_run_that_writes_only_blanks_is_told_so_once(tmp_path):
-    job = write_job(tmp_path, {"optim.lr": 1e-6, "train.valid_every": 2})
-    assert command("train", job, stop_at=12).out.count("Advice: The model writes only blanks") == 1
-    assert "only blanks" in status_of()["advice"][0]

@@ -36,9 +36,12 @@ def test_an_offline_wandb_run_draws_one_curve_across_a_resume_and_holds_no_token
         with Process([*DIRECTLY, *words], tmp_path, environment) as process:
             assert process.wait() == code, process.text
     logs = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
-    found = [record for path in logs for record in records(path)]
-    assert len(logs) == 2 and len({one.run.run_id for one in found if one.HasField("run")}) == 1
-    rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in one.history.item} for one in found]
+    logged = [record for path in logs for record in records(path)]
+    assert len(logs) == 2 and len({record.run.run_id for record in logged if record.HasField("run")}) == 1
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in logged
+    ]
     assert [(row["_step"], row["train/loss"]) for row in rows if "train/loss" in row] == list(
         enumerate(losses(tmp_path / "run"), 1)
     )
