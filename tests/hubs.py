@@ -1,10 +1,14 @@
-"""Hugging Face's hub and ModelScope on loopback, as far as their clients need them for a download."""
+"""A server on loopback that plays Hugging Face's hub and ModelScope, as far as their clients need for a download."""
 
+import contextlib
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import huggingface_hub
 
 COMMIT = "c0ffee00" * 5
 
@@ -16,7 +20,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}
-        self.faults = {}  # a file's name, and "cut" or "refused"
+        self.faults = {}  # by a file's name: "cut" sends half of it, and "refused" answers 503
         self.sent = []  # the names of the files that were sent whole
         self.is_down = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -24,6 +28,37 @@ class Hub(ThreadingHTTPServer):
     def publish(self, folder):
         files = (path for path in folder.rglob("*") if path.is_file())
         self.files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+@contextlib.contextmanager
+def hub_on_loopback(tmp_path, monkeypatch):
+    """Yields a `Hub` that both clients use, with empty caches, no pauses between tries, and no way to another host."""
+    server = Hub()
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1", host
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    monkeypatch.setenv("MODELSCOPE_ENDPOINT", server.url)
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope-cache"))
+    monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
+    monkeypatch.setenv("MODELSCOPE_DOWNLOAD_MAX_RETRIES", "0")
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
 
 
 def _digest(content):
