@@ -11,7 +11,7 @@ import soundfile
 import soxr
 
 from accel_asr.data.audio import decoders, levels, sources
-from accel_asr.data.audio.containers.part import TOLERANCE_SECONDS, Undecodable
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Undecodable
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import NotFinite, Reader

@@ -10,7 +10,7 @@ from typing import IO
 import soundfile
 
 from accel_asr.data.audio import containers as parts
-from accel_asr.data.audio.containers.part import TOLERANCE_SECONDS, Part, Undecodable, after_id3
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Part, Undecodable, after_id3
 from accel_asr.data.audio.ffmpeg import Container
 from accel_asr.data.audio.joined import JoinedReader, Shape, Timeline
 from accel_asr.data.audio.quirks import Quirk

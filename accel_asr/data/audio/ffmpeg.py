@@ -13,7 +13,7 @@ import numpy as np
 from av.stream import Disposition
 from numpy.typing import NDArray
 
-from accel_asr.data.audio.containers.part import Undecodable
+from accel_asr.data.audio.containers.common import Undecodable
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import Reader

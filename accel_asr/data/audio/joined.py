@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from accel_asr.data.audio.containers.part import TOLERANCE_SECONDS, Undecodable
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Undecodable
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import Reader

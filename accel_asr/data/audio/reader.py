@@ -8,7 +8,7 @@ from functools import lru_cache
 import soundfile
 
 from accel_asr.data.audio import levels
-from accel_asr.data.audio.containers.part import Undecodable
+from accel_asr.data.audio.containers.common import Undecodable
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 

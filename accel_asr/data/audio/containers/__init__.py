@@ -8,7 +8,7 @@ import re
 from types import ModuleType
 
 from accel_asr.data.audio.containers import flac, matroska, mp4, mpeg, ogg, pcm
-from accel_asr.data.audio.containers.part import HEAD_BYTES, SIGNATURES, Part, after_id3
+from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part, after_id3
 from accel_asr.data.audio.sources import Content
 
 _FORMATS = {"pcm": pcm, "flac": flac, "ogg": ogg, "mp4": mp4, "matroska": matroska, "mpeg": mpeg}

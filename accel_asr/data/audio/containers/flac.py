@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from accel_asr.data.audio.containers.part import HEAD_BYTES, SIGNATURES, Part, next_signature
+from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part, next_signature
 from accel_asr.data.audio.sources import Content
 
 _SIGNATURE = re.compile(SIGNATURES["flac"])

@@ -2,7 +2,7 @@
 
 import re
 
-from accel_asr.data.audio.containers.part import HEAD_BYTES, SIGNATURES, Part
+from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part
 from accel_asr.data.audio.sources import Content
 
 _SIGNATURE = re.compile(SIGNATURES["matroska"], re.DOTALL)

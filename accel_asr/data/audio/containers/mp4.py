@@ -1,6 +1,6 @@
 """MP4, M4A and MOV: a row of boxes, of which only the first is `ftyp`."""
 
-from accel_asr.data.audio.containers.part import Part
+from accel_asr.data.audio.containers.common import Part
 from accel_asr.data.audio.sources import Content
 
 _QUICKLY_READ_BOXES = 16  # a fragmented file has thousands

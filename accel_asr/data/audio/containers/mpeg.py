@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from accel_asr.data.audio.containers.part import ANY_SIGNATURE, HEAD_BYTES, Part, after_id3
+from accel_asr.data.audio.containers.common import ANY_SIGNATURE, HEAD_BYTES, Part, after_id3
 from accel_asr.data.audio.sources import Content
 
 SYNC = rb"\xff[\xe2-\xe5\xf0-\xf5\xf8-\xfd]"

@@ -2,7 +2,7 @@
 
 import re
 
-from accel_asr.data.audio.containers.part import Part
+from accel_asr.data.audio.containers.common import Part
 from accel_asr.data.audio.sources import Content
 
 _PAGE = b"OggS\x00"

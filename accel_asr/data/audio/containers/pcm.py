@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from accel_asr.data.audio.containers import mpeg
-from accel_asr.data.audio.containers.part import (
+from accel_asr.data.audio.containers.common import (
     ANY_SIGNATURE,
     HEAD_BYTES,
     TOLERANCE_SECONDS,
