@@ -1,9 +1,13 @@
-"""Measuring and decoding audio files."""
+"""Measures and decodes the audio of an utterance.
 
-import hashlib
+`measure` reads the header, `decode` returns the samples as they are, and `load` returns a mono wave at a model's rate.
+All three raise `AudioError` for a bad file. A frame is one sample of each channel. A quirk is something unusual about
+a file that the readers handle and that users are told of, such as channels that cancel (see `quirks.py`).
+"""
+
+import logging
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,250 +15,270 @@ import soundfile
 import soxr
 
 from accel_asr.data.audio import decoders, levels, sources
-from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Undecodable
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, UndecodableError
+from accel_asr.data.audio.fingerprint import PROBE_FRAMES, compute_fingerprint, read_lossless_probes
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
-from accel_asr.data.audio.reader import NotFinite, Reader
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.reader import NonFiniteSamplesError, Reader, Segment
+from accel_asr.data.audio.sources import ByteView
 from accel_asr.data.utterance import ALL_ZEROS, MISSING, UNREADABLE, DataError, Fault, Utterance, not_found
 
-_PROBED_FRAMES, _MOST_PROBED_FRAMES, _PROBED_BYTES = 2048, 1 << 22, 4096
-_PIECE_SECONDS = 60
-_LATER_PROBES = (1 / 2, 1 / 4, 3 / 4, 3 / 8, 5 / 8)  # shares of a long recording, each read for a second
-_SPEECH_PEAK = 0.03
-_PLAIN_COHERENCE = 0.7
+logger = logging.getLogger(__name__)
+
+# The search for quirks decodes a long recording in pieces of at most this length, and probes it further before that.
+_MAX_PIECE_SECONDS = 60
+_EXTRA_PROBE_POSITIONS = (1 / 2, 1 / 4, 3 / 4, 3 / 8, 5 / 8)  # as shares of the length
+_EXTRA_PROBE_SECONDS = 1.0
+# A probe with several channels is ordinary if it is loud enough to be speech, and its channels clearly do not cancel.
+_MIN_SPEECH_PEAK = 0.03
+_MIN_ORDINARY_COHERENCE = 0.7
 
 
 class AudioInfo(NamedTuple):
+    """What is known about an utterance's audio after measuring it."""
+
     seconds: float
-    rate: int = 0  # 0 where the manifest was trusted
+    rate: int = 0  # the sample rate; it and `channels` are 0 if the length was taken from the manifest
     channels: int = 0
-    size: int = 0  # the bytes of the file, or of its part of a shard
-    fingerprint: int = 0  # 0 where none was taken
-    stamp: int = 0  # of the file when the fingerprint was taken
-    quirks: int = 0  # of `Quirk`
+    size: int = 0  # the bytes of the file, or of its member in a shard
+    fingerprint: int = 0  # a hash of the audio (see `fingerprint.py`); 0 if none was taken
+    stamp: int = 0  # a hash of the file's path, size and times when the fingerprint was taken
+    quirks: int = 0  # `Quirk` flags
 
 
 class AudioError(DataError):
-    pass
+    """An utterance's audio is missing or cannot be used. Its `fault` names the row and the cause."""
 
 
-def _error(utterance: Utterance, what: str) -> AudioError:
-    return AudioError(utterance.fault(what, UNREADABLE))
+class _Decoded(NamedTuple):
+    samples: Wave  # (frames, channels)
+    sample_rate: int
+    quirks: int  # the `Quirk` flags that the reader found
 
 
-def missing(utterance: Utterance) -> AudioError:
+def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
+    """Returns the length and the format of an utterance's audio, from the file's header.
+
+    With `with_fingerprint` it also decodes a few short probes, for the fingerprint and for the quirks that only the
+    samples show.
+    """
+    stamp = sources.stamp(utterance) if with_fingerprint else 0
+    with _Opened(utterance) as (reader, content):
+        segment = _locate_segment(utterance, reader)
+        seconds = segment.frames / reader.sample_rate
+        fingerprint = 0
+        quirks = 0
+        if with_fingerprint:
+            try:
+                probes = read_lossless_probes(reader, segment, utterance.channel)
+                fingerprint = compute_fingerprint(reader, content, segment, utterance.channel, probes)
+                quirks = _find_sample_quirks(utterance, reader, segment, probes)
+            except (soundfile.LibsndfileError, UndecodableError, AudioError) as error:
+                # Damage behind the header is reported later, when the audio is decoded for use.
+                logger.debug("%s has a valid header, but probing its samples failed: %r", utterance.name, error)
+        quirks = int(quirks | reader.quirks)
+        return AudioInfo(seconds, reader.sample_rate, reader.channels, content.size, fingerprint, stamp, quirks)
+
+
+def decode(utterance: Utterance) -> tuple[Wave, int]:
+    """Returns an utterance's samples in [-1, 1] as (frames, channels), and their sample rate.
+
+    If the utterance names a channel, only that channel is returned.
+    """
+    decoded = _decode_with_quirks(utterance)
+    return decoded.samples, decoded.sample_rate
+
+
+def load(utterance: Utterance, sample_rate: int, speed: float = 1.0, needs_sound: bool = False) -> Wave:
+    """Returns an utterance as a mono wave in [-1, 1] at `sample_rate`, played `speed` times as fast.
+
+    With `needs_sound`, audio that is all zeros raises `AudioError`.
+    """
+    samples, file_sample_rate = decode(utterance)
+    if needs_sound and len(samples) and levels.is_silent(samples):
+        raise AudioError(all_zeros(utterance))
+    wave = levels.mix_to_mono(samples)
+    # One resampling changes both the rate and the speed.
+    playback_rate = file_sample_rate * speed
+    if playback_rate == sample_rate or not len(wave):
+        return wave
+    return soxr.resample(wave, playback_rate, sample_rate)
+
+
+def pieces(utterance: Utterance, seconds: float, max_seconds: float) -> Iterable[Utterance]:
+    """Splits an utterance that lasts `seconds` into equal pieces of at most `max_seconds`.
+
+    A caller that decodes them one by one needs little of a long recording in memory at a time.
+    """
+    count = math.ceil(seconds / max_seconds)
+    if count <= 1:
+        return [utterance]
+    return (_cut_piece(utterance, seconds * index / count, seconds / count) for index in range(count))
+
+
+def make_missing_error(utterance: Utterance) -> AudioError:
+    """Returns the error for an utterance whose file does not exist. It says where the file was looked for."""
+    # The hints about `data.audio_root` do not apply to the path of a shard.
     manifest = utterance.manifest if utterance.span is None else None
     return AudioError(utterance.fault(not_found(utterance.source, utterance.root, manifest), MISSING))
 
 
 def all_zeros(utterance: Utterance) -> Fault:
+    """Returns the fault for an utterance that has a transcript, but whose audio is digital silence."""
     channel = "" if utterance.channel is None else f" in channel {utterance.channel}"
-    what = f"has a transcript, but its samples{channel} are all zeros. Correct its audio, its times or its channel."
-    return utterance.fault(what, ALL_ZEROS)
+    cause = f"has a transcript, but its samples{channel} are all zeros. Correct its audio, its times or its channel."
+    return utterance.fault(cause, ALL_ZEROS)
 
 
 class _Opened:
-    """Gives a decoder and the bytes that it reads, and turns their failures into an `AudioError`.
+    """A context manager that opens an utterance's recording, and gives its reader and its undecoded bytes.
 
-    A generator with `contextmanager` would add a tenth to the time of measuring a file.
+    It turns the failures that a bad file causes, in opening or inside the block, into an `AudioError`. It is a class
+    because a generator with `contextmanager` would add a tenth to the time of measuring a file.
     """
 
     def __init__(self, utterance: Utterance, will_seek: bool = False) -> None:
         self._utterance = utterance
         self._will_seek = will_seek
 
-    def __enter__(self) -> tuple[Reader, Content]:
-        # Python opens the file first, as libsndfile reports every failure to do so as "System error".
+    def __enter__(self) -> tuple[Reader, ByteView]:
+        # Python opens the file first, because libsndfile reports every failure to do so as "System error".
         try:
             self._source = sources.Source(self._utterance)
         except OSError as error:
-            raise _named(self._utterance, error) from None
+            raise _translate_error(self._utterance, error) from None
         try:
             self._reader = decoders.open_reader(self._utterance, self._source, self._will_seek)
         except BaseException as error:
             self._source.close()
-            raise _named(self._utterance, error) from None
+            raise _translate_error(self._utterance, error) from None
         return self._reader, self._source.content
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         self._reader.close()
         self._source.close()
         if error is not None:
-            raise _named(self._utterance, error) from None
+            raise _translate_error(self._utterance, error) from None
 
 
-def _named(utterance: Utterance, error: BaseException) -> BaseException:
-    """An `AudioError` in place of a failure that the file caused."""
+def _translate_error(utterance: Utterance, error: BaseException) -> BaseException:
+    """Returns an `AudioError` for a failure that the file caused. Any other error is returned as it is."""
     match error:
         case FileNotFoundError():
-            return missing(utterance)
+            return make_missing_error(utterance)
         case OSError():
-            return _error(utterance, f"cannot be read: {error.strerror}.")
+            cause = f"cannot be read: {error.strerror}."
         case soundfile.LibsndfileError():
-            return _error(utterance, f"cannot be decoded as audio: {error.error_string}")
+            cause = f"cannot be decoded as audio: {error.error_string}"
         case MemoryError():
-            return _error(utterance, "does not fit into memory, or has a damaged header that says so.")
-        case NotFinite():
-            return _error(utterance, "holds samples that are NaN or infinite.")
-        case Undecodable():
-            return _error(utterance, f"cannot be decoded as audio: {error}.")
-    return error
+            cause = "does not fit into memory, or has a damaged header that overstates its length."
+        case NonFiniteSamplesError():
+            cause = "holds samples that are NaN or infinite."
+        case UndecodableError():
+            cause = f"cannot be decoded as audio: {error}."
+        case _:
+            return error
+    return _make_unreadable_error(utterance, cause)
 
 
-def _span(utterance: Utterance, file: Reader) -> tuple[int, int]:
-    """The first frame and the number of frames. `duration` cuts only together with `offset`."""
-    if utterance.channel is not None and utterance.channel >= file.channels:
-        raise _error(utterance, f"has no channel {utterance.channel}: it has {file.channels}, from 0.")
-    if utterance.offset is None:
-        return 0, file.frames
-    length, end = file.frames / file.samplerate, utterance.offset + (utterance.duration or 0)
-    if utterance.offset >= length or end > length + TOLERANCE_SECONDS:
-        raise _error(utterance, f"lasts {length:.2f} s, but the times of its segment reach {end:.2f} s.")
-    start = round(utterance.offset * file.samplerate)
-    wanted = file.frames if utterance.duration is None else round(utterance.duration * file.samplerate)
-    return start, min(wanted, file.frames - start)
+def _make_unreadable_error(utterance: Utterance, cause: str) -> AudioError:
+    """Returns an error whose message is the utterance's place and name, followed by `cause`."""
+    return AudioError(utterance.fault(cause, UNREADABLE))
 
 
-def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
-    """From the file's header. With a fingerprint a few places are decoded too, which finds the rest of its quirks."""
-    stamp = sources.stamp(utterance) if with_fingerprint else 0
-    with _Opened(utterance) as (file, content):
-        start, frames = _span(utterance, file)
-        seconds = frames / file.samplerate
-        fingerprint = quirks = 0
-        if with_fingerprint:
-            # Damage past the header is named when the audio is decoded.
-            with suppress(soundfile.LibsndfileError, Undecodable, AudioError):
-                probes = _lossless_probes(utterance, file, start, frames)
-                fingerprint = _fingerprint(utterance, file, content, start, frames, probes)
-                quirks = _decoded_quirks(utterance, file, start, frames, probes)
-        quirks = int(quirks | file.quirks)
-        return AudioInfo(seconds, file.samplerate, file.channels, content.size, fingerprint, stamp, quirks)
+def _locate_segment(utterance: Utterance, reader: Reader) -> Segment:
+    """Returns the utterance's frames in its recording. Raises `AudioError` if the recording lacks its times or channel.
 
-
-def _picked(utterance: Utterance, samples: Wave) -> Wave:
-    return samples if utterance.channel is None else samples[:, utterance.channel, None]
-
-
-def _lossless_probes(utterance: Utterance, file: Reader, start: int, frames: int) -> list[Wave]:
-    """The samples at a few places. There are none for a lossy file."""
-    if not file.subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW")):
-        return []
-
-    def samples_at(place: int, count: int) -> Wave:
-        return _picked(utterance, file.read_stored(start + place, min(count, frames - place)))
-
-    probes = [samples_at(place, _PROBED_FRAMES) for place in (frames // 4, frames // 2)]
-    if not any(probe.any() for probe in probes):  # such as a short word that is padded with zeros
-        return [samples_at(0, _MOST_PROBED_FRAMES)]
-    return probes
-
-
-def _fingerprint(
-    utterance: Utterance, file: Reader, content: Content, start: int, frames: int, probes: list[Wave]
-) -> int:
-    """A hash of the length and of a few places in the audio. Checkpoints hold digests of these.
-
-    A lossless file gives its samples, so WAV and FLAC agree. Any other gives its bytes, since the samples that a
-    lossy decoder makes differ between CPUs.
+    An utterance without an `offset` is the whole recording, whatever its `duration` says.
     """
-    digest = hashlib.sha256(f"{frames} {file.samplerate}".encode())
-    if probes:
-        digest.update(b"".join(probe.tobytes() for probe in probes))
-    else:
-        digest.update(f"{start} {utterance.channel}".encode())
-        # Tags stand at the start and differ in size, so the places are counted from the end.
-        distance = _PROBED_BYTES
-        while distance <= max(content.size, _PROBED_BYTES):
-            digest.update(content.at(max(content.size - distance, 0), _PROBED_BYTES))
-            distance *= 2
-    return int.from_bytes(digest.digest()[:8])
+    if utterance.channel is not None and utterance.channel >= reader.channels:
+        cause = f"has no channel {utterance.channel}: it has {reader.channels}, numbered from 0."
+        raise _make_unreadable_error(utterance, cause)
+    if utterance.offset is None:
+        return Segment(0, reader.frames)
+
+    recording_seconds = reader.frames / reader.sample_rate
+    end_seconds = utterance.offset + (utterance.duration or 0)
+    if utterance.offset >= recording_seconds or end_seconds > recording_seconds + TOLERANCE_SECONDS:
+        cause = f"lasts {recording_seconds:.2f} s, but the times of its segment reach {end_seconds:.2f} s."
+        raise _make_unreadable_error(utterance, cause)
+    start = round(utterance.offset * reader.sample_rate)
+    frames = reader.frames if utterance.duration is None else round(utterance.duration * reader.sample_rate)
+    return Segment(start, min(frames, reader.frames - start))
 
 
-def _decoded_quirks(utterance: Utterance, file: Reader, start: int, frames: int, probes: list[Wave]) -> int:
-    """The quirks that only samples show. All of them are decoded only if no probe is plainly ordinary."""
-    if not frames:
+def _decode_with_quirks(utterance: Utterance) -> _Decoded:
+    with _Opened(utterance, will_seek=utterance.offset is not None) as (reader, _):
+        start, frames = _locate_segment(utterance, reader)
+        samples = reader.read(start, frames)
+    if len(samples) < frames - TOLERANCE_SECONDS * reader.sample_rate:
+        raise _make_unreadable_error(utterance, "is cut short: it holds less audio than its header says.")
+    return _Decoded(levels.pick_channel(samples, utterance.channel), reader.sample_rate, reader.quirks)
+
+
+def _cut_piece(utterance: Utterance, start_seconds: float, seconds: float) -> Utterance:
+    """Returns a piece of an utterance. `start_seconds` counts from the start of the utterance."""
+    return replace(utterance, offset=(utterance.offset or 0) + start_seconds, duration=seconds)
+
+
+def _find_sample_quirks(utterance: Utterance, reader: Reader, segment: Segment, lossless_probes: list[Wave]) -> int:
+    """Returns the quirks that only decoded samples show, such as silence or channels that cancel.
+
+    One ordinary probe usually rules them out. The whole utterance is decoded only if no probe does.
+    """
+    if not segment.frames:
         return 0
-    seconds = frames / file.samplerate
-    is_loud = file.is_float and any(levels.peak(probe) > 1 for probe in probes)
-    if is_loud or file.may_hide_quirks(start, frames):
-        return _quirks_of_all_samples(utterance, seconds)
-    if any(map(_is_ordinary, probes or _lossy_probes(utterance, file, start, frames))):
-        return 0
-    if seconds > _PIECE_SECONDS:
-        later = (_piece(utterance, seconds * share, 1.0) for share in _LATER_PROBES)
-        if any(_is_ordinary(samples) and not quirks for samples, _, quirks in map(_decode, later)):
+    seconds = segment.frames / reader.sample_rate
+    may_be_misscaled = reader.is_float and any(levels.measure_peak(probe) > 1 for probe in lossless_probes)
+    if may_be_misscaled or reader.may_hide_quirks(segment.start, segment.frames):
+        return _find_quirks_in_all_samples(utterance, seconds)
+
+    for probe in lossless_probes or _read_lossy_probes(utterance, reader, segment):
+        if _is_ordinary_probe(probe):
             return 0
-    return _quirks_of_all_samples(utterance, seconds)
+    if seconds > _MAX_PIECE_SECONDS:
+        for share in _EXTRA_PROBE_POSITIONS:
+            decoded = _decode_with_quirks(_cut_piece(utterance, seconds * share, _EXTRA_PROBE_SECONDS))
+            if _is_ordinary_probe(decoded.samples) and not decoded.quirks:
+                return 0
+    return _find_quirks_in_all_samples(utterance, seconds)
 
 
-def _lossy_probes(utterance: Utterance, file: Reader, start: int, frames: int) -> Iterator[Wave]:
-    """The first samples, which take no seeking in a whole file. An encoder's own silence may fill the very first."""
-    for count in (_PROBED_FRAMES, file.samplerate):
-        if start:
-            yield _decode(_piece(utterance, 0, min(count, frames) / file.samplerate))[0]
-        else:  # from the start again, since libsndfile prints errors when it goes on in an MP3
-            yield _picked(utterance, file.read(0, min(count, frames)))
+def _read_lossy_probes(utterance: Utterance, reader: Reader, segment: Segment) -> Iterator[Wave]:
+    """Yields a short probe from the start of the utterance, and then its whole first second.
+
+    The start of a whole file needs no seeking, which is slow in a lossy format. The second probe is there because the
+    silence that an encoder adds may fill the first.
+    """
+    for max_frames in (PROBE_FRAMES, reader.sample_rate):
+        frames = min(max_frames, segment.frames)
+        if segment.start:
+            # `reader` was not opened for seeking.
+            yield _decode_with_quirks(_cut_piece(utterance, 0, frames / reader.sample_rate)).samples
+        else:
+            # Each probe starts at 0 again, because libsndfile prints errors when it continues a read in an MP3.
+            yield levels.pick_channel(reader.read(0, frames), utterance.channel)
 
 
-def _is_ordinary(probe: Wave) -> bool:
+def _is_ordinary_probe(probe: Wave) -> bool:
+    """Returns whether a probe shows that its utterance is not silent, and that its channels do not cancel."""
     if levels.is_silent(probe):
         return False
     if probe.shape[1] == 1:
         return True
-    # Channels that cancel in speech need not do so in its pauses.
-    return levels.peak(probe) > _SPEECH_PEAK and levels.coherence(probe) > _PLAIN_COHERENCE
+    # Channels that cancel during speech need not do so in its pauses, so a quiet probe proves nothing.
+    return levels.measure_peak(probe) > _MIN_SPEECH_PEAK and levels.measure_coherence(probe) > _MIN_ORDINARY_COHERENCE
 
 
-def _piece(utterance: Utterance, start: float, seconds: float) -> Utterance:
-    return replace(utterance, offset=(utterance.offset or 0) + start, duration=seconds)
-
-
-def pieces(utterance: Utterance, seconds: float, longest: float) -> Iterable[Utterance]:
-    """Equal stretches of an utterance of `seconds`, so that little of it need be in memory at once."""
-    count = math.ceil(seconds / longest)
-    if count <= 1:
-        return [utterance]
-    return (_piece(utterance, seconds * number / count, seconds / count) for number in range(count))
-
-
-def _quirks_of_all_samples(utterance: Utterance, seconds: float) -> int:
+def _find_quirks_in_all_samples(utterance: Utterance, seconds: float) -> int:
     quirks = 0
     is_silent = True
-    for samples, _, found in map(_decode, pieces(utterance, seconds, _PIECE_SECONDS)):
-        quirks |= found
-        if levels.cancels(samples):
+    for piece in pieces(utterance, seconds, _MAX_PIECE_SECONDS):
+        decoded = _decode_with_quirks(piece)
+        quirks |= decoded.quirks
+        if levels.channels_cancel(decoded.samples):
             quirks |= Quirk.CHANNELS_CANCEL
-        is_silent = is_silent and levels.is_silent(samples)
-    return quirks | Quirk.SILENT if is_silent else quirks
-
-
-def _decode(utterance: Utterance) -> tuple[Wave, int, int]:
-    """The samples, their rate, and the quirks that reading them showed."""
-    with _Opened(utterance, will_seek=utterance.offset is not None) as (file, _):
-        start, frames = _span(utterance, file)
-        samples = file.read(start, frames)
-    if len(samples) < frames - TOLERANCE_SECONDS * file.samplerate:
-        raise _error(utterance, "is cut short: it holds less audio than its header says.")
-    return _picked(utterance, samples), file.samplerate, file.quirks
-
-
-def decode(utterance: Utterance) -> tuple[Wave, int]:
-    """Samples in [-1, 1] as (frames, channels), of the channel that was picked or of all, and their rate."""
-    samples, native_rate, _ = _decode(utterance)
-    return samples, native_rate
-
-
-def load(utterance: Utterance, sample_rate: int, speed: float = 1.0, needs_sound: bool = False) -> Wave:
-    """Mono samples in [-1, 1] at `sample_rate`. One resampling does both the rate and the speed.
-
-    With `needs_sound`, audio that is all zeros is an error.
-    """
-    samples, native_rate = decode(utterance)
-    if needs_sound and len(samples) and levels.is_silent(samples):
-        raise AudioError(all_zeros(utterance))
-    wave = levels.mono(samples)
-    if native_rate * speed == sample_rate or not len(wave):
-        return wave
-    return soxr.resample(wave, native_rate * speed, sample_rate)
+        is_silent = is_silent and levels.is_silent(decoded.samples)
+    if is_silent:
+        quirks |= Quirk.SILENT
+    return quirks

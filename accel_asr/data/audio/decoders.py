@@ -1,6 +1,12 @@
-"""Choosing the decoder for an utterance's file: libsndfile, FFmpeg, or one for each of its parts."""
+"""Chooses the reader for an utterance's audio.
+
+An ordinary file goes to libsndfile, or to FFmpeg if libsndfile cannot read it. Any other file is first split into
+parts by `containers`: it may be several files joined end to end, or have a header that states the wrong length.
+Everywhere here, `will_seek` says that the caller is going to decode a segment, and not the whole file.
+"""
 
 import io
+import logging
 import re
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,137 +15,165 @@ from typing import IO
 
 import soundfile
 
-from accel_asr.data.audio import containers as parts
-from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Part, Undecodable, after_id3
-from accel_asr.data.audio.ffmpeg import Container
-from accel_asr.data.audio.joined import JoinedReader, Shape, Timeline
+from accel_asr.data.audio import containers
+from accel_asr.data.audio.containers import mpeg
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Part, UndecodableError
+from accel_asr.data.audio.ffmpeg import FFmpegReader
+from accel_asr.data.audio.joined import JoinedReader, PartInfo, Timeline
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import Reader, SoundFileReader
-from accel_asr.data.audio.sources import Content, Source
+from accel_asr.data.audio.sources import ByteView, Source
 from accel_asr.data.utterance import Utterance
 
-_SHORT_WAV = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
-_PLACEHOLDER_BYTES = 2**30 - 2**16  # programs that write a WAV into a pipe give it at least this size
-_LONGEST_EMPTY_WAV = 1000
+logger = logging.getLogger(__name__)
+
+# What libsndfile logs for a WAV that is shorter than it states: the bytes per second, the stated and the true size.
+_TRUNCATED_WAV_LOG = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
+# A program that writes a WAV into a pipe cannot go back to fill in the size. It states 0, or at least this much.
+_MIN_PLACEHOLDER_BYTES = 2**30 - 2**16
+_MAX_EMPTY_WAV_BYTES = 1000
 
 
 @dataclass
-class _Layout:
-    """What only a pass through the whole file tells."""
+class _PartsCache:
+    """What a pass through a whole file has found. Each field is None until it is first needed."""
 
     parts: list[Part] | None = None
     timeline: Timeline | None = None
 
 
 @lru_cache(maxsize=2048)
-def _kept_layout(version: int) -> _Layout:
-    """Without it, reading a recording in pieces would take quadratic time."""
-    return _Layout()
+def _get_parts_cache(cache_key: int) -> _PartsCache:
+    """Returns the object that all readers of the same bytes share.
+
+    Without it, every segment of a recording would make its own pass through the file, which takes quadratic time.
+    """
+    return _PartsCache()
 
 
 def open_reader(utterance: Utterance, source: Source, will_seek: bool) -> Reader:
-    """Raises `Undecodable`, `OSError` or `soundfile.LibsndfileError`."""
+    """Returns a reader for the whole recording that `source` holds.
+
+    Raises `UndecodableError`, `OSError` or `soundfile.LibsndfileError`.
+    """
     content = source.content
-    if parts.is_plain(content):
-        reader = _reader(source.file, content, will_seek, is_plain=True)
-        # Only FFmpeg recognises frames that follow junk, as in a recording of a stream.
-        if not reader.is_counted:
+    if containers.is_ordinary(content):
+        reader = _open_file(source.file, content, will_seek, is_ordinary=True)
+        if not reader.must_count_packets:
             return reader
+        # FFmpeg has found MP3 or AAC packets behind junk, as in a recording of a broadcast. The quick check took them
+        # for an unknown format, so they are split like any other packets.
         source.file.seek(0)
 
-    layout = _kept_layout(content.version) if content.version else _Layout()
-    if layout.parts is None:
-        layout.parts = parts.split(content)
-    if len(layout.parts) > 1:
-        if layout.timeline is None:
-            layout.timeline = Timeline([_shape(content, part) for part in layout.parts])
-        return _joined(utterance, content, layout.parts, layout.timeline, will_seek)
-    if layout.parts and layout.parts[0].is_corrected:
-        return _corrected(utterance, source, layout.parts[0], will_seek)
-    counted_frames = layout.parts[0].counted_frames if layout.parts else 0
-    return _reader(source.file, content, will_seek, counted_frames=counted_frames)
+    cache = _get_parts_cache(content.cache_key) if content.cache_key else _PartsCache()
+    if cache.parts is None:
+        cache.parts = containers.split_into_parts(content)
+    parts = cache.parts
+    if not parts:
+        return _open_file(source.file, content, will_seek)
+    if len(parts) == 1:
+        if parts[0].has_wrong_length:
+            return _open_with_corrected_length(utterance, source, parts[0], will_seek)
+        return _open_file(source.file, content, will_seek, counted_samples=parts[0].counted_samples)
+
+    if cache.timeline is None:
+        logger.debug("%s has %d parts, which are read as one recording.", utterance.name, len(parts))
+        cache.timeline = Timeline([_measure_part(content, part) for part in parts])
+    if _contains_segment(cache.timeline.parts[0], utterance) and not parts[0].has_wrong_length:
+        return _open_part(content, parts[0], will_seek)  # the join does not affect this segment, so it has no quirk
+    return JoinedReader(cache.timeline, lambda index: _open_part(content, parts[index], will_seek))
 
 
-def _reader(
-    raw: IO[bytes], content: Content, will_seek: bool, is_plain: bool = False, counted_frames: int = 0
+def _open_file(
+    file: IO[bytes], content: ByteView, will_seek: bool, is_ordinary: bool = False, counted_samples: int = 0
 ) -> Reader:
-    """For one file, as its header describes it."""
+    """Returns a reader for a single file, as its header describes it.
+
+    `file` and `content` are the same bytes. `is_ordinary` says that the header is known to be right. `counted_samples`
+    is the length of an MP3 according to its frame headers, if they were counted.
+    """
     try:
-        file = soundfile.SoundFile(raw.fileno() if type(raw) is io.FileIO else raw, closefd=False)
+        sound_file = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else file, closefd=False)
     except soundfile.LibsndfileError:
-        return Container(raw, content.version)
-    if is_plain and not will_seek:  # the usual case, and `file.format` is slow
-        return SoundFileReader(file, content.version)
+        return FFmpegReader(file, content.cache_key)
+    if is_ordinary and not will_seek:  # this is the usual case, and looking up `sound_file.format` is slow
+        return SoundFileReader(sound_file, content.cache_key)
 
-    kind = file.format
-    if kind == "WAV" and not is_plain:
-        # Its writer could not go back to fill in the size.
-        if not file.frames and content.size > _LONGEST_EMPTY_WAV:
-            return Container(raw, content.version)
-        if sizes := _SHORT_WAV.search(file.extra_info):
-            rate, stated, held = map(int, sizes.groups())
-            if held + TOLERANCE_SECONDS * rate < stated < _PLACEHOLDER_BYTES:
-                raise OSError(0, "it is cut short, and holds less audio than its header says")
-    # Without a table libsndfile guesses the length, and reads no further.
-    tolerance = TOLERANCE_SECONDS * file.samplerate
-    if kind == "MP3" and abs(counted_frames - file.frames) > tolerance / 2 and not is_plain and _lacks_table(content):
-        position = raw.tell()
-        counted = Container(raw, content.version)
-        if abs(counted.frames - file.frames) > tolerance:
-            return counted
-        raw.seek(position)
-    if kind == "MP3" and will_seek:  # libsndfile seeks by reading from the start, and prints errors when it lands
-        return Container(raw, content.version, file.frames)
-    return SoundFileReader(file, content.version)
+    file_format = sound_file.format
+    if file_format == "WAV" and not is_ordinary:
+        if not sound_file.frames and content.size > _MAX_EMPTY_WAV_BYTES:  # its size was never filled in
+            return FFmpegReader(file, content.cache_key)
+        _check_wav_is_complete(sound_file)
 
-
-def _lacks_table(mp3: Content) -> bool:
-    start = mp3.at(after_id3(mp3, 0), 64)
-    return b"Xing" not in start and b"Info" not in start
+    if file_format == "MP3":
+        # For an MP3 without a Xing or Info table, libsndfile guesses the length and reads no further than its guess.
+        # FFmpeg's count is slow, so it is asked only if the guess is some way off the count of the frame headers.
+        tolerance = TOLERANCE_SECONDS * sound_file.samplerate
+        is_guess_doubtful = abs(counted_samples - sound_file.frames) > tolerance / 2
+        if is_guess_doubtful and not is_ordinary and not mpeg.has_table(content):
+            libsndfile_position = file.tell()
+            ffmpeg_reader = FFmpegReader(file, content.cache_key)
+            if abs(ffmpeg_reader.frames - sound_file.frames) > tolerance:
+                return ffmpeg_reader
+            file.seek(libsndfile_position)
+        if will_seek:  # libsndfile seeks in an MP3 by decoding from the start, and prints errors when it arrives
+            return FFmpegReader(file, content.cache_key, known_frames=sound_file.frames)
+    return SoundFileReader(sound_file, content.cache_key)
 
 
-def _part_reader(content: Content, part: Part, will_seek: bool) -> Reader:
-    content = content.between(part.start, part.end).with_header(part.header)
-    if part.counted_frames:
-        return Container(content.as_file(), content.version)
-    return _reader(content.as_file(), content, will_seek)
+def _check_wav_is_complete(sound_file: soundfile.SoundFile) -> None:
+    """Raises `OSError` if a WAV holds less audio than it states. libsndfile mentions that only in its log."""
+    match = _TRUNCATED_WAV_LOG.search(sound_file.extra_info)
+    if match is None:
+        return
+    bytes_per_second, stated_bytes, true_bytes = map(int, match.groups())
+    if true_bytes + TOLERANCE_SECONDS * bytes_per_second < stated_bytes < _MIN_PLACEHOLDER_BYTES:
+        raise OSError(0, "it is cut short, and holds less audio than its header says")
 
 
-def _shape(content: Content, part: Part) -> Shape:
+def _open_part(content: ByteView, part: Part, will_seek: bool) -> Reader:
+    """Returns a reader that sees only one part of `content`, with its header corrected."""
+    part_content = content.slice(part.start, part.end).with_header(part.corrected_header)
+    if part.counted_samples:  # MP3 or AAC with no stated length, which libsndfile would guess
+        return FFmpegReader(part_content.as_file(), part_content.cache_key)
+    return _open_file(part_content.as_file(), part_content, will_seek)
+
+
+def _measure_part(content: ByteView, part: Part) -> PartInfo:
     try:
-        with closing(_part_reader(content, part, will_seek=False)) as reader:
-            return Shape(reader.samplerate, reader.channels, reader.frames)
-    except Undecodable as error:
-        where = f"the one at byte {part.start:,} is damaged"
-        raise Undecodable(f"it is several files joined end to end, and {where} ({error})") from None
+        with closing(_open_part(content, part, will_seek=False)) as reader:
+            return PartInfo(reader.sample_rate, reader.channels, reader.frames)
+    except UndecodableError as error:
+        raise UndecodableError(
+            f"it is several files joined end to end, and the one at byte {part.start:,} is damaged ({error})"
+        ) from None
 
 
-def _ends_within(utterance: Utterance, reader: Reader | Shape) -> bool:
-    """Whether it is a segment that this reader has all of."""
-    if utterance.offset is None or utterance.duration is None or (utterance.channel or 0) >= reader.channels:
+def _contains_segment(audio: Reader | PartInfo, utterance: Utterance) -> bool:
+    """Returns whether the utterance has an offset and a duration, and `audio` holds those times and its channel."""
+    if utterance.offset is None or utterance.duration is None or (utterance.channel or 0) >= audio.channels:
         return False
-    return round(utterance.offset * reader.samplerate) + round(utterance.duration * reader.samplerate) <= reader.frames
+    end = round(utterance.offset * audio.sample_rate) + round(utterance.duration * audio.sample_rate)
+    return end <= audio.frames
 
 
-def _corrected(utterance: Utterance, source: Source, part: Part, will_seek: bool) -> Reader:
-    """For a file whose audio does not end where its header, or its decoder, says."""
-    reader = _part_reader(source.content, part, will_seek)
+def _open_with_corrected_length(utterance: Utterance, source: Source, part: Part, will_seek: bool) -> Reader:
+    """Returns a reader for a file whose audio may not end where a decoder would stop.
+
+    The reader gets a quirk only if the correction changes this utterance's audio.
+    """
+    corrected = _open_part(source.content, part, will_seek)
     try:
-        stated = _reader(source.file, source.content, will_seek)
-    except (Undecodable, OSError):
-        stated = None
-    # The decoders find the true length of some formats by themselves.
-    if stated is not None and stated.frames == reader.frames:
-        return stated
-    if stated is None:
-        reader.quirks |= Quirk.UNDERSTATED
-    elif not (_ends_within(utterance, stated) and _ends_within(utterance, reader)):
-        has_trailer = stated.frames > reader.frames and part.end < source.content.size
-        reader.quirks |= Quirk.TRAILER if has_trailer else Quirk.UNDERSTATED
-    return reader
+        uncorrected = _open_file(source.file, source.content, will_seek)
+    except (UndecodableError, OSError) as error:
+        logger.debug("%s can be opened only with its length corrected: %s", utterance.name, error)
+        corrected.quirks |= Quirk.UNDERSTATED
+        return corrected
 
-
-def _joined(utterance: Utterance, content: Content, found: list[Part], timeline: Timeline, will_seek: bool) -> Reader:
-    if _ends_within(utterance, timeline.shapes[0]) and not found[0].is_corrected:
-        return _part_reader(content, found[0], will_seek)
-    return JoinedReader(timeline, lambda number: _part_reader(content, found[number], will_seek))
+    if uncorrected.frames == corrected.frames:  # the decoders find the true length of some formats by themselves
+        return uncorrected
+    if _contains_segment(uncorrected, utterance) and _contains_segment(corrected, utterance):
+        return corrected
+    has_trailer = uncorrected.frames > corrected.frames and part.end < source.content.size
+    corrected.quirks |= Quirk.TRAILER if has_trailer else Quirk.UNDERSTATED
+    return corrected

@@ -1,4 +1,8 @@
-"""Several files that were joined end to end, or the stretches of one whose format changes, read as one recording."""
+"""Reads a file that consists of several parts as one recording.
+
+The parts are files that were joined end to end, or the runs of an MP3 or AAC stream whose format changes. Each part
+has its own decoder, and may have its own sample rate and channels. A frame is one sample of each channel.
+"""
 
 import bisect
 import math
@@ -9,72 +13,92 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
-from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, Undecodable
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS, UndecodableError
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import Reader
 
-_MARGIN_SECONDS = 0.05  # a resampler needs the audio on both sides of a place
+_RESAMPLING_MARGIN_SECONDS = 0.05  # a resampler needs some audio on both sides of the samples that it computes
 
 
-class Shape(NamedTuple):
-    samplerate: int
+class PartInfo(NamedTuple):
+    """The format and the length of one part."""
+
+    sample_rate: int
     channels: int
     frames: int
 
 
 class Timeline:
-    """Where each part starts, at the highest rate and with the most channels of any."""
+    """Places the parts one after another, at the highest sample rate and with the most channels that any of them has.
 
-    def __init__(self, shapes: Sequence[Shape]) -> None:
-        self.shapes = shapes
-        self.samplerate = max(shape.samplerate for shape in shapes)
-        self.channels = max(shape.channels for shape in shapes)
-        self.has_one_format = len({(shape.samplerate, shape.channels) for shape in shapes}) == 1
+    `starts` holds the first frame of each part, and then the total number of frames.
+    """
+
+    def __init__(self, parts: Sequence[PartInfo]) -> None:
+        self.parts = parts
+        self.sample_rate = max(part.sample_rate for part in parts)
+        self.channels = max(part.channels for part in parts)
+        self.has_one_format = len({(part.sample_rate, part.channels) for part in parts}) == 1
         self.starts = [0]
-        for shape in shapes:
-            self.starts.append(self.starts[-1] + round(shape.frames * self.samplerate / shape.samplerate))
+        for part in parts:
+            resampled_frames = round(part.frames * self.sample_rate / part.sample_rate)
+            self.starts.append(self.starts[-1] + resampled_frames)
 
 
 class JoinedReader(Reader):
+    """Reads across the parts of a timeline. `open_part` opens a reader for the part with the given index."""
+
     def __init__(self, timeline: Timeline, open_part: Callable[[int], Reader]) -> None:
         self._timeline = timeline
         self._open_part = open_part
-        self.samplerate = timeline.samplerate
+        self.sample_rate = timeline.sample_rate
         self.channels = timeline.channels
         self.frames = timeline.starts[-1]
         self.quirks = Quirk.JOINED if timeline.has_one_format else Quirk.FORMAT_CHANGES
 
     def may_hide_quirks(self, start: int, frames: int) -> bool:
-        return True
+        return True  # any part may have quirks of its own
 
-    def read_stored(self, start: int, frames: int) -> Wave:
-        starts = self._timeline.starts
+    def read_unscaled(self, start: int, frames: int) -> Wave:
+        part_starts = self._timeline.starts
         end = min(start + frames, self.frames)
         samples = np.zeros((end - start, self.channels), np.float32)
-        for number in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, end)):
-            first = max(start, starts[number])
-            count = min(end, starts[number + 1]) - first
-            with closing(self._open_part(number)) as part:
-                found = self._resampled(part, first - starts[number], count)
+        first_part = bisect.bisect_right(part_starts, start) - 1
+        end_part = bisect.bisect_left(part_starts, end)
+        for index in range(first_part, end_part):
+            overlap_start = max(start, part_starts[index])
+            overlap_frames = min(end, part_starts[index + 1]) - overlap_start
+            with closing(self._open_part(index)) as part:
+                part_samples = self._read_resampled(part, overlap_start - part_starts[index], overlap_frames)
                 self.quirks |= part.quirks
-            if len(found) < count - TOLERANCE_SECONDS * self.samplerate:
-                raise Undecodable(f"it is several files joined end to end, and number {number + 1} is cut short")
-            target = samples[first - start :][: len(found)]
-            target[:, : part.channels] = found
-            if part.channels < self.channels:  # filled so that the mix of all channels stays the same
-                target[:, part.channels :] = found.mean(axis=1, keepdims=True)
+            if len(part_samples) < overlap_frames - TOLERANCE_SECONDS * self.sample_rate:
+                raise UndecodableError(f"it is several files joined end to end, and number {index + 1} is cut short")
+
+            offset = overlap_start - start
+            destination = samples[offset : offset + len(part_samples)]
+            destination[:, : part.channels] = part_samples
+            if part.channels < self.channels:
+                # The channels that this part lacks get its mean, so that the mix of all channels stays the same.
+                destination[:, part.channels :] = part_samples.mean(axis=1, keepdims=True)
         return samples
 
-    def _resampled(self, part: Reader, start: int, frames: int) -> Wave:
-        if part.samplerate == self.samplerate:
+    def _read_resampled(self, part: Reader, start: int, frames: int) -> Wave:
+        """Returns samples of one part at the timeline's rate. `start` and `frames` count at that rate too."""
+        if part.sample_rate == self.sample_rate:
             return part.read(start, frames)[:frames]
-        # Reading starts where a sample of each rate falls on the same moment, so a segment equals the whole's samples.
-        common = math.gcd(part.samplerate, self.samplerate)
-        margin = round(_MARGIN_SECONDS * self.samplerate)
-        steps = max(start - margin, 0) // (self.samplerate // common)
-        skipped = start - steps * (self.samplerate // common)
-        first = steps * (part.samplerate // common)
-        count = math.ceil((skipped + frames + margin) * part.samplerate / self.samplerate)
-        samples = np.ascontiguousarray(part.read(first, min(count, part.frames - first)))
-        return soxr.resample(samples, part.samplerate, self.samplerate)[skipped : skipped + frames]
+
+        # Once in every period, a sample of each rate falls on the same instant. Reading starts at such an instant, so
+        # that a segment gets the same samples as it has in the whole recording.
+        periods_per_second = math.gcd(part.sample_rate, self.sample_rate)
+        output_period = self.sample_rate // periods_per_second
+        input_period = part.sample_rate // periods_per_second
+        margin = round(_RESAMPLING_MARGIN_SECONDS * self.sample_rate)
+        skipped_periods = max(start - margin, 0) // output_period
+        lead_in = start - skipped_periods * output_period
+
+        input_start = skipped_periods * input_period
+        input_frames = math.ceil((lead_in + frames + margin) * part.sample_rate / self.sample_rate)
+        samples = part.read(input_start, min(input_frames, part.frames - input_start))
+        resampled = soxr.resample(np.ascontiguousarray(samples), part.sample_rate, self.sample_rate)
+        return resampled[lead_in : lead_in + frames]

@@ -1,62 +1,104 @@
-"""The lengths of utterances: measured from their headers, or taken from the manifest once spot checks agree."""
+"""Finds the lengths of many utterances: from their files' headers, or from the manifest if spot checks confirm it."""
 
+import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.audio.audio_io import AudioInfo
+from accel_asr.data.audio.containers.common import TOLERANCE_SECONDS
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils.parallel import chunk_ranges
 
+logger = logging.getLogger(__name__)
+
 MAX_AUDIO_SECONDS = 24 * 3600
+# Why such a row is left out. The phrase follows a count, as in "3 with audio of over 24 hours".
 TOO_LONG = "with audio of over 24 hours"
 
 _THREADS = 8  # network disks are slow to open files
-_SPOT_CHECK_EVERY = 500
+_MIN_ROWS_PER_THREAD = 50
+_ROWS_PER_SPOT_CHECK = 500
+
+_FileSizes = dict[tuple[Path, str], int]  # by an utterance's root and source
 
 
 def measured(utterance: Utterance, limit: bool = True, with_fingerprint: bool = False) -> AudioInfo | Fault:
+    """Measures an utterance like `audio_io.measure`, but returns the `Fault` of a bad file instead of raising.
+
+    With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault too.
+    """
     try:
-        length = audio_io.measure(utterance, with_fingerprint)
+        info = audio_io.measure(utterance, with_fingerprint)
     except audio_io.AudioError as error:
         return error.fault
-    if limit and length.seconds > MAX_AUDIO_SECONDS:
-        return utterance.fault(f"lasts {length.seconds / 3600:,.1f} hours. Split it into segments.", TOO_LONG)
-    return length
+    if limit and info.seconds > MAX_AUDIO_SECONDS:
+        return utterance.fault(f"lasts {info.seconds / 3600:,.1f} hours. Split it into segments.", TOO_LONG)
+    return info
 
 
 def is_misdeclared(utterance: Utterance, seconds: float) -> bool:
-    return utterance.duration is not None and abs(utterance.duration - seconds) > audio_io.TOLERANCE_SECONDS
+    """Returns whether the manifest gives the utterance a "duration" that differs from the measured `seconds`."""
+    return utterance.duration is not None and abs(utterance.duration - seconds) > TOLERANCE_SECONDS
 
 
 def lengths_of(
     utterances: Sequence[Utterance], trust: bool, limit: bool = True, with_fingerprints: bool = False
 ) -> list[AudioInfo | Fault]:
-    """One wrong "duration" among the spot checks ends the trust in all of these."""
-    declared = [one for one in utterances if one.duration] if trust else []
-    trust = trust and all(
-        isinstance(found := measured(one), AudioInfo) and not is_misdeclared(one, found.seconds)
-        for one in declared[::_SPOT_CHECK_EVERY]
-    )
+    """Returns the length or the fault of each utterance, in order.
 
-    def length(one: Utterance, sizes: dict[tuple[object, str], int]) -> AudioInfo | Fault:
-        if not (trust and one.duration and one.duration <= MAX_AUDIO_SECONDS):
-            return measured(one, limit, with_fingerprints)
-        if one.is_command:
-            return AudioInfo(one.duration)
-        if (size := sizes.get((one.root, one.source))) is None:
-            try:
-                size = os.stat(os.path.join(one.root, one.source)).st_size  # noqa: PTH116, PTH118 - pathlib is slow
-            except OSError:
-                return audio_io.missing(one).fault
-            sizes[one.root, one.source] = size
-        return AudioInfo(one.duration, 0, 0, one.span[1] if one.span else size)
+    With `trust`, an utterance that has a "duration" is not opened, and gets no fingerprint. A few such utterances are
+    measured first, and if any of those is wrong, all the utterances are measured. With `limit`, audio that is longer
+    than `MAX_AUDIO_SECONDS` is a fault.
+    """
+    uses_durations = trust and _passes_spot_checks(utterances)
 
-    def share(rows: range) -> list[AudioInfo | Fault]:
-        sizes: dict[tuple[object, str], int] = {}
-        return [length(utterances[row], sizes) for row in rows]
+    def find_lengths(rows: range) -> list[AudioInfo | Fault]:
+        file_sizes: _FileSizes = {}
+        lengths = []
+        for row in rows:
+            utterance = utterances[row]
+            if uses_durations and utterance.duration and utterance.duration <= MAX_AUDIO_SECONDS:
+                lengths.append(_take_declared_length(utterance, utterance.duration, file_sizes))
+            else:
+                lengths.append(measured(utterance, limit, with_fingerprints))
+        return lengths
 
+    rows_per_thread = max(len(utterances) // _THREADS, _MIN_ROWS_PER_THREAD)
     with ThreadPoolExecutor(_THREADS) as pool:
-        shares = pool.map(share, chunk_ranges(len(utterances), max(len(utterances) // _THREADS, 50)))
-        return [one for some in shares for one in some]
+        chunks = pool.map(find_lengths, chunk_ranges(len(utterances), rows_per_thread))
+        return [length for chunk in chunks for length in chunk]
+
+
+def _passes_spot_checks(utterances: Sequence[Utterance]) -> bool:
+    """Measures a few of the utterances that have a "duration", and returns whether it is right in all of those."""
+    with_duration = [utterance for utterance in utterances if utterance.duration]
+    for utterance in with_duration[::_ROWS_PER_SPOT_CHECK]:
+        length = measured(utterance)
+        if isinstance(length, Fault) or is_misdeclared(utterance, length.seconds):
+            logger.debug("%s failed a spot check, so %d utterances are measured.", utterance.place, len(utterances))
+            return False
+    return True
+
+
+def _take_declared_length(utterance: Utterance, seconds: float, file_sizes: _FileSizes) -> AudioInfo | Fault:
+    """Returns `seconds` as the utterance's length, with its size in bytes, or a fault if its file is missing.
+
+    `file_sizes` is a cache that this function fills, because many utterances may share one recording or shard.
+    """
+    if utterance.is_command:
+        return AudioInfo(seconds)
+    file_key = (utterance.root, utterance.source)
+    file_size = file_sizes.get(file_key)
+    if file_size is None:
+        try:
+            file_size = os.stat(os.path.join(*file_key)).st_size  # noqa: PTH116, PTH118 - pathlib is slow
+        except OSError:
+            return audio_io.make_missing_error(utterance).fault
+        file_sizes[file_key] = file_size
+    if utterance.span is None:
+        return AudioInfo(seconds, size=file_size)
+    _, member_size = utterance.span
+    return AudioInfo(seconds, size=member_size)

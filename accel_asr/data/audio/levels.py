@@ -1,4 +1,7 @@
-"""What samples say about themselves: that they are silent, that their channels cancel, or that their scale is wrong."""
+"""Inspects decoded samples for silence, for channels that cancel and for a wrong scale, and mixes them to mono.
+
+Samples have the shape (frames, channels), where a frame is one sample of each channel. A mono wave is (frames,).
+"""
 
 from collections.abc import Iterable
 
@@ -7,86 +10,115 @@ from numpy.typing import NDArray
 
 Wave = NDArray[np.float32]
 
-LOUDEST_PLAIN_FLOAT = 16.0  # mixing and lossy codecs overshoot 1, but not by 24 dB
+# Float samples should lie in [-1, 1]. Mixing and lossy codecs overshoot that, but not by this much (24 dB). Louder
+# samples are probably on an integer scale: integers that were stored as floats without being divided.
+MAX_UNIT_SCALE_PEAK = 16.0
 
-_FULL_SCALES = (2.0**15, 2.0**23, 2.0**31)
-_HEADROOM = 2.0
-_LEAST_LOUD_SHARE = 0.01
-_FAINTEST = 1e-7  # under one step of 24 bits. Opus decodes silence to numbers like 1e-34.
-_ALAW_ZERO = 8 / 32768  # A-law has no code for 0
-_CANCELLING = 0.3  # of `coherence`: a correlation of -0.7, or opposite channels whose gains differ by under 7.7 dB
-# Shares of a clip's length. They are spread evenly, but at no fixed distance that a tone could keep step with.
-_JUDGED_PLACES = np.sort(np.arange(4096) * (5**0.5 - 1) / 2 % 1)
+_INTEGER_FULL_SCALES = (2.0**15, 2.0**23, 2.0**31)  # for 16, 24 and 32 bits
+_MAX_SCALED_PEAK = 2.0
+_MIN_OUT_OF_RANGE_SHARE = 0.01  # a few clicks must not set the scale
+
+_SILENCE_AMPLITUDE = 1e-7  # less than one step of 24 bits; Opus decodes silence to numbers like 1e-34
+_ALAW_SILENCE_LEVEL = 8 / 32768  # A-law has no code for 0, so its silence is this constant
+
+# Channels cancel below this coherence. That is a correlation of -0.7 between channels of equal level, or opposite
+# channels whose gains differ by less than 7.7 dB.
+_MAX_CANCELLING_COHERENCE = 0.3
+# The frames that a covariance is estimated from, as shares of a clip's length. Multiples of the golden ratio are spread
+# evenly, but have no fixed spacing that a tone could keep in step with.
+_COVARIANCE_POSITIONS = np.sort(np.arange(4096) * (5**0.5 - 1) / 2 % 1)
 
 
-def peak(samples: Wave) -> float:
-    """It is not finite if any sample is not."""
-    return max(float(samples.max()), -float(samples.min())) if samples.size else 0.0
+def measure_peak(samples: Wave) -> float:
+    """Returns the largest absolute value of the samples. It is NaN or infinite if any sample is."""
+    if not samples.size:
+        return 0.0
+    return max(float(samples.max()), -float(samples.min()))
 
 
-def is_plainly_in_range(samples: Wave) -> bool:
-    """Whether they are finite, and far too quiet for the scale of integers. It takes one quick pass."""
-    values = samples.ravel("K")
-    return bool(np.vdot(values, values) < len(values) / 10)
+def is_clearly_in_range(samples: Wave) -> bool:
+    """Returns whether the samples are finite, and far too quiet to be on an integer scale. It takes one quick pass."""
+    values = samples.ravel("K")  # in the order of memory, which avoids a copy
+    energy = np.vdot(values, values)
+    return bool(energy < len(values) / 10)
 
 
 def is_silent(samples: Wave) -> bool:
-    """Whether this is digital silence, as any codec gives it back."""
+    """Returns whether the samples are digital silence, in any of the forms that codecs decode it to."""
     if not samples.size:
         return True
-    if abs(samples.item(samples.size // 2)) > _ALAW_ZERO:
+    middle_sample = samples.item(samples.size // 2)
+    if abs(middle_sample) > _ALAW_SILENCE_LEVEL:  # this settles nearly every clip without a pass over it
         return False
-    return peak(samples) <= _ALAW_ZERO and float(np.ptp(samples)) < _FAINTEST
+    return measure_peak(samples) <= _ALAW_SILENCE_LEVEL and float(np.ptp(samples)) < _SILENCE_AMPLITUDE
 
 
-def _covariance(samples: Wave) -> NDArray[np.float64]:
-    """Of the channels of (frames, channels), up to a factor."""
-    if len(samples) > len(_JUDGED_PLACES):
-        places = (_JUDGED_PLACES * len(samples)).astype(np.intp)
-        channels = np.array([channel[places] for channel in samples.T], np.float64)
+def measure_coherence(samples: Wave) -> float:
+    """Returns the power of the channels' sum divided by the sum of their powers.
+
+    It is 0 if the channels cancel, 1 if they are unrelated or silent, and more if they are alike.
+    """
+    if not len(samples):
+        return 1.0
+    covariance = _estimate_covariance(samples)
+    total_power = covariance.trace()
+    return float(covariance.sum() / total_power) if total_power > _SILENCE_AMPLITUDE**2 else 1.0
+
+
+def channels_cancel(samples: Wave) -> bool:
+    """Returns whether mixing the channels would remove most of the signal, as when one has its polarity reversed."""
+    return samples.shape[1] > 1 and measure_coherence(samples) < _MAX_CANCELLING_COHERENCE
+
+
+def _estimate_covariance(samples: Wave) -> NDArray[np.float64]:
+    """Returns the (channels, channels) covariance of the samples, up to a constant factor."""
+    if len(samples) > len(_COVARIANCE_POSITIONS):
+        frame_indices = (_COVARIANCE_POSITIONS * len(samples)).astype(np.intp)
+        channels = np.array([channel[frame_indices] for channel in samples.T], np.float64)
     else:
         channels = samples.T.astype(np.float64, order="C")
     channels -= channels.mean(axis=1, keepdims=True)
     return np.einsum("af,bf->ab", channels, channels)
 
 
-def coherence(samples: Wave) -> float:
-    """The power of the channels' sum over the sum of their powers: 1 if they are unrelated, 0 if they cancel."""
-    if not len(samples):
-        return 1.0
-    covariance = _covariance(samples)
-    power = covariance.trace()
-    return float(covariance.sum() / power) if power > _FAINTEST**2 else 1.0
+def pick_channel(samples: Wave, channel: int | None) -> Wave:
+    """Returns one channel as (frames, 1), or all the channels if `channel` is None."""
+    return samples if channel is None else samples[:, channel, None]
 
 
-def cancels(samples: Wave) -> bool:
-    return samples.shape[1] > 1 and coherence(samples) < _CANCELLING
-
-
-def mono(samples: Wave) -> Wave:
-    """The mean of the channels, or the loudest one if they cancel."""
+def mix_to_mono(samples: Wave) -> Wave:
+    """Returns the mean of the channels, or the loudest channel if they cancel."""
     if samples.shape[1] == 1:
         return np.ascontiguousarray(samples[:, 0])
-    if cancels(samples):
-        return np.ascontiguousarray(samples[:, _covariance(samples).diagonal().argmax()])
+    if channels_cancel(samples):
+        loudest_channel = _estimate_covariance(samples).diagonal().argmax()
+        return np.ascontiguousarray(samples[:, loudest_channel])
     if samples.shape[1] > 2:
         return samples.mean(axis=1)
-    # The same bits as `mean` gives, several times faster. Its sum starts at 0, which turns -0 into 0.
+    # For stereo this gives the same bits as `mean`, several times faster. `mean` starts its sum at 0, which turns -0
+    # into 0, so this does too.
     wave = samples[:, 0] + np.float32(0)
     wave += samples[:, 1]
     wave /= 2
     return wave
 
 
-def full_scale(blocks: Iterable[Wave]) -> float:
-    """What a recording's floats must be divided by. It is 1 unless they are on the scale of integers."""
-    highest = 0.0
-    loud = sounding = 0
+def find_full_scale(blocks: Iterable[Wave]) -> float:
+    """Returns what to divide a recording's float samples by. That is 1, unless they are on an integer scale.
+
+    The `blocks` together are the whole recording.
+    """
+    peak = 0.0
+    out_of_range_count = 0
+    nonzero_count = 0
     for block in blocks:
-        sizes = np.abs(block[np.isfinite(block)])
-        highest = max(highest, float(sizes.max(initial=0)))
-        loud += int(np.count_nonzero(sizes > 1))
-        sounding += int(np.count_nonzero(sizes))
-    if highest <= LOUDEST_PLAIN_FLOAT or loud < _LEAST_LOUD_SHARE * sounding:  # a few clicks do not set the scale
+        magnitudes = np.abs(block[np.isfinite(block)])
+        peak = max(peak, float(magnitudes.max(initial=0)))
+        out_of_range_count += int(np.count_nonzero(magnitudes > 1))
+        nonzero_count += int(np.count_nonzero(magnitudes))
+    if peak <= MAX_UNIT_SCALE_PEAK or out_of_range_count < _MIN_OUT_OF_RANGE_SHARE * nonzero_count:
         return 1.0
-    return next((scale for scale in _FULL_SCALES if highest <= _HEADROOM * scale), highest)
+    for full_scale in _INTEGER_FULL_SCALES:
+        if peak <= _MAX_SCALED_PEAK * full_scale:
+            return full_scale
+    return peak

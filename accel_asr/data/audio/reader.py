@@ -1,40 +1,75 @@
-"""What every decoder offers, and the one for the formats that libsndfile reads."""
+"""Defines `Reader`, the interface of every audio decoder, and implements it with libsndfile.
 
+Positions and lengths are in frames, where a frame is one sample of each channel. `Reader` itself handles files on an
+integer scale, whose float samples range up to 32768 or more instead of up to 1.
+"""
+
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import soundfile
 
 from accel_asr.data.audio import levels
-from accel_asr.data.audio.containers.common import Undecodable
+from accel_asr.data.audio.containers.common import UndecodableError
 from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 
-_BLOCK_FRAMES = 1 << 20
-_PROBES, _PROBED_FRAMES = 8, 1024
+logger = logging.getLogger(__name__)
+
+# How libsndfile's names for the sample encodings start.
+INTEGER_SUBTYPES = ("PCM", "ULAW", "ALAW")
+FLOAT_SUBTYPES = ("FLOAT", "DOUBLE")
+
+# A float file is read whole to find its scale only if one of a few short probes peaks above this.
+_MAX_ORDINARY_PROBE_PEAK = 2
+_SCALE_PROBES = 8
+_SCALE_PROBE_FRAMES = 1024
+_SCALE_BLOCK_FRAMES = 1 << 20
+
+
+class NonFiniteSamplesError(UndecodableError):
+    """Some samples are NaN or infinite."""
+
+
+class Segment(NamedTuple):
+    """The frames of a recording that belong to one utterance."""
+
+    start: int
+    frames: int
 
 
 @dataclass
-class _Scale:
+class _ScaleCache:
+    """What is known so far about the scale of one recording."""
+
     is_probed: bool = False
-    full: float | None = None  # None until the whole recording was read
+    full_scale: float | None = None  # None until the whole recording has been read
 
 
 @lru_cache(maxsize=2048)
-def _kept_scale(version: int) -> _Scale:
-    return _Scale()
+def _get_scale_cache(cache_key: int) -> _ScaleCache:
+    """Returns the object that all readers of the same bytes share, so that only the first of them finds the scale."""
+    return _ScaleCache()
 
 
 class Reader(ABC):
-    samplerate: int
+    """An open recording, from which any range of frames can be decoded. A subclass implements `read_unscaled`."""
+
+    sample_rate: int
     channels: int
     frames: int
-    quirks = 0  # those that are known so far. Reading may add more.
-    subtype = ""  # libsndfile's name for the samples' coding, if it is the decoder
-    is_counted = False  # it is bare packets, which nothing gives the length of
-    _version = 0  # of the file's `Content`
+    quirks = 0  # the `Quirk` flags that are known so far; reading may add more
+    subtype = ""  # libsndfile's name for the sample encoding; empty for other decoders
+    must_count_packets = False  # true of MP3 or AAC packets whose length nothing states
+    _cache_key = 0  # the `cache_key` of the recording's `ByteView`; 0 turns caching off
+
+    @abstractmethod
+    def read_unscaled(self, start: int, frames: int) -> Wave:
+        """Returns samples as (frames, channels), on whatever scale the file stores them."""
 
     def close(self) -> None:  # noqa: B027 - most readers hold nothing open
         pass
@@ -42,73 +77,84 @@ class Reader(ABC):
     @property
     def is_float(self) -> bool:
         """Whether the file stores floats, which can be on any scale."""
-        return self.subtype in ("FLOAT", "DOUBLE")
-
-    @abstractmethod
-    def read_stored(self, start: int, frames: int) -> Wave:
-        """(frames, channels), on the file's own scale."""
+        return self.subtype in FLOAT_SUBTYPES
 
     def may_hide_quirks(self, start: int, frames: int) -> bool:
-        """Whether reading all of these frames might find a quirk that a few of them would not show."""
-        return self.is_float and frames < self.frames and self._full_scale(is_suspect=False) > 1
+        """Returns whether decoding all of these frames might reveal a quirk that a few probes would miss."""
+        return self.is_float and frames < self.frames and self._find_recording_scale(saw_loud_samples=False) > 1
 
     def read(self, start: int, frames: int) -> Wave:
-        """(frames, channels), with 1 as the full scale. Raises `NotFinite`."""
-        samples = self.read_stored(start, frames)
-        if self.subtype.startswith(("PCM", "ULAW", "ALAW")):
+        """Returns samples as (frames, channels), with 1 as the full scale. Raises `NonFiniteSamplesError`."""
+        samples = self.read_unscaled(start, frames)
+        if self.subtype.startswith(INTEGER_SUBTYPES):
             return samples
-        is_suspect = False
-        if not levels.is_plainly_in_range(samples):
-            peak = levels.peak(samples)
+
+        is_too_loud = False
+        if not levels.is_clearly_in_range(samples):
+            peak = levels.measure_peak(samples)
             if not math.isfinite(peak):
-                raise NotFinite
-            is_suspect = peak > levels.LOUDEST_PLAIN_FLOAT
+                raise NonFiniteSamplesError
+            is_too_loud = peak > levels.MAX_UNIT_SCALE_PEAK
+
+        full_scale = 1.0
         if frames >= self.frames:
-            scale = levels.full_scale([samples]) if is_suspect else 1.0
-        else:  # a pause does not show the scale, so the recording decides for all its segments
-            scale = self._full_scale(is_suspect) if is_suspect or self.is_float else 1.0
-        if scale == 1 or not samples.any():
+            if is_too_loud:
+                full_scale = levels.find_full_scale([samples])
+        elif is_too_loud or self.is_float:
+            # A segment that is a pause does not show the scale, so the whole recording decides for all its segments.
+            full_scale = self._find_recording_scale(is_too_loud)
+        if full_scale == 1 or not samples.any():
             return samples
         self.quirks |= Quirk.INTEGER_SCALE
-        return samples / scale
+        return samples / full_scale
 
-    def _full_scale(self, is_suspect: bool) -> float:
-        scale = _kept_scale(self._version) if self._version else _Scale()
-        if scale.full is None and (is_suspect or (not scale.is_probed and self._has_loud_probe())):
-            starts = range(0, self.frames, _BLOCK_FRAMES)
-            scale.full = levels.full_scale(self.read_stored(start, _BLOCK_FRAMES) for start in starts)
-        scale.is_probed = True
-        return scale.full or 1.0
+    def _find_recording_scale(self, saw_loud_samples: bool) -> float:
+        """Returns what to divide the recording's samples by.
+
+        Finding that takes a pass over the whole recording. It is made only once, and only if the caller or a probe
+        has seen samples that are too loud.
+        """
+        cache = _get_scale_cache(self._cache_key) if self._cache_key else _ScaleCache()
+        if cache.full_scale is None and (saw_loud_samples or (not cache.is_probed and self._has_loud_probe())):
+            starts = range(0, self.frames, _SCALE_BLOCK_FRAMES)
+            blocks = (self.read_unscaled(start, _SCALE_BLOCK_FRAMES) for start in starts)
+            cache.full_scale = levels.find_full_scale(blocks)
+            logger.debug("Read a whole recording of loud floats. Its full scale is %g.", cache.full_scale)
+        cache.is_probed = True
+        return cache.full_scale or 1.0
 
     def _has_loud_probe(self) -> bool:
-        starts = (self.frames * (2 * number + 1) // (2 * _PROBES) for number in range(_PROBES))
-        return any(levels.peak(self.read_stored(start, _PROBED_FRAMES)) > 2 for start in starts)
-
-
-class NotFinite(Undecodable):
-    """Some samples are NaN or infinite."""
+        """Cuts the recording into equal parts, and returns whether the middle of any of them is too loud."""
+        for index in range(_SCALE_PROBES):
+            start = self.frames * (2 * index + 1) // (2 * _SCALE_PROBES)
+            if levels.measure_peak(self.read_unscaled(start, _SCALE_PROBE_FRAMES)) > _MAX_ORDINARY_PROBE_PEAK:
+                return True
+        return False
 
 
 class SoundFileReader(Reader):
-    def __init__(self, file: soundfile.SoundFile, version: int) -> None:
-        self._version = version
+    """Decodes with libsndfile. Closing the reader closes `file`."""
+
+    def __init__(self, file: soundfile.SoundFile, cache_key: int) -> None:
+        self._cache_key = cache_key
         self._file = file
         self._position = 0
         self._subtype = ""
-        self.samplerate = file.samplerate
+        self.sample_rate = file.samplerate
         self.channels = file.channels
         self.frames = file.frames
 
     @property
     def subtype(self) -> str:  # type: ignore[override]
-        self._subtype = self._subtype or self._file.subtype  # soundfile is slow to look it up
+        if not self._subtype:  # soundfile is slow to look it up, and measuring a length does not need it
+            self._subtype = self._file.subtype
         return self._subtype
 
     def close(self) -> None:
         self._file.close()
 
-    def read_stored(self, start: int, frames: int) -> Wave:
-        if start != self._position:  # some codecs cannot seek
+    def read_unscaled(self, start: int, frames: int) -> Wave:
+        if start != self._position:  # some codecs cannot seek at all, not even to where they are
             self._file.seek(start)
         samples = self._file.read(frames, dtype="float32", always_2d=True)
         self._position = start + len(samples)

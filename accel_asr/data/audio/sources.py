@@ -1,4 +1,4 @@
-"""An utterance's bytes: a file, a part of a shard, or what a command writes."""
+"""Opens the bytes of an utterance's audio: a file, a range of bytes in a shard, or the output of a shell command."""
 
 import hashlib
 import io
@@ -14,53 +14,64 @@ from typing import IO, Any
 from accel_asr.data.utterance import Utterance
 
 _BUFFER_BYTES = 1 << 16
-_LONGEST_MATCH = 64
+_MAX_MATCH_BYTES = 64
+_STAMP_BYTES = 8
+_MAX_QUOTED_CHARACTERS = 200
 
 
-class Content:
-    """Bytes that are read by their position, so that no file's position moves."""
+class ByteView:
+    """A read-only range of bytes. Every read names its position, so reading never moves a file's own position.
 
-    __slots__ = ("_read", "_start", "size", "version")
+    `cache_key` changes whenever the bytes do, so that what was learned about them can be cached under it. It is valid
+    only in this process. It is 0 for bytes that have no such key, like the output of a command.
+    """
 
-    def __init__(self, read: Callable[[int, int], bytes], start: int, size: int, version: int = 0) -> None:
-        """`read` takes a count and a position, as `os.pread` does."""
-        self._read = read
+    __slots__ = ("_pread", "_start", "cache_key", "size")
+
+    def __init__(self, pread: Callable[[int, int], bytes], start: int, size: int, cache_key: int = 0) -> None:
+        """Views `size` bytes from `start` on. `pread` takes a count and a position, as `os.pread` does."""
+        self._pread = pread
         self._start = start
         self.size = size
-        self.version = version  # changes whenever the bytes do, and so can key a cache in this process; or 0
+        self.cache_key = cache_key
 
-    def at(self, position: int, count: int) -> bytes:
+    def read(self, position: int, count: int) -> bytes:
+        """Returns `count` bytes from `position` on, or fewer if the view ends first."""
         count = min(count, self.size - position)
-        return self._read(count, self._start + position) if count > 0 else b""
+        return self._pread(count, self._start + position) if count > 0 else b""
 
-    def between(self, start: int, end: int) -> "Content":
-        version = hash((self.version, start, end)) if self.version else 0
-        return Content(self._read, self._start + start, end - start, version)
+    def slice(self, start: int, end: int) -> "ByteView":
+        """Returns a view of the bytes from `start` up to `end`."""
+        cache_key = hash((self.cache_key, start, end)) if self.cache_key else 0
+        return ByteView(self._pread, self._start + start, end - start, cache_key)
 
-    def with_header(self, header: bytes) -> "Content":
-        """The same bytes, but with `header` in place of the first ones."""
+    def with_header(self, header: bytes) -> "ByteView":
+        """Returns a view of the same size, in which `header` replaces the first bytes."""
 
-        def read(count: int, position: int) -> bytes:
-            replaced = header[position : position + count]
-            return replaced + self.at(position + len(replaced), count - len(replaced))
+        def pread(count: int, position: int) -> bytes:
+            from_header = header[position : position + count]
+            return from_header + self.read(position + len(from_header), count - len(from_header))
 
-        return Content(read, 0, self.size, hash((self.version, header)) if self.version else 0)
+        cache_key = hash((self.cache_key, header)) if self.cache_key else 0
+        return ByteView(pread, 0, self.size, cache_key)
 
     def search(self, pattern: re.Pattern[bytes], start: int) -> Iterator[int]:
-        """The positions of the matches from `start` on. A match may be at most `_LONGEST_MATCH` bytes long."""
+        """Yields the position of each match from `start` on. A match must not be longer than `_MAX_MATCH_BYTES`."""
         for position in range(start, self.size, _BUFFER_BYTES):
-            for match in pattern.finditer(self.at(position, _BUFFER_BYTES + _LONGEST_MATCH)):
+            # The blocks overlap, so that a match across a boundary is found. It belongs to the block it starts in.
+            for match in pattern.finditer(self.read(position, _BUFFER_BYTES + _MAX_MATCH_BYTES)):
                 if match.start() < _BUFFER_BYTES:
                     yield position + match.start()
 
     def as_file(self) -> IO[bytes]:
-        return io.BufferedReader(_ContentFile(self), _BUFFER_BYTES)
+        """Returns a seekable file object over these bytes, with a position of its own."""
+        return io.BufferedReader(_ByteViewFile(self), _BUFFER_BYTES)
 
 
-class _ContentFile(io.RawIOBase):
-    """Some bytes of a file, as a file. Measuring then reads a header, not the whole of the audio."""
+class _ByteViewFile(io.RawIOBase):
+    """Presents a `ByteView` as a file. It reads on demand, so measuring a member of a shard reads just its header."""
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: ByteView) -> None:
         self._content = content
         self._position = 0
 
@@ -71,68 +82,84 @@ class _ContentFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(offset + (0, self._position, self._content.size)[whence], 0)
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._content.size
+        self._position = max(offset, 0)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        found = self._content.at(self._position, len(buffer))
-        buffer[: len(found)] = found
-        self._position += len(found)
-        return len(found)
+        data = self._content.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 class Source:
-    """An utterance's open bytes, both as a file and by position. Raises `OSError`."""
+    """The open bytes of an utterance's audio, both as a `file` for decoders and as `content` for header parsers.
 
-    __slots__ = ("_owned", "content", "file")
+    The constructor raises `OSError` if they cannot be opened.
+    """
+
+    __slots__ = ("_underlying_file", "content", "file")
 
     def __init__(self, utterance: Utterance) -> None:
         self.file: IO[bytes]
-        self._owned: IO[bytes]
+        self._underlying_file: IO[bytes]  # for a member of a shard, this is the whole shard
         if utterance.is_command:
-            whole = _output(utterance.source, utterance.root)
-            self.file = self._owned = io.BytesIO(whole)
-            self.content = Content(lambda count, position: whole[position : position + count], 0, len(whole))
+            output = _output(utterance.source, utterance.root)
+            self.file = self._underlying_file = io.BytesIO(output)
+            self.content = ByteView(lambda count, position: output[position : position + count], 0, len(output))
             return
+
         path = os.path.join(utterance.root, utterance.source)  # noqa: PTH118 - pathlib is slow
-        self.file = self._owned = io.FileIO(path)
+        self.file = self._underlying_file = io.FileIO(path)
         status = os.fstat(self.file.fileno())
-        version = hash((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        self.content = Content(partial(os.pread, self.file.fileno()), 0, status.st_size, version)
+        cache_key = hash((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        self.content = ByteView(partial(os.pread, self.file.fileno()), 0, status.st_size, cache_key)
         if utterance.span is not None:
-            if sum(utterance.span) > status.st_size:
+            start, size = utterance.span
+            if start + size > status.st_size:
                 self.close()
                 raise OSError(0, f"{utterance.source} is cut short")
-            self.content = self.content.between(utterance.span[0], sum(utterance.span))
+            self.content = self.content.slice(start, start + size)
             self.file = self.content.as_file()
 
     def close(self) -> None:
-        self._owned.close()
+        self._underlying_file.close()
 
 
 @contextmanager
 def opened(utterance: Utterance) -> Iterator[IO[bytes]]:
-    """Raises `OSError`."""
+    """Opens the undecoded bytes of an utterance's audio as a file. Raises `OSError` if they cannot be opened."""
     with closing(Source(utterance)) as source:
         yield source.file
 
 
 def stamp(utterance: Utterance) -> int:
-    """A hash of the file's name, size and times, so it changes whenever its bytes do. 0 where there is no file."""
+    """Returns the file's stamp: a hash of its path, size and times, which changes whenever its bytes do.
+
+    It is 0 for a command or a missing file. Indexes store stamps, so the way they are computed must not change.
+    """
     if utterance.is_command:
         return 0
     try:
         status = utterance.path.stat()
     except OSError:
         return 0
-    facts = ascii([utterance.path, utterance.span, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:8])
+    identity = ascii([utterance.path, utterance.span, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return int.from_bytes(hashlib.sha256(identity.encode()).digest()[:_STAMP_BYTES])
 
 
-@lru_cache(maxsize=2)  # the segments of a recording follow each other while they are measured
+@lru_cache(maxsize=2)  # the segments of one recording are measured one after another
 def _output(command: str, folder: Path) -> bytes:
-    done = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-        raise OSError(0, f"the command ended with code {done.returncode} in {folder}" + f": {said}" * bool(said))
-    return done.stdout
+    """Runs a shell command in `folder`, and returns its standard output. Raises `OSError` if the command fails."""
+    result = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if result.returncode:
+        message = f"the command ended with code {result.returncode} in {folder}"
+        last_error_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        if last_error_line:
+            message += f": {last_error_line[:_MAX_QUOTED_CHARACTERS]}"
+        raise OSError(0, message)
+    return result.stdout

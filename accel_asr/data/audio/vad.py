@@ -1,5 +1,9 @@
-"""Finding the speech in audio, with silero-vad."""
+"""Voice activity detection: finds the times at which audio holds speech, with silero-vad.
 
+In this file a frame is the 32 ms of audio for which the detector gives one probability of speech.
+"""
+
+import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -10,84 +14,121 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_asr.data.audio import audio_io
+from accel_asr.data.audio.levels import Wave
 from accel_asr.data.utterance import Utterance
 
-RATE = 16_000
+logger = logging.getLogger(__name__)
+
+SAMPLE_RATE = 16_000
 
 _FRAME_SECONDS = 0.032
-# silero-vad's own minimum is eight frames, which misses a tenth of FSDD's digits. Three frames miss none.
-_THRESHOLD, _LEAST_FRAMES = 0.5, 3
-_LONGEST_PAUSE_FRAMES = 6  # inside one stretch of speech
-_TRAILING_SAMPLES = 2048  # the detector lags, so a word at the very end needs some silence after it
-_CHUNK_SECONDS, _BATCH_CHUNKS = 20.0, 64
+_SPEECH_THRESHOLD = 0.5
+# silero-vad's own minimum is eight frames, which misses a tenth of the words in the Free Spoken Digit Dataset. Three
+# frames miss none.
+_MIN_SPEECH_FRAMES = 3
+_MAX_BRIDGED_PAUSE_FRAMES = 6  # speech on both sides of a pause this short counts as one range
+_TRAILING_SILENCE_SAMPLES = 2048  # the detector lags, so a word at the very end needs some silence after it
+_MAX_CHUNK_SECONDS = 20.0
+_CHUNKS_PER_BATCH = 64
 
 Stretch = tuple[float, float]  # a start and an end, in seconds
 
 
-class Detected(NamedTuple):
+class Detection(NamedTuple):
+    """What the detector found in one clip. The times count from the start of the clip's file."""
+
     speech: list[Stretch]
-    unreadable: list[Stretch]  # these may hold speech too
+    unreadable: list[Stretch]  # audio that could not be decoded, and so may hold speech too
+
+
+class _Chunk(NamedTuple):
+    """A piece of a clip that is short enough to be one row of a batch."""
+
+    clip_index: int
+    offset: float  # in seconds from the start of the file
+    seconds: float
+
+
+def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detection]:
+    """Decodes each clip, given as an utterance and its length in seconds, and returns where it holds speech."""
+    chunks = _split_into_chunks(clips)
+    chunks.sort(key=lambda chunk: chunk.seconds)  # a batch takes as long as its longest row
+
+    detections = [Detection([], []) for _ in clips]
+    for batch_start in range(0, len(chunks), _CHUNKS_PER_BATCH):
+        waves = []
+        decoded_chunks = []
+        for chunk in chunks[batch_start : batch_start + _CHUNKS_PER_BATCH]:
+            utterance, _ = clips[chunk.clip_index]
+            try:
+                wave = audio_io.load(replace(utterance, offset=chunk.offset, duration=chunk.seconds), SAMPLE_RATE)
+            except audio_io.AudioError as error:
+                logger.debug("Cannot look for speech at %.1f s: %s", chunk.offset, error)
+                detections[chunk.clip_index].unreadable.append((chunk.offset, chunk.offset + chunk.seconds))
+            else:
+                waves.append(wave)
+                decoded_chunks.append(chunk)
+        if not waves:
+            continue
+        for chunk, ranges in zip(decoded_chunks, speech_in_waves(waves), strict=True):
+            for start, end in ranges:
+                detections[chunk.clip_index].speech.append((chunk.offset + start, chunk.offset + end))
+    return [Detection(sorted(speech), sorted(unreadable)) for speech, unreadable in detections]
+
+
+def speech_in_waves(waves: Sequence[Wave]) -> list[list[Stretch]]:
+    """Returns the time ranges of speech in each mono wave at `SAMPLE_RATE`. The waves run as one batch on the CPU."""
+    import torch  # imported late, because reading a manifest needs torch only if it gets here
+
+    batch = np.zeros((len(waves), max(map(len, waves)) + _TRAILING_SILENCE_SAMPLES), np.float32)
+    for row, wave in enumerate(waves):
+        batch[row, : len(wave)] = wave
+
+    # In a forked process, torch hangs with more than one thread. Importing silero-vad also sets one thread, and does
+    # not set the number back, so the model is loaded inside this block.
+    previous_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        # TorchScript optimises a model after its first calls, which would make a result depend on the calls before it.
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            probabilities = _load_model().audio_forward(torch.from_numpy(batch), SAMPLE_RATE)  # (waves, frames)
+            is_speech = (probabilities > _SPEECH_THRESHOLD).numpy()
+    finally:
+        torch.set_num_threads(previous_threads)
+    return [_find_speech_ranges(row, len(wave) / SAMPLE_RATE) for row, wave in zip(is_speech, waves, strict=True)]
 
 
 @cache
-def _detector() -> Any:
+def _load_model() -> Any:
     import silero_vad
 
+    logger.debug("Loading silero-vad.")
     with warnings.catch_warnings(action="ignore"):  # it loads itself through deprecated calls
         return silero_vad.load_silero_vad()
 
 
-def speech_in_waves(waves: Sequence[audio_io.Wave]) -> list[list[Stretch]]:
-    """Takes mono waves at `RATE`, and runs them as one batch on the CPU."""
-    import torch  # reading a manifest needs no torch until here
-
-    batch = np.zeros((len(waves), max(map(len, waves)) + _TRAILING_SAMPLES), np.float32)
-    for row, wave in enumerate(waves):
-        batch[row, : len(wave)] = wave
-    threads = torch.get_num_threads()
-    # A forked process hangs on more than one thread. Importing silero-vad would also set one thread for good.
-    torch.set_num_threads(1)
-    try:
-        # TorchScript rewrites a model after its first calls, which would make a verdict depend on the calls before.
-        with torch.no_grad(), torch.jit.optimized_execution(False):
-            is_speech = (_detector().audio_forward(torch.from_numpy(batch), RATE) > _THRESHOLD).numpy()
-    finally:
-        torch.set_num_threads(threads)
-    return [_stretches(frames, len(wave) / RATE) for frames, wave in zip(is_speech, waves, strict=True)]
-
-
-def _stretches(is_speech: np.ndarray, seconds: float) -> list[Stretch]:
-    runs = np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2)
-    joined: list[list[int]] = []
-    for first, end in runs[runs[:, 1] - runs[:, 0] >= _LEAST_FRAMES].tolist():
-        if joined and first - joined[-1][1] <= _LONGEST_PAUSE_FRAMES:
-            joined[-1][1] = end
-        else:
-            joined.append([first, end])
-    times = [(first * _FRAME_SECONDS, min(end * _FRAME_SECONDS, seconds)) for first, end in joined]
-    return [(start, end) for start, end in times if start < end]
-
-
-def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detected]:
-    """Takes utterances with their seconds. Times count from each file's start."""
+def _split_into_chunks(clips: Sequence[tuple[Utterance, float]]) -> list[_Chunk]:
+    """Splits each clip into equal chunks of at most `_MAX_CHUNK_SECONDS`."""
     chunks = []
-    for number, (utterance, seconds) in enumerate(clips):
-        count = math.ceil(seconds / _CHUNK_SECONDS)
-        for part in range(count):
-            offset = (utterance.offset or 0.0) + seconds * part / count
-            chunks.append((number, replace(utterance, offset=offset, duration=seconds / count)))
-    chunks.sort(key=lambda chunk: chunk[1].duration or 0.0)  # a batch takes as long as its longest row
+    for clip_index, (utterance, seconds) in enumerate(clips):
+        count = math.ceil(seconds / _MAX_CHUNK_SECONDS)
+        for index in range(count):
+            offset = (utterance.offset or 0.0) + seconds * index / count
+            chunks.append(_Chunk(clip_index, offset, seconds / count))
+    return chunks
 
-    found = [Detected([], []) for _ in clips]
-    for first in range(0, len(chunks), _BATCH_CHUNKS):
-        waves, places = [], []
-        for number, chunk in chunks[first : first + _BATCH_CHUNKS]:
-            offset = chunk.offset or 0.0
-            try:
-                waves.append(audio_io.load(chunk, RATE))
-                places.append((number, offset))
-            except audio_io.AudioError:
-                found[number].unreadable.append((offset, offset + (chunk.duration or 0.0)))
-        for (number, offset), stretches in zip(places, speech_in_waves(waves) if waves else [], strict=True):
-            found[number].speech.extend((offset + start, offset + end) for start, end in stretches)
-    return [Detected(sorted(speech), sorted(unreadable)) for speech, unreadable in found]
+
+def _find_speech_ranges(is_speech: np.ndarray, wave_seconds: float) -> list[Stretch]:
+    """Turns one boolean for each frame into time ranges. Very short speech is dropped, and short pauses are bridged."""
+    # The value changes at the first frame of each run of speech, and again behind its last.
+    runs = np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2)
+    merged_runs: list[tuple[int, int]] = []
+    for start, end in runs.tolist():
+        if end - start < _MIN_SPEECH_FRAMES:
+            continue
+        if merged_runs and start - merged_runs[-1][1] <= _MAX_BRIDGED_PAUSE_FRAMES:
+            start, _ = merged_runs.pop()
+        merged_runs.append((start, end))
+    # The frames go on into the padding of the batch, so the ranges are cut at the end of the wave.
+    ranges = [(start * _FRAME_SECONDS, min(end * _FRAME_SECONDS, wave_seconds)) for start, end in merged_runs]
+    return [(start, end) for start, end in ranges if start < end]

@@ -1,3 +1,5 @@
+"""Measuring and loading ordinary audio files: rates, channels, segments and codecs."""
+
 from pathlib import Path
 
 import av
@@ -6,7 +8,7 @@ import pytest
 import soundfile
 
 from accel_asr.data.audio import audio_io
-from accel_asr.data.audio.ffmpeg import Container
+from accel_asr.data.audio.ffmpeg import FFmpegReader
 from accel_asr.data.utterance import Utterance
 from tests.support import SHARED, needs_shared_data
 
@@ -21,7 +23,7 @@ def clip(name="a.wav", **fields):
 
 @pytest.mark.parametrize(("rate", "name"), [(8000, "a.wav"), (16_000, "a.flac"), (44_100, "a.wav"), (48_000, "a.flac")])
 @pytest.mark.parametrize("speed", [1.0, 1.1])
-def test_any_rate_arrives_at_the_models(rate, name, speed):
+def test_any_sample_rate_is_resampled_to_the_models_rate(rate, name, speed):
     soundfile.write(name, sine(440, rate), rate)
     wave = audio_io.load(clip(name), 16_000, speed)
     assert audio_io.measure(clip(name))[:3] == (1.0, rate, 1) and abs(len(wave) - 16_000 / speed) <= 1
@@ -45,7 +47,7 @@ def test_offset_and_duration_cut_a_segment():
         audio_io.measure(clip("a.flac", offset=0.5, duration=1.0))
 
 
-def test_missing_and_undecodable_files_are_named(tmp_path):
+def test_a_missing_or_undecodable_file_is_named_in_the_error(tmp_path):
     with pytest.raises(audio_io.AudioError, match=r"a\.wav does not exist"):
         audio_io.measure(clip())
     (tmp_path / "a.wav").write_text("no audio")
@@ -85,7 +87,8 @@ def test_a_segment_of_a_compressed_recording_is_that_part_of_the_whole(name, cod
     assert np.corrcoef(whole[:900_000], sweep(20)[:900_000])[0, 1] > 0.99
     for offset in (0.5, 13.25):
         segment = audio_io.load(clip(name, offset=offset, duration=2.0), 48_000)
-        start, lags = round(offset * 48_000), range(-72, 73) if name.endswith("webm") else [0]  # it counts milliseconds
+        start = round(offset * 48_000)
+        lags = range(-72, 73) if name.endswith("webm") else [0]  # WebM's timestamps count whole milliseconds
         assert min(np.abs(segment - whole[start + lag :][:96_000]).mean() for lag in lags) < 1e-3
 
 
@@ -107,7 +110,7 @@ def test_an_mp3_of_varying_bit_rate_without_its_table_is_read_whole(quiet_first)
 
 
 @pytest.mark.parametrize("size", [0, 2**31 - 4096, 2**32 - 1])
-def test_a_wav_with_a_placeholder_size_has_its_true_length_and_a_truncated_one_is_named(tmp_path, size):
+def test_a_wav_with_a_placeholder_size_has_its_true_length_and_a_truncated_one_is_an_error(tmp_path, size):
     soundfile.write("a.wav", sine(440, 8000), 8000)
     content, whole, field = (tmp_path / "a.wav").read_bytes(), audio_io.load(clip(), 16_000), size.to_bytes(4, "little")
     (tmp_path / "a.wav").write_bytes(content[:4] + field + content[8:40] + field + content[44:])
@@ -157,6 +160,6 @@ def test_a_videos_sound_is_measured_without_decoding_it():
         frame.rate, frame.pts = 48_000, 0
         container.mux([*video.encode(None), *sound.encode(frame), *sound.encode(None)])
     with Path("a.mkv").open("rb") as file:
-        opened = Container(file, 0)
-    assert opened.frames == len(wave)  # the file is closed by now
+        reader = FFmpegReader(file, 0)
+    assert reader.frames == len(wave)  # the file is closed by now
     np.testing.assert_allclose(audio_io.load(clip("a.mkv"), 48_000), wave, atol=1e-3)

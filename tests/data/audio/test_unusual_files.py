@@ -1,4 +1,4 @@
-"""Audio that a plain reader gets wrong without a word. Each file is compared with the wave that it was made from."""
+"""Audio that a decoder alone would silently misread. Each file is compared with the wave that it was made from."""
 
 import io
 import json
@@ -16,8 +16,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.audio import audio_io
-from accel_asr.data.audio import containers as parts
+from accel_asr.data.audio import audio_io, containers
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.utterance import Utterance
@@ -97,7 +96,7 @@ ENCODERS = {
 
 
 def assert_tones(utterance, pitches):
-    """Each lasts 2 s. A lossy file without a table keeps its encoder's padding."""
+    """Asserts that the audio is tones of these pitches, 2 s each. A lossy file may keep its encoder's padding."""
     wave = audio_io.load(utterance, RATE)
     seconds = audio_io.measure(utterance).seconds
     assert seconds == pytest.approx(2 * len(pitches), abs=0.15 * len(pitches))
@@ -110,26 +109,26 @@ def assert_tones(utterance, pitches):
         assert of_whole.std() == pytest.approx(0.4 / 2**0.5, rel=0.15)
 
 
-@pytest.mark.parametrize("kind", ENCODERS)
-def test_files_joined_end_to_end_are_read_whole(kind, capfd):
-    clip = saved(b"".join(ENCODERS[kind](tone(hertz), RATE) for hertz in (300, 500, 700)))
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_files_joined_end_to_end_are_read_whole(encoder, capfd):
+    clip = saved(b"".join(ENCODERS[encoder](tone(hertz), RATE) for hertz in (300, 500, 700)))
     assert_tones(clip, [300, 500, 700])
-    is_one_stream = kind in ("bare mp3", "aac", "aac with tags")
+    is_one_stream = encoder in ("bare mp3", "aac", "aac with tags")
     assert quirks(clip) == (0 if is_one_stream else Quirk.JOINED)
     assert not quirks(segment(0.5, 1.0))
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize("kind", ["mp3", "bare mp3", "aac", "vorbis", "WAV", "FLAC"])
+@pytest.mark.parametrize("encoder", ["mp3", "bare mp3", "aac", "vorbis", "WAV", "FLAC"])
 @pytest.mark.parametrize(
     "formats", [[(44_100, 1), (48_000, 1)], [(16_000, 1), (16_000, 2), (16_000, 1)], [(32_000, 2), (8000, 1)]]
 )
-def test_a_rate_or_channels_that_change_keep_their_length_and_pitch(kind, formats):
+def test_a_rate_or_channels_that_change_keep_their_length_and_pitch(encoder, formats):
     pitches = [300, 500, 700][: len(formats)]
     waves = [
         np.stack([tone(hertz, rate=rate)] * count, 1) for hertz, (rate, count) in zip(pitches, formats, strict=True)
     ]
-    clip = saved(b"".join(ENCODERS[kind](wave, rate) for wave, (rate, _) in zip(waves, formats, strict=True)))
+    clip = saved(b"".join(ENCODERS[encoder](wave, rate) for wave, (rate, _) in zip(waves, formats, strict=True)))
     assert_tones(clip, pitches)
     assert quirks(clip) == Quirk.FORMAT_CHANGES
     rate = audio_io.measure(clip).rate
@@ -139,16 +138,16 @@ def test_a_rate_or_channels_that_change_keep_their_length_and_pitch(kind, format
 
 
 @pytest.mark.parametrize(
-    "kinds", [("mp3", "bare mp3"), ("bare mp3", "mp3"), ("WAV", "mp3"), ("mp3", "FLAC"), ("vorbis", "WAV")], ids=str
+    "encoders", [("mp3", "bare mp3"), ("bare mp3", "mp3"), ("WAV", "mp3"), ("mp3", "FLAC"), ("vorbis", "WAV")], ids=str
 )
-def test_files_of_different_kinds_joined(kinds):
-    assert_tones(saved(ENCODERS[kinds[0]](tone(300), RATE) + ENCODERS[kinds[1]](tone(500), RATE)), [300, 500])
+def test_files_of_different_formats_joined(encoders):
+    assert_tones(saved(ENCODERS[encoders[0]](tone(300), RATE) + ENCODERS[encoders[1]](tone(500), RATE)), [300, 500])
 
 
-@pytest.mark.parametrize("kind", ["FLAC", "opus with one serial", "vorbis", "mp3"])
+@pytest.mark.parametrize("encoder", ["FLAC", "opus with one serial", "vorbis", "mp3"])
 @pytest.mark.parametrize("lengths", [(6, 6), (6, 6, 6), (1, 20), (20, 1), (10, 14)], ids=str)
-def test_joins_are_found_in_files_too_large_to_search(kind, lengths):
-    files = {seconds: ENCODERS[kind](noise(seconds) / 30, RATE) for seconds in set(lengths)}
+def test_joins_are_found_in_files_too_large_to_search(encoder, lengths):
+    files = {seconds: ENCODERS[encoder](noise(seconds) / 30, RATE) for seconds in set(lengths)}
     assert audio_io.measure(saved(b"".join(map(files.get, lengths)))).seconds == pytest.approx(sum(lengths), abs=0.01)
 
 
@@ -159,7 +158,7 @@ def test_a_recording_of_a_stream_starts_inside_a_frame():
 
 @pytest.mark.parametrize("form", ["mp3", "matroska"])
 def test_a_change_of_rate_under_one_header(form):
-    """As `ffmpeg -f concat -c copy` writes it."""
+    """`ffmpeg -f concat -c copy` writes such files."""
     time = Fraction(0)
     with av.open("clip", "w", format=form) as output:
         stream = output.add_stream("mp3", rate=44_100, layout="mono")
@@ -199,13 +198,13 @@ def test_a_file_that_was_cut_off_and_then_joined():
 
 def test_the_pieces_of_a_joined_recording_cost_one_pass():
     saved(ENCODERS["mp3"](tone(300), RATE) * 10)
-    with mock.patch.object(parts, "split", wraps=parts.split) as split:
+    with mock.patch.object(containers, "split_into_parts", wraps=containers.split_into_parts) as split:
         lengths = [len(audio_io.load(segment(start, 3.0), RATE)) for start in range(0, 18, 3)]
     assert lengths == [3 * RATE] * 6 and split.call_count == 1
 
 
 def understated(wave, frames, form, subtype=None, endian=None):
-    """The header of the first `frames` frames, over all the samples."""
+    """Returns a file that holds all of `wave`, but whose header states only `frames` frames."""
     whole, short = (written(samples, form, subtype, endian=endian) for samples in (wave, wave[:frames]))
     header = 26 if form == "FLAC" else len(written(wave[:0], form, subtype, endian=endian))
     return (
@@ -215,7 +214,7 @@ def understated(wave, frames, form, subtype=None, endian=None):
 
 @pytest.mark.parametrize("frames", [2, RATE, 2 * RATE - 2000])
 @pytest.mark.parametrize(
-    "how",
+    "encoding",
     [
         *[(form,) for form in ("WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC")],
         *[("WAV", subtype) for subtype in ("PCM_U8", "PCM_24", "FLOAT", "ULAW")],
@@ -223,10 +222,10 @@ def understated(wave, frames, form, subtype=None, endian=None):
     ],
     ids=str,
 )
-def test_a_header_that_understates_the_length(how, frames):
+def test_a_header_that_understates_the_length(encoding, frames):
     wave = np.stack([noise(2), tone(300)], 1)
-    expected = soundfile.read(io.BytesIO(written(wave, how[0], *how[1:2])), dtype="float32")[0]
-    clip = saved(understated(wave, frames, *how))
+    expected = soundfile.read(io.BytesIO(written(wave, encoding[0], *encoding[1:2])), dtype="float32")[0]
+    clip = saved(understated(wave, frames, *encoding))
     assert audio_io.measure(clip).seconds == 2
     np.testing.assert_array_equal(audio_io.decode(clip)[0], expected)
     np.testing.assert_array_equal(audio_io.decode(segment(1.5, 0.5))[0], expected[24_000:])
@@ -274,7 +273,7 @@ TRAILERS = {
 
 @pytest.mark.parametrize("trailer", TRAILERS)
 @pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24"])
-def test_what_follows_the_samples_does_not_become_audio(trailer, subtype):
+def test_a_trailer_behind_the_samples_does_not_become_audio(trailer, subtype):
     clip = saved(written(noise(2)[1:], "WAV", subtype) + TRAILERS[trailer])
     np.testing.assert_allclose(audio_io.load(clip, RATE), noise(2)[1:], atol=1e-4)
     assert not quirks(clip)
@@ -282,32 +281,32 @@ def test_what_follows_the_samples_does_not_become_audio(trailer, subtype):
 
 @pytest.mark.parametrize("trailer", ["chunks", "tag", "short tag"])
 @pytest.mark.parametrize("frames", [0, RATE])
-def test_nor_does_it_behind_a_header_that_understates(trailer, frames):
+def test_a_trailer_does_not_become_audio_behind_a_header_that_understates(trailer, frames):
     clip = saved(understated(noise(2), frames, "WAV") + TRAILERS[trailer])
     np.testing.assert_allclose(audio_io.load(clip, RATE), noise(2), atol=1e-4)
 
 
 @pytest.mark.parametrize(("form", "frames"), [("W64", RATE), ("NIST", RATE), ("WAV", 0)])
-def test_nor_where_the_decoder_would_read_to_the_end(form, frames):
+def test_a_trailer_does_not_become_audio_where_the_decoder_would_read_to_the_end(form, frames):
     wave64_chunk = b"junk" + bytes(12) + struct.pack("<Q", 24 + 8000) + PICTURE[:8000]
     clip = saved(written(noise(1)[:frames], form) + (wave64_chunk if form == "W64" else TRAILERS["tag"]))
     assert len(audio_io.load(clip, RATE)) == frames
     assert quirks(clip) == Quirk.TRAILER
 
 
-def test_bytes_that_may_not_be_audio_are_named():
+def test_surplus_bytes_that_may_not_be_audio_are_an_error():
     with pytest.raises(
         audio_io.AudioError, match="20,001 bytes more than its header says, which may or may not be audio"
     ):
         audio_io.measure(saved(written(noise(2)) + PICTURE))
 
 
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "mp3", "vorbis", "m4a"])
+@pytest.mark.parametrize("encoder", ["WAV", "FLAC", "mp3", "vorbis", "m4a"])
 @pytest.mark.parametrize("gain", [1.0, 0.6])
-def test_of_channels_that_cancel_the_loudest_is_used(kind, gain):
+def test_of_channels_that_cancel_the_loudest_is_used(encoder, gain):
     hiss = np.stack([noise(2, 1), noise(2, 2)], 1) / 100
     speech = tone(300) * (np.arange(2 * RATE) > 1.2 * RATE)  # the places that are probed hold only hiss
-    clip = saved(ENCODERS[kind](np.stack([-gain * speech, speech], 1) + hiss, RATE))
+    clip = saved(ENCODERS[encoder](np.stack([-gain * speech, speech], 1) + hiss, RATE))
     assert audio_io.load(clip, RATE)[-8000:].std() == pytest.approx(0.4 / 2**0.5, rel=0.15)
     assert quirks(clip) == quirks(segment(1.0, 1.0)) == Quirk.CHANNELS_CANCEL
     assert not quirks(Utterance("key", "clip", channel=0))
@@ -322,10 +321,10 @@ def test_other_channels_are_mixed(right):
     assert not quirks(clip)
 
 
-@pytest.mark.parametrize("kind", [*ENCODERS, "ALAW", "ULAW"])
-def test_silence_is_found_in_any_codec(kind):
+@pytest.mark.parametrize("encoder", [*ENCODERS, "ALAW", "ULAW"])
+def test_silence_is_found_in_any_codec(encoder):
     def clip(wave, **fields):
-        return saved(ENCODERS[kind](wave, RATE) if kind in ENCODERS else written(wave, "WAV", kind), **fields)
+        return saved(ENCODERS[encoder](wave, RATE) if encoder in ENCODERS else written(wave, "WAV", encoder), **fields)
 
     wave = np.zeros(3 * RATE, np.float32)
     assert quirks(clip(wave)) == Quirk.SILENT
@@ -360,7 +359,7 @@ def test_floats_that_overshoot_or_click_stay_as_they_are(wave):
 
 
 def write_video(name, codec, sounds, picture_start=0, **options):
-    """`sounds` has the time and the pitch of each tone. Without `picture_start` there is no picture."""
+    """Writes a video with a tone for each (start, pitch) in `sounds`. A `picture_start` of None gives no picture."""
     with av.open(name, "w", options=options) as output:
         sound = output.add_stream(codec, rate=RATE, layout="mono")
         packets = []
@@ -381,7 +380,7 @@ def write_video(name, codec, sounds, picture_start=0, **options):
         output.mux(sorted(packets, key=lambda packet: packet.pts * packet.time_base))
 
 
-def assert_heard_at(name, sounds):
+def assert_tones_play_at(name, sounds):
     whole = audio_io.load(Utterance("key", name), RATE)
     assert audio_io.measure(Utterance("key", name)).seconds == pytest.approx(len(whole) / RATE, abs=0.1)
     assert len(whole) / RATE == pytest.approx(sounds[-1][0] + 2, abs=0.15)
@@ -402,11 +401,13 @@ VIDEOS = [("a.mkv", "aac"), ("a.mkv", "mp3"), ("a.mp4", "aac"), ("a.mov", "aac")
 
 
 @pytest.mark.parametrize(("name", "codec"), [*VIDEOS, ("a.mkv", "pcm_s16le"), ("a.mov", "pcm_s16le")])
-@pytest.mark.parametrize(("picture", "sound", "heard"), [(0, 2, 2), (10, 13, 3), (10, 10, 0), (1, 0, 0), (None, 10, 0)])
-def test_a_videos_sound_has_a_players_times(name, codec, picture, sound, heard):
+@pytest.mark.parametrize(
+    ("picture", "sound", "played_at"), [(0, 2, 2), (10, 13, 3), (10, 10, 0), (1, 0, 0), (None, 10, 0)]
+)
+def test_a_videos_sound_has_a_players_times(name, codec, picture, sound, played_at):
     write_video(name, codec, [(sound, 400)], picture)
-    assert_heard_at(name, [(heard, 400)])
-    assert bool(quirks(Utterance("key", name)) & Quirk.SHIFTED) == (heard > 0)
+    assert_tones_play_at(name, [(played_at, 400)])
+    assert bool(quirks(Utterance("key", name)) & Quirk.SHIFTED) == (played_at > 0)
 
 
 @pytest.mark.parametrize(
@@ -421,7 +422,7 @@ def test_a_videos_sound_has_a_players_times(name, codec, picture, sound, heard):
 def test_a_gap_in_the_sounds_times_is_silence(name, codec, options, picture):
     sounds = [(0, 400), (5, 600), (7.5, 800)]
     write_video(name, codec, sounds, picture, **options)
-    assert_heard_at(name, sounds)
+    assert_tones_play_at(name, sounds)
     assert quirks(Utterance("key", name)) == quirks(segment(1.0, 5.0, name)) == Quirk.SHIFTED
     assert not quirks(segment(0.5, 1.0, name))
 
@@ -439,16 +440,16 @@ def test_training_skips_zeros_that_the_index_missed_and_validation_scores_them(t
     for name in ("train.jsonl", "valid.jsonl"):
         path = read_manifest(tmp_path / name)[0].path
         soundfile.write(path, np.zeros(soundfile.info(path).frames), soundfile.info(path).samplerate)
-    with mock.patch.object(audio_io, "_decoded_quirks", return_value=0):
-        said = command("train", job).text
-    (line,) = [line for line in said.splitlines() if "all zeros" in line]
+    with mock.patch.object(audio_io, "_find_sample_quirks", return_value=0):
+        output = command("train", job).text
+    (line,) = [line for line in output.splitlines() if "all zeros" in line]
     assert "Skipped in epoch" in line and "train.jsonl:1" in line
 
 
-def test_a_format_that_is_not_read_is_refused_with_that_cause():
+def test_an_unsupported_format_is_refused_with_that_cause():
     Path("a.ts").write_bytes(encoded(tone(440), "mpegts", "aac"))
     Path("m.jsonl").write_text('{"source": "a.ts", "target": "a"}\n')
-    assert "its format is not one that is read" in str(checked("m.jsonl")["problems"])
+    assert "its format is not supported" in str(checked("m.jsonl")["problems"])
 
 
 def test_transcribe_warns_of_a_quirk(finished):

@@ -1,57 +1,83 @@
-"""Finds the files that were joined into one, and headers that understate a length. Decoders stop short at both.
+"""Parses the headers of audio files, to find where their audio really ends.
 
-Each format's module has two functions. `is_plain` reads a few places, and is true of nearly every ordinary file.
-`first_part` may read everything, and says where the file ends that its bytes start with.
+Decoders silently stop short on two kinds of file: several files that were joined end to end (as by `cat`), and a file
+whose header understates its length. This package finds both without decoding any audio. Start with the two functions
+below. `common.py` has what the parsers share, and every other module parses one family of formats with two functions:
+
+- `is_ordinary(content, head)` is a quick check that reads a few places. It is true of nearly every file that is a
+  single file with a correct header.
+- `find_first_part(content)` may read everything. It returns the `Part` for the file that `content` starts with.
+
+To add a format, write such a module, and add it to `_PARSERS` below and to `common.SIGNATURES`.
 """
 
 import re
 from types import ModuleType
 
 from accel_asr.data.audio.containers import flac, matroska, mp4, mpeg, ogg, pcm
-from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part, after_id3
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.containers.common import HEAD_BYTES, ID3V2_START, SIGNATURES, Part, skip_id3v2_tags
+from accel_asr.data.audio.sources import ByteView
 
-_FORMATS = {"pcm": pcm, "flac": flac, "ogg": ogg, "mp4": mp4, "matroska": matroska, "mpeg": mpeg}
-_STARTS = SIGNATURES | {"mpeg": mpeg.SYNC}
-_NAMED_START = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), _STARTS[name]) for name in _STARTS), re.DOTALL)
-_START_OR_TAG = re.compile(b"|".join([*_STARTS.values(), rb"ID3[\x02-\x04]\x00"]), re.DOTALL)
-
-
-def _format_of(head: bytes) -> ModuleType | None:
-    match = _NAMED_START.match(head)
-    return _FORMATS[str(match.lastgroup)] if match else None
+_PARSERS = {"pcm": pcm, "flac": flac, "ogg": ogg, "mp4": mp4, "matroska": matroska, "mpeg": mpeg}
+_FILE_STARTS = SIGNATURES | {"mpeg": mpeg.FRAME_SYNC}
+# This has one group for each format, named like its parser.
+_NAMED_FILE_START = re.compile(
+    b"|".join(b"(?P<%s>%s)" % (name.encode(), pattern) for name, pattern in _FILE_STARTS.items()), re.DOTALL
+)
+_FILE_OR_TAG_START = re.compile(b"|".join([*_FILE_STARTS.values(), ID3V2_START]), re.DOTALL)
 
 
-def is_plain(content: Content) -> bool:
-    """Whether this is one file whose header covers all its audio, or of a format that is not known here."""
-    head = content.at(0, HEAD_BYTES)
+def is_ordinary(content: ByteView) -> bool:
+    """Returns whether this is a single file whose header covers all its audio, judging from a few places.
+
+    A format that has no parser here also counts as ordinary. Unknown bytes behind an ID3 tag do not, since MP3 frames
+    may follow them.
+    """
+    head = content.read(0, HEAD_BYTES)
     has_tag = head.startswith(b"ID3")
     if has_tag:
-        content = content.between(after_id3(content, 0), content.size)
-        head = content.at(0, HEAD_BYTES)
-    module = _format_of(head)
-    return module.is_plain(content, head) if module else not has_tag
+        content = content.slice(skip_id3v2_tags(content, 0), content.size)
+        head = content.read(0, HEAD_BYTES)
+    parser = _find_parser(head)
+    if parser is None:
+        return not has_tag
+    return parser.is_ordinary(content, head)
 
 
-def split(content: Content) -> list[Part]:
-    """The parts in their order, without the tags and the junk between them. Raises `Undecodable`."""
-    found = []
+def split_into_parts(content: ByteView) -> list[Part]:
+    """Returns the files that `content` consists of, in order, without the tags and the junk between them.
+
+    Raises `UndecodableError` if it cannot tell where the audio of one of them ends.
+    """
+    parts = []
     position = 0
-    while next_file := _next_file(content, position):
-        start, module = next_file
-        part = module.first_part(content.between(start, content.size))
-        position = start + max(part.end, 1)
-        found.append(part._replace(start=start + part.start, end=position))
-    return found
+    while next_file := _find_next_file(content, position):
+        start, parser = next_file
+        part = parser.find_first_part(content.slice(start, content.size))
+        position = start + max(part.end, 1)  # always advance, even past an empty part
+        parts.append(part._replace(start=start + part.start, end=position))
+    return parts
 
 
-def _next_file(content: Content, position: int) -> tuple[int, ModuleType] | None:
-    while True:
-        for start in content.search(_START_OR_TAG, position):
-            if (position := after_id3(content, start)) > start:
-                break  # a tag's picture may hold anything, so the search goes on behind it
-            module = _format_of(content.at(start, HEAD_BYTES))
-            if module and (module is not mpeg or mpeg.starts_at(content, start)):
-                return start, module
-        else:
-            return None
+def _find_parser(head: bytes) -> ModuleType | None:
+    """Returns the module that parses a file with these first bytes, or None for an unknown format."""
+    match = _NAMED_FILE_START.match(head)
+    return _PARSERS[str(match.lastgroup)] if match else None
+
+
+def _find_next_file(content: ByteView, position: int) -> tuple[int, ModuleType] | None:
+    """Returns the start and the parser of the first file at or after `position`, or None if there is none."""
+    candidates = content.search(_FILE_OR_TAG_START, position)
+    while (start := next(candidates, None)) is not None:
+        tag_end = skip_id3v2_tags(content, start)
+        if tag_end > start:
+            # A cover picture in a tag may hold any bytes, so the search starts again behind the tag.
+            candidates = content.search(_FILE_OR_TAG_START, tag_end)
+            continue
+        parser = _find_parser(content.read(start, HEAD_BYTES))
+        # MPEG's sync word is so short that it occurs by chance, so it needs confirming.
+        if parser is mpeg and not mpeg.has_frames_at(content, start):
+            continue
+        if parser is not None:
+            return start, parser
+    return None

@@ -1,51 +1,89 @@
-"""What the readers of headers have in common."""
+"""What the container parsers share: the signatures that files start with, ID3 tags, and the `Part` that they return."""
 
 import re
 from typing import NamedTuple
 
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.sources import ByteView
 
-# Manifests round their times and lossy codecs pad their ends, so lengths within this many seconds agree.
+# Manifests round their times and lossy codecs pad their ends, so lengths within this many seconds count as equal.
 TOLERANCE_SECONDS = 0.1
 
+# A parser's `head` argument is this many bytes from the start of the file.
 HEAD_BYTES = 512
 
-# How a file starts. Each is long enough not to occur in audio by chance.
+# Regular expressions for the first bytes of a file, by the name of its parser. Each is long enough not to occur in
+# audio by chance. Compile them with re.DOTALL, since a dot means any byte.
 SIGNATURES = {
-    "pcm": (
-        rb"RIF[FX]....WAVE|RF64....WAVE|riff\x2e\x91\xcf\x11|FORM....AIF[FC]|\.snd\x00\x00..|dns\...\x00\x00"
-        rb"|NIST_1A\n|caff\x00\x01\x00\x00"
+    "pcm": b"|".join(
+        [
+            rb"RIF[FX]....WAVE",  # WAV, little-endian or big-endian
+            rb"RF64....WAVE",  # RF64, which is WAV with 64-bit sizes
+            rb"riff\x2e\x91\xcf\x11",  # Wave64
+            rb"FORM....AIF[FC]",  # AIFF and AIFF-C
+            rb"\.snd\x00\x00..",  # AU, big-endian
+            rb"dns\...\x00\x00",  # AU, little-endian
+            rb"NIST_1A\n",  # NIST SPHERE
+            rb"caff\x00\x01\x00\x00",  # CAF
+        ]
     ),
-    "flac": rb"fLaC[\x00\x80]\x00\x00\x22",
-    "ogg": rb"OggS\x00\x02\x00\x00",
-    "mp4": rb"\x00\x00\x00.ftyp",
-    "matroska": rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81",
+    "flac": rb"fLaC[\x00\x80]\x00\x00\x22",  # the marker, then the header of the 34-byte STREAMINFO block
+    "ogg": rb"OggS\x00\x02\x00\x00",  # a page that is flagged as the first of its stream
+    "mp4": rb"\x00\x00\x00.ftyp",  # a short `ftyp` box
+    "matroska": rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81",  # the EBML header's ID and size, then its version element
 }
 ANY_SIGNATURE = re.compile(b"|".join(SIGNATURES.values()), re.DOTALL)
 
+# Tags hold a title, a cover picture and the like. ID3v2 usually precedes the audio. ID3v1 and APE tags follow it.
+ID3V2_START = rb"ID3[\x02-\x04]\x00"  # a regular expression
+ID3V1_MARKER = b"TAG"
+ID3V1_BYTES = 128
+APE_MARKER = b"APETAGEX"
 
-class Undecodable(Exception):
-    """Its text continues "cannot be decoded as audio: "."""
+# An ID3v2 header is "ID3", a major and a minor version, flags, and the size of the tag's body in four bytes.
+_ID3V2_HEADER_BYTES = 10
+_ID3V2_MAJOR_VERSION = 3
+_ID3V2_FLAGS = 5
+_ID3V2_SIZE = slice(6, 10)
+_ID3V2_MAX_VERSION = 4
+_ID3V2_FOOTER_FLAG = 0x10
+_ID3V2_FOOTER_BYTES = 10
+
+
+class UndecodableError(Exception):
+    """The bytes cannot be decoded. Users see the message after "FILE cannot be decoded as audio: "."""
 
 
 class Part(NamedTuple):
-    """One of the files that were joined, or a stretch of MP3 or AAC frames of one format."""
+    """A range of bytes that a decoder can read by itself.
 
-    start: int  # in bytes
+    It is a whole file, one of several files that were joined end to end, or a run of MP3 or AAC frames of one format.
+    """
+
+    start: int
     end: int
-    is_corrected: bool = False  # a decoder that is given the whole file may not stop where its audio ends
-    header: bytes = b""  # to be read in place of its first bytes
-    counted_frames: int = 0  # of audio, if it is MP3 or AAC with no header that gives the length
+    # True if a decoder that is given the file as it is may stop before or after the end of the audio.
+    has_wrong_length: bool = False
+    # Bytes to read in place of the part's first bytes, with the length put right. Empty if none are needed.
+    corrected_header: bytes = b""
+    # The samples per channel, for MP3 or AAC that has no header to give its length. Otherwise 0.
+    counted_samples: int = 0
 
 
-def after_id3(content: Content, position: int) -> int:
-    """Where the ID3v2 tags end that start at `position`. Without one, that is `position`."""
-    while len(tag := content.at(position, 10)) == 10 and tag.startswith(b"ID3") and tag[3] <= 4 and tag[6:].isascii():
-        footer = 10 if tag[5] & 0x10 else 0
-        position += 10 + (tag[6] << 21 | tag[7] << 14 | tag[8] << 7 | tag[9]) + footer
-    return position
+def skip_id3v2_tags(content: ByteView, position: int) -> int:
+    """Returns the position behind the ID3v2 tags that start at `position`, or `position` itself if none does."""
+    while True:
+        header = content.read(position, _ID3V2_HEADER_BYTES)
+        if len(header) < _ID3V2_HEADER_BYTES or not header.startswith(b"ID3"):
+            return position
+        # Each byte of the size holds seven bits, and its top bit is clear.
+        size = header[_ID3V2_SIZE]
+        if header[_ID3V2_MAJOR_VERSION] > _ID3V2_MAX_VERSION or not size.isascii():
+            return position
+        position += _ID3V2_HEADER_BYTES + (size[0] << 21 | size[1] << 14 | size[2] << 7 | size[3])
+        if header[_ID3V2_FLAGS] & _ID3V2_FOOTER_FLAG:
+            position += _ID3V2_FOOTER_BYTES
 
 
-def next_signature(content: Content, position: int) -> int:
-    """Where the next file starts, or else the end."""
+def find_next_signature(content: ByteView, position: int) -> int:
+    """Returns where the next file with a signature starts, at or after `position`, or else the size of `content`."""
     return next(content.search(ANY_SIGNATURE, position), content.size)

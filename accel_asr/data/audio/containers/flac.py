@@ -1,133 +1,203 @@
-"""FLAC: a header with the number of samples, then frames that each say where in the audio they are."""
+"""Finds where a FLAC file ends, and whether its header states the right number of samples.
+
+A FLAC file is the marker "fLaC", some metadata blocks, and then compressed frames. The first block, STREAMINFO, states
+the number of samples. Each frame's header says which samples the frame holds, so the last frame gives the true number.
+Samples are counted per channel. `head` is always the first bytes of the file.
+"""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part, next_signature
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.containers.common import HEAD_BYTES, SIGNATURES, Part, find_next_signature
+from accel_asr.data.audio.sources import ByteView
 
 _SIGNATURE = re.compile(SIGNATURES["flac"])
-_MOST_SEARCHED_BYTES = 1 << 20  # a larger file is split, which is done only once
-_TOTAL_BITS = 36
-_TOTAL_END = 26  # the byte after the number of samples
-_LONGEST_HEADER = 16
-_USUAL_FRAME, _LONGEST_FRAME = 1 << 13, 1 << 20
-_BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << power for power in range(8)))
-_EXTRA_SIZE_BYTES = {6: 1, 7: 2}
-_EXTRA_RATE_BYTES = {12: 1, 13: 2, 14: 2}
-# The last frame does not tell one file from several of the same length. With two or three, the frame at this share
-# of the bytes is far from this share of the audio. More than that are larger than the audio would be uncompressed.
-_PROBED_SHARE, _MOST_DEVIATION = 0.72, 0.15
+_MARKER_BYTES = 4
+
+# A metadata block starts with one byte for its type and three for the size of its body.
+_METADATA_HEADER_BYTES = 4
+_LAST_METADATA_FLAG = 0x80
+
+# The fields of STREAMINFO, by their position in the file. A block size is the number of samples in a frame.
+_MIN_BLOCK_SIZE = slice(8, 10)
+_MAX_BLOCK_SIZE = slice(10, 12)
+_CHANNELS_AND_DEPTH = slice(20, 22)  # 4 bits of the rate, 3 for channels - 1, 5 for bit depth - 1, 4 of the total
+_TOTAL_SAMPLES = slice(21, 26)  # the low 36 bits of these five bytes
+_TOTAL_SAMPLES_LIMIT = 1 << 36
+
+# A frame's header has these fields, in order:
+#   2 bytes       the sync code, whose last bit says whether the block size varies
+#   1 byte        a code for the block size and a code for the sample rate, 4 bits each
+#   1 byte        the channels and the bit depth
+#   1 to 7 bytes  the number of the frame, or of its first sample if the block size varies
+#   0 to 4 bytes  a block size and a sample rate that have no code
+#   1 byte        a CRC-8 of all the above
+_FIXED_SIZE_SYNC = b"\xff\xf8"
+_VARIABLE_SIZE_SYNC = b"\xff\xf9"
+_CODES_OFFSET = 2
+_NUMBER_OFFSET = 4
+_MAX_FRAME_HEADER_BYTES = 16
+_BLOCK_SIZE_BY_CODE = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+_EXTRA_BYTES_BY_SIZE_CODE = {6: 1, 7: 2}
+_EXTRA_BYTES_BY_RATE_CODE = {12: 1, 13: 2, 14: 2}
+_CRC_POLYNOMIAL = 0x107
+
+_FRAME_SEARCH_BYTES = (1 << 13, 1 << 16)  # how far to look back for a frame, at the first and the second try
+_MAX_FRAME_BYTES = 1 << 20
+_MAX_SIGNATURE_SEARCH_BYTES = 1 << 20  # a larger file is left to `find_first_part`, whose result is cached
+
+# `_may_be_joined` compares the frame at this share of the bytes with the same share of the samples.
+_PROBED_SHARE = 0.72
+_MAX_SHARE_DEVIATION = 0.15
 
 
-def _crc_of_byte(value: int) -> int:
+def _compute_crc_of_byte(value: int) -> int:
     for _ in range(8):
-        value = (value << 1 ^ 0x107) if value & 0x80 else value << 1
+        value <<= 1
+        if value > 0xFF:
+            value ^= _CRC_POLYNOMIAL
     return value
 
 
-_CRC = bytes(map(_crc_of_byte, range(256)))
+_CRC_TABLE = bytes(map(_compute_crc_of_byte, range(256)))
 
 
 class _Frame(NamedTuple):
-    first: int  # its first sample
-    end: int
+    """The samples that a frame holds."""
+
+    first_sample: int
+    end_sample: int  # exclusive
 
 
-def _stated_samples(head: bytes) -> int:
-    return int.from_bytes(head[21:_TOTAL_END]) % (1 << _TOTAL_BITS)
-
-
-def is_plain(content: Content, head: bytes) -> bool:
-    stated = _stated_samples(head)
-    last = _frame_before(content, content.size, head)
-    if last is None or last.end != stated:
+def is_ordinary(content: ByteView, head: bytes) -> bool:
+    """Returns whether this is a single file whose last frame ends at the stated number of samples."""
+    stated_samples = _read_stated_samples(head)
+    last_frame = _find_frame_before(content, content.size, head)
+    if last_frame is None or last_frame.end_sample != stated_samples:
         return False
-    if not _may_be_repeated(content, head, stated):
+    if not _may_be_joined(content, head, stated_samples):
         return True
-    return content.size <= _MOST_SEARCHED_BYTES and not any(content.search(_SIGNATURE, 1))
+    if content.size > _MAX_SIGNATURE_SEARCH_BYTES:
+        return False
+    second_signature = next(content.search(_SIGNATURE, 1), None)
+    return second_signature is None
 
 
-def _may_be_repeated(content: Content, head: bytes, samples: int) -> bool:
-    channels = (head[20] >> 1 & 7) + 1
-    bits = ((head[20] & 1) << 4 | head[21] >> 4) + 1
-    if content.size > samples * channels * bits // 8:
-        return True
-    probed = _frame_before(content, int(content.size * _PROBED_SHARE), head)
-    if probed is None:
-        return True
-    return not probed.first / samples - _MOST_DEVIATION < _PROBED_SHARE < probed.end / samples + _MOST_DEVIATION
-
-
-def first_part(content: Content) -> Part:
-    head = content.at(0, HEAD_BYTES)
-    end = next_signature(content, _after_metadata(content))
-    start = max(end - _LONGEST_FRAME, 0)
-    held = _held_samples(content.at(start, end - start), head)
-    if held <= _stated_samples(head) or held >> _TOTAL_BITS:
+def find_first_part(content: ByteView) -> Part:
+    """Returns the FLAC file that `content` starts with, with a corrected header if it states too few samples."""
+    head = content.read(0, HEAD_BYTES)
+    end = find_next_signature(content, _skip_metadata(content))
+    tail_start = max(end - _MAX_FRAME_BYTES, 0)
+    true_samples = _find_last_sample(content.read(tail_start, end - tail_start), head)
+    stated_samples = _read_stated_samples(head)
+    if true_samples <= stated_samples or true_samples >= _TOTAL_SAMPLES_LIMIT:
         return Part(0, end)
-    field = int.from_bytes(head[21:_TOTAL_END]) - _stated_samples(head) + held
-    return Part(0, end, is_corrected=True, header=head[:21] + field.to_bytes(5))
+    # Adding the difference keeps the field's top four bits, which belong to the bit depth.
+    field = int.from_bytes(head[_TOTAL_SAMPLES]) + true_samples - stated_samples
+    header = head[: _TOTAL_SAMPLES.start] + field.to_bytes(_TOTAL_SAMPLES.stop - _TOTAL_SAMPLES.start)
+    return Part(0, end, has_wrong_length=True, corrected_header=header)
 
 
-def _after_metadata(content: Content) -> int:
-    position = 4
-    while block := content.at(position, 4):
-        position += 4 + int.from_bytes(block[1:])
-        if block[0] & 0x80:
+def _read_stated_samples(head: bytes) -> int:
+    return int.from_bytes(head[_TOTAL_SAMPLES]) % _TOTAL_SAMPLES_LIMIT
+
+
+def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
+    """Returns whether these may be several files of the same length, which the last frame cannot tell from one file.
+
+    With two or three such files, the frame at `_PROBED_SHARE` of the bytes is far from that share of the samples. More
+    than three take more bytes than the stated samples would without compression.
+    """
+    fields = int.from_bytes(head[_CHANNELS_AND_DEPTH])
+    channels = (fields >> 9 & 0b111) + 1
+    bit_depth = (fields >> 4 & 0b11111) + 1
+    uncompressed_bytes = stated_samples * channels * bit_depth // 8
+    if content.size > uncompressed_bytes:
+        return True
+    frame = _find_frame_before(content, int(content.size * _PROBED_SHARE), head)
+    if frame is None:
+        return True
+    min_share = frame.first_sample / stated_samples - _MAX_SHARE_DEVIATION
+    max_share = frame.end_sample / stated_samples + _MAX_SHARE_DEVIATION
+    return not min_share < _PROBED_SHARE < max_share
+
+
+def _skip_metadata(content: ByteView) -> int:
+    """Returns the position of the first frame."""
+    position = _MARKER_BYTES
+    while header := content.read(position, _METADATA_HEADER_BYTES):
+        position += _METADATA_HEADER_BYTES + int.from_bytes(header[1:])
+        if header[0] & _LAST_METADATA_FLAG:
             break
     return position
 
 
-def _held_samples(tail: bytes, head: bytes) -> int:
-    """Audio looks like a frame's header now and then, so the last frame must follow on from another."""
-    ends_by_first: dict[int, int] = {}
-    for sync in (b"\xff\xf8", b"\xff\xf9"):
-        for frame in _frames_backwards(tail, head, sync):
-            if frame.end in ends_by_first:
-                return ends_by_first[frame.end]
-            ends_by_first[frame.first] = frame.end
-    return ends_by_first.get(0, 0)
+def _find_last_sample(tail: bytes, head: bytes) -> int:
+    """Returns the sample at which the last frame in `tail` ends, or 0 if no frame is found.
+
+    Compressed audio looks like a frame header now and then. So a frame counts only if it starts where an earlier frame
+    ends, or at sample 0.
+    """
+    end_by_first_sample: dict[int, int] = {}
+    for sync in (_FIXED_SIZE_SYNC, _VARIABLE_SIZE_SYNC):
+        for frame in _iterate_frames_backwards(tail, head, sync):
+            if frame.end_sample in end_by_first_sample:
+                return end_by_first_sample[frame.end_sample]
+            end_by_first_sample[frame.first_sample] = frame.end_sample
+    return end_by_first_sample.get(0, 0)
 
 
-def _frame_before(content: Content, position: int, head: bytes) -> _Frame | None:
-    sync = b"\xff\xf8" if head[8:10] == head[10:12] else b"\xff\xf9"  # the least and the most samples in a frame
-    for reach in (_USUAL_FRAME, 8 * _USUAL_FRAME):
-        block = content.at(max(position - reach, 0), min(reach, position))
-        start = len(block)
-        while (start := block.rfind(sync, 0, start)) >= 0:
-            if frame := _frame(block[start : start + _LONGEST_HEADER], head):
-                return frame
+def _find_frame_before(content: ByteView, position: int, head: bytes) -> _Frame | None:
+    """Returns the last frame that starts before `position`, or None if there is none nearby."""
+    has_fixed_block_size = head[_MIN_BLOCK_SIZE] == head[_MAX_BLOCK_SIZE]
+    sync = _FIXED_SIZE_SYNC if has_fixed_block_size else _VARIABLE_SIZE_SYNC
+    for search_bytes in _FRAME_SEARCH_BYTES:
+        data = content.read(max(position - search_bytes, 0), min(search_bytes, position))
+        frame = next(_iterate_frames_backwards(data, head, sync), None)
+        if frame is not None:
+            return frame
     return None
 
 
-def _frames_backwards(block: bytes, head: bytes, sync: bytes) -> Iterator[_Frame]:
-    position = len(block)
-    while (position := block.rfind(sync, 0, position)) >= 0:
-        if frame := _frame(block[position : position + _LONGEST_HEADER], head):
+def _iterate_frames_backwards(data: bytes, head: bytes, sync: bytes) -> Iterator[_Frame]:
+    """Yields every frame in `data` that starts with `sync` and has a valid header, the last one first."""
+    position = data.rfind(sync)
+    while position >= 0:
+        frame = _parse_frame_header(data[position : position + _MAX_FRAME_HEADER_BYTES], head)
+        if frame is not None:
             yield frame
+        position = data.rfind(sync, 0, position)
 
 
-def _frame(header: bytes, head: bytes) -> _Frame | None:
-    header = header.ljust(_LONGEST_HEADER)
-    # The frame's number is coded as UTF-8 codes a character.
-    leading_ones = 8 - (header[4] ^ 0xFF).bit_length()
+def _parse_frame_header(header: bytes, head: bytes) -> _Frame | None:
+    """Returns the frame that starts with `header`, or None if its number is malformed or its CRC is wrong."""
+    header = header.ljust(_MAX_FRAME_HEADER_BYTES)
+
+    # The number is coded as UTF-8 codes a character. The leading ones of the first byte give the number of bytes, and
+    # each later byte holds six bits.
+    first_byte = header[_NUMBER_OFFSET]
+    leading_ones = 8 - (first_byte ^ 0xFF).bit_length()
     if leading_ones in (1, 8):
         return None
-    number = header[4] & 0x7F >> leading_ones
-    position = 4 + max(leading_ones, 1)
-    for byte in header[5:position]:
+    number = first_byte & (0x7F >> leading_ones)
+    number_end = _NUMBER_OFFSET + (leading_ones or 1)
+    for byte in header[_NUMBER_OFFSET + 1 : number_end]:
         number = number << 6 | byte & 0x3F
 
-    size_bytes = _EXTRA_SIZE_BYTES.get(header[2] >> 4, 0)
-    size = _BLOCK_SIZES[header[2] >> 4] or int.from_bytes(header[position : position + size_bytes]) + 1
-    position += size_bytes + _EXTRA_RATE_BYTES.get(header[2] & 15, 0)
+    size_code = header[_CODES_OFFSET] >> 4
+    rate_code = header[_CODES_OFFSET] & 0x0F
+    size_end = number_end + _EXTRA_BYTES_BY_SIZE_CODE.get(size_code, 0)
+    block_size = _BLOCK_SIZE_BY_CODE[size_code] or int.from_bytes(header[number_end:size_end]) + 1
+
+    # The CRC of some bytes followed by their own CRC is 0.
+    crc_offset = size_end + _EXTRA_BYTES_BY_RATE_CODE.get(rate_code, 0)
     crc = 0
-    for byte in header[: position + 1]:
-        crc = _CRC[crc ^ byte]
+    for byte in header[: crc_offset + 1]:
+        crc = _CRC_TABLE[crc ^ byte]
     if crc:
         return None
-    counts_samples = header[1] & 1
-    first = number if counts_samples else number * int.from_bytes(head[10:12])
-    return _Frame(first, first + size)
+
+    has_variable_block_size = header[1] & 1
+    first_sample = number if has_variable_block_size else number * int.from_bytes(head[_MAX_BLOCK_SIZE])
+    return _Frame(first_sample, first_sample + block_size)

@@ -1,29 +1,45 @@
-"""MP4, M4A and MOV: a row of boxes, of which only the first is `ftyp`."""
+"""Finds where an MP4, M4A or MOV file ends.
+
+Such a file is a sequence of boxes, each of which starts with its size and its type. Only the first box of a file has
+the type `ftyp`, so a second one marks the start of another file.
+"""
 
 from accel_asr.data.audio.containers.common import Part
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.sources import ByteView
 
-_QUICKLY_READ_BOXES = 16  # a fragmented file has thousands
+# The fields of a box's header. A box's size includes its header.
+_BOX_SIZE = slice(0, 4)
+_BOX_TYPE = slice(4, 8)
+_LARGE_BOX_SIZE = slice(8, 16)  # present only if the size field holds `_HAS_LARGE_SIZE`
+_HAS_LARGE_SIZE = 1
+_MIN_BOX_BYTES = 8
+_MAX_HEADER_BYTES = 16
+
+_MAX_QUICK_CHECK_BOXES = 16  # a fragmented file has thousands
 
 
-def is_plain(content: Content, head: bytes) -> bool:
-    return _end(content, _QUICKLY_READ_BOXES) == content.size
+def is_ordinary(content: ByteView, head: bytes) -> bool:
+    """Returns whether the first few boxes reach the end of `content`. `head`, its first bytes, is not needed."""
+    return _skip_boxes(content, _MAX_QUICK_CHECK_BOXES) == content.size
 
 
-def first_part(content: Content) -> Part:
-    return Part(0, _end(content, content.size))
+def find_first_part(content: ByteView) -> Part:
+    """Returns the file that `content` starts with."""
+    return Part(0, _skip_boxes(content, max_boxes=content.size))
 
 
-def _end(content: Content, most_boxes: int) -> int:
+def _skip_boxes(content: ByteView, max_boxes: int) -> int:
+    """Returns the position behind the first file's boxes, or behind the first `max_boxes` of them."""
     position = 0
-    for _ in range(most_boxes):
-        box = content.at(position, 16)
-        if position and box[4:8] == b"ftyp":
+    for _ in range(max_boxes):
+        header = content.read(position, _MAX_HEADER_BYTES)
+        if position > 0 and header[_BOX_TYPE] == b"ftyp":
             break
-        size = int.from_bytes(box[:4])
-        if size == 1:
-            size = int.from_bytes(box[8:])
-        if size < 8 or position + size >= content.size:
+        size = int.from_bytes(header[_BOX_SIZE])
+        if size == _HAS_LARGE_SIZE:
+            size = int.from_bytes(header[_LARGE_BOX_SIZE])
+        # A size of 0 means "to the end of the file". Any other size below the minimum is damage.
+        if size < _MIN_BOX_BYTES or position + size >= content.size:
             return content.size
         position += size
     return position

@@ -1,190 +1,335 @@
-"""MP3 and AAC (ADTS): a row of frames, each with its own size, rate and channels.
+"""Finds where a run of MP3 or AAC (ADTS) frames ends, and how many samples it holds.
 
-An MP3's first frame may be a Xing or Info table, which holds no audio and gives the number of frames and bytes.
+These formats have no container. A file is just a sequence of frames, and each frame's header gives its own size, sample
+rate and channels. So one file ends, and another starts, where that format changes or where a tag or a table comes.
+
+The table is the Xing or Info table that an MP3 may have in its first frame. That frame holds no audio, and states the
+number of frames and bytes in the file.
 """
 
 import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from accel_asr.data.audio.containers.common import ANY_SIGNATURE, HEAD_BYTES, Part, after_id3
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.containers.common import (
+    ANY_SIGNATURE,
+    APE_MARKER,
+    HEAD_BYTES,
+    ID3V1_BYTES,
+    ID3V1_MARKER,
+    ID3V2_START,
+    Part,
+    skip_id3v2_tags,
+)
+from accel_asr.data.audio.sources import ByteView
 
-SYNC = rb"\xff[\xe2-\xe5\xf0-\xf5\xf8-\xfd]"
+# A regular expression for the first two bytes of a frame of MPEG layer 2, MPEG layer 3 or AAC.
+FRAME_SYNC = rb"\xff[\xe2-\xe5\xf0-\xf5\xf8-\xfd]"
 
-_SYNC_OR_FILE = re.compile(SYNC + rb"|ID3[\x02-\x04]\x00|" + ANY_SIGNATURE.pattern, re.DOTALL)
-_RATES = (44_100, 48_000, 32_000)
-_RATE_DIVISORS = {3: 1, 2: 2, 0: 4}  # MPEG 1, 2 and 2.5
-_LAYER_2_KBITS = (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0)
-_LAYER_3_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
-_LOW_RATE_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
-_AAC_SAMPLES = 1024
-_HEADER_BYTES = 6
-_TABLE_BYTES = 64
-_BLOCK_BYTES = 1 << 16
-_LONGEST_MP3_FRAME = 1445
-_ID3V1_BYTES = 128
+_FRAME_TAG_OR_FILE_START = re.compile(b"|".join([FRAME_SYNC, ID3V2_START, ANY_SIGNATURE.pattern]), re.DOTALL)
+
+# The header of an MP3 frame has four bytes. Its fields, with their bits from the highest down, are:
+#   byte 0  sync (8)
+#   byte 1  sync (3), MPEG version (2), layer (2), "no checksum" (1)
+#   byte 2  bit rate code (4), sample rate code (2), padding (1), private (1)
+#   byte 3  channel mode (2), others (6)
+# An optional checksum follows it, then the side information, then the audio or a table.
+_MP3_HEADER_BYTES = 4
+_CHECKSUM_BYTES = 2
+_MP3_SYNC_BITS = 0b1110_0000  # in byte 1
+_VERSION_AND_LAYER_BITS = 0b0001_1110  # in byte 1
+_NO_CHECKSUM_BIT = 0b0000_0001  # in byte 1
+_SAMPLE_RATE_BITS = 0b0000_1100  # in byte 2
+_MONO_MODE = 0b1100_0000  # byte 3 is at least this in a mono frame
+
+_MPEG_1 = 3
+_MPEG_2 = 2
+_MPEG_2_5 = 0
+_MPEG_1_SAMPLE_RATES = (44_100, 48_000, 32_000)  # by the sample rate code
+_SAMPLE_RATE_DIVISORS = {_MPEG_1: 1, _MPEG_2: 2, _MPEG_2_5: 4}
+# Kilobits per second, by the bit rate code. 0 marks a code that gives no bit rate.
+_MPEG_1_LAYER_2_KBPS = (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 0)
+_MPEG_1_LAYER_3_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
+_MPEG_2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
+_BYTES_PER_KILOBIT = 125
+_MP3_FRAME_SAMPLES = 1152  # layer 3 of MPEG 2 and 2.5 has half as many
+_MAX_MP3_FRAME_BYTES = 1445
+
+# The header of an AAC frame has seven bytes. The fields that matter here are:
+#   bytes 0 and 1  sync (12), MPEG version (1), layer (2, always 0), "no checksum" (1)
+#   bytes 2 to 5   profile (2), sample rate code (4), private (1), channels (3), others (4), frame size (13), others (5)
+_AAC_HEADER_BYTES = 7
+_AAC_SYNC_AND_LAYER_BITS = 0b1111_0110  # in byte 1
+_AAC_SYNC = 0b1111_0000
+_AAC_FORMAT_BITS = 0b1111_1101_1100_0000  # in bytes 2 and 3: the profile, the sample rate and the channels
+_MAX_AAC_SAMPLE_RATE_CODE = 12
+_AAC_FRAME_SAMPLES = 1024
+
+# The fields of a table, by their position in it. The flags say which of the two counts are present.
+_VARIABLE_BIT_RATE_TABLE = b"Xing"
+_CONSTANT_BIT_RATE_TABLE = b"Info"
+_TABLE_NAMES = (_VARIABLE_BIT_RATE_TABLE, _CONSTANT_BIT_RATE_TABLE)
+_TABLE_NAME = slice(0, 4)
+_TABLE_FLAGS = slice(4, 8)
+_TABLE_FRAME_COUNT = slice(8, 12)
+_TABLE_BYTE_COUNT = slice(12, 16)
+_HAS_FRAME_COUNT = 0b01
+_HAS_BOTH_COUNTS = 0b11
+_TABLE_SLACK_FRAMES = 2  # encoders differ in whether they count the table's own frame
+
+_PARSED_HEADER_BYTES = 6  # enough to parse either kind of header
+_FRAME_START_BYTES = 64  # enough to hold a header and a table
+_READ_BLOCK_BYTES = 1 << 16
 _CONFIRMING_FRAMES = 4
-_SLACK_FRAMES = 2  # encoders differ in whether they count the table's own frame
 
 
 class _Frame(NamedTuple):
-    size: int  # in bytes
-    samples: int
-    format: int  # equal where the codec, the rate and the number of channels are
-    table_at: int  # where a table would start, or 0 if the codec has none
+    """What a frame's header says."""
+
+    size: int  # in bytes, with the header
+    samples: int  # per channel
+    format_id: int  # equal for frames with the same codec, sample rate and number of channels
+    table_offset: int  # where a table would start in the frame; 0 for AAC, which has no tables
+
+    @property
+    def is_aac(self) -> bool:
+        return self.table_offset == 0
 
 
 class _Table(NamedTuple):
-    frames: int
-    size: int
-    is_constant: bool  # the bit rate
+    """What a Xing or Info table says of its file. A count that it lacks is 0."""
+
+    frame_count: int
+    byte_count: int
+    has_constant_bit_rate: bool
 
 
-def _frame(header: bytes) -> _Frame | None:
-    if len(header) < _HEADER_BYTES or header[0] != 0xFF:
+def is_ordinary(content: ByteView, head: bytes) -> bool:
+    """Returns whether this is a single MP3 whose table covers all of it. `head` is the first bytes of `content`.
+
+    Nothing but a table can show that quickly, so this is never true of AAC or of an MP3 without one.
+    """
+    first_frame = _parse_frame_header(head)
+    if first_frame is None:
+        return False
+    table = _parse_table(head, first_frame)
+    if table is None or not table.byte_count or content.size > table.byte_count + ID3V1_BYTES:
+        return False
+
+    # The stated number of frames must be able to fill the stated number of bytes.
+    if table.has_constant_bit_rate:
+        second_frame = _parse_frame_header(content.read(first_frame.size, _PARSED_HEADER_BYTES))
+        max_frame_bytes = second_frame.size + 1 if second_frame else 0  # some frames have a byte of padding
+    else:
+        max_frame_bytes = _MAX_MP3_FRAME_BYTES
+    if table.byte_count - first_frame.size > (table.frame_count + _TABLE_SLACK_FRAMES) * max_frame_bytes:
+        return False
+
+    # A tool that joins files may write one table for all of them. So the format is probed in the middle and at the end.
+    same_format = _compile_header_pattern(head[1], head[2] & _SAMPLE_RATE_BITS, head[3] >= _MONO_MODE)
+    last_probe = max(min(table.byte_count, content.size) - _MAX_MP3_FRAME_BYTES, 0)
+    probes = (last_probe // 2, last_probe)
+    return all(same_format.search(content.read(position, _MAX_MP3_FRAME_BYTES)) for position in probes)
+
+
+def find_first_part(content: ByteView) -> Part:
+    """Returns the run of frames that `content` starts with. Its samples are counted unless it has a correct table."""
+    head = content.read(0, HEAD_BYTES)
+    first_frame = _parse_frame_header(head)
+    assert first_frame is not None
+    table = _parse_table(head, first_frame)
+    if table is None:
+        end, frame_count = _walk_frames(content, 0, first_frame, max_frames=content.size)
+        return Part(0, end, counted_samples=frame_count * first_frame.samples)
+
+    audio_start = first_frame.size
+    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=table.frame_count or content.size)
+    has_stated_frames = 0 < table.frame_count - _TABLE_SLACK_FRAMES <= frame_count
+    if has_stated_frames and not _continues_same_file(content, end, first_frame):
+        return Part(0, end)
+
+    # The table is wrong, so the part leaves it out. If the file has fewer frames than stated, it is just cut short.
+    # Then the length is not marked as wrong, so that the decoder still reads the table and the loss is reported.
+    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=content.size)
+    return Part(
+        audio_start,
+        end,
+        has_wrong_length=frame_count > table.frame_count,
+        counted_samples=frame_count * first_frame.samples,
+    )
+
+
+def has_frames_at(content: ByteView, position: int) -> bool:
+    """Returns whether several frames of one format follow each other from `position` on.
+
+    A single frame proves nothing, since any data holds bytes that look like one header.
+    """
+    format_ids = set()
+    for _ in range(_CONFIRMING_FRAMES):
+        frame = _parse_frame_header(content.read(position, _PARSED_HEADER_BYTES))
+        if frame is None:
+            return False
+        format_ids.add(frame.format_id)
+        position += frame.size
+    return len(format_ids) == 1
+
+
+def has_table(content: ByteView) -> bool:
+    """Returns whether an MP3 file has the name of a table in the first bytes behind its tags."""
+    frame_start = content.read(skip_id3v2_tags(content, 0), _FRAME_START_BYTES)
+    return any(name in frame_start for name in _TABLE_NAMES)
+
+
+def _parse_frame_header(header: bytes) -> _Frame | None:
+    """Returns the MP3 or AAC frame that starts with these bytes, or None if they are no valid header."""
+    if len(header) < _PARSED_HEADER_BYTES or header[0] != 0xFF:
         return None
-    if header[1] & 0xF6 != 0xF0:
-        return _mp3_frame(header[1], header[2], header[3] >= 0xC0)
-    size = int.from_bytes(header[3:6]) >> 5 & 0x1FFF
-    if size < 7 or header[2] >> 2 & 15 > 12:
+    if header[1] & _AAC_SYNC_AND_LAYER_BITS != _AAC_SYNC:
+        return _parse_mp3_header(header[1], header[2], header[3] >= _MONO_MODE)
+
+    fields = int.from_bytes(header[2:6])
+    size = fields >> 5 & 0x1FFF
+    sample_rate_code = fields >> 26 & 0b1111
+    if size < _AAC_HEADER_BYTES or sample_rate_code > _MAX_AAC_SAMPLE_RATE_CODE:
         return None
-    return _Frame(size, _AAC_SAMPLES, -1 - (int.from_bytes(header[2:4]) & 0xFDC0), 0)
+    format_id = -1 - (fields >> 16 & _AAC_FORMAT_BITS)  # negative, so that it equals no MP3's
+    return _Frame(size, _AAC_FRAME_SAMPLES, format_id, 0)
 
 
 @lru_cache(maxsize=4096)
-def _mp3_frame(second: int, third: int, is_mono: bool) -> _Frame | None:
-    version = second >> 3 & 3
-    layer = 4 - (second >> 1 & 3)
-    rate_code = third >> 2 & 3
-    if second < 0xE0 or version == 1 or layer not in (2, 3) or rate_code == 3:
+def _parse_mp3_header(byte_1: int, byte_2: int, is_mono: bool) -> _Frame | None:
+    """Returns the frame of MPEG layer 2 or 3 that has these header fields, or None if they are not valid."""
+    version = byte_1 >> 3 & 0b11
+    layer = 4 - (byte_1 >> 1 & 0b11)
+    bit_rate_code = byte_2 >> 4
+    sample_rate_code = byte_2 >> 2 & 0b11
+    padding_bytes = byte_2 >> 1 & 1
+    if byte_1 < _MP3_SYNC_BITS or layer not in (2, 3):
         return None
-    if version == 3:
-        kbits = (_LAYER_2_KBITS if layer == 2 else _LAYER_3_KBITS)[third >> 4]
-        table_at = 21 if is_mono else 36
+    if version not in _SAMPLE_RATE_DIVISORS or sample_rate_code >= len(_MPEG_1_SAMPLE_RATES):
+        return None
+
+    if version == _MPEG_1:
+        kbps_by_code = _MPEG_1_LAYER_2_KBPS if layer == 2 else _MPEG_1_LAYER_3_KBPS
+        samples = _MP3_FRAME_SAMPLES
+        side_information_bytes = 17 if is_mono else 32
     else:
-        kbits = _LOW_RATE_KBITS[third >> 4]
-        table_at = 13 if is_mono else 21
-    if not kbits:
+        kbps_by_code = _MPEG_2_KBPS
+        samples = _MP3_FRAME_SAMPLES if layer == 2 else _MP3_FRAME_SAMPLES // 2
+        side_information_bytes = 9 if is_mono else 17
+    bytes_per_second = kbps_by_code[bit_rate_code] * _BYTES_PER_KILOBIT
+    if not bytes_per_second:
         return None
-    samples = 576 if layer == 3 and version != 3 else 1152
-    size = samples * kbits * 125 // (_RATES[rate_code] // _RATE_DIVISORS[version]) + (third >> 1 & 1)
-    return _Frame(size, samples, (second & 0x1E) << 3 | rate_code << 1 | is_mono, table_at)
+
+    sample_rate = _MPEG_1_SAMPLE_RATES[sample_rate_code] // _SAMPLE_RATE_DIVISORS[version]
+    return _Frame(
+        size=samples * bytes_per_second // sample_rate + padding_bytes,
+        samples=samples,
+        format_id=(byte_1 & _VERSION_AND_LAYER_BITS) << 3 | sample_rate_code << 1 | is_mono,
+        table_offset=_MP3_HEADER_BYTES + side_information_bytes,
+    )
 
 
-def _table(start: bytes, frame: _Frame) -> _Table | None:
-    name = start[frame.table_at : frame.table_at + 4]
-    if name not in (b"Xing", b"Info"):
+def _parse_table(frame_start: bytes, frame: _Frame) -> _Table | None:
+    """Returns the table in a frame, given the frame's first bytes, or None if it holds no table."""
+    table = frame_start[frame.table_offset :]
+    name = table[_TABLE_NAME]
+    if name not in _TABLE_NAMES:
         return None
-    flags, frames, size = (int.from_bytes(start[frame.table_at + place :][:4]) for place in (4, 8, 12))
-    return _Table(frames if flags & 1 else 0, size if flags & 3 == 3 else 0, name == b"Info")
-
-
-def starts_at(content: Content, position: int) -> bool:
-    """Whether several frames of one format follow each other there. Any data holds what looks like a single one."""
-    formats = set()
-    for _ in range(_CONFIRMING_FRAMES):
-        frame = _frame(content.at(position, _HEADER_BYTES))
-        if frame is None:
-            return False
-        formats.add(frame.format)
-        position += frame.size
-    return len(formats) == 1
-
-
-def is_plain(content: Content, head: bytes) -> bool:
-    """Only a table can vouch for a file. A tool that joins files may write one for all, so the format is probed."""
-    first = _frame(head)
-    table = _table(head, first) if first else None
-    if first is None or table is None or not table.size or content.size > table.size + _ID3V1_BYTES:
-        return False
-    if table.is_constant:
-        second = _frame(content.at(first.size, _HEADER_BYTES))
-        frame_bytes = second.size + 1 if second else 0
-    else:
-        frame_bytes = _LONGEST_MP3_FRAME
-    if table.size - first.size > (table.frames + _SLACK_FRAMES) * frame_bytes:
-        return False
-    same_format = _header_pattern(head[1], head[2] & 0x0C, head[3] >= 0xC0)
-    last = max(min(table.size, content.size) - _LONGEST_MP3_FRAME, 0)
-    return all(same_format.search(content.at(place, _LONGEST_MP3_FRAME)) for place in (last // 2, last))
+    flags = int.from_bytes(table[_TABLE_FLAGS])
+    frame_count = int.from_bytes(table[_TABLE_FRAME_COUNT]) if flags & _HAS_FRAME_COUNT else 0
+    byte_count = int.from_bytes(table[_TABLE_BYTE_COUNT]) if flags & _HAS_BOTH_COUNTS == _HAS_BOTH_COUNTS else 0
+    return _Table(frame_count, byte_count, name == _CONSTANT_BIT_RATE_TABLE)
 
 
 @lru_cache(maxsize=64)
-def _header_pattern(second: int, rate_bits: int, is_mono: bool) -> re.Pattern[bytes]:
-    thirds = bytes(byte for byte in range(0x10, 0xF0) if byte & 0x0C == rate_bits)
-    fourths = bytes(byte for byte in range(0, 256, 4) if (byte >= 0xC0) == is_mono)
-    return re.compile(b"\xff[%s][%s][%s]" % tuple(map(re.escape, (bytes([second, second ^ 1]), thirds, fourths))))
+def _compile_header_pattern(byte_1: int, sample_rate_bits: int, is_mono: bool) -> re.Pattern[bytes]:
+    """Returns a pattern for the MP3 headers with this version, layer, sample rate and number of channels."""
+    allowed_byte_1 = bytes([byte_1, byte_1 ^ _NO_CHECKSUM_BIT])
+    # This range leaves out the bit rate codes 0 and 15, which give no bit rate.
+    allowed_byte_2 = bytes(byte for byte in range(0x10, 0xF0) if byte & _SAMPLE_RATE_BITS == sample_rate_bits)
+    # The two lowest bits are the emphasis, which is taken to be off.
+    allowed_byte_3 = bytes(byte for byte in range(0, 256, 4) if (byte >= _MONO_MODE) == is_mono)
+    return re.compile(
+        b"\xff[%s][%s][%s]" % (re.escape(allowed_byte_1), re.escape(allowed_byte_2), re.escape(allowed_byte_3))
+    )
 
 
-def first_part(content: Content) -> Part:
-    head = content.at(0, HEAD_BYTES)
-    first = _frame(head)
-    assert first is not None
-    table = _table(head, first)
-    if table is None:
-        end, count = _walk(content, 0, first, content.size)
-        return Part(0, end, counted_frames=count * first.samples)
-    end, count = _walk(content, first.size, first, table.frames or content.size)
-    if count >= table.frames - _SLACK_FRAMES > 0 and not _continues(content, end, first):
-        return Part(0, end)
-    end, count = _walk(content, first.size, first, content.size)
-    # The table is wrong, and is left out. A file that is only cut short keeps it, so that the decoder says so.
-    return Part(first.size, end, is_corrected=count > table.frames, counted_frames=count * first.samples)
+def _continues_same_file(content: ByteView, position: int, first_frame: _Frame) -> bool:
+    """Returns whether the frame at `position` belongs to the same MP3 file as the frames before it.
 
-
-def _continues(content: Content, position: int, first: _Frame) -> bool:
-    """Whether a frame there borrows bytes from the ones before it, which the first frame of a file cannot."""
-    start = content.at(position, _TABLE_BYTES).ljust(_TABLE_BYTES, b"\0")
-    frame = _frame(start)
-    if frame is None or frame.format != first.format or not starts_at(content, position):
-        return False
-    has_checksum = not start[1] & 1
-    return _table(start, frame) is None and start[6 if has_checksum else 4] > 0
-
-
-def _walk(content: Content, position: int, first: _Frame, most: int) -> tuple[int, int]:
-    """The end and the number of the frames up to another format, another table or a tag. Damage is passed over."""
-    count = 0
-    end = last = position  # `last` is where the last frame starts
-    while count < most:
-        block = content.at(position, _BLOCK_BYTES + _TABLE_BYTES)
-        at = 0
-        while at < _BLOCK_BYTES and count < most:
-            frame = _frame(block[at : at + _HEADER_BYTES])
-            if frame is None or frame.format != first.format:
-                break
-            if block.startswith((b"Xing", b"Info"), at + frame.table_at):
-                return position + at, count
-            last = position + at
-            at += frame.size
-            count += 1
-        if at:
-            position = end = min(position + at, content.size)
-            continue
-        if position == content.size:
-            break
-        position, goes_on = _after_damage(content, last + 1, position, first)
-        if not goes_on:
-            return min(end, position), count
-    return end, count
-
-
-def _after_damage(content: Content, earliest: int, expected: int, first: _Frame) -> tuple[int, bool]:
-    """Where something starts again, and whether it is more of the same frames.
-
-    No frame is where one was `expected`. The last may have been cut off, so the search starts inside it.
+    An MP3 frame may keep some of its data in earlier frames (the bit reservoir), but the first frame of a file cannot.
+    The side information starts with how far back that data begins.
     """
-    for start in content.search(_SYNC_OR_FILE, earliest):
-        head = content.at(start, _TABLE_BYTES)
-        if (after_tag := after_id3(content, start)) > start:
-            frame = _frame(content.at(after_tag, _HEADER_BYTES))
-            if not first.table_at and frame and frame.format == first.format:
-                return after_tag, True  # FFmpeg skips tags in AAC, which streams carry
+    frame_start = content.read(position, _FRAME_START_BYTES).ljust(_FRAME_START_BYTES, b"\0")
+    frame = _parse_frame_header(frame_start)
+    if frame is None or frame.format_id != first_frame.format_id or not has_frames_at(content, position):
+        return False
+    if _parse_table(frame_start, frame) is not None:
+        return False
+    side_information_offset = _MP3_HEADER_BYTES
+    if not frame_start[1] & _NO_CHECKSUM_BIT:
+        side_information_offset += _CHECKSUM_BYTES
+    return frame_start[side_information_offset] > 0
+
+
+def _walk_frames(content: ByteView, position: int, first_frame: _Frame, max_frames: int) -> tuple[int, int]:
+    """Steps through the frames from `position` on, and returns where they end and how many they are.
+
+    It stops after `max_frames`, or at a table, a tag, another file or a frame whose format is not that of
+    `first_frame`. It skips damaged bytes.
+    """
+    frame_count = 0
+    end = position
+    last_frame_start = position
+    while frame_count < max_frames:
+        block = content.read(position, _READ_BLOCK_BYTES + _FRAME_START_BYTES)
+        offset = 0
+        while offset < _READ_BLOCK_BYTES and frame_count < max_frames:
+            frame = _parse_frame_header(block[offset : offset + _PARSED_HEADER_BYTES])
+            if frame is None or frame.format_id != first_frame.format_id:
+                break
+            if block.startswith(_TABLE_NAMES, offset + frame.table_offset):
+                return position + offset, frame_count
+            last_frame_start = position + offset
+            offset += frame.size
+            frame_count += 1
+
+        if offset > 0:
+            end = min(position + offset, content.size)
+            position = end
+        elif position == content.size:
+            break
+        else:
+            position, is_same_run = _resynchronize(content, last_frame_start, position, first_frame)
+            if not is_same_run:
+                return min(end, position), frame_count
+    return end, frame_count
+
+
+def _resynchronize(content: ByteView, last_frame_start: int, expected: int, first_frame: _Frame) -> tuple[int, bool]:
+    """Finds the next frame, tag or file, after no frame like `first_frame` was at the `expected` position.
+
+    Returns its position, and whether the same run of frames goes on there. The last frame may have been cut off, so
+    the search starts inside it.
+    """
+    for start in content.search(_FRAME_TAG_OR_FILE_START, last_frame_start + 1):
+        tag_end = skip_id3v2_tags(content, start)
+        if tag_end > start:
+            frame = _parse_frame_header(content.read(tag_end, _PARSED_HEADER_BYTES))
+            # Broadcast AAC streams carry tags between their frames, and FFmpeg skips them.
+            if first_frame.is_aac and frame is not None and frame.format_id == first_frame.format_id:
+                return tag_end, True
             return start, False
-        if ANY_SIGNATURE.match(head):
+
+        candidate = content.read(start, _FRAME_START_BYTES)
+        if ANY_SIGNATURE.match(candidate):
             return start, False
-        if (frame := _frame(head)) and starts_at(content, start):
-            follows_a_tag = bool(first.table_at) and content.at(expected, 8).startswith((b"TAG", b"APETAGEX"))
-            return start, frame.format == first.format and not follows_a_tag
+        frame = _parse_frame_header(candidate)
+        if frame is None or not has_frames_at(content, start):
+            continue
+        has_closing_tag = content.read(expected, len(APE_MARKER)).startswith((ID3V1_MARKER, APE_MARKER))
+        if has_closing_tag and not first_frame.is_aac:
+            return start, False
+        return start, frame.format_id == first_frame.format_id
     return content.size, False

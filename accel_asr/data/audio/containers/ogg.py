@@ -1,64 +1,93 @@
-"""Ogg: pages, each with its stream's serial number and a count. In a chain, a new stream follows the last."""
+"""Finds where an Ogg file (Vorbis or Opus) ends.
+
+An Ogg file is a sequence of pages. Each page's header has the serial number of its stream, and a page number that
+counts from 0 in that stream. Where files were joined, the first page of a new stream follows the pages of the last.
+"""
 
 import re
 
 from accel_asr.data.audio.containers.common import Part
-from accel_asr.data.audio.sources import Content
+from accel_asr.data.audio.sources import ByteView
 
-_PAGE = b"OggS\x00"
-_FIRST_PAGE = b"OggS\x00\x02"
-_ANY_PAGE = re.compile(_PAGE)
+_PAGE_START = b"OggS\x00"  # the marker and the version
+_FIRST_PAGE_START = _PAGE_START + b"\x02"  # with the flag for the first page of a stream
+_PAGE_START_PATTERN = re.compile(_PAGE_START)
+
+# The fields of a page's header. The header is followed by one byte for the size of each segment, then by the segments.
+_SERIAL_NUMBER = slice(14, 18)
+_PAGE_NUMBER = slice(18, 22)
+_SEGMENT_COUNT = 26
 _HEADER_BYTES = 27
-_LONGEST_PAGE = _HEADER_BYTES + 255 + 255 * 255
-_SEARCHED_BYTES = 1 << 15  # a file this small is searched faster than it is probed
-_USUAL_PAGE = 1 << 13
+_MAX_SEGMENTS = 255
+_MAX_SEGMENT_BYTES = 255
+
+_MAX_PAGE_BYTES = _HEADER_BYTES + _MAX_SEGMENTS + _MAX_SEGMENTS * _MAX_SEGMENT_BYTES
+_USUAL_PAGE_BYTES = 1 << 13
+_MAX_SEARCHED_BYTES = 1 << 15  # up to this size, searching every byte is faster than probing
+_MIN_PAGE_NUMBER_GROWTH = 1.5  # twice as far into one stream, the page number is about double
 
 
-def is_plain(content: Content, head: bytes) -> bool:
-    if content.size <= _SEARCHED_BYTES:
-        return content.at(1, content.size).rfind(_FIRST_PAGE) < 0
-    # Joined streams may share a serial number, but each counts its pages from 0. Where the distance from the start
-    # doubles, a count that began again in between has not yet caught up.
-    later = _page_before(content, content.size)
+def is_ordinary(content: ByteView, head: bytes) -> bool:
+    """Returns whether this is a single stream, judging from a few pages. `head` is the first bytes of `content`.
+
+    Joined streams may share a serial number, but each numbers its pages from 0. So this compares the pages at the end,
+    at half of the file, at a quarter, and so on. A stream that starts between two of them leaves the later page with
+    too low a number.
+    """
+    if content.size <= _MAX_SEARCHED_BYTES:
+        return not _has_second_stream(content, content.size)
     position = content.size
-    while later[14:18] == head[14:18]:
+    later_header = _find_page_header_before(content, position)
+    while later_header[_SERIAL_NUMBER] == head[_SERIAL_NUMBER]:
         position //= 2
-        if position < _SEARCHED_BYTES:
-            has_join = content.at(1, position + _HEADER_BYTES).rfind(_FIRST_PAGE) >= 0
-            return not has_join and _rises(_page_before(content, position), later)
-        page = _page_before(content, position)
-        if not _rises(page, later):
+        header = _find_page_header_before(content, position)
+        if not _has_page_number_grown(header, later_header):
             return False
-        later = page
+        if position < _MAX_SEARCHED_BYTES:
+            return not _has_second_stream(content, position + _HEADER_BYTES)
+        later_header = header
     return False
 
 
-def _rises(page: bytes, later: bytes) -> bool:
-    """Whether the count has grown by half, where twice the bytes would make it about double."""
-    return 1.5 * (int.from_bytes(page[18:22], "little") - 1) < int.from_bytes(later[18:22], "little") - 1
-
-
-def _page_before(content: Content, position: int) -> bytes:
-    """The header of the last page that starts before `position`, or nothing."""
-    for reach in (_USUAL_PAGE, _LONGEST_PAGE):
-        block = content.at(max(position - reach, 0), min(reach, position) + _HEADER_BYTES)
-        if (start := block.rfind(_PAGE, 0, -_HEADER_BYTES + len(_PAGE))) >= 0:
-            return block[start : start + _HEADER_BYTES]
-    return b""
-
-
-def first_part(content: Content) -> Part:
+def find_first_part(content: ByteView) -> Part:
+    """Returns the file that `content` starts with. It ends where a stream starts after pages of data."""
     position = 0
-    has_data = False  # the streams of a video start together, with a first page each
-    while len(page := content.at(position, _HEADER_BYTES + 255)) >= _HEADER_BYTES:
-        if not page.startswith(_PAGE):
-            break
-        if page.startswith(_FIRST_PAGE) and has_data:
+    follows_data = False  # the streams of a video start together, so several first pages in a row are one file
+    while True:
+        page = content.read(position, _HEADER_BYTES + _MAX_SEGMENTS)
+        if len(page) < _HEADER_BYTES or not page.startswith(_PAGE_START):
+            return Part(0, min(position, content.size))
+        is_first_page = page.startswith(_FIRST_PAGE_START)
+        if is_first_page and follows_data:
             return Part(0, position)
-        has_data = not page.startswith(_FIRST_PAGE)
-        sizes = page[_HEADER_BYTES : _HEADER_BYTES + page[26]]
-        end = position + _HEADER_BYTES + len(sizes) + sum(sizes)
-        if content.at(end, len(_PAGE)) != _PAGE:  # a tag follows, or the page was cut off
-            end = next(content.search(_ANY_PAGE, position + 1), end)
-        position = end
-    return Part(0, min(position, content.size))
+        follows_data = not is_first_page
+
+        segment_sizes = page[_HEADER_BYTES : _HEADER_BYTES + page[_SEGMENT_COUNT]]
+        next_page = position + _HEADER_BYTES + len(segment_sizes) + sum(segment_sizes)
+        if content.read(next_page, len(_PAGE_START)) != _PAGE_START:  # a tag follows, or this page was cut off
+            next_page = next(content.search(_PAGE_START_PATTERN, position + 1), next_page)
+        position = next_page
+
+
+def _has_second_stream(content: ByteView, searched_bytes: int) -> bool:
+    """Returns whether another stream's first page lies in the `searched_bytes` that follow the file's first byte."""
+    return content.read(1, searched_bytes).rfind(_FIRST_PAGE_START) >= 0  # `in` is slower on such data
+
+
+def _has_page_number_grown(header: bytes, later_header: bytes) -> bool:
+    """Returns whether a page that is twice as far into the file has a number that fits the same stream."""
+    # The first two pages hold the codec's headers, so the audio starts after page 1.
+    audio_pages = int.from_bytes(header[_PAGE_NUMBER], "little") - 1
+    later_audio_pages = int.from_bytes(later_header[_PAGE_NUMBER], "little") - 1
+    return later_audio_pages > _MIN_PAGE_NUMBER_GROWTH * audio_pages
+
+
+def _find_page_header_before(content: ByteView, position: int) -> bytes:
+    """Returns the header of the last page that starts before `position`, or empty bytes if there is none."""
+    for search_bytes in (_USUAL_PAGE_BYTES, _MAX_PAGE_BYTES):
+        data = content.read(max(position - search_bytes, 0), min(search_bytes, position) + _HEADER_BYTES)
+        # Only a page whose whole header lies inside `data` counts.
+        start = data.rfind(_PAGE_START, 0, len(_PAGE_START) - _HEADER_BYTES)
+        if start >= 0:
+            return data[start : start + _HEADER_BYTES]
+    return b""
