@@ -1,67 +1,81 @@
-"""Errors meant for users. The command line prints their message, with no traceback."""
+"""Defines the errors that are meant for users, and helps to turn the errors of libraries into them.
+
+The command line prints the message of a `RunError` without a traceback, and exits with the error's `exit_code`.
+"""
 
 import importlib
 import re
 from types import ModuleType
 
-EXIT_STOPPED = 75
+EXIT_STOPPED = 75  # EX_TEMPFAIL of sysexits.h, which tells a scheduler that the command may be run again
 
-_NO_MEMORY = re.compile(r"MemoryError|can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc")
-_NO_KERNEL = re.compile("unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED")
+# Libraries raise many types of error for these two causes, so they are recognised by their text.
+_OUT_OF_MEMORY_TEXT = re.compile(r"MemoryError|can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc")
+_NO_KERNEL_TEXT = re.compile("unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED")
 
 
 class RunError(Exception):
-    """The work cannot go on, though the job and the data may be sound."""
+    """The work cannot continue, although the job and the data may be valid. A full disk is an example."""
 
     exit_code = 1
 
 
 class UserError(RunError):
-    """The job, the data or the command is wrong. The message names the place, the cause and the way out."""
+    """The job, the data or the command is wrong. The message names the place, the cause and the way to fix it."""
 
     exit_code = 2
 
 
 class TooLargeToDecode(RunError):
-    """All ranks raise this together, so they can still save together."""
+    """A device has too little memory for decoding. Every rank raises this at once, so they can still save together."""
 
 
 class Stopped(RunError):
-    """A signal, the stop file or the time limit has ended training early. The run can go on."""
+    """A signal, the stop file or the time limit has ended training early. The run can be resumed."""
 
     exit_code = EXIT_STOPPED
 
 
 def reason(error: OSError) -> str:
+    """Returns the cause of an `OSError`, such as "Permission denied", without its number and its file name."""
     return error.strerror or str(error)
 
 
 def disk_error(error: OSError) -> RunError:
-    return RunError(f"{error.filename}: {reason(error)}." if error.filename else f"{reason(error)}.")
+    """Returns a `RunError` that gives the cause of an `OSError`, and its file if it names one."""
+    if error.filename:
+        return RunError(f"{error.filename}: {reason(error)}.")
+    return RunError(f"{reason(error)}.")
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message. Some errors, such as time-outs, have none."""
+    """Returns the first line of an error's message. For an error without one, like a time-out, it returns its type."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def download_error(what: object, error: Exception) -> RunError:
+def download_error(subject: object, error: Exception) -> RunError:
+    """Returns the `RunError` for a failed download. `subject` names what was being downloaded, and starts the text."""
     return RunError(
-        f"{what} could not be downloaded: {first_line(error).rstrip('.')}. "
+        f"{subject} could not be downloaded: {first_line(error).rstrip('.')}. "
         "Run the command again to continue. The files that are complete are kept."
     )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return bool(_NO_MEMORY.search(f"{type(error).__name__} {error}"))
+    """Returns whether an error from any library says that the host or a device has run out of memory."""
+    return bool(_OUT_OF_MEMORY_TEXT.search(f"{type(error).__name__} {error}"))
 
 
 def found_no_kernel(error: BaseException) -> bool:
-    """cuDNN says this of a batch that is too large for its kernels or their workspace, and also when it is broken."""
-    return bool(_NO_KERNEL.search(str(error)))
+    """Returns whether an error says that cuDNN has no kernel for an operation.
+
+    cuDNN says so when a batch is too large for its kernels or their workspace, but also when it is badly installed.
+    """
+    return bool(_NO_KERNEL_TEXT.search(str(error)))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency. If it is missing, a `UserError` says to install the pip `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

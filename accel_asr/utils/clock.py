@@ -1,16 +1,23 @@
-"""Clock times, as tables, subtitles and video files write them."""
+"""Parses clock times like 1:02:03.5, as tables, subtitles and the tags of video files write them."""
 
 import re
 
-# Hours are optional. Without them, the minutes may pass 59.
-CLOCK = r"(?:\d{1,4}:[0-5]?\d|\d{1,4}):[0-5]?\d(?:[.,]\d{1,20})?"
+# A regular expression, without groups, for use inside larger ones.
+CLOCK = (
+    r"(?:\d{1,4}:[0-5]?\d|\d{1,4})"  # hours and minutes, or only minutes, which may then exceed 59
+    r":[0-5]?\d"  # seconds
+    r"(?:[.,]\d{1,20})?"  # their fraction, after a point or a comma
+)
 
-_CLOCK = re.compile(CLOCK)
+_CLOCK_PATTERN = re.compile(CLOCK)
 
 
 def clock_seconds(text: str) -> float | None:
-    """The seconds of `1:02:03.5` or `02:03,5`. None for any other text."""
-    if not _CLOCK.fullmatch(text):
+    """Returns the seconds of a clock time like "1:02:03.5" or "02:03,5", or None for any other text."""
+    if not _CLOCK_PATTERN.fullmatch(text):
         return None
-    *hours, minutes, seconds = text.replace(",", ".").split(":")
-    return sum(map(int, hours)) * 3600 + int(minutes) * 60 + float(seconds)
+    fields = text.replace(",", ".").split(":")
+    if len(fields) == 2:
+        fields.insert(0, "0")
+    hours, minutes, seconds = fields
+    return int(hours) * 3600 + int(minutes) * 60 + float(seconds)

@@ -1,4 +1,4 @@
-"""Patterns that pick tensors by name, as in `model.freeze` and `checkpoint.exclude`."""
+"""Selects a model's tensors by name, with the patterns that `model.freeze` and `checkpoint.exclude` take."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,26 +6,35 @@ from collections.abc import Iterable, Mapping, Sequence
 from accel_asr.errors import UserError
 from accel_asr.utils.text import format_list
 
+_MAX_LISTED_PARTS = 12
+
 
 def matches(pattern: str, name: str) -> bool:
-    """A pattern covers a whole name, or its start up to a dot. `*` stands for any text."""
-    body = ".*".join(re.escape(piece) for piece in pattern.rstrip(".").split("*"))
-    return re.match(rf"{body}(\.|$)", name) is not None
+    """Returns whether a pattern matches a tensor's whole name, or the start of it up to a dot. `*` matches any text.
+
+    So "llm" matches "llm.0.weight", but not "llm_proj.weight".
+    """
+    literal_pieces = pattern.rstrip(".").split("*")
+    expression = ".*".join(re.escape(piece) for piece in literal_pieces)
+    return re.match(rf"{expression}(\.|$)", name) is not None
 
 
 def select(patterns: Sequence[str], aliases: Mapping[str, str], setting: str) -> set[str]:
-    """The tensors that the patterns cover. `aliases` maps each name of a tensor to the one it is stored under."""
-    chosen: set[str] = set()
+    """Returns the stored names of the tensors that any of the patterns match.
+
+    A tied tensor has several names, so `aliases` maps every name to the name that its tensor is stored under. A pattern
+    that matches nothing raises a `UserError`, which names the job key `setting` that the pattern came from.
+    """
+    selected: set[str] = set()
     for pattern in patterns:
-        found = {stored for name, stored in aliases.items() if matches(pattern, name)}
-        if not found:
-            raise UserError(
-                f'{setting}: "{pattern}" matches no tensor. The parts are {format_list(parts(aliases), 12)}.'
-            )
-        chosen |= found
-    return chosen
+        matched = {stored_name for name, stored_name in aliases.items() if matches(pattern, name)}
+        if not matched:
+            model_parts = format_list(parts(aliases), _MAX_LISTED_PARTS)
+            raise UserError(f'{setting}: "{pattern}" matches no tensor. The parts are {model_parts}.')
+        selected |= matched
+    return selected
 
 
 def parts(names: Iterable[str]) -> list[str]:
-    """The top-level parts of a model, in order."""
+    """Returns the top-level modules that the tensor names belong to, such as "encoder", each once and in order."""
     return list(dict.fromkeys(name.split(".")[0] for name in names))

@@ -1,4 +1,9 @@
-"""Randomness that follows the position in the run, so that no generator's state is ever saved."""
+"""Derives random seeds from the job's seed and the position in the run.
+
+Whatever is random is seeded afresh from four numbers: the job's seed, what the randomness is for, the epoch, and an
+index such as that of the micro-batch. So a resumed run draws the same numbers as an unbroken one, and no checkpoint
+needs to hold a generator's state.
+"""
 
 import random
 from enum import IntEnum
@@ -8,31 +13,36 @@ import torch
 
 
 class Stream(IntEnum):
-    """What a seed is for. The numbers are part of the checkpoint format: a resumed run draws from them."""
+    """What a seed is for. Each purpose gets random numbers that are independent of the others'.
 
-    WEIGHTS = 0
-    PLAN = 1
-    COLLATE = 2
-    FORWARD = 3
-    FIT = 4
-    VALIDATE = 5
-    ORDER = 6
-    MIX = 7
-    TRIAL = 8
+    The values must not change, because a resumed run has to draw what it would have drawn before.
+    """
+
+    WEIGHTS = 0  # the initial weights
+    PLAN = 1  # grouping one pool of rows into batches
+    COLLATE = 2  # loading, augmenting and collating a micro-batch
+    FORWARD = 3  # dropout and masking in a training step
+    FIT = 4  # choosing the rows that a model is fitted to before training, as for feature statistics
+    VALIDATE = 5  # validation and decoding
+    ORDER = 6  # shuffling the order of the data
+    MIX = 7  # choosing each epoch's rows from a manifest with a fractional weight
+    TRIAL = 8  # the dry-run passes before training
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:
+    """Returns a new NumPy generator that depends only on the arguments."""
     return np.random.default_rng([seed, stream, epoch, index])
 
 
 def seed_everything(
     seed: int, stream: Stream, epoch: int = 0, index: int = 0, device: torch.device | None = None
 ) -> None:
-    """Seed Python, NumPy, torch's CPU generator and that of `device`."""
-    words = np.random.SeedSequence([seed, stream, epoch, index]).generate_state(4).tolist()
-    random.seed(words[0])
-    np.random.seed(words[1])
-    # torch.manual_seed would visit every back end, at a cost that shows in a small model's step.
-    torch.default_generator.manual_seed(words[2])
+    """Seeds the global generators of Python, of NumPy, of torch on the CPU, and of torch on `device`."""
+    sequence = np.random.SeedSequence([seed, stream, epoch, index])
+    python_seed, numpy_seed, cpu_seed, device_seed = sequence.generate_state(4).tolist()
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    # torch.manual_seed would visit every back end, at a cost that shows in the step time of a small model.
+    torch.default_generator.manual_seed(cpu_seed)
     if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(words[3])
+        torch.get_device_module(device).manual_seed(device_seed)

@@ -1,4 +1,4 @@
-"""Prints results, warnings and progress for the user."""
+"""Prints results, warnings and progress for the user. Diagnostics for developers go through `logging` instead."""
 
 import contextlib
 import sys
@@ -7,11 +7,16 @@ from accel_asr.utils.text import printable
 
 
 def show(text: str, error: bool = False) -> None:
-    """A closed pipe or a full disk under the output must not end a run."""
+    """Prints a line to standard output, or with `error` to standard error.
+
+    Control characters, and characters that the stream cannot encode, are printed as escapes. A failure to write is
+    ignored, because a closed pipe or a full disk must not end a run.
+    """
     with contextlib.suppress(OSError):
         stream = sys.stderr if error else sys.stdout
         encoding = stream.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        encodable_text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+        print(encodable_text, file=stream, flush=True)
 
 
 def show_warning(text: str) -> None:
@@ -19,4 +24,5 @@ def show_warning(text: str) -> None:
 
 
 def show_progress(text: str) -> None:
+    """Prints a line about progress to standard error, so that standard output holds only results."""
     show(text, error=True)

@@ -1,21 +1,34 @@
-"""Formats values for messages."""
+"""Formats counts, lists and untrusted text for the messages that users see."""
 
 import re
 from collections.abc import Iterable
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE_CHARACTER = re.compile(
+    "["
+    "\x00-\x08\x0b-\x1f\x7f-\x9f"  # control characters, except the tab and the newline
+    "\u202a-\u202e\u2066-\u2069"  # controls that change the direction of the text
+    "\ud800-\udfff"  # lone surrogates, as in a file name that is not UTF-8
+    "]"
+)
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a transcript or a path cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Returns the text with its control characters escaped, so that a transcript or path cannot drive a terminal."""
+    return _UNPRINTABLE_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
-def format_list(items: Iterable[object], most: int = 5) -> str:
-    """The first few items, and how many more there are."""
+def format_list(items: Iterable[object], max_items: int = 5) -> str:
+    """Returns the first `max_items` items, and how many more there are, as in "a, b, c and 4 more"."""
     names = [str(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    listed = ", ".join(names[:max_items])
+    if len(names) > max_items:
+        return f"{listed} and {len(names) - max_items} more"
+    return listed
 
 
 def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s")
+    """Returns a number and a noun with a regular plural, as in "1 row", "1,200 rows" and "2 batches"."""
+    if number == 1:
+        return f"{number} {noun}"
+    plural_ending = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{number:,} {noun}{plural_ending}"

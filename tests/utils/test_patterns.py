@@ -7,11 +7,11 @@ NAMES = ["llm.0.weight", "llm.1.bias", "llm_proj.weight", "ctc.bias"]
 
 
 @pytest.mark.parametrize(
-    ("pattern", "wanted"),
+    ("pattern", "expected"),
     [("llm", NAMES[:2]), ("llm.", NAMES[:2]), ("llm*", NAMES[:3]), ("*.bias", NAMES[1::2]), ("llm.*.bias", NAMES[1:2])],
 )
-def test_patterns_match_at_dots(pattern, wanted):
-    assert select([pattern], {name: name for name in NAMES}, "model.freeze") == set(wanted)
+def test_patterns_match_at_dots(pattern, expected):
+    assert select([pattern], {name: name for name in NAMES}, "model.freeze") == set(expected)
 
 
 @pytest.mark.parametrize("pattern", ["ll", "module.llm", "weight", "llm.[01]"])
