@@ -1,4 +1,4 @@
-"""Train the examples, and check each against its target.
+"""Trains the jobs in examples/, and checks each one's error rate and training time against its target.
 
 python -m scripts.accuracy [EXAMPLE]...
 """
@@ -15,59 +15,86 @@ import typer
 from accel_asr.run_dir.layout import RunDir
 from scripts import measuring
 
-RUNTIMES = {"hf": "transformers", "ctranslate2": "faster-whisper"}
-MOST_EXPORT_GAP = 1.0  # points of WER
-MOST_WEIGHT_SHARE = 0.1
+_WHISPER_RUNTIMES = {"hf": "transformers", "ctranslate2": "faster-whisper"}  # by the export format that each loads
+_MAX_EXPORT_GAP = 1.0  # between an export's WER and ours, in percentage points
+_MAX_WEIGHT_SHARE = 0.1  # of the whole model, for a checkpoint that should hold only the trained parts
 
 
 @dataclass(frozen=True)
 class Target:
-    most: float  # percent
+    """What one example must achieve."""
+
+    max_percent: float  # the highest test error rate; with `relative_to`, a percentage of that model's error rate
     metric: str = "wer"
-    of_the_start: str | None = None  # the pretrained model, if `most` is a percentage of its score
-    seconds: float = math.inf
-    exports: bool = False
-    small_weights: bool = False
-    same_in_funasr: bool = False
+    relative_to: str | None = None  # the pretrained model that the example starts from
+    max_seconds: float = math.inf  # for the whole `train` command
+    check_whisper_exports: bool = False  # they must score about the same in other runtimes
+    check_checkpoint_size: bool = False  # it must leave out the frozen parts
+    check_funasr_export: bool = False  # it must give the same transcripts in FunASR
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One measurement of a run. A figure with no limit is only shown."""
+
+    name: str
+    value: float
+    limit: float = math.inf
+
+    def format_verdict(self) -> str:
+        if self.limit == math.inf:
+            return ""
+        verdict = "within" if self.value <= self.limit else "MISSES"
+        return f"  {verdict} {self.limit:.3g}"
 
 
 TARGETS = {
-    "fsdd": Target(3, seconds=600),
-    "an4": Target(6, seconds=1500),
-    "whisper-an4": Target(2, seconds=600, exports=True),
-    "whisper-aishell1": Target(100 * 2 / 3, "cer", of_the_start="openai/whisper-tiny"),
-    "wav2vec2-an4": Target(4, seconds=600),
-    "speech-llm-fsdd": Target(10, small_weights=True),
-    "speech-llm-an4": Target(30, small_weights=True),
-    "funasr-paraformer": Target(15, same_in_funasr=True),
-    "funasr-sensevoice": Target(15, same_in_funasr=True),
+    "fsdd": Target(3, max_seconds=600),
+    "an4": Target(6, max_seconds=1500),
+    "whisper-an4": Target(2, max_seconds=600, check_whisper_exports=True),
+    "whisper-aishell1": Target(100 * 2 / 3, "cer", relative_to="openai/whisper-tiny"),
+    "wav2vec2-an4": Target(4, max_seconds=600),
+    "speech-llm-fsdd": Target(10, check_checkpoint_size=True),
+    "speech-llm-an4": Target(30, check_checkpoint_size=True),
+    "funasr-paraformer": Target(15, check_funasr_export=True),
+    "funasr-sensevoice": Target(15, check_funasr_export=True),
 }
 
 
-def checks(run: measuring.Run, target: Target) -> Iterator[tuple[str, float, float]]:
-    """Each figure's name, its value and its limit."""
-    (test,), most = run.events("test"), target.most
-    if target.of_the_start:
+def measure(run: measuring.Run, target: Target) -> Iterator[Figure]:
+    """Yields every figure of the run that the target asks for."""
+    (test,) = run.events("test")
+    max_error_rate = target.max_percent
+    if target.relative_to:
         language = f"model.language={run.job['model']['language']}"
-        start = measuring.evaluate(target.of_the_start, run.test_manifest, language)[target.metric]
-        yield f"test {target.metric} before training", start, math.inf
-        most *= start / 100
-    yield f"test {target.metric}", test[target.metric], most
-    yield "seconds", run.seconds, target.seconds
-    for name, runtime in RUNTIMES.items() if target.exports else ():
-        wer = measuring.score_export(run, name)["wer"]
-        yield f"test wer in {runtime}", wer, math.inf
-        yield "  its distance from ours", abs(wer - test["wer"]), MOST_EXPORT_GAP
-    if target.same_in_funasr:
-        yield "other transcripts in FunASR", measuring.differences_in_funasr(run), 0
-    if target.small_weights:
-        size = sum(
-            path.stat().st_size for path in max(RunDir(run.path).checkpoints.iterdir()).glob("model*.safetensors")
-        )
-        assert size, "the checkpoint has no weight files"
-        yield "MB of weight files", size / 1e6, math.inf
-        # `parameter_bytes` may count a frozen base in half precision, which makes this stricter.
-        yield "  their share of the model", size / run.events("start")[0]["parameter_bytes"], MOST_WEIGHT_SHARE
+        error_rate_before = measuring.evaluate(target.relative_to, run.test_manifest, language)[target.metric]
+        yield Figure(f"test {target.metric} before training", error_rate_before)
+        max_error_rate *= error_rate_before / 100
+    yield Figure(f"test {target.metric}", test[target.metric], max_error_rate)
+    yield Figure("seconds", run.seconds, target.max_seconds)
+    if target.check_whisper_exports:
+        yield from _measure_whisper_exports(run, test["wer"])
+    if target.check_funasr_export:
+        yield Figure("other transcripts in FunASR", measuring.count_differences_in_funasr(run), limit=0)
+    if target.check_checkpoint_size:
+        yield from _measure_checkpoint_size(run)
+
+
+def _measure_whisper_exports(run: measuring.Run, our_wer: float) -> Iterator[Figure]:
+    for format_name, runtime in _WHISPER_RUNTIMES.items():
+        wer = measuring.score_export(run, format_name)["wer"]
+        yield Figure(f"test wer in {runtime}", wer)
+        yield Figure("  its distance from ours", abs(wer - our_wer), _MAX_EXPORT_GAP)
+
+
+def _measure_checkpoint_size(run: measuring.Run) -> Iterator[Figure]:
+    newest_checkpoint = max(RunDir(run.path).checkpoints.iterdir())
+    weight_bytes = sum(path.stat().st_size for path in newest_checkpoint.glob("model*.safetensors"))
+    assert weight_bytes, "the checkpoint has no weight files"
+    yield Figure("MB of weight files", weight_bytes / 1e6)
+    # `parameter_bytes` may count the frozen weights in half precision, which only makes this check stricter.
+    model_bytes = run.events("start")[0]["parameter_bytes"]
+    yield Figure("  their share of the model", weight_bytes / model_bytes, _MAX_WEIGHT_SHARE)
 
 
 def main(
@@ -75,16 +102,20 @@ def main(
     seed: int = 0,
     keep: Annotated[Path | None, typer.Option(help="A folder for the runs.")] = None,
 ) -> None:
-    lines, missed = [], False
+    """Trains the examples and prints their figures. The exit code is 1 if any figure misses its limit."""
+    lines = []
+    has_missed = False
     for name in examples or TARGETS:
-        with tempfile.TemporaryDirectory() as folder:
-            run = measuring.train(measuring.EXAMPLES / f"{name}.toml", (keep or Path(folder)) / name, f"seed={seed}")
-            for figure, value, limit in checks(run, TARGETS[name]):
-                verdict = "" if limit == math.inf else f"  {'within' if value <= limit else 'MISSES'} {limit:.3g}"
-                lines.append(f"{name:<18}{figure:<30}{value:>8.2f}{verdict}")
-                missed |= value > limit
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = keep or Path(temporary)
+            run = measuring.train(measuring.EXAMPLES / f"{name}.toml", folder / name, f"seed={seed}")
+            for figure in measure(run, TARGETS[name]):
+                lines.append(f"{name:<18}{figure.name:<30}{figure.value:>8.2f}{figure.format_verdict()}")
+                if figure.value > figure.limit:
+                    has_missed = True
     print("\n".join(lines))
-    raise SystemExit(missed)
+    if has_missed:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

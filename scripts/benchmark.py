@@ -1,6 +1,8 @@
-"""Our training speed beside that of FunASR and of transformers' Trainer, from the audio files to the optimizer's step.
+"""Compares our training speed with that of a peer: FunASR for the Conformer, and transformers' Trainer for Whisper.
 
-python -m scripts.benchmark [CASE]... [--json] [--set KEY=VALUE]...
+    python -m scripts.benchmark [CASE]... [--json] [--set KEY=VALUE]...
+
+The speed covers everything from reading the audio files to the optimizer step. docs/speed.md describes the method.
 """
 
 import importlib.util
@@ -9,133 +11,185 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
+from accel_asr.cli.streams import stdout_to_stderr
 
-from accel_asr.cli.exiting import output_kept_clean
 from accel_asr.engine import memory
 from accel_asr.engine.devices import fastest_precision
 from scripts.bench import material
 from scripts.bench.meter import Setup
 
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # measurements, by their names in the JSON output
 
-_GIGABYTES_AT_REST = {"base": 1.5, "small": 4.5}  # of each model, with its gradients and its optimizer
+_ROOT = Path(__file__).parent.parent
+_GIGABYTE = 1e9
+_STATE_GIGABYTES = {"base": 1.5, "small": 4.5}  # by model size: its weights, gradients and optimizer state
+_MAX_ERROR_CHARACTERS = 5000  # of a failed trainer's output
 
 
 @dataclass(frozen=True)
 class Case:
-    model: str
-    batch: int  # padded seconds for the Conformer, and clips for Whisper
-    clips: int
-    target: float
-    window: str = ""
-    compile: str = "auto"
-    gigabytes: float = 0.0  # of GPU memory that either side may take at this batch; an estimate, with room to spare
+    """One comparison. It trains Whisper if `whisper_window` is set, and otherwise the Conformer."""
 
-    def within(self, gigabytes: float) -> "Case":
-        """On a smaller GPU, both sides get a smaller batch."""
-        case, at_rest = self, _GIGABYTES_AT_REST[self.model] if self.gigabytes else 0.0
-        while case.gigabytes > gigabytes and case.batch > 1:
-            case = replace(case, batch=case.batch // 2, gigabytes=(case.gigabytes + at_rest) / 2)
+    size: str  # of the model
+    batch: int  # padded seconds for the Conformer, and clips for Whisper
+    clips: int  # in the corpus
+    target: float  # how many times as fast as the peer we aim to be
+    whisper_window: str = ""  # our job's `model.window`
+    compile: str = "auto"  # our job's `train.compile`
+    gigabytes: float = 0.0  # a generous estimate of the GPU memory that either trainer needs at this batch size
+
+    def shrink_to_fit(self, gpu_gigabytes: float) -> "Case":
+        """Returns this case with its batch halved until it fits a GPU of that size. Both trainers get that batch."""
+        case = self
+        while case.gigabytes > gpu_gigabytes and case.batch > 1:
+            # Only the activations shrink with the batch.
+            gigabytes = (case.gigabytes + _STATE_GIGABYTES[case.size]) / 2
+            case = replace(case, batch=case.batch // 2, gigabytes=gigabytes)
         return case
 
 
-ON_A_CPU = {
-    "conformer": Case("base", 45, 120, 1.3),
-    "whisper": Case("tiny", 8, 64, 1.0, "full"),
-    "whisper-trimmed": Case("tiny", 8, 64, 6.0, "trimmed"),
+CPU_CASES = {
+    "conformer": Case("base", batch=45, clips=120, target=1.3),
+    "whisper": Case("tiny", batch=8, clips=64, target=1.0, whisper_window="full"),
+    "whisper-trimmed": Case("tiny", batch=8, clips=64, target=6.0, whisper_window="trimmed"),
 }
 _GPU_DEFAULTS = {  # 20,000 clips are 25 hours
-    "conformer": Case("base", 250, 20_000, 3.0, gigabytes=8),
-    "conformer-large-batch": Case("base", 1000, 20_000, 2.0, gigabytes=22),
-    "whisper": Case("small", 32, 3200, 1.3, "full", gigabytes=40),
-    "whisper-trimmed": Case("small", 32, 3200, 3.0, "trimmed", gigabytes=40),
+    "conformer": Case("base", batch=250, clips=20_000, target=3.0, gigabytes=8),
+    "conformer-large-batch": Case("base", batch=1000, clips=20_000, target=2.0, gigabytes=22),
+    "whisper": Case("small", batch=32, clips=3200, target=1.3, whisper_window="full", gigabytes=40),
+    "whisper-trimmed": Case("small", batch=32, clips=3200, target=3.0, whisper_window="trimmed", gigabytes=40),
 }
-ON_A_GPU = {
+GPU_CASES = {
     **_GPU_DEFAULTS,
     **{f"{name}-compiled": replace(case, compile="true") for name, case in _GPU_DEFAULTS.items()},
     "conformer-graphs": replace(_GPU_DEFAULTS["conformer"], compile="graphs"),
 }
 
 
-def run_side(module: str, setup: Setup) -> Figures:
-    with tempfile.TemporaryDirectory(dir=setup.folder) as folder:
-        result, root = Path(folder, "result.json"), str(Path(__file__).parent.parent)
-        paths = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
-        # A cache of its own, so that the time to compile is that of a first run.
-        environment = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/compiled"}
-        done = subprocess.run(
-            [sys.executable, "-m", f"scripts.bench.{module}", json.dumps(asdict(setup)), result],
+def run_trainer(module: str, setup: Setup) -> Figures:
+    """Runs one of the trainers in scripts/bench in a new process, and returns what its `Meter` measured."""
+    with tempfile.TemporaryDirectory(dir=setup.corpus_folder) as folder:
+        result_file = Path(folder, "result.json")
+        environment = {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
+            "HF_HUB_OFFLINE": "1",
+            # The cache is empty, so that the time to compile is that of a first run.
+            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/compiled",
+        }
+        process = subprocess.run(
+            [sys.executable, "-m", f"scripts.bench.{module}", json.dumps(asdict(setup)), result_file],
             cwd=folder,
             env=os.environ | environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        if not result.exists():
-            raise SystemExit(f"{done.stdout.decode(errors='replace')[-5000:]}\n{module} ended before its second epoch.")
-        return json.loads(result.read_text())
+        if not result_file.exists():
+            output = process.stdout.decode(errors="replace")[-_MAX_ERROR_CHARACTERS:]
+            raise SystemExit(f"{output}\n{module} ended before its second epoch.")
+        return json.loads(result_file.read_text())
 
 
-class Bench:
-    """Corpora, models and the peers' figures are made once, for all cases that share them."""
+class Benchmark:
+    """Measures cases. A corpus, a model or a peer's figures are made only once, for all the cases that share them."""
 
     def __init__(self, folder: Path, precision: str, settings: list[str]) -> None:
-        self.folder, self.precision, self.settings = folder, precision, settings
-        self._peers: dict[Case, Figures] = {}
+        """`settings` holds further `KEY=VALUE` overrides for our job."""
+        self._folder = folder
+        self._precision = precision
+        self._settings = settings
+        self._peer_figures: dict[Case, Figures] = {}
 
-    def setup(self, case: Case) -> Setup:
-        corpus, model = self.folder / f"{case.clips}-clips", self.folder / f"whisper-{case.model}"
-        if not corpus.exists():
-            material.write_corpus(corpus, case.clips)
-        if case.window and not model.exists():
-            material.write_whisper(model, case.model)
-        settings = [f"train.compile={case.compile}", *self.settings]
-        return Setup(
-            str(corpus), str(model) if case.window else case.model, case.batch, self.precision, case.window, settings
-        )
+    def _set_up(self, case: Case) -> Setup:
+        """Writes the case's corpus and its Whisper if they do not exist yet, and returns what the trainers need."""
+        corpus_folder = self._folder / f"{case.clips}-clips"
+        if not corpus_folder.exists():
+            material.write_corpus(corpus_folder, case.clips)
+        model = case.size
+        if case.whisper_window:
+            model_folder = self._folder / f"whisper-{case.size}"
+            if not model_folder.exists():
+                material.write_whisper(model_folder, case.size)
+            model = str(model_folder)
+        settings = [f"train.compile={case.compile}", *self._settings]
+        return Setup(str(corpus_folder), model, case.batch, self._precision, case.whisper_window, settings)
+
+    def _measure_peer(self, case: Case, setup: Setup) -> Figures:
+        # The peer's run does not depend on these three fields.
+        key = replace(case, whisper_window="", target=0, compile="")
+        if key not in self._peer_figures:
+            self._peer_figures[key] = run_trainer("trainer_peer" if case.whisper_window else "funasr_peer", setup)
+        return self._peer_figures[key]
 
     def measure(self, name: str, case: Case) -> Figures:
-        setup, alike = self.setup(case), replace(case, window="", target=0, compile="")
-        ours = run_side("ours", setup)
-        if alike not in self._peers:
-            self._peers[alike] = run_side("trainer_peer" if case.window else "funasr_peer", setup)
-        peer = self._peers[alike]
+        """Runs our trainer and the peer, and returns the case's entry in the JSON output."""
+        setup = self._set_up(case)
+        our_figures = run_trainer("ours", setup)
+        peer_figures = self._measure_peer(case, setup)
         return {
             "case": name,
-            "ours": ours["speed"],
-            "peer": peer["speed"],
-            "ratio": ours["speed"] / peer["speed"],
+            "ours": our_figures["speed"],
+            "peer": peer_figures["speed"],
+            "ratio": our_figures["speed"] / peer_figures["speed"],
             "target": case.target,
-            "peer_name": "Seq2SeqTrainer" if case.window else "FunASR",
-            "less_work_by_design": case.window == "trimmed",
-            "precision": self.precision,
+            "peer_name": "Seq2SeqTrainer" if case.whisper_window else "FunASR",
+            "less_work_by_design": case.whisper_window == "trimmed",  # the peer pads every clip to 30 s
+            "precision": self._precision,
             "batch": case.batch,
-            **{figure: value for figure, value in ours.items() if figure != "speed"},
-            **{f"peer_{figure}": value for figure, value in peer.items() if figure != "speed"},
+            **{figure: value for figure, value in our_figures.items() if figure != "speed"},
+            **{f"peer_{figure}": value for figure, value in peer_figures.items() if figure != "speed"},
         }
 
 
-def in_words(row: Figures) -> str:
-    both = {
-        "batch": f"{row['batch']} {'clips' if row['peer_name'] == 'Seq2SeqTrainer' else 'padded seconds'}",
-        "audio seconds a second": f"{row['ours']:.1f} | {row['peer']:.1f}",
-        "parameters": f"{row['parameters']:,} | {row['peer_parameters']:,}",
-        "seconds to the first step": f"{row['startup_seconds']:.0f} | {row['peer_startup_seconds']:.0f}",
-        "padding": f"{row['padding']:.1%} | {row['peer_padding']:.1%}",
-        "peak memory, GB": f"{row['peak_bytes'] / 1e9:.1f} | {row['peer_peak_bytes'] / 1e9:.1f}",
-        "seconds to compile": f"{row['compile_seconds']:.0f}" if row["compile"] else "not compiled",
-        "data wait": f"{row['data_wait']:.1%}",
-        "share of peak FLOPs": f"{row['flops_share']:.0%}",
+def format_result(result: Figures) -> str:
+    """Returns one case's result as text. Where a line has two figures, ours comes first and the peer's second."""
+    batch_unit = "clips" if result["peer_name"] == "Seq2SeqTrainer" else "padded seconds"
+    details = {
+        "batch": f"{result['batch']} {batch_unit}",
+        "audio seconds a second": f"{result['ours']:.1f} | {result['peer']:.1f}",
+        "parameters": f"{result['parameters']:,} | {result['peer_parameters']:,}",
+        "seconds to the first step": f"{result['startup_seconds']:.0f} | {result['peer_startup_seconds']:.0f}",
+        "padding": f"{result['padding']:.1%} | {result['peer_padding']:.1%}",
+        "peak memory, GB": f"{result['peak_bytes'] / _GIGABYTE:.1f} | {result['peer_peak_bytes'] / _GIGABYTE:.1f}",
+        "seconds to compile": f"{result['compile_seconds']:.0f}" if result["compile"] else "not compiled",
+        "data wait": f"{result['data_wait']:.1%}",
+        "share of peak FLOPs": f"{result['flops_share']:.0%}",
     }
-    verdict = f"{'meets' if row['ratio'] >= row['target'] else 'MISSES'} {row['target']:g}x"
-    label = ", with less work by design" if row["less_work_by_design"] else ""
-    head = f"{row['case']}, {row['precision']}: {row['ratio']:.2f}x {row['peer_name']}{label}; {verdict}"
-    return "\n".join([head, *(f"  {name:<28}{text}" for name, text in both.items())])
+    comparison = f"{result['ratio']:.2f}x {result['peer_name']}"
+    if result["less_work_by_design"]:
+        comparison += ", with less work by design"
+    verdict = "meets" if result["ratio"] >= result["target"] else "MISSES"
+    heading = f"{result['case']}, {result['precision']}: {comparison}; {verdict} {result['target']:g}x"
+    return "\n".join([heading, *(f"  {label:<28}{text}" for label, text in details.items())])
+
+
+def choose_cases(names: list[str] | None, device: torch.device, clips: int | None) -> dict[str, Case]:
+    """Returns the named cases, or all for this device, fitted to its memory. `clips` overrides each corpus's size."""
+    available = GPU_CASES if device.type == "cuda" else CPU_CASES
+    unknown = set(names or ()) - available.keys()
+    if unknown:
+        raise SystemExit(f"This device has no case {min(unknown)}. It has {', '.join(available)}.")
+    cases = {}
+    for name in names or available:
+        case = available[name].shrink_to_fit(memory.total(device) / _GIGABYTE)
+        cases[name] = replace(case, clips=clips or case.clips)
+    return cases
+
+
+def require_funasr_if_needed(cases: Iterable[Case], device: torch.device, precision: str) -> None:
+    """Exits before anything is measured if a Conformer case could not run its peer."""
+    if all(case.whisper_window for case in cases):
+        return
+    if precision != "fp32" and device.type != "cuda":
+        raise SystemExit("FunASR has no mixed precision on a CPU, so the Conformer compares in fp32 only.")
+    if not importlib.util.find_spec("funasr"):
+        raise SystemExit('FunASR is not installed. In the accel-asr folder, run: pip install ".[bench]"')
 
 
 def main(
@@ -145,29 +199,23 @@ def main(
     precision: Annotated[str | None, typer.Option(help="Default: what a job takes on this device.")] = None,
     clips: Annotated[int | None, typer.Option(min=1, help="The corpus's size, in place of each case's own.")] = None,
 ) -> None:
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
-    cases, precision = ON_A_GPU if on_gpu else ON_A_CPU, precision or fastest_precision(device)
-    if unknown := set(names or ()) - cases.keys():
-        raise SystemExit(f"This device has no case {min(unknown)}. It has {', '.join(cases)}.")
-    fitted = {name: cases[name].within(memory.total(device) / 1e9) for name in names or cases}
-    chosen = {name: replace(case, clips=clips or case.clips) for name, case in fitted.items()}
-    if not all(case.window for case in chosen.values()):
-        if precision != "fp32" and not on_gpu:
-            raise SystemExit("FunASR has no mixed precision on a CPU, so the Conformer compares in fp32 only.")
-        if not importlib.util.find_spec("funasr"):
-            raise SystemExit('FunASR is not installed. In the accel-asr folder, run: pip install ".[bench]"')
-    rows = []
+    """Measures the cases. Without --json, the exit code is 1 if any of them misses its target."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    precision = precision or fastest_precision(device)
+    cases = choose_cases(names, device, clips)
+    require_funasr_if_needed(cases.values(), device, precision)
+    results = []
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), precision, settings or [])
-        for name, case in chosen.items():
-            with output_kept_clean():
-                rows.append(bench.measure(name, case))
-            print(in_words(rows[-1]), file=sys.stderr if as_json else sys.stdout, flush=True)
+        benchmark = Benchmark(Path(folder), precision, settings or [])
+        for name, case in cases.items():
+            with stdout_to_stderr():
+                result = benchmark.measure(name, case)
+            results.append(result)
+            print(format_result(result), file=sys.stderr if as_json else sys.stdout, flush=True)
     if as_json:
-        print(json.dumps(rows, indent=1))
-    else:
-        raise SystemExit(any(row["ratio"] < row["target"] for row in rows))
+        print(json.dumps(results, indent=1))
+    elif any(result["ratio"] < result["target"] for result in results):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Kill a job again and again at random moments, then compare it with an unbroken run.
+"""Kills a job again and again at random moments, and checks that its result is that of an unbroken run, bit for bit.
 
     python -m scripts.crash_test --kills 50 --ranks 1 --ranks 2
 
@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import psutil
 import typer
@@ -26,11 +26,15 @@ import typer
 from accel_asr.run_dir.layout import RunDir
 from scripts import tones
 
-CONFIGS = Path(__file__).parent.parent / "accelerate_configs"
-TIMINGS = ("audio_seconds_per_second", "data_wait", "seconds")
-MOMENTS = ("starting", "training", "training", "saving", "saving")
+_DDP_CONFIG = Path(__file__).parent.parent / "accelerate_configs" / "ddp.yaml"
+_TIMING_FIELDS = ("audio_seconds_per_second", "data_wait", "seconds")  # of the metrics; they differ between any runs
+_PHASES = ("saving", "saving", "training", "training", "starting")  # the kills are aimed at these in turn
 
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
+_POLL_SECONDS = 0.002
+_MAX_EPOCHS_BEFORE_A_KILL = 2.5
+_MAX_SECONDS_INTO_A_SAVE = 0.01
+_MAX_ERROR_CHARACTERS = 4000  # of a failed job's output
 _JOB = """\
 output_dir = "unbroken"
 [data]
@@ -53,113 +57,191 @@ max_shard_size = "1MB"
 """
 
 
+def _read_metrics(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in RunDir(run).metrics_file.read_text().splitlines()]
+
+
 def comparable_metrics(run: Path) -> list[dict[str, Any]]:
-    """All that a resumed run must repeat: every line but `start`, and every field but timings."""
-    lines = [json.loads(line) for line in RunDir(run).metrics_file.read_text().splitlines()]
-    return [{key: line[key] for key in line if key not in TIMINGS} for line in lines if line["event"] != "start"]
+    """Returns the metrics that a resumed run must repeat: all lines but those of `start`, without their timings."""
+    lines = [line for line in _read_metrics(run) if line["event"] != "start"]
+    return [{key: value for key, value in line.items() if key not in _TIMING_FIELDS} for line in lines]
 
 
-def differences(run: Path, unbroken: Path) -> list[str]:
-    """Compares the log, and every byte of every tensor in the checkpoints and the average."""
-    files, wanted = ({path.relative_to(one) for path in one.rglob("*.safetensors")} for one in (run, unbroken))
-    found = [f"{path} is in one run only" for path in sorted(files ^ wanted)]
-    found += [
-        f"{path} differs"
-        for path in sorted(files & wanted)
-        if (run / path).read_bytes() != (unbroken / path).read_bytes()
-    ]
-    found += [f"{path} was left behind" for path in run.rglob(".tmp-*")]
-    return found + ["metrics.jsonl differs"] * (comparable_metrics(run) != comparable_metrics(unbroken))
+def _list_tensor_files(run: Path) -> set[Path]:
+    return {path.relative_to(run) for path in run.rglob("*.safetensors")}
 
 
-def _start(folder: Path, run: Path, ranks: int) -> "subprocess.Popen[bytes]":
-    words = [sys.executable]
-    if ranks > 1:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        words += ["-m", "accelerate.commands.launch", "--config_file", str(CONFIGS / "ddp.yaml")]
-        words += ["--num_processes", str(ranks), "--main_process_port", str(port)]
-    words += ["-m", "accel_asr", "train", str(folder / "job.toml"), "--set", f"output_dir={run}"]
-    with (folder / "output.txt").open("ab") as output:
-        return subprocess.Popen(words, stdout=output, stderr=output, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+def find_differences(run: Path, unbroken: Path) -> list[str]:
+    """Compares the metrics and every byte of every tensor file of two runs, and returns a line for each difference."""
+    files = _list_tensor_files(run)
+    unbroken_files = _list_tensor_files(unbroken)
+    differences = [f"{path} is in one run only" for path in sorted(files ^ unbroken_files)]
+    for path in sorted(files & unbroken_files):
+        if (run / path).read_bytes() != (unbroken / path).read_bytes():
+            differences.append(f"{path} differs")
+    differences += [f"{path} was left behind" for path in run.rglob(".tmp-*")]
+    if comparable_metrics(run) != comparable_metrics(unbroken):
+        differences.append("metrics.jsonl differs")
+    return differences
 
 
-def _finish(process: "subprocess.Popen[bytes]", folder: Path) -> None:
-    if process.wait(_PATIENCE_SECONDS):
-        raise SystemExit(f"The job failed:\n{(folder / 'output.txt').read_text()[-4000:]}")
-
-
-def _wait(process: "subprocess.Popen[bytes]", condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while process.poll() is None and not condition():
-        if time.monotonic() > deadline:
-            _kill(_family(process))
-            raise SystemExit("The job hangs.")
-        time.sleep(0.002)
-
-
-def _family(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        if process.poll() is None:
-            return [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
-    return []
-
-
-def _kill(family: list[psutil.Process]) -> None:
-    # Frozen first, so that none sees another die and gets to save.
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.send_signal(number)
-
-
-def _count(run: Path, event: str) -> int:
-    with contextlib.suppress(FileNotFoundError):
+def _count_events(run: Path, event: str) -> int:
+    """Returns how many lines of this kind the run's metrics have. The last line may be half written."""
+    try:
         return RunDir(run).metrics_file.read_text().count(f'"event": "{event}"')
-    return 0
+    except FileNotFoundError:
+        return 0
 
 
 def _is_saving(run: Path) -> bool:
     return any(RunDir(run).checkpoints.glob(".tmp-*"))
 
 
-def crash_test(folder: Path, ranks: int, kills: int, seed: int) -> Counter[str]:
-    """Returns how many kills met the job at each kind of moment. Exits if the runs differ."""
-    for name, count in (("train", 40), ("valid", 6)):
-        tones.write_corpus(folder / f"{name}.jsonl", tones.texts(count, count))
-    # Long enough to outlast the kills even on a fast machine.
-    (folder / "job.toml").write_text(_JOB.format(epochs=3 * kills + 4))
-    unbroken, run, chance, hits = folder / "unbroken", folder / "killed", random.Random(seed), Counter[str]()
-    process, began = _start(folder, unbroken, ranks), time.monotonic()
-    _wait(process, lambda: _count(unbroken, "start"))
-    start_seconds = time.monotonic() - began
-    _finish(process, folder)
-    epoch_seconds = (time.monotonic() - began - start_seconds) / _count(unbroken, "epoch")
+def _find_free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        _address, port = probe.getsockname()
+        return port
 
-    moments = [MOMENTS[-1 - number % len(MOMENTS)] for number in range(kills)]
-    for moment in chance.sample(moments, kills):
-        starts, process = _count(run, "start"), _start(folder, run, ranks)
-        if moment == "starting":
-            time.sleep(chance.uniform(0.5, 1) * start_seconds)
+
+def _kill_all(processes: list[psutil.Process]) -> None:
+    # All are frozen first, so that none sees another die and gets the chance to save.
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+class TrainCommand:
+    """One `accel-asr train` on the CPU, which begins or resumes `run`. It is running when the constructor returns."""
+
+    def __init__(self, job: Path, run: Path, ranks: int) -> None:
+        words = [sys.executable]
+        if ranks > 1:
+            words += ["-m", "accelerate.commands.launch", "--config_file", str(_DDP_CONFIG)]
+            words += ["--num_processes", str(ranks), "--main_process_port", str(_find_free_port())]
+        words += ["-m", "accel_asr", "train", str(job), "--set", f"output_dir={run}"]
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        self._output_file = job.with_name("output.txt")
+        with self._output_file.open("ab") as output:
+            self._process = subprocess.Popen(words, stdout=output, stderr=output, env=environment)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def list_processes(self) -> list[psutil.Process]:
+        """Returns the command's process and all its descendants, such as ranks and loader workers."""
+        if self.has_ended:
+            return []
+        try:
+            parent = psutil.Process(self._process.pid)
+            return [*parent.children(recursive=True), parent]
+        except psutil.NoSuchProcess:
+            return []
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Waits until the condition holds or the command ends."""
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while not self.has_ended and not condition():
+            if time.monotonic() > deadline:
+                _kill_all(self.list_processes())
+                raise SystemExit("The job hangs.")
+            time.sleep(_POLL_SECONDS)
+
+    def wait_for_success(self) -> None:
+        """Waits until the command ends, and exits with the end of its output if it has failed."""
+        if self._process.wait(_TIMEOUT_SECONDS) != 0:
+            raise SystemExit(f"The job failed:\n{self._output_file.read_text()[-_MAX_ERROR_CHARACTERS:]}")
+
+    def kill(self, processes: list[psutil.Process]) -> None:
+        """Kills what `list_processes` returned, and waits until the command is gone."""
+        _kill_all(processes)
+        self._process.wait()
+
+
+class Pace(NamedTuple):
+    """How fast the job runs on this machine."""
+
+    startup_seconds: float  # from the command's start until training begins
+    epoch_seconds: float
+
+
+def _train_unbroken(job: Path, run: Path, ranks: int) -> Pace:
+    command = TrainCommand(job, run, ranks)
+    began = time.monotonic()
+    command.wait_until(lambda: _count_events(run, "start") > 0)
+    startup_seconds = time.monotonic() - began
+    command.wait_for_success()
+    training_seconds = time.monotonic() - began - startup_seconds
+    return Pace(startup_seconds, training_seconds / _count_events(run, "epoch"))
+
+
+class Killer:
+    """Starts one run again and again, and kills it each time at a random moment."""
+
+    def __init__(self, job: Path, run: Path, ranks: int, pace: Pace, seed: int) -> None:
+        self._job = job
+        self._run = run
+        self._ranks = ranks
+        self._pace = pace
+        self._random = random.Random(seed)
+
+    def kill_repeatedly(self, kills: int) -> Counter[str]:
+        """Returns how many of the kills hit the run in each phase."""
+        aims = [_PHASES[number % len(_PHASES)] for number in range(kills)]
+        hits = Counter[str]()
+        for aim in self._random.sample(aims, kills):
+            phase = self._start_and_kill(aim)
+            if phase is None:
+                raise SystemExit(f"The job ended after only {hits.total()} kills.")
+            hits[phase] += 1
+        return hits
+
+    def _start_and_kill(self, aim: str) -> str | None:
+        """Aims a kill at one phase. Returns the phase that it really hit, or None if the run finished first."""
+        run = self._run
+        earlier_starts = _count_events(run, "start")
+        command = TrainCommand(self._job, run, self._ranks)
+        if aim == "starting":  # the kill comes in the second half of the start-up
+            time.sleep(self._random.uniform(0.5, 1) * self._pace.startup_seconds)
         else:
-            _wait(process, lambda starts=starts: _count(run, "start") > starts)  # type: ignore[misc]
-            time.sleep(chance.uniform(0, 2.5) * epoch_seconds)
-        family = _family(process)
-        if moment == "saving":
-            _wait(process, lambda: _is_saving(run))
-            time.sleep(chance.uniform(0, 0.01))
-        if process.poll() is not None:
-            _finish(process, folder)
-            raise SystemExit(f"The job ended after only {hits.total()} kills.")
-        _kill(family)
-        process.wait()
-        hits["starting" if _count(run, "start") == starts else "saving" if _is_saving(run) else "training"] += 1
+            command.wait_until(lambda: _count_events(run, "start") > earlier_starts)
+            time.sleep(self._random.uniform(0, _MAX_EPOCHS_BEFORE_A_KILL) * self._pace.epoch_seconds)
+        processes = command.list_processes()  # ahead of time, since this could take longer than a save
+        if aim == "saving":
+            command.wait_until(lambda: _is_saving(run))
+            time.sleep(self._random.uniform(0, _MAX_SECONDS_INTO_A_SAVE))
+        if command.has_ended:
+            command.wait_for_success()
+            return None
+        command.kill(processes)
+        if _count_events(run, "start") == earlier_starts:
+            return "starting"
+        return "saving" if _is_saving(run) else "training"
 
-    _finish(_start(folder, run, ranks), folder)
-    sizes = {json.loads(line).get("world_size", ranks) for line in RunDir(run).metrics_file.read_text().splitlines()}
-    if found := differences(run, unbroken) + [f"it ran on {size} ranks" for size in sizes - {ranks}]:
-        raise SystemExit("\n".join([f"The killed run in {run} is not the unbroken one:", *found]))
+
+def crash_test(folder: Path, ranks: int, kills: int, seed: int) -> Counter[str]:
+    """Trains an unbroken run and a killed one in `folder`, and exits if they differ.
+
+    Returns how many kills hit the job while it was starting, training and saving.
+    """
+    for split, clips in (("train", 40), ("valid", 6)):
+        tones.write_corpus(folder / f"{split}.jsonl", tones.texts(clips, seed=clips))
+    job = folder / "job.toml"
+    job.write_text(_JOB.format(epochs=3 * kills + 4))  # long enough to outlast the kills, even on a fast machine
+    unbroken = folder / "unbroken"
+    killed = folder / "killed"
+
+    pace = _train_unbroken(job, unbroken, ranks)
+    hits = Killer(job, killed, ranks, pace, seed).kill_repeatedly(kills)
+    TrainCommand(job, killed, ranks).wait_for_success()
+
+    differences = find_differences(killed, unbroken)
+    world_sizes = {line.get("world_size", ranks) for line in _read_metrics(killed)}
+    differences += [f"it ran on {size} ranks" for size in world_sizes - {ranks}]
+    if differences:
+        raise SystemExit("\n".join([f"The killed run in {killed} is not the unbroken one:", *differences]))
     return hits
 
 
@@ -169,9 +251,11 @@ def main(
     seed: int = 0,
     keep: Annotated[Path | None, typer.Option(help="A new folder to keep the runs in.")] = None,
 ) -> None:
+    """Runs the crash test once for each number of ranks."""
     for count in ranks or [1, 2]:
         with tempfile.TemporaryDirectory() as temporary:
-            hits = crash_test((keep or Path(temporary)).absolute() / f"ranks-{count}", count, kills, seed)
+            folder = (keep or Path(temporary)).absolute() / f"ranks-{count}"
+            hits = crash_test(folder, count, kills, seed)
         print(f"{count} rank(s): identical after {hits.total()} kills ({dict(hits)})", flush=True)
 
 

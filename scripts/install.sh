@@ -17,7 +17,7 @@ elif [[ $(uname) == Linux ]] && ! has_gpu; then
     echo "No GPU found: installing a CPU build of torch."
     "${pip[@]}" --no-deps "$torch+cpu" 2>/dev/null ||
         "${pip[@]}" --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu "$torch" ||
-        echo "No CPU build is to be had, so the default one is installed."
+        echo "No CPU build is available, so the default one is installed."
 fi
 echo "Installing accel-asr[$1] into .venv."
 "${pip[@]}" --constraint "$constraints" --editable ".[$1]"

@@ -1,13 +1,14 @@
-"""Write the tables of keys in `docs/job.md` from the schema.
+"""Rewrites the tables of job keys in docs/job.md from the pydantic schemas. The text above them is kept.
 
 python -m scripts.job_reference
 """
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from accel_asr.job import AugmentSection, DecodeSection, Job, ModelSection, Section
 from accel_asr.job.source import SECTIONS
@@ -23,56 +24,76 @@ from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, Wh
 PAGE = Path(__file__).parent.parent / "docs" / "job.md"
 MARK = "<!-- Written by scripts/job_reference.py from here on. -->\n"
 
-# After a section: the title, the schema and the schema that it adds to.
-_ADDITIONS: dict[str, list[tuple[str, type[BaseModel], type[BaseModel]]]] = {
+
+class Table(NamedTuple):
+    """One table of the page. It lists the keys that `schema` adds to `parent`, or describes differently."""
+
+    title: str
+    schema: type[BaseModel]
+    parent: type[BaseModel] = Section
+
+
+# The tables of the model families' own keys, by the section of the job whose table they follow.
+_FAMILY_TABLES = {
     "model": [
-        ("[model] for `conformer`", ConformerFamily.Options, ModelSection),
-        ("[model] for `whisper`, `ctc` and `speech-llm`", PretrainedOptions, ModelSection),
-        ("[model] for `whisper`", WhisperOptions, PretrainedOptions),
-        ("[model] for `ctc`", CtcOptions, PretrainedOptions),
-        ("[model] for `speech-llm`", SpeechLlmOptions, PretrainedOptions),
-        ("[model] for `funasr`", FunasrOptions, ModelSection),
-        ("[model.lora]", LoraSection, Section),
+        Table("[model] for `conformer`", ConformerFamily.Options, ModelSection),
+        Table("[model] for `whisper`, `ctc` and `speech-llm`", PretrainedOptions, ModelSection),
+        Table("[model] for `whisper`", WhisperOptions, PretrainedOptions),
+        Table("[model] for `ctc`", CtcOptions, PretrainedOptions),
+        Table("[model] for `speech-llm`", SpeechLlmOptions, PretrainedOptions),
+        Table("[model] for `funasr`", FunasrOptions, ModelSection),
+        Table("[model.lora]", LoraSection, Section),
     ],
     "augment": [
-        (
+        Table(
             "[augment] for the built-in families but `funasr`, whose config has its SpecAugment",
             SpecAugmentSection,
             AugmentSection,
         ),
-        ("[augment] for `whisper`", WhisperAugment, SpecAugmentSection),
+        Table("[augment] for `whisper`", WhisperAugment, SpecAugmentSection),
     ],
     "decode": [
-        ("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
-        ("[decode] for `whisper` and `speech-llm`", BeamSection, DecodeSection),
-        ("[decode] for `whisper`", WhisperDecoding, BeamSection),
-        ("[decode] for `funasr`", FunasrDecoding, DecodeSection),
+        Table("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
+        Table("[decode] for `whisper` and `speech-llm`", BeamSection, DecodeSection),
+        Table("[decode] for `whisper`", WhisperDecoding, BeamSection),
+        Table("[decode] for `funasr`", FunasrDecoding, DecodeSection),
     ],
 }
 
 
-def _table(title: str, schema: type[BaseModel], section: str, parent: type[BaseModel] = Section) -> Iterator[str]:
-    yield f"\n### {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
-    inherited = {name: field.description for name, field in parent.model_fields.items()}
-    for name, field in schema.model_fields.items():
-        if (section or name not in SECTIONS) and inherited.get(name) != field.description:
-            value = str(field.default) if isinstance(field.default, Interval) else field.default
-            if f"{section}.{name}" in ConformerFamily.defaults({}):
-                default = "by size" if section == "model" else "by family"
-            elif field.is_required():
-                default = "by size" if schema is ConformerFamily.Options else "required"
-            else:
-                default = "" if value in (None, [], {}) else f"`{json.dumps(value)}`"
-            yield f"| `{name}` | {default} | {field.description} |"
+def _format_default(section: str, key: str, field: FieldInfo, schema: type[BaseModel]) -> str:
+    """Returns the text of a key's "Default" column."""
+    if f"{section}.{key}" in ConformerFamily.defaults({}):  # the family fills these in, and not the schema
+        return "by size" if section == "model" else "by family"
+    if field.is_required():
+        return "by size" if schema is ConformerFamily.Options else "required"
+    value = str(field.default) if isinstance(field.default, Interval) else field.default
+    if value in (None, [], {}):
+        return ""
+    return f"`{json.dumps(value)}`"
+
+
+def _format_table(table: Table, section: str) -> list[str]:
+    """Returns the table's lines of Markdown. `section` is the job's section, and is empty for the top-level keys."""
+    lines = ["", f"### {table.title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    inherited_descriptions = {key: field.description for key, field in table.parent.model_fields.items()}
+    for key, field in table.schema.model_fields.items():
+        has_its_own_table = not section and key in SECTIONS
+        if has_its_own_table or inherited_descriptions.get(key) == field.description:
+            continue
+        lines.append(f"| `{key}` | {_format_default(section, key, field, table.schema)} | {field.description} |")
+    return lines
 
 
 def page() -> str:
-    lines = list(_table("Top level", Job, ""))
-    for name in SECTIONS:
-        lines += _table(f"[{name}]", Job.model_fields[name].annotation, name)  # type: ignore[arg-type]
-        for title, schema, parent in _ADDITIONS.get(name, []):
-            lines += _table(title, schema, name, parent)
-    return PAGE.read_text(encoding="utf-8").split(MARK)[0] + MARK + "\n".join(lines) + "\n"
+    """Returns what docs/job.md should hold: its present text up to MARK, and then the tables."""
+    lines = _format_table(Table("Top level", Job), section="")
+    for section in SECTIONS:
+        schema: Any = Job.model_fields[section].annotation
+        for table in [Table(f"[{section}]", schema), *_FAMILY_TABLES.get(section, [])]:
+            lines += _format_table(table, section)
+    introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
+    return introduction + MARK + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

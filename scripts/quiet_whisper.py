@@ -1,6 +1,9 @@
-"""Whether a tuned Whisper stays as quiet as its base on audio without speech, and what that costs in WER.
+"""Checks that a fine-tuned Whisper invents no more words for audio without speech than its base model does.
 
-python -m scripts.quiet_whisper [TUNE]... [--keep FOLDER] [--noise train]
+    python -m scripts.quiet_whisper [TUNE]... [--keep FOLDER] [--noise train]
+
+By default, fine-tuning mixes in examples without speech (`augment.no_speech_share`). This trains with and without
+them, and also checks that they cost little WER.
 """
 
 import json
@@ -12,61 +15,73 @@ import numpy as np
 import soundfile
 import typer
 
-from accel_asr import scoring
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.utterance import Utterance
 from scripts import measuring
+from scripts.measuring import SHARED_DATA, WHISPER_SAMPLE_RATE
 
-DATA = Path(__file__).parent.parent.parent / "shared" / "data"
-BASE = "openai/whisper-tiny"
-RATE = 16_000
-NOISE_CLIPS, SILENT_SECONDS = 27, (1, 5, 20)
-MOST_WER_GAP = 1.0  # points
-TUNES = {"default": (), "speech-only": ("augment.no_speech_share=0",)}
+_BASE_MODEL = "openai/whisper-tiny"
+_TUNES = {"default": (), "speech-only": ("augment.no_speech_share=0",)}  # the job settings of each fine-tuning run
+_MAX_WER_GAP = 1.0  # between the two runs, in percentage points
+_NOISE_CLIPS = 27
+_NOISE_CLIP_SECONDS = (2, 5, 10)
+_SILENT_CLIP_SECONDS = (1, 5, 20)
 
 
 def write_corpus(folder: Path) -> Path:
-    """Every fifth training utterance of speechocean, which makes 400, and its whole validation and test sets."""
+    """Writes manifests of every fifth training utterance of speechocean (400), and of its other two sets in full."""
     folder.mkdir(parents=True)
-    for name, step in (("train", 5), ("valid", 1), ("test", 1)):
-        utterances = read_manifest(DATA / f"speechocean/{name}.jsonl")[::step]
-        rows = ({"key": one.key, "source": str(one.path), "target": one.target} for one in utterances)
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for split, stride in (("train", 5), ("valid", 1), ("test", 1)):
+        with (folder / f"{split}.jsonl").open("w") as manifest:
+            for utterance in read_manifest(SHARED_DATA / f"speechocean/{split}.jsonl")[::stride]:
+                row = {"key": utterance.key, "source": str(utterance.path), "target": utterance.target}
+                manifest.write(json.dumps(row) + "\n")
     return folder
 
 
-def write_clips(folder: Path, split: str) -> list[Path]:
-    """Clips of 2 to 10 s from evenly spaced places in the noise recordings, and digital silence."""
+def write_clips_without_speech(folder: Path, noise_split: str) -> list[Path]:
+    """Writes clips of digital silence, and clips from evenly spaced places in the noise recordings. Returns them."""
     folder.mkdir(parents=True)
-    recordings = [audio_io.load(Utterance("", str(path)), RATE) for path in sorted((DATA / "noise" / split).iterdir())]
-    waves = [np.zeros(seconds * RATE, np.float32) for seconds in SILENT_SECONDS]
-    for number in range(NOISE_CLIPS):
-        recording = recordings[number % len(recordings)]
-        samples = min((2, 5, 10)[number // len(recordings) % 3] * RATE, len(recording))
-        start = (len(recording) - samples) * number // NOISE_CLIPS
+    noise_files = sorted((SHARED_DATA / "noise" / noise_split).iterdir())
+    recordings = [audio_io.load(Utterance("", str(path)), WHISPER_SAMPLE_RATE) for path in noise_files]
+    waves = [np.zeros(seconds * WHISPER_SAMPLE_RATE, np.float32) for seconds in _SILENT_CLIP_SECONDS]
+    for number in range(_NOISE_CLIPS):
+        # The recordings take turns, and each round through them uses the next length.
+        round_number, recording_number = divmod(number, len(recordings))
+        recording = recordings[recording_number]
+        seconds = _NOISE_CLIP_SECONDS[round_number % len(_NOISE_CLIP_SECONDS)]
+        samples = min(seconds * WHISPER_SAMPLE_RATE, len(recording))
+        start = (len(recording) - samples) * number // _NOISE_CLIPS
         waves.append(recording[start : start + samples])
     paths = [folder / f"{number}.wav" for number in range(len(waves))]
     for path, wave in zip(paths, waves, strict=True):
-        soundfile.write(path, wave, RATE)
+        soundfile.write(path, wave, WHISPER_SAMPLE_RATE)
     return paths
 
 
-def words(text: str) -> int:
-    return len(scoring.normalize(text, "basic").split())
+def count_invented_words(model: str | Path, clips: list[Path], export_folder: Path) -> dict[str, int]:
+    """Returns how many words the model writes for the clips, in `transcribe` and in faster-whisper with no options."""
+    our_text = measuring.run_command("transcribe", model, *clips, capture=True).decode()
+    measuring.run_command("export", model, "--format", "ctranslate2", "-o", export_folder)
+    runtime = measuring.load_in_faster_whisper(export_folder)
+    runtime_texts = []
+    for clip in clips:
+        segments, _info = runtime.transcribe(str(clip))
+        runtime_texts += [segment.text for segment in segments]
+    return {
+        "transcribe": len(measuring.split_into_words(our_text)),
+        "faster-whisper": len(measuring.split_into_words(" ".join(runtime_texts))),
+    }
 
 
-def invented_words(model: str | Path, clips: list[Path], export: Path) -> dict[str, int]:
-    """In `transcribe`, and in faster-whisper with no option at all."""
-    import ctranslate2
-    from faster_whisper import WhisperModel
-
-    ours = measuring.command("transcribe", model, *clips, capture=True).decode()
-    measuring.command("export", model, "--format", "ctranslate2", "-o", export)
-    ctranslate2.set_random_seed(0)
-    runtime = WhisperModel(str(export))
-    theirs = " ".join(segment.text for clip in clips for segment in runtime.transcribe(str(clip))[0])
-    return {"transcribe": words(ours), "faster-whisper": words(theirs)}
+def _misses_a_target(invented_words: dict[str, dict[str, int]], wer: dict[str, float]) -> bool:
+    """Returns whether the default run invents more words than the base model, or has lost too much WER for that."""
+    if "default" not in wer:
+        return False
+    if any(count > invented_words["base"][runtime] for runtime, count in invented_words["default"].items()):
+        return True
+    return "speech-only" in wer and wer["default"] > wer["speech-only"] + _MAX_WER_GAP
 
 
 def main(
@@ -74,22 +89,23 @@ def main(
     keep: Annotated[Path | None, typer.Option(help="A new folder for the clips and the runs.")] = None,
     noise: Annotated[str, typer.Option(help="The noise to score on. Choose settings with train.")] = "test",
 ) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = keep or Path(scratch)
-        clips = write_clips(folder / "clips", noise)
-        measuring.command("init", write_corpus(folder / "corpus"), "--pretrained", BASE, "-o", folder / "job.toml")
-        invented = {"base": invented_words(BASE, clips, folder / "base-ct2")}
+    """Prints each model's WER and invented words. The exit code is 1 if the default run misses a target."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = keep or Path(temporary)
+        job = folder / "job.toml"
+        clips = write_clips_without_speech(folder / "clips", noise)
+        measuring.run_command("init", write_corpus(folder / "corpus"), "--pretrained", _BASE_MODEL, "-o", job)
+        invented_words = {"base": count_invented_words(_BASE_MODEL, clips, folder / "base-ct2")}
         wer = {}
-        for name in tunes or TUNES:
-            run = measuring.train(folder / "job.toml", folder / name, *TUNES[name])
-            invented[name] = invented_words(run.path, clips, folder / f"{name}-ct2")
+        for name in tunes or _TUNES:
+            run = measuring.train(job, folder / name, *_TUNES[name])
+            invented_words[name] = count_invented_words(run.path, clips, folder / f"{name}-ct2")
             wer[name] = run.events("test")[0]["wer"]
             wer["base"] = run.events("base")[0]["wer"]
-    for name, counts in invented.items():
+    for name, counts in invented_words.items():
         print(f"{name:<12} test WER {wer[name]:5.2f}%  words for {len(clips)} clips without speech: {counts}")
-    is_louder = any(count > invented["base"][runtime] for runtime, count in invented.get("default", {}).items())
-    costs_too_much = wer.keys() >= TUNES.keys() and wer["default"] > wer["speech-only"] + MOST_WER_GAP
-    raise SystemExit(is_louder or costs_too_much)
+    if _misses_a_target(invented_words, wer):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A generated corpus for tests and benchmarks, in which each letter is a tone. A tiny model learns it in seconds."""
+"""Generates made-up speech for tests and benchmarks, in which each letter is a tone. A tiny model learns it quickly."""
 
 import json
 from collections.abc import Sequence
@@ -11,25 +11,45 @@ from numpy.typing import NDArray
 LETTERS = "abcde "
 LETTER_SECONDS = 0.09
 
+_SAMPLE_RATE = 16_000
+_LOWEST_PITCH_HZ = 300
+_PITCH_STEP_HZ = 450
+_PITCHES = 7  # a character that is not in LETTERS gets one of these by its code point
+_TONE_AMPLITUDE = 0.3
+_NOISE_AMPLITUDE = 0.003
+
 
 def texts(count: int, seed: int = 0, longest: int = 9) -> list[str]:
+    """Returns random transcripts of 1 to `longest` characters from LETTERS, with single spaces between the words."""
     random = np.random.default_rng(seed)
-    drawn = ("".join(random.choice(list(LETTERS), random.integers(1, longest + 1))) for _ in range(count))
-    return [" ".join(text.split()) or "a" for text in drawn]
+    transcripts = []
+    for _ in range(count):
+        length = random.integers(1, longest + 1)
+        words = "".join(random.choice(list(LETTERS), length)).split()
+        transcripts.append(" ".join(words) or "a")
+    return transcripts
 
 
-def speak(text: str, rate: int = 16_000, seed: int = 0) -> NDArray[np.float64]:
+def _pitch_of(letter: str) -> int:
+    step = LETTERS.index(letter) if letter in LETTERS else ord(letter) % _PITCHES
+    return _LOWEST_PITCH_HZ + _PITCH_STEP_HZ * step
+
+
+def speak(text: str, rate: int = _SAMPLE_RATE, seed: int = 0) -> NDArray[np.float64]:
+    """Returns the audio for a text: a tone for each letter, a letter's length of silence at each end, faint noise."""
     time = np.arange(round(LETTER_SECONDS * rate)) / rate
-    pitches = [300 + 450 * (LETTERS.index(letter) if letter in LETTERS else ord(letter) % 7) for letter in text]
-    tones = [0.3 * np.sin(2 * np.pi * pitch * time) * np.hanning(len(time)) for pitch in pitches]
-    wave = np.concatenate([0 * time, *tones, 0 * time])
-    return wave + np.random.default_rng(seed).normal(0, 0.003, len(wave))
+    envelope = np.hanning(len(time))
+    tones = [_TONE_AMPLITUDE * np.sin(2 * np.pi * _pitch_of(letter) * time) * envelope for letter in text]
+    silence = np.zeros_like(time)
+    wave = np.concatenate([silence, *tones, silence])
+    return wave + np.random.default_rng(seed).normal(0, _NOISE_AMPLITUDE, len(wave))
 
 
-def write_corpus(manifest: Path, sentences: Sequence[str], rate: int = 16_000) -> Path:
-    """The audio goes into a folder named after the manifest."""
-    name, rows = manifest.stem, []
+def write_corpus(manifest: Path, sentences: Sequence[str], rate: int = _SAMPLE_RATE) -> Path:
+    """Writes a manifest, and a WAV file for each sentence in a folder named after it. Returns the manifest's path."""
+    name = manifest.stem
     (manifest.parent / name).mkdir(parents=True, exist_ok=True)
+    rows = []
     for number, text in enumerate(sentences):
         source = f"{name}/{number}.wav"
         soundfile.write(manifest.parent / source, speak(text, rate, number), rate)
@@ -39,12 +59,21 @@ def write_corpus(manifest: Path, sentences: Sequence[str], rate: int = 16_000) -
 
 
 def write_recording(path: Path, sentences: Sequence[str], pauses: Sequence[float]) -> list[tuple[float, float, str]]:
-    """Each sentence after its pause, at 16 kHz. Returns the cues."""
-    parts, cues, at = [], [], 0.0
+    """Writes one recording at 16 kHz, in which each sentence follows its pause of that many seconds.
+
+    Returns a subtitle cue for each sentence: its start and its end in seconds, and its text.
+    """
+    parts = []
+    cues = []
+    seconds = 0.0  # of the recording so far
     for number, (text, pause) in enumerate(zip(sentences, pauses, strict=True)):
-        parts += [np.zeros(round(pause * 16_000)), speak(text, seed=number)]
-        start, at = at + pause + LETTER_SECONDS, at + (len(parts[-2]) + len(parts[-1])) / 16_000
-        cues.append((round(start, 3), round(at - LETTER_SECONDS, 3), text))
+        silence = np.zeros(round(pause * _SAMPLE_RATE))
+        speech = speak(text, seed=number)
+        parts += [silence, speech]
+        # A cue leaves out the silence that `speak` adds at each end.
+        start = seconds + pause + LETTER_SECONDS
+        seconds += (len(silence) + len(speech)) / _SAMPLE_RATE
+        cues.append((round(start, 3), round(seconds - LETTER_SECONDS, 3), text))
     path.parent.mkdir(parents=True, exist_ok=True)
-    soundfile.write(path, np.concatenate(parts), 16_000)
+    soundfile.write(path, np.concatenate(parts), _SAMPLE_RATE)
     return cues

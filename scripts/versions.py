@@ -12,19 +12,22 @@ from packaging.version import Version
 SETUP = Path(__file__).parent.parent / "setup.cfg"
 _TOOL_EXTRAS = ("test", "dev")
 _NOT_PINNED = ("accel-asr", "pip")
-_GPU_LIBRARIES = ("cuda-", "nvidia-", "triton")  # each build of torch chooses its own
+_GPU_LIBRARIES = ("cuda-", "nvidia-", "triton")  # prefixes of names; each build of torch chooses its own versions
 
 
 def requirements() -> list[Requirement]:
-    """What the package and its extras require, without the tools for development."""
+    """Returns what setup.cfg requires for the package and its extras, without the tools for development."""
     setup = configparser.ConfigParser()
     setup.read(SETUP, encoding="utf-8")
-    lists = [setup["options"]["install_requires"]]
-    lists += [lines for extra, lines in setup["options.extras_require"].items() if extra not in _TOOL_EXTRAS]
-    return [Requirement(line) for lines in lists for line in lines.splitlines() if line]
+    lines = setup["options"]["install_requires"].splitlines()
+    for extra, text in setup["options.extras_require"].items():
+        if extra not in _TOOL_EXTRAS:
+            lines += text.splitlines()
+    return [Requirement(line) for line in lines if line]
 
 
 def lowest() -> dict[str, str]:
+    """Returns the lower bound of each requirement that has one, by the name of its package."""
     return {
         canonicalize_name(requirement.name): bound.version
         for requirement in requirements()
@@ -34,7 +37,10 @@ def lowest() -> dict[str, str]:
 
 
 def installed() -> dict[str, str]:
-    """A version is given without its build, such as torch's `+cpu`, so that it suits every platform."""
+    """Returns the version of each package in this environment that the constraints should pin.
+
+    A version is given without its build, such as torch's `+cpu`, so that it suits every platform.
+    """
     versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
         name = canonicalize_name(distribution.name)

@@ -131,5 +131,6 @@ def _call_and_catch(work: Callable[[], T]) -> T | RunError:
     except RunError as error:
         return error
     except OSError as error:
-        logger.debug("Work on rank 0 failed.", exc_info=True)
-        return disk_error(error)
+        run_error = disk_error(error)
+        run_error.__cause__ = error  # so that --verbose shows the original traceback
+        return run_error

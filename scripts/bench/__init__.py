@@ -1,1 +1,1 @@
-"""The parts of `scripts.benchmark`. Each trainer runs in a process of its own."""
+"""The parts of `scripts.benchmark`: its data, its clock, and one module for each trainer that it runs as a process."""

@@ -1,4 +1,4 @@
-"""FunASR's own trainer, on its AISHELL-1 Conformer."""
+"""The benchmark's peer for the Conformer: FunASR's own trainer, with the model of its AISHELL-1 recipe."""
 
 import json
 from pathlib import Path
@@ -9,16 +9,18 @@ import torch
 from funasr.bin import train_ds
 from funasr.train_utils.trainer_ds import Trainer
 
-from scripts.bench.material import CHARACTERS
-from scripts.bench.meter import Meter, Setup, peers_workers
+from scripts.bench.material import CHARACTERS, FRAMES_PER_SECOND
+from scripts.bench.meter import Meter, Setup, count_parameters, count_peer_workers
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_TOKEN_FILE = "tokens.json"
+_FRAMES_LOST_PER_CLIP = 2  # a 25 ms window every 10 ms gives this many frames fewer than the manifest's `source_len`
 
 
-def config(setup: Setup) -> dict[str, Any]:
-    Path("tokens.json").write_text(json.dumps(["<blank>", "<s>", "</s>", *CHARACTERS, "<unk>"]))
+def build_config(setup: Setup) -> dict[str, Any]:
+    """Returns FunASR's training configuration, with the contents of its YAML file."""
     layers = {"attention_heads": 4, "linear_units": 2048, "dropout_rate": 0.1, "positional_dropout_rate": 0.1}
-    manifest = f"{setup.folder}/train.jsonl"
+    manifest = str(setup.manifest)
     return {
         "model": "Conformer",
         "model_conf": {"ctc_weight": 0.3, "lsm_weight": 0.1, "length_normalized_loss": False},
@@ -41,7 +43,7 @@ def config(setup: Setup) -> dict[str, Any]:
         "frontend": "WavFrontend",
         "frontend_conf": {"fs": 16000, "window": "hamming", "n_mels": 80, "dither": 0.0, "lfr_m": 1, "lfr_n": 1},
         "specaug": "SpecAug",
-        "specaug_conf": {  # masks only, as ours has no time warp
+        "specaug_conf": {  # only masks, since our SpecAugment has no time warp
             "apply_time_warp": False,
             "freq_mask_width_range": [0, 30],
             "num_freq_mask": 2,
@@ -50,7 +52,7 @@ def config(setup: Setup) -> dict[str, Any]:
         },
         "ctc_conf": {"dropout_rate": 0.0, "ctc_type": "builtin", "reduce": True, "ignore_nan_grad": False},
         "tokenizer": "CharTokenizer",
-        "tokenizer_conf": {"token_list": "tokens.json", "unk_symbol": "<unk>"},
+        "tokenizer_conf": {"token_list": _TOKEN_FILE, "unk_symbol": "<unk>"},
         "optim": "adam",
         "optim_conf": {"lr": 5e-4},
         "scheduler": "warmuplr",
@@ -61,8 +63,8 @@ def config(setup: Setup) -> dict[str, Any]:
             "index_ds": "IndexDSJsonl",
             "batch_sampler": "EspnetStyleBatchSampler",
             "batch_type": "length",
-            "batch_size": 100 * setup.batch,
-            "num_workers": peers_workers(),
+            "batch_size": FRAMES_PER_SECOND * setup.batch,
+            "num_workers": count_peer_workers(),
             "pin_memory": _DEVICE == "cuda",
         },
         "train_data_set_list": manifest,
@@ -74,28 +76,44 @@ def config(setup: Setup) -> dict[str, Any]:
 
 
 def main() -> None:
-    meter, frames = Meter(setup := Setup.given()), list[int]()
-    train_epoch, forward_step, update_step = Trainer.train_epoch, Trainer.forward_step, Trainer.update_step
+    """Runs FunASR's training, with some methods of its `Trainer` wrapped so that they report to a `Meter`."""
+    setup = Setup.from_command_line()
+    meter = Meter(setup)
+    padded_frames: list[int] = []  # of each batch, in both epochs
+    train_epoch = Trainer.train_epoch
+    forward_step = Trainer.forward_step
+    update_step = Trainer.update_step
 
-    def on_our_device(trainer: Any, **named: Any) -> None:
+    def train_epoch_on_our_device(trainer: Any, **kwargs: Any) -> None:
         trainer.device = _DEVICE
-        train_epoch(trainer, **named)
+        train_epoch(trainer, **kwargs)
 
-    def forward(trainer: Any, model: Any, batch: Any, loss_dict: Any) -> None:
-        loss_dict["clips"] = len(batch["speech"])
-        frames.append(batch["speech"].shape[:2].numel())
+    def counted_forward_step(trainer: Any, model: Any, batch: Any, loss_dict: Any) -> None:
+        clips, frames, _features = batch["speech"].shape
+        loss_dict["clips"] = clips  # `update_step` gets this dict too, but not the batch
+        padded_frames.append(clips * frames)
         forward_step(trainer, model, batch, loss_dict)
 
-    def update(trainer: Any, model: Any, *arguments: Any, loss_dict: Any) -> None:
-        update_step(trainer, model, *arguments, loss_dict=loss_dict)
-        if meter.step(loss_dict["clips"]):
-            meter.figures["parameters"] = sum(one.numel() for one in model.parameters())
-            meter.figures["padding"] = 1 - 2 * sum(row["source_len"] - 2 for row in setup.rows) / sum(frames)
-            meter.leave()
+    def metered_update_step(trainer: Any, model: Any, *args: Any, loss_dict: Any) -> None:
+        update_step(trainer, model, *args, loss_dict=loss_dict)
+        if meter.record_step(loss_dict["clips"]):
+            frames_per_epoch = sum(row["source_len"] - _FRAMES_LOST_PER_CLIP for row in setup.read_rows())
+            padding = 1 - 2 * frames_per_epoch / sum(padded_frames)
+            meter.save_and_exit({"parameters": count_parameters(model), "padding": padding})
 
-    untimed: dict[str, Any] = dict.fromkeys(["validate_epoch", "save_checkpoint"], lambda *_, **__: None)
-    with mock.patch.multiple(Trainer, train_epoch=on_our_device, forward_step=forward, update_step=update, **untimed):
-        train_ds.main(**config(setup))
+    def skip(*args: Any, **kwargs: Any) -> None:
+        """Replaces validation and saving, which are not part of what is timed."""
+
+    Path(_TOKEN_FILE).write_text(json.dumps(["<blank>", "<s>", "</s>", *CHARACTERS, "<unk>"]))
+    with mock.patch.multiple(
+        Trainer,
+        train_epoch=train_epoch_on_our_device,
+        forward_step=counted_forward_step,
+        update_step=metered_update_step,
+        validate_epoch=skip,
+        save_checkpoint=skip,
+    ):
+        train_ds.main(**build_config(setup))
 
 
 if __name__ == "__main__":

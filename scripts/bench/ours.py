@@ -1,8 +1,8 @@
-"""`accel-asr train`, with a clock on its steps."""
+"""The benchmark's run of our own trainer: `accel-asr train`, with each step reported to a `Meter`."""
 
-import itertools
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,81 +16,122 @@ from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.plain import Engine
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.loop import Loop
-from scripts.bench.meter import Meter, Setup
+from scripts.bench.meter import Meter, Setup, count_parameters
+from scripts.measuring import set_options
 
-_COUNTED_BATCHES = 8
-_LEAST_PRODUCT_SECONDS, _LARGEST_MATRIX = 0.04, 8192
+_RUN = Path("run")
+_TIMED_EPOCH = 2
+_MAX_SAMPLED_BATCHES = 8  # FLOPs are counted on these, and scaled to the whole epoch
+_PASSES_PER_STEP = 3  # the backward pass is taken to cost as much as two forward passes
 
-
-def job(setup: Setup) -> dict[str, Any]:
-    data = {"train": f"{setup.folder}/train.jsonl", "cache_dir": "cache"}
-    train = {"epochs": 3, "valid_every": "3 epochs", "precision": setup.precision}
-    common = {"output_dir": "run", "train": train, "log": {"trackers": []}}
-    if setup.window:
-        model = {"family": "whisper", "pretrained": setup.model, "language": "zh", "window": setup.window}
-        return common | {"data": data | {"batch_size": setup.batch}, "model": model, "augment": {"enabled": False}}
-    model = {"size": setup.model, "vocabulary_file": f"{setup.folder}/characters.txt"}
-    return common | {"data": data | {"batch_seconds": setup.batch}, "model": model, "augment": {"speeds": [1.0]}}
+# For measuring the device's peak rate with square matrix products.
+_MATRIX_PRODUCTS = 16
+_MIN_MATRIX_SIZE = 512
+_MAX_MATRIX_SIZE = 8192
+_MIN_PRODUCT_SECONDS = 0.04
 
 
-def _flops(engine: Engine, batch: Batch) -> int:
-    """Of matrix products and convolutions. The backward pass is taken as twice the forward."""
+def build_job(setup: Setup) -> dict[str, Any]:
+    """Returns our job for this setup. It has a third epoch, so that no validation or save falls into the second."""
+    data: dict[str, Any] = {"train": str(setup.manifest), "cache_dir": "cache"}
+    augment: dict[str, Any]
+    if setup.whisper_window:
+        model = {"family": "whisper", "pretrained": setup.model, "language": "zh", "window": setup.whisper_window}
+        data["batch_size"] = setup.batch
+        augment = {"enabled": False}
+    else:
+        model = {"size": setup.model, "vocabulary_file": f"{setup.corpus_folder}/characters.txt"}
+        data["batch_seconds"] = setup.batch
+        augment = {"speeds": [1.0]}
+    return {
+        "output_dir": str(_RUN),
+        "train": {"epochs": 3, "valid_every": "3 epochs", "precision": setup.precision},
+        "log": {"trackers": []},
+        "data": data,
+        "model": model,
+        "augment": augment,
+    }
 
-    def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+
+def _count_flops(engine: Engine, batch: Batch) -> int:
+    """Returns the FLOPs of the matrix products and convolutions in a forward and a backward pass over the batch."""
+
+    def count_attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return flop_counter.sdpa_flop_count(query, key, value)
 
-    on_cpu = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
-    with torch.no_grad(), flop_counter.FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+    # torch's counter knows the attention kernels of a GPU only.
+    cpu_attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: count_attention_flops}
+    with torch.no_grad(), flop_counter.FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
         engine.module(**batch.inputs)
-    return 3 * counter.get_total_flops()
+    return _PASSES_PER_STEP * counter.get_total_flops()
 
 
-def _peak_flops(engine: Engine) -> float:
-    """The best rate of a large matrix product at the run's precision. The matrix grows until it takes a while."""
-    size, best = 512, 0.0
-    for _ in range(16):
+def _measure_peak_flops(engine: Engine) -> float:
+    """Returns the device's best FLOPs per second on a large matrix product, in the run's precision."""
+    size = _MIN_MATRIX_SIZE
+    best = 0.0
+    for _ in range(_MATRIX_PRODUCTS):
         matrix = torch.randn(size, size, device=engine.device, dtype=engine.frozen_type)
-        float(matrix[0, 0])  # waits for a GPU
+        float(matrix[0, 0])  # reading a value waits for a GPU
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])
         seconds = time.perf_counter() - started
         best = max(best, 2 * size**3 / seconds)
-        if seconds < _LEAST_PRODUCT_SECONDS and size < _LARGEST_MATRIX:
+        if seconds < _MIN_PRODUCT_SECONDS and size < _MAX_MATRIX_SIZE:  # too quick to be timed well
             size *= 2
     return best
 
 
+class EpochStatistics:
+    """Adds up what the timed epoch trained on and how long it waited for data, and derives our trainer's figures."""
+
+    def __init__(self) -> None:
+        self._sampled_batches: list[Batch] = []
+        self._audio_seconds = 0.0
+        self._padded_seconds = 0.0
+        self._wait_seconds = 0.0
+
+    def add_step(self, micro_batches: list[Batch], wait_seconds: float) -> None:
+        self._sampled_batches += micro_batches[: _MAX_SAMPLED_BATCHES - len(self._sampled_batches)]
+        self._audio_seconds += sum(batch.seconds for batch in micro_batches)
+        self._padded_seconds += sum(batch.padded_seconds for batch in micro_batches)
+        self._wait_seconds += wait_seconds
+
+    def compute_figures(self, engine: Engine, epoch_seconds: float) -> dict[str, Any]:
+        start_event = json.loads(RunDir(_RUN).metrics_file.read_text().splitlines()[0])
+        sampled_flops = sum(_count_flops(engine, batch) for batch in self._sampled_batches)
+        sampled_seconds = sum(batch.padded_seconds for batch in self._sampled_batches)
+        epoch_flops = sampled_flops / sampled_seconds * self._padded_seconds
+        return {
+            "parameters": count_parameters(engine.module),
+            "compile": start_event["compile"],
+            "compile_seconds": start_event.get("compile_seconds", 0.0),
+            "padding": 1 - self._audio_seconds / self._padded_seconds,
+            "data_wait": self._wait_seconds / epoch_seconds,
+            "flops_share": epoch_flops / epoch_seconds / _measure_peak_flops(engine),
+        }
+
+
 def main() -> None:
-    meter, train_step = Meter(setup := Setup.given()), Loop.train_step
-    sample, sums = list[Batch](), dict.fromkeys(["audio", "padded", "wait"], 0.0)
+    setup = Setup.from_command_line()
+    meter = Meter(setup)
+    statistics = EpochStatistics()
+    train_step = Loop.train_step
 
-    def metered(loop: Loop, batches: Any, rate: float) -> list[Batch]:
+    def metered_train_step(loop: Loop, batches: Iterator[Batch], lr: float) -> list[Batch]:
         started = time.perf_counter()
-        ready = [next(batches) for _ in range(loop.engine.accumulate)]
-        wait = time.perf_counter() - started
-        window = train_step(loop, itertools.chain(ready), rate)
-        if loop.state.epoch == 2:
-            sample.extend(window[: _COUNTED_BATCHES - len(sample)])
-            sums["audio"] += sum(batch.seconds for batch in window)
-            sums["padded"] += sum(batch.padded_seconds for batch in window)
-            sums["wait"] += wait
-        if meter.step(sum(len(batch.rows) for batch in window)):
-            engine, start = loop.engine, json.loads(RunDir(Path("run")).metrics_file.read_text().splitlines()[0])
-            per_second = sum(_flops(engine, one) for one in sample) / sum(one.padded_seconds for one in sample)
-            meter.figures |= {
-                "parameters": sum(one.numel() for one in engine.module.parameters()),
-                "compile": start["compile"],
-                "compile_seconds": start.get("compile_seconds", 0.0),
-                "padding": 1 - sums["audio"] / sums["padded"],
-                "data_wait": sums["wait"] / meter.seconds,
-                "flops_share": per_second * sums["padded"] / meter.seconds / _peak_flops(engine),
-            }
-            meter.leave()
-        return window
+        loaded = [next(batches) for _ in range(loop.engine.accumulate)]
+        wait_seconds = time.perf_counter() - started
+        micro_batches = train_step(loop, iter(loaded), lr)
+        if loop.state.epoch == _TIMED_EPOCH:
+            statistics.add_step(micro_batches, wait_seconds)
+        if meter.record_step(sum(len(batch.rows) for batch in micro_batches)):
+            meter.save_and_exit(statistics.compute_figures(loop.engine, meter.epoch_seconds))
+        return micro_batches
 
-    Path("job.toml").write_text(tomlkit.dumps(job(setup)))
-    with mock.patch.object(Loop, "train_step", metered):
-        raise SystemExit(cli.run(["train", "job.toml", *(word for one in setup.settings for word in ("--set", one))]))
+    Path("job.toml").write_text(tomlkit.dumps(build_job(setup)))
+    with mock.patch.object(Loop, "train_step", metered_train_step):
+        raise SystemExit(cli.run(["train", "job.toml", *set_options(setup.settings)]))
 
 
 if __name__ == "__main__":
