@@ -1,4 +1,4 @@
-"""Real processes and real ranks. A launch is slow, so `run_on_ranks` runs many commands in one."""
+"""Runs commands in real processes and on real ranks. A launch is slow, so `run_on_ranks` runs many commands in one."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ class Process:
 
     def __init__(self, words, folder, environment=None):
         self.log = folder / f"output-{uuid.uuid4().hex[:6]}.txt"
-        self._family = set()
+        self._descendants = set()
         with self.log.open("wb") as output:
             self.popen = subprocess.Popen(
                 [str(word) for word in words],
@@ -74,11 +74,12 @@ class Process:
         """The descendants that are alive, also those that have lost their parent since they were last seen."""
         if self.popen.poll() is None:
             with contextlib.suppress(psutil.Error):
-                self._family |= set(psutil.Process(self.popen.pid).children(recursive=True))
+                self._descendants |= set(psutil.Process(self.popen.pid).children(recursive=True))
         alive = []
-        for process in self._family:
+        for process in self._descendants:
             with contextlib.suppress(psutil.Error):
-                alive += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
         return alive
 
     def rank(self, number):
@@ -100,7 +101,7 @@ class Process:
         self.until(lambda: any(line["step"] > past for line in events(run, "train")))
 
     def wait(self, seconds=600):
-        """Until it has ended, and left no process behind."""
+        """Waits until the command has ended and left no process behind, and returns its exit code."""
         self.until(lambda: self.popen.poll() is not None and not self.survivors(), seconds)
         return self.popen.returncode
 
@@ -111,7 +112,11 @@ class RankResult(Result):
 
 
 def task(*arguments, stop_at=None, environment=None):
-    return {"arguments": [str(one) for one in arguments], "stop_at": stop_at, "environment": environment or {}}
+    return {
+        "arguments": [str(argument) for argument in arguments],
+        "stop_at": stop_at,
+        "environment": environment or {},
+    }
 
 
 def run_on_ranks(folder, config, tasks, ranks=2, environment=None, module="tests.launching"):
@@ -129,22 +134,23 @@ def run_on_ranks(folder, config, tasks, ranks=2, environment=None, module="tests
 
 def _run_tasks(plan):
     results, release, rank = {}, Engine.release, int(os.environ.get("RANK", 0))
-    for name, one in json.loads(plan.read_text()).items():
-        held = []
+    for name, planned in json.loads(plan.read_text()).items():
+        optimizer_bytes = []
 
-        def measured(engine, held=held):
-            held += [engine.optimizer_bytes] if hasattr(engine, "optimizer") else []
+        def measured(engine, sizes=optimizer_bytes):
+            if hasattr(engine, "optimizer"):
+                sizes.append(engine.optimizer_bytes)
             release(engine)
 
         with (
-            mock.patch.dict(os.environ, one["environment"]),
+            mock.patch.dict(os.environ, planned["environment"]),
             mock.patch.object(Engine, "release", measured),
             mock.patch("accel_asr.cli.exiting._SECONDS_FOR_THE_MAIN_RANK", 0),
         ):
             # Only the last rank gets the signal; the others must learn of it.
-            stop_at = one["stop_at"] if rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else None
-            result = command(*one["arguments"], expect=None, stop_at=stop_at)
-        results[name] = {**vars(result), "optimizer_bytes": max(held, default=0)}
+            stop_at = planned["stop_at"] if rank == int(os.environ.get("WORLD_SIZE", 1)) - 1 else None
+            result = command(*planned["arguments"], expect=None, stop_at=stop_at)
+        results[name] = {**vars(result), "optimizer_bytes": max(optimizer_bytes, default=0)}
         print(name, result.code, result.text, flush=True)
     plan.with_suffix(f".{rank}").write_text(json.dumps(results))
 

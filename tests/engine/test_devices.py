@@ -32,14 +32,14 @@ def install_nvidia_smi(folder, monkeypatch, exit_code):
 
 @pytest.mark.usefixtures("_without_cuda")
 @pytest.mark.parametrize(
-    ("cuda", "visible", "cure"),
+    ("cuda", "visible", "remedy"),
     [
         (None, None, "Install a CUDA build"),
         ("13.0", None, "update the driver"),
         ("13.0", "7", 'DEVICES is "7". Unset it'),
     ],
 )
-def test_a_driver_whose_gpu_torch_does_not_see_is_named_with_the_cure(tmp_path, monkeypatch, cuda, visible, cure):
+def test_a_driver_whose_gpu_torch_does_not_see_is_named_with_the_remedy(tmp_path, monkeypatch, cuda, visible, remedy):
     install_nvidia_smi(tmp_path, monkeypatch, 0)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     if visible:
@@ -47,9 +47,9 @@ def test_a_driver_whose_gpu_torch_does_not_see_is_named_with_the_cure(tmp_path, 
     job = toy_job(tmp_path, {"train.epochs": 1})
     for arguments in (["train", job], ["transcribe", "run", "valid/0.wav", *TOY_CODE]):
         warning = command(*arguments).err
-        assert "has an NVIDIA driver, but torch sees no GPU" in warning and cure in warning
+        assert "has an NVIDIA driver, but torch sees no GPU" in warning and remedy in warning
     assert command("train", job, *sets({"output_dir": "cpu", "train.device": "cpu"})).err == ""
-    assert cure in refused("train", job, *sets({"output_dir": "cuda", "train.device": "CUDA"}))
+    assert remedy in refused("train", job, *sets({"output_dir": "cuda", "train.device": "CUDA"}))
     assert not (tmp_path / "cuda").exists()
 
 

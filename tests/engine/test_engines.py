@@ -56,7 +56,7 @@ def write_jobs(folder):
     uneven_job(folder)
     command("pack", folder / "train.jsonl", "-o", folder / "shards", "--shard-size", 8)
     tones.write_corpus(folder / "failing.jsonl", tones.texts(4, 2))
-    soundfile.write(folder / "failing/1.wav", [math.nan] * 8000, 16_000, "FLOAT")  # its header is sound
+    soundfile.write(folder / "failing/1.wav", [math.nan] * 8000, 16_000, "FLOAT")  # its header is valid
     mixture = [{"path": "shards", "weight": 1.5}, "failing.jsonl"]
     toy_job(folder, {**two, "data.train": mixture, "data.slices": 2, "train.epochs": 2}, "packed.toml")
 
@@ -77,7 +77,7 @@ def single(tmp_path_factory):
 
 
 def on_each_engine(*quick):
-    return [pytest.param(name, marks=[pytest.mark.matrix] * (name not in quick)) for name in ENGINES]
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.matrix) for name in ENGINES]
 
 
 def train(config, name, run, *more, **options):
@@ -95,7 +95,7 @@ def launched(folder, config, jobs, more):
         name: 75 if name.endswith("stopped") else 2 if name in ("precision", "accumulation") else 0
         for name in tasks | more
     }
-    assert {name: result.code for name, result in results.items()} == codes, [one.err for one in results.values()]
+    assert {name: result.code for name, result in results.items()} == codes, [result.err for result in results.values()]
     for run in (path for path in (folder / config).iterdir() if path.is_dir()):
         assert {(line["engine"], line["world_size"]) for line in events(run, "start")} == {(ENGINES[config], 2)}
     return SimpleNamespace(config=config, runs=folder / config, results=results)
@@ -123,10 +123,10 @@ def corners(request, single):
 def assert_close_runs(run, other):
     assert losses(run) == pytest.approx(losses(other), abs=1e-4)
     for field in ("lr", "grad_norm"):
-        ours, theirs = ([line[field] or 0 for line in events(one, "train")] for one in (run, other))
-        assert ours == pytest.approx(theirs, rel=1e-3)
-    for ours, theirs in zip(events(run, "valid"), events(other, "valid"), strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-4)
+        actual, expected = ([line[field] or 0 for line in events(folder, "train")] for folder in (run, other))
+        assert actual == pytest.approx(expected, rel=1e-3)
+    for actual, expected in zip(events(run, "valid"), events(other, "valid"), strict=True):
+        assert actual == pytest.approx(expected, abs=1e-4)
     for stem in ("model", "optimizer"):
         torch.testing.assert_close(tensors(run, stem), tensors(other, stem), rtol=0, atol=2e-4)
 
@@ -142,10 +142,11 @@ def test_a_ranks_memory_shrinks_where_it_should(launch, single):
     assert start["parameter_bytes"] / whole == pytest.approx(weights, abs=0.01)
     assert launch.results["tiny"].optimizer_bytes / whole == pytest.approx(moments, abs=0.02)
     if launch.config.startswith("zero"):
-        assert start["engine_detail"] == f"deepspeed ZeRO-{launch.config[4]}" + " with offload" * ("-" in launch.config)
+        offload = " with offload" if launch.config.endswith("offload") else ""
+        assert start["engine_detail"] == f"deepspeed ZeRO-{launch.config[4]}{offload}"
 
 
-def test_accumulation_clipping_and_a_short_window_match_a_plain_loop(launch, single):
+def test_accumulation_clipping_and_a_short_last_step_match_a_plain_loop(launch, single):
     assert_follows_the_plain_loop(launch.runs / "uneven", single.parent / "uneven.toml")
 
 
@@ -219,10 +220,10 @@ def test_ranks_decode_what_one_process_does(launch, single, tmp_path):
     wanted = json.loads(
         command("evaluate", single / "talker", single.parent / "valid.jsonl", "--json", "--hyp", "h").out
     )
-    found = json.loads(launch.results["evaluate"].out)
+    scores = json.loads(launch.results["evaluate"].out)
     for name in ("by_speaker", "by_length", "wer_interval", "cer_interval", "mer_interval"):
-        assert found.pop(name) == wanted.pop(name)
-    assert found == pytest.approx(wanted, abs=1e-5)
+        assert scores.pop(name) == wanted.pop(name)
+    assert scores == pytest.approx(wanted, abs=1e-5)
     assert (launch.runs / "hypotheses.jsonl").read_text() == (tmp_path / "h").read_text()
     (tested,), (alone,) = events(launch.runs / "micro", "test"), events(single / "micro", "test")
     assert tested.pop("steps") == alone.pop("steps") and tested == pytest.approx(alone, abs=1e-4)

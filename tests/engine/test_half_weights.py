@@ -40,17 +40,17 @@ def test_the_weights_follow_plain_autocast_over_steps_of_two_micro_batches(monke
     monkeypatch.setattr(half_weights, "_GROUP_ELEMENTS", group_values)
     torch.manual_seed(0)
     plain = Awkward()
-    ours = copy.deepcopy(plain)
-    halves = HalfWeights(ours, "cpu", dtype)
-    for window in torch.randint(11, (3, 2, 4, 5)):
-        with halves.step(len(window)):
-            for model in (plain, ours):
-                for tokens in window:
+    cast_once = copy.deepcopy(plain)
+    halves = HalfWeights(cast_once, "cpu", dtype)
+    for micro_batches in torch.randint(11, (3, 2, 4, 5)):
+        with halves.step(len(micro_batches)):
+            for model in (plain, cast_once):
+                for tokens in micro_batches:
                     with torch.autocast("cpu", dtype):
                         loss = model(tokens)
                     loss.backward()
-        assert ours.unused.weight.grad is None and ours.convolution.weight.grad.dtype == torch.float32
-        for model in (plain, ours):
+        assert cast_once.unused.weight.grad is None and cast_once.convolution.weight.grad.dtype == torch.float32
+        for model in (plain, cast_once):
             torch.optim.SGD(model.parameters(), 0.1).step()
             model.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(cast_once.state_dict(), plain.state_dict(), rtol=0, atol=0)

@@ -1,3 +1,5 @@
+"""The kernels that a run chooses: fused attention on a GPU, and repeatable sums on a CPU."""
+
 from functools import partial
 
 import torch
@@ -27,4 +29,4 @@ def test_in_training_a_lookup_large_enough_for_several_threads_has_one_gradient(
         first, *others = (torch.autograd.grad(table[rows], table, weights)[0] for _ in range(20))
     finally:
         torch.set_num_threads(threads)
-    assert all(torch.equal(first, one) for one in others)
+    assert all(torch.equal(first, other) for other in others)

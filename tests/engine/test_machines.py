@@ -23,15 +23,12 @@ def two_machines(folders, *arguments, config="multi-node", more=()):
 
 
 @pytest.mark.parametrize(
-    "config", ["multi-node", *(pytest.param(one, marks=pytest.mark.matrix) for one in ("fsdp", "zero3"))]
+    "config", ["multi-node", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("fsdp", "zero3"))]
 )
 def test_two_launchers_train_as_two_machines(tmp_path, config):
     job = write_job(tmp_path, {"train.batches_per_step": 2, "log.trackers": ["tensorboard"]})
-    flags = ["--num_machines", 2, "--main_process_ip", "127.0.0.1"]
-    with two_machines([tmp_path] * 2, "train", job, config=config, more=flags * (config != "multi-node")) as (
-        main,
-        other,
-    ):
+    flags = [] if config == "multi-node" else ["--num_machines", 2, "--main_process_ip", "127.0.0.1"]
+    with two_machines([tmp_path] * 2, "train", job, config=config, more=flags) as (main, other):
         assert (main.wait(), other.wait()) == (0, 0), main.text + other.text
     assert "Finished at step 12" in main.text and "step" not in other.text
     engine = {"multi-node": "ddp", "zero3": "deepspeed"}.get(config, config)
@@ -61,7 +58,8 @@ def test_a_folder_that_is_not_shared_is_refused_at_the_start(tmp_path):
     ],
 )
 def test_when_a_rank_dies_or_stalls_the_other_stops_but_slow_preparing_is_no_stall(tmp_path, number, message):
-    settings = {"train.stall_minutes": 0.08, "model.fit_seconds": 6.0 * (number == signal.SIGSTOP), "train.epochs": 200}
+    fit_seconds = 6.0 if number == signal.SIGSTOP else 0.0
+    settings = {"train.stall_minutes": 0.08, "model.fit_seconds": fit_seconds, "train.epochs": 200}
     job = toy_job(tmp_path, settings | {"model.step_seconds": 0.05})
     with two_machines([tmp_path] * 2, "train", job) as (main, other):
         main.until_training(tmp_path / "run", 5)

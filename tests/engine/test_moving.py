@@ -23,8 +23,8 @@ def test_one_run_goes_through_every_engine_in_mid_epoch(tmp_path):
         ("single", 1, 2),
     ]
     seen, wanted = (
-        [(line["utterances"], line["audio_seconds"]) for line in events(one, "epoch")]
-        for one in (run, tmp_path / "unbroken")
+        [(line["utterances"], line["audio_seconds"]) for line in events(folder, "epoch")]
+        for folder in (run, tmp_path / "unbroken")
     )
     assert seen == wanted and [utterances for utterances, _ in seen] == [22] * 5
     assert losses(run) == pytest.approx(losses(tmp_path / "unbroken"), abs=1e-4)

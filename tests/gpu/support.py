@@ -14,17 +14,18 @@ from tests.support import ROOT
 IS_SIMULATED = "fake_cuda" in sys.modules
 needs_a_real_gpu = pytest.mark.skipif(IS_SIMULATED, reason="the simulated device cannot compile or replay graphs")
 
-# With no dropout and no masks, a run draws nothing from the device's generator, so it can be held against a CPU's.
+# With no dropout and no masks, a run draws nothing from the device's generator, so it can be compared with a CPU's.
 NO_NOISE = {"model.dropout": 0.0, "augment.time_masks": 0, "augment.frequency_masks": 0}
 EXACT = {**NO_NOISE, "train.precision": "fp32", "train.tf32": False, "decode.precision": "fp32", "data.workers": 0}
 
 
-def most_ranks():
+def max_ranks():
+    """Returns how many ranks a test may launch: two, unless the machine has only one GPU."""
     return 2 if IS_SIMULATED else min(torch.cuda.device_count(), 2)
 
 
 def environment(gpus):
-    """For a new process that sees that many devices."""
+    """Returns the environment variables that make a new process see that many devices."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:gpus]
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return {"CUDA_VISIBLE_DEVICES": ",".join(visible), "FAKE_CUDA_DEVICES": str(gpus), "PYTHONPATH": paths}
@@ -32,7 +33,7 @@ def environment(gpus):
 
 @contextlib.contextmanager
 def only_free(size):
-    """Fills the device but for that many bytes."""
+    """Fills the device's memory, and leaves only that many bytes free."""
     gc.collect()
     torch.cuda.empty_cache()
     ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - size, 0), dtype=torch.uint8, device="cuda")
@@ -45,7 +46,7 @@ def only_free(size):
 
 @contextlib.contextmanager
 def as_a_t4():
-    """A GPU from before bf16."""
+    """Makes torch report a T4, which has no bf16."""
     with (
         mock.patch.object(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(7, 5)),

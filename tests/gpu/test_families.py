@@ -18,7 +18,9 @@ CASES = [*MODELS, *(f"funasr-{name}" for name in CONFIGS)]
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("case", [pytest.param(one, marks=[] if one in QUICK else pytest.mark.matrix) for one in CASES])
+@pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.matrix) for name in CASES]
+)
 def test_it_trains_resumes_averages_transcribes_and_exports(tmp_path, tiny, small, case, precision):
     settings = {"train.precision": precision, "train.valid_every": 2, "data.test": "valid.jsonl", "data.workers": 0}
     settings |= {"train.valid_at_start": False, "train.gradient_checkpointing": case == "speech-llm-lora"}

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.gpu.support import EXACT, environment, most_ranks, needs_a_real_gpu
+from tests.gpu.support import EXACT, environment, max_ranks, needs_a_real_gpu
 from tests.launching import run_on_ranks, task
 from tests.support import command, edit_rows, events, losses, sets, state, tensors, toy_job, write_job
 
@@ -46,7 +46,7 @@ def single(tmp_path_factory):
 )
 def launch(request, single):
     """The folder of the engine's runs, and what each command printed."""
-    folder, config, ranks = single.parent, request.param, most_ranks()
+    folder, config, ranks = single.parent, request.param, max_ranks()
 
     def train(job, run, settings, **options):
         return task("train", job, *sets({"output_dir": f"{config}/{run}", **settings}), **options)
@@ -56,7 +56,7 @@ def launch(request, single):
     tasks["too large"] = train("poisoned.toml", "too-large", {"data.valid": "huge.jsonl"})
     results = run_on_ranks(folder, config, tasks, ranks, environment(ranks), "tests.gpu.ranks")
     codes = dict.fromkeys(tasks, 0) | {"stopped": 75, "too large": 1}
-    assert {name: result.code for name, result in results.items()} == codes, [one.err for one in results.values()]
+    assert {name: result.code for name, result in results.items()} == codes, [result.err for result in results.values()]
     start = events(folder / config / "plain", "start")[0]
     engine = "deepspeed" if config.startswith("zero") else "single" if (config, ranks) == ("ddp", 1) else config
     assert (start["device"], start["engine"], start["world_size"]) == ("cuda", engine, ranks)

@@ -9,7 +9,7 @@ import torch
 
 from accel_asr.models.conformer.family import ConformerFamily
 from scripts import tones
-from tests.gpu.support import EXACT, environment, most_ranks, only_free
+from tests.gpu.support import EXACT, environment, max_ranks, only_free
 from tests.launching import Process, launcher
 from tests.support import command, events, losses, refused, sets, state, tensors, train_a_talker, write_job
 
@@ -108,7 +108,7 @@ def test_a_run_that_cannot_decode_one_utterance_saves_its_steps_before_it_gives_
 
 @pytest.mark.matrix
 def test_sharded_weights_that_do_not_fit_whole_are_saved_before_the_run_gives_up(tmp_path):
-    job, ranks = write_job(tmp_path, {**EXACT, "train.batches_per_step": 2, "train.try_batches": False}), most_ranks()
+    job, ranks = write_job(tmp_path, {**EXACT, "train.batches_per_step": 2, "train.try_batches": False}), max_ranks()
     if ranks == 1:
         pytest.skip("one GPU holds all the weights anyway")
     words = [*launcher("fsdp", ranks, module="tests.gpu.full_device"), "train", job]

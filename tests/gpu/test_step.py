@@ -17,7 +17,7 @@ from tests.gpu.support import EXACT, IS_SIMULATED
 from tests.support import command, edit_rows, events, losses, saved_steps, sets, state, tensors, toy_job, write_job
 
 # 70% of the 2,619 and 936 launches of a step that leaves its casts, its clipping and its masks to torch.
-MOST_LAUNCHES = {"conformer": 1833, "whisper": 655}
+MAX_LAUNCHES = {"conformer": 1833, "whisper": 655}
 STEPS = {"output_dir": "run", "data.train": "train.jsonl", "data.batch_size": 2, "data.workers": 0, "log.trackers": []}
 STEPS |= {"train.steps": 9, "train.log_every": 1000, "train.precision": "bf16", "train.try_batches": False}
 
@@ -43,7 +43,7 @@ def test_the_base_conformer_keeps_its_budget_and_waits_only_inside_the_ctc_loss(
     with mock.patch.object(F, "ctc_loss", lambda *arguments, loss=F.ctc_loss: loss(*arguments)):
         costs = step_costs(counters, job)
     for launches, waits in costs:
-        assert 1000 < launches.total() <= MOST_LAUNCHES["conformer"]
+        assert 1000 < launches.total() <= MAX_LAUNCHES["conformer"]
         assert waits and all("<lambda>" in wait.site or "_ctc_loss_backward" in wait.kind for wait in waits), waits
 
 
@@ -60,15 +60,18 @@ def test_whisper_tiny_keeps_its_budget_and_never_waits(tmp_path, counters, preci
     for launches, waits in step_costs(
         counters, write_job(tmp_path, {**model, "train.precision": precision}, base=STEPS)
     ):
-        assert 400 < launches.total() <= MOST_LAUNCHES["whisper"] and not waits
+        assert 400 < launches.total() <= MAX_LAUNCHES["whisper"] and not waits
         assert launches["_scaled_dot_product_flash_attention"] == 12
 
 
 def test_a_step_of_three_micro_batches_casts_its_weights_once(tmp_path, counters):
     job = write_job(tmp_path, base=STEPS)
-    (one, _), _ = step_costs(counters, job)
+    (single, _), _ = step_costs(counters, job)
     (three, _), _ = step_costs(counters, job, *sets({"output_dir": "three", "train.accumulate": 3}))
-    assert (one["_foreach_copy_"], three["_foreach_copy_"]) == (1 + 1, 1 + 3)  # the weights, and each pass's gradients
+    assert (single["_foreach_copy_"], three["_foreach_copy_"]) == (
+        1 + 1,
+        1 + 3,
+    )  # the weights, and each pass's gradients
 
 
 @pytest.mark.parametrize(
@@ -79,8 +82,8 @@ def test_clipping_and_stepping_on_the_device_give_the_cpus_result(tmp_path, opti
     for device in ("cuda", "cpu"):
         command("train", job, *sets({"output_dir": device, "train.device": device}))
     for field in ("loss", "grad_norm"):
-        ours, wanted = ([line[field] for line in events(tmp_path / run, "train")] for run in ("cuda", "cpu"))
-        assert ours == pytest.approx(wanted, rel=1e-3) and min(wanted) > 0.5
+        actual, wanted = ([line[field] for line in events(tmp_path / run, "train")] for run in ("cuda", "cpu"))
+        assert actual == pytest.approx(wanted, rel=1e-3) and min(wanted) > 0.5
     for stem in ("model", "optimizer"):
         torch.testing.assert_close(
             tensors(tmp_path / "cuda", stem), tensors(tmp_path / "cpu", stem), rtol=1e-2, atol=2e-4
