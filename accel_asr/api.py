@@ -1,4 +1,4 @@
-"""The Python interface. `docs/python.md` describes it."""
+"""The Python interface, which `accel_asr` exports. `docs/python.md` describes it."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,72 +13,92 @@ import tomlkit
 
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
-from accel_asr.inference.recognizer import Recognizer, decoding_ranks
+from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.registry import resolve_job
 from accel_asr.models.transcript import Transcript
-from accel_asr.training import start as commands
+from accel_asr.run_dir.layout import JOB_FILE
+from accel_asr.training.resume.start_plan import StartFlags
+from accel_asr.training.start import train_job
 
-Settings = Mapping[str, Any] | None
+Settings = Mapping[str, Any] | None  # keys of a job with new values, as in `{"train.epochs": 60}`
 
-
-def _overrides(settings: Settings) -> list[str]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            (table := tomlkit.inline_table()).update({name: plain(one) for name, one in value.items()})
-            return table
-        if isinstance(value, list | tuple):
-            (array := tomlkit.array()).extend(map(plain, value))
-            return array
-        return str(value) if isinstance(value, Path) else value
-
-    return [f"{name}={tomlkit.item(plain(value)).as_string()}" for name, value in (settings or {}).items()]
+_INT16_SCALE = 32768
 
 
 def load_job(path: str | Path, settings: Settings = None) -> Job:
-    """The checked job, with every default filled in. `settings` are as `--set`: `{"train.epochs": 60}`."""
-    return resolve_job(JobSource(Path(path), _overrides(settings)))
+    """Returns the validated job, with every default filled in. `settings` replace its keys, as `--set` does."""
+    return resolve_job(JobSource(Path(path), _to_overrides(settings)))
 
 
 def train(job: Job | str | Path) -> Path:
-    """Train a job, or continue the run that it began, and return the run's folder."""
-    source = JobSource(Path("job.toml"), text=to_toml(job)) if isinstance(job, Job) else JobSource(Path(job))
-    run = resolve_job(source).output_dir
+    """Trains a job or a job file, or continues the run that it began. Returns the run's folder."""
+    # pydantic does not validate a changed copy of a job, so a job object is read again as if it were a file.
+    source = JobSource(Path(JOB_FILE), text=to_toml(job)) if isinstance(job, Job) else JobSource(Path(job))
+    validated = resolve_job(source)
     with StopMonitor(exits=False) as stop_monitor:
-        if commands.train(source, commands.StartFlags(), stop_monitor):
-            raise Stopped(f"{run} was stopped and saved. Train the same job to continue it.")
-    return run
+        exit_code = train_job(validated, source.given, StartFlags(), stop_monitor)
+    if exit_code != 0:
+        raise Stopped(f"{validated.output_dir} was stopped and saved. Train the same job to continue it.")
+    return validated.output_dir
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that is ready to transcribe. `load_model` returns one."""
+
     _recognizer: Recognizer
 
     def transcribe(
         self, audio: str | Path | np.ndarray, sample_rate: int | None = None, channel: int | None = None
     ) -> Transcript:
-        """A file, or samples as (frames,) or (frames, channels) with their `sample_rate`."""
+        """Transcribes a file, or samples of shape (frames,) or (frames, channels) with their `sample_rate`."""
         if not isinstance(audio, np.ndarray):
             return self.transcribe_files([audio], channel)[0]
-        has_shape = audio.ndim == 1 or (audio.ndim == 2 and 0 < audio.shape[1] <= len(audio))
-        if (sample_rate or 0) <= 0 or not has_shape or audio.dtype.name not in ("float32", "float64", "int16"):
-            raise UserError("Samples need their sample_rate, and must be floats or int16, as (frames, channels).")
+        _check_samples(audio, sample_rate)
+        samples = audio / _INT16_SCALE if audio.dtype.kind == "i" else audio
+        # Through a file, the samples are mixed, resampled and cut exactly as any other audio is.
         with tempfile.TemporaryDirectory() as folder:
-            samples = audio / 32768 if audio.dtype.kind == "i" else audio
-            soundfile.write(path := Path(folder, "samples.wav"), samples, sample_rate, "FLOAT")
+            path = Path(folder, "samples.wav")
+            soundfile.write(path, samples, sample_rate, "FLOAT")
             return self.transcribe_files([path], channel)[0]
 
     def transcribe_files(self, files: Sequence[str | Path], channel: int | None = None) -> list[Transcript]:
-        """In batches, which is faster than one at a time."""
+        """Transcribes the files in batches, which is faster than one at a time."""
         if not files:
             return []
-        result = self._recognizer.transcribe(list(map(str, files)), channel)
-        return result.transcripts
+        return self._recognizer.transcribe([str(file) for file in files], channel).transcripts
 
 
 def load_model(name: str | Path, settings: Settings = None) -> Model:
-    """Whatever the commands take as MODEL. `settings` are as their `--set`."""
-    overrides = _overrides(settings)
+    """Loads a checkpoint, an average, a run's result or a pretrained model. `settings` are as for `--set`."""
+    overrides = _to_overrides(settings)
     with closing(decoding_ranks(overrides)) as ranks:
-        return Model(Recognizer.load(str(name), overrides, None, ranks, with_loss=False))
+        return Model(Recognizer.load(str(name), overrides, None, ranks, Purpose.TRANSCRIBE))
+
+
+def _check_samples(audio: np.ndarray, sample_rate: int | None) -> None:
+    has_rate = sample_rate is not None and sample_rate > 0
+    # An array with more channels than frames is most likely transposed.
+    has_shape = audio.ndim == 1 or (audio.ndim == 2 and 0 < audio.shape[1] <= len(audio))
+    if not (has_rate and has_shape and audio.dtype.name in ("float32", "float64", "int16")):
+        raise UserError("Samples need their sample_rate, and must be floats or int16, as (frames, channels).")
+
+
+def _to_overrides(settings: Settings) -> list[str]:
+    """Returns the settings as values of `--set`, such as "train.epochs=60"."""
+    return [f"{key}={tomlkit.item(_to_inline_toml(value)).as_string()}" for key, value in (settings or {}).items()]
+
+
+def _to_inline_toml(value: Any) -> Any:
+    """Converts a value so that tomlkit writes it on one line."""
+    if isinstance(value, Mapping):
+        table = tomlkit.inline_table()
+        table.update({key: _to_inline_toml(item) for key, item in value.items()})
+        return table
+    if isinstance(value, list | tuple):
+        array = tomlkit.array()
+        array.extend(_to_inline_toml(item) for item in value)
+        return array
+    return str(value) if isinstance(value, Path) else value

@@ -5,7 +5,7 @@ import torch
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import family_of, resolve_job
 from accel_asr.utils.seeding import Stream, seed_everything
@@ -34,7 +34,7 @@ def plain_loop(path):
     model, steps = family.build(), []
     optimizer = torch.optim.SGD(model.parameters(), LR)
     for epoch in range(1, EPOCHS + 1):
-        batches = list(BatchPlan(corpus.seconds, job.data).epoch(epoch))
+        batches = list(BatchPlan(corpus.seconds, BatchBudget.of(job.data)).epoch(epoch))
         for start in range(0, len(batches), WINDOW):
             window = [utterances[row] for batch in batches[start : start + WINDOW] for row in batch.rows]
             inputs = family.collate(window, [audio_io.load(one, 16_000) for one in window])

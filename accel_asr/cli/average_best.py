@@ -29,10 +29,10 @@ def average_best(
 ) -> None:
     """Average a run's best checkpoints, and validate the average."""
     from accel_asr.engine.ranks import Ranks
-    from accel_asr.training.finish import averaging
+    from accel_asr.training.finish.average_best import AverageRequest, run_average_best
 
-    request = averaging.Request(run, count, metric, last, output, base, overrides or [])
+    request = AverageRequest(run, count, metric, last, output, base, overrides or [])
     with closing(Ranks(request.device)) as ranks:
-        summary = averaging.average_best(request, ranks, show_warning)
+        summary = run_average_best(request, ranks, show_warning)
     if ranks.is_main:
         show(summary)

@@ -33,10 +33,10 @@ def evaluate(
     # A path that is taken is refused now, and not after the decoding.
     hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
     with stdout_to_stderr():
-        from accel_asr.inference.recognizer import Recognizer, decoding_ranks
+        from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
 
         with closing(decoding_ranks(overrides or [])) as ranks:
-            recognizer = Recognizer.load(model, overrides or [], base, ranks, with_loss=True)
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, Purpose.EVALUATE)
             result = recognizer.evaluate(manifest, hypotheses_file, whole)
     if not ranks.is_main:
         return

@@ -47,10 +47,11 @@ def transcribe(
     output_files = [claim_file(path, hint="Give another folder with -o.") for path in paths]
 
     with stdout_to_stderr():
-        from accel_asr.inference.recognizer import Recognizer, decoding_ranks
+        from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
 
+        purpose = Purpose.TRANSCRIBE_WITH_TIMES if needs_timestamps else Purpose.TRANSCRIBE
         with closing(decoding_ranks(overrides or [])) as ranks:
-            recognizer = Recognizer.load(model, overrides or [], base, ranks, False, needs_timestamps)
+            recognizer = Recognizer.load(model, overrides or [], base, ranks, purpose)
             result = recognizer.transcribe(audio, channel)
     if not ranks.is_main:
         return

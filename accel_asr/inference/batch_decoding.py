@@ -1,6 +1,7 @@
-"""Decoding one micro-batch. It is halved if it does not fit in memory, and decoded again if fp16 overflows."""
+"""Decodes one micro-batch. It is halved if it does not fit in memory, and decoded again if fp16 overflows."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,93 +12,108 @@ from torch import Tensor, nn
 from accel_asr.data.sampling.batches import Batch, Batches
 from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.errors import RunError, found_no_kernel, is_out_of_memory
+from accel_asr.inference.loss_sums import sums_from_output
 from accel_asr.job import DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
-from accel_asr.training import metric_accumulator as totals
 from accel_asr.utils.seeding import Stream, seed_everything
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Decoded:
-    """What a micro-batch, or a part of one, gave."""
+class DecodedBatch:
+    """The outcome of a micro-batch, or of a part of one that had to be halved."""
 
-    index: int
-    hypotheses: dict[int, str | Transcript] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
-    sums: dict[str, float] = field(default_factory=dict)
-    too_large: str = ""  # names an utterance that does not fit in memory on its own
+    index: int  # the micro-batch's number in the plan
+    hypotheses: dict[int, str | Transcript] = field(default_factory=dict)  # by row
+    failures: list[str] = field(default_factory=list)  # a message for each row whose audio could not be read
+    sums: dict[str, float] = field(default_factory=dict)  # of the loss and the metrics; see `loss_sums.py`
+    too_large: str = ""  # names an utterance that does not fit in memory even on its own
 
 
 @dataclass(frozen=True)
 class BatchDecoder:
     family: Family
     model: nn.Module
-    batches: Batches  # collates the halves of a micro-batch
+    dataset: Batches  # loads and collates the halves of a micro-batch
     settings: DecodeSection
     device: torch.device
-    half_type: torch.dtype | None
+    half_type: torch.dtype | None  # the type to autocast to, or None for fp32
     with_loss: bool
-    in_training: bool  # the engine has then tied the model to its own precision
+    in_training: bool  # if so, the engine has fixed the model's precision, and an overflow cannot be retried
 
-    def decode(self, batch: Batch) -> list[Decoded]:
-        """Takes a micro-batch that is still on the host."""
-        index, rows = batch.plan.index, batch.rows
-        if not rows:
-            return [Decoded(index, failures=batch.failures)]
+    def decode(self, batch: Batch) -> list[DecodedBatch]:
+        """Decodes a micro-batch that is still on the host. Returns one outcome, or several if it was halved."""
+        index = batch.plan.index
+        rows = batch.rows
+        if not rows:  # none of its audio could be read
+            return [DecodedBatch(index, failures=batch.failures)]
         try:
             return [self._decode_retrying_overflow(batch)]
         except (RuntimeError, MemoryError, TypeError) as error:
-            if not (is_out_of_memory(error) or (found_no_kernel(error) and len(rows) > 1)):
+            may_fit_in_halves = is_out_of_memory(error) or (found_no_kernel(error) and len(rows) > 1)
+            if not may_fit_in_halves:
                 explain_unsupported_mps_op(error)
                 raise
-        # The error's traceback held the failed pass's tensors, so they can only be freed here.
+            logger.debug("A micro-batch of %d rows does not fit: %s", len(rows), str(error))
+        # The error's traceback held the tensors of the failed pass, so they can be freed only here.
         gc.collect()
         torch.cuda.empty_cache()
         if len(rows) == 1:
-            return [Decoded(index, too_large=f"{self.batches.corpus.utterances[rows[0]].key} ({batch.seconds:.1f} s)")]
-        parts = [Decoded(index, failures=batch.failures)]
-        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-            if not parts[-1].too_large:
-                parts += self.decode(self.batches[replace(batch.plan, rows=half)])
-        return parts
+            key = self.dataset.corpus.utterances[rows[0]].key
+            return [DecodedBatch(index, too_large=f"{key} ({batch.seconds:.1f} s)")]
 
-    def _decode_retrying_overflow(self, batch: Batch) -> Decoded:
+        outcomes = [DecodedBatch(index, failures=batch.failures)]
+        middle = len(rows) // 2
+        for half in (rows[:middle], rows[middle:]):
+            if not outcomes[-1].too_large:
+                outcomes += self.decode(self.dataset[replace(batch.plan, rows=half)])
+        return outcomes
+
+    def _decode_retrying_overflow(self, batch: Batch) -> DecodedBatch:
         """A model that was trained in bf16 or fp32 may overflow fp16, and would then write nonsense."""
         if self.half_type != torch.float16 or self.in_training:
             return self._decode(batch, self.half_type)
-        with self._recording_finite_outputs() as finite:
+        with self._recording_finite_outputs() as finite_flags:
             decoded = self._decode(batch, self.half_type)
-        if not finite or torch.stack(finite).all():
+        if not finite_flags or torch.stack(finite_flags).all():
             return decoded
-        return self._decode(batch, torch.bfloat16)  # fp32 could not use a base that is held in half precision
+        logger.debug("Micro-batch %d overflowed fp16, so it is decoded in bf16", batch.plan.index)
+        return self._decode(batch, torch.bfloat16)  # fp32 could not use frozen weights that are held in half precision
 
     @contextmanager
     def _recording_finite_outputs(self) -> Iterator[list[Tensor]]:
-        """Yields whether each output of a linear layer outside the blocks is finite. Any overflow spreads to those."""
-        finite: list[Tensor] = []
+        """Yields a list that records, for each output of some linear layers, whether it is finite.
+
+        Only the layers outside the repeated blocks are watched, since an overflow in a block spreads to them.
+        """
+        finite_flags: list[Tensor] = []
         in_blocks = {module for block in self.family.blocks(self.model) for module in block.modules()}
 
-        def note(layer: nn.Module, inputs: object, output: Tensor) -> None:
-            finite.append(output.isfinite().all())
+        def record(layer: nn.Module, inputs: object, output: Tensor) -> None:
+            finite_flags.append(output.isfinite().all())
 
         with ExitStack() as hooks:
             for module in self.model.modules():
                 if isinstance(module, nn.Linear) and module not in in_blocks:
-                    hooks.enter_context(module.register_forward_hook(note))
-            yield finite
+                    hooks.enter_context(module.register_forward_hook(record))
+            yield finite_flags
 
     @torch.no_grad()
-    def _decode(self, batch: Batch, half_type: torch.dtype | None) -> Decoded:
+    def _decode(self, batch: Batch, half_type: torch.dtype | None) -> DecodedBatch:
         batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
         seed_everything(0, Stream.VALIDATE, 0, batch.plan.index, self.device)
         with torch.autocast(self.device.type, half_type, enabled=half_type is not None):
-            texts = self.family.decode(self.model, batch.inputs, self.settings)
-            if len(texts) != len(batch.rows):
-                raise RunError(f"The family's `decode` gave {len(texts)} hypotheses for {len(batch.rows)} utterances.")
-            decoded = Decoded(batch.plan.index, dict(zip(batch.rows, texts, strict=True)), batch.failures)
+            hypotheses = self.family.decode(self.model, batch.inputs, self.settings)
+            if len(hypotheses) != len(batch.rows):
+                raise RunError(
+                    f"The family's `decode` gave {len(hypotheses)} hypotheses for {len(batch.rows)} utterances."
+                )
+            decoded = DecodedBatch(batch.plan.index, dict(zip(batch.rows, hypotheses, strict=True)), batch.failures)
             if self.with_loss and batch.count:
+                # `loss_inputs` is set if some rows have no loss, such as those whose text is too long for CTC.
                 output = self.model(**(batch.loss_inputs or batch.inputs))
-                sums = totals.sums_of(output, batch.count, self.family.metrics)
+                sums = sums_from_output(output, batch.count, self.family.metrics)
                 decoded.sums = {name: float(value) for name, value in sums.items()}
         return decoded

@@ -1,224 +1,228 @@
-"""Validation and decoding. Each utterance is scored once, and the result does not depend on who decoded it."""
+"""Decodes a set of utterances on all ranks, and scores it.
+
+Each utterance is decoded once, and the result does not depend on which rank decoded it.
+Audio that is too long for the model is cut into pieces at its pauses, and their texts are joined again.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from accel_asr import scoring
-from accel_asr.checkpoint.state import Scores, State, Validation
+from accel_asr.checkpoint.state import Scores
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Batches, ScoringBatches
 from accel_asr.data.sampling.loader import build_loader, iterating, largest_batch_bytes, worker_count
 from accel_asr.data.sampling.long_audio import Pieces
-from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
 from accel_asr.data.utterance import Utterance
 from accel_asr.engine import launcher
-from accel_asr.engine.plain import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import TooLargeToDecode, UserError
-from accel_asr.inference.batch_decoding import BatchDecoder, Decoded
+from accel_asr.inference.batch_decoding import BatchDecoder, DecodedBatch
 from accel_asr.inference.joining import DecodedPiece, join_pieces
+from accel_asr.inference.loss_sums import means_from_sums
 from accel_asr.job import DataSection, DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
-from accel_asr.reporting.reporter import Reporter, rounded
+from accel_asr.reporting.reporter import rounded
 from accel_asr.run_dir.hypotheses import Hypothesis
-from accel_asr.training import metric_accumulator as totals
 
-_USUAL_SECONDS = 30.0
-_DIGEST_LENGTH = 16
+SetKind = Literal["valid", "test"]
+
+_DEFAULT_PIECE_SECONDS = 30.0  # for a model whose job does not say how long its training audio was
+_MIN_BATCHES_PER_WORKER = 4  # a loader worker that got fewer would not repay the time that it takes to start
 
 
 class InterruptedByStop(Exception):
-    """All ranks agreed to give up decoding."""
+    """All ranks agreed to give up decoding, because the run was told to stop."""
+
+
+def never_stop() -> bool:
+    return False
 
 
 def language_of(utterance: Utterance, family: Family) -> str | None:
-    """The row's language, or else the job's `model.language`."""
+    """Returns the language that a row is scored in: its own, or else the job's `model.language`."""
     return utterance.language or getattr(family.options, "language", None)
 
 
 @dataclass(frozen=True)
 class EvaluationResult:
-    hypotheses: list[str]  # in the corpus's order; empty for audio that could not be read
-    transcripts: list[Transcript]  # the same texts, with times from each recording's start
-    languages: list[str | None]  # that each row was scored in
-    failures: list[str]
-    unreadable: frozenset[int]  # the rows that the scores leave out
-    scores: Scores
-    decode: DecodeSection
-    empty: float  # the share of the utterances with speech that got no text
+    """The transcripts and the scores of one set. The lists have an entry for each row of the corpus."""
 
-    def rows(self, corpus: Corpus, step: int) -> list[Hypothesis]:
-        return [
-            Hypothesis.of(step, utterance, seconds, self.hypotheses[row], self.languages[row])
-            for row, (utterance, seconds) in enumerate(corpus)
-            if row not in self.unreadable
-        ]
+    corpus: Corpus
+    transcripts: list[Transcript]  # empty for audio that could not be read
+    languages: list[str | None]  # that each row was scored in
+    unreadable: frozenset[int]  # the rows whose audio could not be read, which the scores leave out
+    failures: list[str]  # a message for each failure to read
+    scores: Scores
+    decode: DecodeSection  # the settings that were used
+    empty_share: float  # of the rows with words in their reference, the share that got no text
+
+    @property
+    def hypotheses(self) -> list[str]:
+        return [transcript.text for transcript in self.transcripts]
 
     @property
     def fields(self) -> dict[str, Any]:
-        size = {"utterances": len(self.hypotheses) - len(self.unreadable)}
+        """The scores and how they were made, as `metrics.jsonl` and `evaluate --json` give them."""
+        fields: dict[str, Any] = {**self.scores, "utterances": len(self.corpus) - len(self.unreadable)}
         if self.unreadable:
-            size["unreadable"] = len(self.unreadable)
-        how = {"decoder": self.decode.method, "normalizer": self.decode.normalize}
-        return {**self.scores, **size, "empty": rounded(self.empty), **how}
+            fields["unreadable"] = len(self.unreadable)
+        fields["empty"] = rounded(self.empty_share)
+        fields["decoder"] = self.decode.method
+        fields["normalizer"] = self.decode.normalize
+        return fields
+
+    def hypothesis_rows(self, step: int) -> list[Hypothesis]:
+        """Returns each readable row with its hypothesis, as a run stores them for its report."""
+        return [
+            Hypothesis.of(step, utterance, seconds, self.transcripts[row].text, self.languages[row])
+            for row, (utterance, seconds) in enumerate(self.corpus)
+            if row not in self.unreadable
+        ]
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """All ranks call each method together, and all get the whole result."""
+
     family: Family
-    data: DataSection
+    data: DataSection  # gives the size of a micro-batch, and the number of loader workers
     decode: DecodeSection
     ranks: Ranks
     with_loss: bool = True
-    half_type: torch.dtype | None = None  # of autocast
-    in_training: bool = False
+    half_type: torch.dtype | None = None  # the type to autocast to, or None for fp32
+    in_training: bool = False  # whether an engine holds the model
 
-    def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = bool) -> EvaluationResult:
-        """The ranks take one micro-batch each per round, and all call `should_stop` before every round."""
+    def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = never_stop) -> EvaluationResult:
+        """Decodes and scores the corpus. It raises `InterruptedByStop` once `should_stop` returns true."""
 
-        def check() -> None:
+        def raise_if_stopped() -> None:
             if should_stop():
                 raise InterruptedByStop
 
-        ranks, pieces = self.ranks, Pieces.cut(corpus, *self._limits(), check)
-        seconds, least = pieces.corpus.seconds, self.family.least_decoded_seconds(self.decode)
-        whole_plan = BatchPlan(seconds, self.data, least_seconds=least)
-        # Neighbours in length share a round, so that no rank waits long for another.
-        plan = sorted(whole_plan.epoch(0), key=lambda one: -seconds[one.rows].max())
-        workers = min(worker_count(self.data, ranks.device, launcher.local_cores()), len(plan) // 4)
-        batches = ScoringBatches(pieces, self.family) if self.with_loss else Batches(pieces.corpus, self.family)
-        size = largest_batch_bytes(whole_plan, self.family.sample_rate)
-        loader = build_loader(batches, lambda: plan[ranks.rank :: ranks.world_size], workers, ranks.device, size)
+        pieces = Pieces.cut(corpus, *self._length_limits(), raise_if_stopped)
+        local_batches = self._decode_local_share(model, pieces, raise_if_stopped)
+        batches = [batch for from_rank in self.ranks.all_gather(local_batches) for batch in from_rank]
+        for batch in batches:
+            if batch.too_large:
+                raise TooLargeToDecode(
+                    f"Out of memory while decoding {batch.too_large} on its own. Lower decode.max_seconds and "
+                    "decode.piece_seconds, decode greedily, or free some of the device's memory."
+                )
+        return self._score(batches, corpus, pieces)
+
+    def run_sets(
+        self, model: nn.Module, sets: Mapping[str, Corpus], kind: SetKind, should_stop: Callable[[], object]
+    ) -> dict[str, EvaluationResult]:
+        """Returns the result of each named set. It raises if too much of a set's audio could not be read."""
+        results = {name: self.run(model, corpus, should_stop) for name, corpus in sets.items()}
+        for name, result in results.items():
+            unreadable = len(result.unreadable)
+            if unreadable > self.data.max_unreadable or unreadable == len(result.corpus):
+                raise UserError(
+                    f'{unreadable:,} of the {len(result.corpus):,} utterances of the {kind} set "{name}" could not '
+                    f"be read, which is all or more than data.max_unreadable. The last: {result.failures[-1]}"
+                )
+        return results
+
+    def _length_limits(self) -> tuple[float, float]:
+        """Returns the seconds of the longest audio that is decoded whole, and of a piece of any longer audio."""
+        piece_seconds = self.decode.piece_seconds
+        if piece_seconds == "auto":
+            piece_seconds = _DEFAULT_PIECE_SECONDS
+        whole_seconds = self.decode.max_seconds
+        if whole_seconds == "auto":
+            whole_seconds = max(_DEFAULT_PIECE_SECONDS, 2 * piece_seconds)
+        whole_seconds = min(whole_seconds, self.family.most_seconds)
+        return whole_seconds, min(piece_seconds, whole_seconds)
+
+    def _decode_local_share(
+        self, model: nn.Module, pieces: Pieces, raise_if_stopped: Callable[[], None]
+    ) -> list[DecodedBatch]:
+        """Decodes this rank's micro-batches. The ranks take one each per round, and check for a stop before it."""
+        ranks = self.ranks
+        seconds = pieces.corpus.seconds
+        budget = BatchBudget.of(self.data, min_row_seconds=self.family.least_decoded_seconds(self.decode))
+        plan = BatchPlan(seconds, budget)
+        # Sorted by length, the micro-batches of a round take about as long, so no rank waits long for another.
+        planned_batches = sorted(plan.epoch(0), key=lambda batch: -seconds[batch.rows].max())
+
+        dataset = ScoringBatches(pieces, self.family) if self.with_loss else Batches(pieces.corpus, self.family)
+        workers = worker_count(self.data, ranks.device, launcher.local_cores())
+        loader = build_loader(
+            dataset,
+            lambda: planned_batches[ranks.rank :: ranks.world_size],
+            min(workers, len(planned_batches) // _MIN_BATCHES_PER_WORKER),
+            ranks.device,
+            largest_batch_bytes(plan, self.family.sample_rate),
+        )
         decoder = BatchDecoder(
-            self.family, model, batches, self.decode, ranks.device, self.half_type, self.with_loss, self.in_training
+            self.family, model, dataset, self.decode, ranks.device, self.half_type, self.with_loss, self.in_training
         )
-        own: list[Decoded] = []
-        with iterating(loader) as stream:
-            for _ in range(0, len(plan), ranks.world_size):
-                check()
-                # A rank that has given up still meets the others, so that all of them can save before they stop.
-                if not (own and own[-1].too_large) and (batch := next(stream, None)) is not None:
-                    own += decoder.decode(batch)
-        decoded = [part for share in ranks.all_gather(own) for part in share]
-        if too_large := next((part.too_large for part in decoded if part.too_large), None):
-            raise TooLargeToDecode(
-                f"Out of memory while decoding {too_large} on its own. Lower decode.max_seconds and "
-                "decode.piece_seconds, decode greedily, or free some of the device's memory."
-            )
-        return self._combine(decoded, corpus, pieces)
+        decoded: list[DecodedBatch] = []
+        with iterating(loader) as batches:
+            for _ in range(0, len(planned_batches), ranks.world_size):
+                raise_if_stopped()
+                if decoded and decoded[-1].too_large:
+                    continue  # this rank has given up, but keeps meeting the others, so that all can save together
+                batch = next(batches, None)
+                if batch is not None:
+                    decoded += decoder.decode(batch)
+        return decoded
 
-    def _limits(self) -> tuple[float, float]:
-        """The longest audio that is decoded whole, and the longest piece of any longer."""
-        piece = _USUAL_SECONDS if self.decode.piece_seconds == "auto" else self.decode.piece_seconds
-        whole = max(_USUAL_SECONDS, 2 * piece) if self.decode.max_seconds == "auto" else self.decode.max_seconds
-        whole = min(whole, self.family.most_seconds)
-        return whole, min(piece, whole)
-
-    def _combine(self, batches: list[Decoded], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
-        texts, failures, sums = dict[int, str | Transcript](), list(pieces.failures), Counter[str]()
-        for batch in sorted(batches, key=lambda batch: batch.index):
-            texts.update(batch.hypotheses)
+    def _score(self, batches: Sequence[DecodedBatch], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
+        hypotheses_by_piece: dict[int, str | Transcript] = {}
+        failures = list(pieces.failures)
+        loss_sums: Counter[str] = Counter()
+        for batch in sorted(batches, key=lambda batch: batch.index):  # so that sums do not depend on the ranks
+            hypotheses_by_piece.update(batch.hypotheses)
             failures += batch.failures
-            sums.update(batch.sums)
-        pieces_by_row: list[list[DecodedPiece]] = [[] for _ in range(len(corpus))]
-        for piece, text in sorted(texts.items()):
-            offset = pieces.corpus.utterances[piece].offset or 0.0
-            pieces_by_row[pieces.owners[piece]].append(DecodedPiece(offset, float(pieces.corpus.seconds[piece]), text))
-        transcripts = list(map(join_pieces, pieces_by_row))
-        hypotheses = [transcript.text for transcript in transcripts]
-        unreadable = {owner for piece, owner in enumerate(pieces.owners) if piece not in texts}
-        unreadable |= set(range(len(corpus))) - set(pieces.owners)
-        references, languages = [], []
-        for utterance in corpus.utterances:
-            references.append(utterance.target)
+            loss_sums.update(batch.sums)
+        transcripts = _join_by_row(hypotheses_by_piece, pieces, len(corpus))
+        unreadable = _find_unreadable_rows(hypotheses_by_piece, pieces, len(corpus))
+
+        languages = []
+        scored_pairs = []  # the reference and the hypothesis of each readable row
+        scored_languages = []
+        for row, utterance in enumerate(corpus.utterances):
             languages.append(language_of(utterance, self.family))
-        rows = [row for row in range(len(corpus)) if row not in unreadable]
-        pairs = [(references[row], hypotheses[row]) for row in rows]
-        rates = scoring.error_rates(pairs, self.decode.normalize, [languages[row] for row in rows])
-        scores = {name: rounded(value) for name, value in {**totals.means(sums, self.family.metrics), **rates}.items()}
-        spoken = [hypothesis for reference, hypothesis in pairs if scoring.normalize(reference, "basic")]
-        empty = spoken.count("") / max(len(spoken), 1)
+            if row not in unreadable:
+                scored_pairs.append((utterance.target, transcripts[row].text))
+                scored_languages.append(languages[row])
+        scores = means_from_sums(loss_sums, self.family.metrics)
+        scores |= scoring.error_rates(scored_pairs, self.decode.normalize, scored_languages)
+        for_speech = [hypothesis for reference, hypothesis in scored_pairs if scoring.normalize(reference, "basic")]
         return EvaluationResult(
-            hypotheses, transcripts, languages, failures, frozenset(unreadable), scores, self.decode, empty
+            corpus=corpus,
+            transcripts=transcripts,
+            languages=languages,
+            unreadable=unreadable,
+            failures=failures,
+            scores={name: rounded(value) for name, value in scores.items()},
+            decode=self.decode,
+            empty_share=for_speech.count("") / max(len(for_speech), 1),
         )
 
 
-def score_sets(
-    evaluator: Evaluator,
-    model: nn.Module,
-    sets: Mapping[str, Corpus],
-    should_stop: Callable[[], object],
-    reporter: Reporter,
-    event: str,
-    step: int,
-    **more_fields: object,
-) -> dict[str, EvaluationResult]:
-    """Nothing is reported until all sets are done, so that an interrupted validation can be repeated whole."""
-    results = {name: evaluator.run(model, corpus, should_stop) for name, corpus in sets.items()}
-    is_test = event in ("test", "base")
-    for name, result in results.items():
-        if len(result.unreadable) > min(evaluator.data.max_unreadable, len(result.hypotheses) - 1):
-            raise UserError(
-                f"{len(result.unreadable):,} of the {len(result.hypotheses):,} utterances of the "
-                f'{"test" if is_test else "valid"} set "{name}" could not be read, which is all or more than '
-                f"data.max_unreadable. The last: {result.failures[-1]}"
-            )
-    for name, result in results.items():
-        for failure in result.failures:
-            reporter.warn(failure if is_test else f"Left out of this validation: {failure}")
-        if is_test and result.failures:  # people quote a test score, so it is whole or there is none
-            reporter.warn(f'The test set "{name}" gets no score. Mend its audio, and run `accel-asr evaluate` on it.')
-            continue
-        identity = {"digest": sets[name].digest[:_DIGEST_LENGTH], "scoring": scoring.VERSION} if is_test else {}
-        reporter.event(event, step, {"set": name, **result.fields, **identity, **more_fields})
-        if event in ("valid", "test"):
-            reporter.hypotheses(event, name, partial(result.rows, sets[name], step))
-    return results
+def _join_by_row(hypotheses: Mapping[int, str | Transcript], pieces: Pieces, row_count: int) -> list[Transcript]:
+    """Returns each row's transcript, from the hypotheses of its pieces."""
+    pieces_by_row: list[list[DecodedPiece]] = [[] for _ in range(row_count)]
+    for piece in sorted(hypotheses):
+        offset = pieces.corpus.utterances[piece].offset or 0.0
+        seconds = float(pieces.corpus.seconds[piece])
+        pieces_by_row[pieces.owners[piece]].append(DecodedPiece(offset, seconds, hypotheses[piece]))
+    return [join_pieces(row_pieces) for row_pieces in pieces_by_row]
 
 
-@dataclass(frozen=True)
-class Validator:
-    evaluator: Evaluator
-    engine: Engine
-    sets: Mapping[str, Corpus]
-    reporter: Reporter
-    test_evaluator: Evaluator
-    test_sets: Mapping[str, Corpus]
-
-    def _scores(self, step: int, should_stop: Callable[[], object]) -> Scores | None:
-        """Of the first set. None after a stop."""
-        if not self.sets:
-            return {}
-        try:
-            with self.engine.whole_model() as model:
-                results = score_sets(self.evaluator, model, self.sets, should_stop, self.reporter, "valid", step)
-        except InterruptedByStop:
-            return None
-        return next(iter(results.values())).scores
-
-    def validate(self, state: State, should_stop: Callable[[], object]) -> None:
-        """After a stop, the validation stays due."""
-        if (scores := self._scores(state.step, should_stop)) is not None:
-            state.scores, state.validation_due = scores, False
-            state.history += [Validation(step=state.step, scores=scores)] if scores else []
-
-    def validate_first(self, state: State, should_stop: Callable[[], object]) -> bool:
-        """Scores the base on the validation and the test sets. It is not ranked. False after a stop."""
-        if (scores := self._scores(0, should_stop)) is None:
-            return False
-        state.first_scores = scores
-        if self.test_sets:
-            self.reporter.say("Scoring the base on the test data, to compare the result with.")
-            try:
-                with self.engine.whole_model() as model:
-                    score_sets(self.test_evaluator, model, self.test_sets, should_stop, self.reporter, "base", 0)
-            except InterruptedByStop:
-                return False
-        return True
+def _find_unreadable_rows(hypotheses: Mapping[int, object], pieces: Pieces, row_count: int) -> frozenset[int]:
+    """Returns the rows that could not be cut into pieces, or of which some piece could not be read."""
+    without_pieces = set(range(row_count)) - set(pieces.owners)
+    with_missing_piece = {row for piece, row in enumerate(pieces.owners) if piece not in hypotheses}
+    return frozenset(without_pieces | with_missing_piece)

@@ -1,6 +1,9 @@
-"""What MODEL stands for in a command, and loading it."""
+"""Finds and loads the model that a command's MODEL argument names.
 
-from collections.abc import Callable, Sequence
+MODEL is a checkpoint, an average, a run (which means the run's result), or a pretrained model's folder or hub id.
+"""
+
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -23,9 +26,9 @@ from accel_asr.job import Job
 from accel_asr.job.placeholder import DEVICE, placeholder_job
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
-from accel_asr.models import ineffective_keys
 from accel_asr.models.family import Family
 from accel_asr.models.family_table import family_for_pretrained, has_model_config
+from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_override_warnings
 from accel_asr.models.migration import migrate
 from accel_asr.models.registry import decode_settings, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.tensors import cast_to_half
@@ -35,88 +38,80 @@ from accel_asr.utils.patterns import matches
 from accel_asr.utils.terminal import show_warning
 from accel_asr.utils.text import format_list
 
-_DATA_KEYS: tuple[str, ...] = (
-    "batch_seconds",
-    "batch_size",
-    "workers",
-    "audio_root",
-    "audio_column",
-    "text_column",
-    "encoding",
-    "allow_pipes",
-    "cache_dir",
+# What `--set` may change for any model. "decode" covers that whole section.
+_SETTABLE_KEYS = (
+    "decode",
+    "data.batch_seconds",
+    "data.batch_size",
+    "data.workers",
+    "data.audio_root",
+    "data.audio_column",
+    "data.text_column",
+    "data.encoding",
+    "data.allow_pipes",
+    "data.cache_dir",
+    "data.subtitles",
+    "data.join",
+    "data.max_seconds",
+    "data.max_gap_seconds",
+    "data.gap_share",
+    "data.find_speech",
+    consent.CODE_DIR,
+    DEVICE,
 )
-_DATA_KEYS += ("subtitles", "join", "max_seconds", "max_gap_seconds", "gap_share", "find_speech")
-_SETTABLE = ("decode", *(f"data.{name}" for name in _DATA_KEYS), consent.CODE_DIR, DEVICE)
-_EXACT = DecodingPrecision("fp32", tf32=False)
-_PICKLE, _HUB = "model.allow_pickle", "model.hub"
+_MAX_LISTED_KEYS = 12
+_FULL_PRECISION = DecodingPrecision("fp32", tf32=False)
+_NO_MANIFEST = "-/-"  # every job must name training data, and that of a pretrained model has none
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    name: str
-    job: Job
-    family: Family  # with its assets
+    """All that is known about a model before its weights are loaded."""
+
+    name: str  # the checkpoint's path, or the pretrained model's name
+    job: Job  # with the overrides of `--set`
+    family: Family  # with its assets, such as the vocabulary
     checkpoint: Checkpoint | None  # None for a pretrained model
 
 
 def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
-    """Loads again if a live run prunes the chosen checkpoint. Several ranks could not agree on when to."""
-    return store.retry_if_pruned(RunDir(absolute(name)), load) if ranks.world_size == 1 else load()
+    """Calls `load` again if MODEL is a run in training that deletes the chosen checkpoint meanwhile.
+
+    Several ranks could not agree on when to retry, so they try only once.
+    """
+    if ranks.world_size > 1:
+        return load()
+    return store.retry_if_pruned(RunDir(absolute(name)), load)
 
 
 def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> ResolvedModel:
+    """Resolves MODEL and checks the overrides of `--set`. All ranks call this together.
+
+    With `must_beat_base`, it refuses a run whose result validates no better than the model that it started from.
+    """
     path = absolute(name)
-    if _is_pretrained(name, path) or (not path.exists() and _HUB in dict(map(parse_override, overrides))):
-        checkpoint, job = None, _pretrained_job(name, overrides)
+    override_keys = list(dict(map(parse_override, overrides)))
+    names_a_hub = "model.hub" in override_keys
+    if _is_pretrained(name, path, names_a_hub):
+        checkpoint = None
+        job = _pretrained_job(name, overrides, names_a_hub)
     else:
         checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base))
-        name, job = str(checkpoint.path), _job_of(checkpoint, overrides, None if is_checkpoint(path) else RunDir(path))
-    family = family_of(job)
-    settable = [*_SETTABLE, *(f"model.{key}" for key in family.decoding_options), *[_PICKLE] * (checkpoint is None)]
-    for key, _ in map(parse_override, overrides):
-        if not any(matches(one, key) for one in settable):
-            raise UserError(f"--set {key} has no effect on a trained model. You can set {format_list(settable, 12)}.")
-    nothing = Corpus([], np.zeros(0))
-    restore_assets(family, checkpoint.assets if checkpoint else ranks.on_main(lambda: family.fit(nothing, 0, {})), job)
-    if "decode.beam" in dict(map(parse_override, overrides)) and decode_settings(job.decode, family).method == "greedy":
-        raise UserError(ineffective_keys.BEAM_WITH_GREEDY)
+        name = str(checkpoint.path)
+        job = _checkpoint_job(checkpoint, overrides, None if is_checkpoint(path) else RunDir(path))
+
+    model = ResolvedModel(name, job, family_of(job), checkpoint)
+    _refuse_unsettable_keys(model, override_keys)
+    _restore_assets(model, ranks)
+    if "decode.beam" in override_keys and decode_settings(job.decode, model.family).method == "greedy":
+        raise UserError(BEAM_WITH_GREEDY)
     if ranks.is_main:
-        given = [key for key, _ in map(parse_override, overrides)]
-        if checkpoint and consent.REMOTE_CODE in consent.needs(flatten(JobSource(checkpoint.job_file).table)):
-            given.remove(consent.REMOTE_CODE)  # the stored job demands it
-        for warning in ineffective_keys.ineffective_override_warnings(
-            job, family, given, is_pretrained=checkpoint is None
-        ):
-            show_warning(warning)
-    if checkpoint is None and not family.bases:
+        _warn_of_ineffective_overrides(model, override_keys)
+    if checkpoint is None and not model.family.bases:
         raise UserError(f"{name} has no weights, such as a model.pt.")
-    return ResolvedModel(name, job, family, checkpoint)
-
-
-def _is_pretrained(name: str, path: Path) -> bool:
-    """A name that starts with a folder that is here, such as runs/typo, is taken for a path."""
-    if path.exists():
-        return has_model_config(path) and not (is_checkpoint(path) or RunDir(path).is_run())
-    return "/" in name and not path.parent.exists() and isinstance(model_source(name, None), str)
-
-
-def _pretrained_job(name: str, overrides: Sequence[str]) -> Job:
-    source = model_source(name, None)
-    family = family_for_pretrained(source, "MODEL", names_a_hub=_HUB in dict(map(parse_override, overrides)))
-    model = {"family": family, "pretrained": str(source)}
-    return resolve_job(placeholder_job({"train": "-/-"}, overrides, model))
-
-
-def _job_of(checkpoint: Checkpoint, overrides: Sequence[str], named_run: RunDir | None) -> Job:
-    """A run's result decodes as the run does now: a resume may have changed that since the checkpoint."""
-    source = migrate(JobSource(checkpoint.job_file, overrides))
-    if named_run is not None and named_run.job_file.is_file():
-        source.table["decode"] = migrate(JobSource(named_run.job_file, overrides)).table["decode"]
-    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run.path if checkpoint.run else None)
-    return resolve_job(source)
+    return model
 
 
 def load_model(
@@ -124,9 +119,13 @@ def load_model(
     checkpoint: Checkpoint | None,
     base: Path | None,
     device: torch.device,
-    precision: DecodingPrecision = _EXACT,
+    precision: DecodingPrecision = _FULL_PRECISION,
 ) -> nn.Module:
-    """In half precision, a frozen base is held in half precision, as it was in training."""
+    """Returns the model on the device, in eval mode. Without a checkpoint, it has the family's pretrained weights.
+
+    `base` is where the frozen tensors that the checkpoint leaves out are now, if they have moved.
+    For half precision, those tensors are held in half precision, as they were in training.
+    """
     choose_kernels(device, precision.tf32)
     model = family.build()
     if checkpoint is None:
@@ -138,3 +137,59 @@ def load_model(
         if precision.half_type is not None and checkpoint.state.excluded:
             cast_to_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
     return model.to(device).eval()
+
+
+def _is_pretrained(name: str, path: Path, names_a_hub: bool) -> bool:
+    """Returns whether MODEL is a pretrained model's folder or a hub id, and not something that training wrote."""
+    if path.exists():
+        return has_model_config(path) and not (is_checkpoint(path) or RunDir(path).is_run())
+    if names_a_hub:
+        return True
+    # "runs/typo" looks like a hub id. It is taken for a mistyped path if the folder "runs" exists.
+    looks_like_hub_id = "/" in name and not path.parent.exists()
+    return looks_like_hub_id and isinstance(model_source(name, None), str)
+
+
+def _pretrained_job(name: str, overrides: Sequence[str], names_a_hub: bool) -> Job:
+    source = model_source(name, None)
+    family = family_for_pretrained(source, "MODEL", names_a_hub=names_a_hub)
+    model_section = {"family": family, "pretrained": str(source)}
+    return resolve_job(placeholder_job({"train": _NO_MANIFEST}, overrides, model_section))
+
+
+def _checkpoint_job(checkpoint: Checkpoint, overrides: Sequence[str], named_run: RunDir | None) -> Job:
+    """Returns the checkpoint's job. If MODEL is a run, [decode] comes from the run: a resume may have changed it."""
+    source = migrate(JobSource(checkpoint.job_file, overrides))
+    if named_run is not None and named_run.job_file.is_file():
+        run_source = migrate(JobSource(named_run.job_file, overrides))
+        source = source.with_section("decode", run_source.table["decode"])
+    consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run.path if checkpoint.run else None)
+    return resolve_job(source)
+
+
+def _refuse_unsettable_keys(model: ResolvedModel, override_keys: Collection[str]) -> None:
+    settable = [*_SETTABLE_KEYS, *(f"model.{key}" for key in model.family.decoding_options)]
+    if model.checkpoint is None:
+        settable.append("model.allow_pickle")
+    for key in override_keys:
+        if not any(matches(pattern, key) for pattern in settable):
+            choices = format_list(settable, _MAX_LISTED_KEYS)
+            raise UserError(f"--set {key} has no effect on a trained model. You can set {choices}.")
+
+
+def _restore_assets(model: ResolvedModel, ranks: Ranks) -> None:
+    if model.checkpoint is not None:
+        assets = model.checkpoint.assets
+    else:  # fitted to no data, a family takes all of its assets from the pretrained model
+        assets = ranks.on_main(lambda: model.family.fit(Corpus([], np.zeros(0)), 0, {}))
+    restore_assets(model.family, assets, model.job)
+
+
+def _warn_of_ineffective_overrides(model: ResolvedModel, override_keys: Collection[str]) -> None:
+    keys = list(override_keys)
+    if model.checkpoint is not None:
+        stored_settings = flatten(JobSource(model.checkpoint.job_file).table)
+        if consent.REMOTE_CODE in consent.needs(stored_settings):
+            keys.remove(consent.REMOTE_CODE)  # the user had to give this key for the stored job to be opened at all
+    for warning in ineffective_override_warnings(model.job, model.family, keys, is_pretrained=model.checkpoint is None):
+        show_warning(warning)

@@ -1,7 +1,8 @@
-"""Using a trained model: `evaluate` and `transcribe`."""
+"""A loaded model that transcribes files and scores manifests, for `transcribe`, `evaluate` and the Python interface."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -27,108 +28,148 @@ from accel_asr.job.values import absolute
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.registry import decode_settings
-from accel_asr.run_dir import hypotheses
+from accel_asr.run_dir.hypotheses import format_hypothesis_line
 from accel_asr.run_dir.outputs import OutputPath
-from accel_asr.scoring.alignment import Scored, details
+from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors
 from accel_asr.utils.terminal import show_warning
 
-# A run's budget may have been sized for a large GPU. A host that runs out of memory kills the process.
-_MOST_CPU_SECONDS = 240.0
-_ONLY_FOR_MANIFESTS = (
+_MAX_CPU_BATCH_SECONDS = 240.0
+_MAX_SHOWN_FAILURES = 10
+# Patterns, separated by spaces, of the keys that `evaluate` reads and `transcribe` does not.
+_MANIFEST_KEYS = (
     "decode.normalize data.audio_root data.*_column data.encoding data.allow_pipes data.cache_dir data.subtitles "
     "data.join data.max_seconds data.max_gap_seconds data.gap_share data.find_speech"
 )
 
 
+class Purpose(Enum):
+    """What a model is loaded for."""
+
+    EVALUATE = auto()
+    TRANSCRIBE = auto()
+    TRANSCRIBE_WITH_TIMES = auto()
+
+
 def decoding_ranks(overrides: Sequence[str]) -> Ranks:
-    """A model decodes on whatever this machine has, wherever it was trained, unless `--set` names a device."""
+    """Joins the ranks on this machine's best device, or on the one that `--set` names. The job's own is ignored."""
     return Ranks(device_setting(overrides))
 
 
-def within_host_memory(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Job:
-    is_given = "data.batch_seconds" in dict(map(parse_override, overrides))
-    if ranks.on_cpu and not is_given and (job.data.budget_seconds or 0) > _MOST_CPU_SECONDS:
-        return updated(job, "data", batch_seconds=_MOST_CPU_SECONDS)
+def with_cpu_batch_limit(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Job:
+    """Returns the job with a micro-batch size that suits a CPU, unless `--set` gives a size.
+
+    A run's size may have been chosen for a large GPU, and a host that runs out of memory kills the process.
+    """
+    is_overridden = "data.batch_seconds" in dict(map(parse_override, overrides))
+    if ranks.on_cpu and not is_overridden and (job.data.budget_seconds or 0) > _MAX_CPU_BATCH_SECONDS:
+        return updated(job, "data", batch_seconds=_MAX_CPU_BATCH_SECONDS)
     return job
-
-
-def _measured_with_warnings(utterances: Sequence[Utterance]) -> Corpus:
-    """Names each file that has a quirk. The first bad file is an error."""
-    seconds = []
-    lengths = lengths_of(utterances, trust=False, limit=False, with_fingerprints=True)
-    for utterance, length in zip(utterances, lengths, strict=True):
-        if isinstance(length, Fault):
-            raise DataError(length)
-        for quirk in Quirk(length.quirks):
-            show_warning(f"{utterance.name} {WARNINGS[quirk]}.")
-        seconds.append(length.seconds)
-    return Corpus(utterances, np.array(seconds))
 
 
 @dataclass(frozen=True)
 class Recognizer:
+    """All ranks call each method together, and share the decoding."""
+
     name: str
     model: nn.Module
     evaluator: Evaluator
-    given: Collection[str]  # the keys of --set
+    override_keys: Collection[str]  # the keys that `--set` has given
 
     @classmethod
     def load(
-        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool = False
+        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, purpose: Purpose
     ) -> "Recognizer":
-        return retry_if_pruned(name, ranks, lambda: cls._load(name, overrides, base, ranks, with_loss, timed))
+        """Loads a command's MODEL. `overrides` are the values of `--set`, and `base` is that of `--base`."""
 
-    @classmethod
-    def _load(
-        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, with_loss: bool, timed: bool
-    ) -> "Recognizer":
-        found = open_model(name, overrides, ranks)
-        job, family = found.job, found.family
-        if timed and found.checkpoint is None and isinstance(family, BuiltinFamily):
-            job = job.model_copy(update={"decode": family.with_timestamps(job.decode)})
-        given = dict(map(parse_override, overrides))
-        job = within_host_memory(job, ranks, overrides)
-        precision = DecodingPrecision.of(job, ranks.device)
-        if ranks.is_main:
-            unused_gpu = devices.unused_gpu_warning(device_setting(overrides), ranks.device)
-            emulated = devices.emulated_bf16_warning(precision.name, ranks.device, "decode.precision")
-            unread = [] if with_loss else unread_key_warnings(given, _ONLY_FOR_MANIFESTS, "transcribe")
-            for warning in filter(None, [unused_gpu, emulated, *unread]):
-                show_warning(warning)
-        evaluator = Evaluator(
-            family, job.data, decode_settings(job.decode, family), ranks, with_loss, precision.half_type
-        )
-        return cls(found.name, load_model(family, found.checkpoint, base, ranks.device, precision), evaluator, given)
+        def load_once() -> Recognizer:
+            resolved = open_model(name, overrides, ranks)
+            family = resolved.family
+            job = with_cpu_batch_limit(resolved.job, ranks, overrides)
+            decode = job.decode
+            is_pretrained = resolved.checkpoint is None
+            if purpose is Purpose.TRANSCRIBE_WITH_TIMES and is_pretrained and isinstance(family, BuiltinFamily):
+                decode = family.with_timestamps(decode)
+            precision = DecodingPrecision.of(job, ranks.device)
+            if ranks.is_main:
+                _warn_of_settings(overrides, ranks, precision, purpose)
+            with_loss = purpose is Purpose.EVALUATE
+            evaluator = Evaluator(
+                family, job.data, decode_settings(decode, family), ranks, with_loss, precision.half_type
+            )
+            model = load_model(family, resolved.checkpoint, base, ranks.device, precision)
+            return cls(resolved.name, model, evaluator, dict(map(parse_override, overrides)).keys())
 
-    def _reading(self, manifest: Path) -> DataSection:
-        """The job's root goes for manifests that lie beside its own. Others may use the same names for other audio."""
-        data = self.evaluator.data
-        paths = (*(one.path for one in data.corpora), *data.valid.values(), *data.test.values())
-        unless_given: dict[str, Any] = {"allow_pipes": False, "cache_dir": None}  # the model may be someone else's
-        if manifest.resolve().parent not in {path.resolve().parent for path in paths}:
-            unless_given |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
-        return data.model_copy(update={k: v for k, v in unless_given.items() if f"data.{k}" not in self.given})
+        return retry_if_pruned(name, ranks, load_once)
+
+    def transcribe(self, files: Sequence[str], channel: int | None = None) -> EvaluationResult:
+        """Decodes audio files. Without a `channel`, all channels are mixed."""
+        utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
+        return self._decode(self.evaluator.ranks.on_main(lambda: _measure_files(utterances)))
+
+    def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
+        """Scores a manifest, and returns the fields of `evaluate --json`. Only the main rank gets all of them.
+
+        With `whole`, a recording with subtitles is scored in one piece, and not window by window.
+        """
+        ranks = self.evaluator.ranks
+        rows = Indexer(ranks, self._data_settings_for(manifest)).scored_rows(absolute(manifest), whole)
+        result = self._decode(Corpus.of(rows))
+        fields = {**result.fields, "model": self.name}
+        if not ranks.is_main:
+            return fields
+
+        lines = []
+        scored = []
+        for row, (utterance, seconds) in enumerate(result.corpus):
+            text = result.transcripts[row].text
+            lines.append(format_hypothesis_line(utterance.key, utterance.target, text))
+            scored.append(ScoredUtterance(utterance.target, text, utterance.speaker, seconds, result.languages[row]))
+        if hypotheses_file is not None:
+            hypotheses_file.write(b"".join(lines))
+        return fields | break_down_errors(scored, result.decode.normalize)
+
+    def _data_settings_for(self, manifest: Path) -> DataSection:
+        """Returns the job's [data] section without what may not suit this manifest, unless `--set` has given it."""
+        settings = self.evaluator.data
+        # The model may be someone else's, so its job may neither run commands nor choose where files are written.
+        resets: dict[str, Any] = {"allow_pipes": False, "cache_dir": None}
+        train_manifests = [corpus.path for corpus in settings.corpora]
+        job_manifests = [*train_manifests, *settings.valid.values(), *settings.test.values()]
+        # The job's audio root and columns hold for manifests beside its own. Others may mean other audio by a name.
+        if manifest.resolve().parent not in {path.resolve().parent for path in job_manifests}:
+            resets |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
+        update = {key: value for key, value in resets.items() if f"data.{key}" not in self.override_keys}
+        return settings.model_copy(update=update)
 
     def _decode(self, corpus: Corpus) -> EvaluationResult:
+        """Decodes the corpus. Unlike in validation, any unreadable audio is an error."""
         self.evaluator.family.check(corpus)
         result = self.evaluator.run(self.model, corpus)
         if result.failures:
-            raise UserError("\n".join(result.failures[:10]))
+            raise UserError("\n".join(result.failures[:_MAX_SHOWN_FAILURES]))
         return result
 
-    def transcribe(self, files: Sequence[str], channel: int | None = None) -> EvaluationResult:
-        utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
-        return self._decode(self.evaluator.ranks.on_main(lambda: _measured_with_warnings(utterances)))
 
-    def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
-        utterances = Indexer(self.evaluator.ranks, self._reading(manifest)).scored_rows(absolute(manifest), whole)
-        result = self._decode(corpus := Corpus.of(utterances))
-        if hypotheses_file is not None and self.evaluator.ranks.is_main:
-            pairs = zip(utterances, result.hypotheses, strict=True)
-            hypotheses_file.write(
-                b"".join(hypotheses.format_hypothesis_line(one.key, one.target, text) for one, text in pairs)
-            )
-        heard = zip(corpus, result.hypotheses, result.languages, strict=True)
-        scored = [Scored(row.target, text, row.speaker, seconds, language) for (row, seconds), text, language in heard]
-        more = details(scored, result.decode.normalize) if self.evaluator.ranks.is_main else {}
-        return {**result.fields, "model": self.name, **more}
+def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: DecodingPrecision, purpose: Purpose) -> None:
+    warnings = [
+        devices.unused_gpu_warning(device_setting(overrides), ranks.device),
+        devices.emulated_bf16_warning(precision.name, ranks.device, "decode.precision"),
+    ]
+    if purpose is not Purpose.EVALUATE:
+        warnings += unread_key_warnings(dict(map(parse_override, overrides)), _MANIFEST_KEYS, "transcribe")
+    for warning in warnings:
+        if warning:
+            show_warning(warning)
+
+
+def _measure_files(utterances: Sequence[Utterance]) -> Corpus:
+    """Returns the files with their lengths. It warns of odd files, and raises for the first that cannot be read."""
+    seconds = []
+    measured = lengths_of(utterances, trust=False, limit=False, with_fingerprints=True)
+    for utterance, info in zip(utterances, measured, strict=True):
+        if isinstance(info, Fault):
+            raise DataError(info)
+        for quirk in Quirk(info.quirks):
+            show_warning(f"{utterance.name} {WARNINGS[quirk]}.")
+        seconds.append(info.seconds)
+    return Corpus(utterances, np.array(seconds))

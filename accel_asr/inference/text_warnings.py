@@ -1,4 +1,4 @@
-"""What a run and `check` warn of in the transcripts of a job's sets."""
+"""Warnings about the transcripts of a job's sets, which both training and `check` give."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -8,17 +8,17 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.job import Job
 from accel_asr.reporting.terminal import NO_WORDS
 
-_SAMPLED_ROWS = 2000  # a wrong encoding garbles a whole file, so a sample finds it
+_SAMPLED_ROWS = 2000  # a wrong encoding garbles a whole file, so a sample is enough to find it
 
 
 def wordless_set_warnings(job: Job, valid: Mapping[str, Corpus], test: Mapping[str, Corpus]) -> Iterator[str]:
-    """One for each validation or test set whose references are empty, or only tags and punctuation."""
+    """Yields a warning for each validation or test set whose references are empty, or only tags and punctuation."""
     ranking_set = next(iter(valid.values()), None)
-    for kind, sets, paths in (("validation", valid, job.data.valid), ("test", test, job.data.test)):
+    for title, sets, manifests in (("validation", valid, job.data.valid), ("test", test, job.data.test)):
         for name, corpus in sets.items():
             if scoring.has_words((utterance.target for utterance in corpus.utterances), job.decode.normalize):
                 continue
-            warning = f"The {kind} set ({paths.get(name, 'held out')}) {NO_WORDS}."
+            warning = f"The {title} set ({manifests.get(name, 'held out')}) {NO_WORDS}."
             if corpus is ranking_set and job.checkpoint.metric in scoring.RATES:
                 warning += (
                     " No checkpoint is ranked or averaged, train.patience has no effect, and the latest checkpoint"
@@ -28,13 +28,13 @@ def wordless_set_warnings(job: Job, valid: Mapping[str, Corpus], test: Mapping[s
 
 
 def garbled_text_warnings(job: Job, sets: Iterable[Corpus]) -> Iterator[str]:
-    """At most one for each set."""
+    """Yields a warning for each set with a transcript such as "Ã©tÃ©", which is UTF-8 read in another encoding."""
     encoding = job.data.encoding
     for corpus in sets:
-        sample = corpus.utterances[:: len(corpus) // _SAMPLED_ROWS + 1]
-        garbled = (utterance for utterance in sample if intended_text(utterance.target, encoding))
-        if utterance := next(garbled, None):
-            warning = f"{utterance.place}: the transcript looks like UTF-8 that was read in another encoding."
-            if encoding != "utf-8":
-                warning += f' data.encoding = "{encoding}" holds for all files of the job, so save them in one.'
-            yield f"{warning} `accel-asr check` counts such rows."
+        for utterance in corpus.utterances[:: len(corpus) // _SAMPLED_ROWS + 1]:
+            if intended_text(utterance.target, encoding):
+                warning = f"{utterance.place}: the transcript looks like UTF-8 that was read in another encoding."
+                if encoding != "utf-8":
+                    warning += f' data.encoding = "{encoding}" applies to every file of the job, so save all in one.'
+                yield f"{warning} `accel-asr check` counts such rows."
+                break

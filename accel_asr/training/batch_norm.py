@@ -1,69 +1,89 @@
-"""Batch normalisation's running statistics, kept as one process would keep them.
+"""Keeps batch normalisation's running statistics the same on any number of ranks.
 
-Each rank sees only its own micro-batches, and some of those are fillers. So each pass only records how it
-changes the statistics. After the step, all ranks apply the changes of the real micro-batches, in the order of the plan.
+A single process updates the statistics once for each micro-batch, in order. With several ranks, each rank sees
+only its own micro-batches. Some of those are fillers, which a rank runs only to stay in step with the others.
+
+So every forward pass starts from the statistics as they were before the step, and only records how it changed them.
+After the step, all ranks replay the changes of the real micro-batches, in the order that one process would take.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from accel_asr.models.weights.tensors import has_fixed_statistics
+from accel_asr.utils import torch_private
 
-_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+_BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class RunningStatistics:
+    """Wrap each step in `step`, and each of its forward passes in `forward_pass`."""
+
     def __init__(self, model: nn.Module, gather: Callable[[Tensor], Tensor]) -> None:
-        """`gather` joins all ranks' tensors along the first dimension."""
-        norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
+        """`gather` concatenates the tensors of all ranks along the first dimension."""
+        norms = (module for module in model.modules() if torch_private.is_batch_norm(module))
         self._norms = [norm for norm in norms if norm.track_running_stats and not has_fixed_statistics(norm)]
         self._gather = gather
-        self._before: list[Tensor] = []  # the buffers at the step's start
-        self._changes: list[Tensor] = []  # for each pass, of all buffers in a row
+        self._before_step: list[Tensor] = []  # copies of all buffers
+        self._changes: list[Tensor] = []  # for each forward pass, the changes of all buffers as one flat tensor
 
     def _buffers(self) -> list[Tensor]:
-        """Through `data`, since autograd would take a change for an error. A training pass never reads them."""
-        return [norm.get_buffer(name).data for norm in self._norms for name in _NAMES]
+        """Returns the three buffers of each layer.
 
-    def _rewind(self) -> None:
-        for buffer, value in zip(self._buffers(), self._before, strict=True):
+        They are reached through `data`, because autograd would otherwise reject a change before the backward pass.
+        That is safe, since a training pass never reads them.
+        """
+        return [norm.get_buffer(name).data for norm in self._norms for name in _BUFFER_NAMES]
+
+    def _restore_buffers(self) -> None:
+        for buffer, value in zip(self._buffers(), self._before_step, strict=True):
             buffer.copy_(value)
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._before, self._changes = [buffer.clone() for buffer in self._buffers()], []
+        self._before_step = [buffer.clone() for buffer in self._buffers()]
+        self._changes = []
         yield
-        if self._norms:
-            self._rewind()
-            # (ranks, passes, values) becomes the plan's order, in which the ranks take turns.
-            for change in self._gather(torch.stack(self._changes)[None]).transpose(0, 1).flatten(0, 1):
-                self._apply(change.split([buffer.numel() for buffer in self._before]))
+        if not self._norms:
+            return
+        self._restore_buffers()
+        changes = self._gather(torch.stack(self._changes)[None])  # (ranks, passes, values)
+        # The ranks take turns at the micro-batches, so one process would run every rank's first pass first.
+        changes = changes.transpose(0, 1).flatten(0, 1)
+        sizes = [buffer.numel() for buffer in self._before_step]
+        for change in changes:
+            self._replay(change.split(sizes))
 
     @contextmanager
     def forward_pass(self, is_real: bool) -> Iterator[None]:
-        self._rewind()
+        """`is_real` is False for a filler, whose change is dropped."""
+        self._restore_buffers()
         yield
         if self._norms:
-            pairs = zip(self._buffers(), self._before, strict=True)
+            pairs = zip(self._buffers(), self._before_step, strict=True)
             change = torch.cat([(after - before).float().reshape(-1) for after, before in pairs])
             self._changes.append(change if is_real else torch.zeros_like(change))
 
-    def _apply(self, change: tuple[Tensor, ...]) -> None:
-        """Moves the buffers towards the pass's own statistics, as that pass would have from where they are now."""
+    def _replay(self, change: Sequence[Tensor]) -> None:
+        """Updates the buffers as one recorded pass would have, had it started from their present values.
+
+        A pass computes `running += rate * (batch_statistic - running)`. Its recorded change therefore gives the
+        batch's statistic, which is then applied in the same way.
+        """
         buffers = self._buffers()
-        for number, norm in enumerate(self._norms):
-            mean, variance, count = range(3 * number, 3 * number + 3)
-            calls = change[count][0]
-            buffers[count] += calls.long()
-            if norm.momentum is None:  # a plain mean of all micro-batches
-                rate_then = calls / (self._before[count] + calls).clamp_min(1)
-                rate_now = calls / buffers[count].clamp_min(1)
+        for layer, norm in enumerate(self._norms):
+            first = layer * len(_BUFFER_NAMES)
+            mean_index, variance_index, count_index = range(first, first + len(_BUFFER_NAMES))
+            calls = change[count_index][0]  # how often the pass ran this layer
+            buffers[count_index] += calls.long()
+            if norm.momentum is None:  # the layer keeps a plain mean of all batches, so its rate falls over time
+                recorded_rate = calls / (self._before_step[count_index] + calls).clamp_min(1)
+                current_rate = calls / buffers[count_index].clamp_min(1)
             else:
-                rate_then = rate_now = 1 - (1 - norm.momentum) ** calls
-            for place in (mean, variance):
-                own = self._before[place] + change[place] / rate_then.clamp_min(1e-12)
-                buffers[place] += rate_now * (own - buffers[place])
+                recorded_rate = current_rate = 1 - (1 - norm.momentum) ** calls
+            for index in (mean_index, variance_index):
+                batch_statistic = self._before_step[index] + change[index] / recorded_rate.clamp_min(1e-12)
+                buffers[index] += current_rate * (batch_statistic - buffers[index])

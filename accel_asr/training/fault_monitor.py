@@ -1,4 +1,4 @@
-"""Unreadable audio and non-finite steps. Each is named, and too many stop the run."""
+"""Reports unreadable audio and steps with a non-finite gradient, and ends the run when there are too many."""
 
 import math
 from collections.abc import Sequence
@@ -12,72 +12,93 @@ from accel_asr.errors import RunError, UserError
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.utils.text import format_count, format_list
 
+_MAX_KEYS_IN_A_WARNING = 8
+_MAX_KEYS_IN_AN_ERROR = 20
+
 
 @dataclass(frozen=True)
 class SkippedStep:
-    """One rank's part in a step whose gradient was not finite."""
+    """This rank's micro-batches in a step that was skipped because its gradient was not finite."""
 
     step: int
-    rows: list[list[int]]  # of each micro-batch
-    losses: list[float]
-    loss_scale: float  # after the step; 0 where the loss is not scaled
+    rows: list[list[int]]  # each micro-batch's utterances, as row numbers in the training corpus
+    losses: list[float]  # of each micro-batch
+    loss_scale: float  # the fp16 loss scale after the step, or 0 if the loss is not scaled
+
+
+@dataclass(frozen=True)
+class FaultLimits:
+    max_unreadable: int  # `data.max_unreadable`
+    max_skipped_steps: int  # `train.max_skipped_steps`
+    epoch_utterances: int  # if all of these are unreadable, the epoch was empty
 
 
 @dataclass
 class FaultMonitor:
-    """All ranks call each method together. An error is not saved: the resume must get to repeat the lost steps."""
+    """All ranks call each method together.
+
+    No checkpoint is saved for an error that is raised here. A resume therefore repeats the steps that went wrong.
+    """
 
     ranks: Ranks
     corpus: Corpus
-    epoch_utterances: int
     reporter: Reporter
-    max_unreadable: int
-    max_skipped_steps: int
-    _suspects: dict[str, None] = field(default_factory=dict)
+    limits: FaultLimits
+    # The keys of the utterances in the current streak of skipped steps. The dict serves as an ordered set.
+    _streak_keys: dict[str, None] = field(default_factory=dict)
 
-    def unreadable(self, window: Sequence[Batch], state: State) -> None:
-        own = [failure for batch in window for failure in batch.failures]
-        failures = [failure for share in self.ranks.all_gather(own) for failure in share]
+    def record_unreadable(self, micro_batches: Sequence[Batch], state: State) -> None:
+        """Warns of each utterance of this step whose audio could not be decoded."""
+        local_failures = [failure for batch in micro_batches for failure in batch.failures]
+        failures = [failure for from_rank in self.ranks.all_gather(local_failures) for failure in from_rank]
         for failure in failures:
             self.reporter.warn(f"Skipped in epoch {state.epoch}: {failure}")
         state.unreadable += len(failures)
-        if state.unreadable > self.max_unreadable:
+        if state.unreadable > self.limits.max_unreadable:
             raise UserError(
                 f"{format_count(state.unreadable, 'utterance')} could not be read in epoch {state.epoch}, more than "
-                f"data.max_unreadable = {self.max_unreadable}. The last: {failures[-1]}"
+                f"data.max_unreadable = {self.limits.max_unreadable}. The last: {failures[-1]}"
             )
-        if state.unreadable >= self.epoch_utterances:
+        if state.unreadable >= self.limits.epoch_utterances:
             raise UserError(f"Epoch {state.epoch} was empty: no utterance could be read. The last: {failures[-1]}")
 
-    def skipped(self, skipped: SkippedStep, state: State) -> None:
-        """The run may be a few steps further by now."""
-        own = list(zip(skipped.rows, map(math.isfinite, skipped.losses), strict=True))
-        batches = [batch for share in self.ranks.all_gather(own) for batch in share]
-        at_fault = [rows for rows, finite in batches if not finite]
-        step, scale = skipped.step, skipped.loss_scale
-        if not at_fault and scale >= 1:
-            self.reporter.note(f"Step {step} overflowed and was skipped. The loss scale is now {scale:g}.")
-            return
-        keys = [self.corpus.utterances[row].key for rows in at_fault or [rows for rows, _ in batches] for row in rows]
-        what = f"Step {step} was skipped: its {'loss' if at_fault else 'gradient'} is not finite. Utterances:"
-        self.reporter.warn(f"{what} {format_list(keys, 8)}")
-        if len(keys) > 8:
-            self.reporter.note(f"All of them: {', '.join(keys)}")
-        self._suspects = (self._suspects if state.skipped_in_a_row else {}) | dict.fromkeys(keys)
-        state.skipped_in_a_row += 1
-        if state.skipped_in_a_row >= self.max_skipped_steps:
-            raise RunError(
-                f"{streak(state)} That is train.max_skipped_steps. The utterances were {format_list(self._suspects, 20)}. "
-                + way_back(step, state.skipped_in_a_row)
+    def record_skipped_step(self, skipped: SkippedStep, state: State) -> None:
+        """Warns of a skipped step and names its utterances. `state` may already be a few steps further."""
+        local_batches = list(zip(skipped.rows, skipped.losses, strict=True))
+        batches = [batch for from_rank in self.ranks.all_gather(local_batches) for batch in from_rank]
+        with_bad_loss = [rows for rows, loss in batches if not math.isfinite(loss)]
+        if not with_bad_loss and skipped.loss_scale >= 1:
+            # This is the usual way in which fp16 finds its loss scale, so it does not count as a fault.
+            self.reporter.note(
+                f"Step {skipped.step} overflowed and was skipped. The loss scale is now {skipped.loss_scale:g}."
             )
+            return
+
+        suspects = with_bad_loss or [rows for rows, _ in batches]
+        keys = [self.corpus.utterances[row].key for rows in suspects for row in rows]
+        self._warn_of_skipped_step(skipped.step, "loss" if with_bad_loss else "gradient", keys)
+
+        if state.skipped_in_a_row == 0:
+            self._streak_keys.clear()
+        self._streak_keys.update(dict.fromkeys(keys))
+        state.skipped_in_a_row += 1
+        if state.skipped_in_a_row >= self.limits.max_skipped_steps:
+            utterances = format_list(self._streak_keys, _MAX_KEYS_IN_AN_ERROR)
+            detail = f"That is train.max_skipped_steps. The utterances were {utterances}."
+            raise divergence_error(skipped.step, state.skipped_in_a_row, detail)
+
+    def _warn_of_skipped_step(self, step: int, cause: str, keys: Sequence[str]) -> None:
+        utterances = format_list(keys, _MAX_KEYS_IN_A_WARNING)
+        self.reporter.warn(f"Step {step} was skipped: its {cause} is not finite. Utterances: {utterances}")
+        if len(keys) > _MAX_KEYS_IN_A_WARNING:
+            self.reporter.note(f"All of them: {', '.join(keys)}")
 
 
-def streak(state: State) -> str:
-    return f"For {format_count(state.skipped_in_a_row, 'step')} in a row, the loss or the gradient was not finite."
-
-
-def way_back(step: int, skipped_in_a_row: int) -> str:
-    return (
-        f"Check the data, or resume a checkpoint from before step {max(step - skipped_in_a_row, 1)} with a "
-        "lower optim.lr or another train.precision. Any but the newest needs --set output_dir=NEW."
+def divergence_error(step: int, skipped_in_a_row: int, detail: str) -> RunError:
+    """Returns the error for a run whose last steps, up to `step`, were all skipped."""
+    streak_start = max(step - skipped_in_a_row, 1)
+    return RunError(
+        f"For {format_count(skipped_in_a_row, 'step')} in a row, the loss or the gradient was not finite. {detail} "
+        f"Check the data, or resume a checkpoint from before step {streak_start} with a lower optim.lr or another "
+        "train.precision. To resume any checkpoint but the newest, add --set output_dir=NEW."
     )

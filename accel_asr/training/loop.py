@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop. `setup/loop_builder.py` builds the parts that it is given."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,135 +16,156 @@ from accel_asr.engine import host
 from accel_asr.engine.plain import Engine
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import RunError, TooLargeToDecode, UserError, is_out_of_memory
-from accel_asr.inference.evaluator import Validator
+from accel_asr.inference.loss_sums import sums_from_output
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.training import metric_accumulator as totals
 from accel_asr.training.batch_norm import RunningStatistics
 from accel_asr.training.fault_monitor import FaultMonitor
+from accel_asr.training.metric_accumulator import MetricAccumulator, epoch_fields, train_fields
 from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.step_results import StepResults
+from accel_asr.training.validator import Validator
 from accel_asr.utils.seeding import Stream, seed_everything
 
 
 @dataclass
 class Loop:
+    """Every rank runs this loop, and all of them take the same branches."""
+
     seed: int
-    state: State
+    state: State  # the counters and scores that a checkpoint stores
     progress: TrainingProgress
-    plan: BatchPlan
-    engine: Engine
-    loader: Iterable[Batch]
-    totals: totals.MetricAccumulator
+    batch_plan: BatchPlan
+    engine: Engine  # hides the differences between one process, DDP, FSDP and DeepSpeed
+    loader: Iterable[Batch]  # yields this rank's micro-batches, through all epochs
+    accumulator: MetricAccumulator
     faults: FaultMonitor
     results: StepResults
-    statistics: RunningStatistics
+    batch_norm: RunningStatistics
     validator: Validator
     saver: Saver
     reporter: Reporter
     stop_monitor: StopMonitor
 
     def run(self) -> StopReason:
-        """Train until the run is over or told to stop. Either way it ends with a checkpoint on disk."""
-        state, progress, stop_monitor = self.state, self.progress, self.stop_monitor
+        """Trains until the run is over or is told to stop, and saves. Returns `StopReason.NO` if the run is over."""
+        state = self.state
         stop = StopReason.NO
-        # The time limit lets these validations finish, or a run of short starts might never get past them.
-        if state.step == 0 and progress.train.valid_at_start:
-            if not self.validator.validate_first(state, lambda: stop_monitor.agreed_stop() > StopReason.MAX_HOURS):
-                return stop_monitor.agreed_stop()
-        elif state.validation_due:
-            self.validate_and_save(lambda: stop_monitor.agreed_stop() > StopReason.MAX_HOURS)
-            stop = stop_monitor.agreed_stop() if state.validation_due else StopReason.NO
+        if state.step == 0 and self.progress.train.valid_at_start:
+            if not self.validator.score_base(state, self.should_stop_ignoring_time_limit):
+                return self.stop_monitor.agreed_stop()
+        elif state.validation_due:  # the previous session was stopped during this validation
+            self.validate_and_save(self.should_stop_ignoring_time_limit)
+            if state.validation_due:
+                stop = self.stop_monitor.agreed_stop()
 
         with host.gc_frozen(), iterating(self.loader) as batches:
-            while not (stop or progress.is_over(state)):
-                rate = progress.learning_rate(state)
-                progress.advance(state)
-                window = self.train_step(batches, rate)
+            while not (stop or self.progress.is_over(state)):
+                lr = self.progress.learning_rate(state)
+                self.progress.advance(state)
+                micro_batches = self.train_step(batches, lr)
 
-                epoch = progress.finished_epoch(state)
-                unreadable = any(batch.failures for batch in window)
-                self.results.count_arrived()
-                flags = self.saver.is_due(state.step, epoch), self.results.has_skipped_step, unreadable
-                stop, (save_due, any_skipped, any_unreadable) = stop_monitor.agree(flags)
-                if any_skipped:
-                    self.results.count_all()
-                if any_unreadable:
-                    self.faults.unreadable(window, state)
-
-                self.report(rate, epoch)
-                if progress.validation_falls(state):
-                    self.validate_and_save(stop_monitor.agreed_stop)
-                    stop = stop_monitor.agreed_stop()
-                elif save_due or stop:
+                epoch = self.progress.finished_epoch(state)
+                stop, is_save_due = self.synchronize_ranks(micro_batches, epoch)
+                self.report(lr, epoch)
+                if self.progress.should_validate(state):
+                    self.validate_and_save(self.stop_monitor.agreed_stop)
+                    stop = self.stop_monitor.agreed_stop()
+                elif is_save_due or stop:
                     self.save()
 
         self.saver.finish()
-        return StopReason.NO if progress.is_over(state) and not state.validation_due else stop
+        is_complete = self.progress.is_over(state) and not state.validation_due
+        return StopReason.NO if is_complete else stop
 
-    def train_step(self, batches: Iterator[Batch], rate: float) -> list[Batch]:
-        """One optimizer step, over this rank's next `accumulate` micro-batches."""
-        engine, started = self.engine, time.perf_counter()
-        window = [next(batches) for _ in range(engine.accumulate)]
-        wait = time.perf_counter() - started
+    def should_stop_ignoring_time_limit(self) -> bool:
+        """Lets a session's opening validation outlast `train.max_hours`, or short sessions would never get past it."""
+        return self.stop_monitor.agreed_stop() > StopReason.MAX_HOURS
 
-        engine.set_learning_rate(rate)  # before the backward pass, inside which DeepSpeed steps
+    def train_step(self, batches: Iterator[Batch], lr: float) -> list[Batch]:
+        """Takes one optimizer step over this rank's next `accumulate` micro-batches, and returns them."""
+        engine = self.engine
+        started = time.perf_counter()
+        micro_batches = [next(batches) for _ in range(engine.accumulate)]
+        data_wait = time.perf_counter() - started
+
+        engine.set_learning_rate(lr)  # DeepSpeed steps inside the backward pass, so the rate is set before it
         with host.gc_paused():
-            with engine.step_weights(), self.statistics.step():
-                sums = self.forward_and_backward(window)
-            norm = engine.finish_step()
+            with engine.step_weights(), self.batch_norm.step():
+                sums = self.forward_and_backward(micro_batches)
+            grad_norm = engine.finish_step()
 
-        self.results.add(window, sums, norm, engine.next_loss_scale())
-        self.totals.add_audio(window)
-        self.totals.add_time(time.perf_counter() - started, wait)
-        return window
+        self.results.add(micro_batches, sums, grad_norm, engine.next_loss_scale())
+        self.accumulator.add_audio(micro_batches)
+        self.accumulator.add_time(time.perf_counter() - started, data_wait)
+        return micro_batches
 
-    def forward_and_backward(self, window: Sequence[Batch]) -> list[dict[str, Any]]:
-        """Leaves the gradient of the mean loss over every target of the step, on all ranks."""
-        accelerator, model, device = self.engine.accelerator, self.engine.model, self.engine.device
-        own_targets = torch.full((1,), sum(batch.count for batch in window), device=device)
-        targets = accelerator.gather(own_targets).sum().clamp_min(1)
-        # Every engine averages over ranks and over the window. This undoes both, and divides by the targets once.
-        scale = accelerator.num_processes * len(window) / targets
+    def forward_and_backward(self, micro_batches: Sequence[Batch]) -> list[dict[str, Any]]:
+        """Computes the gradient of the mean loss over all targets of the step. Returns each micro-batch's sums."""
+        accelerator = self.engine.accelerator
+        model = self.engine.model
+        device = self.engine.device
+        local_targets = torch.full((1,), sum(batch.count for batch in micro_batches), device=device)
+        step_targets = accelerator.gather(local_targets).sum().clamp_min(1)
+        # Every engine averages over ranks and micro-batches. This undoes both, and divides by the targets instead.
+        scale = accelerator.num_processes * len(micro_batches) / step_targets
 
         sums = []
-        for batch in window:
+        for batch in micro_batches:
             seed_everything(self.seed, Stream.FORWARD, batch.plan.epoch, batch.plan.index, device)
             with accelerator.accumulate(model):
-                with self.statistics.forward_pass(is_real=bool(batch.rows)):
+                with self.batch_norm.forward_pass(is_real=bool(batch.rows)):
                     output = model(**batch.inputs)
+                # A rank with no micro-batch left runs a filler without targets, which must add no gradient.
                 accelerator.backward(output.loss * (scale if batch.count else 0.0))
-            sums.append(totals.sums_of(output, batch.count, self.totals.metrics))
+            sums.append(sums_from_output(output, batch.count, self.accumulator.metrics))
         return sums
 
-    def report(self, rate: float, finished_epoch: int | None) -> None:
-        state, left = self.state, self.progress.steps_left(self.state)
-        place = self.progress.place(state, *self.plan.slice_at(state.epoch, state.position))
-        self.reporter.advance(place)
-        log_due = state.step % int(self.progress.train.log_every) == 0 or left == 0
-        if log_due or finished_epoch:
+    def synchronize_ranks(self, micro_batches: Sequence[Batch], finished_epoch: int | None) -> tuple[StopReason, bool]:
+        """Shares what each rank saw in this step, and reports its faults. Returns whether to stop, and to save."""
+        self.results.count_arrived()
+        local_flags = (
+            self.saver.is_due(self.state.step, finished_epoch),
+            self.results.has_skipped_step,
+            any(batch.failures for batch in micro_batches),
+        )
+        stop, (is_save_due, has_skipped_step, has_unreadable_audio) = self.stop_monitor.agree(local_flags)
+        if has_skipped_step:
+            self.results.count_all()
+        if has_unreadable_audio:
+            self.faults.record_unreadable(micro_batches, self.state)
+        return stop, is_save_due
+
+    def report(self, lr: float, finished_epoch: int | None) -> None:
+        """Moves the progress bar, and writes the `train` and `epoch` lines that are due."""
+        state = self.state
+        position = self.progress.display_position(state, *self.batch_plan.slice_at(state.epoch, state.position))
+        self.reporter.advance(position)
+        is_log_due = state.step % int(self.progress.train.log_every) == 0 or self.progress.steps_left(state) == 0
+        if is_log_due or finished_epoch:
             self.update_totals()
-        if log_due:
-            fields = totals.train_fields(state.unlogged, self.totals.metrics)
-            if place.slices > 1:
-                fields["slice"] = place.slice
-            if scale := self.engine.loss_scale:
-                fields["loss_scale"] = scale[0]
-            self.reporter.event("train", state.step, {"epoch": state.epoch, "lr": rate, **fields})
+        if is_log_due:
+            fields = train_fields(state.unlogged, self.accumulator.metrics)
+            if position.slices > 1:
+                fields["slice"] = position.slice
+            if loss_scale := self.engine.loss_scale:
+                fields["loss_scale"] = loss_scale[0]
+            self.reporter.event("train", state.step, {"epoch": state.epoch, "lr": lr, **fields})
             state.unlogged = {}
         if finished_epoch:
-            self.reporter.event("epoch", state.step, {"epoch": state.epoch, **totals.epoch_fields(state.epoch_totals)})
+            self.reporter.event("epoch", state.step, {"epoch": state.epoch, **epoch_fields(state.epoch_totals)})
 
     def update_totals(self) -> None:
+        """Waits for the results of all steps so far, and adds those of all ranks to the state."""
         self.results.count_all()
-        self.state.add_totals(self.totals.drain())
+        self.state.add_totals(self.accumulator.drain())
 
     def validate_and_save(self, should_stop: Callable[[], object]) -> None:
-        """If a stop, bad data or a lack of memory ends the validation, the step is saved with it still due."""
+        """Validates, then saves. If the validation is stopped or fails, the checkpoint records that it is still due."""
         self.results.count_all()
         self.state.validation_due = True
         try:
             self.validator.validate(self.state, should_stop)
-        except (UserError, TooLargeToDecode):  # saving takes all ranks, and all of them raise these two
+        except (UserError, TooLargeToDecode):  # saving takes all ranks, and all of them raise these two errors
             self.save()
             raise
         except (RunError, RuntimeError, MemoryError) as error:
@@ -154,7 +175,7 @@ class Loop:
         self.save()
 
     def save(self) -> None:
-        state = self.state
         self.update_totals()
-        state.loss_scale, state.metrics_lines = self.engine.loss_scale, self.reporter.metrics_lines
-        self.saver.save(state)
+        self.state.loss_scale = self.engine.loss_scale
+        self.state.metrics_lines = self.reporter.metrics_lines
+        self.saver.save(self.state)

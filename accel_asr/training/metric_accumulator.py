@@ -1,45 +1,38 @@
-"""Sums over steps, for the log."""
+"""Sums the losses, audio and time of training steps, and turns the sums into lines of `metrics.jsonl`."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.ranks import Ranks
-from accel_asr.errors import RunError
-from accel_asr.models.family import Output
+from accel_asr.inference.loss_sums import count_key, means_from_sums
 
-_ABOUT_STEPS = ("utterances", "audio_seconds", "padded_seconds", "seconds", "wait", "steps", "skipped", "grad_norm")
-
-
-def sums_of(output: Output, count: int, metrics: Sequence[str]) -> dict[str, Any]:
-    """The loss and each metric as two entries: the sum under its name, and the count under `NAME/count`."""
-    if undeclared := output.metrics.keys() - set(metrics):
-        raise RunError(
-            f'The model returned the metric "{min(undeclared)}", which its family\'s `metrics` does not list.'
-        )
-    sums = {}
-    for name, pair in {"loss": (output.loss, count), **output.metrics}.items():
-        sums[name], sums[f"{name}/count"] = (part.detach() if isinstance(part, Tensor) else part for part in pair)
-    return sums
-
-
-def means(sums: Mapping[str, float], metrics: Sequence[str]) -> dict[str, float | None]:
-    """`acc` is always there, as None for a model that has none."""
-    names = dict.fromkeys(["loss", "acc", *metrics])
-    return {name: sums[name] / sums[f"{name}/count"] if sums.get(f"{name}/count") else None for name in names}
+# What is summed beside the loss and the family's metrics. Checkpoints store the sums under these names.
+_STEP_STATISTICS = (
+    "utterances",
+    "audio_seconds",
+    "padded_seconds",  # of audio, with its padding
+    "seconds",  # spent in steps
+    "wait",  # the part of those seconds that was spent waiting for the data loader
+    "steps",  # that updated the weights
+    "skipped",  # steps whose gradient was not finite
+    "grad_norm",
+)
 
 
 class MetricAccumulator:
-    """One rank's share. Whatever belongs to the whole step is added by the main rank alone."""
+    """Holds this rank's sums until `drain` adds up those of all ranks."""
 
     def __init__(self, metrics: Sequence[str], ranks: Ranks) -> None:
-        self.metrics, self._ranks = metrics, ranks
-        self._names = [*_ABOUT_STEPS, *(name + end for name in ("loss", *metrics) for end in ("", "/count"))]
-        # Sums of fp32 numbers are all but exact in Python's floats, so it does not matter when they are drained.
+        """`metrics` are the names of the family's own metrics, such as `acc`."""
+        self.metrics = metrics
+        self._ranks = ranks
+        self._names = list(_STEP_STATISTICS)
+        for name in ("loss", *metrics):
+            self._names += [name, count_key(name)]
+        # Python's floats add fp32 numbers almost exactly, so the result does not depend on when they are drained.
         self._sums: dict[str, float] = defaultdict(float)
 
     def add(self, sums: Mapping[str, float]) -> None:
@@ -53,23 +46,29 @@ class MetricAccumulator:
             )
 
     def add_time(self, seconds: float, data_wait: float = 0.0) -> None:
+        """The ranks work at the same time, so their times are averaged and not summed."""
         self.add({"seconds": seconds / self._ranks.world_size, "wait": data_wait / self._ranks.world_size})
 
-    def add_outcome(self, norm: float) -> None:
-        """A step whose gradient norm is not finite was skipped."""
-        if self._ranks.is_main:
-            self.add({"steps": 1, "grad_norm": norm} if math.isfinite(norm) else {"skipped": 1})
+    def add_step(self, grad_norm: float) -> None:
+        """Counts a step as taken, or as skipped if its norm is not finite. Only the main rank counts it."""
+        if not self._ranks.is_main:
+            return
+        if math.isfinite(grad_norm):
+            self.add({"steps": 1, "grad_norm": grad_norm})
+        else:
+            self.add({"skipped": 1})
 
     def drain(self) -> dict[str, float]:
-        """The totals of all ranks since the last call."""
-        shares = self._ranks.all_gather({name: self._sums[name] for name in self._names})
+        """Returns the sums over all ranks since the last call, and resets them. All ranks call this together."""
+        per_rank = self._ranks.all_gather({name: self._sums[name] for name in self._names})
         self._sums.clear()
-        return {name: sum(share[name] for share in shares) for name in self._names}
+        return {name: sum(sums[name] for sums in per_rank) for name in self._names}
 
 
 def train_fields(sums: Mapping[str, float], metrics: Sequence[str]) -> dict[str, Any]:
+    """Returns the fields of a `train` line, from the sums since the previous one."""
     return {
-        **means(sums, metrics),
+        **means_from_sums(sums, metrics),
         "grad_norm": sums["grad_norm"] / sums["steps"] if sums["steps"] else None,
         "skipped_steps": round(sums["skipped"]),
         "audio_seconds_per_second": sums["audio_seconds"] / sums["seconds"],
@@ -79,4 +78,5 @@ def train_fields(sums: Mapping[str, float], metrics: Sequence[str]) -> dict[str,
 
 
 def epoch_fields(sums: Mapping[str, float]) -> dict[str, Any]:
+    """Returns the fields of an `epoch` line, from the sums of that epoch."""
     return {"utterances": round(sums["utterances"]), "audio_seconds": sums["audio_seconds"], "seconds": sums["seconds"]}

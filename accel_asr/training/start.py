@@ -1,53 +1,70 @@
-"""`train` and `resume`. Each returns its exit code."""
+"""The entry points of `train` and `resume`: they join the ranks, decide what to train, and run one session."""
 
-import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
+from accel_asr.job import Job
+from accel_asr.job.changes import flat_settings
 from accel_asr.job.placeholder import DEVICE, device_setting
-from accel_asr.job.source import JobSource, flatten
+from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
 from accel_asr.models.registry import resolve_job
 from accel_asr.run_dir.consent import resume_command
 from accel_asr.run_dir.layout import RunDir, run_of_checkpoint
-from accel_asr.training.resume.start_plan import StartPlan, open_checkpoint, open_job
-from accel_asr.training.setup.session import StartFlags, Training
+from accel_asr.training.resume.start_plan import StartFlags, StartPlan, plan_resume, plan_train
+from accel_asr.training.session import run_session
 from accel_asr.utils.terminal import show
 
 
-def train(source: JobSource, options: StartFlags, stop_monitor: StopMonitor) -> int:
-    job = resolve_job(source)
-    device: str = job.train.device
+def train(source: JobSource, flags: StartFlags, stop_monitor: StopMonitor) -> int:
+    """Validates a job file and trains it, or continues the run that it began. Returns the exit code."""
+    return train_job(resolve_job(source), source.given, flags, stop_monitor)
+
+
+def train_job(job: Job, user_keys: Sequence[str], flags: StartFlags, stop_monitor: StopMonitor) -> int:
+    """Trains a validated job, and returns the exit code. `user_keys` are the keys that were not left at a default."""
     run = RunDir(job.output_dir)
-    if DEVICE not in source.given and run.checkpoint_steps():  # a resume may have set it
+    device: str = job.train.device
+    if DEVICE not in user_keys and run.checkpoint_steps():  # an earlier resume may have chosen a device
         device = device_setting([], run.job_file)
-    return _start(lambda stack: open_job(job, source, device, stack), device, options, stop_monitor)
+    return _start(lambda cleanup: plan_train(job, user_keys, device, cleanup), device, flags, stop_monitor)
 
 
-def resume(path: Path, overrides: Sequence[str], options: StartFlags, stop_monitor: StopMonitor) -> int:
+def resume(path: Path, overrides: Sequence[str], flags: StartFlags, stop_monitor: StopMonitor) -> int:
+    """Continues from the checkpoint or the run at `path`, with the overrides of `--set`. Returns the exit code."""
     path = absolute(path)
-    run = run_of_checkpoint(path.resolve()) or RunDir(path)  # a run's own job holds the overrides of earlier resumes
+    # The run's job is preferred to the checkpoint's, since it holds the overrides of every earlier resume.
+    run = run_of_checkpoint(path.resolve()) or RunDir(path)
     device = device_setting(overrides, run.job_file)
     overrides = [*overrides, f"{DEVICE}={device}"]
-    return _start(lambda stack: open_checkpoint(path, overrides, stack), device, options, stop_monitor)
+    return _start(lambda cleanup: plan_resume(path, overrides, cleanup), device, flags, stop_monitor)
 
 
 def _start(
-    decide: Callable[[ExitStack], StartPlan], device: str, options: StartFlags, stop_monitor: StopMonitor
+    make_plan: Callable[[ExitStack], StartPlan], device: str, flags: StartFlags, stop_monitor: StopMonitor
 ) -> int:
-    with closing(Ranks(device)) as ranks, ExitStack() as stack:
-        opening = ranks.on_main(lambda: decide(stack))
-        if not opening.finished or options.exclude or options.base:
-            return Training(opening, options, ranks, stop_monitor, stack).run()
-        if ranks.is_main:
-            job = tomllib.loads(opening.job_text)
-            run, length = job["output_dir"], "steps" if "steps" in job["train"] else "epochs"
-            length = "patience" if opening.record.reason == "train.patience" else length
-            show(
-                f"{run} is finished, at step {opening.record.step}. To train it further:\n"
-                f"  accel-asr {resume_command(Path(run), flatten(job))} --set train.{length}=MORE"
-            )
-        return 0
+    """`make_plan` runs on the main rank only. It locks the run's folder until the stack that it is given closes."""
+    with closing(Ranks(device)) as ranks, ExitStack() as cleanup:
+        start = ranks.on_main(lambda: make_plan(cleanup))
+        if start.is_finished and not (flags.exclude or flags.base):
+            if ranks.is_main:
+                show(_already_finished_message(start))
+            return 0
+        return run_session(start, flags, ranks, stop_monitor, cleanup)
+
+
+def _already_finished_message(start: StartPlan) -> str:
+    job = start.job
+    if start.record.reason == "train.patience":
+        limiting_key = "train.patience"
+    elif job.train.steps is not None:
+        limiting_key = "train.steps"
+    else:
+        limiting_key = "train.epochs"
+    return (
+        f"{job.output_dir} is finished, at step {start.record.step}. To train it further:\n"
+        f"  accel-asr {resume_command(job.output_dir, flat_settings(job))} --set {limiting_key}=MORE"
+    )

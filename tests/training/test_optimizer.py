@@ -3,7 +3,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from accel_asr.job import OptimSection
-from accel_asr.training.optimizer import build_optimizer, learning_rate
+from accel_asr.training.lr_schedule import learning_rate
+from accel_asr.training.optimizer import build_optimizer
 
 
 def rates(schedule, warmup=10, total=100):

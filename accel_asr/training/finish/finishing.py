@@ -1,124 +1,113 @@
-"""The end of a run: its average, its result, and the result's test scores."""
+"""Finishes a run after its last step: averages the best checkpoints, chooses the result, and tests it.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+The result is the average or the best checkpoint, whichever validates better. It is compared with the base,
+which is the model before the first step.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.comparable import comparable_checkpoints
+from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.result import RunResult, find_result
-from accel_asr.checkpoint.store import move_average_aside, rank_checkpoints
-from accel_asr.engine.decoding import DecodingPrecision
-from accel_asr.engine.ranks import Ranks
+from accel_asr.checkpoint.store import Warn, move_average_aside, rank_checkpoints
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
-from accel_asr.inference.evaluator import Evaluator, InterruptedByStop, score_sets
-from accel_asr.inference.loading import load_model
-from accel_asr.job import Job
+from accel_asr.inference.evaluator import InterruptedByStop
+from accel_asr.job import CheckpointSection
 from accel_asr.job.values import byte_count
-from accel_asr.models.family import Family
 from accel_asr.models.registry import decode_settings
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.reporting.terminal import format_score
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.metrics import find_base_line, read_metrics
-from accel_asr.training.finish import averaging
-from accel_asr.training.finish.averaging import Averaged
-from accel_asr.training.setup.data import Data
+from accel_asr.training.checkpoint_scorer import CheckpointScorer
+from accel_asr.training.finish.run_average import Average, validate_average, write_average
+from accel_asr.training.scores_report import report_scores
+from accel_asr.training.setup.data import RunData
 
 
-@dataclass(frozen=True)
-class Finishing:
-    job: Job
-    family: Family
-    data: Data
-    step: int
-    ranks: Ranks
-    stop_monitor: StopMonitor
-    reporter: Reporter
-    bearable: StopReason  # it stops for any reason above this
+def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor: StopMonitor) -> StopReason:
+    """Returns `StopReason.NO`, or the reason of a stop that interrupted it. All ranks call this together."""
+    ranks = scorer.ranks
+    reporter = scorer.reporter
+    run = scorer.run_dir
+    try:
+        # The other ranks wait while one averages or verifies a large model, which must not count as a stall.
+        with stop_monitor.stall_detection_paused():
+            written = ranks.on_main(lambda: _write_average(run, scorer.job.checkpoint, step, reporter))
+            if written is not None:
+                _validate_average(written, scorer, data, step)
+        with stop_monitor.stall_detection_paused():
+            result = ranks.on_main(lambda: find_result(run, reporter.warn))
+            reporter.say(f"The result is {result.checkpoint.path}")
+            if data.test:
+                decode = decode_settings(scorer.job.decode, scorer.family)
+                results = scorer.score(result.checkpoint, data.test, "test", decode)
+                report_scores(reporter, "test", step, results, result.checkpoint.state.weight_steps)
+    except InterruptedByStop:
+        return stop_monitor.agreed_stop()
 
-    def run(self) -> StopReason:
-        ranks, reporter = self.ranks, self.reporter
-        try:
-            # Averaging a large model, and loading one, may take longer than a stall.
-            with self.stop_monitor.stall_detection_paused():
-                if averaged := ranks.on_main(self._write_average):
-                    self._validate(averaged)
-            with self.stop_monitor.stall_detection_paused():
-                result = ranks.on_main(lambda: find_result(RunDir(self.job.output_dir), reporter.warn))
-                reporter.say(f"The result is {result.checkpoint.path}")
-                if self.data.test:
-                    self._test(result)
-        except InterruptedByStop:
-            return self.stop_monitor.agreed_stop()
-        if ranks.is_main:
-            for line in _gains(result, RunDir(self.job.output_dir), self.step):
-                reporter.say(line)
-            if result.lost_to_base:
-                reporter.warn(
-                    f"{result.lost_to_base_message} `export` refuses the run. Try a lower optim.lr, or more data."
-                )
-        return StopReason.NO
-
-    def _should_stop(self) -> bool:
-        return self.stop_monitor.agreed_stop() > self.bearable
-
-    def _write_average(self) -> Averaged | None:
-        run, settings, warn = RunDir(self.job.output_dir), self.job.checkpoint, self.reporter.warn
-        count = min(settings.average_best, settings.keep_best or settings.average_best)
-        has_ranking = count and rank_checkpoints(comparable_checkpoints(run, warn), settings.metric)
-        chosen = average.choose_checkpoints(run, count, settings.metric, warn) if has_ranking else []
-        is_same = chosen and average.is_average_of(run.average, [one.state.step for one in chosen])
-        if not is_same and (retired := move_average_aside(run, self.step)):
-            self.reporter.say(retired)
-        if not chosen:
-            return None
-        averaged = averaging.write(chosen, settings.metric, run.average, byte_count(settings.max_shard_size), None)
-        self.reporter.say(str(averaged))
-        return averaged
-
-    def _validate(self, averaged: Averaged) -> None:
-        data, state, name = self.data, averaged.checkpoint.state, next(iter(self.data.valid), "")
-        digests = data.digests.get(f"valid/{name}", ""), data.audio_digests.get(f"valid/{name}", "")
-        if not state.validation_due:  # an earlier start has validated these very weights
-            for line in state.validations:
-                self.reporter.event("average", self.step, {**line, "steps": state.averaged})
-        elif averaging.has_the_same_validation_set(averaged.checkpoint, name, *digests):
-            run = RunDir(self.job.output_dir)
-            averaging.validate(
-                averaged,
-                run,
-                self.job,
-                self.family,
-                data.valid,
-                self.ranks,
-                self.reporter,
-                self.step,
-                self._should_stop,
-            )
-
-    def _test(self, result: RunResult) -> None:
-        job = self.job
-        precision = DecodingPrecision.of(job, self.ranks.device)
-        model = load_model(self.family, result.checkpoint, None, self.ranks.device, precision)
-        decode = decode_settings(job.decode, self.family)
-        evaluator = Evaluator(self.family, job.data, decode, self.ranks, half_type=precision.half_type)
-        steps = result.checkpoint.state.weight_steps
-        score_sets(evaluator, model, self.data.test, self._should_stop, self.reporter, "test", self.step, steps=steps)
+    if ranks.is_main:
+        for line in _compare_with_base(result, run, step):
+            reporter.say(line)
+        if result.lost_to_base:
+            advice = "`export` refuses the run. Try a lower optim.lr, or more data."
+            reporter.warn(f"{result.lost_to_base_message} {advice}")
+    return StopReason.NO
 
 
-def _gains(result: RunResult, run: RunDir, step: int) -> Iterator[str]:
-    """The result's own scores, beside the base's."""
-    state, metric = result.checkpoint.state, result.metric
-    pairs = [("Validation", state.first_scores, state.scores)]
+def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter: Reporter) -> Average | None:
+    """Averages the best checkpoints, if any are ranked. An earlier average of other checkpoints is moved aside."""
+    checkpoints = _choose_checkpoints(run, settings, reporter.warn)
+    steps = [checkpoint.state.step for checkpoint in checkpoints]
+    is_up_to_date = bool(steps) and average.is_average_of(run.average, steps)
+    if not is_up_to_date and (message := move_average_aside(run, step)):
+        reporter.say(message)
+    if not checkpoints:
+        return None
+    written = write_average(checkpoints, settings.metric, run.average, byte_count(settings.max_shard_size), None)
+    reporter.say(written.describe())
+    return written
+
+
+def _choose_checkpoints(run: RunDir, settings: CheckpointSection, warn: Warn) -> list[Checkpoint]:
+    count = settings.average_best
+    if settings.keep_best > 0:  # only this many of the best are sure to be on disk
+        count = min(count, settings.keep_best)
+    if count == 0 or not rank_checkpoints(comparable_checkpoints(run, warn), settings.metric):
+        return []
+    return average.choose_checkpoints(run, count, settings.metric, warn)
+
+
+def _validate_average(written: Average, scorer: CheckpointScorer, data: RunData, step: int) -> None:
+    state = written.checkpoint.state
+    if not state.validation_due:  # an earlier session has validated these same weights, so its lines are repeated
+        for line in state.validations:
+            scorer.reporter.event("average", step, {**line, "steps": state.averaged})
+        return
+    name = next(iter(data.valid), "")
+    key = f"valid/{name}"
+    if written.was_ranked_on(name, data.digests.get(key), data.audio_digests.get(key)):
+        validate_average(written, scorer, data.valid, step)
+
+
+def _compare_with_base(result: RunResult, run: RunDir, step: int) -> Iterator[str]:
+    """Yields a sentence for the validation set, and one for each test set that the base was scored on."""
+    state = result.checkpoint.state
+    yield from _describe_change("Validation", result.metric, state.first_scores, state.scores)
     lines = read_metrics(run)
-    for test in (line for line in lines if line["event"] == "test" and line["step"] == step):
-        if base := find_base_line(test, lines):
-            pairs.append(("The test" if test["set"] == "test" else f"The test set {test['set']}", base, test))
-    for title, before, after in pairs:
-        if after.get(metric) is None:
-            continue
-        own = format_score(metric, after[metric])
-        if before.get(metric) is None:
-            yield f"It validates at {own}."
-        else:
-            yield f"{title} went from {format_score(metric, before[metric])} at the start to {own} in the result."
+    for line in lines:
+        if line["event"] == "test" and line["step"] == step and (base_line := find_base_line(line, lines)):
+            title = "The test" if line["set"] == "test" else f"The test set {line['set']}"
+            yield from _describe_change(title, result.metric, base_line, line)
+
+
+def _describe_change(title: str, metric: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    if after.get(metric) is None:
+        return
+    final_score = format_score(metric, after[metric])
+    if before.get(metric) is None:
+        yield f"It validates at {final_score}."
+    else:
+        yield f"{title} went from {format_score(metric, before[metric])} at the start to {final_score} in the result."

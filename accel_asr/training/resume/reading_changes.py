@@ -1,6 +1,9 @@
-"""Resuming a run that an earlier release read the data for: the rows that are read differently now."""
+"""Finds the rows that this release reads differently from the release that wrote a checkpoint.
 
-from collections.abc import Iterator
+A fix to a reader can give the same files other samples, times or text. A resume must not train on those silently.
+The data's digests cannot show other samples, so this module looks for the kinds of file that were fixed.
+"""
+
 from contextlib import closing
 from functools import partial
 
@@ -17,73 +20,82 @@ from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.manifests.subtitles import UNTIMED
 from accel_asr.data.sampling.selection import LeftOut
 from accel_asr.data.utterance import ALL_ZEROS, ReadFlag
-from accel_asr.training.setup.data import Data
+from accel_asr.training.setup.data import RunData
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 from accel_asr.utils.terminal import show_progress
 
-# Checkpoints record it. Raise it with any fix that gives the same files other rows or other samples.
+# Checkpoints record this. Raise it with any fix that gives the same files other rows or other samples.
 READING_VERSION = 2
 
-_OTHER_FIELDS = "whose times, quotation marks, markup or samples are taken from the manifest by a new rule"
-_MOST_NAMED = 20  # for each cause
+_NEW_MANIFEST_RULE = "whose times, quotation marks, markup or samples are taken from the manifest by a new rule"
+_MAX_NAMED_ROWS = 20  # for each cause
 
 
-def revised_rows(data: Data, state: State) -> dict[str, list[str]]:
-    """Lines that name such rows, by the name of their set among the digests. Other sets are absent."""
-    if state.reading == READING_VERSION or not state.step:
+def find_reread_rows(data: RunData, state: State) -> dict[str, list[str]]:
+    """Returns, for each set that has rows which are read differently, the lines of a message that names them.
+
+    The keys are those of `RunData.named_sets`.
+    """
+    if state.reading == READING_VERSION or state.step == 0:
         return {}
-    sets = {"train": data.train}
-    sets |= {f"valid/{name}": corpus for name, corpus in data.valid.items()}
-    sets |= {f"test/{name}": corpus for name, corpus in data.test.items()}
-    revised = {}
-    for name, corpus in sets.items():
+    lines_by_set = {}
+    for key, corpus in data.named_sets.items():
         rows = corpus.utterances
         assert isinstance(rows, Rows)
-        has_other_rows = state.data.get(name) != data.digests[name]
-        if name == "train" and has_other_rows:
-            rows = Rows(rows.indexes)  # a row may be left out for how it is read now
-        if lines := list(revisions_in(rows, has_other_rows, is_trained_on=name == "train")):
-            revised[name] = lines
-    return revised
+        is_training = key == "train"
+        has_other_digest = state.data.get(key) != data.digests[key]
+        if is_training and has_other_digest:
+            rows = Rows(rows.indexes)  # all rows of the manifests, since the new reading may leave some out
+        if lines := describe_reread_rows(rows, has_other_digest=has_other_digest, is_training=is_training):
+            lines_by_set[key] = lines
+    return lines_by_set
 
 
-def revisions_in(rows: Rows, has_other_rows: bool, is_trained_on: bool) -> Iterator[str]:
-    """A digest sees texts, times and lengths, so those matter only with `has_other_rows`. It does not see samples."""
-    found, quirks = LeftOut(), _all_quirks(rows)
-    masks = {
-        description: quirks & quirk > 0 for quirk, description in DESCRIPTIONS.items() if quirk is not Quirk.SILENT
-    }
-    if is_trained_on:  # a set that is scored keeps such rows
-        masks[ALL_ZEROS] = (quirks & Quirk.SILENT > 0) & (rows.column("flags") & Flag.EMPTY == 0)
-    if has_other_rows:
-        masks[_OTHER_FIELDS] = rows.column("marks") & ReadFlag.REVISED > 0
-        for fault, _ in (entry for index in rows.indexes for entry in index.faults()):
-            if fault.kind == UNTIMED:
-                found.add_fault(fault)
+def describe_reread_rows(rows: Rows, *, has_other_digest: bool, is_training: bool) -> list[str]:
+    """Returns lines that give each cause with its rows. There are none if the set is read as it was.
+
+    A set's digest covers texts, times and lengths. So changes to those are looked for only if the digest differs.
+    """
+    quirks = _read_all_quirks(rows)  # a quirk is an oddity of an audio file, such as a header with a wrong length
+    masks = {cause: (quirks & quirk) > 0 for quirk, cause in DESCRIPTIONS.items() if quirk is not Quirk.SILENT}
+    if is_training:  # training leaves out silent audio that has a transcript, while a scored set keeps it
+        has_text = (rows.column("flags") & Flag.EMPTY) == 0
+        masks[ALL_ZEROS] = ((quirks & Quirk.SILENT) > 0) & has_text
+
+    by_cause = LeftOut()  # used only to count and name rows for each cause
+    if has_other_digest:
+        masks[_NEW_MANIFEST_RULE] = (rows.column("marks") & ReadFlag.REVISED) > 0
+        for index in rows.indexes:
+            for fault, _ in index.faults():
+                if fault.kind == UNTIMED:
+                    by_cause.add_fault(fault)
     for cause, mask in masks.items():
-        found.add_rows(cause, rows, np.flatnonzero(mask), lambda row: "")
-    for cause, count in found.counts.items():
-        yield f"{count:,} {cause}:"
-        yield from (f"  {name}" for name in found.names[cause][:_MOST_NAMED])
-        if count > _MOST_NAMED:
-            yield f"  and {count - _MOST_NAMED:,} more"
+        by_cause.add_rows(cause, rows, np.flatnonzero(mask), lambda row: "")
+
+    lines = []
+    for cause, count in by_cause.counts.items():
+        lines.append(f"{count:,} {cause}:")
+        lines += [f"  {name}" for name in by_cause.names[cause][:_MAX_NAMED_ROWS]]
+        if count > _MAX_NAMED_ROWS:
+            lines.append(f"  and {count - _MAX_NAMED_ROWS:,} more")
+    return lines
 
 
-def _all_quirks(rows: Rows) -> NDArray[np.uint16]:
-    """An index has looked into the audio of its first rows only."""
+def _read_all_quirks(rows: Rows) -> NDArray[np.uint16]:
+    """Returns every row's quirks. An index has opened only some of its audio files, so this opens the others."""
     quirks = rows.column("quirks").copy()
-    unseen = np.flatnonzero(rows.column("fingerprint") == 0)
-    if len(unseen) > PART_ROWS:
+    unopened = np.flatnonzero(rows.column("fingerprint") == 0)
+    if len(unopened) > PART_ROWS:
         show_progress(
-            f"An earlier release read this run's data. Looking into {len(unseen):,} utterances, once, for changes."
+            f"An earlier release read this run's data. Looking into {len(unopened):,} utterances, once, for changes."
         )
-    parts = chunk_ranges(len(unseen), PART_ROWS)
-    with closing(parallel_map(partial(_quirks_of, rows.take(unseen)), parts)) as results:
-        for part, found in zip(parts, results, strict=True):
-            quirks[unseen[part.start : part.stop]] = found
+    chunks = chunk_ranges(len(unopened), PART_ROWS)
+    with closing(parallel_map(partial(_read_quirks, rows.take(unopened)), chunks)) as results:
+        for chunk, chunk_quirks in zip(chunks, results, strict=True):
+            quirks[unopened[chunk.start : chunk.stop]] = chunk_quirks
     return quirks
 
 
-def _quirks_of(rows: Rows, part: range) -> list[int]:
-    lengths = lengths_of(rows[part.start : part.stop], trust=False, with_fingerprints=True)
-    return [length.quirks if isinstance(length, AudioInfo) else 0 for length in lengths]
+def _read_quirks(rows: Rows, chunk: range) -> list[int]:
+    measured = lengths_of(rows[chunk.start : chunk.stop], trust=False, with_fingerprints=True)
+    return [info.quirks if isinstance(info, AudioInfo) else 0 for info in measured]

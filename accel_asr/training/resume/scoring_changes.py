@@ -1,74 +1,82 @@
-"""Resuming a run that an earlier release scored. Its error rates are not ranked with later ones that may differ."""
+"""Adapts a run that an earlier release scored, so that old and new error rates are never ranked together.
+
+`scoring.VERSION` names the way in which text is normalised and scored, and each checkpoint records the version that
+made its scores. The ranking starts again only if the differences between the versions can affect this run.
+"""
 
 import unicodedata
-from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint.comparable import latest_hypotheses, without_rates
 from accel_asr.checkpoint.ranking import has_no_rates
 from accel_asr.checkpoint.state import State
 from accel_asr.inference.evaluator import language_of
-from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
-from accel_asr.training.progress import TrainingProgress
-from accel_asr.training.resume.state import restart_ranking
-from accel_asr.training.setup.data import Data
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.training.resume.data_changes import restart_ranking
+from accel_asr.training.setup.data import RunData
+from accel_asr.training.setup.plan import RunPlan
 
 
-def adopt_scoring(
-    job: Job, family: Family, data: Data, progress: TrainingProgress, state: State, run: Path
-) -> list[str]:
-    """Fits the state to this release's scoring. Returns what to warn of."""
-    if not data.valid or not (state.history or state.first_scores):
+def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: State, old_run: RunDir) -> list[str]:
+    """Updates the state for this release's scoring, and returns warnings. `old_run` is the checkpoint's run."""
+    if data.ranking_set is None or not (state.history or state.first_scores):
         state.scoring = scoring.VERSION
         return []
-    references = (utterance.target for utterance in next(iter(data.valid.values())).utterances)
-    has_words = scoring.has_words(references, job.decode.normalize)
-    is_ranked_by_rate = job.checkpoint.metric in scoring.RATES
+    metric = plan.job.checkpoint.metric
+    normalizer = plan.job.decode.normalize
+    has_words = scoring.has_words((utterance.target for utterance in data.ranking_set.utterances), normalizer)
 
     if state.scoring == scoring.VERSION:
-        # The run was ranked by another score when its older error rates were dropped.
-        if is_ranked_by_rate and has_words and any(has_no_rates(validation.scores) for validation in state.history):
-            return [_restart(state, f"Earlier checkpoints have no {job.checkpoint.metric.upper()} to compare.")]
+        # An earlier resume may have dropped the old error rates while another score, such as the loss, ranked the run.
+        lacks_rates = any(has_no_rates(validation.scores) for validation in state.history)
+        if metric in scoring.RATES and has_words and lacks_rates:
+            return [_restart(state, f"Earlier checkpoints have no {metric.upper()} to compare.")]
         return []
 
-    # A run that patience has ended stays so, unless that patience watched a false error rate.
-    is_over = progress.is_over(state) if has_words else progress.steps_left(state) == 0
-    if is_over and state.scores:
-        return []  # it validates no further checkpoint, so its scores stay those of one scoring
+    # A run that has ended validates nothing more, so all of its scores stay those of one version. But early stopping
+    # does not count as an end if the references have no words: the error rate that it watched was meaningless.
+    has_ended = plan.progress.is_over(state) if has_words else plan.progress.steps_left(state) == 0
+    if has_ended and state.scores:
+        return []
 
-    change = _change(job, family, data, state, run) if has_words else "references with no word give no error rate"
+    change: str | None = "references with no word give no error rate"
+    if has_words:
+        change = _find_relevant_change(normalizer, family, data, state, old_run)
     state.scoring = scoring.VERSION
     if change is None:
         return []
+
     state.oldest_comparable_scoring = scoring.VERSION
     reason = f"An earlier release scored this run, and scoring has changed since: {change}."
-    if is_ranked_by_rate:
+    if metric in scoring.RATES:
         return [_restart(state, reason)]
     state.first_scores = without_rates(state.first_scores)
     for validation in state.history:
         validation.scores = without_rates(validation.scores)
-    return [f"{reason} Its earlier error rates are ignored. The ranking by {job.checkpoint.metric} goes on."]
+    return [f"{reason} Its earlier error rates are ignored. The ranking by {metric} goes on."]
 
 
 def _restart(state: State, reason: str) -> str:
+    """Restarts the ranking, and returns the warning."""
     restart_ranking(state)
     state.first_scores = {}
     return f"{reason} So the ranking and the patience start afresh. Earlier checkpoints are left alone."
 
 
-def _change(job: Job, family: Family, data: Data, state: State, run: Path) -> str | None:
-    """A change since scoring 1 that can give this run other error rates, in words."""
-    if isinstance(family, BuiltinFamily) and family.decodes_token_by_token:  # it can also write any character
+def _find_relevant_change(normalizer: str, family: Family, data: RunData, state: State, old_run: RunDir) -> str | None:
+    """Describes a change since scoring version 1 that can give this run other error rates, or returns None."""
+    if isinstance(family, BuiltinFamily) and family.decodes_token_by_token:
         return "repetition loops are cut from the hypotheses"
-    references = next(iter(data.valid.values())).utterances
+    assert data.ranking_set is not None
+    references = data.ranking_set.utterances
     texts = [utterance.target for utterance in references]
-    # The model writes the characters that it was trained on, and a pretrained one may write others.
+    # Hypotheses hold the characters of the training text, and those of a pretrained model may hold others.
     texts += [utterance.target for utterance in data.train.sample()]
-    texts += [row.hypothesis for row in latest_hypotheses(run, state)]
-    text = unicodedata.normalize("NFC", " ".join(texts))
+    texts += [row.hypothesis for row in latest_hypotheses(old_run, state)]
+    all_text = unicodedata.normalize("NFC", " ".join(texts))
     languages = {language_of(utterance, family) for utterance in references}
-    if scoring.differs_from_version_1(text, languages, job.decode.normalize):
+    if scoring.differs_from_version_1(all_text, languages, normalizer):
         return "the normaliser treats capitals, punctuation, tags or invisible characters in its text differently"
     return None

@@ -1,6 +1,8 @@
-"""What `train.compile` means for this run, on this engine and this device."""
+"""Decides what `train.compile` means on this engine and device, and warms the compiler up.
 
-import math
+A job runs on any machine. Where compiling or CUDA graphs are not possible, it takes the slower path and says why.
+"""
+
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,104 +11,120 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from accel_asr.checkpoint.state import State
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.data.sampling.shapes import PaddedShapes
 from accel_asr.data.sampling.worst_case import WorstCaseBatch
+from accel_asr.engine import compiling
 from accel_asr.engine.devices import why_no_triton
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError
-from accel_asr.job import Job
+from accel_asr.job import Job, TrainSection
 from accel_asr.models.family import Family
-from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup import dry_run
-from accel_asr.training.setup.data import Data
 
-_GRAPH_SHAPES = 16
+_MAX_CUDA_GRAPH_SHAPES = 16
+_SHORT_AUDIO_SECONDS = 1.0
 
 
-def batch_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.device) -> PaddedShapes | None:
-    """What micro-batches are padded to, if they are. That depends on no engine, so that all give the same result."""
-    wants_graphs = job.train.compile == "graphs"
-    if not family.has_few_shapes or not (wants_graphs or device.type == "cuda"):
+@dataclass(frozen=True)
+class CompileChoice:
+    compiles_blocks: bool = False
+    uses_cuda_graphs: bool = False
+    notes: Sequence[str] = ()  # for the user
+
+
+def padded_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.device) -> PaddedShapes | None:
+    """Returns the shapes that micro-batches are padded to so that a GPU can reuse its kernels, or None for no padding.
+
+    The answer does not depend on the engine, so that all engines give the same result.
+    """
+    if not family.has_few_shapes:
         return None
-    return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, _GRAPH_SHAPES if wants_graphs else None)
+    if job.train.compile == "graphs":
+        return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, _MAX_CUDA_GRAPH_SHAPES)
+    if device.type == "cuda":
+        return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, None)
+    return None
 
 
-@dataclass
-class Speed:
-    job: Job
-    family: Family
-    module: nn.Module
-    engine: Engine
+def is_compiling_worthwhile(family: Family, engine: Engine, audio_hours: float) -> bool:
+    """Returns whether "auto" should compile a run that has this much audio left to train on.
 
-    def choose(self, state: State, data: Data, progress: TrainingProgress, is_changed: bool) -> list[str]:
-        """Sets up the engine. Returns what to tell: a job runs anywhere, on a slower path if it must."""
-        engine, wanted = self.engine, self.job.train.compile
-        if wanted == "auto":
-            if state.step == 0 or is_changed:
-                state.compile_pays = self._pays(state, data, progress)
-            wanted = state.compile_pays and engine.device.type == "cpu"
-        if not wanted:
-            return []
-        if not self.family.blocks(self.module):
-            raise UserError("train.compile has no effect: the family names no repeated blocks.")
-        if why := self._why_not_compile():
-            return [f"Nothing is compiled, since {why}."]
-        engine.compiles, notes = True, ["The repeated blocks are compiled, which takes some minutes at first."]
-        if wanted == "graphs":
-            why = self._why_not_replay()
-            engine.replays = not why
-            notes += [f"There are no CUDA graphs, since {why}."] if why else []
-        return notes
+    The run's size decides, and no timing, so that the same job always takes the same path.
+    """
+    if engine.device.type != "cpu" or engine.precision != "fp32":
+        return False  # a gain has been measured only on a CPU in fp32
+    return audio_hours >= family.compile_hours and not _why_not_compile(engine)
 
-    def _pays(self, state: State, data: Data, progress: TrainingProgress) -> bool:
-        """By the run's size and never by a clock, so that a job always takes the same path."""
-        if self.engine.device.type != "cpu" or self.engine.precision != "fp32" or math.isinf(self.family.compile_hours):
-            return False  # no gain was measured there
-        epochs = progress.steps_left(state) * progress.step_batches / state.epoch_batches
-        hours = epochs * data.plan.utterances * float(data.train.seconds.mean()) / 3600
-        return hours >= self.family.compile_hours and not self._why_not_compile()
 
-    def _why_not_compile(self) -> str:
-        from accel_asr.engine.compiling import missing_tool  # slow to load
+def choose_compiling(
+    settings: TrainSection, family: Family, model: nn.Module, engine: Engine, is_worthwhile: bool
+) -> CompileChoice:
+    """Returns what this session compiles. `is_worthwhile` is the run's answer for `train.compile = "auto"`."""
+    wanted = settings.compile
+    if wanted == "auto":
+        wanted = is_worthwhile and engine.device.type == "cpu"
+    if not wanted:
+        return CompileChoice()
+    if not family.blocks(model):
+        raise UserError("train.compile has no effect: the family names no repeated blocks.")
+    if reason := _why_not_compile(engine):
+        return CompileChoice(notes=[f"Nothing is compiled, since {reason}."])
 
-        if self.engine.name == "deepspeed":
-            return "DeepSpeed hooks into the blocks"
-        if self.engine.device.type == "mps":
-            return "this is an Apple GPU"
-        tool = missing_tool()
-        why = f"{tool} is not installed" if tool else why_no_triton(self.engine.device)
-        return next(filter(None, self.engine.ranks.all_gather(why)), "")
+    note = "The repeated blocks are compiled, which takes some minutes at first."
+    if wanted != "graphs":
+        return CompileChoice(compiles_blocks=True, notes=[note])
+    if reason := _why_no_cuda_graphs(settings, family, engine):
+        return CompileChoice(compiles_blocks=True, notes=[note, f"There are no CUDA graphs, since {reason}."])
+    return CompileChoice(compiles_blocks=True, uses_cuda_graphs=True, notes=[note])
 
-    def _why_not_replay(self) -> str:
-        reasons = {
-            "this model's micro-batches have too many shapes": not self.family.has_few_shapes,
-            "this is no NVIDIA GPU": self.engine.device.type != "cuda",
-            "the weights are sharded": self.engine.sharded,
-            "blocks are recomputed": self.job.train.gradient_checkpointing,
-        }
-        return next((why for why, holds in reasons.items() if holds), "")
 
-    def warm_up(self, cases: Sequence[WorstCaseBatch], shapes: PaddedShapes | None) -> float:
-        """Returns its seconds. A size of 1 would be compiled as a constant."""
-        engine, started = self.engine, time.perf_counter()
-        shown = [cases[0]]
-        if engine.device.type == "cuda":  # short and long rows take different attention kernels, so different code
-            shown += [max(cases, key=lambda case: case.seconds), replace(cases[0], seconds=min(cases[0].seconds, 1.0))]
-        for case in shown:
-            case = replace(case, rows=max(case.rows, 2))
-            inputs = dry_run.inputs_of(case, self.job, self.family, engine.device, shapes)
-            sizes = str([value.shape for value in inputs.values() if isinstance(value, Tensor)])
-            engine.compiler.warm_up(partial(self._one_pass, inputs), sizes)
-        engine.clear_gradients()
-        return time.perf_counter() - started
+def _why_not_compile(engine: Engine) -> str | None:
+    """Returns the reason why some rank cannot compile, or None. All ranks call this together."""
+    if engine.name == "deepspeed":
+        return "DeepSpeed hooks into the blocks"
+    if engine.device.type == "mps":
+        return "this is an Apple GPU"
+    tool = compiling.missing_tool()
+    local_reason = f"{tool} is not installed" if tool else why_no_triton(engine.device)
+    return engine.ranks.first_truthy(local_reason)
 
-    def _one_pass(self, inputs: Inputs) -> None:
-        engine = self.engine
-        with dry_run.spare_buffers(engine.module, engine.device):
-            with engine.autocast():
-                loss = engine.module(**inputs).loss
-            loss.backward()
-        engine.module.zero_grad()  # a gradient may lie in a CUDA graph's memory, which the next pass overwrites
+
+def _why_no_cuda_graphs(settings: TrainSection, family: Family, engine: Engine) -> str | None:
+    if not family.has_few_shapes:
+        return "this model's micro-batches have too many shapes"
+    if engine.device.type != "cuda":
+        return "this is no NVIDIA GPU"
+    if engine.sharded:
+        return "the weights are sharded"
+    if settings.gradient_checkpointing:
+        return "blocks are recomputed"
+    return None
+
+
+def warm_up_compiler(
+    job: Job, family: Family, engine: Engine, worst_cases: Sequence[WorstCaseBatch], shapes: PaddedShapes | None
+) -> float:
+    """Compiles the blocks in dry-run passes, before the first step. Returns the seconds that this took."""
+    started = time.perf_counter()
+    largest = worst_cases[0]
+    batches = [largest]
+    if engine.device.type == "cuda":  # short and long audio use different attention kernels, and so different code
+        batches.append(max(worst_cases, key=lambda batch: batch.seconds))
+        batches.append(replace(largest, seconds=min(largest.seconds, _SHORT_AUDIO_SECONDS)))
+    for batch in batches:
+        batch = replace(batch, rows=max(batch.rows, 2))  # torch would compile a size of 1 as a constant
+        inputs = dry_run.noise_inputs(batch, job, family, engine.device, shapes)
+        sizes = str([value.shape for value in inputs.values() if isinstance(value, Tensor)])
+        engine.compiler.warm_up(partial(_dry_run_pass, engine, inputs), sizes)
+    engine.clear_gradients()
+    return time.perf_counter() - started
+
+
+def _dry_run_pass(engine: Engine, inputs: Inputs) -> None:
+    with dry_run.temporary_buffers(engine.module, engine.device):
+        with engine.autocast():
+            loss = engine.module(**inputs).loss
+        loss.backward()
+    engine.module.zero_grad()  # a gradient may lie in a CUDA graph's memory, which the next pass overwrites

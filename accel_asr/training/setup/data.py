@@ -1,163 +1,175 @@
-"""A run's data: indexed, filtered and planned."""
+"""Reads a job's manifests, leaves out the rows that cannot be trained on, and plans the micro-batches."""
 
-import hashlib
-import inspect
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
-from functools import cache
-from pathlib import Path
+from functools import cached_property
+from typing import Self, TypeVar
 
-import numpy as np
-
-from accel_asr import scoring
 from accel_asr.checkpoint.folder import check_asset_names
 from accel_asr.data.index.corpus import Corpus, Rows
 from accel_asr.data.index.indexer import Indexer
-from accel_asr.data.sampling.plan import BatchPlan
+from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
 from accel_asr.data.sampling.pools import RowRange, row_ranges
 from accel_asr.data.sampling.selection import LeftOut, Selection
+from accel_asr.data.sampling.worst_case import WorstCaseBatches
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
 from accel_asr.models.registry import restore_assets
-from accel_asr.utils import disk
-from accel_asr.utils.terminal import show_progress
+from accel_asr.training.setup.selection_cache import json_digest, load_or_select, selection_folder
 
-_SAMPLED_TEXTS = 2000
-_CACHED_FROM = 50_000  # rows. Fewer are judged in a second.
+_MIN_CACHED_ROWS = 50_000  # fewer rows are checked against the model in a second
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Data:
+class InitialAssets:
+    """The assets that exist before the data is read. Assets are a family's files, such as its vocabulary."""
+
+    files: Mapping[str, bytes]  # from the checkpoint or from `model.init_from`, by file name
+    are_complete: bool  # False for a new run, whose family derives the missing ones from the training data
+
+
+@dataclass(frozen=True)
+class RunData:
+    """The sets of a run, and the plan of its training micro-batches."""
+
     train: Corpus
-    left_out: LeftOut
     valid: dict[str, Corpus]
     test: dict[str, Corpus]
+    left_out: LeftOut  # the rows of the training manifests that are not in `train`
     assets: Mapping[str, bytes]
-    plan: BatchPlan
-    digests: dict[str, str]
-    audio_digests: dict[str, str]  # of the sets' audio, under the same names
-    stretches: list[RowRange]
+    batch_plan: BatchPlan
+    row_ranges: list[RowRange]  # where each manifest or shard lies in `train`
+    worst_case: WorstCaseBatches
+    # A resume compares these digests with the checkpoint's. Their keys are "train", "valid/NAME" and "test/NAME".
+    digests: dict[str, str]  # of the rows; the key "plan" has that of the batching settings
+    audio_digests: dict[str, str]
 
     @property
-    def sets(self) -> list[Corpus]:
-        return [self.train, *self.valid.values(), *self.test.values()]
+    def named_sets(self) -> dict[str, Corpus]:
+        """Every set, under its key in `digests`."""
+        return {"train": self.train, **_by_digest_key(self.valid, self.test)}
 
-    def replanned(self, job: Job, family: Family) -> "Data":
-        """For another batch budget."""
-        plan, digest = _planned(job, family, self.train, self.stretches)
-        return replace(self, plan=plan, digests={**self.digests, "plan": digest})
+    @property
+    def ranking_set(self) -> Corpus | None:
+        """The validation set whose scores rank the checkpoints."""
+        return next(iter(self.valid.values()), None)
+
+    def with_batch_seconds(self, seconds: float, job: Job, family: Family) -> Self:
+        """Returns the same data, planned for another `data.batch_seconds`."""
+        resized = updated(job, "data", batch_seconds=seconds)
+        batch_plan, digest = _plan_batches(resized, family, self.train, self.row_ranges)
+        return replace(self, batch_plan=batch_plan, digests={**self.digests, "plan": digest})
 
 
-def prepare_data(
-    job: Job, family: Family, indexer: Indexer, ranks: Ranks, assets: Mapping[str, bytes], fit: bool
-) -> Data:
-    """Gives the family its assets too. With `fit`, those that are not in `assets` are derived from the data."""
-    settings, everything = job.data, indexer.training_rows()
-    valid_rows = {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
-    test_rows = {name: indexer.scored_rows(path) for name, path in settings.test.items()}
-    scored = Rows([rows.indexes[0] for rows in (*valid_rows.values(), *test_rows.values())])
+def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial: InitialAssets) -> RunData:
+    """Returns the run's data, and gives the family its assets. All ranks call this together."""
+    all_train_rows = indexer.training_rows()
+    valid_rows = {name: indexer.scored_rows(path) for name, path in job.data.valid.items()}
+    test_rows = {name: indexer.scored_rows(path) for name, path in job.data.test.items()}
+    scored_rows = Rows([rows.indexes[0] for rows in (*valid_rows.values(), *test_rows.values())])
 
-    @cache
-    def without_a_model() -> Selection:
-        selection = Selection.before_model_checks(everything, scored, settings)
-        selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
-        return selection
-
-    def judged() -> Selection:
-        family.check((selection := without_a_model()).train)
-        return selection.filtered_by_model(family.problem, indexer.cache)
-
-    if fit:
-        assets = ranks.on_main(lambda: {**family.fit(without_a_model().train, job.seed, assets), **assets})
+    selector = _RowSelector(job, family, indexer, all_train_rows, scored_rows)
+    assets = initial.files
+    if not initial.are_complete:
+        assets = ranks.on_main(lambda: selector.fit_assets(initial.files))
         check_asset_names(assets)
     restore_assets(family, assets, job)
-    if len(everything) < _CACHED_FROM:
-        selection = judged()
-    else:
-        folder = _selection_folder(job, family, assets, everything, scored)
-        ranks.on_main(lambda: _kept(folder, everything, judged).digest)
-        selection = _kept(folder, everything, judged)
-    without_a_model.cache_clear()
-    selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
-    if settings.hold_out:
+    selection = selector.select(assets, ranks)
+
+    if job.data.hold_out:
         valid_rows["valid"] = selection.held
     valid = {name: Corpus.of(rows) for name, rows in valid_rows.items()}
     test = {name: Corpus.of(rows) for name, rows in test_rows.items()}
     for corpus in (*valid.values(), *test.values()):
         family.check(corpus)
 
-    stretches = row_ranges(selection.rows, [one.weight for one in settings.corpora])
-    plan, plan_digest = _planned(job, family, selection.train, stretches)
-    digests = {
-        "train": selection.digest,
-        "plan": plan_digest,
-        **{f"valid/{name}": corpus.digest for name, corpus in valid.items()},
-        **{f"test/{name}": corpus.digest for name, corpus in test.items()},
-    }
-    audio_digests = {
-        "train": selection.rows.audio_digest,
-        **{f"valid/{name}": rows.audio_digest for name, rows in valid_rows.items()},
-        **{f"test/{name}": rows.audio_digest for name, rows in test_rows.items()},
-    }
-    if any(theirs != (digests, audio_digests) for theirs in ranks.all_gather((digests, audio_digests))):
+    ranges = row_ranges(selection.rows, [manifest.weight for manifest in job.data.corpora])
+    batch_plan, plan_digest = _plan_batches(job, family, selection.train, ranges)
+    digests = {"train": selection.digest, "plan": plan_digest}
+    digests |= {key: corpus.digest for key, corpus in _by_digest_key(valid, test).items()}
+    audio_digests = {"train": selection.rows.audio_digest}
+    audio_digests |= {key: rows.audio_digest for key, rows in _by_digest_key(valid_rows, test_rows).items()}
+    if any(on_rank != (digests, audio_digests) for on_rank in ranks.all_gather((digests, audio_digests))):
         raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
-    return Data(selection.train, selection.left_out, valid, test, assets, plan, digests, audio_digests, stretches)
+    return RunData(
+        train=selection.train,
+        valid=valid,
+        test=test,
+        left_out=selection.left_out,
+        assets=assets,
+        batch_plan=batch_plan,
+        row_ranges=ranges,
+        worst_case=WorstCaseBatches(selection.train),
+        digests=digests,
+        audio_digests=audio_digests,
+    )
 
 
-def validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
-    """The validation sets alone. The training data is read only if they are held out of it."""
+def read_validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
+    """Returns only the validation sets. The training data is read only if they are held out of it."""
     if not settings.hold_out:
         return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
-    scored = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
-    return {"valid": Selection.before_model_checks(indexer.training_rows(), scored, settings).held}
+    test_rows = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
+    return {"valid": Selection.before_model_checks(indexer.training_rows(), test_rows, settings).held}
 
 
-def _planned(job: Job, family: Family, train: Corpus, stretches: list[RowRange]) -> tuple[BatchPlan, str]:
-    settings, speeds = job.data, job.augment.active_speeds
-    is_plain = settings.slices == 1 and all(one.weight == 1 and not one.is_shard for one in stretches)
-    pools = [] if is_plain else [settings.slices, *map(astuple, stretches)]
-    plan = BatchPlan(train.seconds, settings, speeds, job.seed, family.least_seconds, stretches, settings.slices)
-    return plan, _digest([settings.batch_seconds, settings.batch_size, speeds, *pools])
+@dataclass(frozen=True)
+class _RowSelector:
+    """Chooses the training rows in two passes, since a family is fitted to the data before it can check a row."""
+
+    job: Job
+    family: Family
+    indexer: Indexer
+    train_rows: Rows
+    scored_rows: Rows  # of the validation and test sets, whose audio is kept out of training
+
+    @cached_property
+    def _first_pass(self) -> Selection:
+        """The rows that are left after the length limits, the hold-out and the check for overlap."""
+        selection = Selection.before_model_checks(self.train_rows, self.scored_rows, self.job.data)
+        selection.left_out.refuse_too_many(len(selection.rows), self.job.data.max_left_out)
+        return selection
+
+    def _second_pass(self) -> Selection:
+        self.family.check(self._first_pass.train)
+        return self._first_pass.filtered_by_model(self.family.problem, self.indexer.cache)
+
+    def fit_assets(self, inherited: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Returns the inherited assets together with those that the family derives from the data."""
+        return {**self.family.fit(self._first_pass.train, self.job.seed, inherited), **inherited}
+
+    def select(self, assets: Mapping[str, bytes], ranks: Ranks) -> Selection:
+        """Returns the rows that pass both passes. The family must have been given its assets."""
+        if len(self.train_rows) < _MIN_CACHED_ROWS:
+            selection = self._second_pass()
+        else:
+            folder = selection_folder(self.job, self.family, assets, self.train_rows, self.scored_rows)
+            # The main rank fills the cache first, so that the ranks which share its disk only have to load it.
+            ranks.on_main(lambda: load_or_select(folder, self.train_rows, self._second_pass).digest)
+            selection = load_or_select(folder, self.train_rows, self._second_pass)
+        selection.left_out.refuse_too_many(len(selection.rows), self.job.data.max_left_out)
+        return selection
 
 
-def _selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], everything: Rows, scored: Rows) -> Path:
-    """Named for all that a family's verdicts can depend on, its own code included."""
-    code = {Path(inspect.getfile(kind)) for kind in type(family).__mro__ if issubclass(kind, Family)}
-    contents = [*(assets[name] for name in sorted(assets)), *(path.read_bytes() for path in sorted(code))]
-    facts = [
-        [index.folder.name for index in (*everything.indexes, *scored.indexes)],
-        job.data.model_dump(include={"min_seconds", "max_seconds", "hold_out", "hold_out_by", "allow_overlap"}),
-        job.model.model_dump(mode="json"),
-        [hashlib.sha256(content).hexdigest() for content in contents],
-    ]
-    return everything.indexes[0].folder / f"selection-{_digest(facts)[:24]}"
+def _by_digest_key(valid: Mapping[str, T], test: Mapping[str, T]) -> dict[str, T]:
+    valid_by_key = {f"valid/{name}": value for name, value in valid.items()}
+    test_by_key = {f"test/{name}": value for name, value in test.items()}
+    return valid_by_key | test_by_key
 
 
-def _kept(folder: Path, everything: Rows, select: Callable[[], Selection]) -> Selection:
-    with disk.lock(Path(f"{folder}.lock")):
-        if (selection := Selection.load(folder, everything)) is None:
-            show_progress(f"Checking {len(everything):,} utterances against the model. Later starts will not need to.")
-            select().save(folder)
-            selection = Selection.load(folder, everything)
-    assert selection is not None
-    return selection
-
-
-def settled(job: Job, data: Data) -> Job:
-    """The job with what "auto" means for this data."""
-    if job.checkpoint.metric == "auto":
-        utterances = next(iter(data.valid.values()), data.train).utterances
-        text = " ".join(one.target for one in utterances[:: len(utterances) // _SAMPLED_TEXTS + 1])
-        job = updated(job, "checkpoint", metric="cer" if scoring.is_unspaced(text) else "wer")
-    if job.decode.piece_seconds == "auto":
-        # A model does poorly on audio much longer than any that it was trained on.
-        job = updated(job, "decode", piece_seconds=float(np.ceil(data.train.seconds.max()).clip(5, 30)))
-    return job
-
-
-def _digest(settings: object) -> str:
-    return hashlib.sha256(json.dumps(settings).encode()).hexdigest()
+def _plan_batches(job: Job, family: Family, train: Corpus, ranges: list[RowRange]) -> tuple[BatchPlan, str]:
+    """Returns the batch plan, and a digest of the settings that it follows from."""
+    settings = job.data
+    speeds = job.augment.active_speeds
+    budget = BatchBudget.of(settings, speeds, family.least_seconds)
+    batch_plan = BatchPlan(train.seconds, budget, job.seed, ranges, settings.slices)
+    # Checkpoints store this digest, so its inputs must stay as they are.
+    inputs: list[object] = [settings.batch_seconds, settings.batch_size, speeds]
+    if settings.slices > 1 or any(row_range.weight != 1 or row_range.is_shard for row_range in ranges):
+        inputs += [settings.slices, *map(astuple, ranges)]
+    return batch_plan, json_digest(inputs)

@@ -1,6 +1,5 @@
-"""What a run tells the user about its device: how full it is, and what would slow it down."""
+"""Tells the user how full the training device is, and what would make training on it slow."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,58 +7,61 @@ import torch
 from rich.filesize import decimal
 
 from accel_asr.engine import devices, memory
-from accel_asr.engine.plain import Engine
 from accel_asr.job import Job
-from accel_asr.training.setup.memory_probe import LEAST_STEPS
+from accel_asr.training.setup.batch_budget import MIN_STEPS_PER_EPOCH
 from accel_asr.utils.text import format_count
 
-_MOSTLY_EMPTY = 1 / 3
+_MOSTLY_EMPTY_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
 class DeviceUse:
     job: Job
-    engine: Engine
-    step_bytes: int | None  # of a GPU's memory, if the trial measured it
-    epoch_steps: int
+    device: torch.device
+    step_bytes: int | None  # the GPU memory that a step takes, if the memory probe has measured it
+    steps_per_epoch: int
 
-    def in_words(self) -> str:
-        device = self.engine.device
-        total = memory.total(device)
-        if device.type != "cuda":
-            return (
-                f"{device.type} with {format_count(torch.get_num_threads(), 'thread')} and {decimal(total)} of memory"
-            )
-        text = f"{torch.cuda.get_device_name(device)} with {decimal(total)} of memory"
-        if self.step_bytes is None:
-            return text if self.job.train.try_batches else f"{text}; a step's use is unknown without train.try_batches"
-        return f"{text}; a step uses about {decimal(self.step_bytes)} ({self.step_bytes / total:.0%})"
+    def describe(self) -> str:
+        """Returns the summary's line on the device."""
+        total = memory.total(self.device)
+        if self.device.type != "cuda":
+            threads = format_count(torch.get_num_threads(), "thread")
+            return f"{self.device.type} with {threads} and {decimal(total)} of memory"
+        gpu = f"{torch.cuda.get_device_name(self.device)} with {decimal(total)} of memory"
+        if self.step_bytes is not None:
+            return f"{gpu}; a step uses about {decimal(self.step_bytes)} ({self.step_bytes / total:.0%})"
+        if not self.job.train.try_batches:
+            return f"{gpu}; a step's use is unknown without train.try_batches"
+        return gpu
 
-    def fields(self) -> dict[str, Any]:
-        """For the `start` line."""
-        device = self.engine.device
-        if device.type != "cuda":
+    def start_fields(self) -> dict[str, Any]:
+        """Returns what a GPU adds to the `start` line of `metrics.jsonl`."""
+        if self.device.type != "cuda":
             return {}
-        name = torch.cuda.get_device_name(device)
-        return {"device_name": name, "device_bytes": memory.total(device), "step_bytes": self.step_bytes}
+        return {
+            "device_name": torch.cuda.get_device_name(self.device),
+            "device_bytes": memory.total(self.device),
+            "step_bytes": self.step_bytes,
+        }
 
     def advice(self) -> str | None:
-        if self.step_bytes is None or self.step_bytes > _MOSTLY_EMPTY * memory.total(self.engine.device):
+        """Returns how to use more of a GPU that is mostly empty, or None if it is not."""
+        if self.step_bytes is None or self.step_bytes > _MOSTLY_EMPTY_SHARE * memory.total(self.device):
             return None
-        if self.epoch_steps < 2 * LEAST_STEPS:
+        if self.steps_per_epoch < 2 * MIN_STEPS_PER_EPOCH:  # twice the batch size would leave too few steps
             return (
                 "The GPU is mostly empty. A larger data.batch_seconds would use it, but an epoch has only "
-                f"{format_count(self.epoch_steps, 'step')} already."
+                f"{format_count(self.steps_per_epoch, 'step')} already."
             )
         replaced = " in place of data.batch_size" if self.job.data.batch_size else ""
         return f'The GPU is mostly empty. In a new run, set data.batch_seconds = "auto"{replaced} to fill it.'
 
-    def warnings(self) -> Iterator[str]:
-        job, device = self.job, self.engine.device
-        found = [
-            devices.unused_gpu_warning(job.train.device, device),
-            devices.emulated_bf16_warning(self.engine.precision, device, "train.precision"),
+    def warnings(self, train_precision: str) -> list[str]:
+        """Returns warnings for a GPU that is left unused, and for bf16 on a device that only emulates it."""
+        warnings = [
+            devices.unused_gpu_warning(self.job.train.device, self.device),
+            devices.emulated_bf16_warning(train_precision, self.device, "train.precision"),
         ]
-        if job.data.test:
-            found.append(devices.emulated_bf16_warning(job.decode.precision, device, "decode.precision"))
-        return filter(None, found)
+        if self.job.data.test:
+            warnings.append(devices.emulated_bf16_warning(self.job.decode.precision, self.device, "decode.precision"))
+        return [warning for warning in warnings if warning]

@@ -1,4 +1,7 @@
-"""Passes that leave no trace: on noise in place of speech, and without touching the model's own tensors."""
+"""Helpers for dry-run forward and backward passes on noise. Such passes do not change the model.
+
+The memory probe and the compiler's warm-up use them before the first step.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +10,6 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.plan import slowest_speed
@@ -15,61 +17,74 @@ from accel_asr.data.sampling.shapes import PaddedShapes
 from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.job import Job
 from accel_asr.models.family import Family
+from accel_asr.utils import torch_private
 from accel_asr.utils.seeding import Stream, seed_everything
 
+_NOISE_DEVIATION = 0.01
+_BLOCK_NUMBER = re.compile(r"\.\d+\.")  # as in "encoder.layers.3.attention"
 
-def inputs_of(
-    case: WorstCaseBatch, job: Job, family: Family, device: torch.device, shapes: PaddedShapes | None
+
+def noise_inputs(
+    batch: WorstCaseBatch, job: Job, family: Family, device: torch.device, shapes: PaddedShapes | None
 ) -> Inputs:
-    """At the slowest speed that the model takes."""
-    seconds = max(min(case.seconds / slowest_speed(job.augment.active_speeds), family.most_seconds), case.seconds)
-    if family.problem(case.longest_transcript, seconds):
-        seconds = case.seconds
+    """Returns the model's inputs for a worst-case micro-batch, with noise in place of its audio.
+
+    The noise is as long as speed perturbation can make the audio, provided that the model accepts that length.
+    """
+    slowed_seconds = batch.seconds / slowest_speed(job.augment.active_speeds)
+    seconds = max(min(slowed_seconds, family.most_seconds), batch.seconds)
+    if family.problem(batch.longest_transcript, seconds):
+        seconds = batch.seconds
     seed_everything(job.seed, Stream.TRIAL, device=device)
-    noise = np.random.normal(0, 0.01, round(seconds * family.sample_rate)).astype(np.float32)
-    inputs = family.collate_largest(case.utterances, [noise.copy() for _ in range(case.rows)])
+    noise = np.random.normal(0, _NOISE_DEVIATION, round(seconds * family.sample_rate)).astype(np.float32)
+    inputs = family.collate_largest(batch.utterances, [noise.copy() for _ in range(batch.rows)])
     if shapes is not None:
-        inputs = shapes.pad(family, inputs, len(noise), case.rows)
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+        inputs = shapes.pad(family, inputs, len(noise), batch.rows)
+    return torch_private.map_tensors(lambda tensor: tensor.to(device), inputs)
 
 
 @contextmanager
-def spare_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Running statistics go to copies."""
-    own = [(module, dict(module._buffers)) for module in model.modules()]
+def temporary_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Replaces the model's buffers by copies on the device, so that a pass cannot change its running statistics."""
+    originals = [(module, dict(torch_private.buffer_table(module))) for module in model.modules()]
     try:
-        for module, buffers in own:
-            module._buffers.update(
-                {name: one.to(device, copy=True) for name, one in buffers.items() if one is not None}
-            )
+        for module, buffers in originals:
+            copies = {name: buffer.to(device, copy=True) for name, buffer in buffers.items() if buffer is not None}
+            torch_private.buffer_table(module).update(copies)
         yield
     finally:
-        for module, buffers in own:
-            module._buffers.update(buffers)
+        for module, buffers in originals:
+            torch_private.buffer_table(module).update(buffers)
 
 
 @contextmanager
-def stand_in_weights(model: nn.Module, device: torch.device, types: Mapping[str, torch.dtype]) -> Iterator[int]:
-    """Puts the model on the device in the room of one block, and yields the bytes that this took.
+def stand_in_weights(model: nn.Module, device: torch.device, dtypes: Mapping[str, torch.dtype]) -> Iterator[int]:
+    """Lets the model run on the device while only one of its repeated blocks takes up memory there.
 
-    All blocks share the first one's values, and each gradient is dropped as it comes. So a model that only fits when
-    it is sharded has its activations measured before any engine holds it.
+    All blocks share a copy of the first block's weights, and each gradient is dropped as soon as it is computed.
+    The activations have their real size, so they can be measured even for a model that fits only when it is sharded.
+    `dtypes` names the parameters that training will hold in half precision. Yields the bytes of the copies.
     """
-    own = {name: (parameter, parameter.data) for name, parameter in model.named_parameters()}
-    shared: dict[object, Tensor] = {}
+    originals = {name: (parameter, parameter.data) for name, parameter in model.named_parameters()}
+    copies: dict[object, Tensor] = {}
     hooks = []
     try:
-        for name, (parameter, data) in own.items():
-            key = re.sub(r"\.\d+\.", ".", name), data.shape, types.get(name, data.dtype)
-            if key not in shared:
-                shared[key] = data.to(device, key[2], copy=True)
-            parameter.data = shared[key]
+        for name, (parameter, data) in originals.items():
+            dtype = dtypes.get(name, data.dtype)
+            role = (_BLOCK_NUMBER.sub(".", name), data.shape, dtype)  # the same for this parameter in every block
+            if role not in copies:
+                copies[role] = data.to(device, dtype, copy=True)
+            parameter.data = copies[role]
             if parameter.requires_grad:
-                hooks.append(parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None)))
-        with spare_buffers(model, device):
-            yield sum(tensor.nbytes for tensor in shared.values())
+                hooks.append(parameter.register_post_accumulate_grad_hook(_drop_gradient))
+        with temporary_buffers(model, device):
+            yield sum(tensor.nbytes for tensor in copies.values())
     finally:
         for hook in hooks:
             hook.remove()
-        for parameter, data in own.values():
+        for parameter, data in originals.values():
             parameter.data = data
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None

@@ -1,8 +1,12 @@
-"""Trying the largest micro-batches before the first step, and finding the largest budget that fits."""
+"""Checks, before the first step, whether the largest micro-batches of a plan fit in memory.
+
+The probe runs forward and backward passes on noise, while the device is as full as training will make it.
+Each rank probes alone, so a rank that runs out of memory leaves no other waiting in a collective.
+`batch_budget.py` uses the probe to check a job's batch size, or to choose one.
+"""
 
 import gc
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -12,199 +16,176 @@ from torch import Tensor
 
 from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 from accel_asr.data.sampling.shapes import PaddedShapes
-from accel_asr.data.sampling.worst_case import WorstCaseBatch, WorstCaseBatches
+from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine import launcher, memory
 from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import UserError, found_no_kernel, is_out_of_memory
+from accel_asr.errors import found_no_kernel, is_out_of_memory
 from accel_asr.job import Job
-from accel_asr.job.changes import updated
 from accel_asr.models.family import Family
 from accel_asr.models.weights.tensors import castable_to_half
-from accel_asr.training import optimizer as optim
+from accel_asr.training.optimizer import state_tensors_per_parameter
 from accel_asr.training.setup import dry_run
-from accel_asr.training.setup.compiling import batch_shapes
-from accel_asr.training.setup.data import Data
-from accel_asr.training.setup.model import Model
-
-# What "auto" leaves free. A GPU needs it for fragments and messages; a host for the peaks that are not counted, too.
-_SPARE_ON_A_GPU, _SPARE_ON_A_HOST = 0.1, 0.6
-_SPARE_BESIDE_GRAPHS = 0.3  # validation cannot use the memory that CUDA graphs keep
-LEAST_STEPS = 20  # in an epoch: with fewer a small corpus learns slowly, however fast they are
-_PRECISION = 1.05
-_OTHER_WAYS = "train.gradient_checkpointing = true, a lower data.max_seconds, and FSDP or ZeRO also save memory."
-
-
-def _budget_range(job: Job, family: Family, data: Data, step_batches: int) -> tuple[int, int]:
-    """The seconds that "auto" chooses between: from the longest utterance up to what leaves an epoch enough steps."""
-    seconds = data.train.seconds
-    low = math.ceil(max(seconds.max() / slowest_speed(job.augment.active_speeds), family.least_seconds))
-    epoch_seconds = data.plan.utterances * seconds.clip(family.least_seconds).mean()
-    return low, max(min(int(epoch_seconds / (LEAST_STEPS * step_batches)), 10**6), low)
+from accel_asr.training.setup.compiling import padded_shapes
+from accel_asr.training.setup.data import RunData
+from accel_asr.training.setup.model import BuiltModel
 
 
 @dataclass
 class MemoryProbe:
-    """Each rank tries alone, so running out of memory leaves no other waiting."""
+    """Call `estimate` and `run` inside `filled_device`. Each gives the reason why a plan does not fit, or None."""
 
     job: Job
     family: Family
-    data: Data
-    extremes: WorstCaseBatches
-    model: Model
+    data: RunData
+    model: BuiltModel
     engine: Engine
-    save_copy_bytes: int  # of host memory, for saving in the background
-    _room: float = 0.0  # for activations
-    _kept: dict[tuple[float, int], int] = field(default_factory=dict)
-    _held: int = 0  # by the weights, their gradients and the optimizer
-    _activation_bytes: int = 0  # on a GPU: the peak of the last budget that passed
+    save_copy_bytes: int  # the host memory that saving in the background will take
+
+    _static_bytes: int = field(default=0, init=False)  # of the weights, their gradients and the optimizer's state
+    _activation_limit: float = field(default=0.0, init=False)  # the bytes that are left for activations
+    _peak_activation_bytes: int = field(default=0, init=False)  # of the last plan that `run` has passed
+    _activation_bytes_cache: dict[tuple[float, int], int] = field(default_factory=dict, init=False)
 
     @property
     def step_bytes(self) -> int | None:
-        """After a trial on a GPU: about how much of its memory a step takes."""
-        return self._held + self._activation_bytes if self._held and self.engine.device.type == "cuda" else None
-
-    def require_fit(self) -> None:
-        with self._stage(spare=0.0) as held:
-            plan = self.data.plan
-            fault = held or self._first_too_large(plan) or self._first_failure(plan)
-        if fault := next(filter(None, self.engine.ranks.all_gather(fault)), ""):
-            name = "batch_size" if self.job.data.batch_size else "batch_seconds"
-            raise UserError(
-                f"Out of memory in a trial, before any training: {fault}. Lower data.{name} (now "
-                f'{getattr(self.job.data, name):g}) and raise train.accumulate, or set data.batch_seconds = "auto". '
-                f"{_OTHER_WAYS} train.try_batches = false skips the trial."
-            )
-
-    def largest_budget(self, step_batches: int) -> tuple[float, str]:
-        """And what limits it, in words."""
-        low, most = _budget_range(self.job, self.family, self.data, step_batches)
-        found = most
-        on_a_gpu = _SPARE_BESIDE_GRAPHS if self.job.train.compile == "graphs" else _SPARE_ON_A_GPU
-        with self._stage(on_a_gpu if self.engine.device.type == "cuda" else _SPARE_ON_A_HOST) as fault:
-            for test in (self._first_too_large, self._first_failure):
-                if not fault:
-                    found, fault = self._search(test, low, found)
-        outcomes = self.engine.ranks.all_gather((found, fault))
-        if fault := next((fault for _, fault in outcomes if fault), ""):
-            raise UserError(f"Out of memory with the smallest data.batch_seconds, {low}: {fault}. {_OTHER_WAYS}")
-        found = min(found for found, _ in outcomes)
-        return float(found), "the most that fits" if found < most else "since more would leave an epoch too few steps"
-
-    def _search(self, test: Callable[[BatchPlan], str], low: int, most: int) -> tuple[int, str]:
-        """The largest budget that passes, or why the lowest does not.
-
-        It doubles from the lowest, since each candidate's audio is first made in host memory.
-        """
-
-        def fault(budget: int) -> str:
-            job = updated(self.job, "data", batch_seconds=float(budget))
-            return test(self.data.replanned(job, self.family).plan)
-
-        if why := fault(low):
-            return low, why
-        high = min(2 * low, most)
-        while low < most and not fault(high):
-            low, high = high, min(2 * high, most)
-        while high > max(low * _PRECISION, low + 1):
-            middle = max(round(math.sqrt(low * high)), low + 1)
-            low, high = (low, middle) if fault(middle) else (middle, high)
-        return low, ""
-
-    def _cases(self, plan: BatchPlan, shapes: PaddedShapes | None) -> list[WorstCaseBatch]:
-        """Shapes that are shared for CUDA graphs are larger than the budget, so the largest is tried too."""
-        cases = self.extremes.cases(plan)
-        if shapes is None or not shapes.adds_rows:
-            return cases
-        largest = max(shapes.shapes, key=lambda shape: shape.size)
-        seconds = (largest.samples - 1) / self.family.sample_rate * slowest_speed(self.job.augment.active_speeds)
-        return [*cases, replace(cases[0], rows=largest.rows, seconds=seconds)]
-
-    def _first_too_large(self, plan: BatchPlan) -> str:
-        if self.engine.device.type == "cuda":
-            return ""
-        return next(filter(None, map(self._too_large, self.extremes.cases(plan))), "")
-
-    def _first_failure(self, plan: BatchPlan) -> str:
-        device = self.engine.device
-        shapes = batch_shapes(self.job, self.family, plan, device)
-        before = memory.reset_peak(device)
-        for case in self._cases(plan, shapes):
-            if failure := self._failure(case, shapes):
-                return f"a micro-batch of {case} {failure}"
-        self._activation_bytes = memory.used(device) - before
-        return ""
+        """An estimate of the GPU memory that a step takes. None on other devices, or if nothing was probed."""
+        if self.engine.device.type != "cuda" or not self._static_bytes:
+            return None
+        return self._static_bytes + self._peak_activation_bytes
 
     @contextmanager
-    def _stage(self, spare: float) -> Iterator[str]:
-        """The device as full as training will have it between two passes. Yields why it cannot be, if so."""
-        module, engine, device = self.model.module, self.engine, self.engine.device
-        half = engine.frozen_type
-        types = {} if half is None else dict.fromkeys(castable_to_half(module, set(self.model.excluded_names)), half)
-        # On a CPU, the weights are there already.
-        free = memory.free_bytes(device) + sum(one.nbytes for one in module.parameters() if one.device == device)
-        if device.type != "cuda":
-            free -= self.save_copy_bytes // launcher.local_ranks()
-        held = self._held = self._held_bytes(types)
-        blocks = self.family.blocks(module)
-        self._room = (free - held) * (1 - spare)
-        if self._room <= 0:
-            yield f"the weights, their gradients and the optimizer take {decimal(held)}, and {decimal(free)} is free"
+    def filled_device(self, reserve_share: float) -> Iterator[str | None]:
+        """Fills the device as training will have it between two passes.
+
+        `reserve_share` of the memory that is then left is withheld too, as a safety margin.
+        Yields None, or the reason why the model does not fit even without activations.
+        """
+        module = self.model.module
+        device = self.engine.device
+        dtypes = self._half_precision_parameters()
+        free = self._free_bytes()
+        self._static_bytes = self._count_static_bytes(dtypes)
+        self._activation_limit = (free - self._static_bytes) * (1 - reserve_share)
+        if self._activation_limit <= 0:
+            needed = decimal(self._static_bytes)
+            yield f"the weights, their gradients and the optimizer take {needed}, and {decimal(free)} is free"
             return
         try:
-            with engine.checkpointing_blocks(blocks), dry_run.stand_in_weights(module, device, types) as taken:
-                size = max(int(free - self._room) - taken, 0) if device.type == "cuda" else 0
-                ballast = torch.empty(size, dtype=torch.uint8, device=device)
-                yield ""
-                del ballast
+            with (
+                self.engine.checkpointing_blocks(self.family.blocks(module)),
+                dry_run.stand_in_weights(module, device, dtypes) as stand_in_bytes,
+            ):
+                # On a GPU, one large tensor takes the place of everything that is not an activation.
+                placeholder_bytes = 0
+                if device.type == "cuda":
+                    placeholder_bytes = max(int(free - self._activation_limit) - stand_in_bytes, 0)
+                placeholder = torch.empty(placeholder_bytes, dtype=torch.uint8, device=device)
+                yield None
+                del placeholder
         finally:
             if device.type == "cuda":
                 torch.cuda.empty_cache()
-            memory.reset_peak(device)  # the display shows training's peak
+            memory.reset_peak(device)  # the peak that users see should be that of training
 
-    def _held_bytes(self, types: dict[str, torch.dtype]) -> int:
-        weights, gradients, moments = self.engine.shares
-        for_training = gradients + moments * optim.moments(self.job.optim)
-        return int(
-            sum(
-                one.numel() * types.get(name, one.dtype).itemsize * (weights + for_training * one.requires_grad)
-                for name, one in self.model.module.named_parameters()
-            )
-        )
+    def estimate(self, plan: BatchPlan) -> str | None:
+        """Estimates the plan's need of host memory from small passes, and does nothing on a CUDA device.
 
-    def _loss(self, case: WorstCaseBatch, shapes: PaddedShapes | None = None) -> Tensor:
-        inputs = dry_run.inputs_of(case, self.job, self.family, self.engine.device, shapes)
+        Call it before `run`: a host that runs out of memory kills the process, and raises no error to catch.
+        """
+        if self.engine.device.type == "cuda":
+            return None
+        for batch in self.data.worst_case.cases(plan):
+            needed = self._extrapolate_activation_bytes(batch)
+            if needed is not None and needed > self._activation_limit:
+                available = decimal(int(self._activation_limit))
+                return f"a micro-batch of {batch} needs over {decimal(needed)}, and has {available}"
+        return None
+
+    def run(self, plan: BatchPlan) -> str | None:
+        """Runs a forward and a backward pass on each of the plan's worst-case micro-batches."""
+        device = self.engine.device
+        shapes = padded_shapes(self.job, self.family, plan, device)
+        used_before = memory.reset_peak(device)
+        for batch in self._batches_to_run(plan, shapes):
+            if failure := self._try_pass(batch, shapes):
+                return f"a micro-batch of {batch} {failure}"
+        self._peak_activation_bytes = memory.used(device) - used_before
+        return None
+
+    def _half_precision_parameters(self) -> dict[str, torch.dtype]:
+        """Returns the type of each frozen parameter that training will hold in half precision."""
+        if self.engine.frozen_type is None:
+            return {}
+        names = castable_to_half(self.model.module, set(self.model.excluded_names))
+        return dict.fromkeys(names, self.engine.frozen_type)
+
+    def _free_bytes(self) -> int:
+        """Returns the memory that the model may use, counting the weights that are on the device already."""
+        device = self.engine.device
+        free = memory.free_bytes(device)
+        free += sum(parameter.nbytes for parameter in self.model.module.parameters() if parameter.device == device)
+        if device.type != "cuda":
+            free -= self.save_copy_bytes // launcher.local_ranks()
+        return free
+
+    def _count_static_bytes(self, dtypes: dict[str, torch.dtype]) -> int:
+        """Returns the bytes of weights, gradients and optimizer state on this rank. FSDP and ZeRO shard some."""
+        weight_share, gradient_share, optimizer_share = self.engine.shares
+        training_share = gradient_share + optimizer_share * state_tensors_per_parameter(self.job.optim)
+        total = 0.0
+        for name, parameter in self.model.module.named_parameters():
+            size = parameter.numel() * dtypes.get(name, parameter.dtype).itemsize
+            total += size * (weight_share + training_share if parameter.requires_grad else weight_share)
+        return int(total)
+
+    def _batches_to_run(self, plan: BatchPlan, shapes: PaddedShapes | None) -> list[WorstCaseBatch]:
+        """Returns the plan's worst cases, and the largest padded shape if CUDA graphs add rows beyond the budget."""
+        batches = self.data.worst_case.cases(plan)
+        if shapes is None or not shapes.adds_rows:
+            return batches
+        largest = max(shapes.shapes, key=lambda shape: shape.size)
+        # The dry run slows this audio down again, which brings it to one sample short of the shape.
+        seconds = (largest.samples - 1) / self.family.sample_rate * slowest_speed(self.job.augment.active_speeds)
+        return [*batches, replace(batches[0], rows=largest.rows, seconds=seconds)]
+
+    def _forward(self, batch: WorstCaseBatch, shapes: PaddedShapes | None = None) -> Tensor:
+        inputs = dry_run.noise_inputs(batch, self.job, self.family, self.engine.device, shapes)
         with self.engine.autocast():
             return self.model.module(**inputs).loss
 
-    def _too_large(self, case: WorstCaseBatch) -> str:
-        """Host memory runs out with no error to catch, so there a need is reckoned first, from one row and from two."""
-        if case.rows <= 2:
-            return ""
-        for rows in (1, 2):
-            if (case.seconds, rows) not in self._kept:
-                few = replace(case, rows=rows)
-                try:
-                    kept = memory.activation_bytes(lambda: self._loss(few), self.model.module.parameters())  # noqa: B023
-                except (RuntimeError, MemoryError, ValueError, TypeError):  # such as batch normalisation on one row
-                    return ""  # the real pass tells
-                self._kept[case.seconds, rows] = kept
-        one, two = (self._kept[case.seconds, rows] for rows in (1, 2))
-        if (need := one + (two - one) * (case.rows - 1)) <= self._room:
-            return ""
-        return f"a micro-batch of {case} needs over {decimal(need)}, and has {decimal(int(self._room))}"
-
-    def _failure(self, case: WorstCaseBatch, shapes: PaddedShapes | None) -> str:
-        """How a real pass runs out of memory, if it does."""
+    def _extrapolate_activation_bytes(self, batch: WorstCaseBatch) -> int | None:
+        """Returns the batch's activation bytes, from passes on one row and on two. None if that is not possible."""
+        if batch.rows <= 2:
+            return None
         try:
-            self._loss(case, shapes).backward()
+            one_row = self._measure_activation_bytes(replace(batch, rows=1))
+            two_rows = self._measure_activation_bytes(replace(batch, rows=2))
+        except (RuntimeError, MemoryError, ValueError, TypeError):  # batch normalisation refuses one row, for example
+            return None
+        return one_row + (two_rows - one_row) * (batch.rows - 1)
+
+    def _measure_activation_bytes(self, batch: WorstCaseBatch) -> int:
+        key = (batch.seconds, batch.rows)
+        if key not in self._activation_bytes_cache:
+            parameters = self.model.module.parameters()
+            self._activation_bytes_cache[key] = memory.activation_bytes(lambda: self._forward(batch), parameters)
+        return self._activation_bytes_cache[key]
+
+    def _try_pass(self, batch: WorstCaseBatch, shapes: PaddedShapes | None) -> str | None:
+        """Runs one forward and backward pass. Returns how it ran out of memory, or None if it succeeded."""
+        try:
+            self._forward(batch, shapes).backward()
+            return None
         except (RuntimeError, MemoryError, TypeError) as error:
-            if not (is_out_of_memory(error) or found_no_kernel(error)):
+            if is_out_of_memory(error):
+                failure = "does not fit"
+            elif found_no_kernel(error):
+                failure = f"fails in cuDNN ({str(error).splitlines()[0]})"
+            else:
                 explain_unsupported_mps_op(error)
                 raise
-            failure = "does not fit" if is_out_of_memory(error) else f"fails in cuDNN ({str(error).splitlines()[0]})"
-        else:
-            return ""
+        # The error's traceback held the tensors of the failed pass, so they can be freed only here.
         gc.collect()
         torch.cuda.empty_cache()
         return failure

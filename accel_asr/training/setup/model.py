@@ -1,7 +1,11 @@
-"""A run's model: built, frozen, and filled from a checkpoint or a warm start."""
+"""Builds a run's model, freezes its frozen parts, and loads its weights.
+
+Frozen tensors that `checkpoint.exclude` names are left out of checkpoints. Together they are called the base.
+The run stores them once in a folder of their own, unless they are pinned: a hub has them at a fixed revision.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -19,95 +23,168 @@ from accel_asr.models.family import Family
 from accel_asr.models.family_table import FAMILIES
 from accel_asr.models.weights import tensors
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.training import optimizer as optim
+from accel_asr.training.optimizer import state_tensors_per_parameter
 from accel_asr.utils import patterns
 from accel_asr.utils.seeding import Stream, seed_everything
 from accel_asr.utils.text import format_count, format_list
 
+_MAX_LISTED_PATTERNS = 12
 
-@dataclass(frozen=True)
-class Model:
+
+@dataclass
+class BuiltModel:
+    """A model on the host with its weights loaded, before an engine has taken it."""
+
     module: nn.Module
-    saved_names: list[str]
-    excluded_names: list[str]
-    optimizer_state: Mapping[str, Tensor]
-    origin: str  # of the weights, in words
-    pinned_names: list[str]  # the excluded tensors that need no base folder
-
-    def exclusion(self, job: Job, earlier: Excluded | None) -> Excluded | None:
-        place = str(RunDir(job.output_dir).base)
-        if earlier is not None or not self.excluded_names:
-            return earlier and earlier.model_copy(update={"base": place})
-        digest = base.tensor_digest(tensors.stored_tensors(self.module), self.excluded_names)
-        origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
-        origin = self.origin if self.pinned_names else origin
-        return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=place, pinned=self.pinned_names)
-
-    def checkpoint_bytes(self, settings: OptimSection) -> int:
-        """Of the saved tensors and the optimizer's state. Ask before an engine shards the model."""
-        stored = tensors.stored_tensors(self.module)
-        saved = [stored[name] for name in self.saved_names]
-        trained = [tensor for tensor in saved if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
-        return sum(tensor.nbytes for tensor in saved) + optim.moments(settings) * sum(p.nbytes for p in trained)
+    origin: str  # where the weights came from, for the summary
+    saved_names: list[str]  # the tensors that checkpoints hold
+    excluded_names: list[str]  # the tensors of the base
+    pinned_names: list[str]  # those of them that a hub has
+    _optimizer_state: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
-    def base_names(self) -> list[str]:
+    def base_folder_names(self) -> list[str]:
+        """The tensors that the run stores in its base folder."""
         return sorted(set(self.excluded_names) - set(self.pinned_names))
 
+    def take_optimizer_state(self) -> Mapping[str, Tensor]:
+        """Returns the checkpoint's optimizer state, once. Its open files would keep a pruned checkpoint on disk."""
+        optimizer_state = self._optimizer_state
+        self._optimizer_state = {}
+        return optimizer_state
 
-def _pinned(job: Job, family: Family, module: nn.Module, excluded: set[str]) -> list[str]:
-    """A warm start may have replaced what the hub has, so the values decide."""
-    if not excluded or job.model.family not in FAMILIES:
-        return []
-    on_hub, held = family.pretrained_weights(pinned_only=True), tensors.stored_tensors(module)
-    found = {name: on_hub.get(tensors.name_without_lora(name)) for name in sorted(excluded)}
-    return [name for name, tensor in found.items() if tensor is not None and torch.equal(tensor, held[name])]
+    def checkpoint_bytes(self, settings: OptimSection) -> int:
+        """Returns the size of the saved tensors and the optimizer's state. Call it before the model is sharded."""
+        stored = tensors.stored_tensors(self.module)
+        saved = [stored[name] for name in self.saved_names]
+        saved_bytes = sum(tensor.nbytes for tensor in saved)
+        trained = [tensor for tensor in saved if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
+        trained_bytes = sum(tensor.nbytes for tensor in trained)
+        return saved_bytes + state_tensors_per_parameter(settings) * trained_bytes
+
+    def describe_base(self, job: Job, from_checkpoint: Excluded | None) -> Excluded | None:
+        """Returns the record of the base that checkpoints store, or None if they leave nothing out."""
+        folder = str(RunDir(job.output_dir).base)
+        if from_checkpoint is not None:
+            return from_checkpoint.model_copy(update={"base": folder})
+        if not self.excluded_names:
+            return None
+        if self.pinned_names:
+            origin = self.origin
+        else:
+            origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
+        digest = base.tensor_digest(tensors.stored_tensors(self.module), self.excluded_names)
+        return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=folder, pinned=self.pinned_names)
 
 
-def build_model(
-    job: Job, family: Family, source: Checkpoint | WarmStart | None, base_path: Path | None, restart: Sequence[str]
-) -> Model:
+def build_new_model(job: Job, family: Family, warm_start: WarmStart | None) -> BuiltModel:
+    """Returns a new run's model. Pretrained weights replace the random ones, and `model.init_from` replaces both."""
+    module, frozen = _build_and_freeze(job, family)
+    excluded = _select_excluded(job, module, frozen)
+    origin = f"random, from seed {job.seed}"
+    if pretrained := family.pretrained_weights():
+        load_pretrained(module, pretrained)
+        origin = family.origin
+    del pretrained  # it may be as large as the model
+    if warm_start is not None:
+        origin = warm_start.apply(module)
+    return BuiltModel(
+        module, origin, _saved_names(module, excluded), excluded, _find_pinned(job, family, module, excluded)
+    )
+
+
+def build_resumed_model(
+    job: Job, family: Family, checkpoint: Checkpoint, base_path: Path | None, restart_patterns: Sequence[str]
+) -> BuiltModel:
+    """Returns the checkpoint's model, with its optimizer's state.
+
+    `base_path` is the value of `--base`. `restart_patterns` are those of `--exclude`: the tensors that they match
+    get the values of a new run, and no optimizer state.
+    """
+    module, frozen = _build_and_freeze(job, family)
+    excluded = _select_excluded(job, module, frozen)
+    restarted = _reset_restarted_tensors(family, module, frozen, restart_patterns) if restart_patterns else set()
+    load_weights(module, base.weights_with_base(checkpoint, base_path), checkpoint.path, restarted)
+
+    # An entry's name is its parameter's name and one more part, as in "encoder.norm.weight.exp_avg".
+    saved_state = checkpoint.optimizer_state()
+    kept_entries = (name for name in saved_state if name.rpartition(".")[0] not in restarted)
+    optimizer_state = select_tensors(saved_state, kept_entries)
+
+    origin = str(checkpoint.path)
+    if restarted:
+        shown_patterns = format_list(restart_patterns, _MAX_LISTED_PATTERNS)
+        origin += f"; restarted, by --exclude: {shown_patterns} ({format_count(len(restarted), 'tensor')})"
+    pinned = checkpoint.state.excluded.pinned if checkpoint.state.excluded else []
+    return BuiltModel(module, origin, _saved_names(module, excluded), excluded, pinned, optimizer_state)
+
+
+def _build_and_freeze(job: Job, family: Family) -> tuple[nn.Module, set[str]]:
+    """Returns the model with random weights from the job's seed, and the names of its frozen tensors."""
     seed_everything(job.seed, Stream.WEIGHTS)
     module = family.build()
-    stored_as = tensors.aliases(module)
     frozen = tensors.freeze(module, job.model.freeze)
-    module.train()  # a family may keep its frozen parts out of training mode
-    chosen = job.checkpoint.exclude
-    chosen = tensors.frozen_parts(module, frozen) if chosen == [tensors.FROZEN_PARTS] else chosen
-    excluded = tensors.select_base(chosen, module, "checkpoint.exclude")
+    module.train()  # a model may override this to keep its frozen parts in eval mode
+    return module, frozen
+
+
+def _select_excluded(job: Job, module: nn.Module, frozen: set[str]) -> list[str]:
+    """Returns the names of the tensors that `checkpoint.exclude` matches. All of them must be frozen."""
+    exclude_patterns = job.checkpoint.exclude
+    if exclude_patterns == [tensors.FROZEN_PARTS]:
+        exclude_patterns = tensors.frozen_parts(module, frozen)
+    excluded = tensors.select_base(exclude_patterns, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
         raise UserError(
             f"checkpoint.exclude covers tensors whose training would be lost: {format_list(trained)}. "
             "Add them to model.freeze, or narrow the pattern."
         )
+    return sorted(excluded)
 
-    optimizer_state: Mapping[str, Tensor] = {}
-    origin, supplied = f"random, from seed {job.seed}", set[str]()
-    if (restart or not isinstance(source, Checkpoint)) and (pretrained := family.pretrained_weights()):
+
+def _saved_names(module: nn.Module, excluded: Sequence[str]) -> list[str]:
+    """Returns the tensors that are not excluded, in the model's order. A tied weight is listed only once."""
+    stored_names = dict.fromkeys(tensors.aliases(module).values())
+    left_out = set(excluded)
+    return [name for name in stored_names if name not in left_out]
+
+
+def _reset_restarted_tensors(
+    family: Family, module: nn.Module, frozen: set[str], restart_patterns: Sequence[str]
+) -> set[str]:
+    """Gives the model the weights of a new run. Returns the tensors that must keep them when the checkpoint loads."""
+    aliases = tensors.aliases(module)
+    pretrained = family.pretrained_weights()
+    if pretrained:
         load_pretrained(module, pretrained)
-        origin, supplied = family.origin, {name for name in stored_as if tensors.name_without_lora(name) in pretrained}
-        del pretrained
-    if isinstance(source, WarmStart):
-        origin = source.apply(module)
-    elif source is not None:
-        fresh = patterns.select(restart, stored_as, "--exclude")
-        if any(map(tensors.is_adapter, fresh)):  # restarting an adapted part means restarting its adapters
-            fresh -= frozen
-        if fresh - frozen:  # a pretrained part has constants of its own, such as Whisper's positions
-            fresh -= frozen & supplied
-        if fixed := sorted(fresh & frozen):
-            raise UserError(
-                f"--exclude covers frozen tensors, which training would never change: {format_list(fixed)}."
-            )
-        load_weights(module, base.weights_with_base(source, base_path), source.path, fresh)
-        saved = source.optimizer_state()
-        optimizer_state = select_tensors(saved, (name for name in saved if name.rpartition(".")[0] not in fresh))
-        origin = str(source.path)
-        if fresh:
-            origin += f"; restarted, by --exclude: {format_list(restart, 12)} ({format_count(len(fresh), 'tensor')})"
-    if isinstance(source, Checkpoint):
-        pinned = source.state.excluded.pinned if source.state.excluded else []
-    else:
-        pinned = _pinned(job, family, module, excluded)
-    saved_names = [name for name in dict.fromkeys(stored_as.values()) if name not in excluded]
-    return Model(module, saved_names, sorted(excluded), optimizer_state, origin, pinned)
+    pretrained_names = {name for name in aliases if tensors.name_without_lora(name) in pretrained}
+
+    restarted = patterns.select(restart_patterns, aliases, "--exclude")
+    if any(map(tensors.is_adapter, restarted)):  # to restart a part with LoRA is to restart only its adapters
+        restarted -= frozen
+    if restarted - frozen:  # a trainable pretrained part may hold constants, such as fixed position embeddings
+        restarted -= frozen & pretrained_names
+    if restarted_but_frozen := sorted(restarted & frozen):
+        raise UserError(
+            f"--exclude covers frozen tensors, which training would never change: {format_list(restarted_but_frozen)}."
+        )
+    return restarted
+
+
+def _find_pinned(job: Job, family: Family, module: nn.Module, excluded: Sequence[str]) -> list[str]:
+    """Returns the excluded tensors that a hub has. Values are compared, since a warm start may have replaced some."""
+    # Reading a pinned base later runs the family's code without asking, so a user's own family cannot have one.
+    if not excluded or job.model.family not in FAMILIES:
+        return []
+    on_hub = family.pretrained_weights(pinned_only=True)
+    in_model = tensors.stored_tensors(module)
+    pinned = []
+    for name in excluded:
+        hub_tensor = on_hub.get(tensors.name_without_lora(name))
+        if hub_tensor is not None and torch.equal(hub_tensor, in_model[name]):
+            pinned.append(name)
+    return pinned
+
+
+def build_model(job: Job, family: Family, warm: WarmStart | None, *_: object) -> BuiltModel:  # TEMPORARY
+    return build_new_model(job, family, warm)

@@ -1,4 +1,4 @@
-"""What a run says before its first step."""
+"""What a session tells the user before its first step: a summary table, notes and warnings, and the `start` line."""
 
 import importlib.metadata
 import itertools
@@ -7,159 +7,196 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
 
 from accel_asr import __version__
-from accel_asr.checkpoint.ranking import best_first
-from accel_asr.checkpoint.state import State
 from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.engine.plain import Engine
-from accel_asr.job import Job
 from accel_asr.models.family import Family
+from accel_asr.models.family_table import FAMILY_LIBRARIES
 from accel_asr.models.weights.tensors import stored_tensors
-from accel_asr.reporting.reporter import BestScore, Reporter
+from accel_asr.reporting.reporter import Reporter
 from accel_asr.reporting.terminal import format_corpus_size, format_labelled
-from accel_asr.training.progress import TrainingProgress
-from accel_asr.training.setup.data import Data
-from accel_asr.training.setup.device_use import DeviceUse
-from accel_asr.training.setup.model import Model
+from accel_asr.training.setup.model import BuiltModel
+from accel_asr.training.setup.prepare import PreparedRun
 from accel_asr.utils.text import format_count
 
-Row = tuple[str, str]
+# A line of the summary table: a label and a text. A line with an empty label continues the one above it.
+_Line = tuple[str, str]
 
 
-def start_fields(engine: Engine, state: State, progress: TrainingProgress) -> dict[str, Any]:
-    libraries = ["torch", "accelerate", "safetensors", *["deepspeed"] * (engine.name == "deepspeed")]
-    libraries += [name for name in ("transformers", "peft", "funasr") if name in sys.modules]
-    versions = {"accel-asr": __version__, "python": platform.python_version()}
+def report_summary(run: PreparedRun, model: BuiltModel, reporter: Reporter) -> None:
+    """Shows the summary. Call it before the engine shards the model, which changes the sizes of its tensors."""
+    lines = [
+        ("Run", str(run.run_dir)),
+        *_training_data_lines(run),
+        *_scored_set_lines(run),
+        *_model_lines(run, model),
+        *_engine_lines(run),
+        ("Disk", _describe_disk_use(run, model)),
+    ]
+    reporter.say("\n".join(format_labelled(label, text) for label, text in lines))
+    if run.state.step == 0:
+        _log_left_out_rows(run, reporter)
+        reporter.note(f"Model structure:\n{model.module}")
+    for note in run.notes:
+        reporter.say(note)
+    if advice := run.device_use.advice():
+        reporter.say(f"Advice: {advice}")
+    for warning in run.warnings:
+        reporter.warn(warning)
+
+
+def start_fields(run: PreparedRun) -> dict[str, Any]:
+    """Returns the fields of the session's `start` line in `metrics.jsonl`."""
+    engine = run.engine
     return {
         "world_size": engine.ranks.world_size,
         "engine": engine.name,
         "engine_detail": engine.description,
         "device": engine.device.type,
         "precision": engine.precision,
-        "compile": "graphs" if engine.replays else engine.compiles,
+        "compile": "graphs" if engine.uses_cuda_graphs else engine.compiles_blocks,
         "accumulate": engine.accumulate,
-        "batches_per_step": progress.step_batches,
-        "steps": state.step + progress.steps_left(state),
+        "batches_per_step": run.plan.step_shape.batches,
+        "steps": run.state.step + run.plan.progress.steps_left(run.state),
         "parameter_bytes": engine.parameter_bytes,
-        "versions": versions | {name: importlib.metadata.version(name) for name in libraries},
-        "data": state.data,
+        "versions": _library_versions(engine.name),
+        "data": run.state.data,
+        **run.device_use.start_fields(),
     }
 
 
-def best_so_far(state: State, metric: str) -> BestScore | None:
-    steps = best_first(state.history, metric)[:1]
-    return next(
-        (BestScore(one.step, metric, one.scores[metric] or 0.0) for one in state.history if one.step in steps), None
-    )
+def _library_versions(engine_name: str) -> dict[str, str]:
+    libraries = ["torch", "accelerate", "safetensors"]
+    if engine_name == "deepspeed":
+        libraries.append("deepspeed")
+    libraries += [name for name in FAMILY_LIBRARIES if name in sys.modules]
+    versions = {"accel-asr": __version__, "python": platform.python_version()}
+    return versions | {name: importlib.metadata.version(name) for name in libraries}
 
 
-@dataclass(frozen=True)
-class Summary:
-    """Made before the engine shards the model, which changes what its tensors report."""
-
-    job: Job
-    family: Family
-    data: Data
-    model: Model
-    engine: Engine
-    progress: TrainingProgress
-    state: State
-    device_use: DeviceUse
-
-    def report(self, reporter: Reporter) -> None:
-        rows = [("Run", str(self.job.output_dir)), *self._data_rows(), *self._model_rows(), *self._engine_rows()]
-        reporter.say("\n".join(format_labelled(label, text) for label, text in [*rows, self._disk_row()]))
-        if self.state.step == 0:
-            left_out = self.data.left_out
-            for why, names in left_out.names.items():
-                rest = ["and more, which `accel-asr check` names"] * (left_out.counts[why] > len(names))
-                reporter.note("\n  ".join([f"Left out, {why}:", *names, *rest]))
-            reporter.note(f"Model structure:\n{self.model.module}")
-
-    def _data_rows(self) -> Iterator[Row]:
-        data, settings = self.data, self.job.data
-        yield "Train", _size(data.train)
-        if isinstance(rows := data.train.utterances, Rows) and any(one.weight != 1 for one in settings.corpora):
-            for one, (first, end) in zip(settings.corpora, itertools.pairwise(rows.bounds), strict=True):
-                yield "", f"{format_count(end - first, 'utterance')} of {one.path}, at a weight of {one.weight:g}"
-        yield from (("", remark) for remark in _remarks(data.train))
-        if unchecked := data.left_out.unchecked:
-            alike = f"{unchecked:,} more have the length and the transcript of a scored row, in another file"
-            yield "", f"{alike}; `accel-asr check` compares their samples"
-        if settings.budget_seconds and (over := int((data.train.seconds > settings.budget_seconds).sum())):
-            yield "", f"{over:,} longer than data.batch_seconds, each in a micro-batch of its own"
-        # These come after the remarks on the training rows, since a row with no label continues the one above.
-        for why, count in data.left_out.counts.items():
-            more = " and others, named in train.log" if count > 1 else ""
-            yield "Left out", f"{count:,} {why}: {data.left_out.names[why][0]}{more}"
-        for label, sets in (("Valid", data.valid), ("Test", data.test)):
-            for name, corpus in sets.items():
-                yield label, ("" if name == label.lower() else f"{name}: ") + _size(corpus)
-                remarks = _remarks(corpus, data.train if settings.allow_overlap and self.state.step == 0 else None)
-                yield from (("", remark) for remark in (*remarks, *self._without_loss(corpus)))
-        if not data.valid:
-            yield "Valid", "none, so nothing is ranked and the latest checkpoint is the result"
-
-    def _without_loss(self, corpus: Corpus) -> Iterator[str]:
-        problems = (self.family.problem(utterance, seconds) for utterance, seconds in corpus)
-        for (why, has_loss), count in Counter((one.reason, one.has_loss) for one in problems if one).items():
-            yield f"{count:,} {why}: scored all the same" + ("" if has_loss else ", but left out of the loss")
-
-    def _model_rows(self) -> Iterator[Row]:
-        sizes: dict[str, Counter[bool]] = {}
-        for name, parameter in self.model.module.named_parameters():
-            sizes.setdefault(name.split(".")[0], Counter())[parameter.requires_grad] += parameter.numel()
-        total = sum(sizes.values(), Counter[bool]())
-        yield "Model", f"{self.job.model.family}: {total[True]:,} trainable and {total[False]:,} frozen parameters"
-        for part, size in sizes.items():
-            yield "", f"{part}: {size[True]:,} trainable, {size[False]:,} frozen"
-        yield from (("", note) for note in self.family.notes())
-        yield "Weights", self.model.origin
-
-    def _engine_rows(self) -> Iterator[Row]:
-        engine, state, progress = self.engine, self.state, self.progress
-        per_epoch = self.device_use.epoch_steps
-        yield "Engine", f"{engine.description}, {format_count(engine.ranks.world_size, 'rank')}"
-        yield "Device", self.device_use.in_words()
-        yield (
-            "Precision",
-            engine.precision + (" with TF32" if engine.device.type == "cuda" and progress.train.tf32 else ""),
-        )
-        yield (
-            "Steps",
-            (
-                f"{progress.steps_left(state):,} to go, {per_epoch:,} per epoch, "
-                f"each of {format_count(progress.step_batches, 'micro-batch')} (accumulate {engine.accumulate} per rank)"
-            ),
-        )
-
-    def _disk_row(self) -> Row:
-        settings, tensors = self.job.checkpoint, stored_tensors(self.model.module)
-        each = self.model.checkpoint_bytes(self.job.optim)
-        text = f"{decimal(each)} per checkpoint, and all are kept"
-        free = shutil.disk_usage(self.job.output_dir).free
-        if settings.keep_best:
-            count = settings.keep_best * bool(self.data.valid) + max(settings.keep_last, 1) + 1  # one is being written
-            text = f"{decimal(each)} per checkpoint, up to {decimal(each * count)} for {count}"
-            text += ", which is MORE than is free" if each * count > free else ""
-        if self.model.base_names:
-            text += f"; {decimal(sum(tensors[name].nbytes for name in self.model.base_names))} once, in base/"
-        return "Disk", f"{text}; {decimal(free)} free"
+def _log_left_out_rows(run: PreparedRun, reporter: Reporter) -> None:
+    left_out = run.data.left_out
+    for reason, names in left_out.names.items():
+        lines = [f"Left out, {reason}:", *names]
+        if left_out.counts[reason] > len(names):
+            lines.append("and more, which `accel-asr check` names")
+        reporter.note("\n  ".join(lines))
 
 
-def _size(corpus: Corpus) -> str:
+def _training_data_lines(run: PreparedRun) -> Iterator[_Line]:
+    settings = run.plan.job.data
+    train = run.data.train
+    left_out = run.data.left_out
+    rows = _rows_of(train)
+    yield "Train", _describe_size(train)
+    if any(manifest.weight != 1 for manifest in settings.corpora):
+        for manifest, (start, end) in zip(settings.corpora, itertools.pairwise(rows.bounds), strict=True):
+            yield "", f"{format_count(end - start, 'utterance')} of {manifest.path}, at a weight of {manifest.weight:g}"
+    for remark in rows.remarks():
+        yield "", remark
+    if left_out.unchecked:
+        suspects = f"{left_out.unchecked:,} more have the length and the transcript of a scored row, in another file"
+        yield "", f"{suspects}; `accel-asr check` compares their samples"
+    if settings.budget_seconds:
+        too_long = int((train.seconds > settings.budget_seconds).sum())
+        if too_long:
+            yield "", f"{too_long:,} longer than data.batch_seconds, each in a micro-batch of its own"
+    for reason, count in left_out.counts.items():
+        others = f" and others, named in {run.run_dir.log_file.name}" if count > 1 else ""
+        yield "Left out", f"{count:,} {reason}: {left_out.names[reason][0]}{others}"
+
+
+def _scored_set_lines(run: PreparedRun) -> Iterator[_Line]:
+    may_overlap = run.plan.job.data.allow_overlap and run.state.step == 0  # the search is slow, so it runs only once
+    for label, sets in (("Valid", run.data.valid), ("Test", run.data.test)):
+        for name, corpus in sets.items():
+            prefix = "" if name == label.lower() else f"{name}: "
+            yield label, prefix + _describe_size(corpus)
+            remarks = list(_rows_of(corpus).remarks())
+            if may_overlap:
+                remarks += _overlap_remarks(corpus, run.data.train)
+            remarks += _untrainable_row_remarks(corpus, run.family)
+            for remark in remarks:
+                yield "", remark
+    if not run.data.valid:
+        yield "Valid", "none, so nothing is ranked and the latest checkpoint is the result"
+
+
+def _overlap_remarks(scored: Corpus, train: Corpus) -> Iterator[str]:
+    shared_rows = _rows_of(train).shared_with(_rows_of(scored))
+    if len(shared_rows):
+        example = train.utterances[int(shared_rows[0])].place
+        count = format_count(len(shared_rows), "training utterance")
+        yield f"its audio is in at least {count}, such as {example}: scores will look better than they are"
+
+
+def _untrainable_row_remarks(scored: Corpus, family: Family) -> Iterator[str]:
+    """Counts the rows that training would leave out. A scored set keeps them, so that its scores stay comparable."""
+    problems = (family.problem(utterance, seconds) for utterance, seconds in scored)
+    counts = Counter((problem.reason, problem.has_loss) for problem in problems if problem)
+    for (reason, has_loss), count in counts.items():
+        loss_remark = "" if has_loss else ", but left out of the loss"
+        yield f"{count:,} {reason}: scored all the same{loss_remark}"
+
+
+def _model_lines(run: PreparedRun, model: BuiltModel) -> Iterator[_Line]:
+    trainable: dict[str, int] = {}  # the number of parameters in each top-level part of the model
+    frozen: dict[str, int] = {}
+    for name, parameter in model.module.named_parameters():
+        part = name.split(".")[0]
+        trainable.setdefault(part, 0)
+        frozen.setdefault(part, 0)
+        counts = trainable if parameter.requires_grad else frozen
+        counts[part] += parameter.numel()
+    totals = f"{sum(trainable.values()):,} trainable and {sum(frozen.values()):,} frozen parameters"
+    yield "Model", f"{run.plan.job.model.family}: {totals}"
+    for part in trainable:
+        yield "", f"{part}: {trainable[part]:,} trainable, {frozen[part]:,} frozen"
+    for note in run.family.notes():
+        yield "", note
+    yield "Weights", model.origin
+
+
+def _engine_lines(run: PreparedRun) -> Iterator[_Line]:
+    engine = run.engine
+    progress = run.plan.progress
+    yield "Engine", f"{engine.description}, {format_count(engine.ranks.world_size, 'rank')}"
+    yield "Device", run.device_use.describe()
+    uses_tf32 = engine.device.type == "cuda" and run.plan.job.train.tf32
+    yield "Precision", f"{engine.precision} with TF32" if uses_tf32 else engine.precision
+    length = f"{progress.steps_left(run.state):,} to go, {progress.steps_per_epoch(run.state):,} per epoch"
+    size = format_count(progress.batches_per_step, "micro-batch")
+    yield "Steps", f"{length}, each of {size} (accumulate {engine.accumulate} per rank)"
+
+
+def _describe_disk_use(run: PreparedRun, model: BuiltModel) -> str:
+    settings = run.plan.job.checkpoint
+    checkpoint_bytes = model.checkpoint_bytes(run.plan.job.optim)
+    free_bytes = shutil.disk_usage(run.run_dir.path).free
+    text = f"{decimal(checkpoint_bytes)} per checkpoint"
+    if settings.keep_best == 0:
+        text += ", and all are kept"
+    else:
+        best_count = settings.keep_best if run.data.valid else 0
+        count = best_count + max(settings.keep_last, 1) + 1  # one more is on disk while it is being written
+        text += f", up to {decimal(checkpoint_bytes * count)} for {count}"
+        if checkpoint_bytes * count > free_bytes:
+            text += ", which is MORE than is free"
+    if model.base_folder_names:
+        tensors = stored_tensors(model.module)
+        base_bytes = sum(tensors[name].nbytes for name in model.base_folder_names)
+        text += f"; {decimal(base_bytes)} once, in {run.run_dir.base.name}/"
+    return f"{text}; {decimal(free_bytes)} free"
+
+
+def _describe_size(corpus: Corpus) -> str:
     return format_corpus_size(len(corpus), float(corpus.seconds.sum()))
 
 
-def _remarks(corpus: Corpus, train: Corpus | None = None) -> Iterator[str]:
-    if isinstance(rows := corpus.utterances, Rows):
-        yield from rows.remarks()
-        if train and isinstance(train.utterances, Rows) and len(shared := train.utterances.shared_with(rows)):
-            first = train.utterances[int(shared[0])].place
-            count = format_count(len(shared), "training utterance")
-            yield f"its audio is in at least {count}, such as {first}: scores will flatter"
+def _rows_of(corpus: Corpus) -> Rows:
+    """Returns the index rows behind a set. Every set of a run is read through an index."""
+    assert isinstance(corpus.utterances, Rows)
+    return corpus.utterances

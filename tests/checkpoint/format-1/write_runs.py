@@ -19,12 +19,12 @@ import tokenizers
 import torch
 import transformers as hf
 import yaml
+from tests.families import tiny
+from tests.funasr import small
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 import accel_asr
 from scripts import tones
-from tests.families import tiny
-from tests.funasr import small
 from tests.support import command, events, state, write_job
 
 # Stored jobs hold absolute paths, so the runs are written in a neutral place and then moved here.

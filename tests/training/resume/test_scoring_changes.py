@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from accel_asr.scoring.rates import differs_from_version_1
+from accel_asr.scoring import differs_from_version_1
 from tests.support import checkpoints, command, edit_rows, events, refused, saved_steps, sets, state, write_job
 
 PRUNING = {"checkpoint.keep_best": 1, "checkpoint.keep_last": 1, "checkpoint.average_best": 1}

@@ -1,0 +1,169 @@
+"""Does the work of the `average-best` command: it averages a run's checkpoints, and validates the average.
+
+The run may be training meanwhile, and may prune a checkpoint at any moment. So its folder is read with retries.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_asr import scoring
+from accel_asr.checkpoint import average
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.lookup import find_run
+from accel_asr.checkpoint.result import RunResult, find_result
+from accel_asr.checkpoint.store import (
+    Warn,
+    ignore_warning,
+    move_average_aside,
+    read_checkpoint_settings,
+    retry_if_pruned,
+)
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.indexer import Indexer
+from accel_asr.engine.ranks import Ranks
+from accel_asr.errors import RunError, UserError
+from accel_asr.inference.recognizer import with_cpu_batch_limit
+from accel_asr.job import Job
+from accel_asr.job.placeholder import DEVICE, device_setting
+from accel_asr.job.source import parse_override
+from accel_asr.job.values import absolute, byte_count, match_keyword
+from accel_asr.models.registry import family_of, restore_assets
+from accel_asr.reporting.reporter import Reporter, WarningReporter
+from accel_asr.reporting.terminal import format_scores
+from accel_asr.run_dir import consent, lock, outputs, stored_job
+from accel_asr.run_dir.indexes import read_index_names
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.training.checkpoint_scorer import CheckpointScorer
+from accel_asr.training.finish.run_average import Average, validate_average, write_average
+from accel_asr.training.resume.reading_changes import READING_VERSION, describe_reread_rows
+from accel_asr.training.setup.data import read_validation_rows
+from accel_asr.utils.text import format_count
+
+_DEFAULT_COUNT = 5  # for a run whose job turns averaging off
+_SETTABLE_KEYS = (*consent.FOR_THE_RUN, DEVICE, "data.batch_seconds", "data.batch_size", "data.cache_dir")
+
+
+@dataclass(frozen=True)
+class AverageRequest:
+    """The arguments of `average-best`. None stands for the default."""
+
+    run: Path  # a run's folder, or its job file
+    count: int | None
+    metric: str | None
+    last: bool  # whether to take the latest checkpoints, and not the best
+    target: Path | None
+    base: Path | None  # where the frozen tensors that the checkpoints leave out are now
+    overrides: Sequence[str]  # the values of `--set`
+
+    @property
+    def device(self) -> str:
+        """The device to validate on. A run that is training needs all of its GPU, so the default is then the CPU."""
+        default = "cpu" if lock.is_live(find_run(self.run)) else "auto"
+        return device_setting([f"{DEVICE}={default}", *self.overrides])
+
+    @property
+    def absolute_base(self) -> Path | None:
+        return absolute(self.base) if self.base else None
+
+
+def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
+    """Writes and validates the average, and returns the text to show. All ranks call this together."""
+    _refuse_ineffective_arguments(request)
+    run = find_run(request.run)
+    written = ranks.on_main(lambda: _write(run, request, warn))
+    checkpoint = written.checkpoint
+    if checkpoint.state.validation_due:
+        try:
+            checkpoint = _validate(written, run, request, ranks, warn)
+        except RunError as error:
+            if ranks.is_main:
+                warn(f"The average is not validated, so it is not the run's result. {error}")
+
+    lines = [written.describe()]
+    if checkpoint.state.scores:
+        lines.append(f"It validates at {format_scores(checkpoint.state.scores)}")
+    result = ranks.on_main(lambda: retry_if_pruned(run, lambda: _peek_at_result(run)))
+    lines.append(f"The run's result is {result.checkpoint.path}")
+    if result.lost_to_base:
+        lines.append(result.lost_to_base_message)
+    return "\n".join(lines)
+
+
+def _refuse_ineffective_arguments(request: AverageRequest) -> None:
+    if request.last and request.metric:
+        raise UserError("--last takes the latest checkpoints, so --metric has no effect. Give one of the two.")
+    for key, _ in map(parse_override, request.overrides):
+        if key not in _SETTABLE_KEYS:
+            raise UserError(f"--set {key} has no effect on averaging. You can set {', '.join(_SETTABLE_KEYS)}.")
+
+
+def _peek_at_result(run: RunDir) -> RunResult:
+    """Returns the run's result without verifying its tensors, which would read them all."""
+    return find_result(run, ignore_warning, verify=False)
+
+
+def _write(run: RunDir, request: AverageRequest, warn: Warn) -> Average:
+    target = outputs.claim_folder(request.target or run.average, average.unchanged_files, average_of=run).path
+    settings = retry_if_pruned(run, lambda: read_checkpoint_settings(run))
+    count = request.count or settings.average_best or _DEFAULT_COUNT
+    metric = None
+    if not request.last:
+        metric = match_keyword(request.metric, (*scoring.RATES, "loss", "acc")) or settings.metric
+
+    def choose_and_write() -> Average:
+        checkpoints = average.choose_checkpoints(run, count, metric, warn)
+        if target == run.average.resolve():
+            _move_result_aside(run, checkpoints, warn)
+        return write_average(checkpoints, metric, target, byte_count(settings.max_shard_size), request.absolute_base)
+
+    written = retry_if_pruned(run, choose_and_write)
+    averaged_count = len(written.checkpoint.state.averaged)
+    if request.count and averaged_count < request.count:
+        available = format_count(averaged_count, "checkpoint")
+        warn(f"-n is {request.count}, but the run has only {available} to choose from.")
+    return written
+
+
+def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: Warn) -> None:
+    """Keeps an earlier average that is the run's result, unless the new one averages the same checkpoints.
+
+    The new average may turn out worse, and the checkpoints of the earlier one may have been pruned.
+    """
+    state = _peek_at_result(run).checkpoint.state
+    new_steps = sorted(checkpoint.state.step for checkpoint in checkpoints)
+    if state.averaged and state.averaged != new_steps and not run.average.is_symlink():
+        warn(f"{move_average_aside(run, state.step)}. It was the run's result.")
+
+
+def _validate(written: Average, run: RunDir, request: AverageRequest, ranks: Ranks, warn: Warn) -> Checkpoint:
+    """Validates the average on the validation sets of the run's stored job."""
+    checkpoint = written.checkpoint
+    job = with_cpu_batch_limit(_read_job(run, checkpoint, request.overrides), ranks, request.overrides)
+    family = family_of(job)
+    restore_assets(family, checkpoint.assets, job)
+    sets = _read_unchanged_validation_sets(written, job, Indexer(ranks, job.data, read_index_names(run)))
+    reporter = WarningReporter(warn) if ranks.is_main else Reporter()  # neither writes to the run's logs
+    scorer = CheckpointScorer(job, family, ranks, reporter, base_path=request.absolute_base)
+    return validate_average(written, scorer, sets, checkpoint.state.step)
+
+
+def _read_job(run: RunDir, checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:
+    """Returns the run's job with the overrides applied. If the run has lost that file, the checkpoint's copy serves."""
+    replacement_text = None if run.job_file.exists() else checkpoint.job_text
+    job = stored_job.read_stored_job(run.job_file, replacement_text, run, overrides)
+    return stored_job.with_overrides(job, run.job_file, overrides)
+
+
+def _read_unchanged_validation_sets(written: Average, job: Job, indexer: Indexer) -> dict[str, Corpus]:
+    """Returns the validation sets. It raises if the first, which ranked the checkpoints, is not as it was then."""
+    rows = read_validation_rows(job.data, indexer)
+    sets = {name: Corpus.of(set_rows) for name, set_rows in rows.items()}
+    name = next(iter(sets), None)
+    if name is None or not written.was_ranked_on(name, sets[name].digest, rows[name].audio_digest):
+        raise UserError("The validation data has changed since its checkpoints were scored.")
+    if written.checkpoint.state.reading != READING_VERSION:
+        lines = describe_reread_rows(rows[name], has_other_digest=False, is_training=False)
+        if lines:
+            raise UserError("\n  ".join(["Some validation rows are read differently since they were scored:", *lines]))
+    return sets

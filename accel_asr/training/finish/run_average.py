@@ -1,0 +1,114 @@
+"""Writes the average of some checkpoints and validates it, at the end of training and for `average-best`.
+
+An average becomes the run's result only if it validates at least as well as the best single checkpoint.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_asr import scoring
+from accel_asr.checkpoint import average
+from accel_asr.checkpoint.comparable import comparable_checkpoints, without_rates
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.checkpoint.state import State, Validation
+from accel_asr.checkpoint.store import (
+    ignore_warning,
+    rank_checkpoints,
+    read_checkpoint_settings,
+    retry_if_pruned,
+    skip_damaged,
+)
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.job import DecodeSection
+from accel_asr.job.source import JobSource
+from accel_asr.models.registry import decode_settings
+from accel_asr.run_dir.layout import RunDir
+from accel_asr.training.checkpoint_scorer import CheckpointScorer
+from accel_asr.training.scores_report import report_scores
+from accel_asr.utils.text import format_list
+
+_MAX_LISTED_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Average:
+    """An average that has been written to disk."""
+
+    checkpoint: Checkpoint
+    metric: str | None  # the score that chose the averaged checkpoints, or None if the latest were taken
+    validation_keys: Mapping[str, str]  # the [decode] settings that those checkpoints were validated with
+
+    def describe(self) -> str:
+        steps = self.checkpoint.state.averaged
+        choice = f"best by {self.metric}" if self.metric else "last"
+        shown_steps = format_list(steps, _MAX_LISTED_STEPS)
+        return f"Averaged the {len(steps)} {choice} (steps {shown_steps}) into {self.checkpoint.path}"
+
+    def was_ranked_on(self, set_name: str, digest: str | None, audio_digest: str | None) -> bool:
+        """Returns whether the averaged checkpoints were validated on a set with this name and these digests."""
+        state = self.checkpoint.state
+        key = f"valid/{set_name}"
+        if key not in state.data or state.data[key] != digest:
+            return False
+        return key not in state.audio or state.audio[key] == audio_digest  # format 1 may lack the audio's digest
+
+
+def write_average(
+    checkpoints: Sequence[Checkpoint], metric: str | None, target: Path, max_shard_bytes: int, base: Path | None
+) -> Average:
+    """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did."""
+    newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
+    decode = JobSource(newest.job_file).table["decode"]
+    validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
+    return Average(average.write_average(checkpoints, target, max_shard_bytes, base), metric, validation_keys)
+
+
+def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[str, Corpus], step: int) -> Checkpoint:
+    """Scores the average in the way that its checkpoints were scored. Returns it with those scores stored in it."""
+    checkpoint = written.checkpoint
+    settings = scorer.job.decode.model_copy(update=written.validation_keys)
+    decode = decode_settings(settings, scorer.family, validating=True)
+    results = scorer.score(checkpoint, sets, "valid", decode)
+    report_scores(scorer.reporter, "average", step, results, checkpoint.state.averaged)
+
+    state = checkpoint.state.model_copy()
+    state.validations = [{"set": name, **result.fields} for name, result in results.items()]
+    state.scores = next(iter(results.values())).scores
+    _rescore_rivals_if_outdated(state, scorer, sets, decode)
+    return scorer.ranks.on_main(lambda: average.record_validation(checkpoint, state))
+
+
+def _rescore_rivals_if_outdated(
+    state: State, scorer: CheckpointScorer, sets: Mapping[str, Corpus], decode: DecodeSection
+) -> None:
+    """Scores the best checkpoint and the base again if an earlier release scored them, since scoring has changed.
+
+    The new scores go into the average's `state`, where they decide whether the average is the run's result.
+    """
+    is_outdated, best = scorer.ranks.on_main(lambda: _find_outdated_best(scorer.run_dir))
+    if not is_outdated:
+        return
+    state.first_scores = without_rates(state.first_scores)
+    if best is None:
+        return
+    scorer.reporter.warn(
+        "An earlier release scored the checkpoints, and scoring has changed since. "
+        f"So the best one, {best.path.name}, is validated again, to compare the average with."
+    )
+    name, ranking_set = next(iter(sets.items()))
+    result = scorer.score(best, {name: ranking_set}, "valid", decode)[name]
+    state.best_checkpoint = Validation(step=best.state.step, scores=result.scores)
+    if state.first_scores:
+        state.first_scores = scorer.score_base(ranking_set, decode)
+
+
+def _find_outdated_best(run: RunDir) -> tuple[bool, Checkpoint | None]:
+    """Returns whether an earlier release ranked the run, and if so its best checkpoint by an error rate, if any."""
+    checkpoints = retry_if_pruned(run, lambda: comparable_checkpoints(run, ignore_warning))
+    if not checkpoints or checkpoints[0].state.scoring == scoring.VERSION:
+        return False, None
+    metric = read_checkpoint_settings(run).metric
+    if metric not in scoring.RATES:  # the loss and the accuracy are computed as they were
+        return True, None
+    return True, next(skip_damaged(rank_checkpoints(checkpoints, metric), ignore_warning), None)

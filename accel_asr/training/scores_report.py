@@ -1,0 +1,45 @@
+"""Writes the scores of validation and test sets to a run's terminal, metrics and hypotheses."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from accel_asr import scoring
+from accel_asr.inference.evaluator import EvaluationResult
+from accel_asr.reporting.reporter import Reporter
+
+# The `event` of a line in `metrics.jsonl`. "valid" and "average" are scores on a validation set: of the model
+# in training, and of the averaged model. "base" and "test" are scores on a test set: before and after training.
+ScoreEvent = Literal["valid", "average", "base", "test"]
+
+_DIGEST_LENGTH = 16
+
+
+def report_scores(
+    reporter: Reporter,
+    event: ScoreEvent,
+    step: int,
+    results: Mapping[str, EvaluationResult],
+    weight_steps: Sequence[int] | None = None,
+) -> None:
+    """Writes one line for each set. `weight_steps` are the checkpoints that the scored weights came from.
+
+    Call this only when all sets are decoded, so that an interrupted validation leaves no lines and can be repeated.
+    """
+    is_test = event in ("base", "test")
+    for name, result in results.items():
+        for failure in result.failures:
+            reporter.warn(failure if is_test else f"Left out of this validation: {failure}")
+        if is_test and result.failures:  # people quote test scores, so a partial one is not given
+            reporter.warn(f'The test set "{name}" gets no score. Fix its audio, and run `accel-asr evaluate` on it.')
+            continue
+
+        fields: dict[str, Any] = {"set": name, **result.fields}
+        if is_test:  # a `test` line is compared with a `base` line only if these two fields match
+            fields["digest"] = result.corpus.digest[:_DIGEST_LENGTH]
+            fields["scoring"] = scoring.VERSION
+        if weight_steps is not None:
+            fields["steps"] = weight_steps
+        reporter.event(event, step, fields)
+        if event in ("valid", "test"):
+            reporter.hypotheses(event, name, partial(result.hypothesis_rows, step))

@@ -1,0 +1,70 @@
+"""Resolves the settings that a job leaves at "auto" into a frozen plan for the run.
+
+The plan's job is the one that is stored in the run's folder, so a resume goes on with the same values.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from accel_asr import scoring
+from accel_asr.data.sampling.plan import StepShape
+from accel_asr.job import Job
+from accel_asr.training.lr_schedule import warmup_length
+from accel_asr.training.progress import TrainingProgress
+from accel_asr.training.setup.data import RunData
+
+_SAMPLED_TRANSCRIPTS = 2000
+_MIN_PIECE_SECONDS = 5
+_MAX_PIECE_SECONDS = 30
+_MIN_LOG_LINES = 20  # in a whole run
+_MAX_STEPS_BETWEEN_LOG_LINES = 50
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    job: Job  # with a value for each key in `RESOLVED_AT_FIRST_START`
+    step_shape: StepShape  # how many micro-batches a step has, and how many ranks share them
+
+    @property
+    def progress(self) -> TrainingProgress:
+        return TrainingProgress(self.job.train, self.job.optim, self.job.checkpoint.metric, self.step_shape.batches)
+
+
+def plan_run(job: Job, data: RunData, step_shape: StepShape, total_steps: int, batch_seconds: float | None) -> RunPlan:
+    """Returns the plan. `batch_seconds` is what the memory probe has chosen, or None if the job gives its own size."""
+    resolved_values = {
+        "data": {} if batch_seconds is None else {"batch_seconds": batch_seconds},
+        "checkpoint": {"metric": ranking_metric(job, data)},
+        "decode": {"piece_seconds": _piece_seconds(job, data)},
+        # With this stored as a number, lengthening the run does not send it back into its warm-up.
+        "optim": {"warmup_steps": warmup_length(job.optim, total_steps)},
+        "train": {"log_every": _log_interval(job, total_steps)},
+    }
+    sections = {name: getattr(job, name).model_copy(update=values) for name, values in resolved_values.items()}
+    return RunPlan(job.model_copy(update=sections), step_shape)
+
+
+def ranking_metric(job: Job, data: RunData) -> str:
+    """Returns the score that ranks checkpoints. "auto" means CER in a script without spaces, and WER otherwise."""
+    if job.checkpoint.metric != "auto":
+        return job.checkpoint.metric
+    utterances = (data.train if data.ranking_set is None else data.ranking_set).utterances
+    sample = utterances[:: len(utterances) // _SAMPLED_TRANSCRIPTS + 1]
+    return "cer" if scoring.is_unspaced(" ".join(utterance.target for utterance in sample)) else "wer"
+
+
+def _piece_seconds(job: Job, data: RunData) -> float:
+    """Returns the length of the pieces that long audio is decoded in.
+
+    "auto" follows the longest training utterance, since a model does poorly on audio that is much longer.
+    """
+    if job.decode.piece_seconds != "auto":
+        return job.decode.piece_seconds
+    return float(np.ceil(data.train.seconds.max()).clip(_MIN_PIECE_SECONDS, _MAX_PIECE_SECONDS))
+
+
+def _log_interval(job: Job, total_steps: int) -> int:
+    if job.train.log_every != "auto":
+        return job.train.log_every
+    return min(max(total_steps // _MIN_LOG_LINES, 1), _MAX_STEPS_BETWEEN_LOG_LINES)

@@ -1,0 +1,89 @@
+"""Writes a session's first files into the run's folder, and opens its log. Only the main rank runs this."""
+
+from functools import partial
+
+from accel_asr.checkpoint import base
+from accel_asr.checkpoint.branching import branch_from
+from accel_asr.checkpoint.ranking import best_first
+from accel_asr.checkpoint.state import State
+from accel_asr.checkpoint.store import move_average_aside, move_damaged_aside
+from accel_asr.engine import memory
+from accel_asr.job.changes import flat_settings
+from accel_asr.job.source import to_toml
+from accel_asr.job.values import byte_count
+from accel_asr.models.weights.tensors import stored_tensors
+from accel_asr.reporting.reporter import BestScore, MainReporter, Reporter
+from accel_asr.reporting.trackers import TrackerConfig
+from accel_asr.run_dir import status
+from accel_asr.run_dir.indexes import write_index_names
+from accel_asr.run_dir.metrics import truncate_metrics
+from accel_asr.training.setup.model import BuiltModel
+from accel_asr.training.setup.prepare import PreparedRun
+from accel_asr.utils import disk
+
+
+def write_run_files(run: PreparedRun, model: BuiltModel) -> None:
+    """Marks the run as running, and stores its job, its index names and the frozen tensors that checkpoints omit."""
+    start = run.start
+    restarts = dict(start.record.restarts)
+    if run.flags.exclude:
+        restarts[run.state.step] = list(run.flags.exclude)
+    running = {"status": "running", "step": run.state.step, "reason": "", "restarts": restarts}
+    status.write_record(run.run_dir, start.record.model_copy(update=running))
+    disk.write_file(run.run_dir.job_file, to_toml(run.plan.job).encode())
+    if start.is_branch and start.checkpoint is not None:
+        branch_from(start.checkpoint, run.run_dir)
+    write_index_names(run.run_dir, run.index_names)
+    _write_base(run, model)
+
+
+def _write_base(run: PreparedRun, model: BuiltModel) -> None:
+    names = model.base_folder_names
+    if not names:
+        return
+    checkpoint = run.start.checkpoint
+    if checkpoint is not None and base.locate_base(checkpoint, run.flags.base) == run.run_dir.base:
+        return  # it was loaded from this very folder
+    max_shard_bytes = byte_count(run.plan.job.checkpoint.max_shard_size)
+    base.write_base(run.run_dir, stored_tensors(model.module), names, max_shard_bytes)
+
+
+def open_reporter(run: PreparedRun) -> MainReporter:
+    """Removes the metrics that were logged after the checkpoint, which this session logs again, and opens the logs."""
+    job = run.plan.job
+    state = run.state
+    kept_events = {"start"}
+    # A finished run that is now lengthened keeps its final scores. In any other run they are about to be redone.
+    if run.start.record.step == state.step and not run.plan.progress.is_over(state):
+        kept_events |= {"average", "test"}
+    line_count = truncate_metrics(run.run_dir, state.metrics_lines, kept_events)
+    return MainReporter(
+        run.run_dir,
+        line_count,
+        partial(_best_score, state, job.checkpoint.metric),
+        partial(memory.used, run.engine.device),
+        TrackerConfig(job.log.trackers, state.step, flat_settings(job)),
+    )
+
+
+def _best_score(state: State, metric: str) -> BestScore | None:
+    best_steps = best_first(state.history, metric)
+    for validation in state.history:
+        if best_steps and validation.step == best_steps[0]:
+            return BestScore(validation.step, metric, validation.scores[metric] or 0.0)
+    return None
+
+
+def set_aside_outdated_files(run: PreparedRun, reporter: Reporter) -> None:
+    """Moves damaged checkpoints and an average that further training will outdate, and tells the user."""
+    start = run.start
+    step = run.state.step
+    for path, fault in start.damaged.items():
+        moved = ""
+        if not start.is_branch:  # a branch leaves the run that it came from untouched
+            moved = f" That checkpoint was set aside as {move_damaged_aside(run.run_dir, path)}."
+        reporter.warn(f"{fault}{moved} The run goes on from step {step}.")
+    if start.record.step > step and not start.damaged:
+        reporter.warn(f"The checkpoint of step {start.record.step} is gone. The run goes on from {step}.")
+    if not run.plan.progress.is_over(run.state) and (message := move_average_aside(run.run_dir, step)):
+        reporter.say(message)
