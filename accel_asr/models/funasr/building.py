@@ -6,12 +6,12 @@ from typing import Any
 from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import library
-from accel_asr.models.funasr.architecture import Architecture
-from accel_asr.models.funasr.conformer import Conformer
-from accel_asr.models.funasr.nano import Nano
+from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.architectures.conformer import Conformer
+from accel_asr.models.funasr.architectures.nano import Nano
+from accel_asr.models.funasr.architectures.paraformer import Paraformer
+from accel_asr.models.funasr.architectures.sensevoice import SenseVoice
 from accel_asr.models.funasr.origin import SEACO
-from accel_asr.models.funasr.paraformer import Paraformer
-from accel_asr.models.funasr.sensevoice import SenseVoice
 from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.utils.text import format_list
 

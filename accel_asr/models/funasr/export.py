@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import files
-from accel_asr.models.funasr.architecture import Network
+from accel_asr.models.funasr.architectures.base import Network
 from accel_asr.models.pretrained.lora import merge_adapters
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Exporter
 from accel_asr.models.funasr import building, export, files, fitting, frontend
 from accel_asr.models.funasr import config as configs
-from accel_asr.models.funasr.architecture import METRICS, Architecture, Network
+from accel_asr.models.funasr.architectures.base import METRICS, Architecture, Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.funasr.origin import CONFIG_SUFFIXES, Origin
 from accel_asr.models.funasr.weights import read_weights

@@ -13,7 +13,7 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
 from accel_asr.models.funasr import config as configs
-from accel_asr.models.funasr.architecture import Architecture, Network
+from accel_asr.models.funasr.architectures.base import Architecture, Network
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding
 

@@ -11,7 +11,7 @@ from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.conformer.search import ctc_greedy
-from accel_asr.models.funasr.architecture import Architecture, Network
+from accel_asr.models.funasr.architectures.base import Architecture, Network
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.utils.text import format_list

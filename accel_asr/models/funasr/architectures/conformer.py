@@ -6,7 +6,7 @@ from typing import Any
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.conformer.search import ctc_greedy
-from accel_asr.models.funasr.architecture import Architecture, Network
+from accel_asr.models.funasr.architectures.base import Architecture, Network
 from accel_asr.models.funasr.options import FunasrDecoding
 
 
