@@ -1,0 +1,1 @@
+"""Building blocks that several model families share: features, vocabularies, SpecAugment, attention and CTC search."""

@@ -1,4 +1,8 @@
-"""Keeping attention away from padding, in the form that the fused kernels take."""
+"""Scaled dot-product attention that ignores padded frames.
+
+The padding is converted once per forward pass into the form that torch's fused kernels take, and all layers share it.
+That form is an additive mask or, for the flash kernel on a GPU, a list of sequence boundaries.
+"""
 
 from typing import NamedTuple
 
@@ -6,66 +10,87 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_MASK_ALIGNMENT = 16  # torch copies a mask whose rows start elsewhere, in every layer that gets it
-# In shorter rows attention is under a twentieth of a Conformer block's arithmetic, and torch's call of the packed
-# flash kernel goes through Python, which a small step cannot afford.
-_LEAST_FLASH_FRAMES = 256
+# On a GPU, torch copies a mask in every layer unless each of its rows starts at a multiple of this many elements.
+_MASK_ALIGNMENT = 16
+# Below this length, the flash kernel costs more than it saves. Attention is then under a twentieth of a Conformer
+# block's arithmetic, and torch calls the variable-length flash kernel through Python, which slows a small step.
+_MIN_FLASH_FRAMES = 256
 _FLASH_HEAD_SIZES = range(8, 129, 8)
+_MIN_FLASH_CAPABILITY = (8, 0)  # NVIDIA Ampere
 
 
 def autocast_type(x: Tensor) -> torch.dtype:
-    """What a matrix product would cast `x` to. A tensor that several products read is best cast only once."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+    """Returns the dtype that autocast would give `x` in a matrix product, or its own dtype if autocast is off.
+
+    Autocast casts an input again for each product. A caller whose tensor feeds several products casts it once instead.
+    """
+    device_type = x.device.type
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
 
 
-def additive_mask(inside: Tensor, dtype: torch.dtype) -> Tensor:
-    """(batch, frames) to (batch, 1, 1, frames). torch would convert a boolean mask to this in every layer."""
-    frames = inside.shape[1]
-    if inside.is_cuda:
-        inside = F.pad(inside, (0, -frames % _MASK_ALIGNMENT))
-    mask = torch.zeros_like(inside, dtype=dtype).masked_fill_(~inside, -torch.inf)
-    return mask[:, None, None, :frames]
+def additive_mask(frame_mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns a (batch, 1, 1, frames) mask to add to attention scores: 0 for a real frame, and -inf for padding.
+
+    `frame_mask` is (batch, frames), and true for real frames. torch would repeat this conversion in every layer.
+    """
+    frames = frame_mask.shape[1]
+    if frame_mask.is_cuda:
+        frame_mask = F.pad(frame_mask, (0, -frames % _MASK_ALIGNMENT))
+    mask = torch.zeros_like(frame_mask, dtype=dtype).masked_fill_(~frame_mask, -torch.inf)
+    return mask[:, None, None, :frames]  # a view, so its rows stay aligned
 
 
 class KeyPadding(NamedTuple):
-    """Which frames self-attention may read. It has one of its two fields."""
+    """Tells attention which keys are padding. Exactly one of the two fields is set."""
 
-    mask: Tensor | None = None
-    boundaries: Tensor | None = None  # of the sequences in the flattened batch, for the flash kernel
+    mask: Tensor | None = None  # from `additive_mask`
+    boundaries: Tensor | None = None  # (2 * batch + 1,): where each sequence starts in the flattened batch
 
     @classmethod
-    def of(cls, inside: Tensor, head_size: int, dtype: torch.dtype) -> "KeyPadding":
-        """The flash kernel takes no mask. So each row's speech is one sequence to it, and its padding is another."""
-        if not _takes_flash(inside, head_size, dtype):
-            return cls(mask=additive_mask(inside, dtype))
-        speech = inside.sum(1)
-        lengths = torch.stack([speech, inside.shape[1] - speech], 1).flatten()
+    def of(cls, frame_mask: Tensor, head_size: int, dtype: torch.dtype) -> "KeyPadding":
+        """Returns the padding for self-attention, from a (batch, frames) mask that is true for real frames.
+
+        The flash kernel takes no mask, but it keeps sequences apart. So each row is given to it as two sequences: the
+        speech, and the padding after it.
+        """
+        if not _can_use_flash(frame_mask, head_size, dtype):
+            return cls(mask=additive_mask(frame_mask, dtype))
+        speech_lengths = frame_mask.sum(1)
+        padding_lengths = frame_mask.shape[1] - speech_lengths
+        lengths = torch.stack([speech_lengths, padding_lengths], 1).flatten()
         return cls(boundaries=F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)))
 
 
-def _takes_flash(inside: Tensor, head_size: int, dtype: torch.dtype) -> bool:
+def _can_use_flash(frame_mask: Tensor, head_size: int, dtype: torch.dtype) -> bool:
     return (
-        inside.is_cuda
-        and inside.shape[1] >= _LEAST_FLASH_FRAMES
+        frame_mask.is_cuda
+        and frame_mask.shape[1] >= _MIN_FLASH_FRAMES
         and dtype in (torch.bfloat16, torch.float16)
         and head_size in _FLASH_HEAD_SIZES
         and torch.version.hip is None
         and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
-        and torch.cuda.get_device_capability(inside.device) >= (8, 0)
+        and torch.cuda.get_device_capability(frame_mask.device) >= _MIN_FLASH_CAPABILITY
     )
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, padding: KeyPadding | None) -> Tensor:
-    """From (batch, length, heads, head size) to (batch, length, width). With no `padding`, attention is causal."""
-    if padding is not None and padding.boundaries is not None:
-        from torch.nn.attention.varlen import varlen_attn
+    """Returns the attention output, (batch, length, heads * head size). If `padding` is None, attention is causal.
 
-        rows, length = query.shape[:2]
-        query, key, value = (part.flatten(0, 1) for part in (query, key, value))
-        packed = varlen_attn(query, key, value, padding.boundaries, padding.boundaries, length, length)
-        return packed.view(rows, length, -1)  # type: ignore[union-attr]
-    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    `query`, `key` and `value` are (batch, length, heads, head size).
+    """
+    if padding is not None and padding.boundaries is not None:
+        return _attend_with_flash(query, key, value, padding.boundaries)
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     mask = None if padding is None else padding.mask
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
+    attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+    return attended.transpose(1, 2).flatten(2)
+
+
+def _attend_with_flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    batch, length = query.shape[:2]
+    query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
+    attended = varlen_attn(query, key, value, boundaries, boundaries, length, length)
+    return attended.view(batch, length, -1)  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""SpecAugment for a whole micro-batch at once, on the device."""
+"""SpecAugment's time and frequency masks, drawn for a whole batch at once on the model's device."""
 
 import torch
 from pydantic import NonNegativeInt
@@ -8,6 +8,8 @@ from accel_asr.job.schema import AugmentSection, Share, key
 
 
 class SpecAugmentSection(AugmentSection):
+    """The job's [augment] section, for the families that use `spec_augment`."""
+
     frequency_masks: NonNegativeInt = key(2, "Frequency masks per utterance.", le=1000)
     frequency_width: NonNegativeInt = key(15, "The widest frequency mask, in mel bins.")
     time_masks: NonNegativeInt = key(2, "Time masks per utterance.", le=1000)
@@ -16,19 +18,26 @@ class SpecAugmentSection(AugmentSection):
 
 
 def spec_augment(features: Tensor, frames: Tensor, settings: SpecAugmentSection) -> Tensor:
-    """Zero random bands and spans of normalised (batch, frames, bins) features."""
-    _, length, bins = features.shape
-    all_bins = torch.full_like(frames, bins)
-    widest_span = (frames * settings.time_share).clamp_max(settings.time_width)
-    spans = _masks(settings.time_masks, widest_span, frames, length)
-    bands = _masks(settings.frequency_masks, all_bins.clamp_max(settings.frequency_width), all_bins, bins)
-    return features.masked_fill(spans[:, :, None] | bands[:, None, :], 0.0)
+    """Returns the features with random ranges of frames and of mel bins set to zero, separately in each row.
+
+    `features` is (batch, frames, bins) and normalised, so zero is about its mean. `frames` has each row's length.
+    """
+    _, padded_frames, bins = features.shape
+    bins_per_row = torch.full_like(frames, bins)
+    max_time_widths = (frames * settings.time_share).clamp_max(settings.time_width)
+    max_frequency_widths = bins_per_row.clamp_max(settings.frequency_width)
+    time_mask = _draw_mask(settings.time_masks, max_time_widths, frames, padded_frames)
+    frequency_mask = _draw_mask(settings.frequency_masks, max_frequency_widths, bins_per_row, bins)
+    return features.masked_fill(time_mask[:, :, None] | frequency_mask[:, None, :], 0.0)
 
 
-def _masks(count: int, widest: Tensor, lengths: Tensor, size: int) -> Tensor:
-    """(batch, size), true inside any of `count` ranges, each within its row's length."""
-    draws = torch.rand(2, len(lengths), count, 1, device=lengths.device)
-    widths = (draws[0] * (widest.floor()[:, None, None] + 1)).floor()
-    starts = (draws[1] * (lengths[:, None, None] - widths + 1)).floor()
+def _draw_mask(range_count: int, max_widths: Tensor, lengths: Tensor, size: int) -> Tensor:
+    """Returns a (batch, size) mask that is true inside `range_count` random ranges of each row.
+
+    A range is from 0 to `max_widths[row]` wide, and lies within the first `lengths[row]` positions.
+    """
+    width_draws, start_draws = torch.rand(2, len(lengths), range_count, 1, device=lengths.device)
+    widths = (width_draws * (max_widths.floor()[:, None, None] + 1)).floor()  # (batch, ranges, 1)
+    starts = (start_draws * (lengths[:, None, None] - widths + 1)).floor()
     positions = torch.arange(size, device=lengths.device)
     return ((positions >= starts) & (positions < starts + widths)).any(1)

@@ -1,4 +1,9 @@
-"""Character and SentencePiece vocabularies."""
+"""Character and SentencePiece vocabularies: building them from text, reading them from files, and using them.
+
+A vocabulary is passed around as *assets*, a dict from a file's name to its bytes, which every checkpoint stores.
+`vocabulary.json` lists the tokens by id. A subword vocabulary also has `sentencepiece.model`, which only splits and
+joins text: SentencePiece's own ids are not used.
+"""
 
 import io
 import itertools
@@ -12,112 +17,155 @@ import sentencepiece
 
 from accel_asr.errors import UserError
 
-BLANK, UNKNOWN, BOUNDARY = 0, 1, 2  # BOUNDARY starts and ends a sentence for the attention decoder
-TOKENS_FILE, PIECES_FILE = "vocabulary.json", "sentencepiece.model"
+TOKENS_FILE = "vocabulary.json"
+PIECES_FILE = "sentencepiece.model"
 
-_SPECIAL = ["<blank>", "<unk>", "<sos/eos>"]
+BLANK = 0  # CTC's blank
+UNKNOWN = 1
+BOUNDARY = 2  # starts and ends a sentence for the attention decoder
+_SPECIAL_TOKENS = ["<blank>", "<unk>", "<sos/eos>"]  # in the order of those ids
+_FIRST_TEXT_ID = len(_SPECIAL_TOKENS)
+
+_MAX_SENTENCE_BYTES = 1 << 22  # SentencePiece skips longer sentences, and its default is only about 4 kB
+_LOG_ERRORS_ONLY = 2
 
 
 class Vocabulary:
+    """Converts between text and token ids."""
+
     def __init__(self, assets: Mapping[str, bytes]) -> None:
         self.tokens: list[str] = json.loads(assets[TOKENS_FILE])
-        self._ids = {token: number for number, token in enumerate(self.tokens) if number >= len(_SPECIAL)}
-        self._pieces = _processor(assets[PIECES_FILE]) if PIECES_FILE in assets else None
+        self._ids = {token: token_id for token_id, token in enumerate(self.tokens) if token_id >= _FIRST_TEXT_ID}
+        self._sentencepiece = load_sentencepiece(assets[PIECES_FILE]) if PIECES_FILE in assets else None
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def to_bytes(self) -> bytes:
-        return _assets(self.tokens[len(_SPECIAL) :])[TOKENS_FILE]
+        """Returns the content of `vocabulary.json`."""
+        return _format_tokens(self.tokens[_FIRST_TEXT_ID:])
 
     def split(self, text: str) -> Sequence[str]:
+        """Returns the characters or subwords of the text, including those that the vocabulary lacks."""
         text = unicodedata.normalize("NFC", text)
-        return text if self._pieces is None else self._pieces.encode(text, out_type=str)
+        if self._sentencepiece is None:
+            return text
+        return self._sentencepiece.encode(text, out_type=str)
 
     def encode(self, text: str) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in self.split(text)]
 
-    def unknown(self, text: str) -> list[str]:
+    def find_unknown(self, text: str) -> list[str]:
+        """Returns the distinct tokens of the text that the vocabulary lacks."""
         return sorted({token for token in self.split(text) if token not in self._ids})
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokens = [self.tokens[number] for number in ids if number >= len(_SPECIAL)]
-        text = "".join(tokens) if self._pieces is None else self._pieces.decode_pieces(tokens) or ""
+        """Returns the text of the ids, without special tokens and with single spaces."""
+        tokens = [self.tokens[token_id] for token_id in ids if token_id >= _FIRST_TEXT_ID]
+        if not tokens:
+            return ""
+        text = "".join(tokens) if self._sentencepiece is None else self._sentencepiece.decode_pieces(tokens)
         return " ".join(text.split())
 
 
-def ctc_frames(label: Sequence[int]) -> int:
-    """The fewest that can spell a label: a blank must part two tokens that are the same."""
-    return len(label) + sum(one == other for one, other in itertools.pairwise(label))
+def ctc_frames(label: Sequence[object]) -> int:
+    """Returns the fewest frames in which CTC can emit the label. Two equal tokens in a row need a blank between."""
+    repeats = sum(token == next_token for token, next_token in itertools.pairwise(label))
+    return len(label) + repeats
 
 
-def _processor(model: bytes) -> sentencepiece.SentencePieceProcessor:
+def load_sentencepiece(model: bytes) -> sentencepiece.SentencePieceProcessor:
     return sentencepiece.SentencePieceProcessor(model_proto=model)
 
 
-def _assets(tokens: Iterable[str]) -> dict[str, bytes]:
-    return {TOKENS_FILE: json.dumps([*_SPECIAL, *tokens], ensure_ascii=False, indent=0).encode()}
+def train_sentencepiece(
+    texts: Iterable[str], model_type: str, max_size: int, extra_special_tokens: int = 0, **settings: Any
+) -> bytes:
+    """Trains a `unigram` or `bpe` SentencePiece model, and returns the content of its `.model` file.
 
-
-def _piece_assets(model: bytes) -> dict[str, bytes]:
-    pieces = _processor(model)
-    usable = (n for n in range(pieces.get_piece_size()) if not (pieces.is_control(n) or pieces.is_unknown(n)))
-    return {**_assets(map(pieces.id_to_piece, usable)), PIECES_FILE: model}
-
-
-def _sentences(texts: Iterable[str]) -> tuple[list[str], list[str]]:
-    """And their characters."""
-    sentences = [unicodedata.normalize("NFC", text) for text in texts if text]
-    if not sentences:
-        raise UserError("Every training transcript is empty, so there is nothing to build a vocabulary from.")
-    return sentences, sorted(set().union(*sentences))
-
-
-def train_pieces(texts: Iterable[str], kind: str, size: int, more_special: int = 0, **settings: Any) -> bytes:
-    """A SentencePiece model. `size` is an upper limit: a small corpus gets as many as its text supports."""
-    sentences, characters = _sentences(texts)
-    # SentencePiece counts its own <unk>, and always needs the mark that starts a word.
-    least = len({*characters, " "}) + len(_SPECIAL) + more_special
-    if size < least:
-        raise UserError(f"model.vocabulary_size is {size}, but the text's characters alone need {least}.")
+    `max_size` includes our special tokens. A small corpus gets only as many pieces as its text supports. `settings` go
+    to SentencePiece's trainer, and `extra_special_tokens` is the number of tokens that they add.
+    """
+    sentences = _normalize_sentences(texts)
+    # The space counts even if no sentence has one, because SentencePiece always has its word-start mark.
+    min_size = len(set(" ").union(*sentences)) + len(_SPECIAL_TOKENS) + extra_special_tokens
+    if max_size < min_size:
+        raise UserError(f"model.vocabulary_size is {max_size}, but the text's characters alone need {min_size}.")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(sentences),
         model_writer=model,
-        model_type=kind,
-        vocab_size=size - len(_SPECIAL) + 1,
+        model_type=model_type,
+        vocab_size=max_size - len(_SPECIAL_TOKENS) + 1,  # SentencePiece counts its own <unk>, which ours replaces
         hard_vocab_limit=False,
         character_coverage=1.0,
         normalization_rule_name="identity",
-        max_sentence_length=1 << 22,
+        max_sentence_length=_MAX_SENTENCE_BYTES,
         num_threads=1,
-        minloglevel=2,
+        minloglevel=_LOG_ERRORS_ONLY,
         **{"bos_id": -1, "eos_id": -1, **settings},
     )
     return model.getvalue()
 
 
-def build_vocabulary(texts: Iterable[str], kind: str, size: int) -> dict[str, bytes]:
-    return _assets(_sentences(texts)[1]) if kind == "char" else _piece_assets(train_pieces(texts, kind, size))
+def build_vocabulary(texts: Iterable[str], token_type: str, max_size: int) -> dict[str, bytes]:
+    """Returns the assets of a `char`, `unigram` or `bpe` vocabulary for the texts. `max_size` limits only subwords."""
+    if token_type == "char":
+        return _make_character_assets(set().union(*_normalize_sentences(texts)))
+    return _make_subword_assets(train_sentencepiece(texts, token_type, max_size))
 
 
 def read_vocabulary(path: Path) -> dict[str, bytes]:
-    """A SentencePiece `.model`, a checkpoint's `vocabulary.json`, or a text file with one character a line."""
+    """Returns the assets of the vocabulary in a user's file.
+
+    The file is a SentencePiece `.model`, a checkpoint's `vocabulary.json`, or text with one character on each line.
+    """
     try:
         if path.suffix.lower() == ".model":
-            return _piece_assets(path.read_bytes())
+            return _make_subword_assets(path.read_bytes())
         text = path.read_text(encoding="utf-8-sig")
         entries = json.loads(text) if path.suffix.lower() == ".json" else [line.strip() for line in text.split("\n")]
     except OSError as error:
         raise UserError(f"{path}: cannot read model.vocabulary_file: {error.strerror}.") from None
     except (RuntimeError, ValueError):
-        raise UserError(f"{path}: this is no SentencePiece model, JSON list or UTF-8 list of characters.") from None
+        raise UserError(f"{path}: this is not a SentencePiece model, JSON list or UTF-8 list of characters.") from None
     if not isinstance(entries, list):
         raise UserError(f"{path}: this should hold a JSON list of characters.")
+
     characters = {" "}
-    for number, entry in enumerate(entries, 1):
-        if entry not in ("", "<space>", *_SPECIAL):
-            if not isinstance(entry, str) or len(entry := unicodedata.normalize("NFC", entry)) != 1:
-                raise UserError(f'{path}:{number}: "{entry}" is not one character. For subwords, give a .model file.')
-            characters.add(entry)
-    return _assets(sorted(characters))
+    for line_number, entry in enumerate(entries, 1):
+        if entry in ("", "<space>", *_SPECIAL_TOKENS):
+            continue
+        if isinstance(entry, str):
+            entry = unicodedata.normalize("NFC", entry)
+        if not isinstance(entry, str) or len(entry) != 1:
+            raise UserError(f'{path}:{line_number}: "{entry}" is not one character. For subwords, give a .model file.')
+        characters.add(entry)
+    return _make_character_assets(characters)
+
+
+def _normalize_sentences(texts: Iterable[str]) -> list[str]:
+    """Returns the texts that are not empty, in Unicode's composed form."""
+    sentences = [unicodedata.normalize("NFC", text) for text in texts if text]
+    if not sentences:
+        raise UserError("Every training transcript is empty, so there is nothing to build a vocabulary from.")
+    return sentences
+
+
+def _format_tokens(text_tokens: Iterable[str]) -> bytes:
+    return json.dumps([*_SPECIAL_TOKENS, *text_tokens], ensure_ascii=False, indent=0).encode()
+
+
+def _make_character_assets(characters: Iterable[str]) -> dict[str, bytes]:
+    return {TOKENS_FILE: _format_tokens(sorted(characters))}
+
+
+def _make_subword_assets(model: bytes) -> dict[str, bytes]:
+    """Returns the assets for a SentencePiece model. Our special tokens take the place of the model's own."""
+    processor = load_sentencepiece(model)
+    pieces = [
+        processor.id_to_piece(piece_id)
+        for piece_id in range(processor.get_piece_size())
+        if not (processor.is_control(piece_id) or processor.is_unknown(piece_id))
+    ]
+    return {TOKENS_FILE: _format_tokens(pieces), PIECES_FILE: model}

@@ -1,13 +1,16 @@
-"""The attention decoder."""
+"""The Conformer's attention decoder: a Transformer decoder that predicts each token from the tokens before it."""
 
 from torch import Tensor, nn
 
 from accel_asr.models.components.attention import KeyPadding, additive_mask, autocast_type
-from accel_asr.models.conformer.layers import CrossAttention, FeedForward, SelfAttention, sinusoid_table
+from accel_asr.models.conformer.layers import CrossAttention, FeedForward, SelfAttention
 from accel_asr.models.conformer.options import ConformerOptions
+from accel_asr.models.conformer.positions import sinusoid_table
 
 
 class DecoderBlock(nn.Module):
+    """Causal self-attention, attention to the encoder's output, and a feed-forward layer."""
+
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__()
         self.attention = SelfAttention(options.width, options.heads)
@@ -15,38 +18,47 @@ class DecoderBlock(nn.Module):
         self.feed_forward = FeedForward(options.width, options.feed_forward)
         self.dropout = nn.Dropout(options.dropout)
 
-    def forward(self, x: Tensor, memory: Tensor, padding: KeyPadding) -> Tensor:
+    def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:
         x = x + self.dropout(self.attention(x))
-        x = x + self.dropout(self.cross_attention(x, memory, padding))
+        x = x + self.dropout(self.cross_attention(x, encoded, padding))
         return x + self.dropout(self.feed_forward(x))
 
 
 class DecoderBlocks(nn.ModuleList):
-    """A list with a forward pass of its own can be replayed as one CUDA graph."""
+    """Runs the blocks in order. Because this list has a `forward`, the trainer can replay it as one CUDA graph."""
 
-    def forward(self, x: Tensor, memory: Tensor, padding: KeyPadding) -> Tensor:
+    def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:
         for block in self:
-            x = block(x, memory, padding)
+            x = block(x, encoded, padding)
         return x
 
 
-def _with_positions(x: Tensor) -> Tensor:
+def _add_positions(x: Tensor) -> Tensor:
     return x + sinusoid_table(x.shape[1], x.shape[2], x.device)
 
 
 class Decoder(nn.Module):
-    def __init__(self, options: ConformerOptions, tokens: int) -> None:
+    """The whole decoder, from token ids to logits. It has no key-value cache, so each call reads all the tokens."""
+
+    def __init__(self, options: ConformerOptions, vocabulary_size: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(tokens, options.width)
+        self.embedding = nn.Embedding(vocabulary_size, options.width)
         self.dropout = nn.Dropout(options.dropout)
         self.blocks = DecoderBlocks(DecoderBlock(options) for _ in range(options.decoder_layers))
         self.norm = nn.LayerNorm(options.width)
-        self.output = nn.Linear(options.width, tokens)
+        self.output = nn.Linear(options.width, vocabulary_size)
 
-    def forward(self, tokens: Tensor, memory: Tensor, inside: Tensor, last_only: bool = False) -> Tensor:
-        """Logits for the token after each of (hypotheses, length) `tokens`."""
+    def forward(self, tokens: Tensor, encoded: Tensor, frame_mask: Tensor, last_only: bool = False) -> Tensor:
+        """Returns logits for the token that follows each of `tokens`, as (rows, length, vocabulary size).
+
+        `tokens` is (rows, length), with one row for each utterance or several consecutive ones. `encoded` is the
+        encoder's output, (batch, frames, width), and `frame_mask` is true for its real frames. With `last_only`, the
+        result is (rows, vocabulary size), for the last position alone.
+        """
+        x = self.dropout(_add_positions(self.embedding(tokens)))
         # The encoder's rotary positions are only relative, and the decoder has to know which frames come first.
-        x = self.dropout(_with_positions(self.embedding(tokens)))
-        memory = _with_positions(memory).to(autocast_type(memory))
-        x = self.blocks(x, memory, KeyPadding(mask=additive_mask(inside, memory.dtype)))
-        return self.output(self.norm(x[:, -1] if last_only else x))
+        encoded = _add_positions(encoded).to(autocast_type(encoded))
+        x = self.blocks(x, encoded, KeyPadding(mask=additive_mask(frame_mask, encoded.dtype)))
+        if last_only:
+            x = x[:, -1]
+        return self.output(self.norm(x))

@@ -1,4 +1,8 @@
-"""The Conformer encoder, and the protocol for putting another in its place."""
+"""The Conformer encoder (Gulati et al., 2020), and `Encoder`, the base class for a user's replacement.
+
+It differs from the paper in two ways: attention has rotary positions, and the convolution module has layer
+normalisation. An utterance's output does not depend on its padding or on the other rows of its batch.
+"""
 
 from typing import TypeVar
 
@@ -8,17 +12,20 @@ from torch.nn import functional as F
 
 from accel_asr.models.components.attention import KeyPadding, autocast_type
 from accel_asr.models.components.features import length_mask
-from accel_asr.models.conformer.layers import FeedForward, SelfAttention, rotary_table
+from accel_asr.models.conformer.layers import FeedForward, SelfAttention
 from accel_asr.models.conformer.options import ConformerOptions
+from accel_asr.models.conformer.positions import rotary_table
 
 Count = TypeVar("Count", int, Tensor)
 
+_INITIAL_BRANCH_SCALE = 0.1
+
 
 class Encoder(nn.Module):
-    """Subclass this for `model.encoder`.
+    """The base class of the encoders that `model.encoder` can name.
 
-    `forward(features, frames)` takes (batch, frames, mel_bins) features, zero beyond each length in `frames`, and
-    returns (batch, output frames, width).
+    A subclass defines `forward(features, frames)`. `features` is (batch, frames, mel_bins) and zero in the padding, and
+    `frames` has each row's length. It returns (batch, output frames, width).
     """
 
     def __init__(self, options: ConformerOptions) -> None:
@@ -26,34 +33,51 @@ class Encoder(nn.Module):
 
     @staticmethod
     def output_frames(frames: Count, options: ConformerOptions) -> Count:
-        """How many frames come out. The trainer asks before it builds the model, to see what CTC can align."""
+        """Returns the number of output frames for that many input frames.
+
+        It is static because the trainer calls it before building the model, to find rows that are too short for CTC.
+        """
         return (frames + options.subsampling - 1) // options.subsampling
 
 
 class Subsampling(nn.Module):
+    """Lowers the frame rate by `options.subsampling`, with convolutions of stride 2, and projects to the width."""
+
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__()
-        self.margin = options.subsampling - 1
-        channels, bins, layers = 1, options.mel_bins, list[nn.Module]()
-        for _ in range(options.subsampling.bit_length() - 1):
-            layers += [nn.Conv2d(channels, options.subsampling_channels, 3, stride=2), nn.ReLU()]
-            channels, bins = options.subsampling_channels, (bins - 1) // 2
+        self.pad_frames = options.subsampling - 1
+        channels = 1
+        bins = options.mel_bins
+        layers: list[nn.Module] = []
+        halvings = options.subsampling.bit_length() - 1  # its base-2 logarithm
+        for _ in range(halvings):
+            layers += [nn.Conv2d(channels, options.subsampling_channels, kernel_size=3, stride=2), nn.ReLU()]
+            channels = options.subsampling_channels
+            bins = (bins - 1) // 2
         self.convolutions = nn.Sequential(*layers)
         self.output = nn.Linear(channels * bins, options.width)
-        # torch's own first weights would shrink the speech at each layer, until the blocks' biases drown it.
+        # torch's default initialisation shrinks the signal in each layer, until the blocks' biases outweigh it.
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        # Padding the input once, and no layer, shows each utterance the same zeros at its end in any batch.
-        x = F.pad(features, (0, 0, self.margin, self.margin))[..., None].permute(0, 3, 1, 2)  # channels last
-        return self.output(self.convolutions(x).permute(0, 2, 3, 1).flatten(2))
+        """Maps (batch, frames, mel_bins) to (batch, output frames, width)."""
+        # Only the input is padded. If each convolution padded, the longest row would end in zeros where a shorter
+        # row ends in the previous layer's output for padding, and results would depend on the batch.
+        x = F.pad(features, (0, 0, self.pad_frames, self.pad_frames))
+        x = x[..., None].permute(0, 3, 1, 2)  # (batch, 1, frames, bins), with the channels last in memory
+        x = self.convolutions(x)
+        x = x.permute(0, 2, 3, 1).flatten(2)  # (batch, output frames, bins * channels)
+        return self.output(x)
 
 
 class Convolution(nn.Module):
-    """Layer normalisation stands in for the paper's batch normalisation, which would tie results to the batch."""
+    """The Conformer's convolution module: a gated linear unit, a depthwise convolution over time, and a projection.
+
+    Layer normalisation replaces the paper's batch normalisation, which would make results depend on the batch.
+    """
 
     def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
@@ -63,21 +87,40 @@ class Convolution(nn.Module):
         self.inner_norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, inside: Tensor) -> Tensor:
-        x = F.glu(self.gate(self.norm(x))) * inside[..., None]
-        return self.output(F.silu(self.inner_norm(self._along_time(x))))
-
-    def _along_time(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frame_mask: Tensor) -> Tensor:
+        x = F.glu(self.gate(self.norm(x))) * frame_mask[..., None]  # so that padding does not leak into real frames
         if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-            # A compiled convolution holds for one length only. These products hold for all, and are fused.
-            taps, length = self.depthwise.weight.flatten(1).unbind(1), x.shape[1]
-            x = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
-            return sum((x[:, shift : shift + length] * tap for shift, tap in enumerate(taps)), self.depthwise.bias)  # type: ignore[return-value, type-var]
-        # As a channels-last image of height 1, (batch, frames, width) needs no copy.
-        return self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+            x = self._convolve_by_shifting(x)
+        else:
+            x = self._convolve(x)
+        return self.output(F.silu(self.inner_norm(x)))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        """Applies the depthwise convolution to (batch, frames, width).
+
+        That tensor already has the memory layout of a channels-last image of height 1, so `Conv2d` needs no copy.
+        """
+        image = x[:, None].permute(0, 3, 1, 2)  # (batch, width, 1, frames)
+        return self.depthwise(image).permute(0, 2, 3, 1).squeeze(1)
+
+    def _convolve_by_shifting(self, x: Tensor) -> Tensor:
+        """Computes the same convolution as a sum of shifted products, for `torch.compile`.
+
+        A real convolution would be compiled again for each length. These products are compiled once, into one kernel.
+        """
+        taps = self.depthwise.weight.flatten(1).unbind(1)  # one (width,) vector for each position in the kernel
+        length = x.shape[1]
+        x = F.pad(x, (0, 0, len(taps) // 2, len(taps) // 2))
+        total = self.depthwise.bias
+        assert total is not None
+        for shift, tap in enumerate(taps):
+            total = total + x[:, shift : shift + length] * tap
+        return total
 
 
 class ConformerBlock(nn.Module):
+    """Half a feed-forward step, self-attention, convolution, another half step, and a layer normalisation."""
+
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__()
         self.first_feed_forward = FeedForward(options.width, options.feed_forward)
@@ -86,30 +129,35 @@ class ConformerBlock(nn.Module):
         self.last_feed_forward = FeedForward(options.width, options.feed_forward)
         self.norm = nn.LayerNorm(options.width)
         self.dropout = nn.Dropout(options.dropout)
-        with torch.no_grad():  # a new block passes its input on, all but unchanged
-            for part in (self.first_feed_forward, self.attention, self.convolution, self.last_feed_forward):
-                part.output.weight.mul_(0.1)
-                part.output.bias.zero_()
+        # The residual branches start small, so that an untrained block passes its input on almost unchanged.
+        with torch.no_grad():
+            for branch in (self.first_feed_forward, self.attention, self.convolution, self.last_feed_forward):
+                branch.output.weight.mul_(_INITIAL_BRANCH_SCALE)
+                branch.output.bias.zero_()
 
-    def forward(self, x: Tensor, inside: Tensor, padding: KeyPadding, rotary: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frame_mask: Tensor, padding: KeyPadding, rotary: Tensor) -> Tensor:
+        """Transforms (batch, frames, width). The convolution reads `frame_mask`, and attention reads `padding`."""
         x = torch.add(x, self.dropout(self.first_feed_forward(x)), alpha=0.5)
         x = x + self.dropout(self.attention(x, padding, rotary))
-        x = x + self.dropout(self.convolution(x, inside))
-        return self.norm(torch.add(x, self.dropout(self.last_feed_forward(x)), alpha=0.5))
+        x = x + self.dropout(self.convolution(x, frame_mask))
+        x = torch.add(x, self.dropout(self.last_feed_forward(x)), alpha=0.5)
+        return self.norm(x)
 
 
 class EncoderBlocks(nn.ModuleList):
-    """A list with a forward pass of its own can be replayed as one CUDA graph."""
+    """Runs the blocks in order. Because this list has a `forward`, the trainer can replay it as one CUDA graph."""
 
-    def forward(self, x: Tensor, inside: Tensor, padding: KeyPadding, rotary: Tensor, with_middle: bool) -> Tensor:
+    def forward(self, x: Tensor, frame_mask: Tensor, padding: KeyPadding, rotary: Tensor, with_middle: bool) -> Tensor:
         for number, block in enumerate(self, 1):
-            x = block(x, inside, padding, rotary)
+            x = block(x, frame_mask, padding, rotary)
             if number == len(self) // 2:
-                middle = x
-        return torch.cat([x, middle]) if with_middle else x
+                middle_output = x
+        return torch.cat([x, middle_output]) if with_middle else x
 
 
 class ConformerEncoder(Encoder):
+    """The built-in encoder: subsampling, and then the Conformer blocks."""
+
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__(options)
         self.options = options
@@ -118,9 +166,15 @@ class ConformerEncoder(Encoder):
         self.blocks = EncoderBlocks(ConformerBlock(options) for _ in range(options.layers))
 
     def forward(self, features: Tensor, frames: Tensor, with_middle: bool = False) -> Tensor:
-        """`with_middle` appends the middle block's output, as more rows."""
+        """Returns (batch, output frames, width).
+
+        With `with_middle`, it returns 2 * batch rows: the last block's output, and then the middle block's, for the
+        intermediate CTC loss.
+        """
         x = self.dropout(self.subsampling(features).float())  # the residual stream stays fp32 under autocast
-        inside = length_mask(self.output_frames(frames, self.options), x.shape[1])
-        head_size, dtype = self.options.width // self.options.heads, autocast_type(x)
+        frame_mask = length_mask(self.output_frames(frames, self.options), x.shape[1])
+        head_size = self.options.width // self.options.heads
+        dtype = autocast_type(x)
         rotary = rotary_table(x.shape[1], head_size, x.device).to(dtype)
-        return self.blocks(x, inside, KeyPadding.of(inside, head_size, dtype), rotary, with_middle)
+        padding = KeyPadding.of(frame_mask, head_size, dtype)
+        return self.blocks(x, frame_mask, padding, rotary, with_middle)

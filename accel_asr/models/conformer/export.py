@@ -1,11 +1,14 @@
-"""The Conformer's CTC path for ONNX Runtime, from samples to log-probabilities."""
+"""Exports a Conformer to ONNX: its features, encoder and CTC head, from audio samples to log-probabilities.
+
+The attention decoder is not exported.
+"""
 
 import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,10 +22,16 @@ from accel_asr.models.conformer.network import Network
 if TYPE_CHECKING:
     from accel_asr.models.conformer.family import ConformerFamily
 
-_FILE = "model.onnx"
-_MOST_DIFFERENCE = 0.01  # in a probability
+logger = logging.getLogger(__name__)
 
-_USAGE = """\
+_ONNX_FILE = "model.onnx"
+_MAX_PROBABILITY_ERROR = 0.01
+# The rows of the batch that the model is traced with, and of those that the export is checked on, in samples.
+_TRACED_LENGTHS = (16_000, 12_345)
+_CHECKED_LENGTHS = [(3_000,), (40_000, 7_777, 21_000)]
+
+# The example in the model card. It computes `text` from the variables `folder` and `wave`.
+_USAGE_CODE = """\
 import itertools, json, pathlib, numpy, onnxruntime
 
 session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
@@ -34,61 +43,91 @@ text = "".join(tokens[token] for token in best if token > 2).replace("▁", " ")
 """
 
 
-class _CtcPath(nn.Module):
-    def __init__(self, network: Network, margin: int) -> None:
+class _CtcModel(nn.Module):
+    """The exported module. It also does what `collate` does in training: it adds silence, and counts the frames."""
+
+    def __init__(self, network: Network, pad_samples: int) -> None:
         super().__init__()
-        self.network, self.margin = network, margin
+        self.network = network
+        self.pad_samples = pad_samples
 
     def forward(self, waves: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(batch, samples) and (batch) to (batch, frames, tokens) and (batch)."""
-        frames = ((lengths + 2 * self.margin - features.WINDOW) // features.HOP + 1).clamp_min(1)
-        encoded, inside = self.network.encode(F.pad(waves, (self.margin, self.margin + features.WINDOW)), frames)
-        return self.network.ctc_log_probs(encoded), inside.sum(1)
+        """Returns (batch, frames, vocabulary size) log-probabilities, and each row's number of frames.
 
-
-def _noise(*lengths: int) -> tuple[Tensor, Tensor]:
-    waves = torch.randn(len(lengths), max(lengths), generator=torch.Generator().manual_seed(0)) / 10
-    return waves * features.length_mask(torch.tensor(lengths), max(lengths)), torch.tensor(lengths)
-
-
-@contextlib.contextmanager
-def _without_chatter() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+        `waves` is (batch, samples), and `lengths` has each row's number of samples.
+        """
+        padded_lengths = lengths + 2 * self.pad_samples
+        frames = ((padded_lengths - features.FRAME_SAMPLES) // features.HOP_SAMPLES + 1).clamp_min(1)
+        # One more frame of zeros lets the filter bank take a wave of any length.
+        waves = F.pad(waves, (self.pad_samples, self.pad_samples + features.FRAME_SAMPLES))
+        encoded, frame_mask = self.network.encode(waves, frames)
+        return self.network.ctc_log_probs(encoded), frame_mask.sum(1)
 
 
 @torch.no_grad()
 def write_onnx(family: "ConformerFamily", model: Network, folder: Path) -> str:
+    """Writes `model.onnx` and `vocabulary.json` into the folder, and returns the example code for the model card."""
     import_extra("onnxscript", "onnx")
-    runtime = import_extra("onnxruntime", "onnx")
+    onnxruntime = import_extra("onnxruntime", "onnx")
     if model.ctc is None:
         raise UserError("The onnx format holds the CTC path, and this model has none (model.ctc_weight = 0).")
-    path, any_size = _CtcPath(model, family.margin).eval(), torch.export.Dim.DYNAMIC
+    ctc_model = _CtcModel(model, family.pad_samples).eval()
+    _trace_and_save(ctc_model, folder / _ONNX_FILE)
+    session = onnxruntime.InferenceSession(folder / _ONNX_FILE, providers=["CPUExecutionProvider"])
+    _check_same_output(ctc_model, session)
+    (folder / vocabulary.TOKENS_FILE).write_bytes(family.vocabulary.to_bytes())
+    return _USAGE_CODE
+
+
+def _trace_and_save(ctc_model: _CtcModel, path: Path) -> None:
+    any_size = torch.export.Dim.DYNAMIC
     try:
-        with _without_chatter():
+        with _silence_exporter():
             program = torch.onnx.export(
-                path,
-                _noise(16_000, 12_345),
+                ctc_model,
+                _make_noise_batch(_TRACED_LENGTHS),
                 input_names=["waves", "lengths"],
                 output_names=["log_probs", "frames"],
                 dynamic_shapes=({0: any_size, 1: any_size}, {0: any_size}),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        raise RunError(f"ONNX cannot express this model: {str(error.__cause__ or error).splitlines()[0]}") from None
+        logger.debug("torch.onnx.export failed", exc_info=True)
+        cause = str(error.__cause__ or error).splitlines()[0]
+        raise RunError(f"ONNX cannot express this model: {cause}") from None
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    program.save(folder / _FILE)
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+    program.save(path)
 
-    session = runtime.InferenceSession(folder / _FILE, providers=["CPUExecutionProvider"])
-    for waves, lengths in (_noise(3_000), _noise(40_000, 7_777, 21_000)):
-        found, _ = session.run(None, {"waves": waves.numpy(), "lengths": lengths.numpy()})
-        if not np.allclose(np.exp(found), path(waves, lengths)[0].exp().numpy(), atol=_MOST_DIFFERENCE):
+
+def _check_same_output(ctc_model: _CtcModel, session: Any) -> None:
+    """Raises `RunError` unless ONNX Runtime agrees with torch on batches of other shapes than the traced one.
+
+    Tracing can silently fix a length into the graph, above all in a user's own encoder.
+    """
+    for row_lengths in _CHECKED_LENGTHS:
+        waves, lengths = _make_noise_batch(row_lengths)
+        onnx_log_probs, _ = session.run(None, {"waves": waves.numpy(), "lengths": lengths.numpy()})
+        torch_log_probs, _ = ctc_model(waves, lengths)
+        if not np.allclose(np.exp(onnx_log_probs), torch_log_probs.exp().numpy(), atol=_MAX_PROBABILITY_ERROR):
             raise RunError("ONNX Runtime gives other results than the model at another length, so nothing is written.")
-    (folder / vocabulary.TOKENS_FILE).write_bytes(family.vocabulary.to_bytes())
-    return _USAGE
+
+
+def _make_noise_batch(row_lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Returns zero-padded (batch, samples) waves of noise, and their lengths."""
+    lengths = torch.tensor(row_lengths)
+    samples = max(row_lengths)
+    waves = torch.randn(len(lengths), samples, generator=torch.Generator().manual_seed(0)) / 10
+    return waves * features.length_mask(lengths, samples), lengths
+
+
+@contextlib.contextmanager
+def _silence_exporter() -> Iterator[None]:
+    """Hides the many warnings and log lines of torch's exporter, none of which a user can act on."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,8 +1,12 @@
-"""The Conformer as a family."""
+"""`ConformerFamily`, which connects this project's own Conformer to the trainer.
+
+`models/family.py` says what each overridden member is for. The family's *assets*, which every checkpoint stores, are
+its vocabulary and the statistics that normalise its features.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import psutil
@@ -18,41 +22,50 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
-from accel_asr.models.components import features, vocabulary
+from accel_asr.models.components import ctc_search, features, vocabulary
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer import export, search, suggestions
 from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
-from accel_asr.models.conformer.network import PADDING, Network
-from accel_asr.models.conformer.options import ConformerOptions, SearchSection
+from accel_asr.models.conformer.network import PADDING, Lengths, Network
+from accel_asr.models.conformer.options import ConformerOptions, SearchSection, read_size_name
 from accel_asr.models.family import Exporter, Family
 from accel_asr.models.family_table import import_class
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
-from accel_asr.models.suggestions import (
-    CommentedKeys,
-    InitContext,
-)
+from accel_asr.models.suggestions import CommentedKeys, InitContext
 from accel_asr.utils.text import format_count, format_list
 
 STATISTICS_FILE = "features.json"
 
-_LABEL_STEP = 16
-_TOKEN_TENSORS = ("ctc", "decoder.embedding", "decoder.output")
-_SIZE_DEFAULTS = {  # padded seconds per micro-batch, peak learning rate
-    "tiny": (30.0, 2e-3),
-    "small": (100.0, 1.5e-3),
-    "base": (200.0, 1e-3),
-    "large": (200.0, 5e-4),
+_VOCABULARY_TENSORS = ("ctc", "decoder.embedding", "decoder.output")  # these have one row for each token
+_DECODER_LENGTH_MULTIPLE = 16  # GPU kernels are fastest on multiples of 8, and a larger step gives fewer shapes
+_FP32_BYTES = 4
+
+
+class _TrainingDefaults(NamedTuple):
+    batch_seconds: float
+    lr: float
+
+
+_DEFAULTS_BY_SIZE = {
+    "tiny": _TrainingDefaults(batch_seconds=30.0, lr=2e-3),
+    "small": _TrainingDefaults(batch_seconds=100.0, lr=1.5e-3),
+    "base": _TrainingDefaults(batch_seconds=200.0, lr=1e-3),
+    "large": _TrainingDefaults(batch_seconds=200.0, lr=5e-4),
 }
 
 
 class ConformerFamily(BuiltinFamily):
-    Options, Augment, Decode = ConformerOptions, SpecAugmentSection, SearchSection
+    """Trains a Conformer, or a user's own encoder in its place, with CTC, an attention decoder, or both."""
+
+    Options = ConformerOptions
+    Augment = SpecAugmentSection
+    Decode = SearchSection
     sample_rate = features.SAMPLE_RATE
     resumable_options = ("dropout", "label_smoothing", "intermediate_ctc")
     weight_options = ("heads", "feature_mean")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
-        vocabulary.TOKENS_FILE: _TOKEN_TENSORS,
-        vocabulary.PIECES_FILE: _TOKEN_TENSORS,
+        vocabulary.TOKENS_FILE: _VOCABULARY_TENSORS,
+        vocabulary.PIECES_FILE: _VOCABULARY_TENSORS,
         STATISTICS_FILE: ("encoder",),
     }
     exporters: ClassVar[Mapping[str, Exporter]] = {"onnx": export.write_onnx}
@@ -60,16 +73,18 @@ class ConformerFamily(BuiltinFamily):
 
     def __init__(self, options: ConformerOptions, augment: SpecAugmentSection) -> None:
         super().__init__(options, augment)
-        self.encoder: type[Encoder] = ConformerEncoder
+        self.encoder_class: type[Encoder] = ConformerEncoder
         if options.encoder is not None:
-            self.encoder = import_class(options.encoder, Encoder, options.code_dir, "model.encoder")
-        self.has_few_shapes = options.encoder is None  # padding may change what a user's encoder computes
-        self.margin = round(options.pad_seconds * self.sample_rate)
+            self.encoder_class = import_class(options.encoder, Encoder, options.code_dir, "model.encoder")
+        self.has_few_shapes = options.encoder is None  # extra padding might change what a user's encoder computes
+        self.pad_samples = round(options.pad_seconds * self.sample_rate)  # of silence, at each end of every wave
+
+    # ---- The job's keys
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        batch_seconds, lr = _SIZE_DEFAULTS.get(str(model.get("size")).lower(), _SIZE_DEFAULTS["tiny"])
-        return {"data.batch_seconds": batch_seconds, "optim.lr": lr}
+        defaults = _DEFAULTS_BY_SIZE[read_size_name(model)]
+        return {"data.batch_seconds": defaults.batch_seconds, "optim.lr": defaults.lr}
 
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:
@@ -80,6 +95,7 @@ class ConformerFamily(BuiltinFamily):
         return LateSuggestions({}, suggestions.notes_on_data(context))
 
     def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        """Yields, for each key that can be without effect, whether it is so in this job, and the reason to give."""
         options = self.options
         has_no_decoder = options.ctc_weight == 1
         no_decoder = "with model.ctc_weight = 1, which builds no decoder"
@@ -98,37 +114,35 @@ class ConformerFamily(BuiltinFamily):
     def decoding_key_rules(self, methods: Collection[str]) -> Iterator[Rule]:
         yield Rule("decode.ctc_weight", "rescore" not in methods, "unless decode.method is rescore")
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        weight = self.options.ctc_weight
-        return ("acc", "attention_loss") * (weight < 1) + ("ctc_loss",) * (weight > 0)
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("rescore", "beam", "greedy") if 0 < self.options.ctc_weight < 1 else ("beam", "greedy")
+    # ---- Assets
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        options, assets = self.options, {}
+        """Returns the feature statistics and the vocabulary, apart from what `kept` brings from `model.init_from`."""
+        options = self.options
+        assets = {}
         if STATISTICS_FILE not in kept:
-            assets[STATISTICS_FILE] = features.Statistics.measure(
-                features.some_waves(corpus, seed, self.sample_rate), options.mel_bins
-            ).to_bytes()
+            waves = features.load_sample_waves(corpus, seed, self.sample_rate)
+            assets[STATISTICS_FILE] = features.Statistics.measure(waves, options.mel_bins).to_bytes()
         if vocabulary.TOKENS_FILE in kept:
-            self._refuse_another_vocabulary(kept)
-            return assets
-        if options.vocabulary_file is not None:
-            return assets | vocabulary.read_vocabulary(options.vocabulary_file)
-        texts = (utterance.target for utterance in corpus.sample())
-        return assets | vocabulary.build_vocabulary(texts, options.vocabulary, options.vocabulary_size)
+            self._check_inherited_vocabulary(kept)
+        elif options.vocabulary_file is not None:
+            assets |= vocabulary.read_vocabulary(options.vocabulary_file)
+        else:
+            texts = (utterance.target for utterance in corpus.sample())
+            assets |= vocabulary.build_vocabulary(texts, options.vocabulary, options.vocabulary_size)
+        return assets
 
-    def _refuse_another_vocabulary(self, kept: Mapping[str, bytes]) -> None:
-        file = self.options.vocabulary_file
-        if (file is not None and vocabulary.read_vocabulary(file).items() - kept.items()) or (
-            self.options.vocabulary != "char" and vocabulary.PIECES_FILE not in kept
-        ):
+    def _check_inherited_vocabulary(self, inherited: Mapping[str, bytes]) -> None:
+        """Raises `UserError` if the job asks for a vocabulary that the weights of `model.init_from` were not for."""
+        if self.options.vocabulary_file is not None:
+            wanted = vocabulary.read_vocabulary(self.options.vocabulary_file)
+            conflicts = any(inherited.get(name) != content for name, content in wanted.items())
+        else:
+            conflicts = self.options.vocabulary != "char" and vocabulary.PIECES_FILE not in inherited
+        if conflicts:
             raise UserError(
                 "The job asks for another vocabulary than that of model.init_from. To start the parts that depend "
-                f"on it afresh, set model.init_exclude = {json.dumps(_TOKEN_TENSORS)}."
+                f"on it afresh, set model.init_exclude = {json.dumps(_VOCABULARY_TENSORS)}."
             )
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
@@ -137,95 +151,131 @@ class ConformerFamily(BuiltinFamily):
         if len(self.statistics.mean) != self.options.mel_bins:
             raise UserError(f"model.mel_bins must be {len(self.statistics.mean)}, as in the model it starts from.")
 
-    def _frames(self, samples: int) -> int:
-        return max(1, features.frame_count(samples + 2 * self.margin))
+    # ---- The data that the model takes
 
-    @property
-    def _vocabulary_origin(self) -> str:
-        if self.options.vocabulary_file is not None:
-            return "from model.vocabulary_file"
-        built = "built from the training data when the run began"
-        return f"from model.init_from, or {built}" if self.options.init_from else f"which was {built}"
+    def _count_frames(self, samples: int) -> int:
+        """Returns the number of feature frames of a wave, with its silence at both ends. It is at least 1."""
+        return max(1, features.frame_count(samples + 2 * self.pad_samples))
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         samples = round(seconds * self.sample_rate)
-        if samples < features.WINDOW:
+        if samples < features.FRAME_SAMPLES:
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
         label = self.vocabulary.encode(utterance.target)
-        needed = vocabulary.ctc_frames(label)
-        frames = self.encoder.output_frames(self._frames(samples), self.options)
-        if frames < max(needed * (self.options.ctc_weight > 0), 1):
+        ctc_frames = vocabulary.ctc_frames(label)
+        min_frames = max(ctc_frames, 1) if self.options.ctc_weight > 0 else 1
+        frames = self.encoder_class.output_frames(self._count_frames(samples), self.options)
+        if frames < min_frames:
             return Problem(
                 "too short for CTC to align the text (see model.subsampling, model.pad_seconds, model.vocabulary)",
-                f"{format_count(frames, 'frame')}, needs {needed}",
+                f"{format_count(frames, 'frame')}, needs {ctc_frames}",
             )
         if vocabulary.UNKNOWN in label:
             return Problem(
-                f"with characters outside the vocabulary ({self._vocabulary_origin})",
-                format_list(f'"{token}"' for token in self.vocabulary.unknown(utterance.target)),
+                f"with characters outside the vocabulary ({self._describe_vocabulary_source()})",
+                format_list(f'"{token}"' for token in self.vocabulary.find_unknown(utterance.target)),
                 has_loss=True,
             )
         return None
 
+    def _describe_vocabulary_source(self) -> str:
+        if self.options.vocabulary_file is not None:
+            return "from model.vocabulary_file"
+        if self.options.init_from:
+            return "from model.init_from, or built from the training data when the run began"
+        return "which was built from the training data when the run began"
+
+    # ---- The network and its inputs
+
     def build(self) -> Network:
-        if (size := 4 * self.options.least_parameters) > (room := psutil.virtual_memory().total):
+        weight_bytes = _FP32_BYTES * self.options.min_parameter_count
+        memory_bytes = psutil.virtual_memory().total
+        if weight_bytes > memory_bytes:
             raise UserError(
-                f"The model's weights would take over {decimal(size)}, and this machine has {decimal(room)} of memory. "
+                f"The model's weights would take over {decimal(weight_bytes)}, and this machine has "
+                f"{decimal(memory_bytes)} of memory. "
                 "Lower model.width, model.feed_forward, model.layers or model.subsampling_channels."
             )
-        return Network(self.options, self.augment, self.encoder(self.options), self.statistics, len(self.vocabulary))
+        encoder = self.encoder_class(self.options)
+        return Network(self.options, self.augment, encoder, self.statistics, len(self.vocabulary))
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        names = []
+        if self.options.ctc_weight < 1:
+            names += ["acc", "attention_loss"]
+        if self.options.ctc_weight > 0:
+            names.append("ctc_loss")
+        return tuple(names)
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
-        encoded = [self.vocabulary.encode(utterance.target) for utterance in utterances]
-        samples = np.zeros((len(waves), max(features.WINDOW, max(map(len, waves)) + 2 * self.margin)), np.float32)
-        labels = np.full((len(waves), max(1, *map(len, encoded))), PADDING, np.int64)
-        for row, (wave, label) in enumerate(zip(waves, encoded, strict=True)):
-            samples[row, self.margin : self.margin + len(wave)] = wave
-            labels[row, : len(label)] = label
-        frames = [self._frames(len(wave)) for wave in waves]
+        """Returns the arguments of `Network.forward`. The batch has at least one frame and one column of labels."""
+        labels = [self.vocabulary.encode(utterance.target) for utterance in utterances]
+        label_lengths = [len(label) for label in labels]
+        batch_samples = max(len(wave) for wave in waves) + 2 * self.pad_samples
+        padded_waves = np.zeros((len(waves), max(batch_samples, features.FRAME_SAMPLES)), np.float32)
+        padded_labels = np.full((len(waves), max(1, *label_lengths)), PADDING, np.int64)
+        for row, (wave, label) in enumerate(zip(waves, labels, strict=True)):
+            padded_waves[row, self.pad_samples : self.pad_samples + len(wave)] = wave
+            padded_labels[row, : len(label)] = label
+        frames = [self._count_frames(len(wave)) for wave in waves]
+        output_frames = [self.encoder_class.output_frames(count, self.options) for count in frames]
         return {
-            "waves": torch.from_numpy(samples),
+            "waves": torch.from_numpy(padded_waves),
             "frames": torch.tensor(frames),
-            "labels": torch.from_numpy(labels),
-            "output_frames": [self.encoder.output_frames(count, self.options) for count in frames],
-            "label_lengths": [len(label) for label in encoded],
-        }
-
-    def widen(self, inputs: Inputs, samples: int) -> Inputs:
-        waves, labels = inputs["waves"], inputs["labels"]
-        waves = F.pad(waves, (0, max(samples + 2 * self.margin - waves.shape[1], 0)))
-        # The decoder adds a boundary, and kernels like multiples of 8.
-        return {
-            **inputs,
-            "waves": waves,
-            "labels": F.pad(labels, (0, (-1 - labels.shape[1]) % _LABEL_STEP), value=PADDING),
-        }
-
-    def add_rows(self, inputs: Inputs, count: int) -> Inputs:
-        """The decoder's length also rises to a power of two, since each length needs a graph of its own."""
-        labels = inputs["labels"]
-        length = 1 << labels.shape[1].bit_length()  # with the boundary
-        return {
-            **inputs,
-            "spare_rows": count,
-            "labels": F.pad(labels, (0, length - 1 - labels.shape[1]), value=PADDING),
+            "labels": torch.from_numpy(padded_labels),
+            "lengths": Lengths(output_frames, label_lengths),
         }
 
     def count(self, inputs: Inputs) -> int:
-        """Tokens, and one end mark per utterance, so that silence counts too."""
-        return sum(inputs["label_lengths"]) + len(inputs["label_lengths"])
+        return inputs["lengths"].count_targets()
+
+    def widen(self, inputs: Inputs, samples: int) -> Inputs:
+        """Pads the waves as if the longest had `samples` samples, and the labels to a round length."""
+        missing_samples = max(samples + 2 * self.pad_samples - inputs["waves"].shape[1], 0)
+        decoder_length = inputs["labels"].shape[1] + 1  # with the boundary token
+        missing_tokens = -decoder_length % _DECODER_LENGTH_MULTIPLE
+        return {
+            **inputs,
+            "waves": F.pad(inputs["waves"], (0, missing_samples)),
+            "labels": F.pad(inputs["labels"], (0, missing_tokens), value=PADDING),
+        }
+
+    def add_rows(self, inputs: Inputs, count: int) -> Inputs:
+        """Asks the network for `count` empty rows, and pads the decoder's length to a power of two.
+
+        Each decoder length needs a CUDA graph of its own, so there must be few of them.
+        """
+        label_length = inputs["labels"].shape[1]
+        decoder_length = 1 << label_length.bit_length()  # the first power of two with room for the boundary token
+        labels = F.pad(inputs["labels"], (0, decoder_length - 1 - label_length), value=PADDING)
+        return {**inputs, "spare_rows": count, "labels": labels}
+
+    # ---- Decoding
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        has_ctc_and_decoder = 0 < self.options.ctc_weight < 1
+        return ("rescore", "beam", "greedy") if has_ctc_and_decoder else ("beam", "greedy")
 
     def decode(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[str]:
-        memory, inside = model.encode(inputs["waves"], inputs["frames"])
-        greedy = settings.method == "greedy"
-        if model.ctc is None:
-            assert model.decoder is not None
-            found = search.attention_beam(model.decoder, memory, inside, 1 if greedy else settings.beam)
-        elif greedy:
-            found = search.ctc_greedy(model.ctc_log_probs(memory), inputs["output_frames"])
-        else:
-            candidates = search.ctc_prefix_beam(model.ctc_log_probs(memory), inputs["output_frames"], settings.beam)
-            found = [hypotheses[0][0] for hypotheses in candidates]
-            if model.decoder is not None and settings.method == "rescore":
-                found = search.rescore(model.decoder, memory, inside, candidates, settings.ctc_weight)
-        return [self.vocabulary.decode(tokens) for tokens in found]
+        return [self.vocabulary.decode(tokens) for tokens in _search(model, inputs, settings)]
+
+
+def _search(model: Network, inputs: Inputs, settings: SearchSection) -> list[ctc_search.Tokens]:
+    """Returns each row's best tokens. `greedy` and `beam` use the CTC head, or the decoder if the model has none."""
+    encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
+    if model.ctc is None:
+        assert model.decoder is not None
+        beam = 1 if settings.method == "greedy" else settings.beam
+        return search.attention_beam(model.decoder, encoded, frame_mask, beam)
+
+    log_probs = model.ctc_log_probs(encoded)
+    output_frames = inputs["lengths"].output_frames
+    if settings.method == "greedy":
+        return ctc_search.ctc_greedy(log_probs, output_frames)
+    candidates = ctc_search.ctc_prefix_beam(log_probs, output_frames, settings.beam)
+    del log_probs  # rescoring needs the memory for its own logits
+    if model.decoder is not None and settings.method == "rescore":
+        return search.rescore(model.decoder, encoded, frame_mask, candidates, settings.ctc_weight)
+    return [hypotheses[0].tokens for hypotheses in candidates]

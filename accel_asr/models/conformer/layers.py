@@ -1,80 +1,43 @@
-"""Layers that the encoder and the decoder share."""
+"""The attention and feed-forward layers of the Conformer's encoder and decoder.
 
-import functools
-from collections.abc import Callable
+Each layer starts with a layer normalisation, and maps (batch, length, width) to the same shape. The block that holds
+it adds the dropout and the residual connection.
+"""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.models.components.attention import KeyPadding, attend
-
-Table = Callable[[int, int, torch.device], Tensor]
-
-_MOST_TABLES = 32
-
-
-def _position_angles(length: int, size: int, device: torch.device) -> Tensor:
-    """(length, size / 2), in fp32: half precision cannot tell late positions apart."""
-    rates = 10_000 ** -(torch.arange(0, size, 2, device=device) / size)
-    return torch.arange(length, device=device)[:, None] * rates
-
-
-def _kept_between_passes(table: Table) -> Table:
-    """A table's first rows do not depend on its length, so one table serves all lengths up to a power of two."""
-    cached = functools.lru_cache(_MOST_TABLES)(table)
-
-    @functools.wraps(table)
-    def first_rows(length: int, size: int, device: torch.device) -> Tensor:
-        if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():  # such a table is of no use in training
-            return table(length, size, device)
-        return cached(1 << length.bit_length(), size, device)[:length]
-
-    return first_rows
-
-
-@_kept_between_passes
-def sinusoid_table(length: int, width: int, device: torch.device) -> Tensor:
-    """(length, width)."""
-    angles = _position_angles(length, width, device)
-    return torch.cat([angles.sin(), angles.cos()], -1)
-
-
-@_kept_between_passes
-def rotary_table(length: int, head_size: int, device: torch.device) -> Tensor:
-    """(length, 2, head_size): the factors of a vector and of its swapped halves."""
-    angles = _position_angles(length, head_size, device)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
-
-
-def _rotate(x: Tensor, table: Tensor) -> Tensor:
-    """`x` is (batch, length, heads, head size)."""
-    cos, sin = table.chunk(2, 1)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+from accel_asr.models.conformer.positions import apply_rotary
 
 
 class SelfAttention(nn.Module):
+    """Multi-head self-attention, with one projection for the queries, keys and values."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
         self.norm = nn.LayerNorm(width)
-        # No bias: a key's has no gradient but rounding noise, which Adam would blow up differently on each engine.
+        # There is no bias, because the gradient of a key's bias is only rounding noise. Adam would scale that noise
+        # up to full steps, and results would then differ between DDP, FSDP and DeepSpeed.
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor, padding: KeyPadding | None = None, rotary: Tensor | None = None) -> Tensor:
-        """With no `padding`, attention is causal."""
-        heads = self.query_key_value(self.norm(x)).unflatten(-1, (3 * self.heads, -1))
+        """Attends causally if `padding` is None. `rotary`, if given, is a table of rotary positions."""
+        # (batch, length, 3 * heads, head size)
+        projected = self.query_key_value(self.norm(x)).unflatten(-1, (3 * self.heads, -1))
         if rotary is None:
-            query, key, value = heads.chunk(3, 2)
+            query, key, value = projected.chunk(3, 2)
         else:
-            query_and_key, value = heads.split([2 * self.heads, self.heads], 2)
-            query, key = _rotate(query_and_key, rotary).chunk(2, 2)
+            query_and_key, value = projected.split([2 * self.heads, self.heads], 2)
+            query, key = apply_rotary(query_and_key, rotary).chunk(2, 2)
         return self.output(attend(query, key, value, padding))
 
 
 class CrossAttention(nn.Module):
+    """Multi-head attention from the decoder's tokens to the encoder's output."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -83,19 +46,26 @@ class CrossAttention(nn.Module):
         self.key_value = nn.Linear(width, 2 * width, bias=False)
         self.output = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, memory: Tensor, padding: KeyPadding) -> Tensor:
-        """`x` may hold several hypotheses per utterance, next to each other. They share its keys and values."""
-        query = self.query(self.norm(x)).reshape(len(memory), -1, self.heads, x.shape[-1] // self.heads)
-        key, value = self.key_value(memory).unflatten(-1, (2 * self.heads, -1)).chunk(2, 2)
+    def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:
+        """Attends from `x`, (batch * hypotheses, length, width), to `encoded`, (batch, frames, width).
+
+        The hypotheses of an utterance are consecutive rows of `x`. They are joined into one long row of queries, so
+        that they share the utterance's keys and values.
+        """
+        head_size = x.shape[-1] // self.heads
+        query = self.query(self.norm(x)).reshape(len(encoded), -1, self.heads, head_size)
+        key, value = self.key_value(encoded).unflatten(-1, (2 * self.heads, -1)).chunk(2, 2)
         return self.output(attend(query, key, value, padding).reshape(x.shape))
 
 
 class FeedForward(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    """Two linear layers with a SiLU between them."""
+
+    def __init__(self, width: int, hidden_width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.expand = nn.Linear(width, hidden)
-        self.output = nn.Linear(hidden, width)
+        self.expand = nn.Linear(width, hidden_width)
+        self.output = nn.Linear(hidden_width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output(F.silu(self.expand(self.norm(x))))

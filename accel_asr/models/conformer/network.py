@@ -1,6 +1,7 @@
-"""The whole network, from samples to the joint CTC and attention loss."""
+"""The whole Conformer model, from audio samples to the joint CTC and attention loss."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,98 +15,144 @@ from accel_asr.models.conformer.encoder import Encoder
 from accel_asr.models.conformer.options import ConformerOptions
 from accel_asr.models.family import Output
 
-PADDING = BLANK  # pads labels; no transcript holds it
+PADDING = BLANK  # labels are padded with the blank, which no transcript holds
 
-_LARGEST_ALPHABET = 100
-
-
-def teacher_forcing(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The decoder's inputs and targets for padded labels: the boundary goes before the one and after the other."""
-    ends = (labels != PADDING).sum(1, keepdim=True)
-    return F.pad(labels, (1, 0), value=BOUNDARY), F.pad(labels, (0, 1), value=PADDING).scatter(1, ends, BOUNDARY)
+# The odds of a blank against all other tokens in an untrained CTC head. A small vocabulary is taken for an alphabet,
+# whose letters fill more of the frames than subwords or Chinese characters do.
+_ALPHABET_SIZE_LIMIT = 100
+_BLANK_ODDS_FOR_LETTERS = 1.5
+_BLANK_ODDS_FOR_SUBWORDS = 7.0
 
 
-def _ctc_head(width: int, tokens: int) -> nn.Linear:
-    """It starts out expecting blanks. Otherwise the encoder's first lesson is to ignore the speech and say blank."""
-    head, odds = nn.Linear(width, tokens), 1.5 if tokens < _LARGEST_ALPHABET else 7.0  # letters fill more frames
+class Lengths(NamedTuple):
+    """The length of each row of a batch. They are lists, because torch's CTC loss reads them on the CPU."""
+
+    output_frames: list[int]
+    labels: list[int]
+
+    def count_targets(self) -> int:
+        """Returns the number of tokens plus one end token for each row, so that an empty transcript counts too."""
+        return sum(self.labels) + len(self.labels)
+
+
+def make_decoder_inputs_and_targets(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the decoder's inputs and targets for teacher forcing, from padded (batch, length) labels.
+
+    Both are (batch, length + 1). An input starts with the sentence boundary token, and a target ends with it.
+    """
+    label_lengths = (labels != PADDING).sum(1, keepdim=True)
+    inputs = F.pad(labels, (1, 0), value=BOUNDARY)
+    targets = F.pad(labels, (0, 1), value=PADDING).scatter(1, label_lengths, BOUNDARY)
+    return inputs, targets
+
+
+def _ctc_head(width: int, vocabulary_size: int) -> nn.Linear:
+    """Returns a CTC output layer whose bias already favours the blank.
+
+    Most frames are blanks. Without this bias, the encoder would first learn to ignore the speech and predict them.
+    """
+    head = nn.Linear(width, vocabulary_size)
+    blank_odds = _BLANK_ODDS_FOR_LETTERS if vocabulary_size < _ALPHABET_SIZE_LIMIT else _BLANK_ODDS_FOR_SUBWORDS
     with torch.no_grad():
-        head.bias.zero_()[BLANK] = math.log(odds * tokens)
+        head.bias.zero_()
+        head.bias[BLANK] = math.log(blank_odds * vocabulary_size)
     return head
 
 
 class Network(nn.Module):
+    """Features, SpecAugment and an encoder, followed by a CTC head, an attention decoder, or both."""
+
     def __init__(
         self,
         options: ConformerOptions,
         augment: SpecAugmentSection,
         encoder: Encoder,
         statistics: Statistics,
-        tokens: int,
+        vocabulary_size: int,
     ) -> None:
         super().__init__()
-        self.options, self.augment = options, augment
+        self.options = options
+        self.augment = augment
         self.features = Features(statistics, options.feature_mean == "utterance")
         self.encoder = encoder
-        self.ctc = _ctc_head(options.width, tokens) if options.ctc_weight > 0 else None
-        self.decoder = Decoder(options, tokens) if options.ctc_weight < 1 else None
+        self.ctc = _ctc_head(options.width, vocabulary_size) if options.ctc_weight > 0 else None
+        self.decoder = Decoder(options, vocabulary_size) if options.ctc_weight < 1 else None
 
     def encode(
         self, waves: Tensor, frames: Tensor, with_middle: bool = False, spare_rows: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """(batch, output frames, width), and the mask of the frames that are not padding."""
+        """Returns the encoder's output, (rows, output frames, width), and a mask that is true for its real frames.
+
+        `waves` is (batch, samples), and `frames` has each row's number of feature frames. `spare_rows` empty rows are
+        added after the batch. `with_middle` then doubles the rows of the output, but not those of the mask: the second
+        half is the output of the encoder's middle block.
+        """
         features = self.features(waves, frames)
         if self.training and self.augment.enabled:
             features = spec_augment(features, frames, self.augment)
-        if spare_rows:  # each has one frame, since attention needs something to attend to
+        if spare_rows:
             features = F.pad(features, (0, 0, 0, 0, 0, spare_rows))
-            frames = F.pad(frames, (0, spare_rows), value=1)
+            frames = F.pad(frames, (0, spare_rows), value=1)  # attention over no frames would give NaN
+        # A user's encoder does not take `with_middle`.
         encoded = self.encoder(features, frames, with_middle=True) if with_middle else self.encoder(features, frames)
-        return encoded, length_mask(self.encoder.output_frames(frames, self.options), encoded.shape[1])
+        frame_mask = length_mask(self.encoder.output_frames(frames, self.options), encoded.shape[1])
+        return encoded, frame_mask
 
     def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        """Returns (rows, output frames, vocabulary size) log-probabilities in fp32."""
         assert self.ctc is not None
         return self.ctc(encoded).float().log_softmax(-1)
 
-    def forward(
-        self,
-        waves: Tensor,
-        frames: Tensor,
-        labels: Tensor,
-        output_frames: list[int],
-        label_lengths: list[int],
-        spare_rows: int = 0,
-    ) -> Output:
-        """The lengths come as lists too, because CTC reads them on the host.
+    def forward(self, waves: Tensor, frames: Tensor, labels: Tensor, lengths: Lengths, spare_rows: int = 0) -> Output:
+        """Returns the weighted sum of the CTC and attention losses, summed over the batch, and the metrics.
 
-        `spare_rows` are empty rows that give the blocks a shape which they have seen before. They have no loss.
+        `labels` is (batch, length), padded with `PADDING`. `spare_rows` is a number of empty rows to add, so that the
+        blocks get a batch size for which a CUDA graph exists. Those rows add nothing to the loss.
         """
+        ctc_weight = self.options.ctc_weight
         middle_share = self.options.intermediate_ctc if self.training else 0.0
-        encoded, inside = self.encode(waves, frames, middle_share > 0, spare_rows)
-        targets_count, weight = sum(label_lengths) + len(label_lengths), self.options.ctc_weight
-        losses, metrics = [], dict[str, tuple[Tensor, Tensor | int]]()
-        # torch's CTC loss waits for a GPU, forwards and backwards. As the last of the forward pass it is also the first
-        # of the backward pass, so the GPU's queue runs empty once and not twice.
-        if self.decoder is not None:
-            loss, correct = self._attention_loss(labels, encoded[: len(inside)], inside)
-            losses.append((1 - weight) * loss)
-            metrics["attention_loss"] = (loss.detach(), targets_count)
-            metrics["acc"] = (correct, targets_count)
-        if self.ctc is not None:
-            loss, *middle = (
-                F.ctc_loss(log_probs[: len(waves)].transpose(0, 1), labels, output_frames, label_lengths, BLANK, "sum")  # type: ignore[arg-type]
-                for log_probs in self.ctc_log_probs(encoded).split(len(inside))
-            )
-            losses = [weight * (1 - middle_share) * loss, *(weight * middle_share * part for part in middle), *losses]
-            metrics["ctc_loss"] = (loss.detach(), targets_count)
-        return Output(torch.stack(losses).sum(), metrics)
+        encoded, frame_mask = self.encode(waves, frames, middle_share > 0, spare_rows)
+        rows = len(frame_mask)
+        target_count = lengths.count_targets()
+        metrics: dict[str, tuple[Tensor, Tensor | int]] = {}
 
-    def _attention_loss(self, labels: Tensor, encoded: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and how many tokens the decoder got right."""
+        attention_terms = []
+        if self.decoder is not None:
+            attention_loss, correct = self._attention_loss(labels, encoded[:rows], frame_mask)
+            attention_terms.append((1 - ctc_weight) * attention_loss)
+            metrics["attention_loss"] = (attention_loss.detach(), target_count)
+            metrics["acc"] = (correct, target_count)
+
+        # torch's CTC loss makes the CPU wait for the GPU, in both the forward and the backward pass. It is computed
+        # last, which makes it the first of the backward pass, so the GPU's queue runs empty once and not twice.
+        ctc_terms = []
+        if self.ctc is not None:
+            ctc_losses = [
+                _ctc_loss(log_probs, labels, lengths) for log_probs in self.ctc_log_probs(encoded).split(rows)
+            ]
+            ctc_terms.append(ctc_weight * (1 - middle_share) * ctc_losses[0])
+            if middle_share > 0:
+                ctc_terms.append(ctc_weight * middle_share * ctc_losses[1])
+            metrics["ctc_loss"] = (ctc_losses[0].detach(), target_count)
+        return Output(torch.stack([*ctc_terms, *attention_terms]).sum(), metrics)
+
+    def _attention_loss(self, labels: Tensor, encoded: Tensor, frame_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the decoder's summed cross-entropy, and the number of tokens that it predicted correctly."""
         assert self.decoder is not None
-        tokens, targets = teacher_forcing(labels)
-        if spare_rows := len(encoded) - len(labels):
-            tokens, targets = (F.pad(part, (0, 0, 0, spare_rows), value=PADDING) for part in (tokens, targets))
-        logits, targets = self.decoder(tokens, encoded, inside).float().flatten(0, 1), targets.flatten()
+        inputs, targets = make_decoder_inputs_and_targets(labels)
+        spare_rows = len(encoded) - len(labels)
+        if spare_rows:
+            inputs = F.pad(inputs, (0, 0, 0, spare_rows), value=PADDING)
+            targets = F.pad(targets, (0, 0, 0, spare_rows), value=PADDING)
+        logits = self.decoder(inputs, encoded, frame_mask).float().flatten(0, 1)
+        targets = targets.flatten()
         smoothing = self.options.label_smoothing
         loss = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum", label_smoothing=smoothing)
-        return loss, ((logits.argmax(-1) == targets) & (targets != PADDING)).sum()
+        correct = ((logits.argmax(-1) == targets) & (targets != PADDING)).sum()
+        return loss, correct
+
+
+def _ctc_loss(log_probs: Tensor, labels: Tensor, lengths: Lengths) -> Tensor:
+    """Returns the summed CTC loss. Rows of `log_probs` beyond those of `labels` are spare rows, and are ignored."""
+    time_first = log_probs[: len(labels)].transpose(0, 1)
+    return F.ctc_loss(time_first, labels, lengths.output_frames, lengths.labels, BLANK, "sum")  # type: ignore[arg-type]

@@ -1,41 +1,63 @@
-"""The job keys of the Conformer family."""
+"""The keys that the `conformer` family adds to a job's [model] and [decode] sections."""
 
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from accel_asr.job import DecodeSection, JobPath, ModelSection
 from accel_asr.job.schema import Beam, Fraction, Layers, Share, VocabularySize, Width, key
 
-_DIMENSIONS = ("width", "heads", "feed_forward", "layers", "decoder_layers", "kernel", "subsampling_channels")
+
+class Dimensions(NamedTuple):
+    """The keys whose defaults `model.size` decides."""
+
+    width: int
+    heads: int
+    feed_forward: int
+    layers: int
+    decoder_layers: int
+    kernel: int
+    subsampling_channels: int
+
+
 SIZES = {
-    "tiny": (96, 4, 256, 4, 1, 15, 32),
-    "small": (192, 4, 768, 10, 3, 15, 96),
-    "base": (256, 4, 2048, 12, 6, 15, 256),
-    "large": (512, 8, 2048, 14, 6, 31, 256),
+    "tiny": Dimensions(96, 4, 256, 4, 1, 15, 32),
+    "small": Dimensions(192, 4, 768, 10, 3, 15, 96),
+    "base": Dimensions(256, 4, 2048, 12, 6, 15, 256),
+    "large": Dimensions(512, 8, 2048, 14, 6, 31, 256),
 }
 
 
-def _sized(description: str, **limits: Any) -> Any:
+def read_size_name(model_table: Mapping[str, Any]) -> str:
+    """Returns the key of `SIZES` for a [model] table that is not yet validated. An invalid size is reported later."""
+    name = str(model_table.get("size")).lower()
+    return name if name in SIZES else "tiny"
+
+
+def _dimension_key(description: str, **limits: Any) -> Any:
+    """Declares a key that has no fixed default, because `model.size` gives it one."""
     return Field(description=description, **limits)
 
 
 class ConformerOptions(ModelSection):
+    """The job's [model] section for the `conformer` family."""
+
     size: Literal["tiny", "small", "base", "large"] = key("tiny", "tiny, small, base or large.")
-    width: Width = _sized("The model's width.")
-    heads: Width = _sized("Attention heads.")
-    feed_forward: Width = _sized("The feed-forward layers' width.")
-    layers: Layers = _sized("Encoder blocks.")
-    decoder_layers: Layers = _sized("Decoder blocks.")
-    kernel: PositiveInt = _sized("The convolution's length in frames; odd.", le=1001)
-    subsampling_channels: Width = _sized("Channels of the subsampling convolutions.")
+    width: Width = _dimension_key("The model's width.")
+    heads: Width = _dimension_key("Attention heads.")
+    feed_forward: Width = _dimension_key("The feed-forward layers' width.")
+    layers: Layers = _dimension_key("Encoder blocks.")
+    decoder_layers: Layers = _dimension_key("Decoder blocks.")
+    kernel: PositiveInt = _dimension_key("The convolution's length in frames; odd.", le=1001)
+    subsampling_channels: Width = _dimension_key("Channels of the subsampling convolutions.")
     subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
     dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
     intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
-    label_smoothing: Fraction = key(0.1, "For the attention loss.")
+    label_smoothing: Fraction = key(0.1, "Label smoothing in the attention loss.")
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
-    vocabulary_size: VocabularySize = key(1000, "The most subwords.")
+    vocabulary_size: VocabularySize = key(1000, "The largest number of subwords.")
     vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
     mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")
@@ -47,15 +69,14 @@ class ConformerOptions(ModelSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_the_size(cls, table: dict[str, Any]) -> dict[str, Any]:
-        return {
-            **dict(zip(_DIMENSIONS, SIZES.get(str(table.get("size")).lower(), SIZES["tiny"]), strict=True)),
-            **table,
-        }
+    def _fill_in_dimensions(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """Gives each dimension that the job does not set the value for its size."""
+        return {**SIZES[read_size_name(table)]._asdict(), **table}
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
-        if self.width % (2 * self.heads):
+    def _check_keys_together(self) -> Self:
+        """Refuses impossible dimensions, and keys that another key leaves without any effect."""
+        if self.width % (2 * self.heads):  # rotary positions need an even head size
             raise ValueError(f"width = {self.width} should be a multiple of twice the heads, {2 * self.heads}")
         if self.kernel % 2 == 0:
             raise ValueError(f"kernel = {self.kernel} should be odd")
@@ -70,18 +91,25 @@ class ConformerOptions(ModelSection):
         return self
 
     def is_resized(self, dimension: str) -> bool:
-        """Whether a dimension, such as `decoder_layers`, differs from what `size` gives."""
-        return getattr(self, dimension) != SIZES[self.size][_DIMENSIONS.index(dimension)]
+        """Returns whether a dimension, such as `decoder_layers`, differs from the default for the job's size."""
+        return getattr(self, dimension) != getattr(SIZES[self.size], dimension)
 
     @property
-    def least_parameters(self) -> int:
-        """Those of the largest matrices."""
-        width, feed_forward = self.width, self.feed_forward
-        encoder = self.layers * width * (4 * feed_forward + 7 * width) + self.subsampling_channels**2
-        decoder = self.decoder_layers * width * (2 * feed_forward + 8 * width)
-        return (encoder if self.encoder is None else 0) + (decoder if self.ctc_weight < 1 else 0)
+    def min_parameter_count(self) -> int:
+        """A lower bound on the model's number of parameters. It counts only the largest matrices."""
+        count = 0
+        if self.encoder is None:
+            # A block has two feed-forward layers, attention (4 square matrices) and a convolution module (3).
+            count += self.layers * self.width * (4 * self.feed_forward + 7 * self.width)
+            count += self.subsampling_channels**2
+        if self.ctc_weight < 1:
+            # A block has one feed-forward layer and two attention layers.
+            count += self.decoder_layers * self.width * (2 * self.feed_forward + 8 * self.width)
+        return count
 
 
 class SearchSection(DecodeSection):
+    """The job's [decode] section for the `conformer` family."""
+
     beam: Beam = key(8, "Hypotheses kept by `beam` and `rescore`.")
     ctc_weight: Share = key(0.5, "CTC's share of the score in `rescore`.")

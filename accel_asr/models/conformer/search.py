@@ -1,100 +1,83 @@
-"""Searches: greedy and prefix beam search over CTC, attention rescoring, and beam search by the decoder alone."""
+"""The searches that use the Conformer's attention decoder: rescoring of CTC's hypotheses, and beam search.
 
-import heapq
+Both take the encoder's output `encoded`, (batch, frames, width), and a (batch, frames) `frame_mask` that is true for
+its real frames. The searches that need only CTC are in `components/ctc_search.py`.
+"""
+
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from accel_asr.models.components.ctc_search import Hypothesis, Tokens
 from accel_asr.models.components.vocabulary import BLANK, BOUNDARY
 from accel_asr.models.conformer.decoder import Decoder
-from accel_asr.models.conformer.network import PADDING, teacher_forcing
+from accel_asr.models.conformer.network import PADDING, make_decoder_inputs_and_targets
 
-Tokens = tuple[int, ...]
-Hypothesis = tuple[Tokens, float]
-
-# A token this much less likely than its frame's best extends no prefix.
-_PRUNE_LOG_RATIO = 12.0
-# The decoder alone may emit more tokens than there are frames, but not many more.
-_SPARE_TOKENS = 10
-
-
-def ctc_greedy(log_probs: Tensor, lengths: Sequence[int]) -> list[Tokens]:
-    paths = (
-        path[:length].unique_consecutive() for path, length in zip(log_probs.argmax(-1).cpu(), lengths, strict=True)
-    )
-    return [tuple(path[path != BLANK].tolist()) for path in paths]
-
-
-def _log_add(a: float, b: float) -> float:
-    high, low = (a, b) if a > b else (b, a)
-    return high if low == -math.inf else high + math.log1p(math.exp(low - high))
-
-
-def ctc_prefix_beam(log_probs: Tensor, lengths: Sequence[int], beam: int) -> list[list[Hypothesis]]:
-    """For each utterance, the likeliest label sequences with their log-probabilities, best first."""
-    scores, tokens = (part.tolist() for part in log_probs.topk(min(beam + 1, log_probs.shape[-1])))
-    return [_prefix_beam(scores[row][:length], tokens[row][:length], beam) for row, length in enumerate(lengths)]
-
-
-def _prefix_beam(frame_scores: list[list[float]], frame_tokens: list[list[int]], beam: int) -> list[Hypothesis]:
-    # Each prefix has the log-probability of its paths that end in a blank, and of those that end in its last token.
-    prefixes: list[tuple[Tokens, list[float]]] = [((), [0.0, -math.inf])]
-    for scores, tokens in zip(frame_scores, frame_tokens, strict=True):
-        grown: dict[Tokens, list[float]] = defaultdict(lambda: [-math.inf, -math.inf])
-        for score, token in zip(scores, tokens, strict=True):
-            if score < scores[0] - _PRUNE_LOG_RATIO:
-                break
-            for prefix, (blank, label) in prefixes:
-                if token == BLANK:
-                    moves = [(prefix, 0, _log_add(blank, label))]
-                elif prefix and token == prefix[-1]:
-                    moves = [(prefix, 1, label), ((*prefix, token), 1, blank)]
-                else:
-                    moves = [((*prefix, token), 1, _log_add(blank, label))]
-                for target, ending, before in moves:
-                    if before != -math.inf:
-                        grown[target][ending] = _log_add(grown[target][ending], before + score)
-        prefixes = heapq.nlargest(beam, grown.items(), key=lambda item: _log_add(*item[1])) or prefixes
-    return [(prefix, _log_add(*endings)) for prefix, endings in prefixes]
+# Beam search ends a hypothesis that has this many more tokens than its utterance has frames.
+_MAX_EXTRA_TOKENS = 10
 
 
 def rescore(
-    decoder: Decoder, memory: Tensor, inside: Tensor, candidates: list[list[Hypothesis]], ctc_weight: float
+    decoder: Decoder, encoded: Tensor, frame_mask: Tensor, candidates: list[list[Hypothesis]], ctc_weight: float
 ) -> list[Tokens]:
-    """Each utterance's best candidate by CTC and the decoder together."""
-    best = []
-    for row, hypotheses in enumerate(candidates):  # one at a time, which bounds the logits' memory
-        labels = pad_sequence([torch.tensor(tokens, dtype=torch.long) for tokens, _ in hypotheses], True, PADDING)
-        tokens, targets = teacher_forcing(labels.to(memory.device))
-        log_probs = decoder(tokens, memory[row : row + 1], inside[row : row + 1]).float().log_softmax(-1)
-        attention = log_probs.gather(-1, targets[..., None])[..., 0].masked_fill(targets == PADDING, 0).sum(1)
-        ctc = torch.tensor([score for _, score in hypotheses], device=memory.device)
-        best.append((ctc_weight * ctc + (1 - ctc_weight) * attention).argmax())
-    return [hypotheses[pick][0] for hypotheses, pick in zip(candidates, torch.stack(best).tolist(), strict=True)]
+    """Returns the best of each utterance's `candidates`, by a weighted sum of the CTC and decoder log-probabilities."""
+    best_indexes = []
+    for row, hypotheses in enumerate(candidates):  # one utterance at a time, to limit the memory for the logits
+        decoder_scores = _score_hypotheses(decoder, encoded[row : row + 1], frame_mask[row : row + 1], hypotheses)
+        ctc_scores = torch.tensor([hypothesis.log_prob for hypothesis in hypotheses], device=encoded.device)
+        best_indexes.append((ctc_weight * ctc_scores + (1 - ctc_weight) * decoder_scores).argmax())
+    indexes = torch.stack(best_indexes).tolist()  # one copy from the GPU for the whole batch
+    return [hypotheses[index].tokens for hypotheses, index in zip(candidates, indexes, strict=True)]
 
 
-def attention_beam(decoder: Decoder, memory: Tensor, inside: Tensor, beam: int) -> list[Tokens]:
-    """Beam search for a model with no CTC head. A beam of 1 is greedy."""
-    batch, device = len(memory), memory.device
-    limits = (inside.sum(1) + _SPARE_TOKENS).repeat_interleave(beam)
+def _score_hypotheses(decoder: Decoder, encoded: Tensor, frame_mask: Tensor, hypotheses: list[Hypothesis]) -> Tensor:
+    """Returns the decoder's log-probability of each hypothesis of one utterance, including its end token."""
+    rows = [torch.tensor(hypothesis.tokens, dtype=torch.long) for hypothesis in hypotheses]
+    labels = pad_sequence(rows, batch_first=True, padding_value=PADDING)
+    inputs, targets = make_decoder_inputs_and_targets(labels.to(encoded.device))
+    log_probs = decoder(inputs, encoded, frame_mask).float().log_softmax(-1)
+    target_log_probs = log_probs.gather(-1, targets[..., None])[..., 0]
+    return target_log_probs.masked_fill(targets == PADDING, 0).sum(1)
+
+
+def attention_beam(decoder: Decoder, encoded: Tensor, frame_mask: Tensor, beam: int) -> list[Tokens]:
+    """Returns each utterance's best hypothesis by the decoder alone, for a model with no CTC head.
+
+    The whole batch is searched at once. Each utterance has `beam` consecutive rows of hypotheses, best first.
+    A beam of 1 is greedy search.
+    """
+    batch = len(encoded)
+    device = encoded.device
+    max_lengths = (frame_mask.sum(1) + _MAX_EXTRA_TOKENS).repeat_interleave(beam)  # (batch * beam,)
+    first_rows = beam * torch.arange(batch, device=device)[:, None]  # (batch, 1)
     tokens = torch.full((batch * beam, 1), BOUNDARY, device=device)
+    has_ended = torch.zeros(batch * beam, dtype=torch.bool, device=device)
     scores = torch.full((batch, beam), -math.inf, device=device)
-    scores[:, 0] = 0
-    ended = torch.zeros(batch * beam, dtype=torch.bool, device=device)
-    # Scores only fall, so an utterance is decided once its best hypothesis has ended.
-    for length in range(1, memory.shape[1] + _SPARE_TOKENS + 2):
-        log_probs = decoder(tokens, memory, inside, last_only=True).float().log_softmax(-1)
-        closing = log_probs[:, BOUNDARY].masked_fill(ended, 0)
-        log_probs = log_probs.masked_fill((ended | (length > limits))[:, None], -math.inf)
-        log_probs[:, BOUNDARY], log_probs[:, BLANK] = closing, -math.inf
-        scores, picks = (scores.view(-1, 1) + log_probs).view(batch, -1).topk(beam)
-        parents = picks // log_probs.shape[1] + beam * torch.arange(batch, device=device)[:, None]
-        tokens = torch.cat([tokens[parents.flatten()], picks.view(-1, 1) % log_probs.shape[1]], 1)
-        ended = tokens[:, -1] == BOUNDARY
-        if ended[::beam].all():
+    scores[:, 0] = 0  # an utterance's rows all start equal, so only one of them may be extended
+
+    max_steps = encoded.shape[1] + _MAX_EXTRA_TOKENS + 1  # the last step is for the end token
+    for length in range(1, max_steps + 1):
+        log_probs = decoder(tokens, encoded, frame_mask, last_only=True).float().log_softmax(-1)
+        vocabulary_size = log_probs.shape[1]
+
+        # A hypothesis that is too long can only end. One that has ended repeats its end token, at no cost.
+        end_log_probs = log_probs[:, BOUNDARY].masked_fill(has_ended, 0)
+        must_end = has_ended | (length > max_lengths)
+        log_probs = log_probs.masked_fill(must_end[:, None], -math.inf)
+        log_probs[:, BOUNDARY] = end_log_probs
+        log_probs[:, BLANK] = -math.inf
+
+        extension_scores = (scores.view(-1, 1) + log_probs).view(batch, beam * vocabulary_size)
+        scores, best_extensions = extension_scores.topk(beam)
+        parent_rows = (best_extensions // vocabulary_size + first_rows).flatten()
+        next_tokens = best_extensions.view(-1, 1) % vocabulary_size
+        tokens = torch.cat([tokens[parent_rows], next_tokens], 1)
+        has_ended = tokens[:, -1] == BOUNDARY
+        # Scores can only fall, so an utterance is decided once its best hypothesis has ended.
+        if has_ended[::beam].all():
             break
-    return [tuple(token for token in row if token != BOUNDARY) for row in tokens[::beam].tolist()]
+
+    best_rows = tokens[::beam].tolist()
+    return [tuple(token for token in row if token != BOUNDARY) for row in best_rows]

@@ -1,12 +1,12 @@
 """The keys that `accel-asr init` suggests for a Conformer: its size, its vocabulary, and enough frames for CTC."""
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from accel_asr import scoring
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.models.components.vocabulary import ctc_frames
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 
 # Each size applies from that many hours of training data.
@@ -16,7 +16,8 @@ _MIN_FROM_SCRATCH_HOURS = 5
 _SAMPLED_UTTERANCES = 5000
 _FFT_WINDOW_SECONDS = 0.025
 _FRAMES_PER_SECOND = 100
-_TOLERATED_SHARE = 0.005  # of the utterances. A cheaper setting may lose this many more than the best one.
+# A cheaper setting is chosen if it leaves at most this share of the utterances more too short than the best one does.
+_TOLERATED_SHARE = 0.005
 
 
 class _FrameSetting(NamedTuple):
@@ -55,19 +56,13 @@ def notes_on_data(context: InitContext) -> list[str]:
 
 
 def _suggest_frame_keys(sample: Corpus) -> CommentedKeys:
-    """Returns the cheapest setting under which about as few clips as possible are too short for their characters."""
-    needed_frames = np.array([_count_ctc_frames(utterance.target) for utterance in sample.utterances])
+    """Returns the keys of the cheapest setting that gives CTC enough frames for nearly as many clips as any does."""
+    needed_frames = np.array([ctc_frames(utterance.target) for utterance in sample.utterances])
     too_short_shares = []
     for setting in _FRAME_SETTINGS:
         seconds = sample.seconds + 2 * setting.pad_seconds - _FFT_WINDOW_SECONDS
         frames = seconds * _FRAMES_PER_SECOND // setting.subsampling
         too_short_shares.append(np.mean(frames < needed_frames))
     limit = min(too_short_shares) + _TOLERATED_SHARE
-    return next(
-        setting.keys for setting, share in zip(_FRAME_SETTINGS, too_short_shares, strict=True) if share <= limit
-    )
-
-
-def _count_ctc_frames(text: str) -> int:
-    """Returns the frames that CTC needs: one for each character, and a blank between two that are the same."""
-    return len(text) + sum(first == second for first, second in itertools.pairwise(text))
+    tolerable = [setting for setting, share in zip(_FRAME_SETTINGS, too_short_shares, strict=True) if share <= limit]
+    return tolerable[0].keys

@@ -1,1 +1,5 @@
-"""FunASR's own networks and tokenizers, on our data path and in our loop."""
+"""The `funasr` family: trains the models of the FunASR toolkit, such as Paraformer and SenseVoice.
+
+The networks and tokenizers are FunASR's own classes, built from its YAML configs. The data pipeline, the features and
+the training loop are this project's.
+"""

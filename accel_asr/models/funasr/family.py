@@ -1,7 +1,11 @@
-"""FunASR's models as a family."""
+"""`FunasrFamily`, which connects the models of the FunASR toolkit to the trainer.
+
+`models/family.py` says what each overridden member is for. The family's *assets*, which every checkpoint stores, are
+the model's config and the files that it names. What differs between the models is left to an `Architecture`, which is
+known only once `restore` has read the config.
+"""
 
 import json
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,9 +23,12 @@ from accel_asr.errors import UserError
 from accel_asr.job import AugmentSection, DecodeSection, Job
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Exporter
-from accel_asr.models.funasr import building, export, files, fitting, frontend
+from accel_asr.models.funasr import building, export, files, fitting, funasr_private, library
 from accel_asr.models.funasr import config as configs
-from accel_asr.models.funasr.architectures.base import METRICS, Architecture, Network
+from accel_asr.models.funasr.architectures import ARCHITECTURES, find_architecture
+from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.frontend import Frontend, FrontendSettings
+from accel_asr.models.funasr.network import FUNASR_METRIC_NAMES, Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.funasr.origin import CONFIG_SUFFIXES, Origin
 from accel_asr.models.funasr.weights import read_weights
@@ -35,37 +42,58 @@ from accel_asr.models.suggestions import (
     typical_epochs,
 )
 from accel_asr.models.weights import tensors
+from accel_asr.utils import torch_private
 from accel_asr.utils.text import format_count, format_list
 
 _DEFAULT_MODEL = "iic/SenseVoiceSmall"
-_RANDOM_DEPTH = ("stochastic_depth_rate", "layer_drop_rate")
+_LAYER_DROP_KEYS = ("stochastic_depth_rate", "layer_drop_rate")  # with these, training skips blocks at random
+_LR_FROM_SCRATCH = 1e-3
+_LR_FOR_FINE_TUNING = 1e-4
 
 
 class FunasrFamily(BuiltinFamily):
-    Options, Decode = FunasrOptions, FunasrDecoding
+    """Fine-tunes one of FunASR's published models, or trains one from its config alone."""
+
+    Options = FunasrOptions
+    Decode = FunasrDecoding
     decoding_options = ("hub", "trust_remote_code", "itn", "prompt")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
-        **dict.fromkeys([fitting.DESCRIPTION, files.CODE], ()),  # they follow the job, not the weights
-        **dict.fromkeys([files.TOKENS, files.WORDS, files.PIECES], fitting.TOKEN_TENSORS),
-        **dict.fromkeys([files.LLM, files.LLM_TOKENIZER], ("llm",)),
-        files.STATISTICS: ("encoder", "audio_encoder"),
+        # No tensor depends on these two, so they come from the job's own model and never from `model.init_from`.
+        files.DESCRIPTION: (),
+        files.REMOTE_CODE: (),
+        files.TOKEN_LIST: fitting.VOCABULARY_TENSORS,
+        files.WORD_PIECES: fitting.VOCABULARY_TENSORS,
+        files.SENTENCEPIECE: fitting.VOCABULARY_TENSORS,
+        files.LLM_CONFIG: ("llm",),
+        files.LLM_TOKENIZER: ("llm",),
+        files.CMVN: ("encoder", "audio_encoder"),
     }
     exporters: ClassVar[Mapping[str, Exporter]] = {"funasr": export.write_funasr}
     options: FunasrOptions
 
     def __init__(self, options: FunasrOptions, augment: AugmentSection) -> None:
         super().__init__(options, augment)
+        self._place = str(options.pretrained)  # names the model in error messages
         self._architecture: Architecture | None = None
-        self._names: dict[str, str] = {}  # of the network's tensors, without adapters
-        self._remarks: dict[str, str] = {}  # what building and filling the network has shown
+        # From `build`: each tensor name before LoRA is added, and the first name of the same tensor if it is tied.
+        self._stored_names: dict[str, str] = {}
+        self._unused_weights: list[str] = []  # from `pretrained_weights`: those that the network has no tensor for
+
+    @property
+    def architecture(self) -> Architecture:
+        assert self._architecture is not None, "restore has not been called"
+        return self._architecture
+
+    # ---- The job's keys
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        is_new = str(model.get("pretrained")).lower().endswith(CONFIG_SUFFIXES) and "init_from" not in model
+        is_config_alone = str(model.get("pretrained")).lower().endswith(CONFIG_SUFFIXES)
+        is_from_scratch = is_config_alone and "init_from" not in model
         return {
             "augment.speeds": [1.0],
-            "optim.lr": 1e-3 if is_new else 1e-4,
-            "train.valid_at_start": not is_new,
+            "optim.lr": _LR_FROM_SCRATCH if is_from_scratch else _LR_FOR_FINE_TUNING,
+            "train.valid_at_start": not is_from_scratch,
             "checkpoint.exclude": [tensors.FROZEN_PARTS],
         }
 
@@ -73,7 +101,7 @@ class FunasrFamily(BuiltinFamily):
     def suggest(cls, context: InitContext) -> CommentedKeys:
         keys = suggest_max_seconds(context) | suggest_fine_tuning(context, "model.pretrained", _DEFAULT_MODEL)
         source, _ = keys["model.pretrained"]
-        if isinstance(source, str):
+        if isinstance(source, str):  # a hub id; a local model is a Path
             keys["model.hub"] = ("ms", "it is downloaded from ModelScope; hf is Hugging Face")
         elif source.is_file():
             keys["model.pretrained"] = (source, "the network, with random weights")
@@ -92,166 +120,198 @@ class FunasrFamily(BuiltinFamily):
     def source_key_rules(self, is_fitted: bool) -> Iterator[Rule]:
         source = self.options.pretrained
         if is_fitted:
-            lacks_code = files.CODE not in self.assets
+            lacks_code = files.REMOTE_CODE not in self.assets
         elif isinstance(source, Path):
             folder = source.parent if source.is_file() else source
-            lacks_code = not (folder / files.CODE).is_file()
+            lacks_code = not (folder / files.REMOTE_CODE).is_file()
         else:
             lacks_code = False  # unknown until the model is downloaded
         yield Rule("model.hub", isinstance(source, Path), "since model.pretrained is on this machine")
         yield Rule("model.trust_remote_code", lacks_code, "since the model has no model.py")
 
     def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        """Yields, for each key that can be without effect, whether it is so in this job, and the reason to give."""
         specaugment_keys = "model.config.specaug model.config.specaug_conf"
         yield Rule(specaugment_keys, not job.augment.enabled, "with augment.enabled = false")
         overridden_keys = " ".join(f"model.config.{key}" for key in building.OVERRIDDEN)
         yield Rule(overridden_keys, True, "since the job's own keys decide that")
         if facts is not None:
-            is_inherited = files.TOKENS in facts.inherited_assets or files.PIECES in facts.inherited_assets
+            is_inherited = not {files.TOKEN_LIST, files.SENTENCEPIECE}.isdisjoint(facts.inherited_assets)
             yield Rule("model.vocabulary_size", is_inherited, VOCABULARY_IS_INHERITED)
             has_llm = self.config.get("tokenizer") == "HuggingfaceTokenizer"
             yield Rule("model.allow_unknown", has_llm, "since a language model can write any text")
 
-    @property
-    def decodes_token_by_token(self) -> bool:
-        """Of FunASR's models only Nano does, whose config names a language model."""
-        return "llm" in self.architecture.config
+    def check_decoding(self, settings: DecodeSection) -> None:
+        self._refuse_keys_of_other_architectures("decode", settings)
 
-    @property
-    def architecture(self) -> Architecture:
-        assert self._architecture is not None
-        return self._architecture
+    def _refuse_keys_of_other_architectures(self, section_name: str, section: Any) -> None:
+        """Raises `UserError` if the job's section changes a key that only another architecture reads."""
+        for architecture in ARCHITECTURES.values():
+            for key in architecture.exclusive_job_keys:
+                key_section, _, name = key.partition(".")
+                if key_section != section_name or key in self.architecture.exclusive_job_keys:
+                    continue
+                if getattr(section, name) != type(section).model_fields[name].default:
+                    raise UserError(f"{key} has no effect on a {self.config['model']}. Remove it.")
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        """Until the config is read, those of any architecture. So too the methods."""
-        return self._architecture.metrics if self._architecture else METRICS
+    def notes(self) -> list[str]:
+        notes = [f"FunASR's {self.config['model']}; of its config, only the keys of the model are read"]
+        if not self._has_weights and self.options.init_from is None:
+            notes.append("it has no model.pt, so it starts from random weights")
+        if configs.get(self.config, "llm_conf.use_lora") and not self.options.lora:
+            notes.append("llm_conf.use_lora adds no adapters here; model.lora does")
+        notes += self.architecture.notes()
+        if self._unused_weights:
+            count = format_count(len(self._unused_weights), "tensor")
+            notes.append(f"{count} with no place in the model: {format_list(self._unused_weights, 3)}")
+        return notes
 
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return self._architecture.methods if self._architecture else ("beam", "greedy")
+    # ---- Assets
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         return fitting.fit_assets(self.options, corpus, seed, kept)
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
-        description, self.assets, self._place = (
-            json.loads(assets[fitting.DESCRIPTION]),
-            assets,
-            str(self.options.pretrained),
-        )
-        self.about, self.config, self.has_weights = (description[name] for name in ("about", "config", "has_weights"))
-        self.origin = self._pin or self._place
-        fitting.run_own_code(assets, self.options, self._place)
-        kind = building.architecture_of(self.config, self._place)
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer = building.build_tokenizer(files.with_files(self.config, assets, Path(folder)), self._place)
-        self._architecture = kind(self.config, tokenizer, self.options, self._place)
-        self.frontend = frontend.Settings.of(self.config, self._place)
-        self.sample_rate = self.frontend.fs
-        self._least_samples = self.frontend.samples_for(self._architecture.least_stacks)
-        self.skips_parameters = any(key.endswith(_RANDOM_DEPTH) and one for key, one in configs.leaves(self.config))
-        self._refuse_unread("model", self.options)
+        """Reads the config from the assets, and builds the tokenizer and the architecture."""
+        description = json.loads(assets[files.DESCRIPTION])
+        self.assets = assets
+        self.config: configs.Config = description["config"]
+        self._identity: dict[str, str] = description["about"]  # the `name` and perhaps the `revision` of the model
+        self._has_weights: bool = description["has_weights"]
+        self.origin = self._pinned_name or self._place
 
-    def check_decoding(self, settings: DecodeSection) -> None:
-        self._refuse_unread("decode", settings)
+        if self.options.trust_remote_code and files.REMOTE_CODE in assets:
+            library.run_remote_code(assets[files.REMOTE_CODE], self._place)
+        architecture_class = find_architecture(self.config, self._place)
+        with files.config_with_files(self.config, assets) as config:
+            tokenizer = building.build_tokenizer(config, self._place)
+        self._architecture = architecture_class(self.config, tokenizer, self.options, self._place)
 
-    def _refuse_unread(self, section: str, settings: Any) -> None:
-        for dotted in {one for kind in building.ARCHITECTURES.values() for one in kind.own_options}:
-            name = dotted.removeprefix(f"{section}.")
-            is_set = name != dotted and getattr(settings, name) != type(settings).model_fields[name].default
-            if is_set and dotted not in self.architecture.own_options:
-                raise UserError(f"{dotted} has no effect on a {self.config['model']}. Remove it.")
+        self._frontend = FrontendSettings.from_config(self.config, self._place)
+        self.sample_rate = self._frontend.fs
+        self._min_samples = self._frontend.min_samples(self._architecture.min_stacks())
+        config_items = configs.leaves(self.config)
+        self.skips_parameters = any(value for key, value in config_items if key.endswith(_LAYER_DROP_KEYS))
+        self._refuse_keys_of_other_architectures("model", self.options)
+
+    # ---- The network and its first weights
+
+    def build(self) -> Network:
+        with files.config_with_files(self.config, self.assets) as config:
+            input_size = self._frontend.stack_width
+            funasr_model = building.build_funasr_model(config, self.architecture.tokenizer, input_size, self._place)
+        if not self.augment.enabled and hasattr(funasr_model, "specaug"):
+            funasr_model.specaug = None
+        frontend = Frontend(self._frontend, self.assets.get(files.CMVN))
+        network = self.architecture.build_network(funasr_model, frontend)
+        self._stored_names = tensors.aliases(network)
+        if self.options.batch_norm == "fixed":
+            _fix_batch_norms(network)
+        self._add_lora(network)
+        return network.train()
+
+    def _add_lora(self, network: Network) -> None:
+        """If the job has `model.lora`, freezes the parts that it names and adds adapters to them."""
+        settings = self.options.lora
+        if not settings:
+            return
+        possible_parts = self.architecture.lora_parts
+        lora.check_parts(settings, possible_parts)
+        default_parts = ["llm"] if "llm" in possible_parts else list(possible_parts)
+        parts = settings.parts or default_parts
+        for part in parts:
+            network.get_submodule(part).requires_grad_(False)
+        lora.add_adapters(network, self.blocks(network), parts, settings)
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """Returns the repeated layers, without those of Nano's `ctc_decoder`, which no forward pass here runs."""
+        if funasr_private.is_block_list(model):
+            return list(model.children())
+        if isinstance(model, Network):
+            parts = [part for name, part in model.named_children() if name != "ctc_decoder"]
+            return [block for part in parts for block in self.blocks(part)]
+        return super().blocks(model)
 
     @property
-    def _pin(self) -> str | None:
-        return f"{self.about['name']}@{self.about['revision']}" if "revision" in self.about else None
+    def _pinned_name(self) -> str | None:
+        """`repository@commit` if the model is from Hugging Face, which can supply the very same weights again."""
+        if "revision" not in self._identity:
+            return None
+        return f"{self._identity['name']}@{self._identity['revision']}"
 
     @property
     def bases(self) -> list[Mapping[str, str]]:
-        return [self.about] * self.has_weights
-
-    def notes(self) -> list[str]:
-        notes = [f"FunASR's {self.config['model']}; of its config, only the keys of the model are read"]
-        if not self.has_weights and self.options.init_from is None:
-            notes.append("it has no model.pt, so it starts from random weights")
-        if configs.get(self.config, "llm_conf.use_lora") and not self.options.lora:
-            notes.append("llm_conf.use_lora adds no adapters here; model.lora does")
-        return [*notes, *self.architecture.notes(), *self._remarks.values()]
-
-    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
-        if (samples := round(seconds * self.sample_rate)) < self.frontend.size:
-            return Problem(f"shorter than one {self.frontend.frame_length} ms frame", f"{seconds * 1000:.0f} ms")
-        return self.architecture.problem(utterance, self.frontend.stacks(samples))
-
-    def build(self) -> Network:
-        with tempfile.TemporaryDirectory() as folder:
-            config = files.with_files(self.config, self.assets, Path(folder))
-            whole = building.build_whole(config, self.architecture.tokenizer, self.frontend.width, self._place)
-        if not self.augment.enabled and hasattr(whole, "specaug"):
-            whole.specaug = None
-        features = frontend.Frontend(self.frontend, self.assets.get(files.STATISTICS))
-        network = self.architecture.network(whole, features)
-        self._names = tensors.aliases(network)
-        self._settle_batch_norm(network)
-        if settings := self.options.lora:
-            adaptable = self.architecture.adaptable
-            lora.check_parts(settings, adaptable)
-            parts = settings.parts or (["llm"] if "llm" in adaptable else list(adaptable))
-            for part in map(network.get_submodule, parts):
-                part.requires_grad_(False)
-            lora.add_adapters(network, self.blocks(network), parts, settings)
-        return network.train()
-
-    def _settle_batch_norm(self, network: Network) -> None:
-        norms = [one for one in network.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm)]
-        if self.options.batch_norm == "fixed":
-            if not norms:
-                raise UserError("model.batch_norm has no effect: the model has no batch normalisation. Remove it.")
-            for norm in norms:
-                tensors.fix_statistics(norm)
+        return [self._identity] if self._has_weights else []
 
     def pretrained_weights(self, pinned_only: bool = False) -> dict[str, Tensor]:
-        if pinned_only and (self._pin is None or self.options.trust_remote_code):
+        """Returns the weights in the model's `model.pt`. Unless `pinned_only` is set, call `build` first."""
+        if pinned_only and (self._pinned_name is None or self.options.trust_remote_code):
             return {}
-        origin = Origin.open(self._pin or self.options.pretrained, self.options.hub, self.options.config)
-        found = read_weights(origin)
+        origin = Origin.open(self._pinned_name or self.options.pretrained, self.options.hub, self.options.config)
+        weights = read_weights(origin)
         if pinned_only:
-            return found
-        known = {self._names[name]: tensor for name, tensor in found.items() if name in self._names}
-        if origin.weights and (absent := [name for name in dict.fromkeys(self._names.values()) if name not in known]):
+            return weights
+
+        stored_names = self._stored_names
+        used_weights = {stored_names[name]: tensor for name, tensor in weights.items() if name in stored_names}
+        missing = [name for name in dict.fromkeys(stored_names.values()) if name not in used_weights]
+        if origin.weights_path and missing:
             raise UserError(
-                f"{origin.weights} lacks weights that fit its config, which would stay random: {format_list(absent)}. "
+                f"{origin.weights_path} lacks weights that fit its config, which would stay random: "
+                f"{format_list(missing)}. "
                 "To take only some, name the config in model.pretrained, with model.init_from and model.init_exclude."
             )
-        if spare := [name for name in found if name not in self._names]:
-            self._remarks["spare"] = (
-                f"{format_count(len(spare), 'tensor')} with no place in the model: {format_list(spare, 3)}"
-            )
-        return known
+        self._unused_weights = [name for name in weights if name not in stored_names]
+        return used_weights
+
+    # ---- Micro-batches and decoding
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        samples = round(seconds * self.sample_rate)
+        if samples < self._frontend.frame_samples:
+            return Problem(f"shorter than one {self._frontend.frame_length} ms frame", f"{seconds * 1000:.0f} ms")
+        return self.architecture.find_problem(utterance, self._frontend.count_stacks(samples))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
-        sizes = [max(len(wave), self._least_samples) for wave in waves]
-        samples = np.zeros((len(waves), max(sizes)), np.float32)
+        """Returns the network's inputs. A wave that is too short for the encoder is lengthened with silence."""
+        sample_counts = [max(len(wave), self._min_samples) for wave in waves]
+        padded_waves = np.zeros((len(waves), max(sample_counts)), np.float32)
         for row, wave in enumerate(waves):
-            samples[row, : len(wave)] = wave
+            padded_waves[row, : len(wave)] = wave
+        stacks = [self._frontend.count_stacks(samples) for samples in sample_counts]
         return {
-            "waves": torch.from_numpy(samples),
-            "frames": torch.tensor(list(map(self.frontend.frames, sizes))),
-            "seconds": [size / self.sample_rate for size in sizes],
-            **self.architecture.collate(utterances, list(map(self.frontend.stacks, sizes))),
+            "waves": torch.from_numpy(padded_waves),
+            "frames": torch.tensor([self._frontend.count_frames(samples) for samples in sample_counts]),
+            "seconds": [samples / self.sample_rate for samples in sample_counts],
+            **self.architecture.collate(utterances, stacks),
         }
 
     def count(self, inputs: Inputs) -> int:
         return inputs["count"]
 
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The architecture's metrics or, before `restore`, those that any architecture has."""
+        return self._architecture.metrics if self._architecture else tuple(FUNASR_METRIC_NAMES)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The architecture's decoding methods or, before `restore`, those that any architecture has."""
+        return self._architecture.methods if self._architecture else ("beam", "greedy")
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        """True only for Fun-ASR-Nano, whose config names a language model."""
+        return "llm" in self.config
+
     def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         return self.architecture.decode(model, inputs, settings)
 
-    def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """Without those that no pass goes through."""
-        if type(model).__name__ == "MultiSequential":
-            return list(model.children())
-        if isinstance(model, Network):
-            return [one for name, part in model.named_children() if name != "ctc_decoder" for one in self.blocks(part)]
-        return super().blocks(model)
+
+def _fix_batch_norms(network: Network) -> None:
+    """Keeps the running statistics of every batch normalisation as they are."""
+    norms = [module for module in network.modules() if torch_private.is_batch_norm(module)]
+    if not norms:
+        raise UserError("model.batch_norm has no effect: the model has no batch normalisation. Remove it.")
+    for norm in norms:
+        tensors.fix_statistics(norm)

@@ -1,134 +1,148 @@
-"""The files that a config names: tokens, statistics and the LM's description. Checkpoints hold them as assets."""
+"""The files that a FunASR config names, such as its token list, and their conversion to and from assets.
 
+*Assets* are a dict from a file's name to its bytes, which every checkpoint stores, so that a run does not depend on
+the model's original folder. FunASR's classes take only paths, so the assets are unpacked into a folder for them.
+"""
+
+import contextlib
 import copy
 import io
 import json
-import re
+import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from accel_asr.errors import UserError
 from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr.cmvn import format_cmvn, parse_cmvn
 from accel_asr.utils import disk
 
-TOKENS, WORDS, PIECES, STATISTICS, LLM, LLM_TOKENIZER, CODE = (
-    *("tokens.json", "seg_dict", "bpe.model", "am.mvn"),
-    *("llm.zip", "tokenizer.zip", "model.py"),
-)
+# The names of the assets.
+DESCRIPTION = "funasr.json"  # the config's model keys, and the name of the pretrained model
+TOKEN_LIST = "tokens.json"  # the tokens of a CharTokenizer, by id
+WORD_PIECES = "seg_dict"  # how a CharTokenizer splits each word into tokens
+SENTENCEPIECE = "bpe.model"
+CMVN = "am.mvn"  # the features' means and deviations
+LLM_CONFIG = "llm.zip"  # the language model's config files, without its weights
+LLM_TOKENIZER = "tokenizer.zip"
+REMOTE_CODE = "model.py"  # Python code that came with the model
 
-_LLM_FILES = ("config.json", "generation_config.json")
+_LLM_FOLDER = "llm"  # both archives are unpacked into this subfolder
+_LLM_CONFIG_FILES = ("config.json", "generation_config.json")
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 
 
-def _lines(path: Path) -> list[str]:
-    return [line.strip() for line in disk.read_text(path).split("\n") if line.strip()]
-
-
-def _text(path: Path) -> bytes:
-    """FunASR would take a byte-order mark for a letter, and fail on an empty row."""
-    return "".join(f"{line}\n" for line in _lines(path)).encode()
-
-
-def token_file(tokens: Sequence[str]) -> bytes:
+def format_token_list(tokens: Sequence[str]) -> bytes:
+    """Returns the content of `tokens.json`."""
     return json.dumps(list(tokens), ensure_ascii=False, indent=0).encode()
 
 
-def _tokens(path: Path) -> bytes:
-    tokens = configs.read_json(path) if path.suffix.lower() == ".json" else _lines(path)
-    if not (isinstance(tokens, list) and tokens and all(isinstance(one, str) for one in tokens)):
+def _read_lines(path: Path) -> list[str]:
+    return [line.strip() for line in disk.read_text(path).split("\n") if line.strip()]
+
+
+def _read_clean_text(path: Path) -> bytes:
+    """Returns a text file without a byte-order mark or empty lines. FunASR misreads the one and fails on the other."""
+    return "".join(f"{line}\n" for line in _read_lines(path)).encode()
+
+
+def _read_token_list(path: Path) -> bytes:
+    """Returns a JSON list of tokens, or a text file with one token on each line, as `tokens.json`."""
+    tokens = configs.read_json(path) if path.suffix.lower() == ".json" else _read_lines(path)
+    if not (isinstance(tokens, list) and tokens and all(isinstance(token, str) for token in tokens)):
         raise UserError(f"{path}: this should hold a list of tokens.")
-    if len(set(tokens)) < len(tokens):
-        raise UserError(f'{path}: the token "{Counter(tokens).most_common(1)[0][0]}" is given twice.')
-    return token_file(tokens)
+    most_common_token, count = Counter(tokens).most_common(1)[0]
+    if count > 1:
+        raise UserError(f'{path}: the token "{most_common_token}" is given twice.')
+    return format_token_list(tokens)
 
 
-def statistics_file(shift: Sequence[float], scale: Sequence[float]) -> bytes:
-    """In the text form of a Kaldi network."""
-    size = f"{len(shift)} {len(shift)}"
-    shifts, scales = (f"<LearnRateCoef> 0 [ {' '.join(map(repr, numbers))} ]" for numbers in (shift, scale))
-    return (
-        f"<Nnet>\n<Splice> {size}\n[ 0 ]\n<AddShift> {size}\n{shifts}\n<Rescale> {size}\n{scales}\n</Nnet>\n".encode()
-    )
-
-
-def parse_statistics(text: str) -> tuple[list[float], list[float]]:
-    """The negated means, and the inverse deviations."""
-    found = (re.search(rf"<{name}>[^[]*\[([^]]*)\]", text) for name in ("AddShift", "Rescale"))
-    shift, scale = ([float(word) for word in one[1].split()] if one else [] for one in found)
-    if not shift or len(shift) != len(scale):
-        raise ValueError
-    return shift, scale
-
-
-def _statistics(path: Path) -> bytes:
+def _read_cmvn(path: Path) -> bytes:
     try:
-        return statistics_file(*parse_statistics(disk.read_text(path)))
+        return format_cmvn(parse_cmvn(disk.read_text(path)))
     except ValueError:
         raise UserError(f"{path}: this should hold as many numbers under <AddShift> as under <Rescale>.") from None
 
 
-def _archive(files: Iterable[Path]) -> bytes:
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for path in sorted(filter(Path.is_file, files)):
-            archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)  # with no date
+def _zip_files(paths: Iterable[Path]) -> bytes:
+    """Returns a zip archive of those files that exist. It has no dates, so the same files give the same bytes."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path in sorted(paths):
+            if path.is_file():
+                archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return content.getvalue()
 
 
-def _llm(folder: Path) -> bytes:
-    return _archive(folder / name for name in _LLM_FILES)
+def _zip_llm_config(folder: Path) -> bytes:
+    return _zip_files(folder / name for name in _LLM_CONFIG_FILES)
 
 
-def _llm_tokenizer(folder: Path) -> bytes:
-    return _archive(one for one in folder.iterdir() if one.suffix in _TOKENIZER_SUFFIXES and "index" not in one.name)
+def _zip_llm_tokenizer(folder: Path) -> bytes:
+    # The index of the weights' shards is JSON too, but does not belong to the tokenizer.
+    paths = [path for path in folder.iterdir() if path.suffix in _TOKENIZER_SUFFIXES and "index" not in path.name]
+    return _zip_files(paths)
 
 
 @dataclass(frozen=True)
-class Slot:
-    asset: str
-    read: Callable[[Path], bytes] = Path.read_bytes
-    usual_names: tuple[str, ...] = ()  # looked for where the config names no file
-    tokenizer: str | None = None  # the one that reads it
+class FileKey:
+    """Describes a config key whose value is the path of a file or a folder."""
 
-    def is_read_by(self, config: configs.Config) -> bool:
-        return self.tokenizer in (None, config.get("tokenizer"))
+    asset: str  # the name under which checkpoints store it
+    read: Callable[[Path], bytes] = Path.read_bytes  # checks the file, and returns the asset's content
+    default_names: tuple[str, ...] = ()  # looked for beside a config that does not set the key
+    tokenizer: str | None = None  # if set, only a config with this tokenizer needs the file
+
+    def is_needed_by(self, config: configs.Config) -> bool:
+        return self.tokenizer is None or self.tokenizer == config.get("tokenizer")
 
 
-# By the config's key. Of two keys with one asset, the first is written.
-SLOTS = {
-    "tokenizer_conf.token_list": Slot(TOKENS, _tokens, (TOKENS, "tokens.txt"), "CharTokenizer"),
-    "tokenizer_conf.seg_dict_file": Slot(WORDS, _text, (WORDS,), "CharTokenizer"),
-    "tokenizer_conf.seg_dict": Slot(WORDS, _text),
-    "tokenizer_conf.non_linguistic_symbols": Slot("symbols.txt", _text),
-    "tokenizer_conf.bpemodel": Slot(PIECES, usual_names=(PIECES,), tokenizer="SentencepiecesTokenizer"),
-    "tokenizer_conf.init_param_path": Slot(LLM_TOKENIZER, _llm_tokenizer),
-    "llm_conf.init_param_path": Slot(LLM, _llm),
-    "frontend_conf.cmvn_file": Slot(STATISTICS, _statistics, (STATISTICS,)),
-    "normalize_conf.stats_file": Slot("statistics.npz"),
-    "ctc_tokenizer_conf.vocab_path": Slot("ctc.tiktoken"),
-    "dataset_conf.ctc_tokenizer_conf.vocab_path": Slot("ctc_dataset.tiktoken"),
+FILE_KEYS = {
+    "tokenizer_conf.token_list": FileKey(TOKEN_LIST, _read_token_list, (TOKEN_LIST, "tokens.txt"), "CharTokenizer"),
+    "tokenizer_conf.seg_dict_file": FileKey(WORD_PIECES, _read_clean_text, (WORD_PIECES,), "CharTokenizer"),
+    "tokenizer_conf.seg_dict": FileKey(WORD_PIECES, _read_clean_text),
+    "tokenizer_conf.non_linguistic_symbols": FileKey("symbols.txt", _read_clean_text),
+    "tokenizer_conf.bpemodel": FileKey(
+        SENTENCEPIECE, default_names=(SENTENCEPIECE,), tokenizer="SentencepiecesTokenizer"
+    ),
+    "tokenizer_conf.init_param_path": FileKey(LLM_TOKENIZER, _zip_llm_tokenizer),
+    "llm_conf.init_param_path": FileKey(LLM_CONFIG, _zip_llm_config),
+    "frontend_conf.cmvn_file": FileKey(CMVN, _read_cmvn, (CMVN,)),
+    "normalize_conf.stats_file": FileKey("statistics.npz"),
+    "ctc_tokenizer_conf.vocab_path": FileKey("ctc.tiktoken"),
+    "dataset_conf.ctc_tokenizer_conf.vocab_path": FileKey("ctc_dataset.tiktoken"),
 }
 
 
-def unpack(assets: Mapping[str, bytes], folder: Path) -> dict[str, str]:
-    """Write the files that are among the assets. Returns each one's key in the config, and its name in the folder."""
-    names, written = {}, set()
-    for key, slot in SLOTS.items():
-        if slot.asset in assets and slot.asset not in written:
-            written.add(slot.asset)
-            names[key] = "llm" if slot.asset.endswith(".zip") else slot.asset
-            if slot.asset.endswith(".zip"):
-                zipfile.ZipFile(io.BytesIO(assets[slot.asset])).extractall(folder / names[key])
-            else:
-                (folder / names[key]).write_bytes(assets[slot.asset])
+def unpack_assets(assets: Mapping[str, bytes], folder: Path) -> dict[str, str]:
+    """Writes the assets that a config can name into the folder. Returns the name of each there, by its config key.
+
+    If two keys share an asset, only the first is returned.
+    """
+    names = {}
+    unpacked = set()
+    for key, file_key in FILE_KEYS.items():
+        asset = file_key.asset
+        if asset not in assets or asset in unpacked:
+            continue
+        unpacked.add(asset)
+        if asset.endswith(".zip"):
+            zipfile.ZipFile(io.BytesIO(assets[asset])).extractall(folder / _LLM_FOLDER)
+            names[key] = _LLM_FOLDER
+        else:
+            (folder / asset).write_bytes(assets[asset])
+            names[key] = asset
     return names
 
 
-def with_files(config: configs.Config, assets: Mapping[str, bytes], folder: Path) -> configs.Config:
-    """The config, naming its files in that folder."""
+@contextlib.contextmanager
+def config_with_files(config: configs.Config, assets: Mapping[str, bytes]) -> Iterator[configs.Config]:
+    """Unpacks the assets into a temporary folder, and yields a copy of the config that names the files there."""
     config = copy.deepcopy(config)
-    for key, name in unpack(assets, folder).items():
-        configs.put(config, key, str(folder / name))
-    return config
+    with tempfile.TemporaryDirectory() as folder:
+        for key, name in unpack_assets(assets, Path(folder)).items():
+            configs.put(config, key, str(Path(folder, name)))
+        yield config

@@ -1,34 +1,63 @@
-"""Tokens for a config that names none, built from the training text as FunASR's recipes would by script."""
+"""Builds a FunASR tokenizer's files from the training text, for a config that has none.
+
+FunASR's recipes do this with scripts before training. Both functions return assets: file contents by name.
+"""
 
 from collections.abc import Iterable, Sequence
-
-import sentencepiece
 
 from accel_asr import scoring
 from accel_asr.models.components import vocabulary
 from accel_asr.models.funasr import files
 
-_GOES_ON = "@@"  # ends a piece that is not its word's last
+_CONTINUATION_MARK = "@@"  # ends every piece of a word but the last
+_SPECIAL_TOKENS = ["<blank>", "<s>", "</s>"]  # FunASR's models expect these at ids 0, 1 and 2
 
 
-def for_characters(texts: Iterable[str], size: int, unknown: str) -> dict[str, bytes]:
-    """CharTokenizer drops spaces, so a script that has them needs a dictionary of words and their pieces."""
-    words = sorted({word for text in texts for word in text.split()})
-    spaced = sorted({word.lower() for word in words if not any(map(scoring.is_unspaced, word))})
-    entries = {one: [one] for word in words for one in (word.lower() if spaced else word)}
-    if spaced:
-        model = vocabulary.train_pieces(spaced, "bpe", size, add_dummy_prefix=False)
-        pieces = sentencepiece.SentencePieceProcessor(model_proto=model).encode(spaced, out_type=str)
-        for word, (*first, last) in zip(spaced, pieces, strict=True):
-            entries[word] = [*(piece + _GOES_ON for piece in first), last]
-    found = sorted({piece for pieces in entries.values() for piece in pieces} - {unknown})
-    assets = {files.TOKENS: files.token_file(["<blank>", "<s>", "</s>", *found, unknown])}
-    if spaced:
-        assets[files.WORDS] = "".join(f"{word} {' '.join(entries[word])}\n" for word in sorted(entries)).encode()
+def build_char_tokenizer_files(texts: Iterable[str], max_subwords: int, unknown_token: str) -> dict[str, bytes]:
+    """Returns the files of a CharTokenizer.
+
+    For a script without spaces, such as Chinese, each character is a token. But CharTokenizer drops spaces, so text
+    with other words also needs a `seg_dict`, which spells each word in subwords that mark where it ends.
+    """
+    words = {word for text in texts for word in text.split()}
+    # With a `seg_dict`, CharTokenizer lowers the text's case.
+    spaced_words = sorted({word.lower() for word in words if not any(map(scoring.is_unspaced, word))})
+    characters = {character for word in words for character in (word.lower() if spaced_words else word)}
+    spellings = {character: [character] for character in characters}
+    if spaced_words:
+        spellings |= _split_into_subwords(spaced_words, max_subwords)
+
+    tokens = sorted({token for spelling in spellings.values() for token in spelling} - {unknown_token})
+    assets = {files.TOKEN_LIST: files.format_token_list([*_SPECIAL_TOKENS, *tokens, unknown_token])}
+    if spaced_words:
+        lines = [f"{word} {' '.join(spellings[word])}\n" for word in sorted(spellings)]
+        assets[files.WORD_PIECES] = "".join(lines).encode()
     return assets
 
 
-def for_pieces(texts: Iterable[str], size: int, tags: Sequence[str]) -> dict[str, bytes]:
-    """Token 0 is CTC's blank, and 1 and 2 start and end a sentence. A tag is one token, with no mark before it."""
-    settings = {"bos_id": 1, "eos_id": 2, "user_defined_symbols": list(tags), "add_dummy_prefix": not tags}
-    return {files.PIECES: vocabulary.train_pieces(texts, "bpe", size, 2 + len(tags), **settings)}
+def _split_into_subwords(words: list[str], max_subwords: int) -> dict[str, list[str]]:
+    """Trains BPE on the words, and returns the pieces of each, such as `["wo@@", "rd"]`."""
+    model = vocabulary.train_sentencepiece(words, "bpe", max_subwords, add_dummy_prefix=False)
+    pieces_of_words = vocabulary.load_sentencepiece(model).encode(words, out_type=str)
+    spellings = {}
+    for word, pieces in zip(words, pieces_of_words, strict=True):
+        spellings[word] = [piece + _CONTINUATION_MARK for piece in pieces[:-1]] + [pieces[-1]]
+    return spellings
+
+
+def build_sentencepiece_files(texts: Iterable[str], max_subwords: int, tags: Sequence[str]) -> dict[str, bytes]:
+    """Returns the model of a SentencepiecesTokenizer, in which each of `tags`, such as `<|en|>`, is one token.
+
+    FunASR uses token 0 as CTC's blank, and tokens 1 and 2 to start and end a sentence.
+    """
+    model = vocabulary.train_sentencepiece(
+        texts,
+        "bpe",
+        max_subwords,
+        extra_special_tokens=2 + len(tags),  # the start and end tokens, and the tags
+        bos_id=1,
+        eos_id=2,
+        user_defined_symbols=list(tags),
+        add_dummy_prefix=not tags,  # a word-start mark before a tag would make it two tokens
+    )
+    return {files.SENTENCEPIECE: model}

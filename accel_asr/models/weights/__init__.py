@@ -1,0 +1,1 @@
+"""A model's weights: finding and reading their files, and naming, freezing and casting their tensors."""

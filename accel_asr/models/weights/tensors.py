@@ -1,4 +1,9 @@
-"""A model's tensors by name, and freezing them."""
+"""Names, selects, freezes and casts a model's tensors: its parameters and its persistent buffers.
+
+Tied weights have several names. Checkpoints hold such a tensor once, under its first name, its *stored name*.
+A *part* is a top-level module, such as `encoder`. A *pattern* is a user's way to select tensors by the start of their
+names, as in `model.freeze` (see `utils/patterns.py`).
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -6,85 +11,120 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError
-from accel_asr.utils import patterns
+from accel_asr.utils import patterns, torch_private
 
-FROZEN_PARTS = "auto"  # in `checkpoint.exclude`
+FROZEN_PARTS = "auto"  # the value of `checkpoint.exclude` that leaves every frozen part out of checkpoints
 
 
 def aliases(model: nn.Module) -> dict[str, str]:
-    """Each name of a parameter or persistent buffer, and the name it is stored under. Tied weights share the first."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(tensor), name) for name, tensor in model.state_dict(keep_vars=True).items()}
+    """Returns a dict from every name of a tensor to its stored name."""
+    first_name_by_id: dict[int, str] = {}
+    stored_names = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        stored_names[name] = first_name_by_id.setdefault(id(tensor), name)
+    return stored_names
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Returns each of the model's tensors once, by its stored name. They are the model's own, not copies."""
     state = model.state_dict(keep_vars=True)
     return {name: state[name] for name in aliases(model).values()}
 
 
 def is_adapter(name: str) -> bool:
-    """LoRA's tensors lie inside the part that they adapt, but are never frozen or excluded with it."""
+    """Returns whether the name is that of a LoRA matrix."""
     return ".lora_A." in name or ".lora_B." in name
 
 
 def name_without_lora(name: str) -> str:
-    """A tensor's name in the same model without LoRA."""
+    """Returns the name that the tensor has in the same model without LoRA, which moves it into `base_layer`."""
     return name.replace(".base_layer.", ".")
 
 
-def select_base(chosen: Sequence[str], model: nn.Module, setting: str) -> set[str]:
-    """The tensors that the patterns cover, by their names with or without LoRA, but no adapters."""
-    names = aliases(model)
-    names |= {name_without_lora(name): stored for name, stored in names.items()}
-    return {name for name in patterns.select(chosen, names, setting) if not is_adapter(name)}
+def select_base(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
+    """Returns the stored names of the tensors that the patterns match, by their names with or without LoRA.
+
+    LoRA matrices are left out: they lie inside the part that they adapt, but are never frozen or excluded with it.
+    `setting` is the job key that the error names if a pattern matches nothing.
+    """
+    stored_names = aliases(model)
+    stored_names |= {name_without_lora(name): stored_name for name, stored_name in stored_names.items()}
+    return {name for name in patterns.select(name_patterns, stored_names, setting) if not is_adapter(name)}
 
 
-def frozen_parts(model: nn.Module, frozen: Collection[str]) -> list[str]:
-    """The top-level parts of which nothing changes but their adapters."""
-    names = {name: stored for name, stored in aliases(model).items() if not is_adapter(name)}
-    changing = patterns.parts(name for name, stored in names.items() if stored not in frozen)
-    return [part for part in patterns.parts(names) if part not in changing]
+def frozen_parts(model: nn.Module, frozen_names: Collection[str]) -> list[str]:
+    """Returns the parts in which every tensor is frozen, apart from LoRA matrices."""
+    stored_names = {name: stored_name for name, stored_name in aliases(model).items() if not is_adapter(name)}
+    trained_names = [name for name, stored_name in stored_names.items() if stored_name not in frozen_names]
+    trained_parts = patterns.parts(trained_names)
+    return [part for part in patterns.parts(stored_names) if part not in trained_parts]
+
+
+def freeze(model: nn.Module, name_patterns: Sequence[str]) -> set[str]:
+    """Freezes the parameters and running statistics that the patterns match.
+
+    Returns the stored names of all tensors that training will not change, including those that were frozen before.
+    """
+    tensors = stored_tensors(model)
+    frozen_names = select_base(name_patterns, model, "model.freeze")
+    for name in frozen_names:
+        tensors[name].requires_grad_(False)
+    buffer_names = [name for name in frozen_names if not isinstance(tensors[name], nn.Parameter)]
+    for module in {_find_owner(model, name) for name in buffer_names}:
+        fix_statistics(module)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("model.freeze leaves nothing to train.")
+
+    for name, tensor in tensors.items():
+        if tensor.requires_grad:
+            continue
+        # A buffer has no gradient, but its module may still update it.
+        if isinstance(tensor, nn.Parameter) or has_fixed_statistics(_find_owner(model, name)):
+            frozen_names.add(name)
+    return frozen_names
+
+
+def _find_owner(model: nn.Module, tensor_name: str) -> nn.Module:
+    """Returns the module that has the tensor as an attribute."""
+    return model.get_submodule(tensor_name.rpartition(".")[0])
 
 
 def fix_statistics(module: nn.Module) -> None:
+    """Keeps the module in evaluation mode for good, so that its running statistics never change.
+
+    This takes a hook, because `model.train()` after each validation would undo a plain `eval()`.
+    """
     module.register_forward_pre_hook(_leave_training_mode)
 
 
 def has_fixed_statistics(module: nn.Module) -> bool:
-    return _leave_training_mode in module._forward_pre_hooks.values()
-
-
-def castable_to_half(model: nn.Module, names: Collection[str]) -> list[str]:
-    """Of those tensors, the matrices that autocast would cast on each use, so that no result changes."""
-    tied = {stored for name, stored in aliases(model).items() if name != stored}
-    # A single output saves nothing, and Paraformer's runs outside autocast.
-    linear = (name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one.out_features > 1)
-    matrices = (f"{name}.weight" for name in linear)
-    return [name for name in matrices if name in names and name not in tied]
-
-
-def cast_to_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
-    for matrix in map(model.get_parameter, castable_to_half(model, names)):
-        matrix.data = matrix.data.to(dtype)
-
-
-def freeze(model: nn.Module, chosen: Sequence[str]) -> set[str]:
-    """Fix the chosen parameters and running statistics. Returns the names of all tensors that will not change."""
-    tensors = stored_tensors(model)
-    frozen = select_base(chosen, model, "model.freeze")
-    for name in frozen:
-        tensors[name].requires_grad_(False)
-    for owner in {name.rpartition(".")[0] for name in frozen if not isinstance(tensors[name], nn.Parameter)}:
-        fix_statistics(model.get_submodule(owner))
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("model.freeze leaves nothing to train.")
-    for name, tensor in tensors.items():
-        hooks = model.get_submodule(name.rpartition(".")[0])._forward_pre_hooks.values()
-        if not tensor.requires_grad and (isinstance(tensor, nn.Parameter) or _leave_training_mode in hooks):
-            frozen.add(name)
-    return frozen
+    """Returns whether `fix_statistics` was called on the module."""
+    return torch_private.has_forward_pre_hook(module, _leave_training_mode)
 
 
 def _leave_training_mode(module: nn.Module, args: object) -> None:
-    """A hook, since `model.train()` after each validation would undo a plain `eval()`."""
     module.training = False
+
+
+def castable_to_half(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Returns those of the named frozen tensors that can be held in half precision without changing any result.
+
+    These are the weights of linear layers, which autocast casts on each use anyway. A tied weight is left out, since
+    another layer, such as an embedding, may read it in full precision.
+    """
+    tied_names = {stored_name for name, stored_name in aliases(model).items() if name != stored_name}
+    castable = []
+    for module_name, module in model.named_modules():
+        # A layer with one output saves next to nothing, and Paraformer's predictor runs such a layer outside autocast.
+        if isinstance(module, nn.Linear) and module.out_features > 1:
+            name = f"{module_name}.weight"
+            if name in names and name not in tied_names:
+                castable.append(name)
+    return castable
+
+
+def cast_to_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
+    """Casts the tensors that `castable_to_half` returns to `dtype`, in place, to save memory."""
+    for name in castable_to_half(model, names):
+        weight = model.get_parameter(name)
+        weight.data = weight.data.to(dtype)

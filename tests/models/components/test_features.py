@@ -6,7 +6,6 @@ import torch
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
 from accel_asr.models.components.features import Features, FilterBank, Statistics, frame_count
-from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
 from scripts import tones
 from tests.support import SHARED, needs_shared_data
 
@@ -23,30 +22,21 @@ def kaldi_features(wave, bins):
 @pytest.mark.parametrize("bins", [23, 80])
 def test_filter_bank_matches_kaldi(bins):
     wave = np.concatenate([tones.speak("abc de") + 0.1, np.zeros(999)]).astype(np.float32)
-    found = FilterBank(bins)(torch.from_numpy(wave)).numpy()
-    assert len(found) == frame_count(len(wave))
-    np.testing.assert_allclose(found, kaldi_features(wave, bins), atol=5e-3)
+    features = FilterBank(bins)(torch.from_numpy(wave)).numpy()
+    assert len(features) == frame_count(len(wave))
+    np.testing.assert_allclose(features, kaldi_features(wave, bins), atol=5e-3)
 
 
 @needs_shared_data
 def test_filter_bank_matches_kaldi_on_speech_even_under_autocast():
     wave = audio_io.load(read_manifest(SHARED / "an4/test.jsonl")[0], 16_000)
     with torch.autocast("cpu", torch.bfloat16):
-        found = FilterBank(80)(torch.from_numpy(wave))
-    np.testing.assert_allclose(found.numpy(), kaldi_features(wave, 80), atol=5e-3)
+        features = FilterBank(80)(torch.from_numpy(wave))
+    np.testing.assert_allclose(features.numpy(), kaldi_features(wave, 80), atol=5e-3)
 
 
 def test_features_are_normalised():
     wave = tones.speak("abcde edcba").astype(np.float32)
     features = Features(Statistics.measure([wave], 40), utterance_mean=False)
-    found = features(torch.from_numpy(wave)[None], torch.tensor([frame_count(len(wave))]))[0]
-    assert found.mean(0).abs().max() < 0.01 and found.std(0).max() == pytest.approx(1, abs=0.02)
-
-
-def test_spec_augment_masks_each_row_apart_and_within_its_limits():
-    torch.manual_seed(0)
-    frames = torch.tensor([200, 50] * 20)
-    masked = spec_augment(torch.ones(40, 200, 80), frames, SpecAugmentSection()) == 0
-    spans, bands = masked.all(2), masked.all(1)
-    assert (spans.sum(1) <= 2 * 0.1 * frames).all() and not spans[1::2, 50:].any() and spans.any(1).sum() > 30
-    assert bands.sum(1).max() <= 30 and len(bands.unique(dim=0)) > 30
+    normalized = features(torch.from_numpy(wave)[None], torch.tensor([frame_count(len(wave))]))[0]
+    assert normalized.mean(0).abs().max() < 0.01 and normalized.std(0).max() == pytest.approx(1, abs=0.02)

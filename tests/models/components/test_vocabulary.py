@@ -6,12 +6,12 @@ from accel_asr.models.components.vocabulary import PIECES_FILE, UNKNOWN, Vocabul
 TEXTS = ["the cat sat on the mat", "The Café is ＯＰＥＮ", "我们明天见面", "", "काम कम"] * 3
 
 
-@pytest.mark.parametrize("kind", ["char", "unigram", "bpe"])
-def test_training_text_survives_encoding(kind):
-    vocabulary = Vocabulary(build_vocabulary(TEXTS, kind, 1000))
+@pytest.mark.parametrize("token_type", ["char", "unigram", "bpe"])
+def test_training_text_survives_encoding(token_type):
+    vocabulary = Vocabulary(build_vocabulary(TEXTS, token_type, 1000))
     assert [vocabulary.decode(vocabulary.encode(text)) for text in TEXTS] == TEXTS
-    assert (len(vocabulary.encode(TEXTS[0])) < len(TEXTS[0])) == (kind != "char")
-    assert UNKNOWN in vocabulary.encode("zebra") and "z" in "".join(vocabulary.unknown("zebra"))
+    assert (len(vocabulary.encode(TEXTS[0])) < len(TEXTS[0])) == (token_type != "char")
+    assert UNKNOWN in vocabulary.encode("zebra") and "z" in "".join(vocabulary.find_unknown("zebra"))
 
 
 def test_the_size_limits_subwords():

@@ -1,15 +1,14 @@
 import itertools
-import math
-from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
 
 from accel_asr.data.utterance import Utterance
+from accel_asr.models.components.ctc_search import Hypothesis
 from accel_asr.models.components.features import Statistics
 from accel_asr.models.components.specaugment import SpecAugmentSection
-from accel_asr.models.components.vocabulary import BOUNDARY, build_vocabulary
+from accel_asr.models.components.vocabulary import BLANK, BOUNDARY, build_vocabulary
 from accel_asr.models.conformer import ConformerOptions, search
 from accel_asr.models.conformer.family import STATISTICS_FILE, ConformerFamily
 from accel_asr.models.conformer.options import SearchSection
@@ -49,11 +48,11 @@ def test_padding_changes_no_loss_and_no_hypothesis(options):
     if model.ctc is not None:
         model.ctc.bias.zero_()  # or every hypothesis would be empty
     together, apart = inputs_of(family, TEXTS), [inputs_of(family, [text]) for text in TEXTS]
-    assert model(**together).loss.item() == pytest.approx(sum(model(**one).loss.item() for one in apart), rel=1e-5)
+    assert model(**together).loss.item() == pytest.approx(sum(model(**row).loss.item() for row in apart), rel=1e-5)
     assert set(model(**together).metrics) == set(family.metrics)
     for method in family.methods:
         settings = SearchSection(method=method, beam=3)
-        assert family.decode(model, together, settings) == [family.decode(model, one, settings)[0] for one in apart]
+        assert family.decode(model, together, settings) == [family.decode(model, row, settings)[0] for row in apart]
 
 
 def test_every_parameter_gets_a_gradient():
@@ -63,40 +62,52 @@ def test_every_parameter_gets_a_gradient():
     assert [name for name, parameter in model.named_parameters() if not parameter.grad.abs().sum() > 0] == []
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_prefix_beam_gives_the_sums_over_all_paths(seed):
-    log_probs = torch.randn(5, 3, generator=torch.Generator().manual_seed(seed)).log_softmax(-1)
-    wanted = defaultdict(float)
-    for path in itertools.product(range(3), repeat=5):
-        label = tuple(token for token, _ in itertools.groupby(path) if token)
-        wanted[label] += math.exp(log_probs[range(5), path].sum())
-    (found,) = search.ctc_prefix_beam(log_probs[None], [5], beam=100)
-    assert {label: math.exp(score) for label, score in found} == pytest.approx(wanted, rel=1e-4)
-    assert found[0][0] == max(wanted, key=wanted.get)
-
-
-def test_greedy_merges_repeats_and_stops_at_the_length():
-    log_probs = torch.nn.functional.one_hot(torch.tensor([[3, 3, 0, 3, 4, 5]])).float()
-    assert search.ctc_greedy(log_probs, [5]) == [(3, 3, 4)]
-
-
 @torch.no_grad()
 def test_rescoring_weighs_ctc_against_the_decoder_token_by_token():
     family = family_with(layers=1)
     model, inputs = family.build().eval(), inputs_of(family, ["abc"])
-    memory, inside = model.encode(inputs["waves"], inputs["frames"])
-    candidates = [((3, 4, 5, 6), -1.0), ((4, 4), -2.0), ((), -30.0), ((5,), -9.0)]
+    encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
+    candidates = [
+        Hypothesis((3, 4, 5, 6), -1.0),
+        Hypothesis((4, 4), -2.0),
+        Hypothesis((), -30.0),
+        Hypothesis((5,), -9.0),
+    ]
 
     def attention(label):
         steps = [(torch.tensor([[BOUNDARY, *label[:n]]]), token) for n, token in enumerate([*label, BOUNDARY])]
-        return sum(model.decoder(before, memory, inside)[0, -1].log_softmax(-1)[token] for before, token in steps)
+        return sum(model.decoder(before, encoded, frame_mask)[0, -1].log_softmax(-1)[token] for before, token in steps)
 
     picks = set()
     for weight in (0.0, 0.5, 1.0):
-        wanted = max(candidates, key=lambda one, weight=weight: weight * one[1] + (1 - weight) * attention(one[0]))[0]
-        assert search.rescore(model.decoder, memory, inside, [candidates], weight) == [wanted]
+        scores = {label: weight * log_prob + (1 - weight) * attention(label) for label, log_prob in candidates}
+        wanted = max(scores, key=scores.get)
+        assert search.rescore(model.decoder, encoded, frame_mask, [candidates], weight) == [wanted]
         picks.add(wanted)
     assert len(picks) == 3
+
+
+@torch.no_grad()
+def test_a_wide_attention_beam_finds_the_best_of_all_labels():
+    """The decoder is a table of log-probabilities for each prefix, which must end after three tokens."""
+    text_tokens, vocabulary_size = [1, 3, 4], 5
+    labels = [label for length in range(4) for label in itertools.product(text_tokens, repeat=length)]
+    for seed in range(8):
+        generator = torch.Generator().manual_seed(seed)
+        table = {label: 2 * torch.randn(vocabulary_size, generator=generator) for label in labels}
+        for label, logits in table.items():
+            logits[BOUNDARY] += 99 if len(label) == 3 else -3
+            logits[BLANK] = -99
+
+        def decoder(tokens, encoded, frame_mask, last_only, table=table):
+            return torch.stack([table.get(tuple(row[1:]), table[()]) for row in tokens.tolist()])
+
+        scores = {
+            label: sum(table[label[:step]].log_softmax(0)[token] for step, token in enumerate([*label, BOUNDARY]))
+            for label in labels
+        }
+        best = search.attention_beam(decoder, torch.zeros(2, 4, 1), torch.ones(2, 4, dtype=torch.bool), beam=40)
+        assert best == [max(scores, key=scores.get)] * 2
 
 
 def test_intermediate_ctc_mixes_in_the_loss_of_the_lower_half_and_only_in_training():

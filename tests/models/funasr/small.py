@@ -13,7 +13,7 @@ import torch
 import transformers as hf
 import yaml
 
-from accel_asr.models.funasr import library
+from accel_asr.models.funasr import funasr_private
 from tests.models.tiny import BYTES, SIZES
 from tests.support import MICRO, write_job
 
@@ -112,8 +112,8 @@ def _qwen(folder):
 
 
 def auto_model(folder, **more):
-    """FunASR's own, without its changes to this process."""
-    library.tables()
+    """Returns FunASR's AutoModel for the folder, and undoes its changes to this process's logging."""
+    funasr_private.import_funasr()
     import funasr
 
     handlers, threads = list(logging.root.handlers), torch.get_num_threads()
@@ -132,7 +132,7 @@ def write_model(folder, name, changes=None):
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     listed = {"sensevoice": _pieces, "nano": _qwen}.get(name, _characters)(folder)
     random, width = np.random.default_rng(0), 20 * config["frontend_conf"].get("lfr_m", 1)
-    shift, scale = (" ".join(f"{one:.5f}" for one in random.normal(mean, 0.01, width)) for mean in (-14, 0.3))
+    shift, scale = (" ".join(f"{value:.5f}" for value in random.normal(mean, 0.01, width)) for mean in (-14, 0.3))
     rows = [f"<AddShift> {width} {width}", f"<LearnRateCoef> 0 [ {shift} ]"]
     rows += [f"<Rescale> {width} {width}", f"<LearnRateCoef> 0 [ {scale} ]"]
     (folder / "am.mvn").write_text("\n".join(["<Nnet>", *rows, "</Nnet>"]))
@@ -152,7 +152,7 @@ class Small:
         return self.folder / name if (self.folder / name).exists() else write_model(self.folder / name, name)
 
     def job(self, folder, model, settings=None, name="job.toml"):
-        """One epoch of 4 steps."""
+        """Writes a job of one epoch of 4 steps. `model` is a key of `CONFIGS`, a path or a hub id."""
         base = {key: value for key, value in MICRO.items() if not key.startswith("model.")}
         base |= {"train.epochs": 1, "data.batch_size": 6, "train.valid_at_start": False, "model.family": "funasr"}
         pretrained = self[model] if model in CONFIGS else model

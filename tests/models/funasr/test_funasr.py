@@ -1,4 +1,7 @@
-"""Our side against FunASR's own, on the same files. One file, as each process takes seconds to import FunASR."""
+"""Compares the `funasr` family with FunASR itself, on the same files.
+
+These tests share one file, because each process takes seconds to import FunASR.
+"""
 
 import json
 import logging
@@ -15,7 +18,7 @@ import yaml
 
 from accel_asr.data.manifests import read_manifest
 from accel_asr.job.source import JobSource
-from accel_asr.models.funasr import frontend, library
+from accel_asr.models.funasr import frontend, funasr_private
 from accel_asr.models.registry import resolve_job
 from accel_asr.training import optimizer as optim
 from scripts import tones
@@ -62,19 +65,19 @@ def with_tags(rows):
     rows[1] |= {"event_target": "<|BGM|>", "with_or_wo_itn": "<|withitn|>"}
 
 
-def theirs_of(folder, files):
+def transcribe_with_funasr(folder, files):
     model = auto_model(folder)
-    found = (model.generate(file, max_length=20) for file in files)
-    return [" ".join(re.sub(r"<\|.*?\|>", "", one[0]["text"]).split()) if one else "" for one in found]
+    results = (model.generate(file, max_length=20) for file in files)
+    return [" ".join(re.sub(r"<\|.*?\|>", "", result[0]["text"]).split()) if result else "" for result in results]
 
 
-def firm_firing():
-    """In FunASR, rounding alone decides whether a Paraformer's last token fires. With this it does, as ours does."""
+def last_token_always_firing():
+    """In FunASR, rounding alone decides whether a Paraformer's last token fires. This makes it fire, as we do."""
     from funasr.models.paraformer import cif_predictor
 
     fire = cif_predictor.cif_wo_hidden_v1
     return mock.patch.object(
-        cif_predictor, "cif_wo_hidden_v1", lambda one, *more, **named: fire(one * 1.00001, *more, **named)
+        cif_predictor, "cif_wo_hidden_v1", lambda weights, *more, **named: fire(weights * 1.00001, *more, **named)
     )
 
 
@@ -83,12 +86,13 @@ def test_a_paraformers_loss_does_not_jump_with_rounding(tmp_path, small, predict
     family, network = untrained(
         small.job(tmp_path, write_model(tmp_path / "model", "paraformer", {"predictor": predictor}))
     )
-    inputs, found = inputs_of(family, read_manifest(tmp_path / "valid.jsonl")), []
+    inputs = inputs_of(family, read_manifest(tmp_path / "valid.jsonl"))
+    nudged_losses = []
     for _ in range(8):
-        network.whole.predictor.cif_output.bias.data += 1e-6
+        network.funasr_model.predictor.cif_output.bias.data += 1e-6
         torch.manual_seed(1)
-        found.append(network(**inputs).loss.item())
-    assert found == pytest.approx(found[:1] * 8, rel=1e-5)
+        nudged_losses.append(network(**inputs).loss.item())
+    assert nudged_losses == pytest.approx(nudged_losses[:1] * 8, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -109,43 +113,46 @@ def test_the_loss_is_the_models_own_through_its_data_set_and_front_end(tmp_path,
     ours = network(**inputs).loss / family.count(inputs)
     ours.backward()
 
-    model, (kind, index) = auto_model(folder), DATASETS.get(name, ("AudioDataset", "IndexDSJsonl"))
+    model, (dataset_name, index) = auto_model(folder), DATASETS.get(name, ("AudioDataset", "IndexDSJsonl"))
     parts = {part: model.kwargs[part] for part in ("frontend", "tokenizer")}
     settings = {"batch_type": "example", "batch_size": 10**6, **model.kwargs.get("dataset_conf", {})}
-    dataset = library.tables().dataset_classes[kind]("valid.jsonl", index, **parts, **settings)
+    dataset = funasr_private.registered_classes("dataset")[dataset_name]("valid.jsonl", index, **parts, **settings)
     batch = dataset.collator([dataset[row] for row in range(7)])
     torch.manual_seed(1)
-    with firm_firing():
+    with last_token_always_firing():
         theirs, _, weight = model.model(**batch)
     theirs.backward()
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-4)
-    gradients = [{key: one.grad for key, one in side.named_parameters()} for side in (network, model.model)]
+    gradients = [{key: parameter.grad for key, parameter in side.named_parameters()} for side in (network, model.model)]
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
     by_tokens = int((batch["labels_ids"] >= 0).sum()) if name == "nano" else None
     assert family.count(inputs) == (by_tokens or (7 if name == "sensevoice" else weight.item()))
 
 
 @pytest.mark.parametrize(
-    "given",
+    "conf",
     [
         {"lfr_m": 7, "lfr_n": 6},
         {"lfr_m": 5, "lfr_n": 1, "fs": 8000, "window": "povey", "n_mels": 40},
         {"lfr_m": 4, "lfr_n": 3, "window": "hanning", "frame_length": 32, "frame_shift": 8},
     ],
 )
-def test_batched_features_are_those_of_its_front_end_at_any_length(given):
-    settings, random = frontend.Settings(dither=0, **given), np.random.default_rng(0)
-    sizes = [settings.size + settings.hop * frames + int(random.integers(settings.hop)) for frames in range(40)]
+def test_batched_features_are_those_of_its_front_end_at_any_length(conf):
+    settings, random = frontend.FrontendSettings(dither=0, **conf), np.random.default_rng(0)
+    sizes = [
+        settings.frame_samples + settings.hop_samples * frames + int(random.integers(settings.hop_samples))
+        for frames in range(40)
+    ]
     waves = torch.nn.utils.rnn.pad_sequence([torch.tensor(random.normal(0, 0.1, n)).float() for n in sizes], True)
-    ours = frontend.Frontend(settings, None)(waves, torch.tensor([settings.frames(size) for size in sizes]))
-    theirs = library.tables().frontend_classes["WavFrontend"](dither=0, **given)(waves, sizes)
+    ours = frontend.Frontend(settings, None)(waves, torch.tensor([settings.count_frames(size) for size in sizes]))
+    theirs = funasr_private.registered_classes("frontend")["WavFrontend"](dither=0, **conf)(waves, sizes)
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
 def test_dither_is_as_strong_as_funasrs_and_repeats_in_decoding():
     silence, frames = torch.zeros(2, 48_000), torch.tensor([298, 298])
-    ours = frontend.Frontend(frontend.Settings(), None)
-    theirs = library.tables().frontend_classes["WavFrontend"]()(silence, [48_000] * 2)[0]
+    ours = frontend.Frontend(frontend.FrontendSettings(), None)
+    theirs = funasr_private.registered_classes("frontend")["WavFrontend"]()(silence, [48_000] * 2)[0]
     torch.testing.assert_close(ours(silence, frames)[0].mean((0, 1)), theirs.mean((0, 1)), atol=0.4, rtol=0)
     assert not torch.equal(*ours(silence, frames)[0]) and torch.equal(*ours.eval()(silence, frames)[0])
 
@@ -156,10 +163,10 @@ def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, s
     # A random Conformer's search runs as long as its audio.
     tones.write_corpus(tmp_path / "valid.jsonl", ["a", "be"] if name == "conformer" else tones.texts(4, 1))
     files = sorted(map(str, Path("valid").iterdir()))
-    ours, theirs = transcripts(small[name], files), theirs_of(small[name], files)
+    ours, theirs = transcripts(small[name], files), transcribe_with_funasr(small[name], files)
     assert all(ours)
     # A random Nano never ends, and the two sides have other limits.
-    assert [one[: len(other) - 1] for one, other in zip(ours, theirs, strict=True)] == [one[:-1] for one in theirs]
+    assert [text[: len(other) - 1] for text, other in zip(ours, theirs, strict=True)] == [text[:-1] for text in theirs]
     assert name == "nano" or ours == theirs
 
 
@@ -171,7 +178,7 @@ def test_an_example_learns_from_its_config_alone_and_funasr_gives_the_same_trans
     assert events(tmp_path / "run", "valid")[-1]["cer"] < 40
     command("export", "run", "-o", "out")
     ours = transcripts("run", FILES)
-    assert ours == theirs_of(tmp_path / "out", FILES) == transcripts("out", FILES)
+    assert ours == transcribe_with_funasr(tmp_path / "out", FILES) == transcripts("out", FILES)
     if name == "sensevoice":
         assert (
             transcripts("run", FILES, "--set", "decode.tags=true")[0]
@@ -204,7 +211,7 @@ def test_it_resumes_exactly_averages_and_exports_whole(tmp_path, small, name, mo
     assert after.keys() == before.keys() == torch.load("out/model.pt")["state_dict"].keys()
     changed = {key for key in before if not torch.equal(before[key], after[key])}
     scoring = ["valid.jsonl", "--json", *sets({"data.batch_size": 6, "decode.method": "greedy"})]
-    ours, theirs = (json.loads(command("evaluate", one, *scoring).out) for one in ("broken", "out"))
+    ours, theirs = (json.loads(command("evaluate", model, *scoring).out) for model in ("broken", "out"))
     assert changed and ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4)
     if name == "nano":
         assert all(".lora_" in key for key in tensors(tmp_path / "run") if key.startswith("llm."))
@@ -237,7 +244,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, small, config):
 
 
 def test_funasrs_own_run_is_translated_and_each_of_its_files_warm_starts_a_job(tmp_path, small):
-    library.tables()
+    funasr_private.import_funasr()
     from funasr.bin import train_ds
     from funasr.train_utils.trainer_ds import Trainer
 
@@ -268,16 +275,16 @@ def test_funasrs_own_run_is_translated_and_each_of_its_files_warm_starts_a_job(t
 
 @pytest.mark.parametrize("schedule", ["warmuplr", "noamlr"])
 def test_a_translated_schedule_is_funasrs_step_for_step(tmp_path, schedule):
-    library.tables()
+    funasr_private.import_funasr()
     from funasr.schedulers import scheduler_classes
 
-    given = {"warmup_steps": 30} | ({"model_size": 256} if schedule == "noamlr" else {})
-    config = {**CONFIGS["conformer"], "optim_conf": {"lr": 0.7}, "scheduler": schedule, "scheduler_conf": given}
+    conf = {"warmup_steps": 30} | ({"model_size": 256} if schedule == "noamlr" else {})
+    config = {**CONFIGS["conformer"], "optim_conf": {"lr": 0.7}, "scheduler": schedule, "scheduler_conf": conf}
     Path("train.yaml").write_text(yaml.safe_dump(config))
     command("init", "train.yaml")
     settings, optimizer = resolve_job(JobSource(Path("job.toml"))).optim, torch.optim.SGD([torch.zeros(1)], 0.7)
     with warnings.catch_warnings(action="ignore"):
-        theirs = scheduler_classes[schedule](optimizer, **given)
+        theirs = scheduler_classes[schedule](optimizer, **conf)
         for step in range(1, 200):
             assert optim.learning_rate(settings, step, 199) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9)
             theirs.step()
@@ -292,7 +299,7 @@ def test_a_folder_as_windows_saves_it_gives_the_same_model(tmp_path, small):
     for path in (folder / name for name in ("tokens.txt", "am.mvn", "config.yaml")):
         path.write_text(path.read_text() + "\n\n", encoding="utf-8-sig", newline="\r\n")
     scores = [
-        json.loads(command("evaluate", one, "valid.jsonl", "--json").out) for one in (folder, small["paraformer"])
+        json.loads(command("evaluate", model, "valid.jsonl", "--json").out) for model in (folder, small["paraformer"])
     ]
     assert scores[0] | {"model": ""} == scores[1] | {"model": ""}
 
@@ -301,11 +308,11 @@ def test_its_own_adapters_are_merged_and_a_published_nano_may_lack_its_ctc_parts
     write_job(tmp_path)
     folder = write_model(tmp_path / "tuned", "nano", {"llm_conf": {"use_lora": True, "lora_conf": {"r": 2}}})
     weights = torch.load(folder / "model.pt")
-    torch.save({key: one + 0.1 * key.endswith("lora_B") for key, one in weights.items()}, folder / "model.pt")
-    theirs = theirs_of(folder, FILES)
+    torch.save({key: tensor + 0.1 * key.endswith("lora_B") for key, tensor in weights.items()}, folder / "model.pt")
+    theirs = transcribe_with_funasr(folder, FILES)
     with (folder / "config.yaml").open("a") as file:
         file.write("ctc_decoder: Transformer\nctc_tokenizer_conf: {vocab_path: absent.tiktoken}\n")
-    assert [one[:8] for one in transcripts(folder, FILES)] == [one[:8] for one in theirs]
+    assert [text[:8] for text in transcripts(folder, FILES)] == [text[:8] for text in theirs]
 
 
 @pytest.mark.matrix
@@ -313,8 +320,10 @@ def test_its_own_adapters_are_merged_and_a_published_nano_may_lack_its_ctc_parts
 def test_it_decodes_in_bf16_on_a_cpu(tmp_path, small, name):
     small.job(tmp_path, name)
     exact, half = (
-        json.loads(command("evaluate", small[name], "valid.jsonl", "--json", *sets({"decode.precision": one})).out)
-        for one in ("fp32", "bf16")
+        json.loads(
+            command("evaluate", small[name], "valid.jsonl", "--json", *sets({"decode.precision": precision})).out
+        )
+        for precision in ("fp32", "bf16")
     )
     assert half["loss"] == pytest.approx(exact["loss"], rel=0.05) and half["loss"] != exact["loss"]
 
@@ -323,7 +332,7 @@ def test_a_paraformer_takes_silence_in_the_last_row(tmp_path, small):
     family, network = untrained(small.job(tmp_path, "paraformer"))
     tones.write_corpus(tmp_path / "quiet.jsonl", ["abcde abcde", *[""] * 30])
     utterances = read_manifest(tmp_path / "quiet.jsonl")
-    assert all(network(**inputs_of(family, [utterances[0], one])).loss.isfinite() for one in utterances[1:])
+    assert all(network(**inputs_of(family, [utterances[0], silent])).loss.isfinite() for silent in utterances[1:])
 
 
 def test_rows_that_funasr_would_misread_are_named(tmp_path, small):
@@ -333,10 +342,10 @@ def test_rows_that_funasr_would_misread_are_named(tmp_path, small):
 
     job = small.job(tmp_path, "sensevoice")
     edit_rows(tmp_path / "train.jsonl", spoil)
-    found = {one["line"]: one["reason"] for one in checked(job)["problems"]}
+    reasons = {problem["line"]: problem["reason"] for problem in checked(job)["problems"]}
     wanted = {1: '"a,"', 2: '"emo_target" that the model lacks', 3: "a tag in the text", 4: "too short"}
-    assert found.keys() == wanted.keys() and all(wanted[line] in found[line] for line in wanted)
-    assert 1 not in {one["line"] for one in checked(job, "--set", "model.allow_unknown=true")["problems"]}
+    assert reasons.keys() == wanted.keys() and all(wanted[line] in reasons[line] for line in wanted)
+    assert 1 not in {problem["line"] for problem in checked(job, "--set", "model.allow_unknown=true")["problems"]}
 
 
 @pytest.mark.parametrize(
@@ -351,7 +360,7 @@ def test_rows_that_funasr_would_misread_are_named(tmp_path, small):
         ({"model.config": {"encoder_conf": {"num_blocks": 3}}}, "would stay random"),
         ({"model.config": {"frontend_conf": {"snip_edges": False}}}, "frontend_conf.snip_edges"),
         ({"model.config": {"frontend_conf": {"cmvn_file": "gone.mvn"}}}, "gone.mvn, which does not exist"),
-        ({"model.config": {"train_conf": {"max_epoch": 3}}}, "no key of the network"),
+        ({"model.config": {"train_conf": {"max_epoch": 3}}}, "not a key of the network"),
         ({"model.emotion": "HAPPY"}, "no effect on a Paraformer"),
         ({"decode.tags": True}, "no effect on a Paraformer"),
         ({"model.batch_norm": "fixed"}, "no batch normalisation"),

@@ -1,11 +1,14 @@
-"""What differs between FunASR's models: each has its labels, and a network around FunASR's own."""
+"""`Architecture`, the base class for what differs between FunASR's models: their labels, metrics and decoding.
 
-import itertools
-from collections.abc import Iterable, Sequence
+A *stack* is one frame of the encoder's input: several filter-bank frames that the front end has joined.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from accel_asr.data.sampling.batches import Inputs
@@ -13,142 +16,162 @@ from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.vocabulary import ctc_frames
-from accel_asr.models.family import Output
 from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import funasr_private
 from accel_asr.models.funasr.frontend import Frontend
+from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.tokens import padded
 from accel_asr.utils.text import format_count, format_list
 
-# For each `input_layer`, the kernel and the stride of its convolutions over time.
-_CONVOLUTIONS = {
+# For each `input_layer` of an encoder, the kernel size and the stride of its subsampling convolutions over time.
+_SUBSAMPLING_CONVOLUTIONS = {
     "conv2d": [(3, 2), (3, 2)],
     "conv2dpad": [(3, 2), (3, 2)],
     "conv2d2": [(3, 2), (3, 1)],
     "conv2d6": [(3, 2), (5, 3)],
     "conv2d8": [(3, 2), (3, 2), (3, 2)],
 }
-_MASKS_PADDING = ("SANMEncoder", "SenseVoiceEncoderSmall")
-_LOSSES = {"ctc_loss": "loss_ctc", "attention_loss": "loss_att", "predictor_loss": "loss_pre"}
-_ACCURACIES = {"acc": "acc", "tag_acc": "acc_rich"}
-
-METRICS = (*_ACCURACIES, *_LOSSES)
+_ENCODERS_THAT_MASK_PADDING = ("SANMEncoder", "SenseVoiceEncoderSmall")
+_DEFAULT_CTC_WEIGHT = 0.5  # FunASR's
+_MAX_QUOTED_CHARACTERS = 40
 
 
-class Network(nn.Module):
-    """Has the parts of FunASR's model as its own, so that every tensor has the name that it has there."""
+class Architecture(ABC):
+    """Prepares the inputs of one type of FunASR model, and decodes with it. It holds no weights.
 
-    def __init__(self, whole: nn.Module, frontend: Frontend, metrics: Sequence[str]) -> None:
-        super().__init__()
-        self.frontend, self.metrics = frontend, metrics
-        for name, part in whole.named_children():
-            self.add_module(name, part)
-        self.whole: Any
-        vars(self)["whole"] = whole
+    The defaults suit a model whose `forward` takes features, labels and the lengths of both, and whose tokenizer is
+    a CharTokenizer or a SentencepiecesTokenizer. `place` names the model in error messages.
+    """
 
-    def train(self, mode: bool = True) -> "Network":
-        self.whole.training = mode
-        return super().train(mode)
-
-    def forward(
-        self, waves: Tensor, frames: Tensor, text: Tensor, lengths: Tensor, count: int, **unused: Any
-    ) -> Output:
-        """FunASR's loss is a mean over `count`."""
-        loss, statistics, _ = self.whole(*self.frontend(waves, frames), text, lengths)
-        theirs = {**_LOSSES, **_ACCURACIES}
-        weights = {name: lengths.sum() + len(text) if name == "acc" else count for name in self.metrics}
-        means = {name: statistics[theirs[name]].float().sum() for name in self.metrics}
-        return Output(loss.float().sum() * count, {name: (means[name] * one, one) for name, one in weights.items()})
-
-
-class Architecture:
-    """By default: a model that takes `text` and `text_lengths`, and has a tokenizer of FunASR's."""
-
-    methods: ClassVar[tuple[str, ...]] = ("greedy",)
-    adaptable: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the parts that can take adapters
-    own_options: ClassVar[tuple[str, ...]] = ()  # job keys that no other architecture reads
-    encoder_key: ClassVar[str] = "encoder"
-    end_tokens = 1  # that the loss counts after each label
+    methods: ClassVar[tuple[str, ...]] = ("greedy",)  # the values of `decode.method`, best first
+    lora_parts: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the parts that can take LoRA adapters
+    exclusive_job_keys: ClassVar[tuple[str, ...]] = ()  # the job keys that no other architecture reads
+    encoder_key: ClassVar[str] = "encoder"  # the config key that names the encoder's class
+    end_token_count = 1  # how many tokens the model's loss appends to each label
 
     def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
-        self.config, self.tokenizer, self.options, self.place = config, tokenizer, options, place
-        self.ctc_weight = configs.get(config, "model_conf.ctc_weight", 0.5)
-        encoder, layer = config.get(self.encoder_key), configs.get(config, f"{self.encoder_key}_conf.input_layer")
-        self._convolutions = [] if encoder == "SenseVoiceEncoderSmall" else _CONVOLUTIONS.get(layer or "conv2d", [])
-        self.ignores_padding = encoder in _MASKS_PADDING and not self._convolutions
-        self.least_stacks = next(stacks for stacks in itertools.count(1) if self.output_frames(stacks) > 0)
+        self.config = config
+        self.tokenizer = tokenizer
+        self.options = options
+        self.ctc_weight = configs.get(config, "model_conf.ctc_weight", _DEFAULT_CTC_WEIGHT)
+
+        encoder = config.get(self.encoder_key)
+        self._convolutions: list[tuple[int, int]] = []
+        if encoder != "SenseVoiceEncoderSmall":  # that encoder ignores `input_layer`, and never subsamples
+            input_layer = configs.get(config, f"{self.encoder_key}_conf.input_layer") or "conv2d"
+            self._convolutions = _SUBSAMPLING_CONVOLUTIONS.get(input_layer, [])
+        self._ignores_padding = encoder in _ENCODERS_THAT_MASK_PADDING and not self._convolutions
 
     @classmethod
-    def tags(cls, utterances: Iterable[Utterance], options: FunasrOptions) -> list[str]:
-        """What a new vocabulary needs beside the text."""
+    def list_tags(cls, utterances: Iterable[Utterance], options: FunasrOptions) -> list[str]:
+        """Returns the special tokens, such as `<|en|>`, that a new vocabulary needs for these utterances."""
         return []
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return ("acc", "attention_loss") + ("ctc_loss",) * (self.ctc_weight > 0)
+        """The names of the metrics that the network reports beside its loss."""
+        if self.ctc_weight > 0:
+            return ("acc", "attention_loss", "ctc_loss")
+        return ("acc", "attention_loss")
 
     def notes(self) -> list[str]:
+        """Returns lines for the summary that a run prints when it starts."""
         return []
 
-    def decoding_config(self) -> dict[str, Any]:
-        """Keys of an export's config, with which FunASR decodes as we do."""
+    def export_config(self) -> dict[str, Any]:
+        """Returns keys to add to an exported config, so that FunASR decodes as this class does."""
         return {}
 
-    def network(self, whole: Any, frontend: Frontend) -> Network:
-        return Network(whole, frontend, self.metrics)
+    def build_network(self, funasr_model: Any, frontend: Frontend) -> Network:
+        """Returns the module to train, around FunASR's newly built model."""
+        return Network(funasr_model, frontend, self.metrics)
 
     def output_frames(self, stacks: int) -> int:
+        """Returns the length of the encoder's output for that many stacks. It is 0 or less if they are too few."""
+        frames = stacks
         for kernel, stride in self._convolutions:
-            stacks = (stacks - kernel) // stride + 1
+            frames = (frames - kernel) // stride + 1
+        return frames
+
+    def min_stacks(self) -> int:
+        """Returns the fewest stacks from which the encoder makes one frame."""
+        stacks = 1
+        while self.output_frames(stacks) <= 0:
+            stacks += 1
         return stacks
 
-    def label(self, utterance: Utterance) -> list[int]:
+    def encode_transcript(self, utterance: Utterance) -> list[int]:
         return self.tokenizer.encode(utterance.target)
 
-    def problem(self, utterance: Utterance, stacks: int) -> Problem | None:
-        label, frames = self.label(utterance), max(self.output_frames(stacks), 0)
-        needed = ctc_frames(label)
-        if frames < (needed := max(needed * (self.ctc_weight > 0), 1)):
-            detail = f"{format_count(frames, 'frame')}, needs {needed}"
+    def find_problem(self, utterance: Utterance, stacks: int) -> Problem | None:
+        """Returns why the model cannot train on an utterance of that many stacks, or None if it can."""
+        label = self.encode_transcript(utterance)
+        frames = max(self.output_frames(stacks), 0)
+        needed_frames = max(ctc_frames(label), 1) if self.ctc_weight > 0 else 1
+        if frames < needed_frames:
+            detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
             return Problem("too short for the model to align the text (see frontend_conf.lfr_n)", detail)
-        if not label and not self.end_tokens:
+        if not label and not self.end_token_count:
             return Problem("with an empty transcript, which needs model_conf.predictor_bias")
-        unknown = self.tokenizer.sp.unk_id() if hasattr(self.tokenizer, "sp") else self.tokenizer.unk_id
-        if unknown in label and not self.options.allow_unknown:
-            words = (word for word in utterance.target.split() if unknown in self.tokenizer.encode(word))
+
+        sentencepiece = funasr_private.find_sentencepiece(self.tokenizer)
+        unknown_id = self.tokenizer.unk_id if sentencepiece is None else sentencepiece.unk_id()
+        if unknown_id in label and not self.options.allow_unknown:
+            words = [word for word in utterance.target.split() if unknown_id in self.tokenizer.encode(word)]
             reason = "with text outside the vocabulary (model.allow_unknown = true trains on it as <unk>)"
-            return Problem(reason, format_list(f'"{word[:40]}"' for word in words), has_loss=True)
+            return Problem(reason, format_list(f'"{word[:_MAX_QUOTED_CHARACTERS]}"' for word in words), has_loss=True)
         return None
 
     def collate(self, utterances: Sequence[Utterance], stacks: Sequence[int]) -> Inputs:
-        return self._batch([self.label(one) for one in utterances])
+        """Returns the network's inputs other than the audio. `stacks` has each utterance's length.
 
-    def _batch(self, labels: Sequence[Sequence[int]]) -> Inputs:
-        lengths, is_by_token = list(map(len, labels)), configs.get(self.config, "model_conf.length_normalized_loss")
-        return {
-            "text": padded(labels, configs.get(self.config, "model_conf.ignore_id", -1)).long(),
-            "lengths": torch.tensor(lengths),
-            "count": sum(lengths) + self.end_tokens * len(labels) if is_by_token else len(labels),
-        }
+        They must include `count`, the number of tokens or utterances over which FunASR's loss is a mean.
+        """
+        return self._collate_labels([self.encode_transcript(utterance) for utterance in utterances])
 
-    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        raise NotImplementedError
-
-    def encoded(self, encode: Any, features: Tensor, stacks: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row as if it were alone, and zero past its end."""
-        if self.ignores_padding:
-            found, lengths = encode(features, stacks)[:2]
+    def _collate_labels(self, labels: Sequence[Sequence[int]]) -> Inputs:
+        lengths = [len(label) for label in labels]
+        if configs.get(self.config, "model_conf.length_normalized_loss"):
+            count = sum(lengths) + self.end_token_count * len(labels)
         else:
-            rows = [encode(features[[row], :size], stacks[[row]])[0] for row, size in enumerate(stacks.tolist())]
-            rows = [(one[0] if isinstance(one, tuple) else one)[0] for one in rows]  # without intermediate layers
-            found, lengths = pad_sequence(rows, batch_first=True), stacks.new_tensor(list(map(len, rows)))
-        found = found[0] if isinstance(found, tuple) else found
-        return found * length_mask(lengths, found.shape[1])[..., None], lengths
+            count = len(labels)
+        padding = configs.get(self.config, "model_conf.ignore_id", -1)
+        return {"text": padded(labels, padding).long(), "lengths": torch.tensor(lengths), "count": count}
 
-    def text(self, tokens: Iterable[int], model: Any) -> str:
-        from funasr.utils.postprocess_utils import sentence_postprocess
+    @abstractmethod
+    def decode(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        """Returns the transcript of each row of the batch."""
 
-        kept = [one for one in tokens if one not in (model.blank_id, model.sos, model.eos)]
-        if hasattr(self.tokenizer, "sp"):
-            return self.tokenizer.decode(kept)
-        return sentence_postprocess(self.tokenizer.ids2tokens(kept))[0]
+    def _encode_for_decoding(
+        self, encode: Callable[[Tensor, Tensor], Any], features: Tensor, stacks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the output of FunASR's `encode`, (batch, frames, width) and zero in the padding, and its lengths.
+
+        Padding changes the output of most of FunASR's encoders. Those get one row at a time, so that a transcript
+        does not depend on the other rows of its batch.
+        """
+        if self._ignores_padding:
+            output, lengths = encode(features, stacks)[:2]
+            encoded = _last_layer(output)
+        else:
+            rows = []
+            for row, length in enumerate(stacks.tolist()):
+                output = encode(features[[row], :length], stacks[[row]])[0]
+                rows.append(_last_layer(output)[0])
+            encoded = pad_sequence(rows, batch_first=True)
+            lengths = stacks.new_tensor([len(row) for row in rows])
+        return encoded * length_mask(lengths, encoded.shape[1])[..., None], lengths
+
+    def _decode_tokens(self, token_ids: Iterable[int], funasr_model: Any) -> str:
+        """Returns the text of the token ids, without blanks and sentence boundaries."""
+        special_ids = (funasr_model.blank_id, funasr_model.sos, funasr_model.eos)
+        text_ids = [token_id for token_id in token_ids if token_id not in special_ids]
+        if funasr_private.find_sentencepiece(self.tokenizer) is not None:
+            return self.tokenizer.decode(text_ids)
+        return funasr_private.join_tokens(self.tokenizer.ids2tokens(text_ids))
+
+
+def _last_layer(encoder_output: Tensor | tuple[Tensor, Any]) -> Tensor:
+    """Returns the last layer's output. An encoder with intermediate CTC pairs it with the outputs of other layers."""
+    return encoder_output[0] if isinstance(encoder_output, tuple) else encoder_output

@@ -1,37 +1,50 @@
-"""FunASR's Conformer, and the other models with CTC and an attention decoder."""
+"""Decoding for FunASR's Conformer, and for its other models that have a CTC head and an attention decoder."""
 
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
-from accel_asr.models.conformer.search import ctc_greedy
-from accel_asr.models.funasr.architectures.base import Architecture, Network
-from accel_asr.models.funasr.options import FunasrDecoding
+from accel_asr.models.components.ctc_search import ctc_greedy
+from accel_asr.models.funasr import funasr_private
+from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.config import Config
+from accel_asr.models.funasr.network import Network
+from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 
 
 class Conformer(Architecture):
+    """`beam` is FunASR's joint CTC and attention search. `greedy` uses the CTC head or, without one, a beam of 1."""
+
     methods = ("beam", "greedy")
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+        super().__init__(config, tokenizer, options, place)
         if self.ctc_weight == 1:
-            raise UserError(f"{self.place}: model_conf.ctc_weight is 1, which FunASR's own model cannot train with.")
+            raise UserError(f"{place}: model_conf.ctc_weight is 1, which FunASR's own model cannot train with.")
 
-    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        whole = model.whole
-        memory, lengths = self.encoded(whole.encode, *model.frontend(inputs["waves"], inputs["frames"]))
-        if settings.method == "greedy" and whole.ctc is not None:
-            return [self.text(one, whole) for one in ctc_greedy(whole.ctc.log_softmax(memory), lengths.tolist())]
-        whole.init_beam_search(
-            token_list=[""] * whole.vocab_size,
-            beam_size=min(settings.beam, whole.vocab_size) if settings.method == "beam" else 1,
-            **({} if whole.ctc is not None else {"decoding_ctc_weight": 0.0}),
-        )
-        search, whole.beam_search = whole.beam_search, None  # as a part, it would give tensors second names
+    def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        model = network.funasr_model
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        if settings.method == "greedy" and model.ctc is not None:
+            hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist())
+            return [self._decode_tokens(token_ids, model) for token_ids in hypotheses]
+        beam = min(settings.beam, model.vocab_size) if settings.method == "beam" else 1
+        return self._decode_with_beam(model, encoded, lengths.tolist(), beam)
+
+    def _decode_with_beam(self, model: Any, encoded: Tensor, lengths: list[int], beam: int) -> list[str]:
+        """Runs FunASR's beam search on each row of `encoded`, (batch, frames, width), and returns the best texts."""
+        search = funasr_private.take_beam_search(model, beam)
+        ctc_layer = funasr_private.find_ctc_output_layer(model)
+        texts = []
         with ExitStack() as hooks:
-            # The CTC scorer reads its scores with NumPy, which has no bf16. Only a GPU's autocast makes them fp32.
-            if head := getattr(whole.ctc, "ctc_lo", None):
-                hooks.enter_context(head.register_forward_hook(lambda layer, inputs, logits: logits.float()))
-            found = [search(x=row[:size]) for row, size in zip(memory, lengths.tolist(), strict=True)]
-        return [self.text(best[0].yseq.tolist(), whole) if best else "" for best in found]
+            # The search reads CTC's scores with NumPy, which has no bf16. Only a GPU's autocast makes them fp32.
+            if ctc_layer is not None:
+                hooks.enter_context(ctc_layer.register_forward_hook(lambda layer, inputs, logits: logits.float()))
+            for row, length in zip(encoded, lengths, strict=True):
+                hypotheses = search(x=row[:length])  # best first, with their token ids in `yseq`
+                texts.append(self._decode_tokens(hypotheses[0].yseq.tolist(), model) if hypotheses else "")
+        return texts

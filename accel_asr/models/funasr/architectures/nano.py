@@ -1,8 +1,13 @@
-"""Fun-ASR-Nano: an encoder and an adaptor put the speech into a chat with a language model."""
+"""Fun-ASR-Nano, in which a language model writes the transcript as its answer in a chat.
+
+An audio encoder and an adaptor turn the speech into embeddings, which take the place of some tokens in the user's turn.
+A *stack* is one frame of the encoder's input: several filter-bank frames that the front end has joined.
+"""
 
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,124 +20,186 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
 from accel_asr.models.funasr import config as configs
-from accel_asr.models.funasr.architectures.base import Architecture, Network
+from accel_asr.models.funasr.architectures.base import Architecture
 from accel_asr.models.funasr.frontend import Frontend
-from accel_asr.models.funasr.options import FunasrDecoding
+from accel_asr.models.funasr.network import Network
+from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained import prompted, tokens
 
-_SPEECH = re.compile(r"<\|startofspeech\|>.*?<\|endofspeech\|>", re.DOTALL)
-_SYSTEM, _END = "You are a helpful assistant.", "<|im_end|>"
-_NO_THOUGHTS = "<think>\n\n</think>\n\n"
-_LOW_RATE = 8  # stacks per token. Only the adaptor's first outputs are used, and they attend to the others.
-_MOST_TOKENS = 512
+_SPEECH_PLACEHOLDER = re.compile(r"<\|startofspeech\|>.*?<\|endofspeech\|>", re.DOTALL)
+_DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
+_END_OF_TURN = "<|im_end|>"
+_EMPTY_THINKING = "<think>\n\n</think>\n\n"  # tells Qwen3 to answer without reasoning first
+_SILENCE_MARK = "/sil"  # the model writes this for silence
+
+# With `use_low_frame_rate`, the chat gets one speech embedding for this many stacks. They are the adaptor's first
+# outputs, which have attended to all of the speech.
+_STACKS_PER_LOW_RATE_TOKEN = 8
+_MAX_DECODED_TOKENS = 512
+_MAX_TRANSCRIPT_TOKENS = 1024
+_NOT_SPEECH = -1  # in `speech_indexes`
+
+
+@dataclass
+class _Chat:
+    """The text around the speech in one utterance's chat."""
+
+    system_prompt: str
+    before_speech: str  # in the user's turn
+    after_speech: str = ""
+    answer_prefix: str = ""  # text with which the answer already starts, and which is not scored
+
+
+def _read_chat(utterance: Utterance, default_prompt: str) -> _Chat:
+    """Returns the chat from the manifest row's "messages" if it has them, or else from its "prompt" or the default."""
+    chat = _Chat(_DEFAULT_SYSTEM_PROMPT, before_speech=str(utterance.extra.get("prompt") or default_prompt))
+    messages = utterance.extra.get("messages")
+    if not isinstance(messages, list):
+        return chat
+    for message in messages:
+        if not isinstance(message, dict):
+            continue
+        role = str(message.get("role", "")).lower()
+        content = str(message.get("content", ""))
+        if role == "system":
+            chat.system_prompt = content
+        elif role == "user" and _SPEECH_PLACEHOLDER.search(content):
+            chat.before_speech, chat.after_speech = _SPEECH_PLACEHOLDER.split(content, maxsplit=1)
+        elif role == "assistant":
+            chat.answer_prefix = str(message.get("prev_content") or "")
+    return chat
 
 
 class NanoNetwork(Network):
+    """Computes the loss without FunASR's `forward`, which makes logits for the whole prompt and disables autocast."""
+
     def train(self, mode: bool = True) -> "NanoNetwork":
+        """Sets the mode, but leaves the wholly frozen parts in evaluation mode, without dropout."""
         super().train(mode)
-        prompted.train_what_learns([self.whole.audio_encoder, self.whole.audio_adaptor, self.whole.llm], mode)
+        model = self.funasr_model
+        prompted.train_what_learns([model.audio_encoder, model.audio_adaptor, model.llm], mode)
         return self
 
-    def embed(self, memory: Tensor, lengths: Tensor, inputs: Inputs) -> Tensor:
-        """(batch, positions, width). `speech` holds each position's frame of the adaptor, or -1."""
-        speech, text = (
-            self.whole.audio_adaptor(memory, lengths)[0],
-            self.whole.llm.get_input_embeddings()(inputs["tokens"]),
-        )
-        frames = inputs["speech"][..., None]
-        placed = speech.gather(1, frames.clamp_min(0).expand(-1, -1, speech.shape[2]))
-        return torch.where(frames >= 0, placed.to(text.dtype), text)
+    def embed_chat(self, encoded: Tensor, lengths: Tensor, inputs: Inputs) -> Tensor:
+        """Returns the language model's input, (batch, positions, width): the chat's embeddings with the speech in it.
 
-    def forward(self, waves: Tensor, frames: Tensor, *unused: Any, **inputs: Any) -> Output:
-        """FunASR's own would make logits for the whole prompt, and turn off our autocast."""
-        memory, lengths = self.whole.encode(*self.frontend(waves, frames))
-        embedded = self.embed(memory, lengths, inputs)
-        return prompted.transcript_loss(self.whole.llm, embedded, inputs["places"], inputs["targets"])
+        `encoded` is the audio encoder's output. For each position, `inputs["speech_indexes"]` gives the output of the
+        adaptor that goes there, or -1 to use the embedding of the token in `inputs["tokens"]`.
+        """
+        speech = self.funasr_model.audio_adaptor(encoded, lengths)[0]
+        text = self.funasr_model.llm.get_input_embeddings()(inputs["tokens"])
+        indexes = inputs["speech_indexes"][..., None]
+        speech_by_position = speech.gather(1, indexes.clamp_min(0).expand(-1, -1, speech.shape[2]))
+        return torch.where(indexes != _NOT_SPEECH, speech_by_position.to(text.dtype), text)
+
+    def forward(self, waves: Tensor, frames: Tensor, **inputs: Any) -> Output:
+        """Returns the summed cross-entropy of the transcripts' tokens. `inputs` is what `Nano.collate` returns."""
+        features, stacks = self.frontend(waves, frames)
+        encoded, lengths = self.funasr_model.encode(features, stacks)
+        embedded = self.embed_chat(encoded, lengths, inputs)
+        return prompted.transcript_loss(self.funasr_model.llm, embedded, inputs["places"], inputs["targets"])
 
 
 class Nano(Architecture):
+    """Lays out each utterance as a chat in Qwen's format, and decodes with the language model's `generate`."""
+
     methods = ("greedy", "beam")
-    adaptable = ("llm", "audio_encoder")
-    own_options = ("model.prompt",)
+    lora_parts = ("llm", "audio_encoder")
+    exclusive_job_keys = ("model.prompt",)
     encoder_key = "audio_encoder"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if self.config.get("tokenizer") != "HuggingfaceTokenizer" or _END not in self.tokenizer.get_vocab():
-            raise UserError(f"{self.place}: Nano needs a HuggingfaceTokenizer that has the token {_END}.")
-        self.end = self.tokenizer.convert_tokens_to_ids(_END)
-        self._stride = configs.get(self.config, "audio_adaptor_conf.downsample_rate", 2)
-        self._is_low_rate = configs.get(self.config, "audio_adaptor_conf.use_low_frame_rate", False)
+    def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+        super().__init__(config, tokenizer, options, place)
+        if config.get("tokenizer") != "HuggingfaceTokenizer" or _END_OF_TURN not in tokenizer.get_vocab():
+            raise UserError(f"{place}: Nano needs a HuggingfaceTokenizer that has the token {_END_OF_TURN}.")
+        self._end_id = tokenizer.convert_tokens_to_ids(_END_OF_TURN)
+        self._adaptor_stride = configs.get(config, "audio_adaptor_conf.downsample_rate", 2)
+        self._is_low_rate = configs.get(config, "audio_adaptor_conf.use_low_frame_rate", False)
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return ("acc",)
 
-    def network(self, whole: Any, frontend: Frontend) -> Network:
-        if whole.ctc_decoder is not None:  # they give FunASR its timestamps, and no loss trains them
-            whole.ctc_decoder.requires_grad_(False)
-            whole.ctc.requires_grad_(False)
-        return NanoNetwork(whole, frontend, self.metrics)
+    def build_network(self, funasr_model: Any, frontend: Frontend) -> Network:
+        if funasr_model.ctc_decoder is not None:  # FunASR takes timestamps from this CTC branch, and no loss trains it
+            funasr_model.ctc_decoder.requires_grad_(False)
+            funasr_model.ctc.requires_grad_(False)
+        return NanoNetwork(funasr_model, frontend, self.metrics)
 
-    def _prompt(self, utterance: Utterance) -> tuple[list[int], list[int]]:
-        """The tokens before the speech, and after it."""
-        system, before, after = _SYSTEM, str(utterance.extra.get("prompt") or self.options.prompt), ""
-        messages, begun = utterance.extra.get("messages"), ""
-        for turn in messages if isinstance(messages, list) else ():
-            role, content = (str(turn.get(name, "")) if isinstance(turn, dict) else "" for name in ("role", "content"))
-            if role.lower() == "system":
-                system = content
-            elif role.lower() == "user" and _SPEECH.search(content):
-                before, after = _SPEECH.split(content, maxsplit=1)
-            elif role.lower() == "assistant":
-                begun = str(turn.get("prev_content") or "")
-        start = f"<|im_start|>system\n{system}{_END}\n" * configs.get(self.config, "dataset_conf.sys_prompt", True)
-        thoughts = _NO_THOUGHTS * (not configs.get(self.config, "dataset_conf.do_think", True))
-        encode = self.tokenizer.encode
-        ending = encode(f"{after}{_END}\n<|im_start|>assistant\n{thoughts}")
-        return encode(f"{start}<|im_start|>user\n{before}"), [*ending, *(encode(begun) if begun else ())]
-
-    def label(self, utterance: Utterance) -> list[int]:
-        """A transcript that spells out a special token is text all the same."""
+    def encode_transcript(self, utterance: Utterance) -> list[int]:
+        """Returns the transcript's token ids. Text that looks like a special token is encoded as ordinary text."""
         return self.tokenizer.encode(utterance.target, split_special_tokens=True, verbose=False)
 
-    def problem(self, utterance: Utterance, stacks: int) -> Problem | None:
-        if (length := len(self.label(utterance))) > 2 * _MOST_TOKENS:
-            return Problem(f"with a transcript of over {2 * _MOST_TOKENS} tokens", f"{length} tokens")
+    def find_problem(self, utterance: Utterance, stacks: int) -> Problem | None:
+        length = len(self.encode_transcript(utterance))
+        if length > _MAX_TRANSCRIPT_TOKENS:
+            return Problem(f"with a transcript of over {_MAX_TRANSCRIPT_TOKENS} tokens", f"{length} tokens")
         return None
 
-    def _speech_tokens(self, stacks: int) -> int:
-        wanted = math.ceil(stacks / _LOW_RATE) if self._is_low_rate else stacks
-        return min(wanted, math.ceil(self.output_frames(stacks) / self._stride))
+    def _encode_prompt(self, utterance: Utterance) -> tuple[list[int], list[int]]:
+        """Returns the token ids before the speech, and those between the speech and the transcript."""
+        chat = _read_chat(utterance, self.options.prompt)
+        before = f"<|im_start|>user\n{chat.before_speech}"
+        if configs.get(self.config, "dataset_conf.sys_prompt", True):
+            before = f"<|im_start|>system\n{chat.system_prompt}{_END_OF_TURN}\n{before}"
+        after = f"{chat.after_speech}{_END_OF_TURN}\n<|im_start|>assistant\n"
+        if not configs.get(self.config, "dataset_conf.do_think", True):
+            after += _EMPTY_THINKING
+        ids_after = self.tokenizer.encode(after)
+        if chat.answer_prefix:
+            ids_after += self.tokenizer.encode(chat.answer_prefix)
+        return self.tokenizer.encode(before), ids_after
+
+    def _count_speech_positions(self, stacks: int) -> int:
+        """Returns how many positions of the chat the speech takes."""
+        wanted = math.ceil(stacks / _STACKS_PER_LOW_RATE_TOKEN) if self._is_low_rate else stacks
+        adaptor_outputs = math.ceil(self.output_frames(stacks) / self._adaptor_stride)
+        return min(wanted, adaptor_outputs)
 
     def collate(self, utterances: Sequence[Utterance], stacks: Sequence[int]) -> Inputs:
-        rows, targets, speech, prompt_lengths = [], [], [], []
-        for utterance, count in zip(utterances, map(self._speech_tokens, stacks), strict=True):
-            (before, after), label = self._prompt(utterance), self.label(utterance)
-            prompt = [*before, *[self.end] * count, *after]
-            rows.append([*prompt, *label])
-            targets.append([*[tokens.UNSCORED] * (len(prompt) - 1), *label, self.end])
-            speech.append([*[-1] * len(before), *range(count), *[-1] * len(after + label)])
+        token_rows = []
+        target_rows = []
+        speech_rows = []
+        prompt_lengths = []
+        for utterance, utterance_stacks in zip(utterances, stacks, strict=True):
+            before, after = self._encode_prompt(utterance)
+            label = self.encode_transcript(utterance)
+            speech_length = self._count_speech_positions(utterance_stacks)
+            prompt = before + [self._end_id] * speech_length + after  # any token will do where the speech goes
+            token_rows.append(prompt + label)
+            # Each position predicts the next token, so the prompt's last position has the label's first token.
+            target_rows.append([tokens.UNSCORED] * (len(prompt) - 1) + label + [self._end_id])
+            speech_rows.append(
+                [_NOT_SPEECH] * len(before) + list(range(speech_length)) + [_NOT_SPEECH] * len(after + label)
+            )
             prompt_lengths.append(len(prompt))
-        scored = tokens.scored(targets)
+        scored = tokens.scored(target_rows)
         return {
-            "tokens": tokens.padded(rows, self.end),
-            "speech": tokens.padded(speech, -1),
+            "tokens": tokens.padded(token_rows, self._end_id),
+            "speech_indexes": tokens.padded(speech_rows, _NOT_SPEECH),
             **scored,
-            "count": len(scored["targets"]),  # its loss is a mean over tokens, though it reports the rows as its weight
+            # FunASR's loss for Nano is a mean over the tokens, although it reports the number of rows as its weight.
+            "count": len(scored["targets"]),
             "prompt_lengths": prompt_lengths,
         }
 
-    def decode(self, model: Any, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        memory, lengths = self.encoded(model.whole.encode, *model.frontend(inputs["waves"], inputs["frames"]))
-        limits = [min(tokens.most_tokens(seconds), _MOST_TOKENS) for seconds in inputs["seconds"]]
-        beams = settings.beam if settings.method == "beam" else 1
-        search = GenerationConfig(
-            eos_token_id=self.end, pad_token_id=self.end, max_new_tokens=max(limits), num_beams=beams
+    def decode(self, network: NanoNetwork, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        model = network.funasr_model
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        embedded = network.embed_chat(encoded, lengths, inputs)
+        token_limits = [min(tokens.most_tokens(seconds), _MAX_DECODED_TOKENS) for seconds in inputs["seconds"]]
+        generation = GenerationConfig(
+            eos_token_id=self._end_id,
+            pad_token_id=self._end_id,
+            max_new_tokens=max(token_limits),
+            num_beams=settings.beam if settings.method == "beam" else 1,
         )
-        found = prompted.generate(
-            model.whole.llm, model.embed(memory, lengths, inputs), inputs["prompt_lengths"], search
-        )
-        rows = [tokens.written(row, self.end, most) for row, most in zip(found, limits, strict=True)]
-        texts = (self.tokenizer.decode(row, skip_special_tokens=True) for row in rows)
-        return [" ".join(text.replace("/sil", " ").split()) for text in texts]  # its mark for silence
+        generated = prompted.generate(model.llm, embedded, inputs["prompt_lengths"], generation)
+
+        texts = []
+        for row, limit in zip(generated, token_limits, strict=True):
+            token_ids = tokens.written(row, self._end_id, limit)
+            text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
+            texts.append(" ".join(text.replace(_SILENCE_MARK, " ").split()))
+        return texts

@@ -1,11 +1,13 @@
-"""Paraformer: a predictor counts the tokens, and the decoder writes them all at once."""
+"""Paraformer, a non-autoregressive model: a predictor finds the tokens' positions, and a decoder writes all at once.
+
+The predictor gives each encoder frame a weight. Continuous integrate-and-fire (CIF) adds those weights up, and *fires*,
+that is, emits one token's embedding, each time that the sum reaches 1.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -13,68 +15,80 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
 from accel_asr.models.funasr import config as configs
-from accel_asr.models.funasr.architectures.base import Architecture, Network
+from accel_asr.models.funasr import funasr_private
+from accel_asr.models.funasr.architectures.base import Architecture
 from accel_asr.models.funasr.frontend import Frontend
-from accel_asr.models.funasr.options import FunasrDecoding
+from accel_asr.models.funasr.funasr_private import CifFunction
+from accel_asr.models.funasr.network import Network
+from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 
-# For a loss, a row's weights are scaled to sum to its count of tokens, so rounding alone would decide whether the
-# last token fires. This is enough to make it fire always.
-FIRM = 1.00001
-
-Fired = tuple[Tensor, Tensor]
-
-
-def _fire(integrate: Callable[..., Fired], scale: float, hidden: Tensor, alphas: Tensor, threshold: float) -> Fired:
-    """FunASR's integrate-and-fire fails if the last row never fires, so one that does is put after it."""
-    alphas = F.pad(alphas.float() * scale, (0, 0, 0, 1))
-    alphas[-1, 0] = 1
-    embeddings, fires = integrate(F.pad(hidden.float(), (0, 0, 0, 0, 0, 1)), alphas, threshold)
-    return embeddings[:-1], fires[:-1]
+# For the loss, FunASR scales a row's weights to sum to exactly its number of tokens, so rounding alone decides whether
+# the last token fires. Multiplying the weights by this makes it fire always.
+_WEIGHT_SCALE_FOR_LOSS = 1.00001
 
 
-@contextlib.contextmanager
-def _firing(scale: float = 1.0) -> Iterator[None]:
-    from funasr.models.paraformer import cif_predictor
+def _run_cif_safely(
+    cif: CifFunction, weight_scale: float, encoded: Tensor, weights: Tensor, threshold: float
+) -> tuple[Tensor, Tensor]:
+    """Calls FunASR's `cif` in fp32 on `encoded`, (batch, frames, width), and the scaled (batch, frames) `weights`.
 
-    theirs = {name: getattr(cif_predictor, name) for name in ("cif", "cif_v1")}
-    vars(cif_predictor).update({name: partial(_fire, one, scale) for name, one in theirs.items()})
-    try:
-        yield
-    finally:
-        vars(cif_predictor).update(theirs)
+    `cif` fails if the batch's last row never fires, as with silence. So a row that fires once is appended to the
+    batch, and removed from the results.
+    """
+    weights = F.pad(weights.float() * weight_scale, (0, 0, 0, 1))
+    weights[-1, 0] = 1
+    encoded = F.pad(encoded.float(), (0, 0, 0, 0, 0, 1))
+    embeddings, accumulated_weights = cif(encoded, weights, threshold)
+    return embeddings[:-1], accumulated_weights[:-1]
+
+
+def _use_safe_cif(weight_scale: float = 1.0) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which FunASR's predictors go through `_run_cif_safely`."""
+    return funasr_private.wrap_cif(lambda cif: partial(_run_cif_safely, cif, weight_scale))
 
 
 class ParaformerNetwork(Network):
-    def forward(self, *arguments: Any, **inputs: Any) -> Output:
-        with _firing(FIRM):
-            return super().forward(*arguments, **inputs)
+    """Computes FunASR's own loss, with a CIF that takes silent rows and does not depend on rounding."""
+
+    def forward(self, waves: Tensor, frames: Tensor, **inputs: Any) -> Output:
+        with _use_safe_cif(_WEIGHT_SCALE_FOR_LOSS):
+            return super().forward(waves, frames, **inputs)
 
 
 class Paraformer(Architecture):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.end_tokens = configs.get(self.config, "model_conf.predictor_bias", 0)
+    """Decodes in one pass, by taking the best token at each position that the predictor fires."""
+
+    def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+        super().__init__(config, tokenizer, options, place)
+        # Despite its name, this key is 1 if the model appends an end token to each label, and otherwise 0.
+        self.end_token_count = configs.get(config, "model_conf.predictor_bias", 0)
         if self.ctc_weight == 1:
-            raise UserError(f"{self.place}: model_conf.ctc_weight is 1, which leaves a Paraformer no decoder.")
+            raise UserError(f"{place}: model_conf.ctc_weight is 1, which leaves a Paraformer no decoder.")
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return (*super().metrics, "predictor_loss")
 
-    def network(self, whole: Any, frontend: Frontend) -> Network:
-        if not whole.sampling_ratio and whole.decoder.embed is not None:
-            whole.decoder.embed.requires_grad_(False)  # only the sampler reads it
-        return ParaformerNetwork(whole, frontend, self.metrics)
+    def build_network(self, funasr_model: Any, frontend: Frontend) -> Network:
+        # The decoder's token embedding is read only by the sampler, which mixes true tokens in during training.
+        # With the sampler off, the embedding would be a trainable parameter that never gets a gradient.
+        if not funasr_model.sampling_ratio and funasr_model.decoder.embed is not None:
+            funasr_model.decoder.embed.requires_grad_(False)
+        return ParaformerNetwork(funasr_model, frontend, self.metrics)
 
-    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        whole = model.whole
-        memory, lengths = self.encoded(whole.encode, *model.frontend(inputs["waves"], inputs["frames"]))
-        with _firing():
-            embeddings, counts = whole.calc_predictor(memory, lengths)[:2]
-        counts = counts.round().long()
-        if not (most := int(counts.max())):
-            return [""] * len(counts)
-        scores, _ = whole.cal_decoder_with_predictor(memory, lengths, embeddings[:, :most], torch.clamp_min(counts, 1))
-        return [
-            self.text(row[:size], whole) for row, size in zip(scores.argmax(-1).tolist(), counts.tolist(), strict=True)
-        ]
+    def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        model = network.funasr_model
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        with _use_safe_cif():
+            embeddings, token_counts = model.calc_predictor(encoded, lengths)[:2]  # (batch, tokens, width), (batch,)
+        token_counts = token_counts.round().long()
+        max_tokens = int(token_counts.max())
+        if max_tokens == 0:
+            return [""] * len(token_counts)
+
+        # A row with no tokens is decoded as if it had one, and cut to its true length below.
+        decoded_counts = token_counts.clamp_min(1)
+        scores, _ = model.cal_decoder_with_predictor(encoded, lengths, embeddings[:, :max_tokens], decoded_counts)
+        rows = zip(scores.argmax(-1).tolist(), token_counts.tolist(), strict=True)
+        return [self._decode_tokens(token_ids[:count], model) for token_ids, count in rows]

@@ -1,8 +1,13 @@
-"""SenseVoice: CTC, after four tags of language, emotion, event and inverse text normalisation (ITN)."""
+"""SenseVoice, a CTC model that writes four tags before the text, such as `<|en|><|NEUTRAL|><|Speech|><|woitn|>`.
+
+The tags give the language, the emotion, the audio event, and whether the text has inverse text normalisation (ITN),
+that is, punctuation and numerals. Four learnt *query* embeddings go before the encoder's input, one for each tag.
+The first and the last query tell the model which language and which style to write.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,100 +15,163 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.models.conformer.search import ctc_greedy
-from accel_asr.models.funasr.architectures.base import Architecture, Network
+from accel_asr.models.components.ctc_search import ctc_greedy
+from accel_asr.models.funasr import funasr_private
+from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
+from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.utils.text import format_list
 
-_TAG = re.compile(r"<\|([^|]*)\|>")
-_FIELDS = ("text_language", "emo_target", "event_target", "with_or_wo_itn")
-_STYLES = ("woitn", "withitn")
-_EMOTION_AND_EVENT = (1, 2)  # the rows of the model's queries
+
+class Tags(NamedTuple):
+    """One string for each of the four tags, in the model's order. A tag is held without its `<|` and `|>`."""
+
+    language: str
+    emotion: str
+    event: str
+    itn: str
 
 
-def _bare(tag: object) -> str:
+_MANIFEST_FIELDS = Tags("text_language", "emo_target", "event_target", "with_or_wo_itn")
+_JOB_KEYS_OF_DEFAULTS = Tags("model.language", "model.emotion", "model.event", "model.itn")
+
+_TAG_PATTERN = re.compile(r"<\|([^|]*)\|>")
+_WITH_ITN = "withitn"
+_WITHOUT_ITN = "woitn"
+_EMOTION_AND_EVENT_QUERIES = (1, 2)  # these rows of the query embedding are the same for every utterance
+
+
+def _strip_brackets(tag: object) -> str:
     return str(tag).strip().removeprefix("<|").removesuffix("|>")
 
 
-def _defaults(options: FunasrOptions) -> list[str]:
-    return [_bare(one) for one in (options.language, options.emotion, options.event, _STYLES[options.itn])]
+def _read_default_tags(options: FunasrOptions) -> Tags:
+    """Returns the job's tags for the rows that have none."""
+    return Tags(
+        language=_strip_brackets(options.language),
+        emotion=_strip_brackets(options.emotion),
+        event=_strip_brackets(options.event),
+        itn=_WITH_ITN if options.itn else _WITHOUT_ITN,
+    )
 
 
-def _tags(utterance: Utterance, defaults: Sequence[str]) -> list[str]:
-    given = [utterance.language, *map(utterance.extra.get, _FIELDS[1:])]
-    tags = [_bare(one) if one else default for one, default in zip(given, defaults, strict=True)]
-    return [re.split("[-_]", tags[0])[0] if tags[0][2:3] in ("-", "_") else tags[0], *tags[1:]]  # en-GB is en
+def _read_tags(utterance: Utterance, defaults: Tags) -> Tags:
+    """Returns the tags in the utterance's manifest row, with the defaults for those that it lacks."""
+    # The manifest reader has already put "text_language" into `utterance.language`.
+    values = [utterance.language, *(utterance.extra.get(field) for field in _MANIFEST_FIELDS[1:])]
+    tags = Tags(
+        *(_strip_brackets(value) if value else default for value, default in zip(values, defaults, strict=True))
+    )
+    has_region = tags.language[2:3] in ("-", "_")  # as in en-GB
+    if has_region:
+        return tags._replace(language=re.split("[-_]", tags.language)[0])
+    return tags
 
 
 class SenseVoice(Architecture):
-    adaptable = ("encoder",)
-    own_options = ("model.language", "model.emotion", "model.event", "model.itn", "decode.language", "decode.tags")
+    """Puts each row's four tags before its label, and decodes by greedy CTC search."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if not hasattr(self.tokenizer, "sp"):
-            raise UserError(f"{self.place}: SenseVoice needs the SentencepiecesTokenizer, which holds its tags.")
-        pieces = map(self.tokenizer.sp.id_to_piece, range(self.tokenizer.get_vocab_size()))
-        self._ids = {_bare(one).lower(): number for number, one in enumerate(pieces) if _TAG.fullmatch(one)}
-        self._defaults, self.ctc_weight = _defaults(self.options), 1.0
-        for name, tag in zip(self.own_options, self._defaults, strict=False):
-            if tag.lower() not in self._ids:
-                raise UserError(f"{name}: the vocabulary has no <|{tag}|>. Its tags are {format_list(self._ids, 20)}.")
+    lora_parts = ("encoder",)
+    exclusive_job_keys = (*_JOB_KEYS_OF_DEFAULTS, "decode.language", "decode.tags")
+
+    def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+        super().__init__(config, tokenizer, options, place)
+        self.ctc_weight = 1.0
+        sentencepiece = funasr_private.find_sentencepiece(tokenizer)
+        if sentencepiece is None:
+            raise UserError(f"{place}: SenseVoice needs the SentencepiecesTokenizer, which holds its tags.")
+
+        self._tag_ids: dict[str, int] = {}  # by the tag in lower case
+        for token_id in range(tokenizer.get_vocab_size()):
+            piece = sentencepiece.id_to_piece(token_id)
+            if _TAG_PATTERN.fullmatch(piece):
+                self._tag_ids[_strip_brackets(piece).lower()] = token_id
+
+        self._default_tags = _read_default_tags(options)
+        for job_key, tag in zip(_JOB_KEYS_OF_DEFAULTS, self._default_tags, strict=True):
+            if tag.lower() not in self._tag_ids:
+                known_tags = format_list(self._tag_ids, 20)
+                raise UserError(f"{job_key}: the vocabulary has no <|{tag}|>. Its tags are {known_tags}.")
 
     @classmethod
-    def tags(cls, utterances: Iterable[Utterance], options: FunasrOptions) -> list[str]:
-        defaults = _defaults(options)
-        found = sorted({tag for one in utterances for tag in _tags(one, defaults)})
-        return [f"<|{tag}|>" for tag in {tag.lower(): tag for tag in (*found, *defaults, *_STYLES)}.values()]
+    def list_tags(cls, utterances: Iterable[Utterance], options: FunasrOptions) -> list[str]:
+        defaults = _read_default_tags(options)
+        used_tags = sorted({tag for utterance in utterances for tag in _read_tags(utterance, defaults)})
+        # Tags that differ only in letter case become one token.
+        spellings = {tag.lower(): tag for tag in (*used_tags, *defaults, _WITHOUT_ITN, _WITH_ITN)}
+        return [f"<|{tag}|>" for tag in spellings.values()]
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return ("ctc_loss", "tag_acc")
 
     def notes(self) -> list[str]:
-        tags = "".join(f"<|{tag}|>" for tag in self._defaults)
+        tags = "".join(f"<|{tag}|>" for tag in self._default_tags)
         return [f"a row's missing tags are {tags}, by model.language, model.emotion, model.event and model.itn"]
 
-    def decoding_config(self) -> dict[str, Any]:
+    def export_config(self) -> dict[str, Any]:
         return {"use_itn": self.options.itn}
 
-    def network(self, whole: Any, frontend: Frontend) -> Network:
-        # FunASR has the tags' numbers in the published vocabulary built in. Any other has its own.
-        whole.lid_int_dict = {self._ids[tag]: row for tag, row in whole.lid_dict.items() if tag in self._ids}
-        whole.textnorm_int_dict = {self._ids[tag]: row for tag, row in whole.textnorm_dict.items() if tag in self._ids}
-        return super().network(whole, frontend)
+    def build_network(self, funasr_model: Any, frontend: Frontend) -> Network:
+        funasr_private.set_tag_ids(funasr_model, self._tag_ids)
+        return super().build_network(funasr_model, frontend)
 
-    def _is_known(self, field: str, tag: str) -> bool:
-        return tag.lower() in self._ids and (field != _FIELDS[-1] or tag.lower() in _STYLES)
+    def _is_valid_tag(self, field: str, tag: str) -> bool:
+        """Returns whether the model can take that tag as the value of a manifest field."""
+        if field == _MANIFEST_FIELDS.itn and tag.lower() not in (_WITH_ITN, _WITHOUT_ITN):
+            return False
+        return tag.lower() in self._tag_ids
 
-    def problem(self, utterance: Utterance, stacks: int) -> Problem | None:
-        for field, tag in zip(_FIELDS, _tags(utterance, self._defaults), strict=True):
-            if not self._is_known(field, tag):
+    def find_problem(self, utterance: Utterance, stacks: int) -> Problem | None:
+        for field, tag in zip(_MANIFEST_FIELDS, _read_tags(utterance, self._default_tags), strict=True):
+            if not self._is_valid_tag(field, tag):
                 return Problem(f'with a "{field}" that the model lacks', f"<|{tag}|>")
-        if found := _TAG.search(utterance.target):
-            return Problem("with a tag in the text, where it belongs in a field of its own", found[0])
-        return super().problem(utterance, stacks)
+        if tag_in_text := _TAG_PATTERN.search(utterance.target):
+            return Problem("with a tag in the text, where it belongs in a field of its own", tag_in_text[0])
+        return super().find_problem(utterance, stacks)
+
+    def _read_valid_tags(self, utterance: Utterance) -> Tags:
+        """Returns the utterance's tags in lower case, with the default in place of any that the model lacks.
+
+        Training leaves such a row out, but validation still decodes it.
+        """
+        tags = _read_tags(utterance, self._default_tags)
+        valid_tags = []
+        for field, tag, default in zip(_MANIFEST_FIELDS, tags, self._default_tags, strict=True):
+            valid_tags.append(tag.lower() if self._is_valid_tag(field, tag) else default.lower())
+        return Tags(*valid_tags)
 
     def collate(self, utterances: Sequence[Utterance], stacks: Sequence[int]) -> Inputs:
-        labels, styles = [], []
-        for one in utterances:  # a row with an unknown tag is still decoded
-            given = zip(_FIELDS, _tags(one, self._defaults), self._defaults, strict=True)
-            tags = [(tag if self._is_known(field, tag) else default).lower() for field, tag, default in given]
-            labels.append([*(self._ids[tag] for tag in tags), *self.label(one)])
-            styles.append(tags[-1])
-        # Both of its losses are means over the utterances, whatever weight it reports.
-        return {**self._batch(labels), "count": len(labels), "styles": styles}
+        labels = []
+        itn_tags = []
+        for utterance in utterances:
+            tags = self._read_valid_tags(utterance)
+            labels.append([self._tag_ids[tag] for tag in tags] + self.encode_transcript(utterance))
+            itn_tags.append(tags.itn)
+        # SenseVoice's CTC loss and tag loss are both means over the utterances, even with `length_normalized_loss`.
+        return {**self._collate_labels(labels), "count": len(labels), "itn_tags": itn_tags}
 
-    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        whole, (features, stacks) = model.whole, model.frontend(inputs["waves"], inputs["frames"])
-        if (language := whole.lid_dict.get(_bare(settings.language).lower())) is None:
-            raise UserError(f'decode.language is "{settings.language}", but can be {format_list(whole.lid_dict, 12)}.')
-        if whole.normalize is not None:
-            features, stacks = whole.normalize(features, stacks)
-        rows = [[language, *_EMOTION_AND_EVENT, whole.textnorm_dict[style]] for style in inputs["styles"]]
-        queries = whole.embed(stacks.new_tensor(rows))
-        memory, lengths = self.encoded(whole.encoder, torch.cat([queries, features], 1), stacks + len(_FIELDS))
-        found = ctc_greedy(whole.ctc.log_softmax(memory), lengths.tolist())
-        texts = [self.tokenizer.decode(list(tokens)) for tokens in found]
-        return texts if settings.tags else [" ".join(_TAG.sub("", text).split()) for text in texts]
+    def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        model = network.funasr_model
+        language_queries = funasr_private.language_queries(model)
+        language_query = language_queries.get(_strip_brackets(settings.language).lower())
+        if language_query is None:
+            languages = format_list(language_queries, 12)
+            raise UserError(f'decode.language is "{settings.language}", but can be {languages}.')
+
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        if model.normalize is not None:
+            features, stacks = model.normalize(features, stacks)
+        itn_queries = funasr_private.itn_queries(model)
+        query_ids = [[language_query, *_EMOTION_AND_EVENT_QUERIES, itn_queries[tag]] for tag in inputs["itn_tags"]]
+        queries = model.embed(stacks.new_tensor(query_ids))  # (batch, 4, stack width)
+        features = torch.cat([queries, features], 1)
+        encoded, lengths = self._encode_for_decoding(model.encoder, features, stacks + queries.shape[1])
+
+        hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist())
+        texts = [self.tokenizer.decode(list(token_ids)) for token_ids in hypotheses]
+        if settings.tags:
+            return texts
+        return [" ".join(_TAG_PATTERN.sub("", text).split()) for text in texts]
