@@ -162,13 +162,13 @@ class ConformerFamily(BuiltinFamily):
         if samples < features.FRAME_SAMPLES:
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
         label = self.vocabulary.encode(utterance.target)
-        ctc_frames = vocabulary.ctc_frames(label)
-        min_frames = max(ctc_frames, 1) if self.options.ctc_weight > 0 else 1
+        needed_frames = vocabulary.ctc_frames(label)
+        min_frames = max(needed_frames, 1) if self.options.ctc_weight > 0 else 1
         frames = self.encoder_class.output_frames(self._count_frames(samples), self.options)
         if frames < min_frames:
             return Problem(
                 "too short for CTC to align the text (see model.subsampling, model.pad_seconds, model.vocabulary)",
-                f"{format_count(frames, 'frame')}, needs {ctc_frames}",
+                f"{format_count(frames, 'frame')}, needs {needed_frames}",
             )
         if vocabulary.UNKNOWN in label:
             return Problem(

@@ -14,7 +14,7 @@ from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.utils.text import format_list
 
 # These config keys always get these values, because the job has keys of its own for the same things.
-OVERRIDDEN = {
+OVERRIDDEN_KEYS = {
     "ctc_conf.ignore_nan_grad": False,  # rows that CTC cannot align are left out beforehand, and counted
     "llm_conf.llm_dtype": "fp32",
     "llm_conf.use_lora": False,
@@ -59,7 +59,7 @@ def build_funasr_model(config: configs.Config, tokenizer: Any, input_size: int, 
         if config.get(key) is not None:
             library.find_class(role, config[key], place)  # for a wrong name, this gives a better message than FunASR
             config.setdefault(f"{key}_conf", {})
-    for key, value in OVERRIDDEN.items():
+    for key, value in OVERRIDDEN_KEYS.items():
         configs.put(config, key, value)
     configs.drop(config, "llm_conf.load_kwargs.trust_remote_code")
     has_llm = config.get("audio_adaptor") is not None

@@ -133,7 +133,7 @@ class FunasrFamily(BuiltinFamily):
         """Yields, for each key that can be without effect, whether it is so in this job, and the reason to give."""
         specaugment_keys = "model.config.specaug model.config.specaug_conf"
         yield Rule(specaugment_keys, not job.augment.enabled, "with augment.enabled = false")
-        overridden_keys = " ".join(f"model.config.{key}" for key in building.OVERRIDDEN)
+        overridden_keys = " ".join(f"model.config.{key}" for key in building.OVERRIDDEN_KEYS)
         yield Rule(overridden_keys, True, "since the job's own keys decide that")
         if facts is not None:
             is_inherited = not {files.TOKEN_LIST, files.SENTENCEPIECE}.isdisjoint(facts.inherited_assets)

@@ -60,7 +60,7 @@ DAMAGE = {
     '"../outside.safetensors", which is outside': lambda folder: point_outside(folder, lambda path: f"../{path.name}"),
     "is outside its folder": lambda folder: point_outside(folder, str),
     "is damaged": lambda folder: (folder / INDEX).write_text('{"weight_map": {'),
-    "safetensors file (": lambda folder: os.truncate(folder / SHARDS[0], 5000),
+    "is not a valid safetensors file": lambda folder: os.truncate(folder / SHARDS[0], 5000),
     "of different saves": mix_two_saves,
     "two sets of weights": lambda folder: shutil.copy(folder / SHARDS[0], folder / "model.safetensors"),
     f"no {INDEX}": lambda folder: (folder / INDEX).unlink(),
