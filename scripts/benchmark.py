@@ -18,8 +18,8 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from accel_asr.cli.streams import stdout_to_stderr
 
+from accel_asr.cli.streams import stdout_to_stderr
 from accel_asr.engine import memory
 from accel_asr.engine.devices import fastest_precision
 from scripts.bench import material

@@ -16,7 +16,7 @@ LR, CLIP, WARMUP, EPOCHS, WINDOW = 0.2, 1.0, 3, 2, 4
 
 
 def uneven_job(folder):
-    """Clips of 1 to 40 tokens in 10 micro-batches: two whole windows of 4, and a short one."""
+    """Clips of 1 to 40 tokens in 10 micro-batches: two whole steps of 4, and a short one."""
     tones.write_corpus(folder / "uneven.jsonl", [("abcde" * 8)[:length] for length in (*range(1, 37, 2), 40)])
     settings = {"data.train": "uneven.jsonl", "data.valid": None, "data.batch_size": 2, "train.epochs": EPOCHS}
     optim = {"name": "sgd", "lr": LR, "clip_norm": CLIP, "schedule": "constant", "warmup_steps": WARMUP}
@@ -36,9 +36,9 @@ def plain_loop(path):
     for epoch in range(1, EPOCHS + 1):
         batches = list(BatchPlan(corpus.seconds, BatchBudget.of(job.data)).epoch(epoch))
         for start in range(0, len(batches), WINDOW):
-            window = [utterances[row] for batch in batches[start : start + WINDOW] for row in batch.rows]
-            inputs = family.collate(window, [audio_io.load(one, 16_000) for one in window])
-            loss = model(**inputs).loss / sum(len(one.target) + 1 for one in window)
+            in_step = [utterances[row] for batch in batches[start : start + WINDOW] for row in batch.rows]
+            inputs = family.collate(in_step, [audio_io.load(utterance, 16_000) for utterance in in_step])
+            loss = model(**inputs).loss / sum(len(utterance.target) + 1 for utterance in in_step)
             optimizer.zero_grad()
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)

@@ -30,7 +30,7 @@ def test_a_model_gives_the_commands_text_for_files_and_for_samples(tmp_path):
     train_a_talker(write_job(tmp_path, {"train.epochs": 1}))
     model, files = accel_asr.load_model("run"), ["valid/0.wav", Path("valid/1.wav")]
     wanted = command("transcribe", "run", *files).out.splitlines()
-    assert all(wanted) and [one.text for one in model.transcribe_files(files)] == wanted
+    assert all(wanted) and [transcript.text for transcript in model.transcribe_files(files)] == wanted
     samples, rate = soundfile.read(files[0], dtype="int16")
     assert model.transcribe(np.stack([0 * samples, samples], 1), rate, channel=1) == model.transcribe(files[0])
     for wrong in ([samples], [samples, 0], [samples[None], rate]):

@@ -1,11 +1,15 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 from accelerate.commands.launch import launch_command_parser
 
+import accel_asr
+from accel_asr.data.utterance import Utterance
 from accel_asr.job.source import JobSource
 from accel_asr.models.registry import resolve_job
 from accel_asr.reporting.transcripts import Format, transcript
@@ -43,8 +47,8 @@ def write_what_the_pages_speak_of(folder, page, tiny):
             Path(f"{name}.srt").write_text(transcript("", "", cues, Format.SRT))
     elif page == "docs/funasr.md":
         Path("conf").mkdir()
-        course = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"
-        Path("conf/train.yaml").write_text((ROOT / "examples/funasr/paraformer.yaml").read_text() + course)
+        schedule = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"
+        Path("conf/train.yaml").write_text((ROOT / "examples/funasr/paraformer.yaml").read_text() + schedule)
     elif page == "docs/checkpoints.md":
         command("train", job, "--set", "train.epochs=3")
         Path("run/checkpoints/step-00001200").symlink_to("step-00000016")
@@ -89,19 +93,49 @@ def test_the_commands_of_a_page_run_in_their_order(tmp_path, tiny, page):
             assert language.sub("", code_blocks(page, "toml")[0]) in language.sub("", Path("job.toml").read_text())
 
 
-def test_the_documented_encoder_and_family_train(tmp_path, monkeypatch):
+@pytest.fixture
+def importable(tmp_path, monkeypatch):
+    """Makes the test's folder importable, and forgets the example modules afterwards."""
     monkeypatch.syspath_prepend(tmp_path)
-    encoder, family = code_blocks("docs/extending.md", "python")
+    yield
+    for module in ("lstm", "letters", "more_letters"):
+        sys.modules.pop(module, None)
+
+
+@pytest.mark.parametrize("page", ["docs/extending.md", "tests/released/extending.md"])
+def test_the_documented_encoder_and_family_train(tmp_path, importable, page):
+    encoder, family, *_ = code_blocks(page, "python")
     (tmp_path / "lstm.py").write_text(encoder)
     (tmp_path / "letters.py").write_text(family)
     write_job(tmp_path, base={"data.train": "train.jsonl", "data.valid": "valid.jsonl"})
-    for name, setting in (("one", "model.encoder=lstm:Lstm"), ("two", "model.family=letters:Letters")):
+    for name, setting in (("encoder", "model.encoder=lstm:Lstm"), ("family", "model.family=letters:Letters")):
         overrides = ["--set", "train.steps=2", "--set", setting, "--set", f"output_dir={name}"]
         assert "Finished at step" in command("train", "job.toml", *overrides).out
 
 
+def test_the_documented_family_suggests_keys_exports_and_times_its_words(tmp_path, importable):
+    _, letters, more_letters = code_blocks("docs/extending.md", "python")
+    (tmp_path / "letters.py").write_text(letters)
+    (tmp_path / "more_letters.py").write_text(more_letters)
+    tones.write_corpus(tmp_path / "train.jsonl", tones.texts(22))
+    command("init", "train.jsonl", "--family", "more_letters:MoreLetters", "--set", "output_dir=run")
+    assert "hop = 320  # samples per frame" in Path("job.toml").read_text()
+    command("train", "job.toml", "--set", "train.steps=2")
+    command("export", "run", "-o", "exported", "--set", "model.code_dir=.")
+    assert Path("exported/weights.safetensors").is_file()
+    (word,) = accel_asr.load_model("run", {"model.code_dir": "."}).transcribe("train/0.wav").words
+    assert word.end == pytest.approx(soundfile.info("train/0.wav").duration, abs=0.02)
+
+
+def test_the_docs_name_only_fields_that_an_utterance_has():
+    table = (ROOT / "docs/extending.md").read_text().partition("| Field | Holds |")[2].partition("\n\n")[0]
+    names = [name for row in table.splitlines() if row for name in re.findall(r"`(\w+)`", row.split("|")[1])]
+    utterance = Utterance(key="a", source="a.wav")
+    assert {"key", "target", "extra"} <= set(names) and [name for name in names if not hasattr(utterance, name)] == []
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.stem)
-def test_each_example_is_a_sound_job(path):
+def test_each_example_is_a_valid_job(path):
     assert resolve_job(JobSource(path)).output_dir == ROOT.resolve() / "runs" / path.stem
 
 

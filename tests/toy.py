@@ -64,7 +64,9 @@ class ToyFamily(Family):
     def fit(self, corpus, seed, kept):
         time.sleep(self.options.fit_seconds)
         return {
-            "letters.json": json.dumps(sorted({one.target[0] for one in corpus.utterances} | set("abcde"))).encode()
+            "letters.json": json.dumps(
+                sorted({utterance.target[0] for utterance in corpus.utterances} | set("abcde"))
+            ).encode()
         }
 
     def restore(self, assets):
@@ -77,10 +79,12 @@ class ToyFamily(Family):
         spectra = np.abs(np.fft.rfft(np.stack([np.resize(wave[1600:], (4, 2 * FRAME)) for wave in waves])))
         return {
             "frames": torch.from_numpy(spectra[..., :FRAME]).float(),
-            "first_letters": torch.tensor([self.letters.index(one.target[:1] or "a") for one in utterances]),
-            "factors": torch.tensor([np.nan if one.extra.get("poison") else 1.0 for one in utterances]),
-            "sleep": sum(one.extra.get("sleep", 0) for one in utterances),
-            "too_large": any(one.extra.get("too_large") for one in utterances),
+            "first_letters": torch.tensor(
+                [self.letters.index(utterance.target[:1] or "a") for utterance in utterances]
+            ),
+            "factors": torch.tensor([np.nan if utterance.extra.get("poison") else 1.0 for utterance in utterances]),
+            "sleep": sum(utterance.extra.get("sleep", 0) for utterance in utterances),
+            "too_large": any(utterance.extra.get("too_large") for utterance in utterances),
         }
 
     def count(self, inputs):

@@ -200,7 +200,7 @@ def test_a_worker_that_dies_while_its_broken_pipe_is_handled_is_named(delay):
     assert set(multiprocessing.active_children()) <= others
 
 
-def test_ruined_weights_neither_push_out_sound_ones_nor_count_as_finished(tmp_path):
+def test_ruined_weights_neither_push_out_finite_ones_nor_count_as_finished(tmp_path):
     run, settings = tmp_path / "run", {"data.valid": None, "checkpoint.every": 2, "checkpoint.keep_last": 1}
     command("train", write_job(tmp_path, settings), stop_at=10)
     error = command("resume", "--ckpt", run, "--set", "optim.lr=1e39", expect=1).err

@@ -54,7 +54,7 @@ def test_one_outlier_among_many_is_found_without_running_out_of_host_memory(tmp_
         command("train", job)
 
 
-def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_trial_can_be_skipped(tmp_path):
+def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_dry_run_can_be_skipped(tmp_path):
     with mock.patch.object(memory, "free_bytes", return_value=1000):
         assert "the optimizer take" in refused("train", write_job(tmp_path, {"train.epochs": 1}))
         command("train", "job.toml", "--set", "train.try_batches=false")
@@ -70,7 +70,7 @@ def test_the_copy_for_saving_counts_against_the_hosts_memory(tmp_path):
 
 
 @pytest.mark.parametrize("job", [toy_job, write_job])
-def test_the_trial_leaves_no_trace(tmp_path, job):
+def test_the_dry_run_changes_no_result(tmp_path, job):
     more = (
         {"model.batch_norm": True, "data.batch_size": 4} if job is toy_job else {"train.gradient_checkpointing": True}
     )

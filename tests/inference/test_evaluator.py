@@ -66,7 +66,7 @@ def test_a_checkpoint_loads_from_anywhere_without_its_optimizer_or_its_data(tmp_
     assert command("transcribe", "model", "valid/1.wav").out == wanted != "\n"
 
 
-def test_a_run_without_an_average_stands_for_its_best_checkpoint(finished):
+def test_a_run_without_an_average_has_its_best_checkpoint_as_its_result(finished):
     shutil.rmtree(finished / "average")
     best = min(events(finished, "valid"), key=lambda line: (line["wer"], line["loss"]))["step"]
     assert json.loads(command("evaluate", "run", "valid.jsonl", "--json").out)["model"].endswith(f"step-{best:08}")
