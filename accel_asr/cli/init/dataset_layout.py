@@ -1,11 +1,14 @@
-"""What `init` finds out about some data: its sets, and what to validate on."""
+"""Finds which manifests in some data are the training, validation and test sets, for `init`.
 
+A corpus's folder often has more manifests than a job should use, such as both a whole training set and its parts.
+Those that are not used get a note. A "scored" set is a validation or a test set.
+"""
+
+import logging
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from accel_asr.data.index import cache
 from accel_asr.data.index.corpus import Rows
@@ -17,102 +20,146 @@ from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 from accel_asr.utils.terminal import show_progress
 
-_HELD_SHARE, _MOST_HELD = 0.1, 3000
-_FEWEST_GROUPS = 3
+logger = logging.getLogger(__name__)
+
+PathsBySplit = dict[str, list[Path]]  # the manifests of "train", "valid" and "test"
 
 
-@dataclass
+@dataclass(frozen=True)
 class DatasetLayout:
-    train: dict[Path, Index] = field(default_factory=dict)
-    valid: dict[Path, Index] = field(default_factory=dict)
-    test: dict[Path, Index] = field(default_factory=dict)
-    roots: AudioRoots = field(default_factory=AudioRoots)
-    chosen: set[Path] = field(default_factory=set)  # the manifests that `--set` names
-    notes: list[str] = field(default_factory=list)
+    """The manifests that a job for the data should use, each with its index."""
 
-    @classmethod
-    def of(cls, data: Path, settings: DataSection, given: Collection[str]) -> "DatasetLayout":
-        """`given` are the keys of `--set`. The sets that they name take the place of those in the data."""
-        survey, options = cls(), ManifestOptions.of(settings)
-        sets = survey._find_sets(data, settings, given)
-        own_roots = {corpus.path: corpus.audio_root for corpus in settings.corpora if corpus.audio_root}
-        if settings.audio_root is None:
-            rootless = [path for path in sets["train"] if path not in own_roots]
-            survey.roots = AudioRoots.find(rootless, [*sets["valid"], *sets["test"]], options)
-        for path in survey.chosen & survey.roots.own.keys():
-            entry = f'{{ path = "{path}", audio_root = "{survey.roots.own[path]}" }}'
-            raise UserError(f"The audio of {path} starts elsewhere than that of the other sets. Give it as {entry}.")
-        own_roots |= survey.roots.own
-        shared_root, folder = settings.audio_root or survey.roots.shared, cache.cache_folder(settings.cache_dir)
-        for kind, paths in sets.items():
-            for path in paths:
-                rooted = replace(options, audio_root=own_roots.get(path, shared_root))
-                if kind != "train" and path not in survey.chosen and not splits.first_rows(path, rooted):
-                    survey.notes.append(f"{path} has no rows, so it is not used.")
-                    continue
-                trust = kind == "train" and settings.trust_duration
-                getattr(survey, kind)[path] = cache.open_index(path, rooted, trust, folder, show_progress)
-        survey._keep_apart()
-        return survey
-
-    def _find_sets(self, data: Path, settings: DataSection, given: Collection[str]) -> splits.Splits:
-        found, self.notes = splits.find_splits(data, ManifestOptions.of(settings))
-        if settings.hold_out:
-            unused = found.pop("valid", [])
-            self.notes += (f"{path} is not used, since data.hold_out takes its place." for path in unused)
-        chosen = {"train": [], "valid": list(settings.valid.values()), "test": list(settings.test.values())}
-        if "data.train" in given:
-            chosen["train"] = [corpus.path for corpus in settings.corpora]
-        self.chosen = {path for paths in chosen.values() for path in paths}
-        return {
-            kind: paths if f"data.{kind}" in given else [*found.get(kind, []), *paths] for kind, paths in chosen.items()
-        }
+    train: dict[Path, Index]
+    valid: dict[Path, Index]
+    test: dict[Path, Index]
+    audio_roots: AudioRoots  # where their relative audio paths start, if that had to be searched for
+    user_manifests: set[Path]  # the manifests that --set names, which are always used
+    notes: list[str]
 
     @property
-    def rows(self) -> Rows:
+    def train_rows(self) -> Rows:
         return Rows(list(self.train.values()))
 
     @property
     def scored_rows(self) -> Rows:
         return Rows([*self.valid.values(), *self.test.values()])
 
-    def _keep_apart(self) -> None:
-        """Corpora often come with a part of their training set for validation, and with that set both ways."""
-        scored = [*self.valid.values(), *self.test.values()]
-        candidates, self.train = sorted(self.train.items(), key=lambda one: (_shares(one[1], scored), -len(one[1]))), {}
-        for path, index in candidates:
-            if self.train and path not in self.chosen and _shares(index, [*self.train.values(), *scored]):
-                self.notes.append(f"{path} shares audio with another set, so it is not used.")
-            else:
-                self.train[path] = index
-        self.train = dict(sorted(self.train.items()))
-        for path, index in list(self.valid.items()):
-            is_most = len(self.rows.shared_with(Rows([index]))) > len(self.rows) / 2  # training would leave those out
-            if is_most and path not in self.chosen:
-                self.notes.append(f"{path} is most of the training data, so it is not used for validation.")
-                del self.valid[path]
 
-    def hold_out(self) -> tuple[float, str]:
-        """The share, and what is held out whole."""
-        rows = self.rows
-        share = float(f"{min(_HELD_SHARE, _MOST_HELD / len(rows)):.1g}")
-        if rows.has_cues and not rows[0].span and len(np.unique(rows.column("recording"))) > 1:
-            return share, "recording"
-        if (speakers := rows.column("speaker")).all() and _can_spare_one(speakers):
-            return share, "speaker"
-        recordings = rows.column("recording")
-        if not rows[0].span and len(np.unique(recordings)) < len(rows) and _can_spare_one(recordings):
-            return share, "recording"
-        return share, "utterance"
+def find_layout(data: Path, settings: DataSection, user_keys: Collection[str]) -> DatasetLayout:
+    """Finds and indexes the sets in a manifest or a folder.
 
+    `settings` is the [data] section that --set gives, and `user_keys` are the dotted keys of --set.
+    """
+    user_paths = _user_paths(settings, user_keys)
+    user_manifests = {path for paths in user_paths.values() for path in paths}
+    paths_by_split, notes = _find_paths(data, settings, user_paths, user_keys)
+    logger.debug("The manifests in %s are %s", data, paths_by_split)
+    audio_roots = _find_audio_roots(paths_by_split, settings, user_manifests)
 
-def _shares(index: Index, others: list[Index]) -> bool:
-    return bool(others) and len(Rows([index]).shared_with(Rows(others))) > 0
+    root_by_manifest = _user_audio_roots(settings) | audio_roots.own
+    shared_root = settings.audio_root or audio_roots.shared
+    cache_folder = cache.cache_folder(settings.cache_dir)
+    indexes: dict[str, dict[Path, Index]] = {split: {} for split in paths_by_split}
+    for split, paths in paths_by_split.items():
+        for path in paths:
+            options = replace(ManifestOptions.of(settings), audio_root=root_by_manifest.get(path, shared_root))
+            if split != "train" and path not in user_manifests and not splits.first_rows(path, options):
+                notes.append(f"{path} has no rows, so it is not used.")
+                continue
+            trust_duration = split == "train" and settings.trust_duration
+            indexes[split][path] = cache.open_index(path, options, trust_duration, cache_folder, show_progress)
 
-
-def _can_spare_one(groups: np.ndarray) -> bool:
-    return len(np.unique(groups)) >= _FEWEST_GROUPS
+    layout = DatasetLayout(indexes["train"], indexes["valid"], indexes["test"], audio_roots, user_manifests, notes)
+    return _drop_oversized_valid_sets(_drop_overlapping_train_sets(layout))
 
 
 def set_name(path: Path) -> str:
-    return re.sub(r"[^\w-]+", "", path.name.partition(".")[0].replace("wav", "")).strip("_-") or "set"
+    """Returns a short name for a manifest or a folder: "dev" for dev.jsonl, and also for Kaldi's dev_wav.scp."""
+    stem = path.name.partition(".")[0].replace("wav", "")
+    return re.sub(r"[^\w-]+", "", stem).strip("_-") or "set"
+
+
+def _user_paths(settings: DataSection, user_keys: Collection[str]) -> PathsBySplit:
+    """Returns the manifests that --set names."""
+    # Unless --set gives data.train, it holds the data's own path as a placeholder.
+    train = [corpus.path for corpus in settings.corpora] if "data.train" in user_keys else []
+    return {"train": train, "valid": list(settings.valid.values()), "test": list(settings.test.values())}
+
+
+def _user_audio_roots(settings: DataSection) -> dict[Path, Path]:
+    """Returns the audio roots that --set gives to single training manifests."""
+    return {corpus.path: corpus.audio_root for corpus in settings.corpora if corpus.audio_root}
+
+
+def _find_paths(
+    data: Path, settings: DataSection, user_paths: PathsBySplit, user_keys: Collection[str]
+) -> tuple[PathsBySplit, list[str]]:
+    """Returns the manifests of each split, from the data and from --set, and notes for the user.
+
+    `--set data.valid=PATH` replaces the validation sets in the data, and `--set data.valid.NAME=PATH` adds to them.
+    """
+    detected_paths, notes = splits.find_splits(data, ManifestOptions.of(settings))
+    if settings.hold_out:
+        for path in detected_paths.pop("valid", []):
+            notes.append(f"{path} is not used, since data.hold_out takes its place.")
+    paths_by_split = {}
+    for split, paths in user_paths.items():
+        is_replaced = f"data.{split}" in user_keys
+        paths_by_split[split] = paths if is_replaced else [*detected_paths.get(split, []), *paths]
+    return paths_by_split, notes
+
+
+def _find_audio_roots(paths_by_split: PathsBySplit, settings: DataSection, user_manifests: set[Path]) -> AudioRoots:
+    """Searches for the folders where the manifests' relative audio paths start, unless --set gives them."""
+    if settings.audio_root is not None:
+        return AudioRoots()
+    user_roots = _user_audio_roots(settings)
+    train = [path for path in paths_by_split["train"] if path not in user_roots]
+    scored = [*paths_by_split["valid"], *paths_by_split["test"]]
+    audio_roots = AudioRoots.find(train, scored, ManifestOptions.of(settings))
+    # A value of --set goes into the job as it is, so `init` cannot add a root to it.
+    for path, root in audio_roots.own.items():
+        if path in user_manifests:
+            entry = f'{{ path = "{path}", audio_root = "{root}" }}'
+            raise UserError(f"The audio of {path} starts elsewhere than that of the other sets. Give it as {entry}.")
+    return audio_roots
+
+
+def _drop_overlapping_train_sets(layout: DatasetLayout) -> DatasetLayout:
+    """Drops the training manifests that share audio with another set. At least one always stays.
+
+    Corpora often come with a validation set cut from their training set, and with the training set both whole and
+    without that part. So a manifest that shares nothing with the scored sets is preferred, and then a larger one.
+    """
+    scored = [*layout.valid.values(), *layout.test.values()]
+
+    def preference(path: Path) -> tuple[bool, int]:
+        return _shares_audio(layout.train[path], scored), -len(layout.train[path])
+
+    train: dict[Path, Index] = {}
+    notes = list(layout.notes)
+    for path in sorted(layout.train, key=preference):
+        index = layout.train[path]
+        if train and path not in layout.user_manifests and _shares_audio(index, [*train.values(), *scored]):
+            notes.append(f"{path} shares audio with another set, so it is not used.")
+        else:
+            train[path] = index
+    return replace(layout, train=dict(sorted(train.items())), notes=notes)
+
+
+def _drop_oversized_valid_sets(layout: DatasetLayout) -> DatasetLayout:
+    """Drops each validation set that has over half of the training audio, since training leaves out what they share."""
+    train_rows = layout.train_rows
+    valid = {}
+    notes = list(layout.notes)
+    for path, index in layout.valid.items():
+        shared_count = len(train_rows.shared_with(Rows([index])))
+        if shared_count > len(train_rows) / 2 and path not in layout.user_manifests:
+            notes.append(f"{path} is most of the training data, so it is not used for validation.")
+        else:
+            valid[path] = index
+    return replace(layout, valid=valid, notes=notes)
+
+
+def _shares_audio(index: Index, others: list[Index]) -> bool:
+    return bool(others) and len(Rows([index]).shared_with(Rows(others))) > 0

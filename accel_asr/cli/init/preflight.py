@@ -1,5 +1,9 @@
-"""The checks that `train` makes before its first step, for a job that `init` is about to write."""
+"""Makes the checks that `train` makes before its first step, for a job that `init` is about to write.
 
+So a job that could not train is never written. A "scored" set is a validation or a test set.
+"""
+
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,67 +32,72 @@ from accel_asr.training.resume.start_plan import open_job
 from accel_asr.training.setup.model import build_model
 from accel_asr.utils.terminal import show_progress
 
-_MOST_LOADED_BYTES = 2e9  # of weights. `init` often runs on a smaller machine than the training does.
-_MOST_DECODED_ROWS = 20  # of each set
-_CUT_THEM = (
-    'Cut long recordings into utterances: give each a row with "start" and "end", '
-    "or put a .srt or .vtt file beside the recording."
-)
+logger = logging.getLogger(__name__)
+
+_MAX_LOADED_WEIGHT_BYTES = 2e9  # `init` often runs on a smaller machine than the training does
+_MAX_DECODED_ROWS = 20  # of each set
 
 
 @dataclass(frozen=True)
-class Preflight:
+class PreflightResult:
+    """What the checks found out about a job that can train."""
+
     job: Job
-    given: list[str]  # the keys that its file has
-    selection: Selection  # the rows that would be trained on
-    family: Family | None  # fitted to them. None where its pretrained model is not at hand.
+    facts: RunFacts  # the keys that the job file sets, and the rows of all its manifests
+    left_out: LeftOut  # the training rows that a run would not use, by reason
+    family: Family | None  # fitted to the training rows, or None if its pretrained model is not available yet
     notes: list[str]
-    sets: list[Rows]  # all rows of the training manifests, and of each scored one
+
+    def format_notes(self) -> list[str]:
+        """Returns the lines to print below the job: the rows to be left out, the notes, and keys with no effect."""
+        lines = [f"To be left out: {line}" for line in self.left_out.lines()]
+        lines += self.notes
+        for warning in ineffective_key_warnings(self.job, self.family, self.facts):
+            lines.append(f"{WARNING_PREFIX}{warning}")
+        return lines
 
 
-def preflight(source: JobSource) -> Preflight:
+def run_preflight(source: JobSource) -> PreflightResult:
     """Raises `UserError` if the job could not train. It downloads no weights, and leaves no run behind."""
     job = resolve_job(source)
     check_trackers(job.log.trackers)
     _check_output_dir(job, source)
-    settings, family = job.data, family_of(job)
-    train = [_index(corpus.path, settings, corpus.audio_root, settings.trust_duration) for corpus in settings.corpora]
-    scored = [_scored_index(path, settings) for path in (*settings.valid.values(), *settings.test.values())]
-    selection = Selection.before_model_checks(Rows(train), Rows(scored), settings)
-    _refuse_too_few(selection, settings)
-    sets = [Rows(train), *(Rows([index]) for index in scored)]
-    for rows in (selection.rows, *sets[1:]):
-        _refuse_undecodable(rows)
-    scratch = cache.cache_folder(settings.cache_dir)
+    family = family_of(job)
+    settings = job.data
 
-    if isinstance(family, BuiltinFamily) and (why := family.why_unavailable()):
+    train_rows = Rows(_open_train_indexes(settings))
+    scored_indexes = [
+        _open_scored_index(path, settings) for path in (*settings.valid.values(), *settings.test.values())
+    ]
+    scored_sets = [Rows([index]) for index in scored_indexes]
+    facts = RunFacts(source.given, [train_rows, *scored_sets])
+    selection = Selection.before_model_checks(train_rows, Rows(scored_indexes), settings)
+    _refuse_too_many_left_out(selection, settings)
+    for rows in (selection.rows, *scored_sets):
+        _refuse_undecodable_set(rows)
+    cache_folder = cache.cache_folder(settings.cache_dir)
+
+    if isinstance(family, BuiltinFamily) and (unavailable_reason := family.why_unavailable()):
         if row_check := family.row_check_without_model():
-            selection = selection.filtered_by_model(row_check, scratch)
-            _refuse_too_few(selection, settings)
-        notes = [f"The rows were not checked against the model. {why}"]
-        return Preflight(job, source.given, selection, None, notes, sets)
+            selection = selection.filtered_by_model(row_check, cache_folder)
+            _refuse_too_many_left_out(selection, settings)
+        note = f"The rows were not checked against the model. {unavailable_reason}"
+        return PreflightResult(job, facts, selection.left_out, family=None, notes=[note])
 
-    warm = WarmStart(job.model, None, show_progress) if job.model.init_from else None
-    kept: Mapping[str, bytes] = warm.kept_assets(family.asset_tensors) if warm else {}
-    restore_assets(family, {**family.fit(selection.train, job.seed, kept), **kept}, job)
-    for rows in (selection.rows, selection.held, *sets[1:]):
+    warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None
+    inherited_assets: Mapping[str, bytes] = warm_start.kept_assets(family.asset_tensors) if warm_start else {}
+    fitted_assets = family.fit(selection.train, job.seed, inherited_assets)
+    restore_assets(family, {**fitted_assets, **inherited_assets}, job)
+    for rows in (selection.rows, selection.held, *scored_sets):
         family.check(Corpus.of(rows))
-    selection = selection.filtered_by_model(family.problem, scratch)
-    _refuse_too_few(selection, settings)
-    if _has_small_local_weights(family):
-        build_model(job, family, warm, None, ())
-    else:
-        tensors.freeze(family.build(), job.model.freeze)
-    return Preflight(job, source.given, selection, family, [], sets)
-
-
-def notes_on(checked: Preflight) -> list[str]:
-    left_out = (f"To be left out: {line}" for line in checked.selection.left_out.lines())
-    warnings = ineffective_key_warnings(checked.job, checked.family, RunFacts(checked.given, checked.sets))
-    return [*left_out, *checked.notes, *(f"{WARNING_PREFIX}{warning}" for warning in warnings)]
+    selection = selection.filtered_by_model(family.problem, cache_folder)
+    _refuse_too_many_left_out(selection, settings)
+    _check_model(job, family, warm_start)
+    return PreflightResult(job, facts, selection.left_out, family, notes=[])
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:
+    """Refuses an `output_dir` that `train` would refuse, or in which the run would overwrite the job file."""
     reserved_names = [path.name for path in RunDir(job.output_dir).reserved_paths]
     if source.path.name in reserved_names and source.folder.resolve() == job.output_dir.resolve():
         raise UserError(f"A run writes its own {source.path.name} into {job.output_dir}. Choose another output_dir.")
@@ -96,53 +105,81 @@ def _check_output_dir(job: Job, source: JobSource) -> None:
         open_job(job, source, job.train.device, stack)
 
 
-def _index(path: Path, settings: DataSection, own_root: Path | None, trust: bool) -> Index:
-    return cache.open_index(
-        path, ManifestOptions.of(settings, own_root), trust, cache.cache_folder(settings.cache_dir), show_progress
-    )
+def _open_index(path: Path, settings: DataSection, audio_root: Path | None, trust_duration: bool) -> Index:
+    options = ManifestOptions.of(settings, audio_root)
+    return cache.open_index(path, options, trust_duration, cache.cache_folder(settings.cache_dir), show_progress)
 
 
-def _scored_index(path: Path, settings: DataSection) -> Index:
-    index = _index(path, settings, None, False)
+def _open_train_indexes(settings: DataSection) -> list[Index]:
+    return [
+        _open_index(corpus.path, settings, corpus.audio_root, settings.trust_duration) for corpus in settings.corpora
+    ]
+
+
+def _open_scored_index(path: Path, settings: DataSection) -> Index:
+    """Returns the index of a validation or test manifest, and refuses one that has any faulty row."""
+    index = _open_index(path, settings, audio_root=None, trust_duration=False)
     for fault, _ in index.faults():
         raise UserError(
-            f"{fault}\nNo row is left out of a set that is scored, so mend it first. "
+            f"{fault}\nNo row is left out of a set that is scored, so fix it first. "
             f"`accel-asr check {path}` names every problem, and its --clean writes the usable rows."
         )
     return index
 
 
-def _refuse_too_few(selection: Selection, settings: DataSection) -> None:
+def _refuse_too_many_left_out(selection: Selection, settings: DataSection) -> None:
+    """Raises the error that `train` would for too few usable rows, with advice added."""
     try:
         selection.left_out.refuse_too_many(len(selection.rows), settings.max_left_out)
     except UserError as error:
         raise UserError(f"{error}\n{_advice(selection.left_out)}") from None
 
 
-def _refuse_undecodable(rows: Rows) -> None:
-    """Indexing reads little more than headers. A run skips a few damaged files, but not a set that has no other."""
-    corpus, faults = Corpus.of(rows), []
-    for row in range(0, len(rows), len(rows) // _MOST_DECODED_ROWS + 1):
-        if not isinstance(found := overlap.hash_samples(rows[row], float(corpus.seconds[row])), Fault):
+def _advice(left_out: LeftOut) -> str:
+    """Returns what to do about the most common reason for leaving rows out."""
+    if not left_out.counts:
+        return "All of it is held out for validation. Set data.hold_out = 0, or add data."
+    most_common_reason = max(left_out.counts, key=lambda reason: left_out.counts[reason])
+    if most_common_reason.startswith("longer than"):
+        return (
+            'Cut long recordings into utterances: give each a row with "start" and "end", '
+            "or put a .srt or .vtt file beside the recording."
+        )
+    return "Fix those rows, or change the keys that are named above."
+
+
+def _refuse_undecodable_set(rows: Rows) -> None:
+    """Refuses a set if none of a few evenly spaced rows can be decoded.
+
+    Indexing reads little more than the headers. A run skips a few damaged files, but not a set that has no others.
+    """
+    corpus = Corpus.of(rows)
+    faults = []
+    stride = len(rows) // _MAX_DECODED_ROWS + 1
+    for row in range(0, len(rows), stride):
+        hash_or_fault = overlap.hash_samples(rows[row], float(corpus.seconds[row]))
+        if not isinstance(hash_or_fault, Fault):
             return
-        faults.append(found)
+        faults.append(hash_or_fault)
     if faults:
         raise UserError(f"{faults[0]}\nNo audio of that set could be decoded. `accel-asr check` names every problem.")
 
 
-def _advice(left_out: LeftOut) -> str:
-    commonest = max(left_out.counts, key=left_out.counts.__getitem__, default="")
-    if commonest.startswith("longer than"):
-        return _CUT_THEM
-    if not commonest:
-        return "All of it is held out for validation. Set data.hold_out = 0, or add data."
-    return "Mend those rows, or change the keys that are named above."
+def _check_model(job: Job, family: Family, warm_start: WarmStart | None) -> None:
+    """Builds the model and applies `model.freeze`, to raise their errors. Weights are loaded only if that is cheap."""
+    if _has_small_local_weights(family):
+        build_model(job, family, warm_start, None, ())
+    else:
+        logger.debug("The pretrained weights are large or not local, so the model is checked without them.")
+        tensors.freeze(family.build(), job.model.freeze)
 
 
 def _has_small_local_weights(family: Family) -> bool:
-    size = 0
-    for name in family.pretrained_sources if isinstance(family, BuiltinFamily) else []:
-        if not isinstance(name, Path):
+    """Returns whether all of the family's pretrained models, if it has any, are in local folders and small enough."""
+    sources = family.pretrained_sources if isinstance(family, BuiltinFamily) else []
+    total_bytes = 0
+    for source in sources:
+        if not isinstance(source, Path):  # a hub id
             return False
-        size += sum(file.stat().st_size for file in name.glob("*") if file.is_file())
-    return size <= _MOST_LOADED_BYTES
+        total_bytes += sum(file.stat().st_size for file in source.glob("*") if file.is_file())
+    return total_bytes <= _MAX_LOADED_WEIGHT_BYTES

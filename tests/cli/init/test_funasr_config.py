@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.cli.init.funasr_config import Translation
+from accel_asr.cli.init.funasr_config import translate_config
 from accel_asr.models.funasr import config as configs
 from tests.support import command, refused
 
@@ -160,5 +160,5 @@ def test_no_unknown_option_is_dropped(options):
     for (section, name), value in options.items():
         configs.put(config, section + name, value)
     Path("any.yaml").write_text(yaml.safe_dump(config))
-    listed = Translation.of(Path("any.yaml").absolute()).without_equivalent
+    listed = translate_config(Path("any.yaml").absolute()).untranslated
     assert sorted(listed) == sorted(f"{section}{name} = {value}" for (section, name), value in options.items())

@@ -1,0 +1,41 @@
+"""Decides which model family the job of `init` trains, from --set, --family and --pretrained."""
+
+from accel_asr.cli.init.job_file import format_job
+from accel_asr.cli.init.request import InitRequest
+from accel_asr.errors import UserError
+from accel_asr.job.source import JobSource
+from accel_asr.job.values import match_keyword, model_source
+from accel_asr.models.family import Family
+from accel_asr.models.family_table import FAMILIES, family_for_pretrained, import_family, is_class_reference
+from accel_asr.models.registry import DEFAULT_FAMILY, find_code_dir
+from accel_asr.utils.text import format_list
+
+
+def choose_family(request: InitRequest, pretrained: str | None) -> str:
+    """Returns the value for `model.family`.
+
+    `--set model.family` comes first, then --family, then the family that takes the pretrained model, then the default.
+    """
+    overridden_family = str(match_keyword(request.user_settings.get("model.family", ""), FAMILIES))
+    if overridden_family:
+        return overridden_family
+    if request.family is None and pretrained is not None:
+        return family_for_pretrained(model_source(pretrained, None), "--pretrained")
+
+    family = request.family or DEFAULT_FAMILY
+    if is_class_reference(family):
+        return family
+    family = family.lower()
+    if family not in FAMILIES:
+        raise UserError(f'--family is one of {format_list(FAMILIES)}, or like "my.module:MyFamily", not "{family}".')
+    if pretrained is not None and not FAMILIES[family].is_pretrained:
+        raise UserError(f"--pretrained has no effect on the {family}, which trains from scratch.")
+    return family
+
+
+def import_chosen_family(family: str, request: InitRequest) -> type[Family]:
+    """Imports the family as the job will: a user's class comes from `model.code_dir`, or else the job's folder."""
+    text = format_job({"model.family": (family, "")}, [], request.job_folder)
+    source = JobSource(request.job_path, request.overrides, text=text)
+    place = "--set: model.family" if "model.family" in request.user_settings else "--family"
+    return import_family(family, find_code_dir(source), place)
