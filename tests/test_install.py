@@ -45,7 +45,7 @@ def succeeds(*words, **environment):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The files that git tracks, or would."""
+    """A new repository with the files that git tracks here, or would track."""
     folder = tmp_path_factory.mktemp("repository")
     for name in succeeds("git", "-C", ROOT, "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
         if (ROOT / name).is_file():
@@ -67,23 +67,31 @@ def wheel(repository, tmp_path_factory):
 
 
 def installed(source, folder, extra=""):
-    """A new environment. What the package requires is linked into it from this one, so nothing is downloaded."""
+    """Installs the package into a new environment, and returns the paths of its Python and its `accel-asr`.
+
+    The package's requirements are linked in from the current environment, so nothing is downloaded.
+    """
     venv.create(folder, symlinks=True)
-    site, ours = Path(sysconfig.get_path("purelib", vars={"base": folder})), Path(sysconfig.get_path("purelib"))
+    new_site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    current_site = Path(sysconfig.get_path("purelib"))
     succeeds(*PIP, "install", *OFFLINE, "--ignore-installed", "--prefix", folder, source)
-    (own,) = importlib.metadata.distributions(path=[str(site)])
-    wanted, seen = [(own, extra)], set()
-    while wanted:
-        owner, chosen = wanted.pop()
-        for needed in map(Requirement, owner.requires or ()):
-            if needed.marker is None or needed.marker.evaluate({"extra": chosen}):
-                found = importlib.metadata.distribution(needed.name)
-                assert needed.specifier.contains(found.version, prereleases=True)
-                for name in {path.parts[0] for path in found.files} - {"..", "__pycache__"}:
-                    if not (site / name).exists():
-                        (site / name).symlink_to(ours / name)
-                fresh = {(canonicalize_name(needed.name), one) for one in ("", *needed.extras)} - seen
-                wanted, seen = wanted + [(found, one) for _, one in fresh], seen | fresh
+    (package,) = importlib.metadata.distributions(path=[str(new_site)])
+    pending = [(package, extra)]
+    seen = set()
+    while pending:
+        dependent, dependent_extra = pending.pop()
+        for requirement in map(Requirement, dependent.requires or ()):
+            if requirement.marker is not None and not requirement.marker.evaluate({"extra": dependent_extra}):
+                continue
+            dependency = importlib.metadata.distribution(requirement.name)
+            assert requirement.specifier.contains(dependency.version, prereleases=True)
+            for name in {path.parts[0] for path in dependency.files} - {"..", "__pycache__"}:
+                if not (new_site / name).exists():
+                    (new_site / name).symlink_to(current_site / name)
+            for dependency_extra in ("", *requirement.extras):
+                if (canonicalize_name(requirement.name), dependency_extra) not in seen:
+                    seen.add((canonicalize_name(requirement.name), dependency_extra))
+                    pending.append((dependency, dependency_extra))
     return [folder / "bin/python", folder / "bin/accel-asr"]
 
 

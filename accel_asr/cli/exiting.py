@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from accel_asr.cli import diagnostics
-from accel_asr.cli.streams import stdout_to_stderr as output_kept_clean  # noqa: F401
 from accel_asr.engine import launcher
 from accel_asr.errors import RunError, disk_error, is_out_of_memory
 from accel_asr.utils.terminal import show

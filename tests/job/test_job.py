@@ -24,7 +24,7 @@ def test_paths_start_at_the_file_but_those_of_set_at_the_current_folder(tmp_path
     assert resolved.data.test == {"noisy": tmp_path / "n.jsonl"}
 
 
-def test_set_replaces_the_other_way_to_say_a_thing():
+def test_an_override_replaces_its_alternative_key():
     resolved = job(SHORTEST, "train.steps=7", "data.batch_size=4", "model.freeze=encoder, ctc")
     assert (resolved.train.epochs, resolved.train.steps) == (None, 7)
     assert (resolved.data.batch_seconds, resolved.data.batch_size) == (None, 4)

@@ -28,8 +28,8 @@ from accel_asr.models.registry import family_of, resolve_job, restore_assets
 from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.training.resume.start_plan import open_job
-from accel_asr.training.setup.model import build_model
+from accel_asr.training.resume.start_plan import plan_train
+from accel_asr.training.setup.model import build_new_model
 from accel_asr.utils.terminal import show_progress
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ def _check_output_dir(job: Job, source: JobSource) -> None:
     if source.path.name in reserved_names and source.folder.resolve() == job.output_dir.resolve():
         raise UserError(f"A run writes its own {source.path.name} into {job.output_dir}. Choose another output_dir.")
     with ExitStack() as stack:
-        open_job(job, source, job.train.device, stack)
+        plan_train(job, source.given, job.train.device, stack)
 
 
 def _open_index(path: Path, settings: DataSection, audio_root: Path | None, trust_duration: bool) -> Index:
@@ -168,7 +168,7 @@ def _refuse_undecodable_set(rows: Rows) -> None:
 def _check_model(job: Job, family: Family, warm_start: WarmStart | None) -> None:
     """Builds the model and applies `model.freeze`, to raise their errors. Weights are loaded only if that is cheap."""
     if _has_small_local_weights(family):
-        build_model(job, family, warm_start, None, ())
+        build_new_model(job, family, warm_start)
     else:
         logger.debug("The pretrained weights are large or not local, so the model is checked without them.")
         tensors.freeze(family.build(), job.model.freeze)

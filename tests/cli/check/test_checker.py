@@ -28,8 +28,8 @@ def test_every_problem_is_reported_in_one_pass_with_its_file_and_line(tmp_path):
     with (tmp_path / "train.jsonl").open("ab") as file:
         file.write(b'{"source": \n{"source": "a.wav", "target": "h\xe9"}\n')
 
-    found = checked(job)
-    wanted = {
+    report = checked(job)
+    expected = {
         ("train.jsonl", 2): "does not exist",
         ("train.jsonl", 3): "cannot be decoded",
         ("train.jsonl", 4): "NaN",
@@ -45,9 +45,11 @@ def test_every_problem_is_reported_in_one_pass_with_its_file_and_line(tmp_path):
         ("valid.jsonl", 2): "train.jsonl:11",
         ("valid.jsonl", 3): "train.jsonl:1:",
     }
-    reasons = {(one["file"].rpartition("/")[2], one["line"]): one["reason"] for one in found["problems"]}
-    assert reasons.keys() == wanted.keys() and all(wanted[place] in reasons[place] for place in wanted), reasons
-    assert (found["utterances"], found["sets"]["train"]["utterances"], found["empty_transcripts"]) == (19, 12, 1)
+    reasons = {
+        (problem["file"].rpartition("/")[2], problem["line"]): problem["reason"] for problem in report["problems"]
+    }
+    assert reasons.keys() == expected.keys() and all(expected[place] in reasons[place] for place in expected), reasons
+    assert (report["utterances"], report["sets"]["train"]["utterances"], report["empty_transcripts"]) == (19, 12, 1)
     out = command("check", job, expect=2).out
     assert "14 problems" in out and "12 at 16000 Hz" in out and "0 to 1 s" in out and "1 empty transcript" in out
     assert len(checked(job, "--quick")["problems"]) == 13 and not (tmp_path / "run").exists()
@@ -56,12 +58,12 @@ def test_every_problem_is_reported_in_one_pass_with_its_file_and_line(tmp_path):
 def test_a_clean_manifest_passes_and_text_that_no_one_could_say_does_not(tmp_path):
     manifest = tones.write_corpus(tmp_path / "m.jsonl", ["ab", "cde"])
     seconds = sum(soundfile.info(path).duration for path in tmp_path.glob("m/*.wav"))
-    found = json.loads(command("check", manifest, "--json").out)
-    assert (found["utterances"], found["seconds"], found["problems"]) == (2, pytest.approx(seconds, abs=1e-3), [])
+    report = json.loads(command("check", manifest, "--json").out)
+    assert (report["utterances"], report["seconds"], report["problems"]) == (2, pytest.approx(seconds, abs=1e-3), [])
     edit_rows(manifest, lambda rows: [rows[0], rows[1] | {"target": "word " * 50}])
-    assert [(one["line"], "too short for its text" in one["reason"]) for one in checked(manifest)["problems"]] == [
-        (2, True)
-    ]
+    assert [
+        (problem["line"], "too short for its text" in problem["reason"]) for problem in checked(manifest)["problems"]
+    ] == [(2, True)]
     assert "No such file" in checked("gone.jsonl")["problems"][0]["reason"]
 
 

@@ -30,8 +30,10 @@ def test_the_common_voice_folder_trains_with_no_editing(tmp_path):
 def test_each_layout_gives_a_job_that_passes_its_check(tmp_path, layout):
     manifest = layouts.written(layout, tmp_path, layouts.clips(tmp_path))
     data = drafted(tmp_path, manifest)["data"]
-    found = checked("job.toml", "--quick")
-    assert found["utterances"] == 14 and not found["problems"] and found["sets"]["valid"]["utterances"] in range(1, 5)
+    report = checked("job.toml", "--quick")
+    assert (
+        report["utterances"] == 14 and not report["problems"] and report["sets"]["valid"]["utterances"] in range(1, 5)
+    )
     assert data.get("hold_out_by") == ("speaker" if layout is layouts.kaldi else None)
 
 
@@ -111,18 +113,18 @@ def test_whisper_gets_the_language_and_a_token_for_one_that_it_lacks(tmp_path):
 def test_a_held_out_group_is_whole_and_never_the_dominant_one(tmp_path, by):
     manifest = tones.write_corpus(tmp_path / "m.jsonl", ["abc"] * 60)
     groups = [min(number // 3, 10) for number in range(60)]
-    changes = [{"speaker": f"s{one}"} if by == "speaker" else {"source": f"m/{one}.wav"} for one in groups]
+    changes = [{"speaker": f"s{group}"} if by == "speaker" else {"source": f"m/{group}.wav"} for group in groups]
     edit_rows(manifest, lambda rows: list(map(dict.__or__, rows, changes)))
     held = held_out(Rows([opened(manifest)]), 0.1, by)
-    chosen = {one for one, is_held in zip(groups, held, strict=True) if is_held}
-    assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [one in chosen for one in groups]
+    chosen = {group for group, is_held in zip(groups, held, strict=True) if is_held}
+    assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [group in chosen for group in groups]
 
 
 def marked_table(path, marks):
     tones.write_corpus(path.with_suffix(".jsonl"), tones.texts(len(marks), 0))
     rows = [
-        (one.source, one.target, mark)
-        for one, mark in zip(read_manifest(path.with_suffix(".jsonl")), marks, strict=True)
+        (utterance.source, utterance.target, mark)
+        for utterance, mark in zip(read_manifest(path.with_suffix(".jsonl")), marks, strict=True)
     ]
     path.with_suffix(".jsonl").unlink()
     layouts.table(path, [("audio", "text", "split"), *rows])
@@ -135,9 +137,9 @@ def test_the_rows_own_splits_count_whatever_the_name_and_an_unknown_one_is_not_t
     assert "1 with a split that is not" in command("init", given).out
     data = tomllib.loads((tmp_path / "job.toml").read_text())["data"]
     assert data == {split: f"{given}#{split}" for split in ("train", "valid", "test")}
-    found = checked("job.toml", "--quick")
-    assert [one["utterances"] for one in found["sets"].values()] == [8, 2, 1]
-    assert [(one["line"], "holdout" in one["reason"]) for one in found["problems"]] == [(10, True)]
+    report = checked("job.toml", "--quick")
+    assert [figures["utterances"] for figures in report["sets"].values()] == [8, 2, 1]
+    assert [(problem["line"], "holdout" in problem["reason"]) for problem in report["problems"]] == [(10, True)]
 
 
 def test_a_manifest_beside_a_folders_own_is_named(tmp_path):

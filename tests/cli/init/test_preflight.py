@@ -86,7 +86,7 @@ def test_no_job_is_written_that_would_be_refused(seconds, text, arguments, words
     assert words in not_drafted(table("m.csv", seconds, text), *arguments)
 
 
-def test_a_model_that_is_at_hand_judges_the_rows(tiny):
+def test_the_rows_are_checked_against_a_model_that_is_available(tiny):
     manifest = table("m.csv", [3], "xyz")
     assert "longer than the 2 s that Whisper takes" in not_drafted(manifest, "--pretrained", tiny["whisper"])
     kept = ("--pretrained", tiny["wav2vec2"], "--set", "model.vocabulary=keep")
@@ -110,7 +110,7 @@ def test_a_new_job_does_not_take_the_folder_of_another_jobs_run(tmp_path):
     assert drafted("m.csv")["output_dir"] == "runs/m-2"
 
 
-def test_the_language_that_whisper_hears_is_written(tmp_path, tiny):
+def test_the_language_that_whisper_detects_is_written(tmp_path, tiny):
     manifest = tones.write_corpus(tmp_path / "m.jsonl", ["ab"])
     model = drafted(manifest, "--pretrained", tiny["whisper-30"])["model"]
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper-30"])
@@ -215,10 +215,11 @@ def test_a_split_vote_does_not_pass_silently_in_train_or_check(tmp_path, tiny):
         ('data.train={path="b.csv", audio_root="."}', 'train = {path = "../b.csv", audio_root = ".."}'),
         ("output_dir=out", 'output_dir = "../out"'),
         ("train.valid_every=5", "valid_every = 5"),
+        ("model.family=Conformer", 'family = "conformer"'),
     ],
-    ids=range(9),
+    ids=range(10),
 )
-def test_a_key_of_set_is_written_as_the_user_would(tmp_path, setting, line):
+def test_an_override_is_written_in_the_form_that_the_user_gave(tmp_path, setting, line):
     for name in "abc":
         table(f"{name}.csv", [0.5] * 2)
     job = drafted("a.csv", "--set", setting, path="jobs/job.toml")
@@ -227,7 +228,7 @@ def test_a_key_of_set_is_written_as_the_user_would(tmp_path, setting, line):
     assert ("hold_out" in job["data"]) == (not setting.startswith("data.valid"))
 
 
-def test_the_sets_of_set_count_beside_those_that_are_found(tiny):
+def test_the_sets_that_overrides_name_count_beside_those_that_are_found(tiny):
     for name, count in (("train", 3), ("dev", 2), ("more", 4)):
         table(f"{name}.csv", [0.5] * count)
     valid = drafted("train.csv", "--set", "data.valid.more=more.csv", path="a.toml")["data"]["valid"]
