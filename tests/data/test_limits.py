@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_asr.data.audio import audio_io, ffmpeg
-from accel_asr.data.manifests import json_values, jsonl, read_manifest
+from accel_asr.data.manifests import read_manifest
+from accel_asr.data.manifests.formats import json_stream as json_values
+from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Reading
 from accel_asr.data.utterance import Utterance
 from accel_asr.training.setup import data as run_data

@@ -6,22 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.manifests import (
-    folders,
-    headers,
-    joining,
-    jsonl,
-    kaldi,
-    keyed,
-    lhotse,
-    nemo_tars,
-    parquet,
-    selecting,
-    sidecars,
-    table,
-    tars,
-    tree,
-)
+from accel_asr.data.manifests import folders, joining, selecting, tree
+from accel_asr.data.manifests.formats import jsonl, kaldi, lhotse, nemo_tars, parquet, sidecars, table
+from accel_asr.data.manifests.formats import speechbrain as keyed
+from accel_asr.data.manifests.formats import table_header as headers
+from accel_asr.data.manifests.formats import tar_shards as tars
 from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts, stamp
 from accel_asr.data.utterance import DataError, Fault, Utterance, not_found
 from accel_asr.errors import reason

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from accel_asr.data.manifests import kaldi, tree
+from accel_asr.data.manifests import tree
+from accel_asr.data.manifests.formats import kaldi
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.manifests.splits import first_rows
 from accel_asr.data.utterance import Utterance, likely_roots

@@ -10,7 +10,7 @@ from typing import Any
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
 from accel_asr.data.audio.lengths import measured
 from accel_asr.data.manifests.columns import SPAN, Layout, layout_of
-from accel_asr.data.manifests.needed_keys import needed_keys
+from accel_asr.data.manifests.missing_columns import needed_keys
 from accel_asr.data.manifests.reading import NOT_TEXT, Origin, Row
 from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 from accel_asr.utils.clock import clock_seconds

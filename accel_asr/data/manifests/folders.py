@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.manifests import sidecars, tree
+from accel_asr.data.manifests import tree
+from accel_asr.data.manifests.formats import sidecars
 from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.utils.text import format_list

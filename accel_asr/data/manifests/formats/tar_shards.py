@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.manifests import jsonl
 from accel_asr.data.manifests.fields import row_of
+from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Origin, Part, Reading, Row
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, TEXT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, Fault

@@ -11,7 +11,7 @@ from pathlib import Path
 from accel_asr.data.manifests import joining
 from accel_asr.data.manifests.columns import layout_of, normalized_name
 from accel_asr.data.manifests.fields import row_of
-from accel_asr.data.manifests.headers import AUDIO_NAME, Header, Line, column_names, find_audio
+from accel_asr.data.manifests.formats.table_header import AUDIO_NAME, Header, Line, column_names, find_audio
 from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from rapidfuzz import fuzz
 
 from accel_asr.data.manifests.columns import Chosen, layout_of
-from accel_asr.data.manifests.needed_keys import needed_keys
+from accel_asr.data.manifests.missing_columns import needed_keys
 from accel_asr.data.manifests.reading import Reading
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES
 from accel_asr.data.utterance import DataError, Fault, folders_in

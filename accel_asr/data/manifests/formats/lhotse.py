@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
-from accel_asr.data.manifests import jsonl
 from accel_asr.data.manifests.columns import layout_of
 from accel_asr.data.manifests.fields import row_of
+from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, DataError, Fault
 

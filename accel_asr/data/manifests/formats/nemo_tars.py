@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
-from accel_asr.data.manifests import jsonl
+from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.utterance import NO_AUDIO, Utterance
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.data.audio import audio_io
-from accel_asr.data.manifests import json_values, jsonl
 from accel_asr.data.manifests.columns import layout_of
 from accel_asr.data.manifests.fields import row_of
+from accel_asr.data.manifests.formats import json_stream as json_values
+from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
 from accel_asr.data.utterance import DataError, Fault, Utterance
 
