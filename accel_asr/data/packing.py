@@ -1,31 +1,41 @@
-"""`pack`: tar shards that WeNet can read too, and a manifest that points into them."""
+"""Packs a corpus into tar shards, for the `pack` command.
+
+A shard holds three files for each utterance: its audio, its transcript (.txt) and its other fields (.json). WeNet can
+read such shards too. A manifest beside them gives each utterance's byte range, so training need not scan the tars.
+"""
 
 import io
 import json
 import math
 import re
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
 
 from accel_asr.data.audio import audio_io, sources
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.columns import SPAN, normalized_name
+from accel_asr.data.manifests.columns import SPAN_FIELD
 from accel_asr.data.sampling.selection import LeftOut
 from accel_asr.data.utterance import Fault, Utterance
+from accel_asr.data.writing import rename_reserved_fields
 from accel_asr.utils import disk
 from accel_asr.utils.parallel import parallel_map
 from accel_asr.utils.seeding import Stream, generator
+from accel_asr.utils.terminal import show_progress
 
-MANIFEST_FILE, LIST_FILE, LEFT_OUT_FILE = "manifest.jsonl", "shards.list", "left-out.txt"
+MANIFEST_FILE = "manifest.jsonl"
+LIST_FILE = "shards.list"
+LEFT_OUT_FILE = "left-out.txt"
 
-_OWN_NAMES = {"source", "target", "key", "duration", "channel", "language", "speaker"}
+_SHARDS_PER_PROGRESS_LINE = 100
+_RESERVED_FIELDS = {"source", "target", "key", "duration", "channel", "language", "speaker"}
+# The formats that are copied without decoding. Each suffix has a regular expression for the file's first bytes.
 _SIGNATURES = {
     ".wav": b"RIFF",
     ".flac": b"fLaC",
@@ -35,92 +45,155 @@ _SIGNATURES = {
     ".webm": b"\x1aE",
     ".sph": b"NIST",
 }
+_MAX_FLAC_CHANNELS = 8
+_FULL_SCALE_24_BIT = 2**23
+_ONE_BYTE = 2**8  # the factor between 16-bit and 24-bit samples, and between 24-bit and 32-bit ones
 
-Shard = tuple[Path, list[int]]
+
+class _Shard(NamedTuple):
+    """A tar file to write."""
+
+    path: Path
+    rows: list[int]  # the numbers of its utterances in the corpus
+
+
+class _AudioFile(NamedTuple):
+    """An utterance's audio, as it goes into a shard."""
+
+    suffix: str
+    content: bytes
+    seconds: float
 
 
 def pack(
-    corpus: Corpus, faults: list[Fault], target: Path, size: int, limit: float | str, say: Callable[[str], None]
+    corpus: Corpus,
+    faults: list[Fault],
+    target: Path,
+    shard_size: int,
+    max_left_out: float | str,
+    report_progress: Callable[[str], None] = show_progress,
 ) -> str:
-    """Returns what was done, in words. Each shard is a random sample, so that any few make a fair micro-batch."""
-    order = np.argsort(generator(0, Stream.ORDER).random(len(corpus)))
-    count, left_out, packed = math.ceil(len(corpus) / size), LeftOut(), 0
+    """Writes the shards and their manifest to the new folder `target`. Returns a summary for the user.
+
+    `faults` are the rows that indexing left out, and `shard_size` counts utterances. If more rows are left out than
+    `max_left_out` (the job's `data.max_left_out`) allows, this raises `UserError` and leaves no folder.
+    """
+    all_faults = list(faults)
+    left_out = LeftOut()
     for fault in faults:
         left_out.add_fault(fault)
-    left_out.refuse_too_many(len(corpus), limit)
+    left_out.refuse_too_many(len(corpus), max_left_out)
+
+    shard_count = math.ceil(len(corpus) / shard_size)
+    packed_count = 0
     with disk.new_folder(target) as folder, (folder / MANIFEST_FILE).open("w", encoding="utf-8") as manifest:
-        paths = [folder / f"shard-{number:06}.tar" for number in range(count)]
-        # Sorted by length, the utterances of a micro-batch lie close together.
-        samples = (rows[np.argsort(corpus.seconds[rows])].tolist() for rows in np.array_split(order, count))
-        with closing(parallel_map(partial(_write_shard, corpus), zip(paths, samples, strict=True))) as shards:
-            for number, (lines, failures) in enumerate(shards, 1):
-                manifest.writelines(lines)
-                packed, faults = packed + len(lines), faults + failures
-                for fault in failures:
+        paths = [folder / f"shard-{number:06}.tar" for number in range(shard_count)]
+        with closing(parallel_map(partial(_write_shard, corpus), _assign_rows(corpus, paths))) as results:
+            for number, (manifest_lines, shard_faults) in enumerate(results, 1):
+                manifest.writelines(manifest_lines)
+                packed_count += len(manifest_lines)
+                all_faults += shard_faults
+                for fault in shard_faults:
                     left_out.add_fault(fault)
-                if number % 100 == 0:
-                    say(f"{number:,} of {count:,} shards")
-        left_out.refuse_too_many(packed, limit)
+                if number % _SHARDS_PER_PROGRESS_LINE == 0:
+                    report_progress(f"{number:,} of {shard_count:,} shards")
+        left_out.refuse_too_many(packed_count, max_left_out)
         (folder / LIST_FILE).write_text("".join(f"{path.name}\n" for path in paths))
-        if faults:
-            (folder / LEFT_OUT_FILE).write_text("".join(f"{one}\n" for one in faults), "utf-8", "backslashreplace")
-    lines = [f"Left out, and named in {LEFT_OUT_FILE}: {line}" for line in left_out.lines()]
-    return "\n".join([*lines, f"Packed {packed:,} utterances into {count:,} shards. Train on {target / MANIFEST_FILE}"])
+        if all_faults:
+            fault_lines = "".join(f"{fault}\n" for fault in all_faults)
+            (folder / LEFT_OUT_FILE).write_text(fault_lines, "utf-8", "backslashreplace")
+
+    summary = [f"Left out, and named in {LEFT_OUT_FILE}: {line}" for line in left_out.lines()]
+    summary.append(f"Packed {packed_count:,} utterances into {shard_count:,} shards. Train on {target / MANIFEST_FILE}")
+    return "\n".join(summary)
 
 
-def _write_shard(corpus: Corpus, shard: Shard) -> tuple[list[str], list[Fault]]:
-    (path, rows), lines, failures = shard, [], []
-    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as archive:
-        for row in rows:
+def _assign_rows(corpus: Corpus, paths: list[Path]) -> Iterator[_Shard]:
+    """Gives each shard a random sample of the corpus, so that batches drawn from a few shards are not biased."""
+    shuffled_rows = np.argsort(generator(0, Stream.ORDER).random(len(corpus)))
+    for path, rows in zip(paths, np.array_split(shuffled_rows, len(paths)), strict=True):
+        # A micro-batch holds utterances of similar length. Sorting puts them close together on the disk.
+        rows_by_length = rows[np.argsort(corpus.seconds[rows])]
+        yield _Shard(path, rows_by_length.tolist())
+
+
+def _write_shard(corpus: Corpus, shard: _Shard) -> tuple[list[str], list[Fault]]:
+    """Writes one tar file. Returns its lines of the manifest, and the faults of the rows that could not be decoded."""
+    manifest_lines = []
+    faults = []
+    with tarfile.open(shard.path, "w", format=tarfile.PAX_FORMAT) as archive:
+        for row in shard.rows:
             utterance = corpus.utterances[row]
             try:
-                suffix, content, seconds = _audio_file(utterance)
+                audio = _make_audio_file(utterance)
             except audio_io.AudioError as error:
-                failures.append(error.fault)
+                faults.append(error.fault)
                 continue
-            fields = _fields(utterance, seconds)
-            # Keys may hold anything, so they are in the .json file, not in the names.
-            _add(archive, f"{row:09}.json", json.dumps(fields).encode())
-            _add(archive, f"{row:09}.txt", utterance.target.encode())
-            span = [_add(archive, f"{row:09}{suffix}", content), len(content)]
-            line = {"key": utterance.key, "source": path.name, SPAN: span, "target": utterance.target, **fields}
-            lines.append(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace").decode() + "\n")
-    return lines, failures
+            fields = _collect_fields(utterance, audio.seconds)
+            # A key may hold any character, so the files are named by row number, and the key is in the .json file.
+            _add_member(archive, f"{row:09}.json", json.dumps(fields).encode())
+            _add_member(archive, f"{row:09}.txt", utterance.target.encode())
+            first_byte = _add_member(archive, f"{row:09}{audio.suffix}", audio.content)
+            manifest_row = {
+                "key": utterance.key,
+                "source": shard.path.name,
+                SPAN_FIELD: [first_byte, len(audio.content)],
+                "target": utterance.target,
+                **fields,
+            }
+            # Encoding escapes any lone surrogate, which a UTF-8 file cannot hold.
+            line = json.dumps(manifest_row, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            manifest_lines.append(line + "\n")
+    return manifest_lines, faults
 
 
-def _add(archive: tarfile.TarFile, name: str, content: bytes) -> int:
-    """Returns where the content starts."""
+def _add_member(archive: tarfile.TarFile, name: str, content: bytes) -> int:
+    """Appends a file to the archive. Returns the position of the content's first byte."""
     member = tarfile.TarInfo(name)
     member.size = len(content)
     archive.addfile(member, io.BytesIO(content))
-    return archive.offset - math.ceil(len(content) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+    padded_size = math.ceil(len(content) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+    return archive.offset - padded_size
 
 
-def _fields(one: Utterance, seconds: float) -> dict[str, Any]:
-    known = {"key": one.key, "duration": seconds, "language": one.language, "speaker": one.speaker}
-    extra = {
-        f"original_{name}" if normalized_name(name) in _OWN_NAMES else name: value for name, value in one.extra.items()
-    }
-    return {name: value for name, value in known.items() if value is not None} | extra
+def _collect_fields(utterance: Utterance, seconds: float) -> dict[str, Any]:
+    """Returns the content of the utterance's .json file: all its fields but the audio and the transcript."""
+    standard = {"key": utterance.key, "duration": seconds, "language": utterance.language, "speaker": utterance.speaker}
+    fields = {name: value for name, value in standard.items() if value is not None}
+    return fields | rename_reserved_fields(utterance.extra, _RESERVED_FIELDS)
 
 
-def _audio_file(one: Utterance) -> tuple[str, bytes, float]:
-    """A suffix, the bytes and the seconds. A whole file is copied, and anything else is written without loss."""
-    samples, rate = audio_io.decode(one)
-    if one.offset is None and one.channel is None:
-        with sources.opened(one) as file:
-            whole = file.read()
-        for suffix in (suffix for suffix, start in _SIGNATURES.items() if re.match(start, whole, re.DOTALL)):
-            return suffix, whole, audio_io.measure(one)[0]
-    content, steps = io.BytesIO(), samples.astype(np.float64) * 2**23
-    if (
-        len(samples)
-        and samples.shape[1] <= 8
-        and not (steps % 1).any()
-        and -(2**23) <= steps.min() <= steps.max() < 2**23
-    ):
-        subtype = "PCM_24" if (steps % 256).any() else "PCM_16"
-        soundfile.write(content, (steps * 256).astype(np.int32), rate, subtype, format="FLAC")
-        return ".flac", content.getvalue(), len(samples) / rate
-    soundfile.write(content, samples, rate, "FLOAT", format="WAV")
-    return ".wav", content.getvalue(), len(samples) / rate
+def _make_audio_file(utterance: Utterance) -> _AudioFile:
+    """Copies a whole file of a common format as it is. Any other audio is encoded again, without loss."""
+    samples, rate = audio_io.decode(utterance)  # Also for a file that is copied, so that damage is found.
+    if utterance.offset is None and utterance.channel is None:
+        with sources.opened(utterance) as file:
+            content = file.read()
+        for suffix, signature in _SIGNATURES.items():
+            if re.match(signature, content, re.DOTALL):
+                return _AudioFile(suffix, content, audio_io.measure(utterance).seconds)
+    return _encode_losslessly(samples, rate)
+
+
+def _encode_losslessly(samples: np.ndarray, rate: int) -> _AudioFile:
+    """Encodes float samples of shape (frames, channels) as FLAC if it can hold them exactly, else as float WAV."""
+    seconds = len(samples) / rate
+    file = io.BytesIO()
+    samples_24_bit = samples.astype(np.float64) * _FULL_SCALE_24_BIT
+    if not _fits_flac(samples_24_bit):
+        soundfile.write(file, samples, rate, "FLOAT", format="WAV")
+        return _AudioFile(".wav", file.getvalue(), seconds)
+    uses_lowest_byte = (samples_24_bit % _ONE_BYTE).any()
+    subtype = "PCM_24" if uses_lowest_byte else "PCM_16"
+    # libsndfile takes 32-bit integers, and keeps their highest bits.
+    soundfile.write(file, (samples_24_bit * _ONE_BYTE).astype(np.int32), rate, subtype, format="FLAC")
+    return _AudioFile(".flac", file.getvalue(), seconds)
+
+
+def _fits_flac(samples_24_bit: np.ndarray) -> bool:
+    """Returns whether the scaled samples are all 24-bit integers, in no more channels than FLAC has."""
+    if len(samples_24_bit) == 0 or samples_24_bit.shape[1] > _MAX_FLAC_CHANNELS:
+        return False
+    if (samples_24_bit % 1).any():
+        return False
+    return bool(-_FULL_SCALE_24_BIT <= samples_24_bit.min() <= samples_24_bit.max() < _FULL_SCALE_24_BIT)

@@ -1,50 +1,53 @@
-"""What a manifest of any format holds: utterances, and faults in place of the rows that give none."""
+"""The two things that reading a manifest gives: an `Utterance` for each usable row, and a `Fault` for each bad one."""
 
-import os
 from dataclasses import dataclass, field
 from enum import IntFlag
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from accel_asr.data.file_search import find_other_root
 from accel_asr.errors import UserError
 
-# Why a row is left out of training. Each continues a count, as in "3 with missing audio".
-MISSING, UNREADABLE = "with missing audio", "with audio that cannot be read"
-NO_TEXT, NO_AUDIO = "with no transcript", "with a transcript but no audio"
+# Values of `Fault.kind`: why a row is left out of training. Each is printed after a count: "3 with missing audio".
+MISSING = "with missing audio"
+UNREADABLE = "with audio that cannot be read"
+NO_TEXT = "with no transcript"
+NO_AUDIO = "with a transcript but no audio"
 EMPTY_OVER_SPEECH = "with an empty transcript over speech"
 CUES_SKIP_SPEECH = 'with speech outside their "cues"'
 ALL_ZEROS = "with a transcript over audio that is all zeros"
-UNCOVERED = "with speech that no text covers"  # it names a gap between cues, which is no row
+UNCOVERED = "with speech that no text covers"  # This one counts gaps between subtitle cues, not rows.
 
 _SPLIT_FIELDS = ("split", "subset", "set")
-_USUAL_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
-_MOST_FOLDERS = 50
 
 
 class ReadFlag(IntFlag):
-    """How a row was read from its manifest. An index keeps these."""
+    """Records which rules were used to read a row from its manifest. `Utterance.marks` holds these bits."""
 
-    AUDIO_COLUMN = 1  # by `data.audio_column`
-    TEXT_COLUMN = 2
-    REVISED = 4  # by a rule that version 0.1.0 lacked, so a resume of that version's run names the row
+    AUDIO_COLUMN = 1  # `data.audio_column` chose the row's audio.
+    TEXT_COLUMN = 2  # `data.text_column` chose the row's transcript.
+    # Version 0.1.0 read this row differently. When a run of that version is resumed, the user is told of such rows.
+    REVISED = 4
 
 
 @dataclass(frozen=True)
 class Fault:
+    """A problem with one row of a manifest, or with a whole file. `str(fault)` is the message with its place."""
+
     file: Path | None
-    line: int  # 0 where the file has no lines, or the fault is the whole file's
+    line: int  # Counted from 1. It is 0 if the file has no lines, or if the fault concerns the whole file.
     message: str
-    kind: str | None = None  # None if the manifest itself must be mended, as the row cannot just be left out
-    row: "Utterance | None" = field(default=None, compare=False, repr=False)  # if it was understood
-    speech_seconds: float = 0.0  # that no text covers
+    # Why the row is left out, such as `MISSING`. None means that leaving it out is not safe: the user must fix it.
+    kind: str | None = None
+    row: "Utterance | None" = field(default=None, compare=False, repr=False)  # The row, if it could be parsed.
+    speech_seconds: float = 0.0  # For `UNCOVERED`: how much speech has no text.
 
     def __str__(self) -> str:
-        return f"{_place(self.file, self.line)}{self.message}"
+        return f"{_format_place(self.file, self.line)}{self.message}"
 
 
 class DataError(UserError):
-    """Its one argument is a `Fault`."""
+    """A `Fault` that is raised: `raise DataError(fault)`."""
 
     @property
     def fault(self) -> Fault:
@@ -53,86 +56,89 @@ class DataError(UserError):
 
 @dataclass(frozen=True, slots=True)
 class Utterance:
+    """One row of a manifest: a transcript, and where to find its audio. It holds no samples.
+
+    This class is public. A model family gets utterances in `collate`, beside their waveforms.
+
+    Attributes:
+        key: The utterance's id. If the manifest gives none, it is made from `source` and `offset`.
+        source: The audio file's path, as the manifest spells it. `path` is the one to open.
+        target: The transcript, with each run of whitespace made one space. It is empty for audio with no speech.
+        root: The folder in which a relative `source` starts.
+        offset: Where the utterance starts in the recording, in seconds. None means the whole recording.
+        duration: The length in seconds that the manifest states, if any. It cuts the audio only with an `offset`.
+        channel: The channel to read, counted from 0. None mixes all channels.
+        language: The language as the manifest spells it, if it gives one.
+        speaker: The speaker's id, if the manifest gives one.
+        extra: The row's other fields, by name. A family reads its own fields from here.
+        manifest: The file that the row came from.
+        line: The row's line in `manifest`, counted from 1. It is 0 for a format that has no lines.
+        span: The first byte and the size of the audio, if `source` is a file of many clips, such as a tar shard.
+        is_command: Whether `source` is a shell command that writes the audio, as in Kaldi's wav.scp.
+        has_own_key: Whether the manifest gave the key. Such a key must be unique in that manifest.
+        is_joined: Whether the utterance was just made by joining subtitle cues. An index does not store this.
+        marks: The `ReadFlag` bits of the row. An index stores them in a column, and not with the row.
+    """
+
     key: str
-    source: str  # as the manifest spells it
+    source: str
     target: str = ""
-    root: Path = Path()  # where a relative source starts
+    root: Path = Path()
     offset: float | None = None
     duration: float | None = None
     channel: int | None = None
     language: str | None = None
     speaker: str | None = None
-    extra: dict[str, Any] = field(default_factory=dict)  # the row's other fields, for the family
+    extra: dict[str, Any] = field(default_factory=dict)
     manifest: Path | None = None
     line: int = 0
-    span: tuple[int, int] | None = None  # the first byte and the size of the audio, where `source` holds many
-    is_command: bool = False  # `source` is a shell command that writes the audio
-    has_own_key: bool = False  # the manifest gave the key, so it must be unique there
-    is_joined: bool = field(default=False, compare=False)  # a window that was just made from cues; no index keeps this
-    marks: int = field(default=0, compare=False)  # of `ReadFlag`; an index keeps them in a column of their own
+    span: tuple[int, int] | None = None
+    is_command: bool = False
+    has_own_key: bool = False
+    is_joined: bool = field(default=False, compare=False)
+    marks: int = field(default=0, compare=False)
 
     @property
     def path(self) -> Path:
+        """The path of the file that holds the audio."""
         return self.root / self.source
 
     @property
     def name(self) -> str:
+        """What messages call the utterance: its audio file, or its key if that file holds many clips."""
         return self.source if self.span is None else self.key
 
     @property
     def place(self) -> str:
-        """The start of a message about this utterance."""
-        return f"{_place(self.manifest, self.line)}{self.name}"
+        """The start of a message about the utterance, such as "train.jsonl:12: clips/a.wav"."""
+        return f"{_format_place(self.manifest, self.line)}{self.name}"
 
     @property
     def split_marks(self) -> list[str]:
-        """What its fields say of the split that it belongs to."""
-        values = (one for name, one in self.extra.items() if name.strip().lower() in _SPLIT_FIELDS)
-        return [str(one) for one in values if one not in (None, "")]
+        """The values of the row's "split", "subset" and "set" fields, such as ["dev"]. Empty ones are skipped."""
+        values = (value for name, value in self.extra.items() if name.strip().lower() in _SPLIT_FIELDS)
+        return [str(value) for value in values if value not in (None, "")]
 
-    def fault(self, what: str, kind: str | None = None) -> Fault:
-        return Fault(self.manifest, self.line, f"{self.name} {what}", kind, self)
-
-
-def _place(file: Path | None, line: int) -> str:
-    return "" if file is None else f"{file}:{line}: " if line else f"{file}: "
+    def fault(self, problem: str, kind: str | None = None) -> Fault:
+        """Returns a fault of this row. `problem` continues a sentence that starts with the utterance's name."""
+        return Fault(self.manifest, self.line, f"{self.name} {problem}", kind, self)
 
 
-def folders_in(parent: Path) -> list[Path]:
-    """The first few that may hold audio, with those that are links. The usual names come first."""
-    try:
-        return _folders_in(parent, parent.stat().st_mtime_ns)
-    except OSError:
-        return []
-
-
-@lru_cache(maxsize=16)  # every row with missing audio asks
-def _folders_in(parent: Path, modified: int) -> list[Path]:
-    with os.scandir(parent) as entries:
-        names = [entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
-    names.sort(key=lambda name: (name not in _USUAL_FOLDERS, name))
-    return [parent / name for name in names[:_MOST_FOLDERS]]
-
-
-def likely_roots(manifest: Path) -> list[Path]:
-    """Where relative paths may have been meant to start. Recipes write them from the folder that they ran in."""
-    above = manifest.absolute().parents
-    return [*above, Path.cwd(), *folders_in(above[0])]
-
-
-def root_that_holds(source: str, root: Path, manifest: Path) -> Path | None:
-    """For a relative path that is not under `root`: another folder that it is under."""
-    # pathlib's `exists` raises on a name that is too long.
-    if Path(source).is_absolute() or os.path.exists(root / source):  # noqa: PTH110
-        return None
-    return next((folder for folder in likely_roots(manifest) if os.path.exists(folder / source)), None)  # noqa: PTH110
+def _format_place(file: Path | None, line: int) -> str:
+    """Returns "file:line: ", without the parts that are not known."""
+    if file is None:
+        return ""
+    if line:
+        return f"{file}:{line}: "
+    return f"{file}: "
 
 
 def not_found(source: str, root: Path, manifest: Path | None) -> str:
-    """Where a file was looked for, and what to set."""
-    looked = f"does not exist (looked for {(root / source).absolute()})."
+    """Returns the message for a missing file, to follow its name: where it was looked for, and which key to set."""
+    cause = f"does not exist (looked for {(root / source).absolute()})."
     if manifest is None or Path(source).is_absolute():
-        return looked
-    if folder := root_that_holds(source, root, manifest):
-        return f'{looked} It is under {folder}: set data.audio_root = "{folder}".'
-    return f"{looked} Relative paths start at the manifest, or at data.audio_root."
+        return cause
+    other_root = find_other_root(source, root, manifest)
+    if other_root is not None:
+        return f'{cause} It is under {other_root}: set data.audio_root = "{other_root}".'
+    return f"{cause} Relative paths start at the manifest, or at data.audio_root."

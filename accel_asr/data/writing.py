@@ -1,9 +1,12 @@
-"""Writes utterances as a native JSON Lines manifest. Its paths are absolute, so it reads the same from any folder."""
+"""Writes utterances as a JSON Lines manifest in accel-asr's own format, for `check --clean`.
+
+The paths in it are absolute, so it reads the same from any folder.
+"""
 
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +18,48 @@ from accel_asr.data.audio.lengths import is_misdeclared
 from accel_asr.data.index.building import hash_of
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import isin_sorted
-from accel_asr.data.manifests.columns import SPAN, normalized_name
+from accel_asr.data.manifests.columns import SPAN_FIELD, normalized_name
 from accel_asr.data.utterance import Utterance
 
-_NATIVE_NAMES = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
+_NATIVE_FIELDS = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
 
 
 class AudioCopies:
-    """Files for the audio that has none: what a shell command writes, and what a Parquet file holds."""
+    """Saves audio that has no file of its own, such as a shell command's output, so that a manifest can name it.
+
+    `len` of this object is the number of files that it has written.
+    """
 
     def __init__(self, folder: Path, open_folder: Callable[[], Path]) -> None:
-        """`open_folder` is called before the first copy. It gives a temporary folder that will become `folder`."""
-        self._folder, self._open_folder = folder, open_folder
-        self._temporary: Path | None = None
-        self._names: dict[object, str] = {}
+        """`folder` is where the copies will be in the end.
+
+        `open_folder` is called once, before the first copy, so that no folder is made if none is needed. It returns
+        the temporary folder to write in, which the caller later renames to `folder`.
+        """
+        self._folder = folder
+        self._open_folder = open_folder
+        self._temporary_folder: Path | None = None
+        self._file_names: dict[object, str] = {}  # by recording
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._file_names)
 
-    def path_of(self, utterance: Utterance) -> Path:
-        """The segments of one recording share its copy."""
-        recording = utterance.root, utterance.source, utterance.span
-        if recording not in self._names:
-            self._temporary = self._temporary or self._open_folder()
+    def copy(self, utterance: Utterance) -> Path:
+        """Copies the utterance's whole recording, unless that is done already. Returns the copy's final path."""
+        recording = (utterance.root, utterance.source, utterance.span)
+        if recording not in self._file_names:
+            if self._temporary_folder is None:
+                self._temporary_folder = self._open_folder()
             with sources.opened(utterance) as file:
                 content = file.read()
-            self._names[recording] = f"{len(self):08}{_suffix(content)}"
-            (self._temporary / self._names[recording]).write_bytes(content)
-        return self._folder / self._names[recording]
+            file_name = f"{len(self):08}{_guess_suffix(content)}"
+            self._file_names[recording] = file_name
+            (self._temporary_folder / file_name).write_bytes(content)
+        return self._folder / self._file_names[recording]
 
 
-def _suffix(content: bytes) -> str:
-    """It is only for people: audio is decoded by its content."""
+def _guess_suffix(content: bytes) -> str:
+    """Returns a file suffix for the audio. It only helps people, since audio is decoded by its content."""
     try:
         return f".{soundfile.info(io.BytesIO(content)).format.lower()}"
     except soundfile.LibsndfileError:
@@ -54,52 +67,74 @@ def _suffix(content: bytes) -> str:
 
 
 def manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> Iterator[bytes]:
-    """With `only_ascii`, other characters are escaped, so that any `data.encoding` of one byte reads them rightly."""
+    """Yields one line of JSON for each of the rows.
+
+    With `only_ascii`, all other characters are escaped, so that the line reads rightly under any single-byte
+    `data.encoding`.
+    """
     index_folders = {index.folder for index in rows.indexes}
     keys = _UniqueKeys(rows)
     for utterance, seconds in zip(rows, map(float, rows.column("seconds")), strict=True):
-        is_part_of_a_member = utterance.span is not None and utterance.offset is not None  # a span takes no times
-        if utterance.is_command or utterance.root in index_folders or is_part_of_a_member:
-            audio: dict[str, Any] = {"source": str(copies.path_of(utterance))}
+        audio: dict[str, Any]
+        if _needs_copy(utterance, index_folders):
+            audio = {"source": str(copies.copy(utterance))}
         else:
-            audio = {"source": str(utterance.path.absolute()), SPAN: utterance.span}
+            audio = {"source": str(utterance.path.absolute()), SPAN_FIELD: utterance.span}
         fields = {
-            "key": keys.unique(utterance.key),
+            "key": keys.make_unique(utterance.key),
             **audio,
             "target": utterance.target,
             "offset": utterance.offset,
-            "duration": _duration(utterance, seconds),
+            "duration": _choose_duration(utterance, seconds),
             "channel": utterance.channel,
             "language": utterance.language,
             "speaker": utterance.speaker,
         }
         row = {name: value for name, value in fields.items() if value is not None}
-        for name, value in utterance.extra.items():
-            row[f"original_{name}" if normalized_name(name) in _NATIVE_NAMES else name] = value
+        row |= rename_reserved_fields(utterance.extra, _NATIVE_FIELDS)
         yield json.dumps(row, ensure_ascii=only_ascii).encode(errors="backslashreplace") + b"\n"
 
 
-def _duration(utterance: Utterance, seconds: float) -> float | None:
-    """A segment keeps its own, so that the same samples are read. A wrong one is corrected."""
-    if utterance.offset is not None and not is_misdeclared(utterance, seconds):
+def rename_reserved_fields(extra: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:
+    """Returns a row's extra fields, with "original_" before each name that a reader would take for a reserved one."""
+    return {f"original_{name}" if normalized_name(name) in reserved else name: value for name, value in extra.items()}
+
+
+def _needs_copy(utterance: Utterance, index_folders: Collection[Path]) -> bool:
+    """Returns whether a manifest cannot point at the utterance's audio where it is."""
+    # Audio from a Parquet file was extracted into the index's folder, which is only a cache.
+    is_in_cache = utterance.root in index_folders
+    # A row that gives a byte range is read whole, so it cannot give an offset too.
+    is_segment_in_shard = utterance.span is not None and utterance.offset is not None
+    return utterance.is_command or is_in_cache or is_segment_in_shard
+
+
+def _choose_duration(utterance: Utterance, measured_seconds: float) -> float | None:
+    """Returns the measured length, but a segment keeps its stated one if that is right, to read the same samples."""
+    if utterance.offset is not None and not is_misdeclared(utterance, measured_seconds):
         return utterance.duration
-    return round(seconds, 6)
+    return round(measured_seconds, 6)
 
 
 class _UniqueKeys:
-    """Rows of several manifests may share a key, and so may those that got theirs from a file's name."""
+    """Numbers the keys that repeat: "a", "a#2", "a#3".
+
+    Rows of different manifests may share a key, and so may rows whose key was made from a file's name.
+    """
 
     def __init__(self, rows: Rows) -> None:
-        self._hashes, counts = np.unique(rows.column("key"), return_counts=True)
-        self._repeated = set(self._hashes[counts > 1].tolist())
-        self._uses = Counter[str]()
+        # The index's "key" column holds each key's hash.
+        self._sorted_hashes, counts = np.unique(rows.column("key"), return_counts=True)
+        self._repeated_hashes = set(self._sorted_hashes[counts > 1].tolist())
+        self._uses: Counter[str] = Counter()
 
-    def unique(self, key: str) -> str:
-        if not self._repeated or hash_of(key) not in self._repeated:
+    def make_unique(self, key: str) -> str:
+        """Returns the key itself at its first use, and afterwards a numbered form of it that no other row has."""
+        if not self._repeated_hashes or hash_of(key) not in self._repeated_hashes:
             return key
         self._uses[key] += 1
         if self._uses[key] == 1:
             return key
-        numbered = f"{key}#{self._uses[key]}"
-        is_taken = isin_sorted(np.array([hash_of(numbered)], np.uint64), self._hashes)[0]
-        return self.unique(key) if is_taken else numbered
+        numbered_key = f"{key}#{self._uses[key]}"
+        is_taken = isin_sorted(np.array([hash_of(numbered_key)], np.uint64), self._sorted_hashes)[0]
+        return self.make_unique(key) if is_taken else numbered_key

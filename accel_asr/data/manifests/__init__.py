@@ -1,5 +1,34 @@
-"""Telling a manifest's format, and reading it."""
+"""Reads manifests: the files and folders that list a data set's audio and transcripts.
 
+`parts` reads a manifest of any format in chunks, which worker processes parse. `read_manifest` returns a small one as
+a list. Each row becomes an `Utterance`, or a `Fault` that says what is wrong with it.
+
+Where things are:
+
+    formats/            one reader for each file format, and the table `FORMATS` that lists them
+    folders.py          decides what to read when the manifest is a folder
+    reading.py          what every reader uses: the options, lines of text, and cutting rows into parts
+    columns.py          which column names mean the audio, the transcript, the times and so on
+    fields.py           checks a row's values and makes the `Utterance`
+    missing_columns.py  the message for a row whose audio or transcript column is not known
+    cues.py             the timed lines of a long recording; joining.py joins them, and gaps.py searches between them
+    tree.py             recognizes files and splits by their names
+    splits.py           finds a corpus's train, valid and test sets; selecting.py reads one, as in `all.csv#test`
+    audio_roots.py      finds the folder in which a manifest's relative paths start
+
+To add a format:
+
+1. Write `formats/NAME.py` with a function `try_read(path, context)`. It returns None if the file is not in this
+   format, and otherwise the file's parts. Open files through `context`, so that the index is rebuilt when they change.
+   Cut the rows into parts with `reading.make_parts`, and turn each row's values into an utterance with
+   `fields.parse_row`. `formats/jsonl.py` is a short example.
+2. Add its line to `FORMATS` in `formats/__init__.py`.
+
+If a folder that holds such a file should be read as that file, also add the name's pattern to `MANIFEST_PATTERNS` in
+tree.py.
+"""
+
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -7,144 +36,161 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import folders, joining, selecting, tree
-from accel_asr.data.manifests.formats import jsonl, kaldi, lhotse, nemo_tars, parquet, sidecars, table
-from accel_asr.data.manifests.formats import speechbrain as keyed
-from accel_asr.data.manifests.formats import table_header as headers
-from accel_asr.data.manifests.formats import tar_shards as tars
-from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts, stamp
+from accel_asr.data.manifests.fields import URL
+from accel_asr.data.manifests.formats import FORMATS
+from accel_asr.data.manifests.reading import ManifestOptions, Part, Reading, compute_file_stamp
 from accel_asr.data.utterance import DataError, Fault, Utterance, not_found
 from accel_asr.errors import reason
 
-_DEEPEST_LIST = 8
-_BY_SUFFIX: dict[str, Reader] = {".parquet": parquet.read, ".tar": tars.read}
-_REFUSED = {
+logger = logging.getLogger(__name__)
+
+_MAX_LIST_DEPTH = 8  # lists of manifests that name further lists
+_PATTERN_STAMP_PREFIX = "pattern:"
+_LISTED_MANIFEST = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)", re.IGNORECASE)
+# Files that people give as a manifest by mistake, with the message for each group of suffixes.
+_REFUSED_SUFFIXES = {
     (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"): "a compressed archive cannot be read by seeking. Unpack it.",
     (".xlsx", ".xls", ".ods", ".numbers"): "this is a spreadsheet. Save it as CSV in UTF-8.",
     tree.AUDIO_SUFFIXES: "this is audio. Give a manifest, or a folder with a transcript beside each file.",
 }
-_LISTED = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)", re.IGNORECASE)
-_NO_HEADER = (
+_UNKNOWN_FORMAT = (
     "the format is not known. A table needs a header that names its audio and its text column, such as: audio,text. "
     "For other names, set data.audio_column and data.text_column."
 )
-_PATTERN = "pattern:"
 
 
-def parts(path: Path, reading: Reading, depth: int = 0) -> Iterator[Part]:
-    """All rows of a manifest of any format. What is wrong with a whole file arrives as a row too."""
+def parts(path: Path, context: Reading, list_depth: int = 0) -> Iterator[Part]:
+    """Yields all rows of a manifest of any format, in parts.
+
+    `path` may be a file, a folder, a pattern such as `train-*.parquet`, or one split, as in `all.csv#test`. A problem
+    with a whole file is not raised: it arrives as a `Fault` among the rows. `list_depth` counts the lists of manifests
+    that led to this one.
+    """
     try:
-        found = _read(path, reading, depth)
-        for part in joining.joined(found, reading) if reading.options.joining.which in (True, "whole") else found:
+        manifest_parts = _read_path(path, context, list_depth)
+        if context.options.joining.which in (True, "whole"):
+            manifest_parts = joining.join_timed_rows(manifest_parts, context)
+        for part in manifest_parts:
             yield part
-            yield from _pending_faults(reading)
+            yield from _take_pending_faults(context)
     except DataError as error:
-        reading.faults.append(error.fault)
+        context.faults.append(error.fault)
     except OSError as error:
-        reading.faults.append(Fault(Path(error.filename or path), 0, f"cannot be read: {reason(error)}."))
-    yield from _pending_faults(reading)
-
-
-def _pending_faults(reading: Reading) -> Iterator[Part]:
-    if reading.faults:
-        faults, reading.faults[:] = list(reading.faults), []
-        yield Part(partial(iter, faults), 0)
+        context.faults.append(Fault(Path(error.filename or path), 0, f"cannot be read: {reason(error)}."))
+    yield from _take_pending_faults(context)
 
 
 def read_manifest(path: Path, options: ManifestOptions | None = None) -> list[Utterance]:
-    """For small manifests, without an index. Any fault is an error."""
-    rows = [row for part in parts(path, Reading(options or ManifestOptions())) for row in part.rows()]
+    """Returns all utterances of a small manifest, without building an index. Raises `DataError` for the first fault."""
+    context = Reading(options or ManifestOptions())
+    rows = [row for part in parts(path, context) for row in part.rows()]
+    utterances = []
     for row in rows:
         if isinstance(row, Fault):
             raise DataError(row)
-    return [row for row in rows if isinstance(row, Utterance)]
+        utterances.append(row)
+    return utterances
 
 
 def current_stamp(name: str) -> str:
-    """Of a name in `Reading.stamps`."""
-    if name.startswith(tree.STAMP):
-        return tree.tree_stamp(Path(name.removeprefix(tree.STAMP)))
-    if name.startswith(_PATTERN):
-        return repr(_matches(Path(name.removeprefix(_PATTERN))))
-    return stamp(Path(name))
+    """Computes one entry of a context's `stamps` again. If it differs, the file, folder or pattern has changed."""
+    if name.startswith(tree.TREE_STAMP_PREFIX):
+        return tree.compute_tree_stamp(Path(name.removeprefix(tree.TREE_STAMP_PREFIX)))
+    if name.startswith(_PATTERN_STAMP_PREFIX):
+        return repr(_expand_pattern(Path(name.removeprefix(_PATTERN_STAMP_PREFIX))))
+    return compute_file_stamp(Path(name))
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _take_pending_faults(context: Reading) -> Iterator[Part]:
+    """Yields the faults that the context has collected, if any, as one part, and removes them from the context."""
+    if context.faults:
+        faults = list(context.faults)
+        context.faults.clear()
+        yield Part(partial(iter, faults), size=0)
+
+
+def _read_path(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+    """Reads whatever the path names: a split, a pattern, a folder or a file."""
+    if not context.exists(path):
+        selection = selecting.parse(path)
+        if selection is None:
+            return _read_pattern(path, context, list_depth)
+        manifest, split = selection
+        return _read_split(manifest, split, context, list_depth)
+    if path.is_dir():
+        return folders.read_folder(path, context, partial(parts, list_depth=list_depth))
+    if not path.is_file():
+        raise DataError(Fault(path, 0, "this is not a plain file, so it cannot be read twice. Save it as one."))
+    return _read_file(path, context, list_depth)
+
+
+def _read_file(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+    """Reads a file in the first of the `FORMATS` that recognizes it, or else as a list of other manifests."""
+    for suffixes, message in _REFUSED_SUFFIXES.items():
+        if path.name.lower().endswith(suffixes):
+            raise DataError(Fault(path, 0, message))
+    for format_name, try_read in FORMATS.items():
+        file_parts = try_read(path, context)
+        if file_parts is not None:
+            logger.debug("Reading %s as %s", path, format_name)
+            return file_parts
+    if _is_manifest_list(path, context):
+        logger.debug("Reading %s as a list of manifests", path)
+        return _read_manifest_list(path, context, list_depth)
+    first_line_number, _ = next(context.read_lines(path), (1, ""))
+    raise DataError(Fault(path, first_line_number, _UNKNOWN_FORMAT))
+
+
+def _is_manifest_list(path: Path, context: Reading) -> bool:
+    """Returns whether the file's first line names a manifest, a shard or a folder."""
+    first_line = context.read_start(path).partition("\n")[0].strip()
+    if _LISTED_MANIFEST.fullmatch(first_line):
+        return True
+    return os.path.isdir(context.audio_root_for(path) / first_line)  # noqa: PTH112 - pathlib's raises on a long name
+
+
+def _read_manifest_list(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+    """Reads a file that names one manifest or shard on each line.
+
+    A relative name is looked for under the audio's root first, and then beside the list.
+    """
+    if list_depth > _MAX_LIST_DEPTH:
+        raise DataError(Fault(path, 0, "this list of manifests names itself."))
+    root = context.audio_root_for(path)
+    for line_number, line in context.read_lines(path):
+        name = line.strip().replace("\\", "/")
+        listed = context.find_existing([root / name, path.parent / name])
+        if listed is None:
+            problem = (
+                "is a URL, and nothing is fetched. Download it." if URL.match(name) else not_found(name, root, path)
+            )
+            context.add_fault(Fault(path, line_number, f"{name} {problem}"))
+        elif listed.resolve() == path.resolve():
+            # The list names itself. Skipping to the depth limit reports that without reading the list many times.
+            yield from parts(listed, context, _MAX_LIST_DEPTH + 1)
+        else:
+            yield from parts(listed, context, list_depth + 1)
+
+
+def _read_pattern(pattern: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+    """Reads all manifests that a name with `*` matches. A name without one is reported as a missing file."""
+    matches = _expand_pattern(pattern) if "*" in pattern.name else []
+    context.stamps[f"{_PATTERN_STAMP_PREFIX}{pattern}"] = repr(matches)
+    if not matches:
+        raise DataError(Fault(pattern, 0, "cannot read the manifest: No such file or directory."))
+    return (part for match in matches for part in parts(match, context, list_depth))
+
+
+def _expand_pattern(pattern: Path) -> list[Path]:
+    """Returns the paths that match, in order. Only the last name may hold a `*`, and `**` means the same as `*`."""
     return sorted(pattern.parent.glob(re.sub(r"\*+", "*", pattern.name)))
 
 
-def _read(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
-    name = path.name.lower()
-    if not reading.has(path):
-        if selected := selecting.parse(path):
-            return _read_split(*selected, reading, depth)
-        reading.stamps[f"{_PATTERN}{path}"] = repr(found := _matches(path) if "*" in name else [])
-        if not found:
-            raise DataError(Fault(path, 0, "cannot read the manifest: No such file or directory."))
-        return (part for one in found for part in parts(one, reading, depth))
-    if path.is_dir():
-        return folders.read(path, reading, partial(parts, depth=depth))
-    if not path.is_file():
-        raise DataError(Fault(path, 0, "this is not a plain file, so it cannot be read twice. Save it as one."))
-    for suffixes, why in _REFUSED.items():
-        if name.endswith(suffixes):
-            raise DataError(Fault(path, 0, why))
-    if reader := _BY_SUFFIX.get(path.suffix.lower()):
-        return reader(path, reading)
-    if audio_list := kaldi.audio_list_of(path):
-        return kaldi.read(audio_list, reading)
-    if name.endswith(sidecars.CHAPTER):
-        audio = [one.name for one in tree.children(path.parent) if one.name.startswith(path.name.partition(".")[0])]
-        return in_parts(sidecars.groups(path.parent, audio), partial(sidecars.rows, path.parent, reading.options))
-    if name.endswith(tree.SUBTITLE_SUFFIXES):
-        reading.note_cues()
-        names = [
-            one.name for one in tree.children(path.parent) if one == path or one.suffix.lower() in tree.AUDIO_SUFFIXES
-        ]
-        own = (group for group in sidecars.groups(path.parent, names) if group[2])
-        return in_parts(own, partial(sidecars.rows, path.parent, reading.options))
-    return _read_text(path, reading, depth)
-
-
-def _read_text(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
-    suffix, start = Path(path.name.lower().removesuffix(".gz")).suffix, reading.start(path)
-    if not start:
-        return iter(())
-    if suffix in (".jsonl", ".json") or re.match(r'(\[\s*)?\{\s*"', start):
-        return _read_json(path, reading)
-    if header := headers.find_header(path, reading):
-        return table.read(path, reading, header)
-    first = start.partition("\n")[0].strip()
-    if _LISTED.fullmatch(first) or os.path.isdir(reading.origin(path).root / first):  # noqa: PTH112 - never raises
-        return _read_list(path, reading, depth)
-    raise DataError(Fault(path, next(reading.lines(path), (1,))[0], _NO_HEADER))
-
-
-def _read_json(path: Path, reading: Reading) -> Iterator[Part]:
-    if keyed.is_keyed(path, reading):
-        return keyed.read(path, reading)
-    if kind := lhotse.first_kind(path, reading):
-        return lhotse.read(path, reading, kind)
-    if shards := nemo_tars.find_shards(path, reading):
-        return nemo_tars.read(path, reading, shards)
-    return jsonl.read(path, reading)
-
-
-def _read_list(path: Path, reading: Reading, depth: int) -> Iterator[Part]:
-    """Manifests or shards, one a line. They start at the list, or at the root that their audio does."""
-    if depth > _DEEPEST_LIST:
-        raise DataError(Fault(path, 0, "this list of manifests names itself."))
-    root = reading.origin(path).root
-    for number, line in reading.lines(path):
-        name = line.strip().replace("\\", "/")
-        if found := next((one for one in (root / name, path.parent / name) if reading.has(one)), None):
-            yield from parts(found, reading, depth + 1 if found.resolve() != path.resolve() else _DEEPEST_LIST + 1)
-        elif re.match(r"\w\w+://", name):
-            reading.add_fault(Fault(path, number, f"{name} is a URL, and nothing is fetched. Download it."))
-        else:
-            reading.add_fault(Fault(path, number, f"{name} {not_found(name, root, path)}"))
-
-
-def _read_split(whole: Path, split: str, reading: Reading, depth: int) -> Iterator[Part]:
-    read = partial(parts, depth=depth)
-    found = folders.read(whole, reading, read, takes_splits=True) if whole.is_dir() else read(whole, reading)
-    return (Part(partial(selecting.rows_of, part.rows, whole, split), part.size) for part in found)
+def _read_split(manifest: Path, split: str, context: Reading, list_depth: int) -> Iterator[Part]:
+    """Reads a manifest or a folder that holds several splits, and keeps the rows of one."""
+    read_parts_of = partial(parts, list_depth=list_depth)
+    if manifest.is_dir():
+        all_parts = folders.read_folder(manifest, context, read_parts_of, allows_several_splits=True)
+    else:
+        all_parts = read_parts_of(manifest, context)
+    return (Part(partial(selecting.select_rows, part.rows, manifest, split), part.size) for part in all_parts)

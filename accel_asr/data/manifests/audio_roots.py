@@ -1,91 +1,136 @@
-"""Finding where the relative paths of a job's manifests start."""
+"""Finds the folders in which the relative audio paths of a job's manifests start, for `init`.
+
+Such a folder is called a root. By default it is the manifest's own folder, which is written here as None. A job can
+set one root for all manifests with `data.audio_root`, and a training manifest can override that.
+"""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from accel_asr.data.manifests import tree
+from accel_asr.data.file_search import list_likely_roots, path_exists
+from accel_asr.data.manifests import splits, tree
 from accel_asr.data.manifests.formats import kaldi
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.manifests.splits import first_rows
-from accel_asr.data.utterance import Utterance, likely_roots
+from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.utils.text import format_list
 
 
 @dataclass(frozen=True)
 class AudioRoots:
-    shared: Path | None = None  # data.audio_root
-    own: dict[Path, Path] = field(default_factory=dict)  # of the training manifests that the shared one does not suit
+    """The roots that a job must set so that all its audio is found."""
+
+    shared: Path | None = None  # The value for `data.audio_root`.
+    # The root of each training manifest for which the shared one is wrong, by the manifest's path.
+    own: dict[Path, Path] = field(default_factory=dict)
 
     @classmethod
     def find(cls, train: Sequence[Path], scored: Sequence[Path], options: ManifestOptions) -> "AudioRoots":
-        """A set that is scored has no root of its own, so those sets choose the shared one."""
-        roots = {path: find_audio_root(path, options) for path in (*scored, *train)}
-        needed = [root for root in dict.fromkeys(roots.values()) if root]
-        if not needed:
+        """Finds the roots for the training manifests and for the validation and test ones, which are `scored`.
+
+        A scored manifest cannot override the shared root, so that root must be right for all of them. Raises
+        `UserError` if none is. Among those that are, the one that the fewest training manifests must override wins.
+        """
+        root_of = {manifest: find_audio_root(manifest, options) for manifest in (*scored, *train)}
+        distinct_roots = [root for root in dict.fromkeys(root_of.values()) if root is not None]
+        if not distinct_roots:
             return cls()
 
-        def suits(root: Path | None, path: Path) -> bool:
-            return root == roots[path] or _first_files(path, root, options) == _first_files(path, roots[path], options)
+        def is_right_for(manifest: Path, root: Path | None) -> bool:
+            if root == root_of[manifest]:
+                return True
+            # Two roots may lead to the same files, through links or because the paths are absolute.
+            files = _resolve_first_files(manifest, root, options)
+            return files == _resolve_first_files(manifest, root_of[manifest], options)
 
-        candidates = [root for root in (*needed, None) if all(suits(root, path) for path in scored)]
-        unsuited = {root: [path for path in train if not suits(root, path)] for root in candidates}
-        if candidates:
-            shared = min(candidates, key=lambda root: len(unsuited[root]))
-            own = {path: roots[path] or _first_utterances(path, options)[0].root for path in unsuited[shared]}
-            return cls(shared, own)
-        raise UserError(
-            f"The audio of {format_list(scored)} starts in different folders, but a job has one data.audio_root for them. "
-            "Write each anew with `accel-asr check MANIFEST --set data.audio_root=FOLDER --clean NEW.jsonl`."
-        )
+        overriding_manifests: dict[Path | None, list[Path]] = {}  # for each root that could be the shared one
+        for root in (*distinct_roots, None):
+            if all(is_right_for(manifest, root) for manifest in scored):
+                overriding_manifests[root] = [manifest for manifest in train if not is_right_for(manifest, root)]
+        if not overriding_manifests:
+            raise UserError(
+                f"The audio of {format_list(scored)} starts in different folders, "
+                "but a job has one data.audio_root for them. "
+                "Write each anew with `accel-asr check MANIFEST --set data.audio_root=FOLDER --clean NEW.jsonl`."
+            )
 
-
-def _first_utterances(path: Path, options: ManifestOptions) -> list[Utterance]:
-    return [row for row in first_rows(path, options) if isinstance(row, Utterance)]
-
-
-def _first_files(path: Path, root: Path | None, options: ManifestOptions) -> list[str]:
-    utterances = _first_utterances(path, replace(options, audio_root=root))
-    return [utterance.key if utterance.span else os.path.realpath(utterance.path) for utterance in utterances]
-
-
-def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 - pathlib's raises on a name that is too long
+        shared = min(overriding_manifests, key=lambda root: len(overriding_manifests[root]))
+        overrides = {
+            manifest: root_of[manifest] or _read_first_utterances(manifest, options)[0].root
+            for manifest in overriding_manifests[shared]
+        }
+        return cls(shared, overrides)
 
 
 def find_audio_root(path: Path, options: ManifestOptions) -> Path | None:
-    """None if the paths start at the manifest, or if the audio is found nowhere."""
-    if utterances := [utterance for utterance in _first_utterances(path, options) if not utterance.is_command]:
-        root, manifest = utterances[0].root, utterances[0].manifest or path
-        if any(utterance.span for utterance in utterances):
-            return None
-        if not any(_exists(utterance.path) for utterance in utterances):
-            return _root_with_most([utterance.source for utterance in utterances], manifest)
-        # A table's reader finds a folder beside it by itself. The job names it, in case a second one appears.
-        return root if root.parent == manifest.parent and root != manifest else None
-    if not path.is_file() or kaldi.audio_list_of(path):
+    """Returns the root that one manifest needs. Returns None if it needs none, or if its audio is found nowhere."""
+    utterances = [utterance for utterance in _read_first_utterances(path, options) if not utterance.is_command]
+    if not utterances:
+        return _find_root_of_manifest_list(path, options)
+    if any(utterance.span for utterance in utterances):  # The audio is inside shards, which were found.
         return None
-    for root in likely_roots(path):  # it may be a list of shards, which start there too
-        if _first_utterances(path, replace(options, audio_root=root)):
+    root = utterances[0].root
+    manifest = utterances[0].manifest or path
+    if not any(path_exists(utterance.path) for utterance in utterances):
+        return _find_root_with_most_files([utterance.source for utterance in utterances], manifest)
+    # The reader of tables finds a folder such as wavs/ beside the table by itself. The job should still name that
+    # folder, in case a second one appears.
+    is_beside_manifest = root.parent == manifest.parent and root != manifest
+    return root if is_beside_manifest else None
+
+
+def _find_root_of_manifest_list(path: Path, options: ManifestOptions) -> Path | None:
+    """Returns a root with which a file that gave no utterances gives some.
+
+    Such a file may be a list of shards or manifests, whose names start at the root too.
+    """
+    if not path.is_file() or kaldi.find_wav_scp(path):
+        return None
+    for root in list_likely_roots(path):
+        if _read_first_utterances(path, replace(options, audio_root=root)):
             return root
     return None
 
 
-def _root_with_most(sources: Sequence[str], manifest: Path) -> Path | None:
-    found = {root: [source for source in sources if _exists(root / source)] for root in likely_roots(manifest)}
-    most = max(map(len, found.values()))
-    if not most:
+def _find_root_with_most_files(sources: Sequence[str], manifest: Path) -> Path | None:
+    """Returns the likely root under which most of the paths exist. Raises `UserError` if that is ambiguous."""
+    existing = {
+        root: [source for source in sources if path_exists(root / source)] for root in list_likely_roots(manifest)
+    }
+    max_count = max(map(len, existing.values()))
+    if max_count == 0:
         return None
-    best = [root for root in found if len(found[root]) == most]
-    if best[0].parent != manifest.absolute().parent:
-        return best[0]
-    # Folders beside a manifest may hold other audio under the same names, as clean/ and noisy/ do.
-    split = tree.split_of(manifest)
-    best = [root for root in best if root.name == manifest.stem or (split and tree.split_of(root) == split)] or best
-    if len({os.path.realpath(root / found[root][0]) for root in best}) > 1:
+    best_roots = [root for root in existing if len(existing[root]) == max_count]
+    is_beside_manifest = best_roots[0].parent == manifest.absolute().parent
+    if not is_beside_manifest:
+        return best_roots[0]
+
+    # Folders beside a manifest may hold different audio under the same names, as clean/ and noisy/ do.
+    best_roots = [root for root in best_roots if _is_named_for(root, manifest)] or best_roots
+    first_files = {os.path.realpath(root / existing[root][0]) for root in best_roots}
+    if len(first_files) > 1:
         raise UserError(
-            f"{manifest}: its audio could be in any of {format_list(best)}. Name one with --set data.audio_root=FOLDER."
+            f"{manifest}: its audio could be in any of {format_list(best_roots)}. "
+            "Name one with --set data.audio_root=FOLDER."
         )
-    return best[0]
+    return best_roots[0]
+
+
+def _is_named_for(folder: Path, manifest: Path) -> bool:
+    """Returns whether the folder has the manifest's name or names the same split, as dev/ does for valid.csv."""
+    if folder.name == manifest.stem:
+        return True
+    split = tree.find_split_in_name(manifest)
+    return split is not None and tree.find_split_in_name(folder) == split
+
+
+def _read_first_utterances(path: Path, options: ManifestOptions) -> list[Utterance]:
+    return [row for row in splits.first_rows(path, options) if isinstance(row, Utterance)]
+
+
+def _resolve_first_files(path: Path, root: Path | None, options: ManifestOptions) -> list[str]:
+    """Returns the real paths that a manifest's first rows have with this root. Audio in a shard gives its key."""
+    utterances = _read_first_utterances(path, replace(options, audio_root=root))
+    return [utterance.key if utterance.span else os.path.realpath(utterance.path) for utterance in utterances]

@@ -1,4 +1,10 @@
-"""Which of a row's names stands for which field, whatever its toolkit calls them."""
+"""Works out which of a row's columns holds the audio, the transcript, the times and so on.
+
+Each toolkit has its own names: the audio is "audio_filepath" to NeMo and "wav" to WeNet. Here a column is a name as the
+manifest spells it (a table's column, or a key of a JSON row). A field is what the column means: "source" (the audio),
+"target" (the transcript), "key", "duration", "offset", "end", "channel", "language" or "speaker". Names are compared in
+a normalized form, in lower case and without spaces, dashes and underscores.
+"""
 
 import re
 import unicodedata
@@ -9,10 +15,12 @@ from typing import NamedTuple
 
 from accel_asr.data.utterance import ReadFlag
 
-SPAN = "tar_span"
+# The column in which a packed manifest gives the audio's first byte and size inside a tar shard.
+SPAN_FIELD = "tar_span"
 
-# Each field's names, without spaces, dashes and underscores. The first that a row has is read.
-_NATIVE = {
+# For each field, the normalized names that mean it, separated by spaces. The first of them that a row has is read.
+# These are the names of accel-asr's own format: a JSON row that has both "source" and "target".
+_NATIVE_NAMES = {
     "source": "source",
     "target": "target",
     "key": "key",
@@ -22,8 +30,9 @@ _NATIVE = {
     "language": "language textlanguage",
     "speaker": "speaker",
 }
-_FOREIGN = {
-    **_NATIVE,
+# These are the names for all other rows. "start(s)" also covers the likes of "Start [sec]": see `_TIME_IN_SECONDS`.
+_FOREIGN_NAMES = {
+    **_NATIVE_NAMES,
     "source": "audiofilepath wav filename audio audiopath audiofile wavpath wavfilename wavfile path filepath file "
     "audiofilename clip recording source",
     "target": "target text txt sentence transcription transcript",
@@ -33,8 +42,8 @@ _FOREIGN = {
     "language": "language lang locale textlanguage",
     "speaker": "speaker speakerid spk spkid clientid",
 }
-# Rarer names of a start, each with the names of its end. Beside "onset", the word "offset" means the end.
-_TIME_PAIRS = {
+# Rarer names for a segment's start, each with the names for its end. Beside "onset", the word "offset" means the end.
+_RARE_TIME_NAMES = {
     "onset": "offset",
     "onset(s)": "offset(s)",
     "onsettime": "offsettime",
@@ -54,119 +63,185 @@ _TIME_PAIRS = {
     "from(s)": "to(s)",
     "from": "to until",
 }
-# These may hold a date, a sender or a language.
-_MAY_BE_NO_TIME = ("startts", "begints", "tsstart", "starttimestamp", "from")
-_OTHER_TEXTS = re.compile(r"(raw|normali[sz]ed|original|clean|english)?(text|transcript(ion)?s?)|caption|words|wrd")
-_OTHER_ENDS = re.compile(r"^(end|stop|dur|length)")
-_IN_SECONDS = re.compile(
+# These rare names may hold a date, a sender or a language instead of a time.
+_AMBIGUOUS_START_NAMES = ("startts", "begints", "tsstart", "starttimestamp", "from")
+# These names are taken for the transcript only if the row has none of the usual ones.
+_FALLBACK_TEXT_NAME = re.compile(
+    r"(raw|normali[sz]ed|original|clean|english)?(text|transcript(ion)?s?)|caption|words|wrd"
+)
+# A time whose name says that it is in seconds, such as "start_s" or "End Time (sec)". It is matched before normalizing.
+_TIME_IN_SECONDS = re.compile(
     r"(start|begin|end|stop|onset|offset|from|to)(?:[\s_-]?time)?(?:[\s_(\[-]+s|[\s_(\[-]*(?:secs?|seconds))[)\]]?"
 )
-_OTHER_STARTS = re.compile(r"(start|begin|offset)(time)?([(\[].*|ms|msecs?|milli\w+|samples?|frames?)")
+# Names that look like a start or an end but are not read, such as "start_ms". Ignoring one would read the wrong audio.
+_UNREAD_START_NAME = re.compile(r"(start|begin|offset)(time)?([(\[].*|ms|msecs?|milli\w+|samples?|frames?)")
+_UNREAD_END_NAME = re.compile(r"^(end|stop|dur|length)")
+
+# For each normalized name, the columns that have it, as the manifest spells them. More than one is a clash.
+_Spellings = Mapping[str, list[str]]
+# For each field, the normalized names to look for, best first.
+_Candidates = dict[str, list[str]]
 
 
-class Chosen(NamedTuple):
-    """The columns that the job names, as `data.audio_column` and `data.text_column`."""
+class ChosenColumns(NamedTuple):
+    """The columns that the job names with `data.audio_column` and `data.text_column`."""
 
     audio: str | None = None
     text: str | None = None
 
 
 @dataclass(frozen=True)
-class Layout:
-    names: dict[str, str]  # of the fields that the row has
-    rivals: tuple[str, ...]  # other names that could be the transcript's
-    extra: tuple[str, ...]
-    marks: int = 0
-    has_time_pair: bool = False  # its times have some of the rarer names
-    start_may_be_no_time: bool = False
+class ColumnMap:
+    """What each of a row's columns means."""
+
+    by_field: dict[str, str]  # The column of each field that the row has.
+    other_transcripts: tuple[str, ...]  # Columns that could also be the transcript. They must not contradict it.
+    extra: tuple[str, ...]  # The columns that go into `Utterance.extra`.
+    marks: int  # The `ReadFlag` bits of a row that is read this way.
+    has_rare_time_names: bool  # Whether the start has one of the `_RARE_TIME_NAMES`.
+    has_ambiguous_start: bool  # Whether that name is also used for things other than times.
+
+
+_NO_CHOSEN_COLUMNS = ChosenColumns()
 
 
 def normalized_name(name: str) -> str:
+    """Returns a column's name in lower case, without spaces, dashes and underscores."""
     return unicodedata.normalize("NFC", re.sub(r"[\s_-]", "", name).lower())
 
 
-@lru_cache(maxsize=256)
-def layout_of(
-    names: tuple[str, ...],
-    chosen: Chosen = Chosen(),  # noqa: B008 - a tuple
-    embedded: bool = False,
+@lru_cache(maxsize=256)  # Every row asks, and most rows of a manifest have the same columns.
+def map_columns(
+    columns: tuple[str, ...],
+    chosen: ChosenColumns = _NO_CHOSEN_COLUMNS,
+    has_embedded_audio: bool = False,
     is_json: bool = False,
-    with_time_pairs: bool = True,
-) -> Layout:
-    """`embedded` audio is already cut out, so a path or times beside it only say where it came from.
+    use_rare_time_names: bool = True,
+) -> ColumnMap:
+    """Returns what each column means. Raises `ValueError` if the names are ambiguous.
 
-    Raises `ValueError` where the names are ambiguous.
+    `has_embedded_audio` is for a row whose audio is stored with it, as in a tar shard. That audio is already cut out,
+    so a path or times beside it only say where it came from, and are not read.
     """
-    spelled = _spellings(names)
-    is_native = is_json and {"source", "target"} <= spelled.keys()
-    known = {field: choices.split() for field, choices in (_NATIVE if is_native else _FOREIGN).items()}
-    if spelled.keys().isdisjoint(known["target"]):
-        known["target"] = list(filter(_OTHER_TEXTS.fullmatch, spelled))
+    spellings = _group_spellings(columns)
+    is_native = is_json and {"source", "target"} <= spellings.keys()
+    candidates = _list_candidates(spellings, is_native)
+    marks = _apply_chosen_columns(candidates, spellings, chosen)
+
+    rare_start = None
+    if has_embedded_audio:
+        for field in ("source", "offset", "end"):
+            candidates.pop(field, None)
+    elif use_rare_time_names and not is_native:
+        rare_start = _find_rare_start(spellings)
+    if rare_start is not None:
+        candidates["offset"] = [rare_start]
+        candidates["end"] = _RARE_TIME_NAMES[rare_start].split() + candidates["end"]
+        marks |= ReadFlag.REVISED.value
+
+    by_field = _pick_columns(candidates, spellings)
+    if "source" in by_field and not is_native:
+        _check_time_columns(by_field, spellings)
+    # SenseVoice's models read "text_language" as it is written, so that column is also kept among the extra ones.
+    consumed = {column for column in by_field.values() if normalized_name(column) != "textlanguage"} | {SPAN_FIELD}
+    return ColumnMap(
+        by_field=by_field,
+        other_transcripts=_find_other_transcripts(candidates["target"], spellings, has_embedded_audio),
+        extra=tuple(column for column in columns if column not in consumed),
+        marks=marks,
+        has_rare_time_names=rare_start is not None,
+        has_ambiguous_start=rare_start in _AMBIGUOUS_START_NAMES,
+    )
+
+
+def _group_spellings(columns: tuple[str, ...]) -> _Spellings:
+    """Groups the columns by normalized name. A time that is stated to be in seconds is also listed as "start(s)"."""
+    spellings: dict[str, list[str]] = {}
+    for column in columns:
+        spellings.setdefault(normalized_name(column), []).append(column)
+    for column in columns:
+        match = _TIME_IN_SECONDS.fullmatch(column.lower())
+        if match:
+            spellings.setdefault(f"{match[1]}(s)", [column])
+    return spellings
+
+
+def _list_candidates(spellings: _Spellings, is_native: bool) -> _Candidates:
+    """Returns the names to look for in a row for which the job has chosen no columns."""
+    names_by_field = _NATIVE_NAMES if is_native else _FOREIGN_NAMES
+    candidates = {field: names.split() for field, names in names_by_field.items()}
+    if spellings.keys().isdisjoint(candidates["target"]):
+        candidates["target"] = [name for name in spellings if _FALLBACK_TEXT_NAME.fullmatch(name)]
+    return candidates
+
+
+def _apply_chosen_columns(candidates: _Candidates, spellings: _Spellings, chosen: ChosenColumns) -> int:
+    """Narrows `candidates` in place to the columns that the job names. Returns the `ReadFlag` bits of those used."""
     marks = 0
-    for field, column, mark in (
+    for field, column, flag in (
         ("source", chosen.audio, ReadFlag.AUDIO_COLUMN),
         ("target", chosen.text, ReadFlag.TEXT_COLUMN),
     ):
-        if column is not None and normalized_name(column) in spelled:
-            known[field] = [normalized_name(column)]
-            marks |= mark.value
-        elif column is not None:
-            known[field] = [field]  # a job's other manifests may be in our own format
-    start = None
-    if embedded:
-        known = {field: choices for field, choices in known.items() if field not in ("source", "offset", "end")}
-    elif with_time_pairs and not is_native and (start := _paired_start(spelled)):
-        known["offset"] = [start]
-        known["end"] = _TIME_PAIRS[start].split() + known["end"]
-        marks |= ReadFlag.REVISED.value
-
-    found, rivals = {}, tuple[str, ...]()
-    for field, choices in known.items():
-        if present := [choice for choice in choices if choice in spelled]:
-            if len(spelled[present[0]]) > 1:
-                raise ValueError(f'"{present[0]}" is given twice.')
-            found[field] = spelled[present[0]][0]
-            if field == "target" and not (embedded and present[0] == "target"):
-                rivals = tuple(spelled[choice][0] for choice in present[1:])
-    if "source" in found and not is_native:
-        _require_whole_times(found, spelled)
-    # SenseVoice's models read their language tag as it is written.
-    read = {name for name in found.values() if normalized_name(name) != "textlanguage"} | {SPAN}
-    extra = tuple(name for name in names if name not in read)
-    return Layout(found, rivals, extra, marks, start is not None, start in _MAY_BE_NO_TIME)
+        if column is None:
+            continue
+        if normalized_name(column) in spellings:
+            candidates[field] = [normalized_name(column)]
+            marks |= flag.value
+        else:
+            # The setting holds for all manifests of the job, and the others may be in accel-asr's own format.
+            candidates[field] = [field]
+    return marks
 
 
-def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
-    """The names, by their squashed form. One that says that it is in seconds is also there as "start(s)"."""
-    spelled: dict[str, list[str]] = {}
-    for name in names:
-        spelled.setdefault(normalized_name(name), []).append(name)
-    for name in names:
-        if timed := _IN_SECONDS.fullmatch(name.lower()):
-            spelled.setdefault(f"{timed[1]}(s)", [name])
-    return spelled
-
-
-def _paired_start(spelled: Mapping[str, list[str]]) -> str | None:
-    """One of the rarer names of a start, if the row has no usual one, and has an end or a duration to go with it."""
-    usual_starts = spelled.keys() & _FOREIGN["offset"].split()
-    for start, ends in _TIME_PAIRS.items():
-        has_end = not spelled.keys().isdisjoint([*ends.split(), *_FOREIGN["end"].split(), "duration"])
-        if start in spelled and has_end and usual_starts <= set(ends.split()):
+def _find_rare_start(spellings: _Spellings) -> str | None:
+    """Returns the rare name of the row's start, if the row has no usual one, and has an end or a duration too."""
+    usual_starts = spellings.keys() & _FOREIGN_NAMES["offset"].split()
+    for start, end_names in _RARE_TIME_NAMES.items():
+        ends = end_names.split()
+        has_end = not spellings.keys().isdisjoint([*ends, *_FOREIGN_NAMES["end"].split(), "duration"])
+        has_usual_start = bool(usual_starts - set(ends))  # "offset" is no start where it ends an "onset".
+        if start in spellings and has_end and not has_usual_start:
             return start
     return None
 
 
-def _require_whole_times(found: Mapping[str, str], spelled: Mapping[str, list[str]]) -> None:
-    """With only one of its two times understood, a segment would be other audio than was meant."""
-    if "offset" not in found:
-        for name in filter(_OTHER_STARTS.fullmatch, spelled):
-            hint = 'Give a "start" in seconds or, if the audio is already cut, rename this.'
-            raise ValueError(f'"{spelled[name][0]}" may start a segment. {hint}')
-    if "end" in found and "offset" not in found:
-        raise ValueError(f'"{found["end"]}" has no start to go with it. Name that "start".')
-    if "offset" in found and not {"end", "duration"} & found.keys():
-        paired_ends = " ".join(_TIME_PAIRS.values()).split()
-        for name in spelled:
-            if _OTHER_ENDS.search(name) or (name in paired_ends and spelled[name][0] != found["offset"]):
-                raise ValueError(f'"{spelled[name][0]}" may end the segment. Name it "end" or "duration", in seconds.')
+def _pick_columns(candidates: _Candidates, spellings: _Spellings) -> dict[str, str]:
+    """Returns the best column for each field that has one. Raises `ValueError` if two columns share its name."""
+    by_field = {}
+    for field, names in candidates.items():
+        best_name = next((name for name in names if name in spellings), None)
+        if best_name is None:
+            continue
+        if len(spellings[best_name]) > 1:
+            raise ValueError(f'"{best_name}" is given twice.')
+        by_field[field] = spellings[best_name][0]
+    return by_field
+
+
+def _find_other_transcripts(names: list[str], spellings: _Spellings, has_embedded_audio: bool) -> tuple[str, ...]:
+    """Returns the columns that have one of the transcript's `names`, but for the one that is read."""
+    present = [name for name in names if name in spellings]
+    # In a tar shard, "target" is the content of the .txt file. That overrules any text in the .json file.
+    if has_embedded_audio and present[:1] == ["target"]:
+        return ()
+    return tuple(spellings[name][0] for name in present[1:])
+
+
+def _check_time_columns(by_field: Mapping[str, str], spellings: _Spellings) -> None:
+    """Raises `ValueError` if a segment's start or end seems to be in a column that is not read.
+
+    With only one of its two times understood, a segment would be other audio than was meant.
+    """
+    if "offset" not in by_field:
+        for name, columns in spellings.items():
+            if _UNREAD_START_NAME.fullmatch(name):
+                hint = 'Give a "start" in seconds or, if the audio is already cut, rename this.'
+                raise ValueError(f'"{columns[0]}" may start a segment. {hint}')
+        if "end" in by_field:
+            raise ValueError(f'"{by_field["end"]}" has no start to go with it. Name that "start".')
+    elif "end" not in by_field and "duration" not in by_field:
+        rare_ends = " ".join(_RARE_TIME_NAMES.values()).split()
+        for name, columns in spellings.items():
+            is_rare_end = name in rare_ends and columns[0] != by_field["offset"]
+            if is_rare_end or _UNREAD_END_NAME.search(name):
+                raise ValueError(f'"{columns[0]}" may end the segment. Name it "end" or "duration", in seconds.')

@@ -1,4 +1,11 @@
-"""From a row of named values to an utterance."""
+"""Turns a row's named values into an `Utterance`, and checks each value. The readers of all formats end here.
+
+A column is a name as the manifest spells it, such as "audio_filepath". A field is what it means, such as "source".
+columns.py matches the two. The helpers below raise `ValueError` with a message for the user, which `parse_row` turns
+into a `Fault`.
+
+This code runs for each of millions of rows, so the usual row passes through as few calls as possible.
+"""
 
 import json
 import math
@@ -9,146 +16,122 @@ from typing import Any
 
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
 from accel_asr.data.audio.lengths import measured
-from accel_asr.data.manifests.columns import SPAN, Layout, layout_of
-from accel_asr.data.manifests.missing_columns import needed_keys
-from accel_asr.data.manifests.reading import NOT_TEXT, Origin, Row
+from accel_asr.data.file_search import path_exists
+from accel_asr.data.manifests.columns import SPAN_FIELD, ColumnMap, map_columns
+from accel_asr.data.manifests.missing_columns import format_missing_columns
+from accel_asr.data.manifests.reading import INVALID_CHARACTER, Origin, Row
 from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 from accel_asr.utils.clock import clock_seconds
 from accel_asr.utils.text import format_list
 
 MAX_TRANSCRIPT_CHARACTERS = 500_000
+URL = re.compile(r"\w\w+://")  # One letter before the colon would be a Windows drive.
 
-_TRACK = re.compile(r"left|right|ch(\d{1,3})")
-_URL = re.compile(r"\w\w+://")
-_SPEECH = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
-_TO_THE_END = re.compile(r"\s*-1(\.0*)?\s*")
-_NO_NUMBER = re.compile(r"[^\W\d].{2,}")
-_PLAIN_SECONDS = re.compile(r"(0|[1-9]\d{0,5})(\.\d+)?|0\d\.\d+")  # no date, and no telephone number
-_SAID_BY_THE_FILE = ("path", "bytes", "array", "sampling_rate", "sample_rate", "duration")
-_ROOT_PLACEHOLDER = re.compile(r"(\{data_(root|folder)\}|\$data_(root|folder))[/\\]+")  # SpeechBrain's
+_MAX_NUMBER = 1e9
+_MAX_BYTE_POSITION = 2**62
+_MAX_DURATION_MISMATCH_SECONDS = 0.1  # between a row's duration and its end minus its start
+_MAX_QUOTED_VALUE_CHARACTERS = 60
+_MAX_QUOTED_COMMAND_CHARACTERS = 80
+_MAX_LISTED_COLUMNS = 10
+
+_CHANNEL_NAME = re.compile(r"left|right|ch(\d{1,3})")
+_WORD = re.compile(r"[^\W\d].{2,}")  # three or more characters that start with a letter
+_CHAT_AUDIO = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
+_MINUS_ONE = re.compile(r"\s*-1(\.0*)?\s*")
+_PLAIN_SECONDS = re.compile(r"(0|[1-9]\d{0,5})(\.\d+)?|0\d\.\d+")  # It matches no date and no telephone number.
+_SPEECHBRAIN_ROOT = re.compile(r"(\{data_(root|folder)\}|\$data_(root|folder))[/\\]+")  # as in {data_root}/a.wav
+# The keys of an audio object that only describe the file itself.
+_AUDIO_FILE_KEYS = ("path", "bytes", "array", "sampling_rate", "sample_rate", "duration")
+
+Values = Mapping[str, Any]  # A row's values, by column.
+Span = tuple[int, int]  # The first byte and the size of some audio inside a larger file.
 
 
-def named_channel(word: str) -> int | None:
-    """Of `left`, `right`, `ch0` and so on."""
-    found = _TRACK.fullmatch(word.lower())
-    return None if found is None else int(found[1] or found[0] == "right")
+def parse_row(values: Values, origin: Origin, line: int, container: str = "", span: Span | None = None) -> Row:
+    """Returns the row as an utterance, or a fault that says what is wrong with it.
 
-
-def row_of(values: Mapping[str, Any], origin: Origin, line: int, audio: tuple[str, int, int] | None = None) -> Row:
-    """`audio` is a file, a first byte and a size, where the row does not name its own."""
+    A row normally names its audio. For a format that stores the audio itself, give the name of the file that holds it
+    as `container`, and the audio's bytes in that file as `span`.
+    """
     try:
-        return _utterance(values, origin, line, audio)
+        return _make_utterance(values, origin, line, container, span)
     except ValueError as error:
         return Fault(origin.manifest, line, str(error))
 
 
-def _utterance(values: Mapping[str, Any], origin: Origin, line: int, audio: tuple[str, int, int] | None) -> Utterance:
+def _make_utterance(values: Values, origin: Origin, line: int, container: str, span: Span | None) -> Utterance:
     if "messages" in values and "target" not in values:
-        values = _from_chat(values)
-    root, is_command = origin.root, False
-    if SPAN in values:
-        audio, root = (_text(values, "source") or "", *_span(values[SPAN])), origin.manifest.parent
-    layout = layout_of(tuple(values), origin.options.columns, audio is not None, origin.is_json)
+        values = _flatten_chat(values)
+    root = origin.root
+    is_packed = SPAN_FIELD in values
+    if is_packed:  # `pack` wrote this row. Its shard lies beside the manifest, whatever `data.audio_root` says.
+        container = _read_text(values, "source") or ""
+        span = _parse_span(values[SPAN_FIELD])
+        root = origin.manifest.parent
+
+    # Find the column of each field.
+    chosen = origin.options.chosen_columns
+    column_map = map_columns(tuple(values), chosen, span is not None, origin.is_json)
     marks = 0
-    if audio is None and type(values.get(layout.names.get("source", ""))) is dict:
-        values, marks = _unnested(values, layout.names["source"])
-        layout = layout_of(tuple(values), origin.options.columns) if marks else layout
-    if layout.has_time_pair and not _cuts_the_audio(values, layout, origin):
-        layout = layout_of(tuple(values), origin.options.columns, with_time_pairs=False)
-    names = layout.names
-    if "target" not in names or (audio is None and "source" not in names):
-        found = names if audio is None else {**names, "source": ""}
-        raise ValueError(needed_keys(values, found, origin, "field"))
-    target = _transcript(values, layout)
-    offset, duration = _times(values, names)
-    if audio is None:
-        source, is_command = _source(values, names["source"], origin)
+    if span is None and type(values.get(column_map.by_field.get("source", ""))) is dict:
+        values, has_new_columns = _flatten_audio_object(values, column_map.by_field["source"])
+        if has_new_columns:
+            column_map = map_columns(tuple(values), chosen)
+            marks = ReadFlag.REVISED.value
+    if column_map.has_rare_time_names and not _times_select_a_segment(values, column_map, origin):
+        column_map = map_columns(tuple(values), chosen, use_rare_time_names=False)
+    columns = column_map.by_field
+    if "target" not in columns or (span is None and "source" not in columns):
+        known_columns = columns if span is None else {**columns, "source": ""}  # Stored audio needs no column.
+        raise ValueError(format_missing_columns(values, known_columns, origin, "field"))
+
+    # Read the fields.
+    target = _read_transcript(values, column_map)
+    offset, duration = _read_times(values, columns)
+    if span is None:
+        source, is_command = _read_source(values, columns["source"], origin)
     else:
-        source = audio[0]
-    extra = {name: values[name] for name in layout.extra if name != "source" or SPAN not in values}
-    channel: float | None
-    if (track := named_channel(word := str(values.get(names.get("channel", ""), "")))) is not None:
-        channel = float(track)
-    elif not origin.is_json and _NO_NUMBER.fullmatch(word):
-        channel, extra[names["channel"]] = None, values[names["channel"]]  # a broadcaster, not a track
+        source = container
+        is_command = False
+    extra = {column: values[column] for column in column_map.extra if not (is_packed and column == "source")}
+    channel = None
+    if "channel" in columns:
+        channel = _read_channel(values, columns["channel"], origin, extra)
+    stated_key = _read_id(values, columns.get("key"))
+    if stated_key:
+        key = stated_key
+    elif offset is None:
+        key = source
     else:
-        channel = _number(values, names.get("channel"))
-    if channel is not None and not channel.is_integer():
-        raise ValueError(f'"channel" should be a whole number, counted from 0, not {channel}.')
-    key, language = _name(values, names.get("key")), _text(values, names.get("language"))
+        key = f"{source}@{offset:g}"
     return Utterance(
-        key=key or (source if offset is None else f"{source}@{offset:g}"),
+        key=key,
         source=source,
         target=target,
         root=root,
         offset=offset,
         duration=duration,
-        channel=None if channel is None else int(channel),
-        language=language,
-        speaker=_name(values, names.get("speaker")),
+        channel=channel,
+        language=_read_text(values, columns.get("language")),
+        speaker=_read_id(values, columns.get("speaker")),
         extra=extra,
         manifest=origin.manifest,
         line=line,
-        span=audio and audio[1:],
+        span=span,
         is_command=is_command,
-        has_own_key=bool(key) and audio is None,  # on the Hub, an id often names the sentence
-        marks=layout.marks | marks,
+        # In Hugging Face data sets, which store their audio, an id often names the sentence and so repeats.
+        has_own_key=bool(stated_key) and span is None,
+        marks=column_map.marks | marks,
     )
 
 
-def _cuts_the_audio(values: Mapping[str, Any], layout: Layout, origin: Origin) -> bool:
-    """Times under rarer names may be something else, or say where a clip that is already cut came from."""
-    names = layout.names
-    written = [str(value).strip() for field in ("offset", "end") if (value := values.get(names.get(field, "")))]
-    are_times = all(_PLAIN_SECONDS.fullmatch(text) or clock_seconds(text) is not None for text in written)
-    if layout.start_may_be_no_time and not are_times:
-        return False
-    _, duration = _times(values, names)
-    if duration is None or "source" not in names:
-        return True
-    source, is_command = _source(values, names["source"], origin)
-    whole = measured(Utterance("", source, root=origin.root, is_command=is_command), limit=False)
-    return isinstance(whole, Fault) or abs(whole.seconds - duration) > TOLERANCE_SECONDS
-
-
-def unread_numbers(name: str, nested: Mapping[str, Any]) -> dict[str, Any]:
-    """Of an audio field that is an object. They could be times, so the row keeps them as fields that are not read."""
-    return {
-        f"{name}.{inner}": value
-        for inner, value in nested.items()
-        if inner not in _SAID_BY_THE_FILE and (type(value) in (int, float) or clock_seconds(str(value)) is not None)
-    }
-
-
-def _unnested(values: Mapping[str, Any], name: str) -> tuple[dict[str, Any], int]:
-    """For audio that is an object, as in {"path": "a.wav", "start_time": 2}: its path, times and channel move up.
-
-    Returns the row, and its marks.
-    """
-    nested = values[name]
-    inner = layout_of(tuple(nested)).names
-    if nested.get(inner.get("source")) is None and "array" in nested:
-        raise ValueError(f'"{name}" holds samples, which are read only from Parquet. Give the audio files.')
-    fields = ["channel", "offset", "end", "duration"] if "offset" in inner else ["channel"]
-    moved = {inner[field]: nested[inner[field]] for field in fields if field in inner}
-    moved = {inner_name: value for inner_name, value in moved.items() if value is not None}
-    outer = layout_of(tuple(values)).names
-    for field in (field for field in fields if inner.get(field) in moved and field in outer):
-        if values[outer[field]] not in (None, moved[inner[field]]):
-            raise ValueError(f'"{outer[field]}" differs from "{inner[field]}" inside "{name}". Keep one.')
-    path = nested["path"] if "path" in nested else nested.get(inner.get("source"))
-    moved |= unread_numbers(
-        name, {inner_name: value for inner_name, value in nested.items() if inner_name not in moved}
-    )
-    return {**values, **moved, name: path}, ReadFlag.REVISED.value if moved else 0
-
-
-def _from_chat(values: Mapping[str, Any]) -> dict[str, Any]:
-    """FunASR's conversations: the audio is in the user's turn, and the transcript is the assistant's."""
+def _flatten_chat(values: Values) -> dict[str, Any]:
+    """Adds "source" and "target" to a FunASR conversation: the user's turn has the audio, the assistant's the text."""
     try:
         turns = [(str(turn["role"]).lower(), turn["content"]) for turn in values["messages"]]
-        asked, answers = ([text for role, text in turns if role == wanted] for wanted in ("user", "assistant"))
-        sources = [source for text in asked for source in _SPEECH.findall(text)]
+        prompts = [content for role, content in turns if role == "user"]
+        answers = [content for role, content in turns if role == "assistant"]
+        sources = [source for prompt in prompts for source in _CHAT_AUDIO.findall(prompt)]
     except (TypeError, KeyError):
         raise ValueError('"messages" should be a list of turns, each with a "role" and a "content".') from None
     if len(sources) != 1 or len(answers) != 1:
@@ -159,97 +142,225 @@ def _from_chat(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, "source": sources[0], "target": answers[0]}
 
 
-def _span(value: Any) -> tuple[int, int]:
-    if type(value) is not list or len(value) != 2 or not all(type(one) is int and 0 <= one < 2**62 for one in value):
-        raise ValueError(f'"{SPAN}" should be a first byte and a size, not {_shown(value)}.')
+def _flatten_audio_object(values: Values, audio_column: str) -> tuple[dict[str, Any], bool]:
+    """Flattens a row whose audio is an object, as in {"audio": {"path": "a.wav", "start_time": 2}}.
+
+    The path replaces the object, and the object's times and channel become columns of the row. Returns the new row,
+    and whether it gained any column.
+    """
+    audio = values[audio_column]
+    inner_columns = map_columns(tuple(audio)).by_field
+    if audio.get(inner_columns.get("source")) is None and "array" in audio:
+        raise ValueError(f'"{audio_column}" holds samples, which are read only from Parquet. Give the audio files.')
+
+    # Without a start, a duration only describes the file.
+    fields_to_lift = ["channel", "offset", "end", "duration"] if "offset" in inner_columns else ["channel"]
+    outer_columns = map_columns(tuple(values)).by_field
+    lifted = {}
+    for field in fields_to_lift:
+        inner_column = inner_columns.get(field)
+        if inner_column is None or audio[inner_column] is None:
+            continue
+        outer_column = outer_columns.get(field)
+        if outer_column is not None and values[outer_column] not in (None, audio[inner_column]):
+            raise ValueError(f'"{outer_column}" differs from "{inner_column}" inside "{audio_column}". Keep one.')
+        lifted[inner_column] = audio[inner_column]
+
+    path = audio["path"] if "path" in audio else audio.get(inner_columns.get("source"))
+    remaining = {name: value for name, value in audio.items() if name not in lifted}
+    lifted |= collect_unread_numbers(audio_column, remaining)
+    return {**values, **lifted, audio_column: path}, bool(lifted)
+
+
+def collect_unread_numbers(audio_column: str, audio: Values) -> dict[str, Any]:
+    """Returns the numbers and clock times inside an audio object, under names such as "audio.t0".
+
+    They could be times under an unknown name. The row keeps them as extra fields, so that a check can point them out.
+    """
+    return {
+        f"{audio_column}.{name}": value
+        for name, value in audio.items()
+        if name not in _AUDIO_FILE_KEYS and (type(value) in (int, float) or clock_seconds(str(value)) is not None)
+    }
+
+
+def _times_select_a_segment(values: Values, column_map: ColumnMap, origin: Origin) -> bool:
+    """Returns whether columns with rare names, such as "from" and "to", should cut the row's audio.
+
+    They should not if they hold no times. Nor should they if the file is as long as the segment, since it is then a
+    clip that is already cut, and the times say where it came from.
+    """
+    columns = column_map.by_field
+    if column_map.has_ambiguous_start:
+        for field in ("offset", "end"):
+            value = values.get(columns.get(field, ""))
+            if value and not _is_time(str(value).strip()):
+                return False
+    _, duration = _read_times(values, columns)
+    if duration is None or "source" not in columns:
+        return True
+    source, is_command = _read_source(values, columns["source"], origin)
+    whole_file = measured(Utterance("", source, root=origin.root, is_command=is_command), limit=False)
+    return isinstance(whole_file, Fault) or abs(whole_file.seconds - duration) > TOLERANCE_SECONDS
+
+
+def _is_time(text: str) -> bool:
+    return _PLAIN_SECONDS.fullmatch(text) is not None or clock_seconds(text) is not None
+
+
+def _parse_span(value: Any) -> Span:
+    """Checks that a packed row's byte range is a list of two whole numbers, and returns them."""
+    is_pair = type(value) is list and len(value) == 2
+    if not is_pair or not all(type(number) is int and 0 <= number < _MAX_BYTE_POSITION for number in value):
+        raise ValueError(f'"{SPAN_FIELD}" should be a first byte and a size, not {_format_value(value)}.')
     return value[0], value[1]
 
 
-def _has_no_value(values: Mapping[str, Any], name: str) -> ValueError:
-    return ValueError(f'"{name}" has no value. The line has the fields {format_list(values, 10)}.')
-
-
-def _transcript(values: Mapping[str, Any], layout: Layout) -> str:
-    name = layout.names["target"]
-    if (text := _text(values, name)) is None:
-        raise _has_no_value(values, name)
+def _read_transcript(values: Values, column_map: ColumnMap) -> str:
+    """Returns the transcript, with each run of whitespace made one space."""
+    column = column_map.by_field["target"]
+    text = _read_text(values, column)
+    if text is None:
+        raise _make_no_value_error(values, column)
     if len(text) > MAX_TRANSCRIPT_CHARACTERS:
         raise ValueError(f"the transcript is over {MAX_TRANSCRIPT_CHARACTERS:,} characters long.")
-    for rival in layout.rivals:
-        if isinstance(values[rival], str) and values[rival].split() not in ([], text.split()):
-            raise ValueError(f'"{name}" and "{rival}" could both be the transcript. Name one with data.text_column.')
-    return " ".join(text.split())
+    words = text.split()
+    for other_column in column_map.other_transcripts:
+        other_text = values[other_column]
+        if isinstance(other_text, str) and other_text.split() not in ([], words):
+            raise ValueError(
+                f'"{column}" and "{other_column}" could both be the transcript. Name one with data.text_column.'
+            )
+    return " ".join(words)
 
 
-def _source(values: Mapping[str, Any], name: str, origin: Origin) -> tuple[str, bool]:
-    """The path or the command, and whether it is a command."""
-    if not (source := _text(values, name)):
-        raise _has_no_value(values, name)
-    if source[0] in "{$" and (placeholder := _ROOT_PLACEHOLDER.match(source)):
-        source = source[placeholder.end() :] or source
+def _read_source(values: Values, column: str, origin: Origin) -> tuple[str, bool]:
+    """Returns the audio's path or shell command, and whether it is a command. As in Kaldi, a command ends with `|`."""
+    source = _read_text(values, column)
+    if not source:
+        raise _make_no_value_error(values, column)
+    if source[0] in "{$":
+        placeholder = _SPEECHBRAIN_ROOT.match(source)
+        if placeholder:
+            source = source[placeholder.end() :] or source
     if source.endswith("|"):
         if not origin.options.allow_pipes:
             raise ValueError(
-                f'the audio is the shell command "{source[:80]}". If you trust this file, set data.allow_pipes = true.'
+                f'the audio is the shell command "{source[:_MAX_QUOTED_COMMAND_CHARACTERS]}". '
+                "If you trust this file, set data.allow_pipes = true."
             )
         return source[:-1].strip(), True
-    if _URL.match(source):
+    if URL.match(source):
         raise ValueError(f"{source} is a URL, and nothing is fetched. Download the audio and give its path.")
     if ".ark:" in source:
         raise ValueError(f"{source} is a place in a Kaldi archive, which is not read. Give the audio files.")
-    if ("\\" in source or source[0] == "~") and not os.path.exists(origin.root / source):  # noqa: PTH110
+    # A backslash is Windows' separator and "~" is the home folder, unless a file really has such a name.
+    if ("\\" in source or source[0] == "~") and not path_exists(origin.root / source):
         source = os.path.expanduser(source.replace("\\", "/"))  # noqa: PTH111 - pathlib's raises on "~unknown"
     return source, False
 
 
-def _times(values: Mapping[str, Any], names: Mapping[str, str]) -> tuple[float | None, float | None]:
-    """The offset and the duration. As in Kaldi, an end of -1 is the recording's."""
-    offset, duration = _number(values, names.get("offset")), _number(values, names.get("duration"))
-    if "end" not in names or values[names["end"]] in (None, ""):
-        return offset, duration
+def _read_times(values: Values, columns: Mapping[str, str]) -> tuple[float | None, float | None]:
+    """Returns the offset and the duration in seconds. If the row gives an end, the duration is computed from that."""
+    offset = _read_number(values, columns.get("offset"))
+    stated_duration = _read_number(values, columns.get("duration"))
+    if "end" not in columns or values[columns["end"]] in (None, ""):
+        return offset, stated_duration
     if offset is None:
-        raise _has_no_value(values, names["offset"])
-    if _TO_THE_END.fullmatch(str(values[names["end"]])):
+        raise _make_no_value_error(values, columns["offset"])
+    end_column = columns["end"]
+    if _MINUS_ONE.fullmatch(str(values[end_column])):  # As in Kaldi, -1 means the end of the recording.
         return offset, None
-    length = round((_number(values, names["end"]) or 0.0) - offset, 9)
-    if length < 0:
-        raise ValueError(f'"{names["end"]}" is {values[names["end"]]}, which is before the start, {offset:g}.')
-    if duration is not None and abs(duration - length) > 0.1:
-        cause = f'"{names["duration"]}" is {duration:g}, but the start and the end are {length:g} s apart.'
-        raise ValueError(f"{cause} Give them all in seconds, not in samples.")
-    return offset, length
+    end = _read_number(values, end_column) or 0.0
+    duration = round(end - offset, 9)
+    if duration < 0:
+        raise ValueError(f'"{end_column}" is {values[end_column]}, which is before the start, {offset:g}.')
+    if stated_duration is not None and abs(stated_duration - duration) > _MAX_DURATION_MISMATCH_SECONDS:
+        raise ValueError(
+            f'"{columns["duration"]}" is {stated_duration:g}, but the start and the end are {duration:g} s apart. '
+            "Give them all in seconds, not in samples."
+        )
+    return offset, duration
 
 
-def _shown(value: Any) -> str:
-    return json.dumps(value, default=str)[:60]
+def _read_channel(values: Values, column: str, origin: Origin, extra: dict[str, Any]) -> int | None:
+    """Returns the number of the audio channel to read, if the column gives one.
+
+    In a table, a word such as "BBC" names a broadcaster instead. That value is added to `extra`.
+    """
+    text = str(values[column])
+    named_channel = parse_channel_name(text)
+    if named_channel is not None:
+        return named_channel
+    if not origin.is_json and _WORD.fullmatch(text):
+        extra[column] = values[column]
+        return None
+    number = _read_number(values, column)
+    if number is None:
+        return None
+    if not number.is_integer():
+        raise ValueError(f'"channel" should be a whole number, counted from 0, not {number}.')
+    return int(number)
 
 
-def _text(values: Mapping[str, Any], name: str | None) -> str | None:
-    if name is None or (value := values.get(name)) is None:
+def parse_channel_name(word: str) -> int | None:
+    """Returns 0 for "left", 1 for "right", N for "chN", and None for any other word."""
+    match = _CHANNEL_NAME.fullmatch(word.lower())
+    if match is None:
+        return None
+    if match[1]:
+        return int(match[1])
+    return 1 if match[0] == "right" else 0
+
+
+def _read_text(values: Values, column: str | None) -> str | None:
+    """Returns a column's text or whole number as a stripped string. Returns None if there is no column or no value."""
+    if column is None:
+        return None
+    value = values.get(column)
+    if value is None:
         return None
     if type(value) not in (str, int):
-        raise ValueError(f'"{name}" should be text in quotes, not {_shown(value)}.')
-    if "\0" in (text := str(value)) or (not text.isascii() and NOT_TEXT.search(text)):
-        raise ValueError(f'"{name}" holds an escape that is no character: {_shown(value)}.')
+        raise ValueError(f'"{column}" should be text in quotes, not {_format_value(value)}.')
+    text = str(value)
+    if "\0" in text or (not text.isascii() and INVALID_CHARACTER.search(text)):
+        raise ValueError(f'"{column}" holds an escape that is no character: {_format_value(value)}.')
     return text.strip()
 
 
-def _name(values: Mapping[str, Any], name: str | None) -> str | None:
-    """Spreadsheets and data frames turn the key 17 into 17.0."""
-    if name is not None and type(value := values[name]) is float:
-        return str(value).removesuffix(".0")
-    return _text(values, name)
+def _read_id(values: Values, column: str | None) -> str | None:
+    """Returns a key or a speaker as text. Spreadsheets and data frames turn the id 17 into 17.0, which is undone."""
+    if column is None:
+        return None
+    if type(values[column]) is float:
+        return str(values[column]).removesuffix(".0")
+    return _read_text(values, column)
 
 
-def _number(values: Mapping[str, Any], name: str | None) -> float | None:
-    if name is None or (value := values[name]) is None or value == "":
+def _read_number(values: Values, column: str | None) -> float | None:
+    """Returns a column's number, or the seconds of a clock time. Returns None if there is no column or no value."""
+    if column is None:
+        return None
+    value = values[column]
+    if value is None or value == "":
         return None
     try:
-        if type(value) is str and (seconds := clock_seconds(value.strip())) is not None:
-            return seconds
+        if type(value) is str:
+            seconds = clock_seconds(value.strip())
+            if seconds is not None:
+                return seconds
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not 0 <= number < 1e9:
-        raise ValueError(f'"{name}" should be a number from 0 up, such as 2.5, not {_shown(value)}.')
+    if not 0 <= number < _MAX_NUMBER:  # NaN fails this too.
+        raise ValueError(f'"{column}" should be a number from 0 up, such as 2.5, not {_format_value(value)}.')
     return number
+
+
+def _make_no_value_error(values: Values, column: str) -> ValueError:
+    return ValueError(f'"{column}" has no value. The line has the fields {format_list(values, _MAX_LISTED_COLUMNS)}.')
+
+
+def _format_value(value: Any) -> str:
+    """Returns the start of a value as JSON, for a message."""
+    return json.dumps(value, default=str)[:_MAX_QUOTED_VALUE_CHARACTERS]

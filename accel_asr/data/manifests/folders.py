@@ -1,95 +1,155 @@
-"""What a folder stands for: the manifest in it, its shards, or its audio with the transcripts beside it."""
+"""Decides what to read when a manifest's path is a folder.
+
+In this order, a folder means:
+
+1. its folder manifest: a file with a name such as wav.scp or metadata.csv, which describes the whole folder;
+2. the data below it, in transcribed folders: those that have a folder manifest, or audio with transcripts beside it;
+3. the manifest, or the shards, that lie directly in it.
+
+A folder that could mean several things is refused, since a wrong guess could train on the test set.
+"""
 
 import itertools
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import tree
 from accel_asr.data.manifests.formats import sidecars
-from accel_asr.data.manifests.reading import ManifestOptions, Part, Reader, Reading, in_parts
+from accel_asr.data.manifests.reading import ManifestOptions, Part, Reading, make_parts
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.utils.text import format_list
 
+logger = logging.getLogger(__name__)
 
-def _own_manifest(folder: Path, names: list[str]) -> Path | None:
-    spelled = {name.lower(): name for name in names}
-    return next((folder / spelled[name] for name in tree.OWN_MANIFESTS if name in spelled), None)
+_ROWS_TO_TRY = 10  # A file is a manifest if one of this many first rows is an utterance.
 
-
-def passed_over(folder: Path) -> list[Path]:
-    """The manifests beside the one that the folder stands for."""
-    paths = [path for path in tree.children(folder) if path.suffix.lower() not in tree.SHARD_SUFFIXES]
-    own = _own_manifest(folder, [path.name for path in paths])
-    return [path for path in tree.all_manifests(paths) if own and path != own]
+# Reads a manifest of any format. It is passed in, because the function that does so calls this module.
+ManifestReader = Callable[[Path, Reading], Iterator[Part]]
 
 
-def read(folder: Path, reading: Reading, parts: Reader, takes_splits: bool = False) -> Iterator[Part]:
-    """Where it could mean several things, it is refused."""
-    paths = tree.children(folder)
-    if own := _own_manifest(folder, [path.name for path in paths]):
-        return parts(own, reading)
-    reading.stamps[f"{tree.STAMP}{folder}"] = tree.tree_stamp(folder)
-    inner = {tree.split_along(one.relative_to(folder)): one for one in transcribed_folders(folder)}
-    manifests = [path for path in tree.all_manifests(paths) if _is_manifest(path, reading.options, parts, bool(inner))]
-    best = tree.manifests_among(manifests) or ([] if inner else tree.manifests_among(paths))
-    named = inner or {tree.split_of(path): path for path in best}
-    if len(named) > 1 and {"valid", "test"} & named.keys() and not takes_splits:
-        names = format_list(path.relative_to(folder) for path in named.values())
+def read_folder(
+    folder: Path, context: Reading, read_any: ManifestReader, allows_several_splits: bool = False
+) -> Iterator[Part]:
+    """Returns the parts of the data that the folder means. Raises `DataError` if it means nothing, or several things.
+
+    `allows_several_splits` is for a caller that will pick the rows of one split, as in `corpus#test`.
+    """
+    children = tree.list_children(folder)
+    folder_manifest = _find_folder_manifest(folder, [path.name for path in children])
+    if folder_manifest is not None:
+        logger.debug("Reading the folder %s through %s", folder, folder_manifest.name)
+        return read_any(folder_manifest, context)
+
+    context.stamps[f"{tree.TREE_STAMP_PREFIX}{folder}"] = tree.compute_tree_stamp(folder)
+    transcribed_by_split = {
+        tree.find_split_in_path(path.relative_to(folder)): path for path in find_transcribed_folders(folder)
+    }
+    candidates = list(filter(tree.has_manifest_name, children))
+    if transcribed_by_split:
+        # Beside unpacked audio, a tar or Parquet file is taken for the archive in which that audio came.
+        candidates = [path for path in candidates if not tree.has_shard_suffix(path)]
+    manifests = [path for path in candidates if _is_manifest(path, context.options, read_any)]
+
+    if transcribed_by_split:
+        if not allows_several_splits:
+            _refuse_several_splits(folder, transcribed_by_split)
+        if manifests:
+            message = (
+                f"it holds {manifests[0].name} and audio with transcripts beside it. Give that file, or move it out."
+            )
+            raise DataError(Fault(folder, 0, message))
+        logger.debug("Reading the transcribed folders below %s", folder)
+        return _read_tree(folder, context, read_any)
+
+    # If no file can be read as a manifest, those with a manifest's name are read anyway, to report what is wrong.
+    best_manifests = tree.select_best_manifests(manifests) or tree.select_best_manifests(children)
+    if not best_manifests:
+        message = "it holds no manifest, and no audio with a .txt, .lab, .srt or .vtt file of its name."
+        raise DataError(Fault(folder, 0, message))
+    if not allows_several_splits:
+        _refuse_several_splits(folder, {tree.find_split_in_name(path): path for path in best_manifests})
+    _refuse_several_manifests(folder, best_manifests, manifests)
+    return (part for manifest in best_manifests for part in read_any(manifest, context))
+
+
+def find_transcribed_folders(top: Path) -> Iterator[Path]:
+    """Yields each folder from `top` down that has a folder manifest, or some audio with a transcript beside it."""
+    for folder, subfolders, files in tree.walk(top):
+        if _find_folder_manifest(folder, files):
+            subfolders.clear()
+            yield folder
+        elif any(group.audio and group.transcripts for group in sidecars.group_files(folder, files)):
+            yield folder
+
+
+def list_ignored_manifests(folder: Path) -> list[Path]:
+    """Returns the manifests that are not read because a folder manifest lies beside them."""
+    paths = [path for path in tree.list_children(folder) if not tree.has_shard_suffix(path)]
+    folder_manifest = _find_folder_manifest(folder, [path.name for path in paths])
+    if folder_manifest is None:
+        return []
+    return [path for path in paths if path != folder_manifest and tree.has_manifest_name(path)]
+
+
+def _find_folder_manifest(folder: Path, file_names: list[str]) -> Path | None:
+    """Returns the file that describes the whole folder, if there is one. Its name may be in any case."""
+    spellings = {name.lower(): name for name in file_names}
+    for name in tree.OWN_MANIFESTS:
+        if name in spellings:
+            return folder / spellings[name]
+    return None
+
+
+def _is_manifest(path: Path, options: ManifestOptions, read_any: ManifestReader) -> bool:
+    """Returns whether the file lists utterances. Corpora have other tables too, such as one of their speakers."""
+    if tree.has_shard_suffix(path):
+        return True
+    scratch_context = Reading(replace(options.without_speech_detection(), needs_header=True))
+    first_part = next(read_any(path, scratch_context), None)
+    if first_part is None:
+        return False
+    return any(isinstance(row, Utterance) for row in itertools.islice(first_part.rows(), _ROWS_TO_TRY))
+
+
+def _refuse_several_splits(folder: Path, paths_by_split: dict[str | None, Path]) -> None:
+    """Raises `DataError` if reading the whole folder would mix a validation or test set with other data."""
+    if len(paths_by_split) > 1 and ("valid" in paths_by_split or "test" in paths_by_split):
+        names = format_list(path.relative_to(folder) for path in paths_by_split.values())
         raise DataError(Fault(folder, 0, f"it holds several splits: {names}. Give one, or run `accel-asr init` on it."))
-    if inner and manifests:
-        why = f"it holds {manifests[0].name} and audio with transcripts beside it. Give that file, or move it out."
-        raise DataError(Fault(folder, 0, why))
-    if inner:
-        return _read_tree(folder, reading, parts)
-    if not best:
-        raise DataError(
-            Fault(folder, 0, "it holds no manifest, and no audio with a .txt, .lab, .srt or .vtt file of its name.")
-        )
-    others = [path for path in manifests if path not in best and path.suffix.lower() not in tree.SHARD_SUFFIXES]
-    if (
-        len({path.name.partition(".")[0] for path in [*best, *others]}) > 1
-        and best[0].suffix not in tree.SHARD_SUFFIXES
-        and folder.name != "sharded_manifests"  # NeMo's, one for each tar
-    ):
-        raise DataError(
-            Fault(folder, 0, f"it holds several manifests: {format_list(p.name for p in best + others)}. Give one.")
-        )
-    return (part for one in best for part in parts(one, reading))
 
 
-def _is_manifest(path: Path, options: ManifestOptions, parts: Reader, beside_audio: bool) -> bool:
-    """Corpora have other tables too, and the archives that they came in."""
-    if path.suffix.lower() in tree.SHARD_SUFFIXES:
-        return not beside_audio
-    first = next(parts(path, Reading(replace(options.without_listening, needs_header=True))), None)
-    return first is not None and any(isinstance(row, Utterance) for row in itertools.islice(first.rows(), 10))
+def _refuse_several_manifests(folder: Path, best_manifests: list[Path], all_manifests: list[Path]) -> None:
+    """Raises `DataError` unless the manifests are one data set: its shards, or the same name in several formats."""
+    is_sharded = best_manifests[0].suffix in tree.SHARD_SUFFIXES
+    if is_sharded or folder.name == "sharded_manifests":  # NeMo writes one manifest there for each tar.
+        return
+    others = [path for path in all_manifests if path not in best_manifests and not tree.has_shard_suffix(path)]
+    file_names = [path.name for path in best_manifests + others]
+    if len({name.partition(".")[0] for name in file_names}) > 1:
+        raise DataError(Fault(folder, 0, f"it holds several manifests: {format_list(file_names)}. Give one."))
 
 
-def transcribed_folders(top: Path) -> Iterator[Path]:
-    for folder, inner, files in tree.walk(top):
-        if _own_manifest(folder, files):
-            inner.clear()
-            yield folder
-        elif any(audio and texts for _, audio, texts in sidecars.groups(folder, files)):
-            yield folder
+def _read_tree(top: Path, context: Reading, read_any: ManifestReader) -> Iterator[Part]:
+    """Reads all audio below `top` that has transcripts beside it, and then all folder manifests below it."""
+    folder_manifests: list[Path] = []  # The walk fills this in, so that a large tree is walked only once.
 
+    def walk_file_groups() -> Iterator[sidecars.FileGroup]:
+        for folder, subfolders, files in tree.walk(top):
+            folder_manifest = _find_folder_manifest(folder, files)
+            if folder_manifest is not None:
+                folder_manifests.append(folder_manifest)
+                subfolders.clear()
+                continue
+            if any(map(sidecars.is_subtitle_file, files)):
+                context.stamp_joining_options()
+                if not context.options.subtitles:
+                    files = [name for name in files if not sidecars.is_subtitle_file(name)]
+            yield from sidecars.group_files(folder, files, is_leaf_folder=not subfolders)
 
-def _read_tree(top: Path, reading: Reading, parts: Reader) -> Iterator[Part]:
-    manifests = []
-
-    def groups() -> Iterator[sidecars.Group]:
-        for folder, inner, files in tree.walk(top):
-            if own := _own_manifest(folder, files):
-                manifests.append(own)
-                inner.clear()
-            else:
-                if timed := [name for name in files if name.lower().endswith(tree.SUBTITLE_SUFFIXES)]:
-                    reading.note_cues()
-                read = files if reading.options.subtitles else [name for name in files if name not in timed]
-                yield from sidecars.groups(folder, read, not inner)
-
-    yield from in_parts(groups(), partial(sidecars.rows, top, reading.options), sidecars.weight)
-    for path in manifests:
-        yield from parts(path, reading)
+    parse_group = partial(sidecars.parse_group, top, context.options)
+    yield from make_parts(walk_file_groups(), parse_group, sidecars.weigh_group)
+    for manifest in folder_manifests:
+        yield from read_any(manifest, context)

@@ -1,4 +1,8 @@
-"""The gaps between a recording's cues, and the speech in them that no text covers."""
+"""Finds speech in the gaps between a recording's cues, with a voice activity detector.
+
+A cue is one timed line of a transcript, such as a subtitle. Subtitles often skip some speech, and a model that is
+trained on such a gap learns to take speech for silence. All times here are seconds from the start of the audio file.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,89 +11,117 @@ from typing import NamedTuple
 from accel_asr.data.audio.vad import Stretch, speech_in_clips
 from accel_asr.data.utterance import UNCOVERED, Fault, Utterance
 
-# People time cues by eye, and the detector lags. Speech that runs this little past a cue is the cue's own.
-_SPILL_SECONDS = 0.4
-_SHORTEST_GAP_SECONDS = 0.2
-_GUARD_SECONDS, _MOST_MARGIN_SECONDS = 0.2, 0.4
-_CONTEXT_SECONDS = 0.3  # of the cues on either side, to tell their speech from the gap's
-_TOUCH_SECONDS = 0.05
+_MIN_GAP_SECONDS = 0.2  # A shorter gap is not searched.
+# The detector also gets this much of the cues on either side, to tell their speech from the gap's.
+_CONTEXT_SECONDS = 0.3
+# People time cues by eye, and the detector lags. Speech that runs this little past a cue belongs to that cue.
+_MAX_SPILL_SECONDS = 0.4
+_TOUCH_SECONDS = 0.05  # Speech that comes this close to a cue counts as running on from it.
+# An utterance beside a gap with speech may include a margin of that gap, if it keeps its distance from the speech.
+_MAX_MARGIN_SECONDS = 0.4
+_MIN_DISTANCE_SECONDS = 0.2
+
+
+class Subtitled(NamedTuple):
+    """A recording to search, with the times that its cues cover."""
+
+    recording: Utterance
+    cue_times: Sequence[Stretch]  # The start and the end of each cue, sorted by the start.
+    seconds: float  # Where the audio to search ends.
 
 
 @dataclass(frozen=True)
 class Gap:
-    """A gap that holds speech, or that may hold some because a part of it cannot be decoded."""
+    """A gap between cues that holds speech, or that may hold some because a part of it cannot be decoded."""
 
     start: float
     end: float
-    speech: Sequence[Stretch]
-    unreadable: Sequence[Stretch]
+    speech: Sequence[Stretch]  # The start and the end of each range of speech.
+    unreadable: Sequence[Stretch]  # The same for audio that cannot be decoded.
 
     @property
-    def suspect(self) -> Stretch:
-        """From the first moment that may hold speech to the last."""
-        starts, ends = zip(*self.speech, *self.unreadable, strict=True)
-        return min(starts), max(ends)
+    def possible_speech(self) -> Stretch:
+        """The range from the first moment that may hold speech to the last."""
+        ranges = [*self.speech, *self.unreadable]
+        return min(start for start, _ in ranges), max(end for _, end in ranges)
 
     @property
-    def without_margins(self) -> Stretch:
-        """The windows on either side may keep a little of the pause, where it is clear of the speech."""
-        first, last = self.suspect
-        pauses = first - self.start, self.end - last
-        lead, tail = (min(max(pause - _GUARD_SECONDS, 0), _MOST_MARGIN_SECONDS) for pause in pauses)
-        return self.start + lead, self.end - tail
+    def blocked_range(self) -> Stretch:
+        """The part of the gap that no utterance may include: all but a margin of silence at either end."""
+        speech_start, speech_end = self.possible_speech
+        return self.start + _choose_margin(speech_start - self.start), self.end - _choose_margin(self.end - speech_end)
+
+    def overlaps(self, start: float, end: float) -> bool:
+        return self.start < end and start < self.end
 
     def fault(self, cue: Utterance) -> Fault:
-        """It points at the line of a neighbouring cue."""
-        found = [f"speech {_times(self.speech)} that no cue's text covers"] if self.speech else []
+        """Returns the fault that reports this gap. A gap has no line, so the fault has that of a neighbouring `cue`."""
+        problems = []
+        if self.speech:
+            problems.append(f"speech {_format_extent(self.speech)} that no cue's text covers")
         if self.unreadable:
-            found.append(f"a gap between cues with audio that cannot be decoded {_times(self.unreadable)}")
-        fault = cue.fault(f"has {', and '.join(found)}, so it is not trained on.", UNCOVERED)
+            problems.append(f"a gap between cues with audio that cannot be decoded {_format_extent(self.unreadable)}")
+        fault = cue.fault(f"has {', and '.join(problems)}, so it is not trained on.", UNCOVERED)
         return replace(fault, speech_seconds=sum(end - start for start, end in self.speech))
 
 
-def _times(stretches: Sequence[Stretch]) -> str:
-    return f"from {stretches[0][0]:.2f} to {stretches[-1][1]:.2f} s"
+def _choose_margin(pause_seconds: float) -> float:
+    """Returns how much of the pause between a cue and uncovered speech the cue's utterance may include."""
+    return min(max(pause_seconds - _MIN_DISTANCE_SECONDS, 0), _MAX_MARGIN_SECONDS)
 
 
-class Subtitled(NamedTuple):
-    recording: Utterance
-    cues: Sequence[Stretch]  # sorted by their start, and timed from the file's start
-    length: float
+def _format_extent(ranges: Sequence[Stretch]) -> str:
+    first_start, _ = ranges[0]
+    _, last_end = ranges[-1]
+    return f"from {first_start:.2f} to {last_end:.2f} s"
 
 
 def with_speech(recordings: Sequence[Subtitled]) -> list[list[Gap]]:
-    """For each recording, the gaps that must not be trained as silence. All are searched in one batch."""
-    places = [(number, gap) for number, subtitled in enumerate(recordings) for gap in _between_cues(subtitled)]
-    clips = [_with_context(recordings[number], *gap) for number, gap in places]
-    found: list[list[Gap]] = [[] for _ in recordings]
-    for (number, (start, end)), detected in zip(places, speech_in_clips(clips), strict=True):
-        length = recordings[number].length
-        speech = [one for one in _within(detected.speech, start, end) if _is_uncovered(one, start, end, length)]
-        unreadable = _within(detected.unreadable, start, end)
+    """Returns, for each recording, the gaps that must not be trained as silence. All are searched in one batch."""
+    all_gaps = [(index, times) for index, recording in enumerate(recordings) for times in _find_gap_times(recording)]
+    clips = [_make_clip(recordings[index], start, end) for index, (start, end) in all_gaps]
+    gaps_by_recording: list[list[Gap]] = [[] for _ in recordings]
+    for (index, (start, end)), detected in zip(all_gaps, speech_in_clips(clips), strict=True):
+        speech = [
+            speech_range
+            for speech_range in _crop_ranges(detected.speech, start, end)
+            if not _belongs_to_cues(speech_range, start, end, recordings[index].seconds)
+        ]
+        unreadable = _crop_ranges(detected.unreadable, start, end)
         if speech or unreadable:
-            found[number].append(Gap(start, end, speech, unreadable))
-    return found
+            gaps_by_recording[index].append(Gap(start, end, speech, unreadable))
+    return gaps_by_recording
 
 
-def _between_cues(subtitled: Subtitled) -> Iterator[Stretch]:
-    covered, length = 0.0, subtitled.length
-    for start, end in [*subtitled.cues, (length, length)]:
-        if min(start, length) - covered >= _SHORTEST_GAP_SECONDS:
-            yield covered, min(start, length)
-        covered = max(covered, end)
+def _find_gap_times(subtitled: Subtitled) -> Iterator[Stretch]:
+    """Yields the start and the end of each gap, including those before the first cue and after the last."""
+    gap_start = 0.0
+    closing_cue = (subtitled.seconds, subtitled.seconds)  # An empty cue at the end closes the last gap.
+    for cue_start, cue_end in [*subtitled.cue_times, closing_cue]:
+        gap_end = min(cue_start, subtitled.seconds)
+        if gap_end - gap_start >= _MIN_GAP_SECONDS:
+            yield gap_start, gap_end
+        gap_start = max(gap_start, cue_end)
 
 
-def _with_context(subtitled: Subtitled, start: float, end: float) -> tuple[Utterance, float]:
-    start, end = max(start - _CONTEXT_SECONDS, 0), min(end + _CONTEXT_SECONDS, subtitled.length)
+def _make_clip(subtitled: Subtitled, gap_start: float, gap_end: float) -> tuple[Utterance, float]:
+    """Returns the audio that the detector gets for a gap, and its length in seconds."""
+    start = max(gap_start - _CONTEXT_SECONDS, 0)
+    end = min(gap_end + _CONTEXT_SECONDS, subtitled.seconds)
     return replace(subtitled.recording, offset=start), end - start
 
 
-def _within(stretches: Sequence[Stretch], start: float, end: float) -> list[Stretch]:
-    return [(max(first, start), min(last, end)) for first, last in stretches if first < end and start < last]
+def _crop_ranges(ranges: Sequence[Stretch], gap_start: float, gap_end: float) -> list[Stretch]:
+    """Returns the parts of the time ranges that lie inside the gap."""
+    return [(max(start, gap_start), min(end, gap_end)) for start, end in ranges if start < gap_end and gap_start < end]
 
 
-def _is_uncovered(stretch: Stretch, start: float, end: float, length: float) -> bool:
-    first, last = stretch
-    follows_a_cue = start > 0 and first <= start + _TOUCH_SECONDS
-    precedes_a_cue = end < length and last >= end - _TOUCH_SECONDS
-    return last - first > _SPILL_SECONDS * (follows_a_cue + precedes_a_cue)
+def _belongs_to_cues(speech: Stretch, gap_start: float, gap_end: float, recording_seconds: float) -> bool:
+    """Returns whether speech in a gap is short enough to have spilled over from the cues that it touches."""
+    speech_start, speech_end = speech
+    allowed_seconds = 0.0
+    if gap_start > 0 and speech_start <= gap_start + _TOUCH_SECONDS:
+        allowed_seconds += _MAX_SPILL_SECONDS
+    if gap_end < recording_seconds and speech_end >= gap_end - _TOUCH_SECONDS:
+        allowed_seconds += _MAX_SPILL_SECONDS
+    return speech_end - speech_start <= allowed_seconds

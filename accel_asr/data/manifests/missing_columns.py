@@ -1,42 +1,65 @@
-"""One message with every key of the job that a manifest needs before it can be read."""
+"""Writes the message for a manifest whose audio or transcript column is not recognized.
+
+The message names every job key that the manifest needs, so that the user can set them all in one go.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 
+from accel_asr.data.file_search import find_other_root
 from accel_asr.data.manifests.reading import Origin
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES
-from accel_asr.data.utterance import root_that_holds
 from accel_asr.utils.text import format_list
 
+# By field: "source" is the audio, and "target" is the transcript.
 _MEANINGS = {"source": "audio", "target": "transcript"}
-_KEYS = {"source": "data.audio_column", "target": "data.text_column"}
+_JOB_KEYS = {"source": "data.audio_column", "target": "data.text_column"}
 _LETTER = re.compile(r"[^\W\d_]")
+_MAX_LISTED_COLUMNS = 15
 
 
-def needed_keys(row: Mapping[str, object], found: Mapping[str, str], origin: Origin, noun: str) -> str:
-    """`found` has the names that are understood, by field. `noun` is what the format calls a name, such as "column"."""
-    chosen = {"source": origin.options.columns.audio, "target": origin.options.columns.text}
-    texts = {name: value.strip() for name, value in row.items() if isinstance(value, str)}
-    audio_names = [name for name, value in texts.items() if value.lower().endswith(AUDIO_SUFFIXES)]
-    unread = [name for name in texts if name not in audio_names and name not in found.values()]
-    candidates = {"source": audio_names, "target": [name for name in unread if _LETTER.search(texts[name])]}
+def format_missing_columns(
+    row: Mapping[str, object], known_columns: Mapping[str, str], origin: Origin, noun: str
+) -> str:
+    """Returns a message that says which columns are missing, which keys to set, and which columns there are.
 
-    causes, settings = [], []
-    for field in (field for field in _KEYS if field not in found):
-        if chosen[field]:
-            causes.append(f'there is no {noun} "{chosen[field]}"')
+    `row` is a sample row, from whose values the right settings are guessed. `known_columns` gives the column of each
+    field that was recognized. `noun` is the format's word for a column, such as "field" in JSON.
+    """
+    chosen_columns = {"source": origin.options.audio_column, "target": origin.options.text_column}
+    texts = {column: value.strip() for column, value in row.items() if isinstance(value, str)}
+    audio_columns = [column for column, text in texts.items() if text.lower().endswith(AUDIO_SUFFIXES)]
+    unused_columns = [
+        column for column in texts if column not in audio_columns and column not in known_columns.values()
+    ]
+    text_columns = [column for column in unused_columns if _LETTER.search(texts[column])]
+    guesses = {"source": audio_columns, "target": text_columns}
+
+    causes = []
+    settings = []
+    for field, job_key in _JOB_KEYS.items():
+        if field in known_columns:
+            continue
+        if chosen_columns[field]:
+            causes.append(f'there is no {noun} "{chosen_columns[field]}"')
         else:
             causes.append(f"no {noun} is known as the {_MEANINGS[field]}'s")
-        is_clear = len(candidates[field]) == 1
-        settings.append(f"{_KEYS[field]} = {_quoted(candidates[field][0])}" if is_clear else _KEYS[field])
+        if len(guesses[field]) == 1:
+            settings.append(f"{job_key} = {_quote(guesses[field][0])}")
+        else:
+            settings.append(job_key)
 
-    audio = texts.get(found.get("source") or next(iter(audio_names), ""))
-    root = root_that_holds(audio, origin.root, origin.manifest) if audio else None
-    if root is not None:
-        settings.append(f"data.audio_root = {_quoted(str(root))}")
-    return f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {format_list(row, 15) or '(none)'}."
+    audio_column = known_columns.get("source") or next(iter(audio_columns), "")
+    audio_path = texts.get(audio_column)
+    other_root = find_other_root(audio_path, origin.root, origin.manifest) if audio_path else None
+    if other_root is not None:
+        settings.append(f"data.audio_root = {_quote(str(other_root))}")
+
+    all_columns = format_list(row, _MAX_LISTED_COLUMNS) or "(none)"
+    return f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {all_columns}."
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
+    """Returns the text as a string literal that can be pasted into a job file."""
     return json.dumps(text, ensure_ascii=False)

@@ -1,4 +1,9 @@
-"""What the readers of all formats share: lines of text, parts to work on in parallel, and a record of what was read."""
+"""What the readers of all manifest formats share.
+
+One process goes through a manifest and cuts it into parts: chunks of rows that are not parsed yet. Worker processes
+parse the parts. Meanwhile a context records a stamp for each file that the rows depend on. A stamp is a string that
+changes when the file does, so it tells whether a cached index of the manifest is still valid.
+"""
 
 import codecs
 import gzip
@@ -13,30 +18,42 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, TypeVar
 
-from accel_asr.data.manifests.columns import Chosen
+from accel_asr.data.manifests.columns import ChosenColumns
 from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.job import DataSection
 
 MAX_LINE_CHARACTERS = 1_000_000
-MAX_FAULTS = 100_000  # that are held in memory. Reading stops there.
+MAX_FAULTS = 100_000  # Faults are held in memory, so reading stops at this many.
 TOO_MANY_FAULTS = f"reading stopped after {MAX_FAULTS:,} problems. Is this a manifest?"
-PART_ROWS = 5000
-RECORDING_ROWS = 500  # what a recording with cues counts for in a part, since its gaps are searched for speech
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-
+PART_ROWS = 5000  # The number of ordinary rows in a part.
+# A recording with subtitles counts as this many rows of a part, since searching it for speech is slow.
+RECORDING_WEIGHT = 500
+# Matches NUL, and the surrogates that replace undecodable bytes. Either one means that the encoding is wrong.
+INVALID_CHARACTER = re.compile("[\0\ud800-\udfff]")
+# The entry of `stamps` that holds the options by which subtitle cues were joined, if the manifest has any cues.
 CUES_STAMP = "cues:"
 
-_HASHED_BYTES = 1 << 20
-_SPARE_BLANK_LINES, _BLANK_LINES_PER_ROW = 1_000_000, 10
-_CHARACTERS_PER_ROW = 2000  # longer lines count for more rows, which bounds a part's memory
+_ABSENT_STAMP = "absent"
+_MAX_HASHED_BYTES = 1 << 20
+_START_CHARACTERS = 1 << 14
+# A small gzip file can unpack to billions of blank lines. A file may have this many, and some more for each row.
+_MAX_BLANK_LINES = 1_000_000
+_MAX_BLANK_LINES_PER_ROW = 10
+_CHARACTERS_PER_ROW = 2000  # A longer line counts as several rows, which bounds the memory that a part takes.
 
 Row = Utterance | Fault
-T = TypeVar("T")
+NumberedLine = tuple[int, str]  # A line's number, counted from 1, and its text.
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class ManifestOptions:
+    """The settings that decide how a manifest is read. Most are the job's `data` keys of the same name.
+
+    The name of a cached index is a hash of these fields, in this order.
+    """
+
     audio_root: Path | None = None
     audio_column: str | None = None
     text_column: str | None = None
@@ -44,14 +61,25 @@ class ManifestOptions:
     allow_pipes: bool = False
     subtitles: bool = True
     joining: Joining = field(default_factory=Joining)
-    needs_header: bool = False  # a table without one is not taken for a manifest
+    needs_header: bool = False  # Whether a table without a header is refused as being no manifest.
 
     @classmethod
     def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "ManifestOptions":
-        """`own_root` is one manifest's, in place of `data.audio_root`."""
-        joining = Joining(
-            settings.join, settings.max_seconds, settings.max_gap_seconds, settings.gap_share, settings.find_speech
-        )
+        """Returns the options that the job's `[data]` section sets.
+
+        `own_root` replaces `data.audio_root` for one manifest. With `whole`, all timed rows of a recording become one
+        utterance, so that the recording can be scored whole.
+        """
+        if whole:
+            joining = Joining("whole")
+        else:
+            joining = Joining(
+                which=settings.join,
+                seconds=settings.max_seconds,
+                gap_seconds=settings.max_gap_seconds,
+                gap_share=settings.gap_share,
+                finds_speech=settings.find_speech,
+            )
         return cls(
             audio_root=own_root or settings.audio_root,
             audio_column=settings.audio_column,
@@ -59,152 +87,204 @@ class ManifestOptions:
             encoding=settings.encoding,
             allow_pipes=settings.allow_pipes,
             subtitles=settings.subtitles,
-            joining=Joining("whole") if whole else joining,
+            joining=joining,
         )
 
     @cached_property
-    def columns(self) -> Chosen:
-        return Chosen(self.audio_column, self.text_column)
+    def chosen_columns(self) -> ChosenColumns:
+        return ChosenColumns(self.audio_column, self.text_column)
 
     @property
-    def wrong_encoding(self) -> str:
-        """The message for bytes that are no text in this encoding."""
+    def wrong_encoding_message(self) -> str:
+        """The message for bytes that cannot be decoded with `encoding`."""
         return (
             f"this is not {self.encoding.upper()} text. Set data.encoding to the file's encoding, "
             'such as "cp1252" or "utf-16", or save the file as UTF-8.'
         )
 
-    @property
-    def without_listening(self) -> "ManifestOptions":
-        """For a quick look at a manifest."""
+    def without_speech_detection(self) -> "ManifestOptions":
+        """Returns options that skip the slow search for speech between cues, for a quick look at a manifest."""
         return replace(self, joining=replace(self.joining, finds_speech=False))
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where rows come from."""
+    """Where some rows come from, and how to read them. It is all that a worker process needs to parse one."""
 
     manifest: Path
-    root: Path
+    root: Path  # The folder in which the rows' relative paths start.
     options: ManifestOptions
-    is_json: bool = False  # then a row with `source` and `target` is in our own format, and has only our names
+    # A JSON row with "source" and "target" is in accel-asr's own format, where other toolkits' names mean nothing.
+    is_json: bool = False
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows of a manifest, not yet parsed. It travels to another process."""
+    """A chunk of a manifest's rows, not parsed yet. It is pickled and sent to a worker process."""
 
-    rows: Callable[[], Iterable[Row]]
-    size: int = PART_ROWS  # or a guess
+    rows: Callable[[], Iterable[Row]]  # Parses the rows.
+    size: int = PART_ROWS  # The number of rows, or an estimate of it.
 
 
 @dataclass
 class Reading:
+    """The context of one pass over a manifest: its options, and what the readers have recorded so far.
+
+    Readers open and look for files through this object, so that each file gets a stamp.
+    """
+
     options: ManifestOptions
-    store: Path | None = None  # a folder for audio that cannot be read where it lies
-    stamps: dict[str, str] = field(default_factory=dict)  # of each file that the rows depend on, present or not
-    faults: list[Fault] = field(default_factory=list)  # that belong to no part
-    supervisions: set[int] = field(default_factory=set)  # hashes of those that Lhotse's cuts have listed so far
+    # A folder for audio that must be extracted before it can be read, as from Parquet. It is the index's folder.
+    extraction_folder: Path | None = None
+    # By path, the stamp of each file that the rows depend on. A file that was looked for but is absent has one too.
+    stamps: dict[str, str] = field(default_factory=dict)
+    # Faults that were found while cutting the manifest into parts. They are passed on after the next part.
+    faults: list[Fault] = field(default_factory=list)
+    # The hashes of the Lhotse supervisions that were read so far. Cuts in different files may repeat one.
+    seen_supervisions: set[int] = field(default_factory=set)
 
-    def origin(self, manifest: Path, is_json: bool = False) -> Origin:
-        return Origin(manifest, self.options.audio_root or manifest.parent, self.options, is_json)
+    def audio_root_for(self, manifest: Path) -> Path:
+        """Returns the folder in which the manifest's relative paths start."""
+        return self.options.audio_root or manifest.parent
 
-    def note_cues(self) -> None:
-        """The rows depend on how cues are joined."""
+    def make_origin(self, manifest: Path, is_json: bool = False) -> Origin:
+        return Origin(manifest, self.audio_root_for(manifest), self.options, is_json)
+
+    def stamp_joining_options(self) -> None:
+        """Records that the rows depend on how cues are joined, so that other such options get another index."""
         self.stamps[CUES_STAMP] = repr(self.options.joining)
 
-    def has(self, path: Path) -> bool:
-        return self.stamps.setdefault(str(path), stamp(path)) != "absent"
+    def stamp_file(self, path: Path) -> str:
+        """Records that the rows depend on this file, or on its absence. Returns the stamp from the first call."""
+        name = str(path)
+        if name not in self.stamps:
+            self.stamps[name] = compute_file_stamp(path)
+        return self.stamps[name]
 
-    def text(self, path: Path) -> AbstractContextManager[IO[str]]:
-        self.has(path)
+    def exists(self, path: Path) -> bool:
+        """Returns whether the file or folder exists, and stamps it."""
+        return self.stamp_file(path) != _ABSENT_STAMP
+
+    def find_existing(self, paths: Iterable[Path]) -> Path | None:
+        """Returns the first of the paths that exists, and stamps those that it tried."""
+        return next(filter(self.exists, paths), None)
+
+    def open_text(self, path: Path) -> AbstractContextManager[IO[str]]:
+        """Opens a text file in the job's encoding, and stamps it."""
+        self.stamp_file(path)
         return open_text(path, self.options)
 
-    def start(self, path: Path) -> str:
-        with self.text(path) as file:
-            return file.read(1 << 14).lstrip()
+    def read_start(self, path: Path) -> str:
+        """Returns enough of a file's start to recognize its format, without leading whitespace."""
+        with self.open_text(path) as file:
+            return file.read(_START_CHARACTERS).lstrip()
 
     def add_fault(self, fault: Fault) -> None:
-        """For one that could be on every line."""
+        """Records a fault of a sort that could be on every line. Raises `DataError` once there are too many."""
         self.faults.append(fault)
         if fault.kind is None and len(self.faults) >= MAX_FAULTS:
             raise DataError(Fault(fault.file, 0, TOO_MANY_FAULTS))
 
-    def lines(self, path: Path) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, with their numbers."""
-        blank = 0
-        with self.text(path) as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                if "\0" in line and number == 1:
-                    raise DataError(Fault(path, 1, self.options.wrong_encoding))
+    def read_lines(self, path: Path) -> Iterator[NumberedLine]:
+        """Yields the lines that are not blank, without their line ends. One that cannot be decoded becomes a fault."""
+        blank_count = 0
+        with self.open_text(path) as file:
+            # The limit keeps a file without line breaks from being read into memory whole.
+            read_line = partial(file.readline, MAX_LINE_CHARACTERS + 1)
+            for number, line in enumerate(iter(read_line, ""), 1):
+                if "\0" in line and number == 1:  # UTF-16, or a binary file
+                    raise DataError(Fault(path, 1, self.options.wrong_encoding_message))
                 if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
                     raise DataError(Fault(path, number, f"the line is over {MAX_LINE_CHARACTERS:,} characters long."))
-                if "\0" in line or (not line.isascii() and NOT_TEXT.search(line)):
-                    self.add_fault(Fault(path, number, self.options.wrong_encoding))
-                # Files joined with `cat` carry a byte-order mark in the middle.
-                elif (line := line.removeprefix("\ufeff").removesuffix("\n")) and not line.isspace():
-                    yield number, line
-                elif (blank := blank + 1) > _SPARE_BLANK_LINES + _BLANK_LINES_PER_ROW * (number - blank):
-                    raise DataError(Fault(path, number, f"over {_SPARE_BLANK_LINES:,} lines are blank. Remove them."))
-
-
-Reader = Callable[[Path, Reading], Iterator[Part]]
+                # The first two tests spare most lines the slower regular expression.
+                if "\0" in line or (not line.isascii() and INVALID_CHARACTER.search(line)):
+                    self.add_fault(Fault(path, number, self.options.wrong_encoding_message))
+                    continue
+                # Files that were joined with `cat` have a byte-order mark in the middle.
+                text = line.removeprefix("\ufeff").removesuffix("\n")
+                if text and not text.isspace():
+                    yield number, text
+                    continue
+                blank_count += 1
+                if blank_count > _MAX_BLANK_LINES + _MAX_BLANK_LINES_PER_ROW * (number - blank_count):
+                    raise DataError(Fault(path, number, f"over {_MAX_BLANK_LINES:,} lines are blank. Remove them."))
 
 
 @contextmanager
-def open_text(path: Path, options: ManifestOptions, kind: str | None = None) -> Iterator[IO[str]]:
-    """Bad bytes become surrogates, so that a message can give their line. `kind` is that of a failure to read."""
+def open_text(path: Path, options: ManifestOptions, fault_kind: str | None = None) -> Iterator[IO[str]]:
+    """Opens a text file, which may be gzipped, and turns any failure to read it into a `DataError`.
+
+    Bytes that cannot be decoded become surrogates, so that the caller can report their line. Give a `fault_kind` for a
+    file that concerns only one row, which can then be left out. Without one, the file is taken to be a manifest.
+    """
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding
     try:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
-            if not encoding.startswith("utf-8") and file.buffer.peek(3).startswith(codecs.BOM_UTF8):  # type: ignore[attr-defined]
-                raise DataError(Fault(path, 1, f"its byte-order mark says UTF-8, but data.encoding is {encoding}."))
+            if not encoding.startswith("utf-8"):
+                first_bytes = file.buffer.peek(len(codecs.BOM_UTF8))  # type: ignore[attr-defined]
+                if first_bytes.startswith(codecs.BOM_UTF8):
+                    raise DataError(Fault(path, 1, f"its byte-order mark says UTF-8, but data.encoding is {encoding}."))
             yield file
-    except UnicodeError:  # UTF-16 has errors that no surrogate stands for
-        raise DataError(Fault(path, 0, options.wrong_encoding)) from None
+    except UnicodeError:  # UTF-16 has errors that cannot be escaped as surrogates.
+        raise DataError(Fault(path, 0, options.wrong_encoding_message)) from None
     except (OSError, EOFError, zlib.error) as error:
-        why = getattr(error, "strerror", None) or error
-        raise DataError(Fault(path, 0, f"cannot read the {'file' if kind else 'manifest'}: {why}.", kind)) from None
+        cause = getattr(error, "strerror", None) or error
+        noun = "file" if fault_kind else "manifest"
+        raise DataError(Fault(path, 0, f"cannot read the {noun}: {cause}.", fault_kind)) from None
 
 
-def stamp(path: Path) -> str:
-    """Changes when the file does. Times are too coarse for a small file that is rewritten at once."""
+def compute_file_stamp(path: Path) -> str:
+    """Returns a string that changes when the file does.
+
+    A small file is hashed, since it can be rewritten faster than file times tick. A large one gives its size and times.
+    """
     try:
         status = path.stat()
         if not path.is_file():
             return "no file"
-        if status.st_size <= _HASHED_BYTES:
+        if status.st_size <= _MAX_HASHED_BYTES:
             return hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError:
-        return "absent"
+        return _ABSENT_STAMP
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def by_characters(entry: tuple[int, str | list[str], *tuple[object, ...]]) -> int:
-    """How many rows a numbered line, or its cells, count for in a part."""
-    text = entry[1]
-    return 1 + (len(text) if isinstance(text, str) else sum(map(len, text))) // _CHARACTERS_PER_ROW
+def weigh_by_length(item: tuple[int, str | list[str], *tuple[object, ...]]) -> int:
+    """Returns how many rows an item counts as in a part. The item starts with a line's number and its text or cells."""
+    text = item[1]
+    length = len(text) if isinstance(text, str) else sum(map(len, text))
+    return 1 + length // _CHARACTERS_PER_ROW
 
 
-def in_parts(
-    items: Iterable[T], parse: Callable[[T], Iterable[Row]], weigh: Callable[[T], int] = lambda item: 1
+def make_parts(
+    items: Iterable[Item], parse: Callable[[Item], Iterable[Row]], weigh: Callable[[Item], int] = lambda item: 1
 ) -> Iterator[Part]:
-    """`weigh` gives the rows that an item counts for. If the file turns out broken, what came before is yielded."""
-    taken: list[T] = []
+    """Groups a manifest's unparsed items, such as its lines, into parts of about `PART_ROWS` rows.
+
+    `parse` turns one item into its rows. It runs later, in a worker process, so it and the items must be picklable.
+    `weigh` says how many rows an item counts as. If `items` raises `DataError`, the items before it are yielded first.
+    """
+    chunk: list[Item] = []
     weight = 0
     try:
         for item in items:
-            taken.append(item)
-            if (weight := weight + weigh(item)) >= PART_ROWS:
-                yield Part(partial(_parse_all, parse, taken), len(taken))
-                taken, weight = [], 0
+            chunk.append(item)
+            weight += weigh(item)
+            if weight >= PART_ROWS:
+                yield _make_part(chunk, parse)
+                chunk = []
+                weight = 0
     except DataError:
-        yield Part(partial(_parse_all, parse, taken), len(taken))
+        yield _make_part(chunk, parse)
         raise
-    if taken:
-        yield Part(partial(_parse_all, parse, taken), len(taken))
+    if chunk:
+        yield _make_part(chunk, parse)
 
 
-def _parse_all(parse: Callable[[T], Iterable[Row]], items: list[T]) -> Iterator[Row]:
+def _make_part(items: list[Item], parse: Callable[[Item], Iterable[Row]]) -> Part:
+    return Part(partial(_parse_items, parse, items), len(items))
+
+
+def _parse_items(parse: Callable[[Item], Iterable[Row]], items: list[Item]) -> Iterator[Row]:
     return itertools.chain.from_iterable(map(parse, items))

@@ -1,51 +1,83 @@
-"""`all.csv#test`: the rows of one split, from a manifest or a folder that holds several."""
+"""Selects the rows of one split from a manifest or a folder that holds several, for a path such as `all.csv#test`.
+
+A split is one of a corpus's sets: "train", "valid" or "test".
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from accel_asr.data.manifests import cues, tree
+from accel_asr.data.manifests import tree
+from accel_asr.data.manifests.cues import MIXED_SPLITS
 from accel_asr.data.manifests.reading import Row
 from accel_asr.data.utterance import Fault, Utterance
 
-UNKNOWN_SPLIT = "with a split that is not train, valid or test"
+UNKNOWN_SPLIT = "with a split that is not train, valid or test"  # A value of `Fault.kind`.
 
 
 def parse(path: Path) -> tuple[Path, str] | None:
-    name, _, split = path.name.rpartition("#")
-    return (path.with_name(name), split) if name and split in tree.SPLIT_WORDS else None
+    """Returns the manifest and the split that a path such as `all.csv#test` names. Returns None for any other path."""
+    manifest_name, _, split = path.name.rpartition("#")
+    if manifest_name and split in tree.SPLITS:
+        return path.with_name(manifest_name), split
+    return None
 
 
-def _named(marks: Iterable[str]) -> list[str]:
-    return [split for mark in marks if (split := tree.split_of(Path(mark)))]
+def select_rows(read_rows: Callable[[], Iterable[Row]], manifest: Path, split: str) -> Iterator[Row]:
+    """Yields those of some rows of `manifest` that belong to `split`.
 
-
-def split_of_row(row: Row, whole: Path) -> str | None:
-    """By its `split` field, else by the folders that its audio is in. With neither, it is for training.
-
-    None where the field has another word, which may be meant to keep the row out."""
-    if isinstance(row, Fault):
-        return split_of_row(row.row, whole) if row.row else _split_along(row.file or whole, whole) or "train"
-    for split in _named(row.split_marks):
-        return split
-    if row.extra.get("split"):  # a subset may be of another kind, such as "clean", so there the folder decides
-        return None
-    path = (row.manifest or whole) if row.span or row.is_command else row.path
-    return _split_along(path, whole) or (None if row.split_marks else "train")
-
-
-def _split_along(path: Path, whole: Path) -> str | None:
-    top = whole if whole.is_dir() else whole.parent
-    return tree.split_along(path.parent.relative_to(top)) if path.is_relative_to(top) else None
-
-
-def rows_of(rows: Callable[[], Iterable[Row]], whole: Path, split: str) -> Iterator[Row]:
-    for row in rows():
-        if isinstance(row, Fault) and not row.kind:  # it cannot be understood, so it might be any split's
+    A row of an unknown split is reported once, as a fault of the training split.
+    """
+    for row in read_rows():
+        if isinstance(row, Fault) and not row.kind:  # The row could not be parsed, so it might be of any split.
             yield row
-        elif isinstance(row, Utterance) and cues.SPLITS in row.extra:
-            if split in _named(row.extra[cues.SPLITS]):
+        elif isinstance(row, Utterance) and MIXED_SPLITS in row.extra:
+            if split in _recognize_splits(row.extra[MIXED_SPLITS]):
                 yield row.fault("has rows of several splits, so it cannot be scored whole.")
-        elif (found := split_of_row(row, whole)) == split:
-            yield row
-        elif found is None and split == "train":
-            yield row if isinstance(row, Fault) else row.fault(f'is marked "{row.split_marks[0]}".', UNKNOWN_SPLIT)
+        else:
+            row_split = find_split_of_row(row, manifest)
+            if row_split == split:
+                yield row
+            elif row_split is None and split == "train":
+                yield row if isinstance(row, Fault) else row.fault(f'is marked "{row.split_marks[0]}".', UNKNOWN_SPLIT)
+
+
+def find_split_of_row(row: Row, manifest: Path) -> str | None:
+    """Returns the split that a row's fields name, or else that its audio's folders name, or else "train".
+
+    Returns None if the row is marked with an unknown word, such as "excluded", which may be meant to keep it out.
+    """
+    if isinstance(row, Fault):
+        if row.row is not None:
+            return find_split_of_row(row.row, manifest)
+        return _find_split_in_folders(row.file or manifest, manifest) or "train"
+
+    named_splits = _recognize_splits(row.split_marks)
+    if named_splits:
+        return named_splits[0]
+    # An unknown word under "subset" or "set" may mean something else, such as "clean", so the folders still decide.
+    if row.extra.get("split"):
+        return None
+    has_audio_file = not row.span and not row.is_command
+    path = row.path if has_audio_file else (row.manifest or manifest)
+    folder_split = _find_split_in_folders(path, manifest)
+    if folder_split is not None:
+        return folder_split
+    return None if row.split_marks else "train"
+
+
+def _recognize_splits(labels: Iterable[str]) -> list[str]:
+    """Returns the splits that the labels name, such as "valid" for "dev". A label that names none is skipped."""
+    splits = []
+    for label in labels:
+        split = tree.find_split_in_name(Path(label))
+        if split is not None:
+            splits.append(split)
+    return splits
+
+
+def _find_split_in_folders(path: Path, manifest: Path) -> str | None:
+    """Returns the split that the folders between the manifest and a file name. Those above the corpus do not count."""
+    top = manifest if manifest.is_dir() else manifest.parent
+    if not path.is_relative_to(top):
+        return None
+    return tree.find_split_in_path(path.parent.relative_to(top))

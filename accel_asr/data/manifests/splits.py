@@ -1,92 +1,159 @@
-"""Finding the splits that a corpus already has."""
+"""Finds the splits that a corpus already has, for `init` and `check`.
+
+A split is one of a corpus's sets: "train", "valid" or "test". The splits may be separate files or folders that are
+named for them. They may also share one manifest, where a field of each row or its audio's folder tells them apart.
+The result is then a path such as `all.csv#test`, which selecting.py reads.
+"""
 
 import itertools
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from accel_asr.data import manifests as formats
+from accel_asr.data import manifests
 from accel_asr.data.manifests import folders, selecting, tree
 from accel_asr.data.manifests.reading import ManifestOptions, Reading, Row
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
 
-_LOOKED_AT, _SCANNED = 20, 1_000_000
+_FIRST_ROWS = 20
+_MAX_SCANNED_ROWS = 1_000_000
+_MAX_LISTED_FILES = 12
+# The part that varies in a name such as train-00003-of-00010-9f2c.parquet.
 _SHARD_NUMBER = re.compile(r"\d{4,}(-of-\d+)?(-[0-9a-f]+)?(?=\.\w+$)")
 
-Splits = dict[str, list[Path]]
+Splits = dict[str, list[Path]]  # The manifests of each split.
 
 
 def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]]:
-    """The manifests of train, valid and test, and a note on data that lies beside them and is not used."""
-    folder, splits = _named_splits(data)
-    if not splits:
-        return _inner_splits(data, options), _not_used(data, folders.passed_over(data) if data.is_dir() else [])
-    used = {path for paths in splits.values() for path in paths}
-    paths = [path for path in tree.children(folder) if path not in used] if folder != data.parent else []
-    unused = [*tree.all_manifests(paths), *(p for p in paths if p.is_dir() and any(folders.transcribed_folders(p)))]
-    found: Splits = {"train": []} | {name: _with_patterns(paths) for name, paths in splits.items() if name != "train"}
-    for path in _with_patterns(splits["train"]):
-        for name, inner in (_inner_splits(path, options) if _has_marks(path, options) else {"train": [path]}).items():
-            found.setdefault(name, []).extend(inner)
-    return found, _not_used(folder, unused)
+    """Returns the manifests of each split that `data` has, and notes for the user on data beside them that is unused.
 
+    `data` is a corpus's folder or a manifest. The result always has a "train" entry.
+    """
+    folder, named_splits = _find_named_splits(data)
+    if not named_splits:
+        splits = _find_splits_inside(data, options)
+        ignored = folders.list_ignored_manifests(data) if data.is_dir() else []
+        return splits, _format_unused_notes(data, ignored)
 
-def _not_used(folder: Path, paths: list[Path]) -> list[str]:
-    return [f"In {folder}, these are not used: {format_list((path.name for path in paths), 12)}."] * bool(paths)
-
-
-def _has_marks(path: Path, options: ManifestOptions) -> bool:
-    """Whether rows name their split. That counts for more than the name of a file such as training_data.csv."""
-    rows = first_rows(path, options) if path.suffix.lower() not in tree.SHARD_SUFFIXES else []
-    return any(isinstance(one, Utterance) and one.split_marks for one in rows)
-
-
-def _named_splits(data: Path) -> tuple[Path, Splits]:
-    """Files and folders that are named for one. Given the training split, its neighbours are the others."""
-    folder = data
-    while folder.is_dir() and not any((folder / name).exists() for name in tree.OWN_MANIFESTS):
-        splits = tree.splits_in(folder)
-        if "train" in splits and (len(splits) > 1 or splits["train"][0].is_file()):
-            return folder, splits
-        if (folder / "validated.tsv").exists():
-            return folder, {"train": [folder / "validated.tsv"]}  # a release of Common Voice that has no splits yet
-        inner = [path for path in tree.children(folder) if path.is_dir()]
-        inner = [path for path in inner if path.name == "data"] or inner
-        if len(inner) != 1 or inner[0].is_symlink():
-            break
-        folder = inner[0]
-    if tree.split_of(data) != "train" or not data.parent.is_dir():
-        return data, {}
-    others = tree.splits_in(data.parent)
-    alike = {name: [path for path in paths if path.is_dir() == data.is_dir()] for name, paths in others.items()}
-    return data.parent, {name: paths for name, paths in alike.items() if paths} | {"train": [data]}
-
-
-def _inner_splits(data: Path, options: ManifestOptions) -> Splits:
-    """Those that the rows name, or the folders of their audio."""
-    found = set[str | None]()
-    if data.is_dir() and not any((data / name).exists() for name in tree.OWN_MANIFESTS):
-        found = {tree.split_along(one.relative_to(data)) or "train" for one in folders.transcribed_folders(data)}
-    if not found and data.suffix.lower() not in tree.SHARD_SUFFIXES:
-        rows = (row for part in formats.parts(data, Reading(options.without_listening)) for row in part.rows())
-        unpacked = itertools.takewhile(lambda one: not one.span, (row for row in rows if isinstance(row, Utterance)))
-        found = {selecting.split_of_row(one, data) for one in itertools.islice(unpacked, _SCANNED)}
-    if len(found) < 2 or found.isdisjoint({"train", None}):
-        return {"train": [data]}
-    found.add("train")
-    return {name: [data.with_name(f"{data.name}#{name}")] for name in reversed(tree.SPLIT_WORDS) if name in found}
-
-
-def _with_patterns(paths: list[Path]) -> list[Path]:
-    """Numbered shards are one manifest, if a pattern names them and no others."""
-    names = (_SHARD_NUMBER.sub("*", one.name) if one.suffix in tree.SHARD_SUFFIXES else one.name for one in paths)
-    patterns = [paths[0].with_name(name) for name in dict.fromkeys(names)]
-    matched = {path for one in patterns for path in (one.parent.glob(one.name) if "*" in one.name else [one])}
-    return patterns if matched == set(paths) else paths
+    # A user who gave the training split itself has chosen it, and needs no note on its neighbours.
+    unused = [] if folder == data.parent else _list_unused_data(folder, named_splits)
+    splits = {"train": []}
+    for split, paths in named_splits.items():
+        if split != "train":
+            splits[split] = _collapse_shards(paths)
+    for path in _collapse_shards(named_splits["train"]):
+        # What the rows say of their split overrules the name of a file such as training_data.csv.
+        inner_splits = _find_splits_inside(path, options) if _has_split_field(path, options) else {"train": [path]}
+        for split, paths in inner_splits.items():
+            splits.setdefault(split, []).extend(paths)
+    return splits, _format_unused_notes(folder, unused)
 
 
 def first_rows(path: Path, options: ManifestOptions) -> list[Row]:
-    with tempfile.TemporaryDirectory() as store:
-        parts = formats.parts(path, Reading(options.without_listening, Path(store)))
-        return list(itertools.islice((row for part in parts for row in part.rows()), _LOOKED_AT))
+    """Returns the first few rows of a manifest. Audio that had to be extracted for them, as from Parquet, is gone."""
+    with tempfile.TemporaryDirectory() as extraction_folder:
+        context = Reading(options.without_speech_detection(), Path(extraction_folder))
+        return list(itertools.islice(_read_rows(path, context), _FIRST_ROWS))
+
+
+def _read_rows(path: Path, context: Reading) -> Iterator[Row]:
+    for part in manifests.parts(path, context):
+        yield from part.rows()
+
+
+def _find_named_splits(data: Path) -> tuple[Path, Splits]:
+    """Finds files or folders that are named for a split. Returns the folder that holds them, and the splits, if any.
+
+    If `data` is itself named as the training split, its neighbours are the other splits.
+    """
+    # A downloaded corpus is often wrapped in folders that hold nothing else, so go down through those.
+    folder = data
+    while _is_folder_without_manifest(folder):
+        splits = tree.splits_in(folder)
+        if "train" in splits and (len(splits) > 1 or splits["train"][0].is_file()):
+            return folder, splits
+        if (folder / "validated.tsv").exists():  # A release of Common Voice that has no splits yet.
+            return folder, {"train": [folder / "validated.tsv"]}
+        subfolders = [path for path in tree.list_children(folder) if path.is_dir()]
+        subfolders = [path for path in subfolders if path.name == "data"] or subfolders
+        if len(subfolders) != 1 or subfolders[0].is_symlink():
+            break
+        folder = subfolders[0]
+
+    if tree.find_split_in_name(data) != "train" or not data.parent.is_dir():
+        return data, {}
+    splits = {}
+    for split, paths in tree.splits_in(data.parent).items():
+        # The neighbours of a file must be files, and those of a folder must be folders.
+        neighbours = [path for path in paths if path.is_dir() == data.is_dir()]
+        if neighbours:
+            splits[split] = neighbours
+    splits["train"] = [data]
+    return data.parent, splits
+
+
+def _find_splits_inside(data: Path, options: ManifestOptions) -> Splits:
+    """Returns the splits inside one manifest or folder, which its rows or their audio's folders name."""
+    names: set[str | None] = set()  # None is for rows that are marked with an unknown word.
+    if _is_folder_without_manifest(data):
+        for folder in folders.find_transcribed_folders(data):
+            names.add(tree.find_split_in_path(folder.relative_to(data)) or "train")
+    if not names and not tree.has_shard_suffix(data):
+        names = _scan_rows_for_splits(data, options)
+    has_training_rows = "train" in names or None in names
+    if len(names) < 2 or not has_training_rows:
+        return {"train": [data]}
+    names.add("train")
+    return {split: [data.with_name(f"{data.name}#{split}")] for split in tree.SPLITS if split in names}
+
+
+def _scan_rows_for_splits(data: Path, options: ManifestOptions) -> set[str | None]:
+    """Returns the splits that a manifest's rows belong to. It stops at the first row in a shard, as those are slow."""
+    rows = _read_rows(data, Reading(options.without_speech_detection()))
+    utterances = (row for row in rows if isinstance(row, Utterance))
+    names = set()
+    for utterance in itertools.islice(utterances, _MAX_SCANNED_ROWS):
+        if utterance.span:
+            break
+        names.add(selecting.find_split_of_row(utterance, data))
+    return names
+
+
+def _is_folder_without_manifest(path: Path) -> bool:
+    """Returns whether the path is a folder with no file, such as metadata.csv, that describes all of it."""
+    return path.is_dir() and not any((path / name).exists() for name in tree.OWN_MANIFESTS)
+
+
+def _has_split_field(path: Path, options: ManifestOptions) -> bool:
+    """Returns whether any of the manifest's first rows names its split."""
+    if tree.has_shard_suffix(path):
+        return False
+    return any(isinstance(row, Utterance) and row.split_marks for row in first_rows(path, options))
+
+
+def _collapse_shards(paths: list[Path]) -> list[Path]:
+    """Replaces numbered shards with patterns such as train-*.parquet, unless those would match other files too."""
+    names = [_SHARD_NUMBER.sub("*", path.name) if path.suffix in tree.SHARD_SUFFIXES else path.name for path in paths]
+    patterns = [paths[0].with_name(name) for name in dict.fromkeys(names)]
+    matches: set[Path] = set()
+    for pattern in patterns:
+        matches.update(pattern.parent.glob(pattern.name) if "*" in pattern.name else [pattern])
+    return patterns if matches == set(paths) else paths
+
+
+def _list_unused_data(folder: Path, splits: Splits) -> list[Path]:
+    """Returns the manifests in the folder, and then its subfolders with transcribed audio, that are in no split."""
+    used = {path for paths in splits.values() for path in paths}
+    others = [path for path in tree.list_children(folder) if path not in used]
+    unused_manifests = [path for path in others if tree.has_manifest_name(path)]
+    unused_folders = [path for path in others if path.is_dir() and any(folders.find_transcribed_folders(path))]
+    return unused_manifests + unused_folders
+
+
+def _format_unused_notes(folder: Path, unused: list[Path]) -> list[str]:
+    if not unused:
+        return []
+    names = format_list((path.name for path in unused), _MAX_LISTED_FILES)
+    return [f"In {folder}, these are not used: {names}."]

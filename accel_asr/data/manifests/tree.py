@@ -1,37 +1,34 @@
-"""Looking through folders: what their files are, and which split a name belongs to."""
+"""Recognizes what a corpus's files and folders are by their names, and walks its folder tree.
+
+Nothing here opens a file. A split is one of a corpus's sets: "train", "valid" or "test".
+"""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-AUDIO_SUFFIXES: tuple[str, ...] = (
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".m4a",
-    ".mp4",
-    ".aac",
-    ".webm",
-    ".sph",
-    ".aiff",
-)
-AUDIO_SUFFIXES += (".aif", ".amr", ".au", ".caf", ".mka", ".mkv", ".mov", ".wma", ".wv")
-STAMP = "tree:"  # before a folder's name among the stamps of a reading
+AUDIO_SUFFIXES = (
+    ".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".sph", ".aiff", ".aif", ".amr",
+    ".au", ".caf", ".mka", ".mkv", ".mov", ".wma", ".wv",
+)  # fmt: skip
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
-TEXT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
-SHARD_SUFFIXES = (".parquet", ".tar")
+TRANSCRIPT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
+SHARD_SUFFIXES = (".parquet", ".tar")  # Files that hold the audio itself, and of which a corpus has many.
+# A file with one of these names is the manifest of its whole folder. If there are several, the first is read.
 OWN_MANIFESTS = (
-    *("wav.scp", "manifest.jsonl", "metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.tsv"),
+    "wav.scp",
+    "manifest.jsonl",
+    "metadata.csv",
+    "metadata.jsonl",
+    "metadata.parquet",
+    "metadata.tsv",
     "tarred_audio_manifest.json",
 )
-
-# Where a folder has the same data in several forms, the first that it has is taken.
-_MANIFEST_KINDS = [
+# The names that a manifest may have. A folder often has the same data in several formats, so the best comes first.
+MANIFEST_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r".*cuts.*\.jsonl?(\.gz)?",
@@ -42,77 +39,116 @@ _MANIFEST_KINDS = [
         r".*\.(parquet|tar)",
     )
 ]
-SPLIT_WORDS = {
+
+SPLITS = ("train", "valid", "test")
+# The words that name each split. A name with the words of several, such as "train_test", belongs to the first here.
+_SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
     "valid": {"valid", "validation", "val", "dev", "development"},
     "train": {"train", "training", "fit"},
 }
 
+# An index stores a folder's `compute_tree_stamp` under this prefix and the folder's path.
+TREE_STAMP_PREFIX = "tree:"
 
-def split_of(path: Path) -> str | None:
+
+class FolderListing(NamedTuple):
+    """A folder, and the sorted names of what it holds."""
+
+    folder: Path
+    subfolders: list[str]  # As with `os.walk`, clear this list to skip them.
+    files: list[str]
+
+
+def find_split_in_name(path: Path) -> str | None:
+    """Returns the split that the path's last name mentions, such as "valid" for dev-clean or devset.tsv."""
     words = {word.removesuffix("set").removesuffix("data") for word in re.split("[^a-z]+", path.name.lower())}
-    return next((split for split, names in SPLIT_WORDS.items() if words & names), None)
+    for split, split_words in _SPLIT_WORDS.items():
+        if words & split_words:
+            return split
+    return None
 
 
-def split_along(folder: Path) -> str | None:
-    """Of the innermost folder that is named for one."""
-    return next(filter(None, map(split_of, (folder, *folder.parents))), None)
-
-
-def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
-
-
-def children(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if _is_shown(path.name))
-
-
-def manifests_among(paths: list[Path]) -> list[Path]:
-    """Those of the best kind."""
-    kinds = ([path for path in paths if kind.fullmatch(path.name) and path.is_file()] for kind in _MANIFEST_KINDS)
-    return next(filter(None, kinds), [])
-
-
-def all_manifests(paths: list[Path]) -> list[Path]:
-    return [path for path in paths if manifests_among([path])]
+def find_split_in_path(folder: Path) -> str | None:
+    """Returns the split of the innermost folder in the path whose name mentions one."""
+    for ancestor in (folder, *folder.parents):
+        split = find_split_in_name(ancestor)
+        if split is not None:
+            return split
+    return None
 
 
 def splits_in(folder: Path) -> dict[str, list[Path]]:
-    """The manifests, or else the folders, that are named for a split."""
-    splits, paths = {}, children(folder)
-    for split in reversed(SPLIT_WORDS):
-        named = [path for path in paths if split_of(path) == split]
-        if found := manifests_among(named) or [path for path in named if path.is_dir()]:
-            splits[split] = found
-    return splits
+    """Returns, for each split, the manifests in the folder that are named for it, or else such subfolders."""
+    children = list_children(folder)
+    paths_by_split = {}
+    for split in SPLITS:
+        named = [path for path in children if find_split_in_name(path) == split]
+        paths = select_best_manifests(named) or [path for path in named if path.is_dir()]
+        if paths:
+            paths_by_split[split] = paths
+    return paths_by_split
 
 
-def walk(top: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
-    """In the order of the names, through links but not in circles, and around runs."""
-    seen = set()
-    for folder, folders, files in os.walk(top, followlinks=True, onerror=_raise):
-        if (real := os.path.realpath(folder)) in seen or "run.json" in files:
-            folders.clear()
+def select_best_manifests(paths: list[Path]) -> list[Path]:
+    """Returns the files that match the first of the `MANIFEST_PATTERNS` that any of them matches."""
+    for pattern in MANIFEST_PATTERNS:
+        matches = [path for path in paths if pattern.fullmatch(path.name) and path.is_file()]
+        if matches:
+            return matches
+    return []
+
+
+def has_manifest_name(path: Path) -> bool:
+    """Returns whether the path is a file whose name could be a manifest's."""
+    return bool(select_best_manifests([path]))
+
+
+def has_shard_suffix(path: Path) -> bool:
+    return path.suffix.lower() in SHARD_SUFFIXES
+
+
+def list_children(folder: Path) -> list[Path]:
+    """Returns the folder's files and subfolders in order, without hidden ones."""
+    return sorted(path for path in folder.iterdir() if _is_visible(path.name))
+
+
+def walk(top: Path) -> Iterator[FolderListing]:
+    """Yields `top` and each folder below it, in order of name, without hidden files.
+
+    It follows links but visits no folder twice. It skips the output folders of training runs.
+    """
+    visited = set()
+    for folder, subfolders, files in os.walk(top, followlinks=True, onerror=_raise):
+        real_path = os.path.realpath(folder)
+        if real_path in visited or "run.json" in files:
+            subfolders.clear()
             continue
-        seen.add(real)
-        folders[:] = sorted(filter(_is_shown, folders))
-        yield Path(folder), folders, sorted(filter(_is_shown, files))
+        visited.add(real_path)
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
+        yield FolderListing(Path(folder), subfolders, sorted(filter(_is_visible, files)))
 
 
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def tree_stamp(top: Path) -> str:
-    """Changes when a file that could be data comes or goes, or a transcript is edited."""
+def compute_tree_stamp(top: Path) -> str:
+    """Returns a hash that changes when a data file below `top` is added or removed, or a transcript is edited."""
+    data_suffixes = AUDIO_SUFFIXES + SHARD_SUFFIXES + OWN_MANIFESTS
     digest = hashlib.sha256()
     for folder, _, files in walk(top):
         for name in files:
-            if name.lower().endswith(TEXT_SUFFIXES) and (path := folder / name).exists():
-                status = path.stat()
-                digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
-            elif name.lower().endswith(AUDIO_SUFFIXES + SHARD_SUFFIXES + OWN_MANIFESTS) or (
-                folder == top and manifests_among([folder / name])
-            ):
+            if name.lower().endswith(TRANSCRIPT_SUFFIXES):
+                path = folder / name
+                if path.exists():  # It may be a broken link.
+                    status = path.stat()
+                    digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
+            elif name.lower().endswith(data_suffixes) or (folder == top and has_manifest_name(folder / name)):
                 digest.update(os.fsencode(f"{folder}/{name}\0"))
     return digest.hexdigest()
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def _raise(error: OSError) -> None:
+    """Makes `os.walk` fail on a folder that it cannot list. By default it would silently skip that folder."""
+    raise error

@@ -1,4 +1,8 @@
-"""JSON Lines, and JSON lists of rows."""
+"""Reads manifests of JSON rows: JSON Lines, a JSON list, or objects that each take several lines.
+
+This covers accel-asr's own format, and the manifests of NeMo, WeNet and FunASR, which only name their fields otherwise.
+The readers of other JSON formats use the functions here too.
+"""
 
 import json
 import re
@@ -8,54 +12,70 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel_asr.data.manifests.fields import row_of
-from accel_asr.data.manifests.formats import json_stream as json_values
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
+from accel_asr.data.manifests.fields import parse_row
+from accel_asr.data.manifests.formats import json_stream
+from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, Reading, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import Fault
 
-_SHAPE = 'Each line is one object, like {"key": "a1", "source": "a1.wav", "target": "hello"}.'
-_SPREAD_ROW = re.compile(r"\{[ \t]*\n")
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"')
+_MULTILINE_ROW_START = re.compile(r"\{[ \t]*\n")
+_FORMAT_HINT = 'Each line is one object, like {"key": "a1", "source": "a1.wav", "target": "hello"}.'
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a repeated name, `json` would silently keep the last."""
-    if len(values := dict(pairs)) < len(pairs):
-        raise ValueError(f'"{Counter(name for name, _ in pairs).most_common(1)[0][0]}" is given twice.')
-    return values
+def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of a file of JSON rows, or None if the file is not JSON."""
+    if not is_json(path, context):
+        return None
+    origin = context.make_origin(path, is_json=True)
+    return make_parts(read_row_texts(path, context), partial(parse_row_text, origin), weigh_by_length)
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+def is_json(path: Path, context: Reading) -> bool:
+    """Returns whether the file has the suffix of JSON, or starts as an object or a list of objects does."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix in (".jsonl", ".json") or _JSON_START.match(context.read_start(path)) is not None
 
 
-def parse(text: str) -> dict[str, Any]:
+def read_row_texts(path: Path, context: Reading) -> Iterator[NumberedLine]:
+    """Yields the number of the line on which each row starts, and the row's JSON text."""
+    start = context.read_start(path)
+    if json_stream.LIST_START.match(start):
+        return json_stream.read_list_items(path, context)
+    if _MULTILINE_ROW_START.match(start):
+        return json_stream.read_consecutive_values(path, context)
+    return context.read_lines(path)
+
+
+def parse_row_text(origin: Origin, numbered_text: NumberedLine) -> Iterable[Row]:
+    """Returns a list that holds the utterance, or the fault, that one row's JSON text gives."""
+    line, text = numbered_text
+    try:
+        return [parse_row(parse_object(text), origin, line)]
+    except ValueError as error:
+        return [Fault(origin.manifest, line, str(error))]
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """Parses one JSON object. For any other text it raises `ValueError` with a message for the user."""
     try:
         values = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        why = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise ValueError(f"this is not JSON ({why}). {_SHAPE}") from None
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise ValueError(f"this is not JSON ({cause}). {_FORMAT_HINT}") from None
     except RecursionError:
-        raise ValueError(f"this is nested too deeply. {_SHAPE}") from None
+        raise ValueError(f"this is nested too deeply. {_FORMAT_HINT}") from None
     if not isinstance(values, dict):
-        raise ValueError(f"this is not a JSON object. {_SHAPE}")
+        raise ValueError(f"this is not a JSON object. {_FORMAT_HINT}")
     return values
 
 
-def entries(path: Path, reading: Reading) -> Iterator[tuple[int, str]]:
-    """The text of each row, and the line that it starts on."""
-    start = reading.start(path)
-    if json_values.LIST_START.match(start):
-        return json_values.list_items(path, reading)
-    if _SPREAD_ROW.match(start):
-        return json_values.values_in_turn(path, reading)
-    return reading.lines(path)
+def _make_dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Raises `ValueError` for an object that repeats a name. By default, `json` would silently keep the last value."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        repeated_name, _ = Counter(name for name, _ in pairs).most_common(1)[0]
+        raise ValueError(f'"{repeated_name}" is given twice.')
+    return values
 
 
-def read(path: Path, reading: Reading) -> Iterator[Part]:
-    return in_parts(entries(path, reading), partial(rows, reading.origin(path, True)), by_characters)
-
-
-def rows(origin: Origin, entry: tuple[int, str]) -> Iterable[Row]:
-    try:
-        return [row_of(parse(entry[1]), origin, entry[0])]
-    except ValueError as error:
-        return [Fault(origin.manifest, entry[0], str(error))]
+_DECODER = json.JSONDecoder(object_pairs_hook=_make_dict_without_repeats)

@@ -1,66 +1,96 @@
-"""NeMo's tarred data sets: the manifest names members of `audio_0.tar` and so on. The audio stays in the tars."""
+"""Reads NeMo's tarred data sets.
 
-import os
+The manifest has ordinary JSON rows, but the files that they name are inside the shards audio_0.tar, audio_1.tar and so
+on. A row's "shard_id" says which. The audio stays in the shards, and each utterance gets its byte range there.
+"""
+
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
+from accel_asr.data.file_search import path_exists
+from accel_asr.data.manifests.fields import Span
 from accel_asr.data.manifests.formats import jsonl
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
+from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, Reading, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import NO_AUDIO, Utterance
 
-_SHARD = "shard_id"
-_LATER_SEGMENT = re.compile(r"-sub\d+$")  # a file is stored once, and its further rows get this after its stem
+_SHARD_FIELD = "shard_id"
+_FIRST_SHARD = "audio_0.tar"
+# NeMo stores a file with several segments once. The rows after its first name it as a-sub1.wav, a-sub2.wav and so on.
+_SEGMENT_SUFFIX = re.compile(r"-sub\d+$")
 
-Shards = dict[str, tuple[Path, str]]  # by their id: the tar, and its stamp
+
+class _Shard(NamedTuple):
+    path: Path
+    stamp: str  # It changes when the file does, and so expires the cached list of the shard's files.
 
 
-def find_shards(path: Path, reading: Reading) -> Shards:
-    """Empty unless this is such a manifest. Those in `sharded_manifests/` have their tars one folder up."""
-    start, root = reading.start(path), reading.origin(path).root
-    names_shards = f'"{_SHARD}"' in start
-    if not names_shards and not ('"audio_filepath"' in start and reading.has(root / "audio_0.tar")):
+def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of a tarred data set's manifest, or None if the file is not one."""
+    if not jsonl.is_json(path, context):
+        return None
+    shards = _find_shards(path, context)
+    if not shards:
+        return None
+    parse = partial(_parse_row_text, context.make_origin(path, is_json=True), shards)
+    return make_parts(jsonl.read_row_texts(path, context), parse, weigh_by_length)
+
+
+def _find_shards(path: Path, context: Reading) -> dict[str, _Shard]:
+    """Returns the manifest's shards by their id. Returns none if the manifest is not of a tarred data set."""
+    start = context.read_start(path)
+    root = context.audio_root_for(path)
+    names_shards = f'"{_SHARD_FIELD}"' in start
+    is_tarred = names_shards or ('"audio_filepath"' in start and context.exists(root / _FIRST_SHARD))
+    if not is_tarred:
         return {}
+    # A manifest in sharded_manifests/ has its shards one folder further up.
     for folder in (root, path.absolute().parent.parent):
-        reading.has(folder / "audio_0.tar")
-        if tars := [tar for tar in sorted(folder.glob("audio_*.tar")) if reading.has(tar)]:
-            return {tar.stem.removeprefix("audio_"): (tar, reading.stamps[str(tar)]) for tar in tars}
+        context.stamp_file(folder / _FIRST_SHARD)  # If shards appear here later, the index must be built again.
+        tars = [tar for tar in sorted(folder.glob("audio_*.tar")) if context.exists(tar)]
+        if tars:
+            return {tar.stem.removeprefix("audio_"): _Shard(tar, context.stamp_file(tar)) for tar in tars}
     return {}
 
 
-def read(path: Path, reading: Reading, shards: Shards) -> Iterator[Part]:
-    return in_parts(jsonl.entries(path, reading), partial(_rows, reading.origin(path, True), shards), by_characters)
+def _parse_row_text(origin: Origin, shards: dict[str, _Shard], numbered_text: NumberedLine) -> Iterable[Row]:
+    rows = jsonl.parse_row_text(origin, numbered_text)
+    return [_locate_in_shards(row, shards) if isinstance(row, Utterance) else row for row in rows]
 
 
-def _rows(origin: Origin, shards: Shards, entry: tuple[int, str]) -> Iterable[Row]:
-    return [_in_its_tar(row, shards) if isinstance(row, Utterance) else row for row in jsonl.rows(origin, entry)]
+def _locate_in_shards(utterance: Utterance, shards: dict[str, _Shard]) -> Row:
+    """Returns the utterance with its shard as the source, and the audio's byte range in it as the span."""
+    if path_exists(utterance.path):  # The shards were unpacked.
+        return utterance
+    extra = dict(utterance.extra)
+    shard_id = extra.pop(_SHARD_FIELD, None)
+    if shard_id is not None and str(shard_id) not in shards:
+        return utterance.fault(f"should be in audio_{shard_id}.tar, which does not exist.", NO_AUDIO)
 
-
-def _in_its_tar(row: Utterance, shards: Shards) -> Row:
-    if os.path.exists(row.path):  # noqa: PTH110 - the tars may have been unpacked
-        return row
-    extra = dict(row.extra)
-    shard = extra.pop(_SHARD, None)
-    if shard is not None and str(shard) not in shards:
-        return row.fault(f"should be in audio_{shard}.tar, which does not exist.", NO_AUDIO)
-    stem = row.source.rpartition(".")[0]  # NeMo may store the audio in another codec than the row's name says
-    for tar, stamp in shards.values() if shard is None else [shards[str(shard)]]:
+    # NeMo may store the audio in another codec than the row's name says, so the name is also tried without its suffix.
+    stem = utterance.source.rpartition(".")[0]
+    shards_to_search = shards.values() if shard_id is None else [shards[str(shard_id)]]
+    for shard in shards_to_search:
         try:
-            members = _members(tar, stamp)
+            spans = _read_spans(shard)
         except (tarfile.TarError, OSError) as error:
-            return row.fault(f"needs {tar.name}, which cannot be read as an uncompressed tar: {error}.")
-        if span := members.get(row.source) or members.get(stem) or members.get(_LATER_SEGMENT.sub("", stem)):
-            return replace(row, source=tar.name, root=tar.parent, span=span, extra=extra)
-    return row.fault(f"is not in audio_{'*' if shard is None else shard}.tar.", NO_AUDIO)
+            return utterance.fault(f"needs {shard.path.name}, which cannot be read as an uncompressed tar: {error}.")
+        span = spans.get(utterance.source) or spans.get(stem) or spans.get(_SEGMENT_SUFFIX.sub("", stem))
+        if span is not None:
+            return replace(utterance, source=shard.path.name, root=shard.path.parent, span=span, extra=extra)
+    searched_id = "*" if shard_id is None else shard_id
+    return utterance.fault(f"is not in audio_{searched_id}.tar.", NO_AUDIO)
 
 
 @lru_cache(maxsize=4096)
-def _members(tar: Path, stamp: str) -> dict[str, tuple[int, int]]:
-    """The first byte and the size of each file, by its name and by its stem."""
-    with tarfile.open(tar, "r:") as archive:
+def _read_spans(shard: _Shard) -> dict[str, Span]:
+    """Returns the first byte and the size of each file in the shard, by its name with and without the suffix."""
+    with tarfile.open(shard.path, "r:") as archive:
         files = [member for member in archive if member.isreg() and not member.issparse()]
-    spans = {member.name.removeprefix("./"): (member.offset_data, member.size) for member in files}
-    return {name.rpartition(".")[0]: span for name, span in spans.items()} | spans
+    spans_by_name = {member.name.removeprefix("./"): (member.offset_data, member.size) for member in files}
+    spans_by_stem = {name.rpartition(".")[0]: span for name, span in spans_by_name.items()}
+    return spans_by_stem | spans_by_name

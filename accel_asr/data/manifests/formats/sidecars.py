@@ -1,88 +1,148 @@
-"""Audio with its transcripts beside it: text or subtitles of the same name, or LibriSpeech's `.trans.txt`."""
+"""Reads audio that has no manifest, but has its transcripts in files beside it, which are called sidecars.
+
+There are three sorts of sidecar:
+
+- a text file with the audio's stem, as a.txt or a.lab is for a.wav;
+- subtitles with the audio's stem, such as a.srt, a.en.vtt or a.left.srt;
+- LibriSpeech's chapter file, 7-1.trans.txt, which has a line for each audio file in its folder.
+
+A chapter or a subtitle file can be given as the manifest. For a whole folder, folders.py calls `group_files`.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from accel_asr.data.manifests import cues
-from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS, named_channel, row_of
-from accel_asr.data.manifests.reading import NOT_TEXT, RECORDING_ROWS, ManifestOptions, Origin, Reading, Row, open_text
+from accel_asr.data.manifests import tree
+from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS, parse_channel_name, parse_row
+from accel_asr.data.manifests.joining import join_cues
+from accel_asr.data.manifests.reading import (
+    INVALID_CHARACTER,
+    RECORDING_WEIGHT,
+    ManifestOptions,
+    Origin,
+    Part,
+    Reading,
+    Row,
+    make_parts,
+    open_text,
+)
 from accel_asr.data.manifests.subtitles import read_subtitles
-from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, SUBTITLE_SUFFIXES, TEXT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault, Utterance
 
-CHAPTER = ".trans.txt"
-
-_NOTES = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
-_TRACK = re.compile(r"(.+)\.([a-z]{2,3}([-_]\w+)?|left|right|ch\d{1,3})", re.IGNORECASE)
-_TIMIT_TIMES = re.compile(r"^\d+ \d+ ")
-
-Group = tuple[Path, list[str], list[str]]  # a folder, and the audio and the transcripts in it that belong together
+_CHAPTER_SUFFIX = ".trans.txt"
+_DOCUMENTATION_NAME = re.compile(r"readme|licen[sc]e|copying|notice", re.IGNORECASE)
+# The stem of subtitles that names a language or a channel, such as "a.en" or "a.left". Group 1 is the audio's stem.
+_TAGGED_STEM = re.compile(r"(.+)\.([a-z]{2,3}([-_]\w+)?|left|right|ch\d{1,3})", re.IGNORECASE)
+_TIMIT_SAMPLE_RANGE = re.compile(r"^\d+ \d+ ")  # TIMIT's transcripts start with their first and last sample.
 
 
-def groups(folder: Path, files: list[str], is_innermost: bool = True) -> Iterator[Group]:
-    audio = [name for name in files if name.lower().endswith(AUDIO_SUFFIXES)]
-    texts = [name for name in files if name.lower().endswith(TEXT_SUFFIXES)]
-    if chapters := [name for name in texts if name.lower().endswith(CHAPTER)]:
-        yield folder, audio, chapters
-    elif audio or is_innermost:  # further out, text files describe the corpus
-        stems: dict[str, Group] = {}
-        for name in audio:
-            stems.setdefault(name.rpartition(".")[0], (folder, [], []))[1].append(name)
-        owners = {name: stem for stem, group in stems.items() for name in group[1]}  # a.wav.txt goes with a.wav
-        for name in texts:
-            stem = owners.get(name.rpartition(".")[0], name.rpartition(".")[0])
-            if stem not in stems and _is_subtitles(name) and (track := _TRACK.fullmatch(stem)):  # a.en.srt
-                stem = owners.get(track[1], track[1])
-            if stem in stems or not _NOTES.match(name):
-                stems.setdefault(stem, (folder, [], []))[2].append(name)
-        yield from stems.values()
+class FileGroup(NamedTuple):
+    """The names of the audio files and the sidecars that belong together in one folder. Either list may be empty."""
+
+    folder: Path
+    audio: list[str]
+    transcripts: list[str]
 
 
-def weight(group: Group) -> int:
-    """How many rows it counts for in a part."""
-    return RECORDING_ROWS if any(map(_is_subtitles, group[2])) else 1
+def try_read_chapter(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of a LibriSpeech chapter, or None if the file is not named like one."""
+    if not path.name.lower().endswith(_CHAPTER_SUFFIX):
+        return None
+    chapter_id = path.name.partition(".")[0]
+    names = [child.name for child in tree.list_children(path.parent) if child.name.startswith(chapter_id)]
+    return make_parts(group_files(path.parent, names), partial(parse_group, path.parent, context.options))
 
 
-def rows(top: Path, options: ManifestOptions, group: Group) -> Iterator[Row]:
-    folder, audio, texts = group
+def try_read_subtitles(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of the recording that a subtitle file belongs to, or None if the file has another suffix."""
+    if not is_subtitle_file(path.name):
+        return None
+    context.stamp_joining_options()
+    children = tree.list_children(path.parent)
+    names = [child.name for child in children if child == path or child.suffix.lower() in tree.AUDIO_SUFFIXES]
+    groups = (group for group in group_files(path.parent, names) if group.transcripts)
+    return make_parts(groups, partial(parse_group, path.parent, context.options))
+
+
+def is_subtitle_file(name: str) -> bool:
+    return name.lower().endswith(tree.SUBTITLE_SUFFIXES)
+
+
+def group_files(folder: Path, file_names: list[str], is_leaf_folder: bool = True) -> Iterable[FileGroup]:
+    """Groups a folder's audio files with their sidecars. `is_leaf_folder` says that the folder has no subfolders."""
+    audio = [name for name in file_names if name.lower().endswith(tree.AUDIO_SUFFIXES)]
+    transcripts = [name for name in file_names if name.lower().endswith(tree.TRANSCRIPT_SUFFIXES)]
+    chapters = [name for name in transcripts if name.lower().endswith(_CHAPTER_SUFFIX)]
+    if chapters:
+        return [FileGroup(folder, audio, chapters)]
+    if not audio and not is_leaf_folder:  # Text files in such a folder describe the corpus, and are no transcripts.
+        return []
+
+    groups: dict[str, FileGroup] = {}  # by the audio's stem
+    audio_stems = {name: name.rpartition(".")[0] for name in audio}
+    for name, stem in audio_stems.items():
+        if stem not in groups:
+            groups[stem] = FileGroup(folder, [], [])
+        groups[stem].audio.append(name)
+    for name in transcripts:
+        stem = name.rpartition(".")[0]
+        stem = audio_stems.get(stem, stem)  # a.wav.txt goes with a.wav.
+        if stem not in groups and is_subtitle_file(name):
+            tagged = _TAGGED_STEM.fullmatch(stem)
+            if tagged:
+                stem = audio_stems.get(tagged[1], tagged[1])
+        if stem in groups:
+            groups[stem].transcripts.append(name)
+        elif not _DOCUMENTATION_NAME.match(name):
+            groups[stem] = FileGroup(folder, [], [name])
+    return groups.values()
+
+
+def weigh_group(group: FileGroup) -> int:
+    """Returns how many rows the group counts as in a part."""
+    return RECORDING_WEIGHT if any(map(is_subtitle_file, group.transcripts)) else 1
+
+
+def parse_group(top: Path, options: ManifestOptions, group: FileGroup) -> Iterator[Row]:
+    """Yields the utterances and the faults of one group. `top` is the folder that was given as the manifest."""
+    folder, audio, transcripts = group
+    subtitle_files = list(filter(is_subtitle_file, transcripts))
     try:
-        if texts and texts[0].lower().endswith(CHAPTER):
-            yield from _chapter_rows(folder, audio, texts, options)
+        if transcripts and transcripts[0].lower().endswith(_CHAPTER_SUFFIX):
+            yield from _parse_chapters(group, options)
         elif not audio:
-            yield Fault(folder / texts[0], 0, "no audio has this name.", NO_AUDIO)
-        elif not texts:
-            yield from (
-                Fault(folder / name, 0, "no .txt, .lab, .srt or .vtt file has this name.", NO_TEXT) for name in audio
-            )
-        elif timed := list(filter(_is_subtitles, texts)):
-            yield from _subtitled(top, (folder, audio, timed), options)
+            yield Fault(folder / transcripts[0], 0, "no audio has this name.", NO_AUDIO)
+        elif not transcripts:
+            for name in audio:
+                yield Fault(folder / name, 0, "no .txt, .lab, .srt or .vtt file has this name.", NO_TEXT)
+        elif subtitle_files:  # They are preferred to any plain text beside them.
+            yield from _parse_subtitled_audio(top, FileGroup(folder, audio, subtitle_files), options)
         else:
-            yield _pair(top, group, options)
+            yield _parse_audio_with_text(top, group, options)
     except DataError as error:
         yield error.fault
 
 
-def _is_subtitles(name: str) -> bool:
-    return name.lower().endswith(SUBTITLE_SUFFIXES)
-
-
-def _channel(name: str, audio: str) -> int | None:
-    return named_channel(name[len(audio.rpartition(".")[0]) :].split(".")[-2])
-
-
-def _subtitled(top: Path, group: Group, options: ManifestOptions) -> Iterator[Row]:
-    folder, audio, names = group
+def _parse_subtitled_audio(top: Path, group: FileGroup, options: ManifestOptions) -> Iterator[Row]:
+    """Yields the utterances that are made by joining a recording's cues. Each channel may have its own subtitles."""
+    folder, audio, subtitle_files = group
     if len(audio) > 1:
-        raise DataError(Fault(folder / names[0], 0, f"it could belong to {audio[0]} or to {audio[1]}. Keep one."))
-    source, tracks = (folder / audio[0]).relative_to(top).as_posix(), dict[int | None, list[Utterance]]()
-    for name in names:
-        channel, rows = _channel(name, audio[0]), []
-        subtitles = read_subtitles(folder / name, options)
+        message = f"it could belong to {audio[0]} or to {audio[1]}. Keep one."
+        raise DataError(Fault(folder / subtitle_files[0], 0, message))
+    source = (folder / audio[0]).relative_to(top).as_posix()
+
+    rows_by_channel: dict[int | None, list[Utterance]] = {}
+    for name in subtitle_files:
+        path = folder / name
+        channel = _find_channel_in_name(name, audio[0])
+        subtitles = read_subtitles(path, options)
         yield from subtitles.untimed
-        for cue in subtitles.cues:
-            row = Utterance(
+        rows = [
+            Utterance(
                 key=f"{name}@{cue.start:g}",
                 source=source,
                 target=cue.text,
@@ -90,52 +150,85 @@ def _subtitled(top: Path, group: Group, options: ManifestOptions) -> Iterator[Ro
                 offset=cue.start,
                 duration=round(cue.end - cue.start, 6),
                 channel=channel,
-                manifest=folder / name,
+                manifest=path,
                 line=cue.line,
                 marks=cue.marks,
             )
-            rows.append(row)
+            for cue in subtitles.cues
+        ]
         if not rows:
-            yield Fault(folder / name, 0, "this holds no cue.", NO_TEXT)
-        elif [one.target for one in tracks.setdefault(channel, rows)] != [one.target for one in rows]:
-            raise DataError(Fault(tracks[channel][0].manifest, 0, f"{name} beside it holds other subtitles. Keep one."))
-    for rows in tracks.values():
-        yield from cues.joined(rows, options.joining)
+            yield Fault(path, 0, "this holds no cue.", NO_TEXT)
+            continue
+        # A second file for a channel, such as a.vtt beside a.srt, is fine if it has the same text. The first is used.
+        first_rows = rows_by_channel.setdefault(channel, rows)
+        if [row.target for row in first_rows] != [row.target for row in rows]:
+            raise DataError(Fault(first_rows[0].manifest, 0, f"{name} beside it holds other subtitles. Keep one."))
+    for rows in rows_by_channel.values():
+        yield from join_cues(rows, options.joining)
 
 
-def _pair(top: Path, group: Group, options: ManifestOptions) -> Row:
-    folder, audio, texts = group
-    transcripts = {_transcript(folder / name, options) for name in texts}
-    if len(transcripts) > 1:
-        return Fault(folder / texts[0], 0, f"{texts[1]} beside it holds another transcript. Keep one.")
+def _find_channel_in_name(subtitle_name: str, audio_name: str) -> int | None:
+    """Returns the channel that subtitles such as a.left.srt name just before their suffix, if any."""
+    audio_stem = audio_name.rpartition(".")[0]
+    tags_and_suffix = subtitle_name[len(audio_stem) :]
+    return parse_channel_name(tags_and_suffix.split(".")[-2])
+
+
+def _parse_audio_with_text(top: Path, group: FileGroup, options: ManifestOptions) -> Row:
+    """Returns the utterance of one audio file and its plain transcript."""
+    folder, audio, text_files = group
+    texts = {_read_transcript(folder / name, options) for name in text_files}
+    if len(texts) > 1:
+        return Fault(folder / text_files[0], 0, f"{text_files[1]} beside it holds another transcript. Keep one.")
     if len(audio) > 1:
-        return Fault(folder / texts[0], 0, f"it could be the transcript of {audio[0]} or of {audio[1]}. Keep one.")
+        return Fault(folder / text_files[0], 0, f"it could be the transcript of {audio[0]} or of {audio[1]}. Keep one.")
     path = (folder / audio[0]).relative_to(top)
-    values = {"key": path.with_suffix("").as_posix(), "source": f"./{path}", "target": transcripts.pop()}
-    row = row_of(values, Origin(top, top, options), 0)
-    return replace(row, file=folder / texts[0]) if isinstance(row, Fault) else replace(row, source=str(path))
+    # The "./" keeps `parse_row` from expanding a name that starts with "~" or "$data_root". It is taken off afterwards.
+    values = {"key": path.with_suffix("").as_posix(), "source": f"./{path}", "target": texts.pop()}
+    row = parse_row(values, Origin(top, top, options), 0)
+    if isinstance(row, Fault):
+        return replace(row, file=folder / text_files[0])
+    return replace(row, source=str(path))
 
 
-def _transcript(path: Path, options: ManifestOptions) -> str:
-    with open_text(path, options, UNREADABLE) as file:
+def _read_transcript(path: Path, options: ManifestOptions) -> str:
+    """Returns the text of a .txt or .lab file, with each run of whitespace made one space."""
+    with open_text(path, options, fault_kind=UNREADABLE) as file:
         text = file.read(MAX_TRANSCRIPT_CHARACTERS + 1)
-    if bad := NOT_TEXT.search(text):
-        raise DataError(Fault(path, text.count("\n", 0, bad.start()) + 1, options.wrong_encoding))
+    invalid = INVALID_CHARACTER.search(text)
+    if invalid:
+        line = text.count("\n", 0, invalid.start()) + 1
+        raise DataError(Fault(path, line, options.wrong_encoding_message))
     if len(text) > MAX_TRANSCRIPT_CHARACTERS:
         raise DataError(Fault(path, 0, f"the transcript is over {MAX_TRANSCRIPT_CHARACTERS:,} characters long."))
-    is_timit = text[:1].isdigit() and path.with_suffix(".PHN" if path.suffix.isupper() else ".phn").exists()
-    return " ".join((_TIMIT_TIMES.sub("", text) if is_timit else text).split())
+    if text[:1].isdigit() and _is_timit_transcript(path):
+        text = _TIMIT_SAMPLE_RANGE.sub("", text)
+    return " ".join(text.split())
 
 
-def _chapter_rows(folder: Path, audio: list[str], chapters: list[str], options: ManifestOptions) -> Iterator[Row]:
-    files, named, reading = {name.rpartition(".")[0]: name for name in audio}, set(), Reading(options)
+def _is_timit_transcript(path: Path) -> bool:
+    """Returns whether the transcript has a .phn file of phones beside it, as those of the TIMIT corpus do."""
+    return path.with_suffix(".PHN" if path.suffix.isupper() else ".phn").exists()
+
+
+def _parse_chapters(group: FileGroup, options: ManifestOptions) -> Iterator[Row]:
+    """Yields the rows of a LibriSpeech folder. Each line of a chapter file is an audio file's stem and its text."""
+    folder, audio, chapters = group
+    audio_by_key = {name.rpartition(".")[0]: name for name in audio}
+    transcribed_keys = set()
+    context = Reading(options)
     for chapter in chapters:
         origin = Origin(folder / chapter, folder, options)
-        for number, line in reading.lines(folder / chapter):
-            key, *text = line.split(maxsplit=1)
-            named.add(key)
-            values = {"key": key, "source": files.get(key, f"{key}.flac"), "target": "".join(text)}
-            yield row_of({**values, "speaker": key.partition("-")[0]}, origin, number)
-    yield from reading.faults
-    for key in sorted(files.keys() - named):
-        yield Fault(folder / files[key], 0, f"it is not in {chapters[0]}.", NO_TEXT)
+        for number, line in context.read_lines(folder / chapter):
+            key, *rest = line.split(maxsplit=1)
+            transcribed_keys.add(key)
+            values = {
+                "key": key,
+                "source": audio_by_key.get(key, f"{key}.flac"),
+                "target": rest[0] if rest else "",
+                "speaker": key.partition("-")[0],  # A key is speaker-chapter-utterance.
+            }
+            yield parse_row(values, origin, number)
+    yield from context.faults
+    for key in sorted(audio_by_key.keys() - transcribed_keys):
+        yield Fault(folder / audio_by_key[key], 0, f"it is not in {chapters[0]}.", NO_TEXT)

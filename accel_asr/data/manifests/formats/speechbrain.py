@@ -1,4 +1,7 @@
-"""One JSON object that holds each row under its id, as SpeechBrain writes it."""
+"""Reads SpeechBrain's manifests: one JSON object that holds each row under its id.
+
+An example is {"a1": {"wav": "{data_root}/a1.wav", "length": 2.5, "words": "hello"}, "a2": {...}}.
+"""
 
 import itertools
 import re
@@ -9,60 +12,76 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.data.audio import audio_io
-from accel_asr.data.manifests.columns import layout_of
-from accel_asr.data.manifests.fields import row_of
-from accel_asr.data.manifests.formats import json_stream as json_values
-from accel_asr.data.manifests.formats import jsonl
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, by_characters, in_parts
+from accel_asr.data.manifests.columns import map_columns
+from accel_asr.data.manifests.fields import parse_row
+from accel_asr.data.manifests.formats import json_stream, jsonl
+from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import DataError, Fault, Utterance
 
-_START = re.compile(r'\{\s*"[^"]*"\s*:\s*\{')
+_OBJECT_OF_OBJECTS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{')
+_ITEMS_TO_INSPECT = 10
+_MAX_SAMPLE_INDEX = 2**53  # A float cannot hold every integer beyond this.
 
 
-def is_keyed(path: Path, reading: Reading) -> bool:
-    """A plain row may start with an object too, but that is its audio, or its other values are no objects."""
-    if not _START.match(reading.start(path)):
+def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of a SpeechBrain manifest, or None if the file is not one."""
+    if not _has_rows_by_id(path, context):
+        return None
+    origin = context.make_origin(path, is_json=True)
+    return make_parts(json_stream.read_object_items(path, context), partial(_parse_item, origin), weigh_by_length)
+
+
+def _has_rows_by_id(path: Path, context: Reading) -> bool:
+    """Returns whether the file's first object holds rows by their ids, and is not itself a row of JSON Lines.
+
+    Such a row may start with an inner object too, as in {"audio": {"path": "a.wav"}, "text": "hello"}. But then one
+    of its names means the audio, or some of its values are no objects.
+    """
+    start = context.read_start(path)
+    if not _OBJECT_OF_OBJECTS.match(start):
         return False
     try:
-        items = list(itertools.islice(json_values.object_items(path, Reading(reading.options)), 10))
-        is_a_row = "source" in layout_of(tuple(name for _, name, _ in items), reading.options.columns).names
+        all_items = json_stream.read_object_items(path, Reading(context.options))
+        items = [item for _, item in itertools.islice(all_items, _ITEMS_TO_INSPECT)]
+        column_map = map_columns(tuple(name for name, _ in items), context.options.chosen_columns)
     except DataError:
-        return "\n" in reading.start(path)[:3]  # each reader names the line, but only this one goes by its object
-    except ValueError:
+        # The JSON is broken, and either reader will report its line. A line break right after the first brace shows
+        # that the file is indented, and so is not JSON Lines.
+        return "\n" in start[:3]
+    except ValueError:  # The names clash as columns, so they are a row's.
         return False
-    return not is_a_row and all(text.startswith("{") for *_, text in items)
+    return "source" not in column_map.by_field and all(text.startswith("{") for _, text in items)
 
 
-def read(path: Path, reading: Reading) -> Iterator[Part]:
-    entries = ((line, [name, text]) for line, name, text in json_values.object_items(path, reading))
-    return in_parts(entries, partial(_rows, reading.origin(path, True)), by_characters)
-
-
-def _rows(origin: Origin, entry: tuple[int, list[str]]) -> Iterable[Row]:
-    line, (name, text) = entry
+def _parse_item(origin: Origin, item: tuple[int, list[str]]) -> Iterable[Row]:
+    """Returns a list that holds the utterance, or the fault, that one item of the object gives."""
+    line, (key, text) = item
     try:
-        values = {"key": name, **jsonl.parse(text)}
+        values = {"key": key, **jsonl.parse_object(text)}
     except ValueError as error:
         return [Fault(origin.manifest, line, str(error))]
+    # A "length" that is a whole number may count samples or words.
     if "duration" not in values and type(values.get("length")) is float:
         values["duration"] = values.pop("length")
-    for field, value in values.items():
-        if isinstance(value, dict) and "file" in value and value.keys() & {"start", "stop"}:
-            whole = {name: inner for name, inner in value.items() if name not in ("start", "stop")}
-            return [_part_of_a_file(row_of({**values, field: whole}, origin, line), value)]
-    return [row_of(values, origin, line)]
+    for column, value in values.items():
+        # A segment is written as {"file": "a.wav", "start": 8000, "stop": 24000}.
+        if isinstance(value, dict) and "file" in value and ("start" in value or "stop" in value):
+            whole_file = {name: inner for name, inner in value.items() if name not in ("start", "stop")}
+            row = parse_row({**values, column: whole_file}, origin, line)
+            return [_cut_segment(row, value) if isinstance(row, Utterance) else row]
+    return [parse_row(values, origin, line)]
 
 
-def _part_of_a_file(row: Row, part: dict[str, Any]) -> Row:
-    """SpeechBrain counts samples, and reads to the end where the start and the stop are the same."""
-    if not isinstance(row, Utterance):
-        return row
-    start = part.get("start", 0)
-    stop = part.get("stop", start)
-    if type(start) is not int or type(stop) is not int or not 0 <= start <= stop < 2**53:
-        return row.fault('should have a "start" and a later "stop", as whole numbers of samples.')
+def _cut_segment(utterance: Utterance, segment: dict[str, Any]) -> Row:
+    """Gives the utterance the segment's times. SpeechBrain counts them in samples, so the file's rate is looked up."""
+    start = segment.get("start", 0)
+    stop = segment.get("stop", start)
+    if type(start) is not int or type(stop) is not int or not 0 <= start <= stop < _MAX_SAMPLE_INDEX:
+        return utterance.fault('should have a "start" and a later "stop", as whole numbers of samples.')
     try:
-        rate = audio_io.measure(row).rate
+        rate = audio_io.measure(utterance).rate
     except audio_io.AudioError:
-        return row  # indexing names it, and tries it again later
-    return replace(row, offset=start / rate, duration=(stop - start) / rate or None)
+        return utterance  # Indexing reports its audio, and tries it again in later runs.
+    # Where the start and the stop are the same, SpeechBrain reads to the end of the file.
+    duration = None if start == stop else (stop - start) / rate
+    return replace(utterance, offset=start / rate, duration=duration)

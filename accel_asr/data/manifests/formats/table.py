@@ -1,7 +1,13 @@
-"""The rows of CSV and TSV files, which include Common Voice, audiofolder and LJSpeech."""
+"""Reads the rows of CSV and TSV files, which include Common Voice, Hugging Face's audiofolder and LJSpeech.
+
+table_header.py finds a table's separator and columns. The hard part here is quotation marks. In CSV they quote a cell,
+which may then hold separators and line breaks. But many corpora that separate cells with tabs or `|` write the marks as
+plain text, and a stray one must never join two rows.
+"""
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -9,139 +15,202 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import joining
-from accel_asr.data.manifests.columns import layout_of, normalized_name
-from accel_asr.data.manifests.fields import row_of
-from accel_asr.data.manifests.formats.table_header import AUDIO_NAME, Header, Line, column_names, find_audio
-from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, Origin, Part, Reading, Row, by_characters, in_parts
+from accel_asr.data.manifests.columns import map_columns, normalized_name
+from accel_asr.data.manifests.fields import parse_row
+from accel_asr.data.manifests.formats.table_header import (
+    AUDIO_SUFFIX,
+    Header,
+    find_audio_location,
+    find_header,
+    make_column_names,
+)
+from accel_asr.data.manifests.reading import (
+    MAX_LINE_CHARACTERS,
+    NumberedLine,
+    Origin,
+    Part,
+    Reading,
+    Row,
+    make_parts,
+    weigh_by_length,
+)
 from accel_asr.data.utterance import Fault, ReadFlag, Utterance
 
-_ROWS_TO_FIND_AUDIO = 20
-_UNPAIRED = "the quotation marks do not pair"
-_QUOTING = "A cell that starts with one ends with one, and any inside it are doubled."
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
-_WHOLE_NUMBER = re.compile(r"^(\d+)\.0$")
+logger = logging.getLogger(__name__)
 
-Record = tuple[int, list[str], bool]  # the first line, the cells, and whether marks that may be text were taken off
+_ROWS_TO_LOCATE_AUDIO = 20
+_QUOTING_HINT = "A cell that starts with one ends with one, and any inside it are doubled."
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")  # such as 1,250
+_WHOLE_FLOAT = re.compile(r"^(\d+)\.0$")  # such as 17.0
+_PATH_SEPARATOR = re.compile(r"[/\\]")
+
+# A row that is split into cells: the number of its first line, the cells, and whether quotation marks that might have
+# been text were taken off them. It is a plain tuple because millions of them are pickled for worker processes.
+_Record = tuple[int, list[str], bool]
 
 
 @dataclass(frozen=True)
 class _Table:
+    """All that a worker process needs to know of a table to parse its rows."""
+
     origin: Origin
     header: Header
-    fields: dict[str, str]  # the name of each one's column
-    in_clips: bool = False  # Common Voice's audio
-    suffix: str = ""  # that the audio's names lack
+    columns: dict[str, str]  # The column of each field that the table has, such as {"source": "path"}.
+    is_in_clips_folder: bool = False  # Common Voice names its audio without the folder, which is clips/.
+    audio_suffix: str = ""  # The suffix to add, if the table names its audio without one.
 
 
-def read(path: Path, reading: Reading, header: Header) -> Iterator[Part]:
-    origin = reading.origin(path)
-    if header.chosen:
-        options = replace(origin.options, audio_column=header.chosen.audio, text_column=header.chosen.text)
-        origin = replace(origin, options=options)
-    table = _Table(origin, header, layout_of(header.names, origin.options.columns).names)
-    lines = itertools.dropwhile(lambda line: line[0] <= header.line, reading.lines(path))
-    records = _records(lines, header, path, reading)
-    first = list(itertools.islice(records, _ROWS_TO_FIND_AUDIO))
-    if header.is_common_voice and reading.has(origin.root / "clips"):
-        table = replace(table, in_clips=True)
-    else:
-        column = header.names.index(table.fields["source"])
-        if place := find_audio([cells[column].strip() for _, cells, _ in first if len(cells) > column], origin.root):
-            table = replace(table, origin=replace(origin, root=place.root), suffix=place.suffix)
-    parts = in_parts(itertools.chain(first, records), partial(_rows, table), by_characters)
-    has_cues = {"offset", "end"} <= table.fields.keys()
-    return joining.joined(parts, reading) if has_cues and reading.options.joining.which is not False else parts
+def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns the parts of a table, or None if the file is not one."""
+    header = find_header(path, context)
+    if header is None:
+        return None
+    origin = context.make_origin(path)
+    if header.inferred_columns is not None:
+        audio_column, text_column = header.inferred_columns
+        origin = replace(origin, options=replace(origin.options, audio_column=audio_column, text_column=text_column))
+    columns = map_columns(header.names, origin.options.chosen_columns).by_field
+    logger.debug("%s has the separator %r and the columns %s", path, header.separator, columns)
+
+    records = _read_records(path, header, context)
+    first_records = list(itertools.islice(records, _ROWS_TO_LOCATE_AUDIO))
+    table = _locate_audio(_Table(origin, header, columns), first_records, context)
+    table_parts = make_parts(itertools.chain(first_records, records), partial(_parse_record, table), weigh_by_length)
+    # Rows with a start and an end are the timed lines of long recordings, which are joined as subtitles are.
+    has_cues = "offset" in columns and "end" in columns
+    if has_cues and context.options.joining.which is not False:
+        return joining.join_timed_rows(table_parts, context)
+    return table_parts
 
 
-def _records(lines: Iterator[Line], header: Header, path: Path, reading: Reading) -> Iterator[Record]:
-    """Beside tabs and `|`, many corpora write quotation marks as text. They are text wherever they do not pair."""
-    marks_may_be_text = header.separator in "\t|" and not header.is_quoted
-    taken: list[Line] = []
+def _locate_audio(table: _Table, first_records: list[_Record], context: Reading) -> _Table:
+    """Returns the table with the folder and the suffix that its audio's names need, going by its first rows."""
+    root = table.origin.root
+    if table.header.is_common_voice and context.exists(root / "clips"):
+        return replace(table, is_in_clips_folder=True)
+    audio_index = table.header.names.index(table.columns["source"])
+    audio_names = [cells[audio_index].strip() for _, cells, _ in first_records if len(cells) > audio_index]
+    location = find_audio_location(audio_names, root)
+    if location is None:
+        return table
+    logger.debug("The audio of %s is at %s", table.origin.manifest, location)
+    return replace(table, origin=replace(table.origin, root=location.root), audio_suffix=location.suffix)
 
-    def texts() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line[1].rstrip(" ") + "\n"
+
+def _read_records(path: Path, header: Header, context: Reading) -> Iterator[_Record]:
+    """Splits the lines below the header into cells. A quoted cell may take several lines."""
+    quotes_may_be_text = header.separator in "\t|" and not header.is_quoted
+    record_lines: list[NumberedLine] = []  # The lines that `csv` has consumed for the current record.
+
+    def feed_lines() -> Iterator[str]:
+        for line in context.read_lines(path):
+            number, text = line
+            if number > header.line:
+                record_lines.append(line)
+                yield text.rstrip(" ") + "\n"
 
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    reader = csv.reader(texts(), delimiter=header.separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(feed_lines(), delimiter=header.separator, strict=True, skipinitialspace=True)
     while True:
-        taken.clear()
+        record_lines.clear()
         try:
             cells = next(reader)
-            if len(taken) > 1 and _swallows_rows(cells, taken, header.separator):
+            if len(record_lines) > 1 and _swallows_rows(cells, record_lines, header.separator):
                 raise csv.Error("the cell runs on through other rows")
         except StopIteration:
             return
         except csv.Error as error:
-            if marks_may_be_text:
-                yield from (_one_line(line, header) for line in taken)
+            if quotes_may_be_text:  # They do not pair, so they are text, and each line is a row.
+                for line in record_lines:
+                    yield _split_single_line(line, header)
             else:
-                reading.add_fault(Fault(path, taken[0][0], f"{_UNPAIRED} ({error}). {_QUOTING}"))
+                first_number, _ = record_lines[0]
+                message = f"the quotation marks do not pair ({error}). {_QUOTING_HINT}"
+                context.add_fault(Fault(path, first_number, message))
             continue
-        if marks_may_be_text and len(taken) == 1 and '"' in taken[0][1]:
-            yield _one_line(taken[0], header)
+        first_number, first_text = record_lines[0]
+        if quotes_may_be_text and len(record_lines) == 1 and '"' in first_text:
+            yield _split_single_line(record_lines[0], header)
         else:
-            yield taken[0][0], cells, False
+            yield first_number, cells, False
 
 
-def _swallows_rows(cells: list[str], lines: list[Line], separator: str) -> bool:
-    """Whether a cell of several lines is really some rows between two stray quotation marks."""
-    with_audio = sum(AUDIO_NAME.search(text) is not None for _, text in lines)
-    if with_audio:
-        return with_audio > 1 and any("\n" in cell and AUDIO_NAME.search(cell) for cell in cells)
-    return all(separator in text for _, text in lines)  # its audio has names without a suffix
+def _swallows_rows(cells: list[str], lines: list[NumberedLine], separator: str) -> bool:
+    """Returns whether a record of several lines is really several rows, caught between two stray quotation marks."""
+    lines_with_audio = [text for _, text in lines if AUDIO_SUFFIX.search(text)]
+    if not lines_with_audio:  # The table names its audio without a suffix, so only the separators can tell.
+        return all(separator in text for _, text in lines)
+    return len(lines_with_audio) > 1 and any("\n" in cell and AUDIO_SUFFIX.search(cell) for cell in cells)
 
 
-def _one_line(line: Line, header: Header) -> Record:
-    """For a table whose quotation marks may be text."""
+def _split_single_line(line: NumberedLine, header: Header) -> _Record:
+    """Splits one line whose quotation marks may be either text or quoting, in the way that fits it better."""
     number, text = line
-    plain = text.split(header.separator)
+    literal_cells = text.split(header.separator)
     try:
-        cells = next(csv.reader([text.rstrip(" ")], delimiter=header.separator, strict=True, skipinitialspace=True))
+        reader = csv.reader([text.rstrip(" ")], delimiter=header.separator, strict=True, skipinitialspace=True)
+        unquoted_cells = next(reader)
     except csv.Error:
-        return number, plain, False
-    if len(cells) < len(plain) == len(header.names):
-        return number, plain, False
-    # Common Voice and LJSpeech do not quote, but some of their copies went through a program that doubles marks.
-    if (header.is_common_voice or header.chosen) and '""' not in text and len(cells) == len(plain):
-        return number, plain, False
-    return number, cells, any(cell.startswith('"') for cell in plain)
+        return number, literal_cells, False
+    only_literal_fits_header = len(unquoted_cells) < len(literal_cells) == len(header.names)
+    if only_literal_fits_header:
+        return number, literal_cells, False
+    # Common Voice and LJSpeech, which has no header, do not quote. But some copies of them went through a program that
+    # does, and doubled quotation marks give those away.
+    is_unquoted_corpus = header.is_common_voice or header.inferred_columns is not None
+    if is_unquoted_corpus and '""' not in text and len(unquoted_cells) == len(literal_cells):
+        return number, literal_cells, False
+    return number, unquoted_cells, any(cell.startswith('"') for cell in literal_cells)
 
 
-def _rows(table: _Table, record: Record) -> Iterable[Row]:
-    line, cells, was_unquoted = record
+def _parse_record(table: _Table, record: _Record) -> Iterable[Row]:
+    """Returns a list that holds the record's utterance or its fault. It is empty for a record that is no row."""
+    line, cells, were_quotes_removed = record
     cells = [cell.strip() for cell in cells]
-    names, fields, manifest = table.header.names, table.fields, table.origin.manifest
-    if not any(cells) or (normalized_name(cells[0]) == normalized_name(names[0]) and column_names(cells) == names):
+    names = table.header.names
+    manifest = table.origin.manifest
+    if not any(cells):
+        return []
+    # Tables that were joined with `cat` repeat their header. The first test is only there because it is faster.
+    if normalized_name(cells[0]) == normalized_name(names[0]) and make_column_names(cells) == names:
         return []
     if any(cells[len(names) :]):
-        first = "the first row" if table.header.chosen else "the header"
-        message = f"the row has {len(cells)} cells and {first} {len(names)}. Quote a cell that holds the separator."
+        reference = "the header" if table.header.inferred_columns is None else "the first row"
+        message = f"the row has {len(cells)} cells and {reference} {len(names)}. Quote a cell that holds the separator."
         return [Fault(manifest, line, message)]
+
     values = dict(zip(names, cells, strict=False))
-    for name in (fields[field] for field in ("offset", "end", "duration") if fields.get(field) in values):
-        # Many locales write 2,5. Only 1,250 could be either, and beside semicolons it is a fraction too.
-        if table.header.separator == ";" or not _THOUSANDS.fullmatch(values[name]):
-            values[name] = values[name].replace(",", ".")
-    for name in (fields[field] for field in ("key", "speaker") if fields.get(field) in values):
-        values[name] = _WHOLE_NUMBER.sub(r"\1", values[name])  # as a data frame writes a whole number
-    if table.in_clips and values.get("path") and not re.search(r"[/\\]", values["path"]):
-        values["path"] = f"clips/{values['path']}"
-    if table.suffix and values.get(fields["source"]):
-        values = _with_suffix(values, table)
-    given = {name: value for name, value in values.items() if value or name in fields.values()}
+    _normalize_cells(values, table)
+    # An empty cell is kept only in a column that is read, so that it does not become an extra field.
+    values = {name: value for name, value in values.items() if value or name in table.columns.values()}
     for field in ("target", "source"):
-        if fields[field] not in given:
-            return [Fault(manifest, line, f'the row ends before the column "{fields[field]}".')]
-    row = row_of(given, table.origin, line)
-    if was_unquoted and isinstance(row, Utterance):
+        if table.columns[field] not in values:
+            return [Fault(manifest, line, f'the row ends before the column "{table.columns[field]}".')]
+    row = parse_row(values, table.origin, line)
+    if were_quotes_removed and isinstance(row, Utterance):
         row = replace(row, marks=row.marks | ReadFlag.REVISED.value)
     return [row]
 
 
-def _with_suffix(values: dict[str, str], table: _Table) -> dict[str, str]:
-    """A name without a suffix is an utterance's id, so it also serves as the key."""
-    column = table.fields["source"]
-    is_the_key = table.fields.keys().isdisjoint(["key", "offset"])
-    return {**values, column: values[column] + table.suffix} | ({"key": values[column]} if is_the_key else {})
+def _normalize_cells(values: dict[str, str], table: _Table) -> None:
+    """Rewrites a row's times, ids and audio path, in place, into the forms that `parse_row` expects."""
+    columns = table.columns
+    for field in ("offset", "end", "duration"):
+        column = columns.get(field)
+        # Many locales write 2.5 as 2,5. Only a number like 1,250 is ambiguous. It is left to be refused, unless the
+        # table has the semicolons of such a locale.
+        if column in values and (table.header.separator == ";" or not _THOUSANDS.fullmatch(values[column])):
+            values[column] = values[column].replace(",", ".")
+    for field in ("key", "speaker"):
+        column = columns.get(field)
+        if column in values:
+            values[column] = _WHOLE_FLOAT.sub(r"\1", values[column])  # Data frames write the id 17 as 17.0.
+
+    if table.is_in_clips_folder and values.get("path") and not _PATH_SEPARATOR.search(values["path"]):
+        values["path"] = f"clips/{values['path']}"
+    if table.audio_suffix and values.get(columns["source"]):
+        audio_id = values[columns["source"]]
+        values[columns["source"]] = audio_id + table.audio_suffix
+        # A name without a suffix is the utterance's id, unless the rows are segments that share their recording.
+        if "key" not in columns and "offset" not in columns:
+            values["key"] = audio_id

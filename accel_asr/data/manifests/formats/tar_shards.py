@@ -1,64 +1,95 @@
-"""Tar shards as WeNet and WebDataset write them: an utterance's files share a name. The audio stays in the shard."""
+"""Reads tar shards as WeNet and WebDataset write them.
+
+The files of one utterance share a stem: a1.wav has the audio, a1.txt the transcript, and a1.json any other fields. The
+audio stays in the shard, and each utterance gets its byte range there.
+"""
 
 import tarfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from accel_asr.data.manifests.fields import row_of
+from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats import jsonl
 from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Origin, Part, Reading, Row
-from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, TEXT_SUFFIXES
+from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, TRANSCRIPT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, Fault
 
-Members = dict[str, tarfile.TarInfo]  # by suffix
+_MAX_TEXT_BYTES = 4 * MAX_LINE_CHARACTERS  # A character takes up to four bytes.
+
+_Members = dict[str, tarfile.TarInfo]  # The files of one utterance, by their suffix in lower case.
 
 
-def read(path: Path, reading: Reading) -> Iterator[Part]:
-    reading.has(path)
-    yield Part(partial(_rows, path, reading.options))
+def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+    """Returns a tar shard as one part, which a worker process reads. Returns None if the file's suffix is not .tar."""
+    if path.suffix.lower() != ".tar":
+        return None
+    context.stamp_file(path)
+    return iter([Part(partial(_read_rows, path, context.options))])
 
 
-def _rows(path: Path, options: ManifestOptions) -> Iterator[Row]:
+def _read_rows(path: Path, options: ManifestOptions) -> Iterator[Row]:
     try:
         with tarfile.open(path, "r:") as shard:
-            utterances: dict[str, Members] = {}
+            members_by_stem: dict[str, _Members] = {}
             for member in shard:
-                stem, _, suffix = member.name.removeprefix("./").rpartition(".")
-                if member.isdir() or Path(member.name).name.startswith("._"):
+                if member.isdir() or Path(member.name).name.startswith("._"):  # macOS adds files named like that.
                     continue
-                if utterances.setdefault(stem, {}).setdefault(f".{suffix.lower()}", member) is not member:
+                stem, _, extension = member.name.removeprefix("./").rpartition(".")
+                suffix = f".{extension.lower()}"
+                members = members_by_stem.setdefault(stem, {})
+                if suffix in members:
                     yield Fault(path, 0, f"{member.name} is in the shard twice. Keys must differ.")
-            # tarfile takes a header that is damaged or cut off for the shard's end, which is two blocks of zeros.
-            shard.fileobj.seek(shard.offset)
-            if shard.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is damaged or cut short")
+                else:
+                    members[suffix] = member
+            _check_end_of_archive(shard)
             origin = Origin(path, path.parent, options)
-            yield from (_row(shard, stem, members, origin) for stem, members in utterances.items())
+            for stem, members in members_by_stem.items():
+                yield _parse_members(shard, stem, members, origin)
     except (tarfile.TarError, OSError) as error:
-        yield Fault(path, 0, f"cannot be read as an uncompressed tar shard: {getattr(error, 'strerror', 0) or error}.")
+        cause = getattr(error, "strerror", None) or error
+        yield Fault(path, 0, f"cannot be read as an uncompressed tar shard: {cause}.")
 
 
-def _row(shard: tarfile.TarFile, stem: str, members: Members, origin: Origin) -> Row:
+def _check_end_of_archive(shard: tarfile.TarFile) -> None:
+    """Raises `ReadError` unless the last file that was listed is followed by the zeros that end a tar archive.
+
+    `tarfile` takes a header that is damaged or cut off for the archive's end, and says nothing.
+    """
+    shard.fileobj.seek(shard.offset)
+    if shard.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it is damaged or cut short")
+
+
+def _parse_members(shard: tarfile.TarFile, stem: str, members: _Members, origin: Origin) -> Row:
+    """Returns the utterance that the files with one stem make."""
     audio = next((member for suffix, member in members.items() if suffix in AUDIO_SUFFIXES), None)
-    if audio is None or not audio.isreg() or audio.issparse():
+    if audio is None or not audio.isreg() or audio.issparse():  # A link or a sparse file has no plain byte range.
         return Fault(origin.manifest, 0, f"{stem} has no audio file in the shard.", NO_AUDIO)
-    if members.keys().isdisjoint([*TEXT_SUFFIXES, ".json"]):
+    transcript = next((members[suffix] for suffix in TRANSCRIPT_SUFFIXES if suffix in members), None)
+    if transcript is None and ".json" not in members:
         return Fault(origin.manifest, 0, f"{stem} has no .txt file in the shard.", NO_TEXT)
+
+    values = {"key": stem}
     try:
-        values = {"key": stem, **(jsonl.parse(_text(shard, members[".json"], "utf-8")) if ".json" in members else {})}
-        if text := next((members[suffix] for suffix in TEXT_SUFFIXES if suffix in members), None):
-            values["target"] = _text(shard, text, origin.options.encoding)
-        row = row_of(values, origin, 0, (origin.manifest.name, audio.offset_data, audio.size))
+        if ".json" in members:
+            values |= jsonl.parse_object(_read_text(shard, members[".json"], "utf-8"))
+        if transcript is not None:
+            values["target"] = _read_text(shard, transcript, origin.options.encoding)
     except ValueError as error:
-        row = Fault(origin.manifest, 0, str(error))
-    return Fault(origin.manifest, 0, f"{stem}: {row.message}") if isinstance(row, Fault) else row
+        return Fault(origin.manifest, 0, f"{stem}: {error}")
+    row = parse_row(values, origin, 0, container=origin.manifest.name, span=(audio.offset_data, audio.size))
+    if isinstance(row, Fault):  # A shard has no lines, so the message says which utterance it is about.
+        return Fault(origin.manifest, 0, f"{stem}: {row.message}")
+    return row
 
 
-def _text(shard: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> str:
-    if member.size > 4 * MAX_LINE_CHARACTERS or not member.isreg() or (file := shard.extractfile(member)) is None:
-        raise ValueError(f"{member.name} is no file of up to {4 * MAX_LINE_CHARACTERS:,} bytes.")
+def _read_text(shard: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> str:
+    """Returns the content of a text file in the shard. Raises `ValueError` with a message for the user."""
+    file = shard.extractfile(member) if member.isreg() and member.size <= _MAX_TEXT_BYTES else None
+    if file is None:
+        raise ValueError(f"{member.name} is no file of up to {_MAX_TEXT_BYTES:,} bytes.")
     try:
         return file.read().decode(encoding).removeprefix("\ufeff")
     except UnicodeError:
-        raise ValueError(f"{member.name}: {ManifestOptions(encoding=encoding).wrong_encoding}") from None
+        raise ValueError(f"{member.name}: {ManifestOptions(encoding=encoding).wrong_encoding_message}") from None
