@@ -48,7 +48,7 @@ def files(folder, clips, inner="wav"):
 
 
 def recording(folder, clips):
-    """All in one file. Returns each with its start."""
+    """Writes all clips to one file. Returns each clip with its start in seconds."""
     soundfile.write(folder / "long.flac", np.concatenate([clip.samples for clip in clips]), RATE)
     return list(zip(clips, np.cumsum([0, *(len(clip.samples) for clip in clips)]) / RATE, strict=False))
 
@@ -99,7 +99,7 @@ def chat(folder, clips):
             for role, text in {"system": "", "user": asked, "assistant": clip.text}.items()
         ]
 
-    return lines(folder / "chat.jsonl", [{"messages": turns(*one)} for one in files(folder, clips)])
+    return lines(folder / "chat.jsonl", [{"messages": turns(*entry)} for entry in files(folder, clips)])
 
 
 def nemo(folder, clips):
@@ -142,7 +142,7 @@ def lhotse_cuts(folder, clips):
             "id": f"cut{number}",
             "start": pair[0]["start"],
             "channel": 0,
-            "supervisions": [{**one, "start": one["start"] - pair[0]["start"]} for one in pair],
+            "supervisions": [{**supervision, "start": supervision["start"] - pair[0]["start"]} for supervision in pair],
             "recording": audio,
         }
         for number, pair in enumerate(pairs)

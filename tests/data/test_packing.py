@@ -13,8 +13,8 @@ from tests.support import assert_identical, command, edit_rows, events, refused,
 
 def contents(manifest):
     return {
-        one.key: (one.target, one.language, one.speaker, one.extra, audio_io.load(one, 16_000).tolist())
-        for one in read_manifest(manifest)
+        row.key: (row.target, row.language, row.speaker, row.extra, audio_io.load(row, 16_000).tolist())
+        for row in read_manifest(manifest)
     }
 
 
@@ -55,12 +55,12 @@ def test_what_cannot_be_packed_is_named_and_too_much_leaves_no_folder(tmp_path):
     assert [line.split(":")[1] for line in (tmp_path / "out/left-out.txt").read_text().splitlines()] == ["2", "3"]
 
 
-@pytest.mark.parametrize("ours", [True, False])
-def test_a_run_on_shards_shows_each_utterance_once_and_resumes_exactly(tmp_path, ours):
+@pytest.mark.parametrize("is_repacked", [True, False])
+def test_a_run_on_shards_shows_each_utterance_once_and_resumes_exactly(tmp_path, is_repacked):
     manifest = layouts.written(layouts.wenet_shards, tmp_path, layouts.clips(tmp_path, 30))
-    if ours:
+    if is_repacked:
         command("pack", manifest, "-o", "packed", "--shard-size", 5)
-    settings = {"data.train": "packed/manifest.jsonl" if ours else manifest, "data.slices": 2, "data.workers": 2}
+    settings = {"data.train": "packed/manifest.jsonl" if is_repacked else manifest, "data.slices": 2, "data.workers": 2}
     job = toy_job(tmp_path, settings)
     command("train", job, "--set", "output_dir=unbroken", "--set", "data.workers=0")
     for step in (5, 15):

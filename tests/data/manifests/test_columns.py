@@ -114,8 +114,8 @@ def test_the_usual_names_of_times_are_read(names):
     ],
 )
 def test_times_inside_the_audio_field_are_read(row):
-    (found,) = read(json.dumps(row | {"text": "hi"}), "a.jsonl")
-    assert (found.source, found.offset, found.duration) == ("a.wav", 1.5, 2.5)
+    (utterance,) = read(json.dumps(row | {"text": "hi"}), "a.jsonl")
+    assert (utterance.source, utterance.offset, utterance.duration) == ("a.wav", 1.5, 2.5)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_ljspeech_is_read_with_its_spoken_text_and_its_quotation_marks():
         (f"LJ001-000{n}", n, texts[n - 1][1]) for n in (1, 2, 3)
     ]
     assert read(content, "metadata.csv", text_column="column_2")[0].target == texts[0][0]
-    found = checked(".")
-    assert found["utterances"] == 2 and [problem["line"] for problem in found["problems"]] == [1]
+    report = checked(".")
+    assert report["utterances"] == 2 and [problem["line"] for problem in report["problems"]] == [1]
 
 
 @pytest.mark.parametrize(
@@ -248,8 +248,8 @@ def test_a_list_of_lengths_ids_or_files_is_not_taken_for_transcripts(content):
 def test_the_first_row_of_a_table_without_a_header_never_passes_for_a_title(first, suffix):
     write_audio("wavs/a1.wav", "wavs/a2.wav")
     Path("a.csv").write_text(f"{first.replace('a1', 'a1' + suffix)}\na2{suffix}|bye\n")
-    found = checked("a.csv", "--quick")
-    assert found["utterances"] + len(found["problems"]) == 2 and found["utterances"]
+    report = checked("a.csv", "--quick")
+    assert report["utterances"] + len(report["problems"]) == 2 and report["utterances"]
 
 
 def test_times_that_say_where_a_clip_came_from_do_not_cut_it():
@@ -260,8 +260,10 @@ def test_times_that_say_where_a_clip_came_from_do_not_cut_it():
 
 
 def test_unknown_numbers_inside_the_audio_field_are_kept_as_unread_fields():
-    (row,) = read(json.dumps({"audio": {"path": "a.wav", "t0": 1, "sampling_rate": 8000}, "text": "a"}), "a.jsonl")
-    assert row.extra == {"audio.t0": 1}
+    (utterance,) = read(
+        json.dumps({"audio": {"path": "a.wav", "t0": 1, "sampling_rate": 8000}, "text": "a"}), "a.jsonl"
+    )
+    assert utterance.extra == {"audio.t0": 1}
 
 
 def test_a_byte_order_mark_that_contradicts_the_encoding_is_refused():

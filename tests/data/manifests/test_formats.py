@@ -29,8 +29,8 @@ def test_the_same_utterances_in_each_unpacked_layout_give_the_same_batches(tmp_p
 def test_evaluate_takes_any_layout(finished, tmp_path, layout):
     clips = layouts.clips(tmp_path / "clips")
     results = [
-        json.loads(command("evaluate", "run", layouts.written(one, tmp_path, clips), "--json").out)
-        for one in (layouts.funasr, layout)
+        json.loads(command("evaluate", "run", layouts.written(written_layout, tmp_path, clips), "--json").out)
+        for written_layout in (layouts.funasr, layout)
     ]
     results[1]["by_speaker"] = {}  # only some layouts name them
     assert results[0] == results[1] and results[0]["utterances"] == len(clips)
@@ -87,16 +87,16 @@ def test_lhotse_picks_the_channel_and_names_cuts_that_only_it_can_make(tmp_path)
     cut = {"id": "c", "start": 0.25, "channel": 5, "supervisions": [said], "recording": recording}
     padded = {"tracks": [{"cut": cut, "type": "MonoCut"}, {"cut": {"id": "p"}, "type": "PaddingCut"}]}
     faster = {**cut, "recording": {**recording, "transforms": [{"name": "Speed"}]}}
-    (one,) = read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [padded]))
-    assert (one.offset, one.extra) == (0.5, {"mood": "glad"}) and audio_io.load(one, 8000).tolist() == [0.5] * 4000
+    (row,) = read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [padded]))
+    assert (row.offset, row.extra) == (0.5, {"mood": "glad"}) and audio_io.load(row, 8000).tolist() == [0.5] * 4000
 
     both = {**cut, "channel": [4, 5], "supervisions": [{**said, "channel": 5}, {**said, "id": "v", "channel": [4, 5]}]}
-    assert [one.channel for one in read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [both]))] == [1, None]
+    assert [row.channel for row in read_manifest(layouts.lines(tmp_path / "cuts.jsonl", [both]))] == [1, None]
 
     rows = [cut, {"tracks": [{"cut": cut}] * 2}, faster, {**cut, "supervisions": []}, {"supervisions": 3}]
-    found = checked(layouts.lines(tmp_path / "cuts.jsonl", rows))
-    reasons = [one["reason"] for one in found["problems"]]
-    assert found["utterances"] == 1 and [one["line"] for one in found["problems"]] == [2, 3, 4, 5]
+    report = checked(layouts.lines(tmp_path / "cuts.jsonl", rows))
+    reasons = [problem["reason"] for problem in report["problems"]]
+    assert report["utterances"] == 1 and [problem["line"] for problem in report["problems"]] == [2, 3, 4, 5]
     assert all(map(str.__contains__, reasons, ["mixes 2 tracks", "by Speed", "no supervision", "not a Lhotse cut"]))
 
 
@@ -105,13 +105,13 @@ def test_a_folder_names_what_has_no_partner_and_keeps_splits_apart(tmp_path):
     (folder / "wav/7-1-0000.txt").unlink()
     (folder / "wav/7-1-0001.wav").unlink()
     (folder / "wav/7-1-0003.lab").write_text("another")
-    found = checked(folder)
-    assert [one["file"].rpartition("/")[2] for one in found["problems"]] == [
+    report = checked(folder)
+    assert [problem["file"].rpartition("/")[2] for problem in report["problems"]] == [
         "7-1-0000.wav",
         "7-1-0001.lab",
         "7-1-0003.lab",
     ]
-    assert found["utterances"] == 11
+    assert report["utterances"] == 11
     (folder / "more/test").mkdir(parents=True)
     (folder / "more/test/a.txt").write_text("0 46797 She had")
     assert "more/test/a.txt" in checked(folder)["problems"][0]["file"]
@@ -120,7 +120,7 @@ def test_a_folder_names_what_has_no_partner_and_keeps_splits_apart(tmp_path):
     with pytest.raises(UserError, match="several splits"):
         read_manifest(folder)
     (folder / "wav/7-1-0003.lab").unlink()
-    assert [one.target for one in read_manifest(folder.with_name("sidecars#test"))] == ["She had"]
+    assert [row.target for row in read_manifest(folder.with_name("sidecars#test"))] == ["She had"]
 
 
 def test_a_folder_that_could_mean_several_things_is_refused_even_after_it_was_indexed(tmp_path):
@@ -193,17 +193,17 @@ def test_a_shard_that_is_cut_short_is_refused(tmp_path, share):
     ],
 )
 def test_each_sample_loads_or_is_refused_for_its_reason(sample, root, utterances, reason):
-    found = checked(SAMPLES / sample, *(["--set", f"data.audio_root={SAMPLES / root}"] if root else []))
-    assert found["utterances"] == utterances and bool(found["problems"]) == bool(reason), found["problems"][:3]
-    assert all(reason in one["reason"] for one in found["problems"])
+    report = checked(SAMPLES / sample, *(["--set", f"data.audio_root={SAMPLES / root}"] if root else []))
+    assert report["utterances"] == utterances and bool(report["problems"]) == bool(reason), report["problems"][:3]
+    assert all(reason in problem["reason"] for problem in report["problems"])
 
 
 @needs_shared_data
 def test_lhotses_cuts_are_what_it_trims_them_to_and_exports_to_kaldi():
     cuts, trimmed, kaldi = (
         [
-            (one.key, one.target, one.speaker, audio_io.load(one, 16_000).tolist())
-            for one in read_manifest(SAMPLES / name)
+            (row.key, row.target, row.speaker, audio_io.load(row, 16_000).tolist())
+            for row in read_manifest(SAMPLES / name)
         ]
         for name in ("lhotse/cuts.jsonl.gz", "lhotse/cuts_trimmed.jsonl", "kaldi/ami_segments")
     )

@@ -58,9 +58,9 @@ def test_a_supervision_that_several_cuts_share_is_read_once_and_whole():
 def test_cuts_whose_times_are_not_the_files_are_left_out_by_name():
     soundfile.write("a.wav", STEPS, RATE)
     faster = cut(0, {"s1_sp1.1": 0}, transforms=[{"name": "Speed", "kwargs": {"factor": 1.1}}])
-    found = checked(layouts.lines(Path("cuts.jsonl"), [cut(0, {"s1": 0}), faster, cut(0, {"s2": -1, "s3": 3})]))
-    reasons = [problem["reason"] for problem in found["problems"]]
-    assert found["utterances"] == 1 and len(reasons) == 3
+    report = checked(layouts.lines(Path("cuts.jsonl"), [cut(0, {"s1": 0}), faster, cut(0, {"s2": -1, "s3": 3})]))
+    reasons = [problem["reason"] for problem in report["problems"]]
+    assert report["utterances"] == 1 and len(reasons) == 3
     assert "by Speed" in reasons[0] and all("reaches outside its recording" in reason for reason in reasons[1:])
 
 
@@ -103,8 +103,8 @@ def test_nemos_tarred_audio_is_read_from_its_tars(manifest):
 def test_parquet_may_hold_samples_and_their_rate(row):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(pyarrow.Table.from_pylist([row | {"text": "a"}]), "data.parquet")
-    (found,) = indexed("data.parquet")
-    assert audio_io.load(found, RATE).tolist() == WAVE.tolist()
+    (utterance,) = indexed("data.parquet")
+    assert audio_io.load(utterance, RATE).tolist() == WAVE.tolist()
 
 
 def test_a_parquet_row_with_several_files_is_refused():
@@ -143,10 +143,10 @@ def test_speechbrains_json_is_read_by_id_with_its_data_root(indent):
         "b": {"wav": {"file": "{data_root}/a.wav", "start": RATE, "stop": 3 * RATE}, "wrd": "some", "spk_id": "s"},
     }
     Path("data.json").write_text(json.dumps(rows, indent=indent))
-    found = read_manifest(Path("data.json"), ManifestOptions(audio_root=Path("corpus")))
-    described = [(row.key, row.path, row.target, row.offset, row.duration) for row in found]
+    utterances = read_manifest(Path("data.json"), ManifestOptions(audio_root=Path("corpus")))
+    described = [(row.key, row.path, row.target, row.offset, row.duration) for row in utterances]
     assert described == [("a", Path("corpus/a.wav"), "all", None, 4), ("b", Path("corpus/a.wav"), "some", 1, 2)]
-    assert [row.line for row in found] == ([2, 7] if indent else [1, 1])
+    assert [row.line for row in utterances] == ([2, 7] if indent else [1, 1])
     assert f'set data.audio_root = "{Path.cwd() / "corpus"}"' in checked("data.json")["problems"][0]["reason"]
 
 

@@ -15,7 +15,7 @@ CLEAN = 'id,file_name,text,duration,mood\n007,a.wav,"héllo, you",1.5,glad\n8,b/
 def read(folder, content, name="m.csv", **options):
     (folder / name).write_bytes(content.encode())
     rows = read_manifest(folder / name, ManifestOptions(**options))
-    return [(one.key, one.source, one.target, one.duration, one.extra) for one in rows]
+    return [(row.key, row.source, row.target, row.duration, row.extra) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_times_in_another_unit_are_refused(tmp_path, names):
 
 def test_a_channel_may_be_named_as_in_a_subtitle_files_name(tmp_path):
     (tmp_path / "m.csv").write_text("audio,text,channel\na.wav,a,Left\na.wav,b,right\nb.wav,c,ch2\n")
-    assert [one.channel for one in read_manifest(tmp_path / "m.csv")] == [0, 1, 2]
+    assert [row.channel for row in read_manifest(tmp_path / "m.csv")] == [0, 1, 2]
 
 
 def test_the_last_cell_of_a_tsv_may_hold_line_breaks(tmp_path):
@@ -120,7 +120,7 @@ def test_what_a_csv_writer_wrote_is_read_back_or_refused(tmp_path, texts, separa
     rows = [("audio", "text"), *((f"{number}.wav", text) for number, text in enumerate(texts))]
     path = layouts.table(tmp_path / "m.csv", rows, delimiter=separator, quoting=quoting)
     try:
-        assert [one.target.split() for one in read_manifest(path)] == [text.split() for text in texts]
+        assert [row.target.split() for row in read_manifest(path)] == [text.split() for text in texts]
     except UserError:
         # Without a quoted header, such a file is taken line by line, as Common Voice must be.
         assert separator in "\t|" and quoting == csv.QUOTE_MINIMAL and {separator, "\n"} & set("".join(texts))

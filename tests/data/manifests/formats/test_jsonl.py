@@ -15,7 +15,7 @@ CLEAN = f'{FIRST}\n{{"key": "b", "source": "b.wav", "target": "", "offset": 1.5,
 
 def read(folder, content):
     (folder / "m.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(one.key, one.path, one.target, one.offset, one.extra) for one in read_manifest(folder / "m.jsonl")]
+    return [(row.key, row.path, row.target, row.offset, row.extra) for row in read_manifest(folder / "m.jsonl")]
 
 
 @pytest.mark.parametrize(
