@@ -167,7 +167,7 @@ def _parse_supervision(supervision: _JsonObject, cut: _JsonObject, origin: Origi
     if supervision.get("text") is None:
         return Fault(origin.manifest, line, f"the supervision {supervision.get('id')} has no text.", NO_TEXT)
     # A cut of one channel gives it as a number. A cut of several gives a list, from which the supervision chooses.
-    cut_channels = cut.get("channel", 0)
+    cut_channels: Any = cut.get("channel", 0)
     is_mono_cut = isinstance(cut.get("channel"), int)
     channels = cut_channels if is_mono_cut else supervision.get("channel", cut_channels)
     source, channel = _find_source(cut.get("recording"), channels)
