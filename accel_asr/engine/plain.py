@@ -72,8 +72,8 @@ class Engine:
         self.accumulate = accumulate
         self._train = train
         self._optim = optim
-        self.compiles = False
-        self.replays = False
+        self._compiles_blocks = False
+        self._uses_cuda_graphs = False
         self.precision = self._choose_precision()  # fp32, bf16 or fp16
         launcher.require_same_as_job("gradient_accumulation_steps", self._read_launcher_accumulation(), accumulate)
         self.accelerator = Accelerator(
@@ -131,11 +131,11 @@ class Engine:
 
     @property
     def compiles_blocks(self) -> bool:
-        return self.compiles
+        return self._compiles_blocks
 
     @property
     def uses_cuda_graphs(self) -> bool:
-        return self.replays
+        return self._uses_cuda_graphs
 
     @property
     def shares(self) -> MemoryFractions:
@@ -164,8 +164,8 @@ class Engine:
 
     def enable_compiling(self, cuda_graphs: bool) -> None:
         """Makes `prepare` compile the model's blocks. With `cuda_graphs`, they also run as CUDA graphs."""
-        self.compiles = True
-        self.replays = cuda_graphs
+        self._compiles_blocks = True
+        self._uses_cuda_graphs = cuda_graphs
 
     def place(self, model: nn.Module) -> None:
         """Moves the model to the device. Call this before the optimizer is built."""

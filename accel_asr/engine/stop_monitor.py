@@ -80,7 +80,7 @@ class StopMonitor:
         self._reason = StopReason.NO  # the highest that this rank has seen
         self._is_armed = False
         self._has_seen_ctrl_c = False
-        self.announce: Callable[[str], bool] = lambda notice: False
+        self._announce: Callable[[str], bool] = lambda notice: False
         self._launcher_pid = os.getppid() if launcher.launched() else None
         self._previous_handlers: dict[int, Any] = {}
         self._closed = threading.Event()
@@ -120,7 +120,7 @@ class StopMonitor:
 
         If `show` returns False, the notice is written to stderr instead.
         """
-        self.announce = show
+        self._announce = show
 
     def agree(self, flags: Sequence[bool] = ()) -> tuple[StopReason, list[bool]]:
         """Waits for all ranks, and returns their common reason to stop, and for each flag whether any rank has set it.
@@ -163,7 +163,7 @@ class StopMonitor:
         """Tells the user that the first Ctrl-C in training will save, and makes a second one stop without saving."""
         if self._is_armed and not self._has_seen_ctrl_c:
             self._has_seen_ctrl_c = True
-            if launcher.global_rank() == 0 and not self.announce(_CTRL_C_NOTICE):
+            if launcher.global_rank() == 0 and not self._announce(_CTRL_C_NOTICE):
                 _write_to_stderr(f"\n{_CTRL_C_NOTICE}")
         elif not self._exits:
             raise KeyboardInterrupt
