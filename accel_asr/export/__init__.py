@@ -1,4 +1,5 @@
-"""Self-contained models for other runtimes.
+"""The `export` command, which writes a self-contained model for another runtime.
 
-A format's `write(family, model, folder)` fills the folder, and returns the Python that shows its use on the model card.
+The writer of each format lives with its model family, and is listed in that family's `exporters`. This package chooses
+the writer, and adds the model card and the list of files.
 """

@@ -1,4 +1,4 @@
-"""An export's model card: where it came from, what was measured, and how to use it."""
+"""An export's model card: a Markdown page that says where the model came from, how it scored, and how to use it."""
 
 import json
 import re
@@ -10,53 +10,55 @@ from accel_asr import __version__
 from accel_asr.reporting.terminal import format_scored_set_size
 from accel_asr.utils.text import format_list, printable
 
-_MARKUP = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")
-
-
-def _text(value: object) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(str(value)).split()))
-
-
-def _rate(value: float | None) -> str:
-    return "no reference word" if value is None else f"{value:.2f}"
+_MARKDOWN_CHARACTERS = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")
+_MAX_LISTED_STEPS = 20
 
 
 @dataclass(frozen=True)
 class Card:
+    """The facts on a model card. `str(card)` gives the Markdown."""
+
     family: str
     format: str
-    bases: Sequence[Mapping[str, str]]  # each with a name and, from a hub, a revision
+    bases: Sequence[Mapping[str, str]]  # the pretrained models, each with a name and, if from a hub, a revision
     languages: Sequence[str]
-    steps: Sequence[int]  # of the checkpoints that the weights are the mean of; none for a pretrained model
-    scores: Sequence[Mapping[str, Any]]  # lines of metrics.jsonl: of these weights, and at step 0 of the base
+    steps: Sequence[int]  # of the checkpoints that the weights are the mean of. A pretrained model has none.
+    scores: Sequence[Mapping[str, Any]]  # lines of metrics.jsonl. Those at step 0 score the model before training.
     remarks: Sequence[str]
     sample_rate: int
-    usage: str
+    usage: str  # Python code that transcribes with the export
 
     def __str__(self) -> str:
-        return "\n".join([*self._front_matter(), *self._origin(), *self._scores(), *self._use()])
+        lines = [*self._front_matter(), *self._origin_section(), *self._scores_section(), *self._usage_section()]
+        return "\n".join(lines)
 
     def _front_matter(self) -> Iterator[str]:
+        """Yields the YAML header that the Hugging Face hub reads."""
         fields = {
             "pipeline_tag": "automatic-speech-recognition",
-            "library_name": {"hf": "transformers"}.get(self.format, self.format),
+            "library_name": "transformers" if self.format == "hf" else self.format,
             "base_model": [base["name"] for base in self.bases if "revision" in base],
             "language": list(self.languages),
         }
-        yield from ("---", *(f"{name}: {json.dumps(value)}" for name, value in fields.items() if value), "---\n")
+        yield "---"
+        for name, value in fields.items():
+            if value:
+                yield f"{name}: {json.dumps(value)}"  # JSON is valid YAML
+        yield "---\n"
 
-    def _origin(self) -> Iterator[str]:
-        yield f"# A speech recogniser of the {_text(self.family)} family\n"
+    def _origin_section(self) -> Iterator[str]:
+        yield f"# A speech recogniser of the {_escape(self.family)} family\n"
         yield f"- Exported by accel-asr {__version__}."
         for base in self.bases:
-            revision = f", at revision {_text(base['revision'])}" if "revision" in base else ""
-            yield f"- Made from {_text(base['name'])}{revision}, whose licence applies."
+            revision = f", at revision {_escape(base['revision'])}" if "revision" in base else ""
+            yield f"- Made from {_escape(base['name'])}{revision}, whose licence applies."
         if self.steps:
-            kind = "the mean of steps" if len(self.steps) > 1 else "those of step"
-            yield f"- The weights are {kind} {format_list(self.steps, 20)}."
-        yield from (f"- {_text(remark)}" for remark in self.remarks)
+            relation = "the mean of steps" if len(self.steps) > 1 else "those of step"
+            yield f"- The weights are {relation} {format_list(self.steps, _MAX_LISTED_STEPS)}."
+        for remark in self.remarks:
+            yield f"- {_escape(remark)}"
 
-    def _scores(self) -> Iterator[str]:
+    def _scores_section(self) -> Iterator[str]:
         yield "\n## Scores\n"
         if not self.scores:
             yield "None were measured for these weights. `accel-asr evaluate` measures them."
@@ -64,12 +66,34 @@ class Card:
         yield "Measured by accel-asr before the export, in percent.\n"
         yield "| Weights | Data | Size | WER | CER | Decoder | Normaliser |\n|---|---|---|---|---|---|---|"
         for line in self.scores:
-            data = line["event"] if line["set"] == line["event"] else f"{line['event']}: {line['set']}"
-            cells = ["before training" if line["step"] == 0 else "these", data, format_scored_set_size(line)]
-            cells += [_rate(line["wer"]), _rate(line["cer"]), line.get("decoder", ""), line.get("normalizer", "")]
-            yield f"| {' | '.join(map(_text, cells))} |"
+            yield _format_score_row(line)
 
-    def _use(self) -> Iterator[str]:
+    def _usage_section(self) -> Iterator[str]:
         yield "\n## Use\n"
         yield f"`folder` is this folder's path, and `wave` an array of mono float32 samples at {self.sample_rate} Hz.\n"
-        yield f"```python\n{self.usage}```\n"
+        yield f"```python\n{self.usage.rstrip()}\n```\n"
+
+
+def _format_score_row(line: Mapping[str, Any]) -> str:
+    """Returns the table row for a metrics line whose event is "valid" or "test"."""
+    is_unnamed_set = line["set"] == line["event"]
+    cells = [
+        "before training" if line["step"] == 0 else "these",
+        line["event"] if is_unnamed_set else f"{line['event']}: {line['set']}",
+        format_scored_set_size(line),
+        _format_error_rate(line["wer"]),
+        _format_error_rate(line["cer"]),
+        line["decoder"],
+        line["normalizer"],
+    ]
+    return f"| {' | '.join(map(_escape, cells))} |"
+
+
+def _format_error_rate(percent: float | None) -> str:
+    return "no reference word" if percent is None else f"{percent:.2f}"
+
+
+def _escape(value: object) -> str:
+    """Returns the value as one line of plain text. It may come from someone else's run, so it must not be markup."""
+    text = " ".join(printable(str(value)).split())
+    return _MARKDOWN_CHARACTERS.sub(r"\\\g<0>", text)

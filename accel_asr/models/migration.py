@@ -9,14 +9,15 @@ from accel_asr.models.family_table import find_row
 
 
 def migrate(source: JobSource) -> JobSource:
-    """Adds the missing keys to a stored job, in place, and returns the job."""
-    table = source.table
-    table["decode"].setdefault("precision", "auto" if _had_half_precision_base(source) else "fp32")
-    table["data"].setdefault("allow_overlap", True)
-    table["data"].setdefault("find_speech", False)
-    if table["model"].get("family") == "whisper":
-        table["augment"].setdefault("no_speech_share", 0.0)
-    return source
+    """Returns a copy of a stored job in which the missing keys are set."""
+    earlier_values: dict[str, object] = {
+        "decode.precision": "auto" if _had_half_precision_base(source) else "fp32",
+        "data.allow_overlap": True,
+        "data.find_speech": False,
+    }
+    if source.table["model"].get("family") == "whisper":
+        earlier_values["augment.no_speech_share"] = 0.0
+    return source.with_defaults(earlier_values)
 
 
 def _had_half_precision_base(source: JobSource) -> bool:

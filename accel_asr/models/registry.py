@@ -28,7 +28,8 @@ def resolve_job(source: JobSource) -> Job:
     """Returns the validated job, with its family's keys and defaults. This imports any code that the job names."""
     model = source.table["model"]
     if "family" in model:
-        model["family"] = match_keyword(model["family"], FAMILIES)
+        model = {**model, "family": match_keyword(model["family"], FAMILIES)}
+        source = source.with_section("model", model)
     code_dir = find_code_dir(source)
     place = f"{source.place('model.family')}: model.family"
     family_class = import_family(model.get("family", DEFAULT_FAMILY), code_dir, place)

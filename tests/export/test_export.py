@@ -38,7 +38,7 @@ def test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whispe
     processor = transformers.AutoProcessor.from_pretrained("hf")
     features = processor(wave, sampling_rate=16_000, return_tensors="pt").input_features
     assert features.shape[1] == 128 and plain.generation_config.language == "de"
-    inputs = {**inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:1]), **family.windows.pad([wave], 1500)}
+    inputs = {**inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:1]), **family.window.pad([wave], 1500)}
     logits = plain(features, decoder_input_ids=inputs["tokens"]).logits[0, inputs["places"]]
     loss = torch.nn.functional.cross_entropy(logits, inputs["targets"], reduction="sum")
     torch.testing.assert_close(loss, model(**inputs).loss, rtol=1e-4, atol=0)

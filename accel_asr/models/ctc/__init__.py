@@ -1,1 +1,1 @@
-"""Fine-tuning what `AutoModelForCTC` loads."""
+"""The `ctc` family, which fine-tunes the models that transformers' `AutoModelForCTC` loads."""

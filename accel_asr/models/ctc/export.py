@@ -14,5 +14,5 @@ if TYPE_CHECKING:
 def write_hf(family: "CtcFamily", model: Network, folder: Path) -> str:
     """Writes the weights with LoRA merged, the feature extractor and the tokenizer. Returns the model card's code."""
     merge_adapters(model)
-    save_pretrained(folder, model.whole, family.extractor, family.vocabulary.tokenizer)
+    save_pretrained(folder, model.hf_model, family.extractor, family.vocabulary.tokenizer)
     return format_pipeline_usage()

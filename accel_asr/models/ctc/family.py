@@ -1,11 +1,14 @@
-"""wav2vec2, HuBERT, w2v-BERT, Parakeet and their like as a family."""
+"""The `ctc` family: fine-tuning wav2vec2, HuBERT, WavLM, w2v-BERT, Parakeet and other CTC models of transformers.
+
+`Family` in `models/family.py` documents the methods. Each checkpoint stores two assets: the pretrained model's config
+and feature extractor, and the vocabulary.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
-import transformers
 from torch import Tensor
 
 from accel_asr.data.audio.audio_io import Wave
@@ -15,52 +18,54 @@ from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job
-from accel_asr.job.schema import key
 from accel_asr.models.components.vocabulary import ctc_frames
-from accel_asr.models.ctc import export, vocabulary
+from accel_asr.models.ctc import export
+from accel_asr.models.ctc.fitting import fit_vocabulary
 from accel_asr.models.ctc.network import Network
+from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import Vocabulary
 from accel_asr.models.family import Exporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
-from accel_asr.models.pretrained import acoustic, tokens
-from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.family import CASES, PretrainedFamily, names_in, tensors_of, uses_lora
-from accel_asr.models.pretrained.options import OneModelOptions
-from accel_asr.models.suggestions import (
-    CommentedKeys,
-    InitContext,
-    suggest_fine_tuning,
-    suggest_max_seconds,
-)
+from accel_asr.models.pretrained import ctc_models, tokens
+from accel_asr.models.pretrained.building import build_on_meta_device, build_uninitialised
+from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
+from accel_asr.models.pretrained.description import Description, description_file
+from accel_asr.models.pretrained.family import PretrainedFamily
+from accel_asr.models.pretrained.options import parse_names, uses_lora
+from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count, format_list
 
+MODEL_FILE = description_file("pretrained")
 VOCABULARY_FILE = "vocabulary.zip"
 
 _DEFAULT_MODEL = "facebook/wav2vec2-base-960h"
-_TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
-
-
-class CtcOptions(OneModelOptions):
-    vocabulary: Literal["auto", "keep", "extend", "new"] = key(
-        "auto", "keep the model's, extend it by the text's other characters, or make a new one. auto extends if it can."
-    )
-    train_feature_encoder: bool = key(False, "Also train the convolutions that read the samples, as in wav2vec2.")
+_MAX_LISTED_CHARACTERS = 12
 
 
 class CtcFamily(PretrainedFamily):
+    """A pretrained encoder with a CTC head, decoded greedily."""
+
     Options = CtcOptions
-    adaptable = ("encoder",)
-    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: ("ctc",), "pretrained.zip": ("encoder",)}
+    adaptable_parts = ("encoder",)
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: ("ctc",), MODEL_FILE: ("encoder",)}
     exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
     options: CtcOptions
+
+    # These are set by `restore`.
+    vocabulary: Vocabulary
+    config: Any  # the pretrained model's, changed to fit the vocabulary
+    extractor: Any  # transformers' feature extractor
+    collator: CtcCollator
+
+    # ---- The job's keys
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
         return super().defaults(model) | {
             "data.batch_seconds": 30.0,
             "optim.lr": 5e-4 if uses_lora(model) else 1e-4,
-            "checkpoint.exclude": ["encoder"] if uses_lora(model) else names_in(model.get("freeze")),
+            "checkpoint.exclude": ["encoder"] if uses_lora(model) else parse_names(model.get("freeze")),
         }
 
     @classmethod
@@ -77,126 +82,111 @@ class CtcFamily(PretrainedFamily):
             is_inherited = VOCABULARY_FILE in facts.inherited_assets
             yield Rule("model.vocabulary model.text_case", is_inherited, VOCABULARY_IS_INHERITED)
 
-    def fetch(self, key: str) -> Description:
-        found, folder = Description.fetch(self.source(key))
-        found.extractor = acoustic.read_extractor(self.source(key), folder, found.config)
-        return found
-
-    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        model = self.described["pretrained"] = self.describe("pretrained", kept)
-        assets = {"pretrained.zip": model.to_bytes()}
-        if VOCABULARY_FILE not in kept:
-            text = "".join({character for one in corpus.sample() for character in one.target})
-            assets[VOCABULARY_FILE] = self._fit_vocabulary(model.config, text, training=len(corpus) > 0).to_bytes()
-        elif self.options.vocabulary in ("extend", "new"):
-            raise UserError(
-                "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
-                '["ctc"]; or export that model, and give the export as model.pretrained.'
-            )
-        return assets
-
-    def _fit_vocabulary(self, config: Any, text: str, training: bool) -> Description:
-        source, choice, case = self.source("pretrained"), self.options.vocabulary, str(self.options.text_case)
-        folder = source.folder()
-        has_head = any("ForCTC" in name for name in config.architectures or ())
-        has_one = has_head and any((folder / name).exists() for name in _TOKENIZER_FILES)
-        if not has_one and (choice in ("keep", "extend") or not training):
-            hint = 'Train it with model.vocabulary = "new".' if training else "Fine-tune it first."
-            raise UserError(f"{source} has no CTC head with a vocabulary. {hint}")
-        if choice == "new" or not has_one:
-            case = "keep" if case == "auto" else case
-            tokenizer = vocabulary.new_tokenizer(Vocabulary(None, 0, case, 0).spelled(text))
-            about: dict[str, Any] = {"case": case, "blank": 0, "rows": len(tokenizer), "trained_rows": 0, "added": []}
-            return Description(about, tokenizer=tokenizer)
-
-        tokenizer = source.read(folder, transformers.AutoTokenizer, "tokenizer")
-        if "Phoneme" in type(tokenizer).__name__:
-            raise UserError(f'{source} writes phonemes, not text. Set model.vocabulary = "new".')
-        wrote_lower, rows, blank = getattr(tokenizer, "do_lower_case", False), config.vocab_size, config.pad_token_id
-        if wrote_lower:
-            tokenizer.do_lower_case = False  # it would turn the text into capitals behind our back
-        own_case = vocabulary.case_of(tokenizer)
-        case = own_case if case == "auto" else case
-        added = Vocabulary(tokenizer, blank, case, rows).unknown(text) if choice != "keep" else []
-        if added:
-            tokenizer = vocabulary.extended(tokenizer, added, rows)
-            Vocabulary(tokenizer, blank, case, len(tokenizer)).require(text)
-        if case == "upper" and isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
-            # A vocabulary of capitals then reads and writes lower case, as the transcripts do.
-            lower = CASES["lower"](text) == text != text.upper() if training else wrote_lower
-            tokenizer.do_lower_case = tokenizer.init_kwargs["do_lower_case"] = (
-                lower and self.options.text_case == "auto"
-            )
-        about = {"case": case, "blank": blank, "rows": len(tokenizer) if added else rows, "trained_rows": rows}
-        return Description({**about, "added": added}, tokenizer=tokenizer)
-
-    def restore(self, assets: Mapping[str, bytes]) -> None:
-        super().restore(assets)
-        found, model = Description.from_bytes(assets[VOCABULARY_FILE]), self.described["pretrained"]
-        self.about = about = found.about
-        self.vocabulary = Vocabulary(found.tokenizer, about["blank"], about["case"], about["rows"])
-        self.config, self.extractor = copy.deepcopy(model.config), model.extractor
-        self.config.vocab_size, self.config.pad_token_id = about["rows"], about["blank"]
-        if not about["trained_rows"]:
-            self.config.bos_token_id = self.config.eos_token_id = None
-        with torch.device("meta"):
-            hollow = self.skeleton(acoustic.KIND, self.config)
-        self.frames = acoustic.Frames(hollow, self.extractor)
-        self.sample_rate = self.frames.sample_rate
-
     def notes(self) -> list[str]:
-        about = self.about
-        how = "new" if not about["trained_rows"] else "the model's own"
-        added = f", and {format_list(map(repr, about['added']), 12)}" if about["added"] else ""
-        case = "" if about["case"] == "keep" else f"; transcripts are read in its {about['case']} case"
-        notes = [f"vocabulary: {format_count(about['rows'], 'token')}, {how}{added}{case}"]
+        head = self.vocabulary.head
+        summary = f"vocabulary: {format_count(head.rows, 'token')}, "
+        summary += "the model's own" if head.pretrained_rows else "new"
+        if head.added_characters:
+            summary += f", and {format_list(map(repr, head.added_characters), _MAX_LISTED_CHARACTERS)}"
+        if self.vocabulary.case != "keep":
+            summary += f"; transcripts are read in its {self.vocabulary.case} case"
+        notes = [summary]
         if self.options.lora and self.options.train_feature_encoder:
             notes.append("model.train_feature_encoder has no effect: model.lora freezes the whole encoder")
         return notes
 
-    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
-        label, frames = self.vocabulary.encode(utterance.target), self.frames.count(round(seconds * self.sample_rate))
-        if frames < (needed := ctc_frames(label)):
-            return Problem("too short for CTC to align the text", f"{format_count(frames, 'frame')}, needs {needed}")
-        if unknown := self.vocabulary.unknown(utterance.target):
-            is_kept = self.options.vocabulary == "keep"
-            origin = "see model.vocabulary, model.text_case" if is_kept else "which was fixed when the run began"
-            reason = f"with characters outside the vocabulary ({origin})"
-            return Problem(reason, format_list(f'"{one}"' for one in unknown), has_loss=True)
-        return None
+    # ---- Assets
+
+    def read_description(self, key: str) -> Description:
+        source = self.source(key)
+        folder = source.folder()
+        return ctc_models.complete_description(Description.read_config(source, folder), source, folder)
+
+    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        description = self.find_description("pretrained", kept)
+        self.descriptions["pretrained"] = description  # so that the tokenizer is read from the same hub revision
+        assets = {MODEL_FILE: description.to_bytes()}
+        if VOCABULARY_FILE in kept:
+            if self.options.vocabulary in ("extend", "new"):
+                raise UserError(
+                    "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
+                    '["ctc"]; or export that model, and give the export as model.pretrained.'
+                )
+            return assets
+        characters = None  # a command that only decodes passes an empty corpus
+        if len(corpus):
+            characters = "".join({character for utterance in corpus.sample() for character in utterance.target})
+        vocabulary = fit_vocabulary(self.source("pretrained"), description.config, self.options, characters)
+        return {**assets, VOCABULARY_FILE: vocabulary.to_bytes()}
+
+    def restore(self, assets: Mapping[str, bytes]) -> None:
+        super().restore(assets)
+        description = self.descriptions["pretrained"]
+        self.vocabulary = Vocabulary.from_bytes(assets[VOCABULARY_FILE])
+        self.extractor = description.extractor
+        self.config = copy.deepcopy(description.config)
+        self.config.vocab_size = self.vocabulary.head.rows
+        self.config.pad_token_id = self.vocabulary.head.blank  # transformers takes the padding token as the blank
+        if not self.vocabulary.head.pretrained_rows:  # a new vocabulary has neither of these tokens
+            self.config.bos_token_id = None
+            self.config.eos_token_id = None
+        meta_model = build_on_meta_device(ctc_models.AUTO_CLASS, self.config, self.options)
+        self.collator = CtcCollator(meta_model, self.extractor)
+        self.sample_rate = self.collator.sample_rate
+
+    # ---- The network
 
     def build(self) -> Network:
-        model = self.skeleton(acoustic.KIND, self.config)
-        acoustic.fix_unused(model, self.options.train_feature_encoder)
-        runner = acoustic.Runner(self.config, self.extractor, self.frames.hop / self.sample_rate, self.augment)
-        network = Network(model, runner)
-        network.ctc.reset_parameters()
-        return self.adapted(network, ["encoder"])
+        hf_model = build_uninitialised(ctc_models.AUTO_CLASS, self.config, self.options)
+        ctc_models.freeze_untrained_parameters(hf_model, self.options.train_feature_encoder)
+        network = Network(hf_model, CtcRunner(self.config, self.extractor, self.collator.frame_seconds, self.augment))
+        network.ctc.reset_parameters()  # a head for a new vocabulary gets no pretrained weights
+        return self.apply_lora(network, frozen_parts=["encoder"])
 
-    def weights_of(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        model, absent = acoustic.read_model(self.source(key), self.options.allow_pickle)
-        yield from acoustic.encoder_tensors(model, absent)
-        head = dict(tensors_of(model, absent, {"ctc": acoustic.parts_of(model)["ctc"]}))
-        if self.about["trained_rows"] and "ctc.weight" not in head:
+    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
+        loaded = ctc_models.load_model(self.source(key), self.options.allow_pickle)
+        yield from ctc_models.encoder_tensors(loaded)
+        if not self.vocabulary.head.pretrained_rows:
+            return
+        head_tensors = dict(loaded.pretrained_tensors({"ctc": ctc_models.find_parts(loaded.model).head}))
+        if "ctc.weight" not in head_tensors:
             raise UserError(f'{self.source(key)} lacks the weights of its CTC head. Set model.vocabulary = "new".')
-        for name, rows in head.items() if self.about["trained_rows"] else ():
-            # New tokens start out no likelier than the least likely, so that the model is as good as it was.
-            fill = float(rows.min()) if name == "ctc.bias" else 0.0
-            yield name, torch.cat([rows, rows.new_full((self.about["rows"] - len(rows), *rows.shape[1:]), fill)])
+        for name, tensor in head_tensors.items():
+            # An added token starts with zero weights and the lowest bias, so the model decodes as well as it did.
+            fill_value = float(tensor.min()) if name == "ctc.bias" else 0.0
+            added_shape = (self.vocabulary.head.rows - len(tensor), *tensor.shape[1:])
+            yield name, torch.cat([tensor, tensor.new_full(added_shape, fill_value)])
+
+    # ---- Micro-batches and decoding
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        frames = self.collator.count_frames(round(seconds * self.sample_rate))
+        needed_frames = ctc_frames(self.vocabulary.encode(utterance.target))
+        if frames < needed_frames:
+            detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
+            return Problem("too short for CTC to align the text", detail)
+        unknown = self.vocabulary.unknown_characters(utterance.target)
+        if unknown:
+            is_kept = self.options.vocabulary == "keep"
+            hint = "see model.vocabulary, model.text_case" if is_kept else "which was fixed when the run began"
+            detail = format_list(f'"{character}"' for character in unknown)
+            return Problem(f"with characters outside the vocabulary ({hint})", detail, has_loss=True)
+        return None
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         labels = [self.vocabulary.encode(utterance.target) for utterance in utterances]
         return {
-            **self.frames.collate(waves),
+            **self.collator.collate(waves),
+            # The extra column keeps the tensor from being empty when no row has any text.
             "labels": tokens.padded([[*label, 0] for label in labels], 0),
             "label_lengths": [len(label) for label in labels],
         }
 
     def count(self, inputs: Inputs) -> int:
-        """Tokens, and one more per utterance, so that silence counts too."""
+        """Counts the tokens, plus one for each utterance so that an utterance without text counts too."""
         return sum(inputs["label_lengths"]) + len(inputs["label_lengths"])
 
     def decode(self, model: Network, inputs: Inputs, settings: DecodeSection) -> list[str]:
-        inputs["log_probs"] = model.log_probs(**inputs)
-        paths = zip(inputs["log_probs"].argmax(-1).tolist(), inputs["frames"], strict=True)
-        return [self.vocabulary.decode(path[:frames]) for path, frames in paths]
+        inputs["log_probs"] = model.log_probs(**inputs)  # the validation loss reuses them
+        paths = inputs["log_probs"].argmax(-1).tolist()
+        return [self.vocabulary.decode(path[:frames]) for path, frames in zip(paths, inputs["frames"], strict=True)]

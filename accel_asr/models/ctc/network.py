@@ -1,4 +1,4 @@
-"""A transformers CTC model, with the loss as a sum."""
+"""The network of the `ctc` family: a transformers CTC model whose loss is a sum over the micro-batch."""
 
 from typing import Any
 
@@ -6,27 +6,37 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.acoustic import Runner, parts_of
+from accel_asr.models.pretrained.ctc_inputs import CtcRunner
+from accel_asr.models.pretrained.ctc_models import find_parts
 
 
 class Network(nn.Module):
-    def __init__(self, model: Any, runner: Runner) -> None:
+    """Wraps a transformers model, so that checkpoints call its parts `encoder` and `ctc` in every architecture."""
+
+    hf_model: Any  # the wrapped model, which shares its modules with this one
+
+    def __init__(self, hf_model: Any, runner: CtcRunner) -> None:
         super().__init__()
-        self.runner, self.blank = runner, model.config.pad_token_id
-        self.encoder, self.ctc = parts_of(model).values()
-        self.whole: Any
-        vars(self)["whole"] = model  # shares the parts; as a child, it would give each tensor a second name
+        self.runner = runner
+        self.blank = hf_model.config.pad_token_id
+        self.encoder, self.ctc = find_parts(hf_model)
+        # Plain assignment would register it as a child, which would give each tensor a second name.
+        vars(self)["hf_model"] = hf_model
 
     def train(self, mode: bool = True) -> "Network":
-        self.whole.train(mode)
+        self.hf_model.train(mode)  # it is no child, and has a dropout layer of its own
         return super().train(mode)
 
     def log_probs(self, **inputs: Any) -> Tensor:
-        """(batch, frames, tokens)."""
-        return self.runner(self.whole, self.encoder, inputs).float().log_softmax(-1)
+        """Returns the tokens' log-probabilities in fp32, of shape (batch, frames, tokens)."""
+        return self.runner(self.hf_model, self.encoder, inputs).float().log_softmax(-1)
 
     def forward(
         self, labels: Tensor, label_lengths: list[int], log_probs: Tensor | None = None, **inputs: Any
     ) -> Output:
-        scores = (self.log_probs(**inputs) if log_probs is None else log_probs).transpose(0, 1)
-        return Output(F.ctc_loss(scores, labels, inputs["frames"], label_lengths, self.blank, "sum"))  # type: ignore[arg-type]
+        """Returns the summed CTC loss. Validation passes in the `log_probs` that decoding has already computed."""
+        if log_probs is None:
+            log_probs = self.log_probs(**inputs)
+        frames_first = log_probs.transpose(0, 1)
+        loss = F.ctc_loss(frames_first, labels, inputs["frames"], label_lengths, self.blank, "sum")  # type: ignore[arg-type]
+        return Output(loss)

@@ -1,1 +1,1 @@
-"""What the families that start from a transformers model share."""
+"""What the families that fine-tune a transformers model share: reading it, describing it, LoRA and token losses."""

@@ -1,6 +1,8 @@
-"""All of a pretrained model but its weights, as one asset of a checkpoint.
+"""A pretrained model's description: everything but its weights, such as its config and its tokenizer.
 
-It is an archive, since transformers would take a folder with a config.json for its own, and load no weight from it.
+Every checkpoint stores the description as one zip archive, so that it can rebuild the network without the original
+model. Loose files would not do: transformers would take a checkpoint with a config.json for a model of its own, and
+would load none of its weights.
 """
 
 import io
@@ -16,60 +18,78 @@ import transformers
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained.source import Source, transformers_silenced
 
-_ABOUT = "about.json"
-_KINDS = {
-    "config": "AutoConfig",
-    "extractor": "AutoFeatureExtractor",
-    "tokenizer": "AutoTokenizer",
-    "generation": "GenerationConfig",
-}
+_METADATA_FILE = "about.json"
+# The fields of `Description` that transformers saves. Each has a folder of that name in the archive.
+_COMPONENTS = ("config", "extractor", "tokenizer", "generation")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Description:
-    about: dict[str, Any] = field(default_factory=dict)  # "name", "revision" for a hub's model, and a family's own
+    """The components of a pretrained model. Those that the model lacks, or that its family does not need, are None."""
+
+    # Has the model's "name" and, if it is from the hub, its "revision". A family may store other JSON values here.
+    metadata: dict[str, Any] = field(default_factory=dict)
     config: Any = None
-    extractor: Any = None
+    extractor: Any = None  # the feature extractor
     tokenizer: Any = None
-    generation: Any = None
+    generation: Any = None  # the GenerationConfig
 
     @classmethod
-    def fetch(cls, source: Source) -> tuple["Description", Path]:
-        """With the configuration only, and the folder to read the rest from."""
-        folder = source.folder()
-        about = {"name": folder.name}
+    def read_config(cls, source: Source, folder: Path) -> "Description":
+        """Returns a description with only the model's name and config. `folder` is the result of `source.folder()`."""
         if isinstance(source.name, str):
-            about = {"name": source.name.partition("@")[0], "revision": folder.name}
-        config = source.read(folder, transformers.AutoConfig, "config.json")
+            metadata = {"name": source.name.partition("@")[0], "revision": folder.name}
+        else:
+            metadata = {"name": folder.name}
+        config = source.read_config(folder)
         if getattr(config, "quantization_config", None):
             raise UserError(f"{source} is quantised, and so cannot be trained. Give the model that it was made from.")
-        config.name_or_path = about["name"]
-        return cls(about, config), folder
+        config.name_or_path = metadata["name"]  # in place of a path on this machine
+        return cls(metadata, config)
 
     @property
-    def pin(self) -> str | None:
-        return f"{self.about['name']}@{self.about['revision']}" if "revision" in self.about else None
+    def pinned_id(self) -> str | None:
+        """The hub id with the exact revision, as in "owner/name@hash". It is None for a model from a local folder."""
+        if "revision" not in self.metadata:
+            return None
+        return f"{self.metadata['name']}@{self.metadata['revision']}"
 
     def to_bytes(self) -> bytes:
-        content, present = io.BytesIO(), [name for name in _KINDS if getattr(self, name) is not None]
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(content, "w") as archive, transformers_silenced():
-            for name in present:
-                getattr(self, name).save_pretrained(Path(folder) / name)
-            (Path(folder) / _ABOUT).write_text(json.dumps(self.about))
-            for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # with no date, so that it repeats
-                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+        """Returns the zip archive. The same description always gives the same bytes."""
+        content = io.BytesIO()
+        with tempfile.TemporaryDirectory() as temporary, transformers_silenced():
+            folder = Path(temporary)
+            for name in _COMPONENTS:
+                component = getattr(self, name)
+                if component is not None:
+                    component.save_pretrained(folder / name)
+            (folder / _METADATA_FILE).write_text(json.dumps(self.metadata))
+            with zipfile.ZipFile(content, "w") as archive:
+                for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+                    entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # has a fixed date
+                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
         return content.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Description":
-        with tempfile.TemporaryDirectory() as name, transformers_silenced():
-            zipfile.ZipFile(io.BytesIO(content)).extractall(folder := Path(name))
-            parts = {
-                part: getattr(transformers, kind).from_pretrained(
-                    folder / part, **({} if part == "generation" else {"trust_remote_code": False})
-                )
-                for part, kind in _KINDS.items()
-                if (folder / part).is_dir()
-            }
-            return cls(json.loads((folder / _ABOUT).read_text()), **parts)
+        """Reads an archive that `to_bytes` wrote."""
+        with tempfile.TemporaryDirectory() as temporary, transformers_silenced():
+            folder = Path(temporary)
+            zipfile.ZipFile(io.BytesIO(content)).extractall(folder)
+            return cls(
+                metadata=json.loads((folder / _METADATA_FILE).read_text()),
+                config=_load(transformers.AutoConfig, folder / "config", trust_remote_code=False),
+                extractor=_load(transformers.AutoFeatureExtractor, folder / "extractor", trust_remote_code=False),
+                tokenizer=_load(transformers.AutoTokenizer, folder / "tokenizer", trust_remote_code=False),
+                generation=_load(transformers.GenerationConfig, folder / "generation"),
+            )
+
+
+def description_file(key: str) -> str:
+    """Returns the name of the checkpoint's file that describes the model named by `model.KEY`."""
+    return f"{key}.zip"
+
+
+def _load(component_class: Any, folder: Path, **options: bool) -> Any:
+    """Loads one component from its folder, or returns None if the archive lacks it."""
+    return component_class.from_pretrained(folder, **options) if folder.is_dir() else None

@@ -1,5 +1,9 @@
-"""LoRA: adding adapters to a network, and merging them away."""
+"""Adds LoRA adapters to a network with peft, and merges them into its weights for an export.
 
+A part is a top-level module of the network, such as `encoder`. A block is one of its repeated layers.
+"""
+
+import logging
 from collections.abc import Iterator, Sequence
 
 from torch import nn
@@ -10,52 +14,84 @@ from accel_asr.models.pretrained.options import LoraSection
 from accel_asr.models.weights.tensors import is_adapter
 from accel_asr.utils.text import format_list
 
+logger = logging.getLogger(__name__)
 
-def _linear_layers(module: nn.Module, name: str) -> Iterator[str]:
-    if isinstance(module, nn.Linear | Conv1D):
-        yield name
-    elif type(module).__name__ != "WavLMAttention":  # it reads its layers' weights, so it would never call an adapter
-        for child_name, child in module.named_children():
-            yield from _linear_layers(child, f"{name}.{child_name}")
+_MAX_LISTED_LAYERS = 20
 
 
 def check_parts(settings: LoraSection | None, adaptable: Sequence[str]) -> None:
-    if settings and (wrong := [part for part in settings.parts if part not in adaptable]):
-        raise UserError(f'model.lora.parts has "{wrong[0]}", but adapters go into {format_list(adaptable)}.')
+    """Raises `UserError` if `model.lora.parts` names a part that is not among the adaptable ones."""
+    if settings is None:
+        return
+    for part in settings.parts:
+        if part not in adaptable:
+            raise UserError(f'model.lora.parts has "{part}", but adapters go into {format_list(adaptable)}.')
 
 
 def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[str], settings: LoraSection) -> None:
-    """In the blocks of `parts`. What else is trainable does not change."""
-    peft, inside = import_extra("peft", "pretrained"), set(blocks)
-    layers = [
-        layer
-        for name, module in network.named_modules()
-        if module in inside and name.split(".")[0] in parts
-        for layer in _linear_layers(module, name)
-    ]
-    endings = dict.fromkeys(layer.rpartition(".")[2] for layer in layers)
-    if not layers:
-        raise UserError(f"model.lora: there is no linear layer to adapt in {format_list(parts)}.")
-    if unknown := [name for name in settings.layers if name not in endings]:
-        raise UserError(f'model.lora.layers: no layer is named "{unknown[0]}". There are {format_list(endings, 20)}.')
-    layers = [layer for layer in layers if layer.rpartition(".")[2] in (settings.layers or endings)]
+    """Adds trainable adapters to the linear layers of the blocks that lie in `parts`.
+
+    Every other parameter stays as trainable or as frozen as it was.
+    """
+    peft = import_extra("peft", "pretrained")
+    layer_names = _choose_layers(network, blocks, parts, settings)
+    logger.debug("Adding LoRA adapters of rank %d to %d layers.", settings.rank, len(layer_names))
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         lora_dropout=settings.dropout,
-        target_modules=layers,
-        fan_in_fan_out=isinstance(network.get_submodule(layers[0]), Conv1D),
+        target_modules=layer_names,
+        fan_in_fan_out=isinstance(network.get_submodule(layer_names[0]), Conv1D),
     )
     trainable = {parameter for parameter in network.parameters() if parameter.requires_grad}
-    peft.inject_adapter_in_model(config, network)
-    for layer in layers:  # peft would cast a half-precision input up to fp32, and autocast would cast it down again
-        network.get_submodule(layer).cast_input_dtype_enabled = False  # type: ignore[assignment]
+    peft.inject_adapter_in_model(config, network)  # this freezes everything but the adapters
+    for name in layer_names:
+        # peft would cast a half-precision input up to fp32, only for autocast to cast it down again.
+        network.get_submodule(name).cast_input_dtype_enabled = False  # type: ignore[assignment]
     for name, parameter in network.named_parameters():
         parameter.requires_grad_(is_adapter(name) or parameter in trainable)
 
 
 def merge_adapters(network: nn.Module) -> None:
+    """Adds each adapter to the weight of its layer, and puts the plain layer back in its place."""
     for name, module in list(network.named_modules()):
         if hasattr(module, "lora_A"):
             module.merge()
             network.set_submodule(name, module.base_layer)
+
+
+def _choose_layers(
+    network: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[str], settings: LoraSection
+) -> list[str]:
+    """Returns the full names of the layers that get adapters."""
+    block_set = set(blocks)
+    layer_names: list[str] = []
+    for name, module in network.named_modules():
+        if module in block_set and name.split(".")[0] in parts:
+            layer_names += _find_linear_layers(module, name)
+    if not layer_names:
+        raise UserError(f"model.lora: there is no linear layer to adapt in {format_list(parts)}.")
+    if not settings.layers:
+        return layer_names
+
+    last_names = list(dict.fromkeys(map(_last_name, layer_names)))
+    for requested in settings.layers:
+        if requested not in last_names:
+            listed = format_list(last_names, _MAX_LISTED_LAYERS)
+            raise UserError(f'model.lora.layers: no layer is named "{requested}". There are {listed}.')
+    return [name for name in layer_names if _last_name(name) in settings.layers]
+
+
+def _find_linear_layers(module: nn.Module, name: str) -> Iterator[str]:
+    """Yields the full names of the linear layers in a module, whose own full name is `name`."""
+    if isinstance(module, nn.Linear | Conv1D):  # Conv1D is GPT-2's linear layer, with a transposed weight
+        yield name
+        return
+    if type(module).__name__ == "WavLMAttention":  # it reads its layers' weights, so it would never call an adapter
+        return
+    for child_name, child in module.named_children():
+        yield from _find_linear_layers(child, f"{name}.{child_name}")
+
+
+def _last_name(name: str) -> str:
+    return name.rpartition(".")[2]

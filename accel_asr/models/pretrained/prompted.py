@@ -1,4 +1,8 @@
-"""A causal language model whose prompt holds speech: its loss, and the text that it goes on with."""
+"""The loss and the search of a causal language model whose prompt contains speech embeddings.
+
+Both take `embedded`, of shape (batch, positions, width). Each row holds the embeddings of the prompt with the speech in
+it, then those of the transcript, and then padding.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,28 +19,37 @@ from accel_asr.models.pretrained.tokens import token_loss
 
 
 def train_what_learns(parts: Sequence[nn.Module], mode: bool) -> None:
-    """A part that learns nothing gains nothing from its dropout."""
+    """Calls `train(mode)` on each module, but keeps a wholly frozen one in eval mode, as dropout would not help it."""
     for part in parts:
-        part.train(mode and any(parameter.requires_grad for parameter in part.parameters()))
+        is_trainable = any(parameter.requires_grad for parameter in part.parameters())
+        part.train(mode and is_trainable)
 
 
 def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor) -> Output:
-    """Padding comes last, so causal attention needs no mask."""
+    """Returns the loss on the transcripts. `places` holds the index of each target in the flattened batch."""
 
-    def only_the_transcript(module: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
-        return (arguments[0].flatten(0, 1)[None, places],)
+    def select_places(head: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+        (hidden_states,) = arguments
+        return (hidden_states.flatten(0, 1)[None, places],)
 
-    # A hook, since some models scale or cap their logits after the head.
-    with llm.get_output_embeddings().register_forward_pre_hook(only_the_transcript):
-        return token_loss(llm(inputs_embeds=embedded, use_cache=False).logits[0], targets)
+    # Only those places need logits. A hook selects them, because some models scale or cap the logits after the head,
+    # so the head cannot be called directly. Padding comes last in each row, so causal attention needs no mask.
+    with llm.get_output_embeddings().register_forward_pre_hook(select_places):
+        logits = llm(inputs_embeds=embedded, use_cache=False).logits[0]
+        return token_loss(logits, targets)
 
 
 def generate(llm: Any, embedded: Tensor, prompt_lengths: Sequence[int], settings: GenerationConfig) -> list[list[int]]:
+    """Returns the tokens that the model writes after each row's prompt. The rest of each row is ignored."""
+    # transformers generates after the last position, so the prompts are padded on the left.
     width = max(prompt_lengths)
-    prompts = [F.pad(row[:size], (0, 0, width - size, 0)) for row, size in zip(embedded, prompt_lengths, strict=True)]
+    prompts = [
+        F.pad(row[:length], (0, 0, width - length, 0)) for row, length in zip(embedded, prompt_lengths, strict=True)
+    ]
     mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), width).flip(1).long()
-    llm.generation_config = settings  # or its own would fill the gaps
+    llm.generation_config = settings  # otherwise the model's own config would supply whatever `settings` leaves unset
     with transformers_silenced():
-        return llm.generate(
+        generated = llm.generate(
             inputs_embeds=torch.stack(prompts), attention_mask=mask, generation_config=settings, synced_gpus=False
-        ).tolist()
+        )
+    return generated.tolist()

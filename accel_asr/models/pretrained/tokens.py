@@ -1,4 +1,4 @@
-"""What the families that write text token by token share: their loss, and how long they may go on."""
+"""The loss, the length limit and the cutting of repetition loops, for models that write text token by token."""
 
 from collections.abc import Sequence
 
@@ -9,56 +9,74 @@ from torch.nn import functional as F
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.family import Output
 
+# The target of a position that has no loss, such as one in the prompt.
 UNSCORED = -1
 
-# Twice what fast speech takes in a script that is spelled byte by byte. It ends the loops of an untrained model.
-_TOKENS_PER_SECOND, _SPARE_TOKENS = 50, 16
-_LEAST_REPEATS, _LEAST_LOOP_TOKENS = 3, 12
+# This is twice what fast speech takes in a script that is tokenized byte by byte.
+_MAX_TOKENS_PER_SECOND = 50
+_SPARE_TOKENS = 16
+# A repetition counts as a loop only if it reaches both of these.
+_MIN_LOOP_REPEATS = 3
+_MIN_LOOP_TOKENS = 12
 
 
 def most_tokens(seconds: float) -> int:
-    return _SPARE_TOKENS + round(_TOKENS_PER_SECOND * seconds)
+    """Returns how many tokens a decoder may write for audio of this length. The limit ends a model that loops."""
+    return _SPARE_TOKENS + round(_MAX_TOKENS_PER_SECOND * seconds)
 
 
 def padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
+    """Returns the rows as a tensor of shape (rows, longest row), padded at the end with `value`."""
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[value] * (width - len(row))] for row in rows])
+    return torch.tensor([list(row) + [value] * (width - len(row)) for row in rows])
 
 
 def scored(targets: Sequence[Sequence[int]]) -> Inputs:
-    """The targets that count, and their places among the flattened positions. Only those get logits."""
-    flat = padded(targets, UNSCORED).flatten()
-    places = (flat != UNSCORED).nonzero()[:, 0]
-    return {"places": places, "targets": flat[places]}
+    """Returns the two inputs that the loss needs, given one target for each position of each row.
+
+    "targets" holds the targets that are not `UNSCORED`. "places" holds their indices in the padded and flattened
+    batch. A model computes logits only at those places, which saves much memory with a large vocabulary.
+    """
+    flat_targets = padded(targets, UNSCORED).flatten()
+    places = (flat_targets != UNSCORED).nonzero()[:, 0]
+    return {"places": places, "targets": flat_targets[places]}
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Output:
+    """Returns the summed cross-entropy and the token accuracy. `logits` is (targets, vocabulary)."""
     loss = F.cross_entropy(logits.float(), targets, reduction="sum")
-    return Output(loss, {"acc": ((logits.argmax(-1) == targets).sum(), len(targets))})
+    correct = (logits.argmax(-1) == targets).sum()
+    return Output(loss, {"acc": (correct, len(targets))})
 
 
-def written(tokens: Sequence[int], end: int, limit: int, first_time: int | None = None) -> list[int]:
-    """A decoder's output up to its end token, or else up to the limit and without a repetition loop.
+def written(tokens: Sequence[int], end: int, limit: int, first_timestamp: int | None = None) -> list[int]:
+    """Returns the part of a decoder's output that is the hypothesis.
 
-    People repeat themselves too, so only a repetition that the decoder never left counts as a loop.
-    Tokens from `first_time` on are timestamps, which rise even in a loop.
+    That is the output up to the token `end`. An output that does not end within `limit` tokens is cut there, and a
+    phrase that repeats up to that cut is kept only once. People repeat themselves too, so a repetition that the
+    decoder left by itself is kept whole.
+
+    Tokens from `first_timestamp` up are timestamps. They rise even in a loop, so they all count as the same token.
     """
     tokens = list(tokens[:limit])
     if end in tokens:
         return tokens[: tokens.index(end)]
-    untimed = tokens if first_time is None else [min(token, first_time) for token in tokens]
-    return tokens[: _first_repeat(untimed)]
+    comparable = tokens if first_timestamp is None else [min(token, first_timestamp) for token in tokens]
+    return tokens[: _first_repeat(comparable)]
 
 
 def _first_repeat(tokens: Sequence[int]) -> int:
-    """Where the phrase that repeats up to the last token starts for the second time. Without one, the length."""
+    """Returns the index at which the loop that ends the tokens first repeats, or their number if there is no loop."""
     length = len(tokens)
-    found, longest = length, _LEAST_LOOP_TOKENS - 1
-    for period in range(1, length // _LEAST_REPEATS + 1):
-        repeat = length
-        while repeat > period and tokens[repeat - 1] == tokens[repeat - 1 - period]:
-            repeat -= 1
-        loop = length - repeat + period
-        if loop > longest and loop >= _LEAST_REPEATS * period:
-            found, longest = repeat, loop
-    return found
+    cut_at = length
+    longest_loop = _MIN_LOOP_TOKENS - 1
+    for period in range(1, length // _MIN_LOOP_REPEATS + 1):
+        # Walk back from the end for as long as each token equals the one a period earlier.
+        repeat_start = length
+        while repeat_start > period and tokens[repeat_start - 1] == tokens[repeat_start - 1 - period]:
+            repeat_start -= 1
+        loop_length = length - repeat_start + period  # with the phrase's first occurrence
+        if loop_length > longest_loop and loop_length >= _MIN_LOOP_REPEATS * period:
+            cut_at = repeat_start
+            longest_loop = loop_length
+    return cut_at

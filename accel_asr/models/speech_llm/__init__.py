@@ -1,1 +1,1 @@
-"""A speech encoder, a projector and a causal language model."""
+"""The `speech-llm` family, in which a projector feeds a speech encoder's output to a causal language model."""

@@ -1,88 +1,151 @@
-"""The two kinds of encoder that a speech LLM can have, behind one face."""
+"""One interface for the two kinds of encoder that a speech LLM can have: Whisper's, and that of a CTC model.
 
+An adapter holds no weights, so it can be copied to the data loader's workers. It is unrelated to a LoRA adapter.
+"""
+
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.sampling.batches import Inputs
+from accel_asr.errors import UserError
 from accel_asr.models.components.specaugment import SpecAugmentSection
-from accel_asr.models.pretrained import acoustic
-from accel_asr.models.pretrained.family import tensors_of
+from accel_asr.models.pretrained import ctc_models
+from accel_asr.models.pretrained.building import build_on_meta_device, build_uninitialised
+from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
+from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.source import Source
+from accel_asr.models.speech_llm.options import SpeechLlmOptions
+from accel_asr.models.whisper import network as whisper_network
 from accel_asr.models.whisper.attention import use_training_attention
-from accel_asr.models.whisper.encoding import LogMel, Windows, encode
+from accel_asr.models.whisper.encoder import EncoderWindow, LogMel, run_encoder
 
+# The silence that follows each utterance when Whisper's encoder reads a trimmed window, and not the full 30 s.
 MARGIN_SECONDS = 1.0
 
 
-class WhisperReader(nn.Module):
+class EncoderAdapter(ABC):
+    """Builds, loads and feeds one kind of pretrained encoder."""
+
+    width: int  # of the encoder's output
+    max_seconds: float = math.inf  # the longest audio that the encoder takes
+
+    def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
+        self._config = description.config
+        self._extractor = description.extractor
+        self._options = options
+
+    @abstractmethod
+    def build_encoder(self) -> nn.Module:
+        """Returns the encoder, with uninitialised weights."""
+
+    @abstractmethod
+    def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
+        """Returns a module without weights whose `forward(encoder, inputs)` gives (batch, frames, width).
+
+        Its `inputs` are the result of `collate`.
+        """
+
+    @abstractmethod
+    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+        """Yields the encoder's pretrained tensors, with the prefix "encoder"."""
+
+    @abstractmethod
+    def count_frames(self, samples: int) -> int:
+        """Returns how many of the encoder's output frames cover a wave of that many samples."""
+
+    @abstractmethod
+    def collate(self, waves: Sequence[Wave]) -> Inputs:
+        """Returns the padded inputs of the encoder."""
+
+
+def create_encoder_adapter(description: Description, options: SpeechLlmOptions) -> EncoderAdapter:
+    """Returns the adapter for the encoder of the described model."""
+    if description.config.model_type == "whisper":
+        return WhisperEncoderAdapter(description, options)
+    if options.window == "full":
+        raise UserError("model.window has no effect: the encoder is not a Whisper. Remove it.")
+    return CtcEncoderAdapter(description, options)
+
+
+class WhisperEncoderAdapter(EncoderAdapter):
+    """Whisper's encoder. Each row gets a window of its own, so that its result does not depend on its neighbours."""
+
+    def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
+        super().__init__(description, options)
+        self._window = EncoderWindow(self._config, self._extractor, MARGIN_SECONDS)
+        self.width = self._config.d_model
+        self.max_seconds = self._window.full_seconds
+
+    def build_encoder(self) -> nn.Module:
+        encoder = build_uninitialised(whisper_network.AUTO_CLASS, self._config, self._options).model.encoder
+        encoder.embed_positions.requires_grad_(False)  # they are fixed sinusoids
+        use_training_attention(encoder)
+        return encoder
+
+    def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
+        return _WhisperEncoderRunner(LogMel(self._extractor, augment))
+
+    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+        unused_parts = ("decoder.", "proj_out.")
+        loaded = source.load_model(whisper_network.AUTO_CLASS, self._options.allow_pickle, may_lack=unused_parts)
+        return loaded.pretrained_tensors({"encoder": loaded.model.model.encoder})
+
+    def count_frames(self, samples: int) -> int:
+        return self._window.speech_frames(samples)
+
+    def collate(self, waves: Sequence[Wave]) -> Inputs:
+        if self._options.window == "full":
+            return {**self._window.pad(waves, self._window.full_frames), "window_frames": None}
+        window_frames = [self._window.trimmed_frames(len(wave)) for wave in waves]
+        return {**self._window.pad(waves, max(window_frames)), "window_frames": torch.tensor(window_frames)}
+
+
+class _WhisperEncoderRunner(nn.Module):
     def __init__(self, features: LogMel) -> None:
         super().__init__()
         self.features = features
 
     def forward(self, encoder: nn.Module, inputs: Inputs) -> Tensor:
-        return encode(encoder, self.features(inputs["waves"], inputs["speech"]), inputs["windows"])
+        features = self.features(inputs["waves"], inputs["speech_frames"])
+        return run_encoder(encoder, features, inputs["window_frames"])
 
 
-class WhisperEncoderAdapter:
-    kind = transformers.AutoModelForSpeechSeq2Seq
+class CtcEncoderAdapter(EncoderAdapter):
+    """The encoder of a CTC model, such as wav2vec2 or Parakeet, without its head."""
 
-    def __init__(self, hollow: Any, extractor: Any, full: bool) -> None:
-        self._extractor, self._full = extractor, full
-        self._windows = Windows(hollow.config, extractor, MARGIN_SECONDS)
-        self.width, self.most_seconds = hollow.config.d_model, self._windows.full_seconds
+    def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
+        super().__init__(description, options)
+        meta_model = build_on_meta_device(ctc_models.AUTO_CLASS, self._config, options)
+        self._collator = CtcCollator(meta_model, self._extractor)
+        self.width = ctc_models.find_parts(meta_model).head.weight.shape[1]
 
-    @staticmethod
-    def encoder_of(model: Any) -> nn.Module:
-        model.model.encoder.embed_positions.requires_grad_(False)  # sinusoids
-        use_training_attention(model.model.encoder)
-        return model.model.encoder
+    def build_encoder(self) -> nn.Module:
+        model = build_uninitialised(ctc_models.AUTO_CLASS, self._config, self._options)
+        ctc_models.freeze_untrained_parameters(model, train_feature_encoder=False)
+        return ctc_models.find_parts(model).encoder
 
-    def weights(self, source: Source, allow_pickle: bool) -> Iterator[tuple[str, Tensor]]:
-        model, absent = source.model(self.kind, allow_pickle, may_lack=("decoder.", "proj_out."))
-        return tensors_of(model, absent, {"encoder": model.model.encoder})
+    def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
+        return _CtcEncoderRunner(CtcRunner(self._config, self._extractor, self._collator.frame_seconds, augment))
 
-    def frames(self, samples: int) -> int:
-        return self._windows.speech(samples)
+    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+        return ctc_models.encoder_tensors(ctc_models.load_model(source, self._options.allow_pickle))
+
+    def count_frames(self, samples: int) -> int:
+        return self._collator.count_frames(samples)
 
     def collate(self, waves: Sequence[Wave]) -> Inputs:
-        windows = [self._windows.full if self._full else self._windows.trimmed(len(wave)) for wave in waves]
-        return {**self._windows.pad(waves, max(windows)), "windows": None if self._full else torch.tensor(windows)}
-
-    def reader(self, augment: SpecAugmentSection) -> nn.Module:
-        return WhisperReader(LogMel(self._extractor, augment))
+        return self._collator.collate(waves)
 
 
-class AcousticReader(nn.Module):
-    def __init__(self, runner: acoustic.Runner) -> None:
+class _CtcEncoderRunner(nn.Module):
+    def __init__(self, runner: CtcRunner) -> None:
         super().__init__()
         self.runner = runner
 
     def forward(self, encoder: nn.Module, inputs: Inputs) -> Tensor:
-        return self.runner(encoder, encoder, inputs)
-
-
-class AcousticEncoderAdapter:
-    kind = acoustic.KIND
-    most_seconds = float("inf")
-
-    def __init__(self, hollow: Any, extractor: Any, full: bool) -> None:
-        self._config, self._extractor, self._frames = hollow.config, extractor, acoustic.Frames(hollow, extractor)
-        self.width = acoustic.parts_of(hollow)["ctc"].weight.shape[1]
-        self.frames, self.collate = self._frames.count, self._frames.collate
-
-    @staticmethod
-    def encoder_of(model: Any) -> nn.Module:
-        acoustic.fix_unused(model, train_feature_encoder=False)
-        return acoustic.parts_of(model)["encoder"]
-
-    def weights(self, source: Source, allow_pickle: bool) -> Iterator[tuple[str, Tensor]]:
-        return acoustic.encoder_tensors(*acoustic.read_model(source, allow_pickle))
-
-    def reader(self, augment: SpecAugmentSection) -> nn.Module:
-        hop_seconds = self._frames.hop / self._frames.sample_rate
-        return AcousticReader(acoustic.Runner(self._config, self._extractor, hop_seconds, augment))
+        return self.runner(model=encoder, encoder=encoder, inputs=inputs)

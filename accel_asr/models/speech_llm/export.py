@@ -59,14 +59,18 @@ text = transformers.AutoTokenizer.from_pretrained(f"{folder}/llm").decode(tokens
 def write_hf(family: "SpeechLlmFamily", model: Network, folder: Path) -> str:
     """Writes the encoder, the projector, the language model and the prompt's tokens. Returns the model card's code."""
     merge_adapters(model)
-    model.llm.generation_config = family.generation(max_new_tokens=_MAX_NEW_TOKENS)
-    save_pretrained(folder / "encoder", model.encoder, family.described["encoder"].extractor)
+    model.llm.generation_config = family.generation_config(max_new_tokens=_MAX_NEW_TOKENS)
+    save_pretrained(folder / "encoder", model.encoder, family.descriptions["encoder"].extractor)
     save_pretrained(folder / "llm", model.llm, family.tokenizer)
     save_file(model.projector.state_dict(), folder / "projector.safetensors")
 
-    settings: dict[str, Any] = {"stack": family.options.stack, "before": family.before, "after": family.after}
+    settings: dict[str, Any] = {
+        "stack": family.options.stack,
+        "before": family.prompt.before,
+        "after": family.prompt.after,
+    }
     encoder_usage = _CTC_ENCODER_USAGE
-    if isinstance(family.listener, WhisperEncoderAdapter):
+    if isinstance(family.encoder_adapter, WhisperEncoderAdapter):
         # With the full window, `least_seconds` is the window's length, and a margin that long always fills it.
         settings["margin_seconds"] = family.least_seconds or MARGIN_SECONDS
         encoder_usage = _WHISPER_ENCODER_USAGE

@@ -1,9 +1,15 @@
-"""A speech LLM as a family."""
+"""The `speech-llm` family. `Family` in `models/family.py` documents the methods.
+
+A projector turns the output of a pretrained speech encoder into embeddings, which are called speech tokens here. They
+go into the prompt of a pretrained causal language model, which then writes the transcript.
+Each checkpoint stores three assets: a description of each model (all but its weights), and the text's letter case.
+"""
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
@@ -17,22 +23,16 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import RowCheck
 from accel_asr.models.family import Exporter
-from accel_asr.models.pretrained import acoustic, prompted, tokens
-from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.family import (
-    CASES,
-    PretrainedFamily,
-    choose_case,
-    names_in,
-    parts_in,
-    tensors_of,
-    uses_lora,
-)
-from accel_asr.models.pretrained.options import BeamSection
+from accel_asr.models.pretrained import ctc_models, prompted, tokens
+from accel_asr.models.pretrained.building import build_uninitialised
+from accel_asr.models.pretrained.description import Description, description_file
+from accel_asr.models.pretrained.family import PretrainedFamily
+from accel_asr.models.pretrained.options import BeamSection, find_covered_parts, parse_names, uses_lora
+from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.speech_llm import export
-from accel_asr.models.speech_llm.encoder_adapters import AcousticEncoderAdapter, WhisperEncoderAdapter
+from accel_asr.models.speech_llm.encoder_adapters import EncoderAdapter, create_encoder_adapter
 from accel_asr.models.speech_llm.network import Network, Projector
-from accel_asr.models.speech_llm.options import AUDIO, SpeechLlmOptions
+from accel_asr.models.speech_llm.options import AUDIO_PLACEHOLDER, DEFAULT_FREEZE, SpeechLlmOptions
 from accel_asr.models.suggestions import (
     CommentedKeys,
     InitContext,
@@ -40,33 +40,62 @@ from accel_asr.models.suggestions import (
     suggest_fine_tuning,
     suggest_max_seconds,
 )
-from accel_asr.models.whisper.encoding import check_published_window
+from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, check_published_window
 
 TEXT_FILE = "text.json"
-LLM = transformers.AutoModelForCausalLM
+
+_LLM_CLASS = transformers.AutoModelForCausalLM
 _DEFAULT_ENCODER = "openai/whisper-small"
 _DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TEXT_TOKENS_PER_SECOND = 10  # for speech at an ordinary pace
+
+
+class Prompt(NamedTuple):
+    """The tokens of the prompt, on either side of the speech."""
+
+    before: list[int]
+    after: list[int]
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.after)
 
 
 class SpeechLlmFamily(PretrainedFamily):
-    Options, Decode = SpeechLlmOptions, BeamSection
-    source_keys, adaptable = ("encoder", "llm"), ("llm", "encoder")
+    """Trains a projector between a speech encoder and a language model, and optionally those models too."""
+
+    Options = SpeechLlmOptions
+    Decode = BeamSection
+    source_keys = ("encoder", "llm")
+    adaptable_parts = ("llm", "encoder")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
-        TEXT_FILE: (),  # it follows the data, not the weights
-        "encoder.zip": ("encoder",),
-        "llm.zip": ("llm",),
+        TEXT_FILE: (),  # no tensor depends on it, so a warm start makes it anew from its own data
+        description_file("encoder"): ("encoder",),
+        description_file("llm"): ("llm",),
     }
     exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
     options: SpeechLlmOptions
 
+    # These are set by `restore`.
+    encoder_adapter: EncoderAdapter
+    tokenizer: Any  # the language model's
+    end_token: int  # it also serves as padding, and as the placeholder for a speech token
+    prompt: Prompt
+    text_case: str  # what transcripts are converted to: "keep", "lower" or "upper"
+    max_positions: float  # of the language model. It is infinite if the model's config names no limit.
+
+    # ---- The job's keys
+
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        frozen = names_in(model.get("freeze", ["encoder", "llm"]))
-        if uses_lora(model):
-            frozen += names_in(model["lora"].get("parts") if isinstance(model["lora"], dict) else None) or ["llm"]
+        frozen = parse_names(model.get("freeze", DEFAULT_FREEZE))
+        if uses_lora(model):  # the parts with adapters are frozen too
+            lora_table = model["lora"] if isinstance(model["lora"], dict) else {}
+            frozen += parse_names(lora_table.get("parts")) or ["llm"]
+        are_both_frozen = find_covered_parts(frozen, cls.adaptable_parts) == list(cls.adaptable_parts)
         return super().defaults(model) | {
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 20.0,
-            "optim.lr": 1e-3 if parts_in(frozen, cls.adaptable) == list(cls.adaptable) else 1e-4,
+            "optim.lr": 1e-3 if are_both_frozen else 1e-4,
             "checkpoint.exclude": list(dict.fromkeys(frozen)),
         }
 
@@ -80,140 +109,145 @@ class SpeechLlmFamily(PretrainedFamily):
         }
 
     def row_check_without_model(self) -> RowCheck | None:
+        """Applies Whisper's limit if the encoder's name suggests a Whisper."""
         return check_published_window if "whisper" in str(self.options.encoder).lower() else None
 
     @property
-    def decodes_token_by_token(self) -> bool:
-        return True
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return ("acc",)
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("greedy", "beam")
-
-    @property
-    def lora_parts(self) -> list[str]:
-        return self.options.lora.parts or ["llm"] if self.options.lora else []
-
-    @property
-    def regularised_keys(self) -> list[str]:
-        frozen = parts_in(self.options.freeze, self.source_keys)
+    def trained_source_keys(self) -> list[str]:
+        frozen = find_covered_parts(self.options.freeze, self.source_keys)
         return [key for key in self.source_keys if key not in frozen or key in self.lora_parts]
 
-    def fetch(self, key: str) -> Description:
+    def notes(self) -> list[str]:
+        return describe_case(self.text_case)
+
+    # ---- Assets
+
+    def read_description(self, key: str) -> Description:
         source = self.source(key)
-        found, folder = Description.fetch(source)
-        if key == "llm":
-            if type(found.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or found.config.is_encoder_decoder:
-                raise UserError(f"{source} is a {found.config.model_type} model, not a causal language model.")
-            found.tokenizer = source.read(folder, transformers.AutoTokenizer, "tokenizer")
-            if found.tokenizer.eos_token_id is None:
-                raise UserError(f"{source} has no token that ends a text.")
-        elif found.config.model_type == "whisper":
-            found.extractor = source.read(folder, transformers.AutoFeatureExtractor, "preprocessor_config.json")
-        else:
-            found.extractor = acoustic.read_extractor(source, folder, found.config)
-        return found
+        folder = source.folder()
+        description = Description.read_config(source, folder)
+        config = description.config
+        if key == "encoder" and config.model_type == "whisper":
+            return replace(description, extractor=source.read_feature_extractor(folder))
+        if key == "encoder":
+            return ctc_models.complete_description(description, source, folder)
+
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            raise UserError(f"{source} is a {config.model_type} model, not a causal language model.")
+        tokenizer = source.read_tokenizer(folder)
+        if tokenizer.eos_token_id is None:
+            raise UserError(f"{source} has no token that ends a text.")
+        return replace(description, tokenizer=tokenizer)
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        text = {"case": choose_case(self.options.text_case, (one.target for one in corpus.sample()))}
-        described = {f"{key}.zip": self.describe(key, kept).to_bytes() for key in self.source_keys}
-        return {**described, TEXT_FILE: json.dumps(text).encode()}
+        case = choose_subword_case(self.options.text_case, (utterance.target for utterance in corpus.sample()))
+        assets = {description_file(key): self.find_description(key, kept).to_bytes() for key in self.source_keys}
+        return {**assets, TEXT_FILE: json.dumps({"case": case}).encode()}
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
         super().restore(assets)
-        encoder, llm, full = self.described["encoder"], self.described["llm"], self.options.window == "full"
-        kind = WhisperEncoderAdapter if encoder.config.model_type == "whisper" else AcousticEncoderAdapter
-        if full and kind is not WhisperEncoderAdapter:
-            raise UserError("model.window has no effect: the encoder is no Whisper. Remove it.")
-        with torch.device("meta"):
-            hollow = self.skeleton(kind.kind, encoder.config)
-        self.listener: WhisperEncoderAdapter | AcousticEncoderAdapter = kind(hollow, encoder.extractor, full)
-        self.sample_rate, self.most_seconds = encoder.extractor.sampling_rate, self.listener.most_seconds
-        self.least_seconds = self.most_seconds if full else 0.0
-        self.case, self.tokenizer = json.loads(assets[TEXT_FILE])["case"], llm.tokenizer
-        self.before, self.after, self.end = *self._prompt(), self.tokenizer.eos_token_id
-        self._positions = getattr(llm.config.get_text_config(), "max_position_embeddings", None) or math.inf
-        # With room for its transcript, at an ordinary pace.
-        per_second = self._speech_tokens(self.sample_rate) + 10
-        self.most_seconds = min(self.most_seconds, (self._positions - len(self.before + self.after)) / per_second)
+        encoder = self.descriptions["encoder"]
+        llm = self.descriptions["llm"]
+        self.encoder_adapter = create_encoder_adapter(encoder, self.options)
+        self.sample_rate = encoder.extractor.sampling_rate
+        self.text_case = json.loads(assets[TEXT_FILE])["case"]
+        self.tokenizer = llm.tokenizer
+        self.end_token = llm.tokenizer.eos_token_id
+        self.prompt = self._encode_prompt()
+        self.max_positions = getattr(llm.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
-    def _prompt(self) -> tuple[list[int], list[int]]:
-        """The tokens before the speech, and after it."""
-        prompt, start = self.options.prompt, self.tokenizer.bos_token_id
+        # The language model limits the audio too, since the prompt, the speech and the transcript must all fit in it.
+        tokens_per_second = self._count_speech_tokens(self.sample_rate) + _TEXT_TOKENS_PER_SECOND
+        llm_seconds = (self.max_positions - self.prompt.length) / tokens_per_second
+        self.most_seconds = min(self.encoder_adapter.max_seconds, llm_seconds)
+        self.least_seconds = self.encoder_adapter.max_seconds if self.options.window == "full" else 0.0
+
+    def _encode_prompt(self) -> Prompt:
+        text = self.options.prompt
         if self.options.chat:
             if not self.tokenizer.chat_template:
                 raise UserError(f"model.chat is true, but {self.source('llm')} has no chat template.")
-            turn = [{"role": "user", "content": prompt}]
-            prompt = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        before, after = (self.tokenizer.encode(text, add_special_tokens=False) for text in prompt.split(AUDIO))
-        needs_start = not self.options.chat and self.tokenizer.encode("a")[:1] == [start]
-        return [start] * needs_start + before, after
+            conversation = [{"role": "user", "content": text}]
+            text = self.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+        before, after = (
+            self.tokenizer.encode(side, add_special_tokens=False) for side in text.split(AUDIO_PLACEHOLDER)
+        )
+        # Some models expect every text to begin with a start token. A chat template has already added it.
+        start_token = self.tokenizer.bos_token_id
+        if not self.options.chat and self.tokenizer.encode("a")[:1] == [start_token]:
+            before = [start_token, *before]
+        return Prompt(before, after)
 
-    def notes(self) -> list[str]:
-        case = f'transcripts are learnt in {self.case} case; model.text_case = "keep" does not'
-        return [] if self.case == "keep" else [case]
+    # ---- The network
 
-    def _speech_tokens(self, samples: int) -> int:
-        return math.ceil(self.listener.frames(samples) / self.options.stack)
+    @property
+    def default_lora_parts(self) -> list[str]:
+        return ["llm"]
 
-    def _label(self, utterance: Utterance) -> list[int]:
-        """A transcript that spells out a special token is text all the same."""
-        space = " " if utterance.target and not (self.options.chat or self.options.prompt[-1].isspace()) else ""
-        text = space + CASES[self.case](utterance.target)
+    def build(self) -> Network:
+        encoder = self.encoder_adapter.build_encoder()
+        llm = build_uninitialised(_LLM_CLASS, self.descriptions["llm"].config, self.options)
+        llm_width = llm.get_input_embeddings().embedding_dim
+        projector = Projector(self.encoder_adapter.width, self.options.stack, self.options.projector_width, llm_width)
+        network = Network(self.encoder_adapter.build_runner(self.augment), encoder, projector, llm)
+        return self.apply_lora(network, frozen_parts=self.lora_parts)
+
+    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
+        if key == "encoder":
+            return self.encoder_adapter.read_weights(self.source(key))
+        loaded = self.source(key).load_model(_LLM_CLASS, self.options.allow_pickle)
+        return loaded.pretrained_tensors({"llm": loaded.model})
+
+    # ---- Micro-batches and the loss
+
+    def _count_speech_tokens(self, samples: int) -> int:
+        return math.ceil(self.encoder_adapter.count_frames(samples) / self.options.stack)
+
+    def _encode_transcript(self, utterance: Utterance) -> list[int]:
+        """Returns the transcript's tokens. Text that spells out a special token is tokenized as plain text."""
+        text = convert_case(utterance.target, self.text_case)
+        if text and not self.options.chat and not self.options.prompt[-1].isspace():
+            text = f" {text}"  # the transcript continues the prompt's last line
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
-        if seconds > self.listener.most_seconds + 1e-3:
-            return Problem(
-                f"longer than the {self.listener.most_seconds:g} s that the encoder takes", f"{seconds:.2f} s"
-            )
-        label = self._label(utterance)
-        length = len(self.before + self.after + label) + self._speech_tokens(round(seconds * self.sample_rate))
-        if length > self._positions:
-            return Problem(f"with more than the {self._positions} tokens that the LM takes", f"{length} tokens")
-        if self.tokenizer.unk_token_id in label and self.tokenizer.unk_token_id != self.end:
+        encoder_seconds = self.encoder_adapter.max_seconds
+        if seconds > encoder_seconds + LENGTH_TOLERANCE_SECONDS:
+            return Problem(f"longer than the {encoder_seconds:g} s that the encoder takes", f"{seconds:.2f} s")
+        label = self._encode_transcript(utterance)
+        length = self.prompt.length + self._count_speech_tokens(round(seconds * self.sample_rate)) + len(label)
+        if length > self.max_positions:
+            return Problem(f"with more than the {self.max_positions} tokens that the LM takes", f"{length} tokens")
+        unknown_token = self.tokenizer.unk_token_id
+        if unknown_token in label and unknown_token != self.end_token:  # some tokenizers use one token for both
             return Problem("with characters outside the LM's vocabulary (see model.text_case)", has_loss=True)
         return None
 
-    def build(self) -> Network:
-        options, listener = self.options, self.listener
-        encoder = listener.encoder_of(self.skeleton(listener.kind, self.described["encoder"].config))
-        llm = self.skeleton(LLM, self.described["llm"].config)
-        width = llm.get_input_embeddings().embedding_dim
-        projector = Projector(listener.width, options.stack, options.projector_width, width)
-        return self.adapted(Network(listener.reader(self.augment), encoder, projector, llm), self.lora_parts)
-
-    def weights_of(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        source = self.source(key)
-        if key == "llm":
-            llm, absent = source.model(LLM, self.options.allow_pickle)
-            return tensors_of(llm, absent, {"llm": llm})
-        return self.listener.weights(source, self.options.allow_pickle)
-
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
-        rows, targets, is_speech, prompt_lengths = [], [], [], []
+        before, after = self.prompt
+        token_rows = []
+        target_rows = []
+        is_speech_rows = []
+        prompt_lengths = []
         for utterance, wave in zip(utterances, waves, strict=True):
-            speech = self._speech_tokens(len(wave))
-            prompt = [*self.before, *[self.end] * speech, *self.after]
-            # Only an utterance that is decoded, and has no loss, can be too long for its label.
-            label = self._label(utterance)[: int(min(self._positions - len(prompt), 1e9))]
-            rows.append([*prompt, *label])
-            targets.append([*[tokens.UNSCORED] * (len(prompt) - 1), *label, self.end])
-            is_speech.append([False] * len(self.before) + [True] * speech + [False] * len(self.after + label))
+            speech_tokens = self._count_speech_tokens(len(wave))
+            prompt = before + [self.end_token] * speech_tokens + after
+            label = self._encode_transcript(utterance)
+            if len(prompt) + len(label) > self.max_positions:  # such a row is only decoded, and has no loss
+                label = label[: int(self.max_positions - len(prompt))]
+            token_rows.append(prompt + label)
+            target_rows.append([tokens.UNSCORED] * (len(prompt) - 1) + label + [self.end_token])
+            is_speech_rows.append([False] * len(before) + [True] * speech_tokens + [False] * (len(after) + len(label)))
             prompt_lengths.append(len(prompt))
-        frames = [self.listener.frames(len(wave)) for wave in waves]
+        frames = [self.encoder_adapter.count_frames(len(wave)) for wave in waves]
         return {
-            "audio": self.listener.collate(waves),
+            "audio": self.encoder_adapter.collate(waves),
             "frames": torch.tensor(frames),
-            "most_frames": max(frames),
-            "tokens": tokens.padded(rows, self.end),
-            "is_speech": tokens.padded(is_speech, False),
-            "speech_start": len(self.before),
-            **tokens.scored(targets),
+            "max_frames": max(frames),
+            "tokens": tokens.padded(token_rows, self.end_token),
+            "is_speech": tokens.padded(is_speech_rows, False),
+            "speech_start": len(before),
+            **tokens.scored(target_rows),
             "prompt_lengths": prompt_lengths,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
@@ -221,22 +255,39 @@ class SpeechLlmFamily(PretrainedFamily):
     def count(self, inputs: Inputs) -> int:
         return len(inputs["targets"])
 
-    def least_decoded_seconds(self, settings: Any) -> float:
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("acc",)
+
+    # ---- Decoding
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("greedy", "beam")
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        return True
+
+    def least_decoded_seconds(self, settings: BeamSection) -> float:
         return self.least_seconds
 
-    def generation(self, **settings: Any) -> transformers.GenerationConfig:
-        """In place of the LM's own, which are made for chatting."""
-        return transformers.GenerationConfig(eos_token_id=self.end, pad_token_id=self.end, **settings)
+    def generation_config(self, **settings: Any) -> transformers.GenerationConfig:
+        """Returns plain generation settings. The language model's own are made for chatting, and may sample."""
+        return transformers.GenerationConfig(eos_token_id=self.end_token, pad_token_id=self.end_token, **settings)
 
     def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
-        inputs["embedded"], lengths = model.embed(inputs), inputs["prompt_lengths"]
+        inputs["embedded"] = model.embed(inputs)  # the validation loss reuses it
+        prompt_lengths = inputs["prompt_lengths"]
         limits = [tokens.most_tokens(seconds) for seconds in inputs["seconds"]]
-        search = self.generation(
-            max_new_tokens=int(max(min(max(limits), self._positions - max(lengths)), 1)),
+        free_positions = self.max_positions - max(prompt_lengths)
+        search = self.generation_config(
+            max_new_tokens=int(max(min(max(limits), free_positions), 1)),
             num_beams=settings.beam if settings.method == "beam" else 1,
         )
-        found = zip(prompted.generate(model.llm, inputs["embedded"], lengths, search), limits, strict=True)
-        texts = (
-            self.tokenizer.decode(tokens.written(row, self.end, most), skip_special_tokens=True) for row, most in found
-        )
-        return [" ".join(text.split()) for text in texts]
+        generated = prompted.generate(model.llm, inputs["embedded"], prompt_lengths, search)
+        texts = []
+        for row, limit in zip(generated, limits, strict=True):
+            text = self.tokenizer.decode(tokens.written(row, self.end_token, limit), skip_special_tokens=True)
+            texts.append(" ".join(text.split()))
+        return texts

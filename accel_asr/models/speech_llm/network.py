@@ -1,4 +1,7 @@
-"""A speech LLM, from samples to the loss or to tokens."""
+"""The network of a speech LLM: a speech encoder, a projector and a causal language model.
+
+The projector turns the encoder's frames into embeddings, which take the place of placeholder tokens in the prompt.
+"""
 
 from typing import Any
 
@@ -13,36 +16,59 @@ from accel_asr.models.pretrained.prompted import train_what_learns, transcript_l
 
 
 class Projector(nn.Module):
-    def __init__(self, width: int, stack: int, hidden_width: int, output_width: int) -> None:
+    """Concatenates every `stack` encoder frames, and maps them to one embedding of the language model."""
+
+    def __init__(self, encoder_width: int, stack: int, hidden_width: int, output_width: int) -> None:
         super().__init__()
         self.stack = stack
-        self.hidden = nn.Linear(width * stack, hidden_width)
+        self.hidden = nn.Linear(encoder_width * stack, hidden_width)
         self.output = nn.Linear(hidden_width, output_width)
 
     def forward(self, encoded: Tensor, frames: Tensor) -> Tensor:
-        x = encoded * length_mask(frames, encoded.shape[1])[..., None]
-        x = F.pad(x, (0, 0, 0, -x.shape[1] % self.stack))
-        return self.output(F.gelu(self.hidden(x.reshape(len(x), -1, self.stack * x.shape[2]))))
+        """Maps (batch, frames, encoder width) to (batch, frames / stack, output width). `frames` has the lengths."""
+        batch, max_frames, width = encoded.shape
+        encoded = encoded * length_mask(frames, max_frames)[..., None]  # a row's last stack may reach into padding
+        encoded = F.pad(encoded, (0, 0, 0, -max_frames % self.stack))
+        stacked = encoded.reshape(batch, -1, self.stack * width)
+        return self.output(F.gelu(self.hidden(stacked)))
 
 
 class Network(nn.Module):
-    def __init__(self, reader: nn.Module, encoder: nn.Module, projector: Projector, llm: Any) -> None:
+    """Joins the three parts. Its inputs are the result of `SpeechLlmFamily.collate`."""
+
+    def __init__(self, encoder_runner: nn.Module, encoder: nn.Module, projector: Projector, llm: Any) -> None:
+        """`encoder_runner` has no weights. It makes the encoder's features and calls the encoder."""
         super().__init__()
-        self.reader, self.encoder, self.projector = reader, encoder, projector
+        self.encoder_runner = encoder_runner
+        self.encoder = encoder
+        self.projector = projector
         self.llm: Any = llm
 
     def train(self, mode: bool = True) -> "Network":
+        """Sets the mode, but keeps a frozen encoder or language model in eval mode."""
         super().train(mode)
         train_what_learns([self.encoder, self.llm], mode)
         return self
 
     def embed(self, inputs: Inputs) -> Tensor:
-        """(batch, positions, width): the prompt's start, the speech, the prompt's end, the transcript, padding."""
-        encoded = self.reader(self.encoder, inputs["audio"])[:, : inputs["most_frames"]]
-        speech, text = self.projector(encoded, inputs["frames"]), self.llm.get_input_embeddings()(inputs["tokens"])
-        start = inputs["speech_start"]
-        speech = F.pad(speech, (0, 0, start, text.shape[1] - start - speech.shape[1])).to(text.dtype)
+        """Returns the language model's input, of shape (batch, positions, width).
+
+        Each row holds the prompt's start, the speech, the prompt's end, the transcript, and padding.
+        """
+        encoded = self.encoder_runner(self.encoder, inputs["audio"])[:, : inputs["max_frames"]]
+        speech = self.projector(encoded, inputs["frames"])
+        text = self.llm.get_input_embeddings()(inputs["tokens"])
+        # The speech starts at the same position in every row, so padding lines it up with its placeholders.
+        positions_before = inputs["speech_start"]
+        positions_after = text.shape[1] - positions_before - speech.shape[1]
+        speech = F.pad(speech, (0, 0, positions_before, positions_after)).to(text.dtype)
         return torch.where(inputs["is_speech"][..., None], speech, text)
 
     def forward(self, places: Tensor, targets: Tensor, embedded: Tensor | None = None, **inputs: Any) -> Output:
-        return transcript_loss(self.llm, self.embed(inputs) if embedded is None else embedded, places, targets)
+        """Returns the loss on the transcripts. `places` holds the index of each target among the flattened positions.
+
+        Validation passes in `embedded`, the result of `embed` that decoding has already computed.
+        """
+        if embedded is None:
+            embedded = self.embed(inputs)
+        return transcript_loss(self.llm, embedded, places, targets)

@@ -1,4 +1,8 @@
-"""Whisper's attention in training, without the copies that transformers makes for its cache."""
+"""A leaner attention layer for training Whisper. It computes what transformers' layer does, with fewer copies.
+
+transformers copies the query, the key and the value to suit its decoding cache, and autocast casts the input once for
+each of the three projections. Training needs neither.
+"""
 
 from typing import Any
 
@@ -10,30 +14,34 @@ from accel_asr.models.components.attention import autocast_type
 
 
 class TrainingAttention(WhisperAttention):
-    """transformers copies the query, the key and the value, and autocast casts the input for each of the three."""
+    """Whisper's attention, with its own forward pass in training mode. In eval mode it is transformers' layer."""
 
     def forward(
         self,
         hidden_states: Tensor,
         key_value_states: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        **more: Any,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and no attention weights. Only cross-attention has `key_value_states`."""
         if not self.training:
-            return super().forward(hidden_states, key_value_states, attention_mask=attention_mask, **more)
-        x = hidden_states.to(autocast_type(hidden_states))
-        source = x if key_value_states is None else key_value_states
-        query, key, value = (
-            projected.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
-            for projected in (self.q_proj(x), self.k_proj(source), self.v_proj(source))
-        )
+            return super().forward(hidden_states, key_value_states, attention_mask=attention_mask, **kwargs)
+        hidden_states = hidden_states.to(autocast_type(hidden_states))
+        source = hidden_states if key_value_states is None else key_value_states
+        query = self._split_heads(self.q_proj(hidden_states))
+        key = self._split_heads(self.k_proj(source))
+        value = self._split_heads(self.v_proj(source))
         is_causal = self.is_causal and attention_mask is None
         attended = F.scaled_dot_product_attention(query, key, value, attention_mask, self.dropout, is_causal)
         return self.out_proj(attended.transpose(1, 2).flatten(2)), None
 
+    def _split_heads(self, projected: Tensor) -> Tensor:
+        """Views (batch, positions, width) as (batch, heads, positions, head width)."""
+        return projected.unflatten(-1, (self.num_heads, -1)).transpose(1, 2)
+
 
 def use_training_attention(model: nn.Module) -> None:
-    """The layers keep their weights and their names."""
+    """Turns each of the model's attention layers into a `TrainingAttention`. They keep their weights and names."""
     for module in model.modules():
         if type(module) is WhisperAttention:
             module.__class__ = TrainingAttention

@@ -1,66 +1,108 @@
-"""From an utterance to the inputs and the targets of Whisper's decoder."""
+"""Turns an utterance into a training example for Whisper's decoder: its input tokens and their targets.
 
-from collections.abc import Callable
+An utterance may carry cues, which are the timed lines of its transcript, and a prompt, which is the text before it.
+`vocabulary.py` shows the sequence of tokens.
+"""
+
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from accel_asr.data.manifests.cues import CUES, PREVIOUS, Cue, cues_of
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
+from accel_asr.models.pretrained.text_case import convert_case
 from accel_asr.models.pretrained.tokens import UNSCORED
-from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels
-from accel_asr.models.whisper.timing import PROMPT
+from accel_asr.models.whisper.timestamps import PROMPT_FIELD
+from accel_asr.models.whisper.vocabulary import SPECIAL_TOKEN, Vocabulary
 
-Example = tuple[list[int], list[int]]
+
+class Example(NamedTuple):
+    """The decoder's input tokens, and for each the token that should follow it, or `UNSCORED`."""
+
+    inputs: list[int]
+    targets: list[int]
 
 
 @dataclass(frozen=True)
-class Examples:
-    labels: Labels
-    case: Callable[[str], str]
-    positions: int
-    last_frame: int
-    is_timed: bool
-    marks_silence: bool  # false for the runs that began before silence had its token
+class ExampleBuilder:
+    """Builds the examples of one run. Its methods take Whisper's language code, which is None if it is unknown."""
 
-    def problem(self, utterance: Utterance) -> Problem | None:
+    vocabulary: Vocabulary
+    text_case: str  # "keep", "lower" or "upper"
+    max_tokens: int  # the decoder's positions
+    trains_timestamps: bool
+
+    def problem(self, utterance: Utterance, language_code: str | None) -> Problem | None:
+        """Returns why no example can be built from the utterance's text, or None if one can."""
+        if special_token := SPECIAL_TOKEN.search(utterance.target):
+            return Problem("with Whisper's special tokens in the text", special_token[0])
         try:
-            for name in (CUES, PREVIOUS) if self.marks_silence else ():
-                cues_of(utterance, name)
+            cues_of(utterance, CUES)
+            cues_of(utterance, PREVIOUS)
         except ValueError:
             return Problem(f'with "{CUES}" or "{PREVIOUS}" that are no rising list of a start, an end and a text')
+        length = len(self._build_without_timestamps(utterance, language_code).inputs)
+        if length > self.max_tokens:
+            return Problem(f"with more than the {self.max_tokens} tokens that Whisper takes", f"{length} tokens")
         return None
 
-    def of(self, utterance: Utterance, code: str | None) -> Example:
-        """With timestamps if it has cues, and after a prompt if it has one, as far as each fits."""
-        inputs, targets = self.untimed(utterance, code)
-        cues = self._sound_cues(utterance)
-        timed = None if cues is None else self._example(utterance, code, self._timed(cues), True)
-        if is_timed := timed is not None and len(timed[0]) <= self.positions:
-            inputs, targets = timed
-        # Runtimes give at most half of the positions to the text before.
-        room = min(self.positions // 2, self.positions - len(inputs)) - 1
-        if room > 0 and (
-            previous := [one for one in utterance.extra.get(PROMPT) or () if not SPECIAL_TOKEN.search(one[2])]
-        ):
-            untimed = (token for *_, text in previous for token in self.labels.encode(self.case(text)))
-            prompt = [self.labels.before, *(self._timed(previous) if is_timed else list(untimed))[-room:]]
-            return [*prompt, *inputs], [*[UNSCORED] * len(prompt), *targets]
-        return inputs, targets
+    def build(self, utterance: Utterance, language_code: str | None) -> Example:
+        """Returns the example. It has timestamps and a prompt if the utterance has them and the decoder has room."""
+        cues = self._cues_to_train(utterance)
+        if cues is not None:
+            example = self._assemble(utterance, language_code, self._encode_cues(cues), with_timestamps=True)
+            if len(example.inputs) <= self.max_tokens:
+                return self._add_prompt(example, utterance, with_timestamps=True)
+        example = self._build_without_timestamps(utterance, language_code)
+        return self._add_prompt(example, utterance, with_timestamps=False)
 
-    def untimed(self, utterance: Utterance, code: str | None) -> Example:
-        return self._example(utterance, code, self.labels.encode(self.case(utterance.target)), False)
-
-    def _sound_cues(self, utterance: Utterance) -> list[Cue] | None:
-        """A row that has no loss for its cues is still decoded."""
+    def _cues_to_train(self, utterance: Utterance) -> list[Cue] | None:
+        """Returns the utterance's cues, or None if it is to have no timestamps."""
+        if not self.trains_timestamps:
+            return None
         try:
-            return cues_of(utterance) if self.is_timed else None
-        except ValueError:
+            return cues_of(utterance)
+        except ValueError:  # training leaves out a row with invalid cues, but validation still decodes it
             return None
 
-    def _timed(self, cues: list[Cue]) -> list[int]:
-        return self.labels.encode_cues([(start, end, self.case(text)) for start, end, text in cues], self.last_frame)
+    def _build_without_timestamps(self, utterance: Utterance, language_code: str | None) -> Example:
+        return self._assemble(utterance, language_code, self._encode_text(utterance.target), with_timestamps=False)
 
-    def _example(self, utterance: Utterance, code: str | None, tokens: list[int], timed: bool) -> Example:
-        heard = self.labels.languages[code] if code else UNSCORED
-        heard = self.labels.no_speech if self.marks_silence and not utterance.target else heard
-        return self.labels.example(code or "en", tokens, timed, heard)
+    def _assemble(
+        self, utterance: Utterance, language_code: str | None, text_tokens: list[int], with_timestamps: bool
+    ) -> Example:
+        """Puts the special tokens around the tokens of the text."""
+        prefix = self.vocabulary.prefix(language_code or "en", with_timestamps)
+        # The task and <|notimestamps|> are the user's choice, so they are not learnt. Only the first target is.
+        prefix_targets = [UNSCORED] * (len(prefix) - 1)
+        if prefix_targets:
+            prefix_targets[0] = self._first_target(utterance, language_code)
+        return Example([*prefix, *text_tokens], [*prefix_targets, *text_tokens, self.vocabulary.end])
+
+    def _first_target(self, utterance: Utterance, language_code: str | None) -> int:
+        """Returns the token that follows the start token: the language, or <|nospeech|> for an empty transcript."""
+        if not utterance.target:
+            return self.vocabulary.no_speech
+        return self.vocabulary.language_tokens[language_code] if language_code else UNSCORED
+
+    def _add_prompt(self, example: Example, utterance: Utterance, with_timestamps: bool) -> Example:
+        """Puts as much of the end of the utterance's prompt as fits before the example. The prompt has no loss."""
+        # Runtimes give at most half of the positions to a prompt, and <|startofprev|> takes one of them.
+        room = min(self.max_tokens // 2, self.max_tokens - len(example.inputs)) - 1
+        all_cues = utterance.extra.get(PROMPT_FIELD) or []
+        cues = [(start, end, text) for start, end, text in all_cues if not SPECIAL_TOKEN.search(text)]
+        if room <= 0 or not cues:
+            return example
+        if with_timestamps:
+            tokens = self._encode_cues(cues)
+        else:
+            tokens = [token for _, _, text in cues for token in self._encode_text(text)]
+        prompt = [self.vocabulary.start_of_previous, *tokens[-room:]]
+        return Example(prompt + example.inputs, [UNSCORED] * len(prompt) + example.targets)
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self.vocabulary.encode(convert_case(text, self.text_case))
+
+    def _encode_cues(self, cues: list[Cue]) -> list[int]:
+        converted = [(start, end, convert_case(text, self.text_case)) for start, end, text in cues]
+        return self.vocabulary.encode_cues(converted)

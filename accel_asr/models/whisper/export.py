@@ -40,17 +40,19 @@ def write_hf(family: "WhisperFamily", model: Network, folder: Path) -> str:
     Returns the model card's code.
     """
     merge_adapters(model)
-    generation = copy.deepcopy(family.generation)
-    if family.labels.multilingual:
+    generation = copy.deepcopy(family.description.generation)
+    generation.suppress_tokens = family.text_settings.suppressed.anywhere
+    generation.begin_suppress_tokens = family.text_settings.suppressed.at_start
+    if family.vocabulary.is_multilingual:
         generation.task = "transcribe"
         generation.language = family.language
-    model.whole.generation_config = generation
+    model.hf_model.generation_config = generation
     # Older models keep a copy of these generation settings in config.json, which would be out of date.
     for name in ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"):
-        vars(model.whole.config).pop(name, None)
-    save_pretrained(folder, model.whole, family.extractor, family.described["pretrained"].tokenizer)
+        vars(model.hf_model.config).pop(name, None)
+    save_pretrained(folder, model.hf_model, family.description.extractor, family.description.tokenizer)
 
-    arguments = ["return_timestamps=True"] if family.is_timed else []
+    arguments = ["return_timestamps=True"] if family.text_settings.trains_timestamps else []
     return format_pipeline_usage(*arguments, 'generate_kwargs={"num_beams": 1}')
 
 
@@ -72,14 +74,14 @@ def write_ctranslate2(family: "WhisperFamily", model: Network, folder: Path) -> 
 
 def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
     """Returns code that makes faster-whisper decode the way that the model was trained."""
+    suppressed = family.text_settings.suppressed
     arguments = f"language={family.language!r}"
-    if not family.is_timed:
+    if not family.text_settings.trains_timestamps:
         arguments += ", without_timestamps=True"
-        if family.labels.end not in family.generation.begin_suppress_tokens:
+        if family.vocabulary.end not in suppressed.at_start:
             arguments += ", suppress_blank=False"  # lets the model end at once on audio without speech
 
-    suppressed = family.generation.suppress_tokens
-    suppressed_by_base = family.described["pretrained"].generation.suppress_tokens or ()
-    if set(suppressed) == set(suppressed_by_base):
+    suppressed_by_base = family.description.generation.suppress_tokens or ()
+    if set(suppressed.anywhere) == set(suppressed_by_base):
         return _FASTER_WHISPER_USAGE.format(arguments=arguments)
-    return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed)
+    return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed.anywhere)

@@ -1,21 +1,21 @@
-"""Whisper as a family."""
+"""The `whisper` family. `Family` in `models/family.py` documents the methods.
 
-import copy
-import json
+Each checkpoint stores two assets: the description of the pretrained model (all but its weights), and `text.json` with
+what the run decided about its text. The encoder window is the length that audio is padded to: either the full 30 s, or
+trimmed to fit the micro-batch. A cue is a timed line of a transcript, such as a subtitle.
+"""
+
+import functools
+import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
-import transformers
 from torch import Tensor
-from torch.nn import functional as F
 
-from accel_asr import scoring
-from accel_asr.data.audio import audio_io
+from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.cues import CUES, PREVIOUS, cues_of
+from accel_asr.data.manifests.cues import CUES
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.selection import Problem
 from accel_asr.data.utterance import Utterance
@@ -25,57 +25,88 @@ from accel_asr.models.builtin import LateSuggestions, RowCheck
 from accel_asr.models.family import Exporter, Family
 from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained import tokens
-from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.family import (
-    CASES,
-    PretrainedFamily,
-    choose_case,
-    names_in,
-    parts_in,
-    tensors_of,
-    uses_lora,
-)
-from accel_asr.models.suggestions import (
-    CommentedKeys,
-    InitContext,
-)
+from accel_asr.models.pretrained.building import build_uninitialised
+from accel_asr.models.pretrained.description import Description, description_file
+from accel_asr.models.pretrained.family import PretrainedFamily
+from accel_asr.models.pretrained.options import find_covered_parts, parse_names, uses_lora
+from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
+from accel_asr.models.suggestions import CommentedKeys, InitContext
 from accel_asr.models.transcript import Transcript
-from accel_asr.models.whisper import export, quiet, suggestions, timing
-from accel_asr.models.whisper.encoding import LogMel, Windows, check_published_window
-from accel_asr.models.whisper.examples import Examples
-from accel_asr.models.whisper.labels import SPECIAL_TOKEN, Labels, complete_generation
-from accel_asr.models.whisper.language_detection import describe_disagreement, language_votes
-from accel_asr.models.whisper.network import Network, parts_of
+from accel_asr.models.whisper import export, loading, no_speech_examples, suggestions
+from accel_asr.models.whisper.decoding import Transcriber
+from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, EncoderWindow, LogMel, check_published_window
+from accel_asr.models.whisper.examples import ExampleBuilder
+from accel_asr.models.whisper.language_detection import describe_disagreement, vote_on_language
+from accel_asr.models.whisper.network import AUTO_CLASS, Network, find_parts
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
+from accel_asr.models.whisper.text_settings import (
+    TEXT_FILE,
+    Languages,
+    TextSettings,
+    choose_languages,
+    choose_suppressed_tokens,
+)
+from accel_asr.models.whisper.timestamps import CueSampler
+from accel_asr.models.whisper.vocabulary import Vocabulary
 from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_list
 
-TEXT_FILE = "text.json"
+logger = logging.getLogger(__name__)
 
-_KIND = transformers.AutoModelForSpeechSeq2Seq
-_DECODING_SHARE = 1 / 4  # of the memory that a window takes in training
+_DECODING_MEMORY_SHARE = 1 / 4  # decoding a full window takes about this share of the memory that training on it does
+_MAX_LISTED_LANGUAGES = 12
 
 
 class WhisperFamily(PretrainedFamily):
-    Options, Augment, Decode = WhisperOptions, WhisperAugment, WhisperDecoding
-    adaptable = ("encoder", "decoder")
+    """Fine-tunes Whisper, wholly or with LoRA, on one or several languages, with or without timestamps."""
+
+    Options = WhisperOptions
+    Augment = WhisperAugment
+    Decode = WhisperDecoding
+    adaptable_parts = ("encoder", "decoder")
     decoding_options = ("language",)
-    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}  # it follows the data, not the weights
+    # No tensor depends on this asset, so a warm start makes it anew from its own data.
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}
     exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf, "ctranslate2": export.write_ctranslate2}
     options: WhisperOptions
     augment: WhisperAugment
 
+    # These are set by `restore`.
+    window: EncoderWindow
+    vocabulary: Vocabulary
+    text_settings: TextSettings
+    language: str | None  # Whisper's code for the rows that name no language. None lets the model detect it.
+
+    # ---- The job's keys
+
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        frozen = list(cls.adaptable) if uses_lora(model) else names_in(model.get("freeze"))
-        defaults, fixed = super().defaults(model), parts_in(model.get("freeze"), cls.adaptable)
-        if uses_lora(model) and not set(fixed) <= set(names_in(model.get("freeze"))):  # `lora_parts` goes by names
-            defaults["model.lora.parts"] = [part for part in cls.adaptable if part not in fixed]
+        defaults = super().defaults(model)
+        freeze_patterns = parse_names(model.get("freeze"))
+        frozen_parts = find_covered_parts(freeze_patterns, cls.adaptable_parts)
+        # `default_lora_parts` skips a part that model.freeze names exactly. This handles patterns such as "encoder.*".
+        if uses_lora(model) and not set(frozen_parts) <= set(freeze_patterns):
+            defaults["model.lora.parts"] = [part for part in cls.adaptable_parts if part not in frozen_parts]
         return defaults | {
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 60.0,
             "optim.lr": 5e-4 if uses_lora(model) else 3e-5,
-            "checkpoint.exclude": frozen,
+            "checkpoint.exclude": list(cls.adaptable_parts) if uses_lora(model) else freeze_patterns,
         }
+
+    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
+        yield from super().training_key_rules(job, facts)
+        options = self.options
+        yield Rule("model.margin_seconds", options.full_share == 1, "with model.full_share = 1")
+        yield Rule("model.cut_share", options.timestamp_share == 0, "with model.timestamp_share = 0")
+        if facts is None:
+            return
+        yield Rule("model.timestamp_share model.prompt_share model.cut_share", not facts.has_cues, "without cues")
+        lacks_timestamps = options.timestamp_share > 0 and not self.text_settings.trains_timestamps
+        yield Rule("model.timestamp_share model.cut_share", lacks_timestamps, "since no timestamps are trained")
+        borrowed = {self.vocabulary.language_code(name, "model.borrow_language") for name in options.borrow_language}
+        yield Rule("model.borrow_language", borrowed.isdisjoint(self.languages), "since no row is in such a language")
+
+    # ---- `init`
 
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:
@@ -94,35 +125,212 @@ class WhisperFamily(PretrainedFamily):
             return LateSuggestions({}, [])
         if not isinstance(fitted_family, cls):
             return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE])
-        if not fitted_family.labels.multilingual:
+        if not fitted_family.vocabulary.is_multilingual:
             return LateSuggestions({}, [])
         show_progress("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
         try:
-            votes = fitted_family.language_votes(utterances, seed)
+            votes = fitted_family.vote_on_language(utterances, seed)
         except RunError as error:
+            logger.debug("The language could not be detected.", exc_info=True)
             return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE, str(error)])
         return LateSuggestions(suggestions.suggest_detected_language(votes), [])
 
     def row_check_without_model(self) -> RowCheck:
         return check_published_window
 
-    def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
-        yield from super().training_key_rules(job, facts)
-        options = self.options
-        yield Rule("model.margin_seconds", options.full_share == 1, "with model.full_share = 1")
-        yield Rule("model.cut_share", options.timestamp_share == 0, "with model.timestamp_share = 0")
-        if facts is None:
-            return
-        yield Rule("model.timestamp_share model.prompt_share model.cut_share", not facts.has_cues, "without cues")
-        lacks_timestamps = options.timestamp_share > 0 and not self.is_timed
-        yield Rule("model.timestamp_share model.cut_share", lacks_timestamps, "since no timestamps are trained")
-        borrowed_codes = {self.labels.code(language, "model.borrow_language") for language in options.borrow_language}
-        is_unused = borrowed_codes.isdisjoint(self.languages)
-        yield Rule("model.borrow_language", is_unused, "since no row is in such a language")
+    # ---- Assets
+
+    @property
+    def description(self) -> Description:
+        """The pretrained model's config, feature extractor, tokenizer and generation settings."""
+        return self.descriptions["pretrained"]
+
+    def read_description(self, key: str) -> Description:
+        return loading.read_description(self.source(key))
+
+    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        self.descriptions["pretrained"] = self.find_description("pretrained", kept)
+        self._apply_description()
+        utterances = corpus.sample()
+        case = choose_subword_case(self.options.text_case, (utterance.target for utterance in utterances))
+        has_cues = any(CUES in utterance.extra for utterance in utterances)
+        text_settings = TextSettings(
+            case=case,
+            languages=self._choose_languages(utterances, seed),
+            trains_timestamps=has_cues and self.vocabulary.has_timestamps and self.options.timestamp_share > 0,
+            suppressed=choose_suppressed_tokens(self.description.generation, self._training_labels(utterances, case)),
+        )
+        return {description_file("pretrained"): self.description.to_bytes(), TEXT_FILE: text_settings.to_bytes()}
+
+    def _choose_languages(self, utterances: Sequence[Utterance], seed: int) -> Languages:
+        """Returns the run's languages. A command that only decodes a pretrained model has no utterances."""
+        if utterances:
+            vote = functools.partial(self.vote_on_language, seed=seed)
+            return choose_languages(utterances, self.options.language, self.vocabulary, vote)
+        language = self.options.language or getattr(self.description.generation, "language", None)
+        default = self.vocabulary.language_code(language, "model.language") if language else None
+        return Languages(default, trained=[])
+
+    def vote_on_language(self, utterances: Sequence[Utterance], seed: int) -> dict[str, int]:
+        """Loads the pretrained weights, and returns how many clips of a sample are detected to be in each language."""
+        loaded = self.source("pretrained").load_model(AUTO_CLASS, self.options.allow_pickle)
+        network = Network(loaded.model, LogMel(self.description.extractor, self.augment)).eval()
+        return vote_on_language(network, self.vocabulary, self.window, utterances, seed)
+
+    def _training_labels(self, utterances: Sequence[Utterance], case: str) -> Iterator[list[int]]:
+        """Yields the tokens of each transcript that training teaches. For an empty one, that is the end token."""
+        empty_label = [self.vocabulary.end]
+        for utterance in utterances:
+            yield self.vocabulary.encode(convert_case(utterance.target, case)) or empty_label
+        if utterances and self.augment.active_no_speech_share:
+            yield empty_label
+
+    def restore(self, assets: Mapping[str, bytes]) -> None:
+        super().restore(assets)
+        self._apply_description()
+        settings = TextSettings.from_bytes(assets[TEXT_FILE])
+        self.text_settings = settings
+        self.language = settings.languages.default
+        if self.options.language or not self.vocabulary.is_multilingual:
+            self.language = self.vocabulary.language_code(self.options.language or "en", "model.language")
+        max_tokens = self.description.config.max_target_positions
+        self._cue_sampler = CueSampler(self.options, self.window, settings.trains_timestamps)
+        self._examples = ExampleBuilder(self.vocabulary, settings.case, max_tokens, settings.trains_timestamps)
+        self._transcriber = Transcriber(self.vocabulary, self.window, settings, max_tokens)
+
+    def _apply_description(self) -> None:
+        """Sets the attributes that follow from the pretrained model alone."""
+        self.window = EncoderWindow(self.description.config, self.description.extractor, self.options.margin_seconds)
+        self.vocabulary = Vocabulary(self.description, self.window, self.options.borrow_language)
+        self.sample_rate = self.window.sample_rate
+        self.most_seconds = self.window.full_seconds
+        self.least_seconds = self.window.full_seconds if self.options.window == "full" else 0.0
+
+    # ---- What the run's summary and the model card say
+
+    @property
+    def languages(self) -> list[str]:
+        return self.text_settings.languages.trained
+
+    def notes(self) -> list[str]:
+        languages = self.text_settings.languages
+        language_note = f"language: {format_list(languages.trained, _MAX_LISTED_LANGUAGES)}"
+        if languages.detected_in:
+            language_note += f", as Whisper heard in {languages.detected_in}; model.language sets it"
+        notes = [language_note]
+        if len(languages.votes) > 1 and not self.options.language:
+            notes.append(f"Warning: Every row is trained as {self.language}. {describe_disagreement(languages.votes)}")
+        notes.append(f"window: {self.options.window}")
+        notes += describe_case(self.text_settings.case)
+        if share := self.augment.active_no_speech_share:
+            notes.append(f"{share:.0%} more examples have no speech, which keeps it quiet in silence and noise")
+        if self.text_settings.trains_timestamps:
+            notes.append(
+                f"of the windows with cues, {self.options.timestamp_share:.0%} have timestamps "
+                f"and {self.options.prompt_share:.0%} a prompt"
+            )
+        else:
+            notes.append("no timings are trained; subtitles or timed rows have them")
+        return notes
+
+    def card_remarks(self) -> list[str]:
+        borrowed = self.options.borrow_language
+        return [
+            *super().card_remarks(),
+            f"Trained on the {self.options.window} window. The scores are for the full window.",
+            "Trained with timestamps." if self.text_settings.trains_timestamps else "Trained without timestamps.",
+            *(f"For {language}, ask for the language {lender}." for language, lender in borrowed.items()),
+        ]
+
+    # ---- The data that the model takes
+
+    def check(self, corpus: Corpus) -> None:
+        """Raises `UserError` if a row is in a language that this Whisper lacks. It names that language's first row."""
+        first_rows = {utterance.language: utterance for utterance in reversed(corpus.sample())}
+        for utterance in first_rows.values():
+            self._language_code(utterance)
+
+    def _language_code(self, utterance: Utterance) -> str | None:
+        """Returns Whisper's code for the utterance's language, or None if the model must detect it."""
+        if utterance.language:
+            return self.vocabulary.language_code(utterance.language, utterance.place)
+        return self.language
+
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        if seconds > self.most_seconds + LENGTH_TOLERANCE_SECONDS:
+            reason = f'longer than the {self.most_seconds:g} s that Whisper takes ("offset" and "duration" split it)'
+            return Problem(reason, f"{seconds:.2f} s")
+        return self._examples.problem(utterance, self._language_code(utterance))
+
+    # ---- The network
+
+    @property
+    def default_lora_parts(self) -> list[str]:
+        return [part for part in self.adaptable_parts if part not in self.options.freeze]
+
+    def build(self) -> Network:
+        hf_model = build_uninitialised(AUTO_CLASS, self.description.config, self.options)
+        network = Network(hf_model, LogMel(self.description.extractor, self.augment))
+        return self.apply_lora(network, frozen_parts=find_parts(hf_model))
+
+    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
+        loaded = self.source(key).load_model(AUTO_CLASS, self.options.allow_pickle)
+        return loaded.pretrained_tensors(find_parts(loaded.model))
+
+    # ---- Micro-batches and the loss
+
+    def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
+        if self.augment.active_no_speech_share:
+            utterance = no_speech_examples.mark_as_training(utterance)
+        return self._cue_sampler.draw(utterance, wave, stretch)
+
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        needs_full_window = random.random() < self.options.full_share
+        share = self.augment.active_no_speech_share
+        utterances, waves = no_speech_examples.add_examples(utterances, waves, share, self.sample_rate)
+        return self._collate(utterances, waves, needs_full_window)
+
+    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
+        needs_full_window = self.options.full_share > 0 or self._cue_sampler.may_fill_window(len(waves[0]))
+        utterances = [self._cue_sampler.with_most_tokens(utterance) for utterance in utterances]
+        utterances, waves = no_speech_examples.add_most_examples(utterances, waves, self.augment.active_no_speech_share)
+        return self._collate(utterances, waves, needs_full_window)
+
+    def _collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave], needs_full_window: bool) -> Inputs:
+        if needs_full_window or self.options.window == "full":
+            frames = self.window.full_frames
+        else:
+            frames = self.window.trimmed_frames(max(map(len, waves)))
+        codes = [self._language_code(utterance) for utterance in utterances]
+        examples = [self._examples.build(utterance, code) for utterance, code in zip(utterances, codes, strict=True)]
+        return {
+            **self.window.pad(waves, frames),
+            "tokens": tokens.padded([example.inputs for example in examples], self.vocabulary.end),
+            **tokens.scored([example.targets for example in examples]),
+            "languages": codes,
+            "seconds": [len(wave) / self.sample_rate for wave in waves],
+        }
+
+    def count(self, inputs: Inputs) -> int:
+        return len(inputs["targets"])
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("acc",)
+
+    # ---- Decoding
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("greedy", "beam")
 
     @property
     def decodes_token_by_token(self) -> bool:
         return True
+
+    def check_decoding(self, settings: WhisperDecoding) -> None:
+        if settings.timestamps is True and not self.vocabulary.has_timestamps:
+            raise UserError("decode.timestamps is true, but this Whisper has no timestamp tokens.")
 
     def with_timestamps(self, settings: WhisperDecoding) -> WhisperDecoding:
         """Turns timestamps on unless the user has chosen. Only fine-tuning without them makes Whisper forget them."""
@@ -131,245 +339,8 @@ class WhisperFamily(PretrainedFamily):
             self.check_decoding(settings)
         return settings
 
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return ("acc",)
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("greedy", "beam")
-
-    @property
-    def lora_parts(self) -> list[str]:
-        if self.options.lora and not self.options.lora.parts:
-            return [part for part in self.adaptable if part not in self.options.freeze]
-        return super().lora_parts
-
-    def fetch(self, key: str) -> Description:
-        source = self.source(key)
-        found, folder = Description.fetch(source)
-        if found.config.model_type != "whisper":
-            raise UserError(f'{source} is a {found.config.model_type} model, not a Whisper. Try model.family = "ctc".')
-        found.extractor = source.read(folder, transformers.AutoFeatureExtractor, "preprocessor_config.json")
-        found.tokenizer = source.read(folder, transformers.AutoTokenizer, "tokenizer")
-        if found.extractor.feature_size != found.config.num_mel_bins:
-            raise UserError(
-                f"{source} takes {found.config.num_mel_bins} mel bins, "
-                f"but its preprocessor_config.json makes {found.extractor.feature_size}."
-            )
-        with source.reading("generation settings and special tokens"):
-            found.generation = transformers.GenerationConfig.from_model_config(found.config)
-            if (folder / "generation_config.json").exists():
-                found.generation = transformers.GenerationConfig.from_pretrained(folder)
-            complete_generation(found.generation, found.config, found.tokenizer)
-        return found
-
-    def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        description = self.describe("pretrained", kept)
-        self._adopt(description)
-        utterances = corpus.sample()
-        case = choose_case(self.options.text_case, (one.target for one in utterances))
-        codes = {self.labels.code(one.language, one.place) for one in utterances if one.language}
-        unmarked = [one for one in utterances if not one.language]
-        default, votes = self.options.language, dict[str, int]()
-        if not len(corpus):
-            default = default or getattr(description.generation, "language", None)
-        elif not default and len(codes) == 1 and 2 * len(unmarked) <= len(utterances):
-            default = min(codes)
-        elif not default and unmarked:
-            if len(codes) > 1:
-                raise UserError(
-                    f'{unmarked[0].place} has no "language", while others have. Give it, or model.language.'
-                )
-            votes = self.language_votes(unmarked, seed) if self.labels.multilingual else {}
-            default = next(iter(votes), "en")
-            if votes and 2 * votes[default] <= sum(votes.values()):
-                raise UserError(describe_disagreement(votes))
-        default = default and self.labels.code(default, "model.language")
-        labels = (self.labels.encode(CASES[case](one.target)) or [self.labels.end] for one in utterances)
-        suppressed, used = description.generation, dict[str, set[int]](first=set(), any=set())
-        for label in labels:
-            used["first"].add(label[0])
-            used["any"].update(label)
-        if len(corpus) and self.augment.active_no_speech_share:
-            used["first"].add(self.labels.end)  # an example without speech ends at once
-        has_cues = any(CUES in one.extra for one in utterances)
-        text = {
-            "case": case,
-            "language": default,
-            "languages": sorted(codes | {default} if default and len(corpus) else codes),
-            "heard": f"{votes[default]} of {sum(votes.values())} clips" if default in votes else "",
-            "votes": votes,
-            "timed": has_cues and self._can_time and self.options.timestamp_share > 0,
-            "no_speech": True,
-            # Whisper is kept from writing brackets, quotes and the like. What it is trained to write is let through.
-            "suppress_tokens": sorted(set(suppressed.suppress_tokens or ()) - used["any"]),
-            "begin_suppress_tokens": sorted(set(suppressed.begin_suppress_tokens or ()) - used["first"]),
-        }
-        return {"pretrained.zip": description.to_bytes(), TEXT_FILE: json.dumps(text).encode()}
-
-    def language_votes(self, utterances: Sequence[Utterance], seed: int) -> dict[str, int]:
-        """It loads the weights of the base model, which must be multilingual."""
-        whisper, _ = self.source("pretrained").model(_KIND, self.options.allow_pickle)
-        network = Network(whisper, LogMel(self.extractor, self.augment)).eval()
-        spoken = [utterance for utterance in utterances if utterance.target] or utterances
-        return language_votes(network, self.labels, self.windows, self.sample_rate, spoken, seed)
-
-    def _adopt(self, description: Description) -> None:
-        self.described["pretrained"], self.extractor = description, description.extractor
-        self.windows = Windows(description.config, self.extractor, self.options.margin_seconds)
-        frame_seconds = self.windows.full_seconds / self.windows.full
-        self.labels = Labels(description.tokenizer, description.generation, self.options.borrow_language, frame_seconds)
-        self._can_time = description.config.vocab_size > self.labels.first_time + self.windows.full
-        self.sample_rate, self.most_seconds = self.extractor.sampling_rate, self.windows.full_seconds
-        self.least_seconds = self.most_seconds if self.options.window == "full" else 0.0
-        self._positions = description.config.max_target_positions
-
-    def restore(self, assets: Mapping[str, bytes]) -> None:
-        super().restore(assets)
-        self._adopt(self.described["pretrained"])
-        self.text = json.loads(assets[TEXT_FILE])
-        self.language: str | None = self.text["language"]  # of rows that name none; None lets the model decide
-        if self.options.language or not self.labels.multilingual:
-            self.language = self.labels.code(self.options.language or "en", "model.language")
-        self.is_timed: bool = self.text.get("timed", False)
-        sizes = self._positions, self.windows.full
-        case, no_speech = CASES[self.text["case"]], self.text.get("no_speech", False)
-        self._examples = Examples(self.labels, case, *sizes, self.is_timed, no_speech)
-        self.generation = copy.deepcopy(self.described["pretrained"].generation)
-        for name in ("suppress_tokens", "begin_suppress_tokens"):
-            setattr(self.generation, name, self.text[name])
-
-    def check(self, corpus: Corpus) -> None:
-        for one in {one.language: one for one in reversed(corpus.sample())}.values():
-            self._code(one)
-
-    def check_decoding(self, settings: WhisperDecoding) -> None:
-        if settings.timestamps is True and not self._can_time:
-            raise UserError("decode.timestamps is true, but this Whisper has no timestamp tokens.")
-
-    def notes(self) -> list[str]:
-        heard = f", as Whisper heard in {self.text['heard']}; model.language sets it" if self.text["heard"] else ""
-        notes = [f"language: {format_list(self.languages, 12)}{heard}", f"window: {self.options.window}"]
-        if len(votes := self.text.get("votes", {})) > 1 and not self.options.language:
-            notes.insert(1, f"Warning: Every row is trained as {self.language}. {describe_disagreement(votes)}")
-        if self.text["case"] != "keep":
-            notes.append(f'transcripts are learnt in {self.text["case"]} case; model.text_case = "keep" does not')
-        if share := self.augment.active_no_speech_share:
-            notes.append(f"{share:.0%} more examples have no speech, which keeps it quiet in silence and noise")
-        if self.is_timed:
-            shares = self.options.timestamp_share, self.options.prompt_share
-            return [*notes, "of the windows with cues, {:.0%} have timestamps and {:.0%} a prompt".format(*shares)]
-        return [*notes, "no timings are trained; subtitles or timed rows have them"]
-
-    @property
-    def languages(self) -> list[str]:
-        return self.text["languages"]
-
-    def card_remarks(self) -> list[str]:
-        return [
-            *super().card_remarks(),
-            f"Trained on the {self.options.window} window. The scores are for the full window.",
-            "Trained with timestamps." if self.is_timed else "Trained without timestamps.",
-            *(f"For {new}, ask for the language {old}." for new, old in self.options.borrow_language.items()),
-        ]
-
-    def _code(self, utterance: Utterance) -> str | None:
-        return self.labels.code(utterance.language, utterance.place) if utterance.language else self.language
-
-    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
-        if seconds > self.most_seconds + 1e-3:
-            reason = f'longer than the {self.most_seconds:g} s that Whisper takes ("offset" and "duration" split it)'
-            return Problem(reason, f"{seconds:.2f} s")
-        if found := SPECIAL_TOKEN.search(utterance.target):
-            return Problem("with Whisper's special tokens in the text", found[0])
-        if problem := self._examples.problem(utterance):
-            return problem
-        if (length := len(self._examples.untimed(utterance, self._code(utterance))[0])) > self._positions:
-            return Problem(f"with more than the {self._positions} tokens that Whisper takes", f"{length} tokens")
-        return None
-
-    def build(self) -> Network:
-        whisper = self.skeleton(_KIND, self.described["pretrained"].config)
-        return self.adapted(Network(whisper, LogMel(self.extractor, self.augment)), parts_of(whisper))
-
-    def weights_of(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        whisper, absent = self.source(key).model(_KIND, self.options.allow_pickle)
-        return tensors_of(whisper, absent, parts_of(whisper))
-
-    def draw(self, utterance: Utterance, wave: audio_io.Wave, stretch: float) -> tuple[Utterance, audio_io.Wave]:
-        if self.augment.active_no_speech_share:
-            utterance = quiet.in_training(utterance)
-        if not {CUES, PREVIOUS} & utterance.extra.keys() or not self.text.get("no_speech"):
-            return utterance, wave
-        samples = self.windows.full * self.windows.frame_samples
-        options = self.options if self.is_timed else self.options.model_copy(update={"timestamp_share": 0.0})
-        return timing.drawn(utterance, wave, stretch, options, self.sample_rate, samples)
-
-    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
-        drawn_full = random.random() < self.options.full_share
-        share = self.augment.active_no_speech_share
-        return self._collate(*quiet.with_drawn_examples(utterances, waves, share, self.sample_rate), drawn_full)
-
-    def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
-        prompted = [replace(one, extra={**one.extra, timing.PROMPT: cues_of(one, PREVIOUS)}) for one in utterances]
-        is_cut = (
-            self.is_timed
-            and self.options.cut_share > 0
-            and timing.may_be_cut(len(waves[0]) / self.sample_rate, self.most_seconds)
-        )
-        rows = list(prompted if self.is_timed else utterances)
-        added = quiet.most_examples(len(rows), self.augment.active_no_speech_share)
-        rows += [quiet.without_text(rows[-1])] * added
-        return self._collate(rows, [*waves, *waves[:added]], self.options.full_share > 0 or is_cut)
-
-    def _collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave], drawn_full: bool) -> Inputs:
-        full = self.options.window == "full" or drawn_full
-        frames = self.windows.full if full else self.windows.trimmed(max(map(len, waves)))
-        inputs, targets = zip(*(self._examples.of(one, self._code(one)) for one in utterances), strict=True)
-        return {
-            **self.windows.pad(waves, frames),
-            "tokens": tokens.padded(inputs, self.labels.end),
-            **tokens.scored(targets),
-            "languages": [self._code(one) for one in utterances],
-            "seconds": [len(wave) / self.sample_rate for wave in waves],
-        }
-
-    def count(self, inputs: Inputs) -> int:
-        return len(inputs["targets"])
-
-    def least_decoded_seconds(self, settings: Any) -> float:
-        return self.most_seconds * _DECODING_SHARE
+    def least_decoded_seconds(self, settings: WhisperDecoding) -> float:
+        return self.most_seconds * _DECODING_MEMORY_SHARE
 
     def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> Sequence[str | Transcript]:
-        """On the full window, as every other runtime will."""
-        waves, samples = inputs["waves"], self.windows.full * self.windows.frame_samples
-        encoded = inputs["encoded"] = model.encode(F.pad(waves, (0, samples - waves.shape[1])), inputs["speech"])
-        codes = inputs["languages"]
-        if None in codes:
-            known = self.languages or list(self.labels.languages)
-            odds = model.language_odds(encoded, self.labels.start, [self.labels.languages[code] for code in known])
-            codes = [code or known[heard] for code, heard in zip(codes, odds.argmax(-1).tolist(), strict=True)]
-        timed = self.is_timed if settings.timestamps == "auto" else settings.timestamps
-        prompts = torch.tensor([self.labels.prompt(code, timed) for code in codes], device=encoded.device)
-        if self.labels.multilingual:
-            inputs["tokens"][:, 1] = prompts[:, 1]  # so that the loss too goes by the language heard
-        limits = [min(tokens.most_tokens(one), self._positions - prompts.shape[1]) for one in inputs["seconds"]]
-        search = transformers.GenerationConfig(
-            max_new_tokens=max(limits),
-            num_beams=settings.beam if settings.method == "beam" else 1,
-            decoder_start_token_id=self.labels.start,
-            eos_token_id=self.labels.end,
-            pad_token_id=self.labels.end,
-            suppress_tokens=self.generation.suppress_tokens or None,
-            begin_suppress_tokens=self.generation.begin_suppress_tokens or None,
-        )
-        found = model.generate(encoded, prompts, search, timing.rules(self.labels, prompts.shape[1]) if timed else None)
-        end, first_time = self.labels.end, self.labels.first_time
-        rows = [tokens.written(row, end, limit, first_time) for row, limit in zip(found, limits, strict=True)]
-        if not timed:
-            return list(map(self.labels.decode, rows))
-        segmented = [
-            timing.segments_in(row, self.labels, seconds) for row, seconds in zip(rows, inputs["seconds"], strict=True)
-        ]
-        return [Transcript(scoring.join(text for *_, text in segments), segments) for segments in segmented]
+        return self._transcriber.transcribe(model, inputs, settings)

@@ -1,4 +1,4 @@
-"""The ways in which data names a language, and the codes that Whisper has for them."""
+"""Maps the many ways in which data names a language, such as "deu_Latn" or "German", to Whisper's codes."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -7,44 +7,60 @@ from babel import Locale, localedata
 from babel.core import get_global
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-_OTHER_CODES = {"jv": "jw", "iw": "he", "nb": "no", "fil": "tl", "cmn": "zh", "zh-hk": "yue", "farsi": "fa"}
-_LONGEST_CODE = 3  # letters, in ISO 639
+# Common codes and names for which Whisper has a code of its own.
+_WHISPER_ALIASES = {"jv": "jw", "iw": "he", "nb": "no", "fil": "tl", "cmn": "zh", "zh-hk": "yue", "farsi": "fa"}
+_MAX_CODE_LETTERS = 3  # in ISO 639
 
 
-def spelled(language: str) -> str:
+def normalize_language(language: str) -> str:
+    """Returns the name in lower case, with hyphens for underscores, and without the brackets of a token."""
     return language.strip().lower().removeprefix("<|").removesuffix("|>").replace("_", "-")
 
 
 def candidate_names(language: str) -> Iterator[str]:
-    """Yields what the language may be called, the most literal first. For "deu_Latn", one of these is "de"."""
-    whole = spelled(language)
-    names = whole, whole.partition("-")[0]
+    """Yields the names that Whisper might know the language by, the most literal first.
+
+    For "deu_Latn", these include "deu-latn", "deu" and "de".
+    """
+    full_name = normalize_language(language)
+    names = [full_name, _without_subtags(full_name)]
     for name in names:
-        yield from _with_whispers_codes(name)
+        yield from _with_whisper_codes(name)
     for name in names:
         if code := _standard_codes().get(name):
-            yield from _with_whispers_codes(code)
-
-
-def _with_whispers_codes(name: str) -> Iterator[str]:
-    yield name
-    yield from filter(None, (TO_LANGUAGE_CODE.get(name), _OTHER_CODES.get(name)))
-
-
-@cache
-def _standard_codes() -> dict[str, str]:
-    """Maps three-letter codes, English names, and the own names of Whisper's languages to their shortest codes."""
-    codes = {name: code for code, name in Locale("en").languages.items()}
-    codes |= {Locale(code).get_language_name(): code for code in LANGUAGES if localedata.exists(code)}
-    codes |= get_global("language_aliases")
-    return {spelled(name): spelled(code).partition("-")[0] for name, code in codes.items() if name}
+            yield from _with_whisper_codes(code)
 
 
 def whisper_has_language(language: str) -> bool:
+    """Returns whether the published multilingual models have a token for the language."""
     return any(name in LANGUAGES for name in candidate_names(language))
 
 
 def is_language(language: str) -> bool:
-    """Whether it is a language's name or has the form of a code. A misspelt name is neither."""
-    whole = spelled(language)
-    return whole in _standard_codes() or len(whole.partition("-")[0]) <= _LONGEST_CODE
+    """Returns whether the text is a language's name, or is short enough to be a code. A misspelt name is neither."""
+    name = normalize_language(language)
+    return name in _standard_codes() or len(_without_subtags(name)) <= _MAX_CODE_LETTERS
+
+
+def _without_subtags(name: str) -> str:
+    """Drops the region and the script, so that "de-at" becomes "de"."""
+    return name.partition("-")[0]
+
+
+def _with_whisper_codes(name: str) -> Iterator[str]:
+    """Yields the name itself, and then any code that Whisper uses in its place."""
+    yield name
+    for aliases in (TO_LANGUAGE_CODE, _WHISPER_ALIASES):
+        if name in aliases:
+            yield aliases[name]
+
+
+@cache
+def _standard_codes() -> dict[str, str]:
+    """Maps English names, the native names of Whisper's languages, and three-letter codes to the shortest ISO code."""
+    codes = {name: code for code, name in Locale("en").languages.items()}
+    codes |= {Locale(code).get_language_name(): code for code in LANGUAGES if localedata.exists(code)}
+    codes |= get_global("language_aliases")
+    return {
+        normalize_language(name): _without_subtags(normalize_language(code)) for name, code in codes.items() if name
+    }

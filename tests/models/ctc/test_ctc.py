@@ -52,7 +52,7 @@ def test_the_loss_is_that_of_transformers(tmp_path, tiny, kind):
 def test_another_letter_case_is_no_unknown_token(tmp_path, tiny, kind, choice):
     family, _ = untrained(job_for(tmp_path, tiny, kind, "Ab CD", vocabulary=choice))
     tokens = family.vocabulary.encode("Ab CD")
-    assert family.vocabulary.decode(tokens).lower() == "ab cd" and family.about["added"] == []
+    assert family.vocabulary.decode(tokens).lower() == "ab cd" and not family.vocabulary.head.added_characters
 
 
 def test_a_case_that_was_insisted_on_is_reported(tmp_path, tiny):

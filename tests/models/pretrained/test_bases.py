@@ -144,7 +144,7 @@ def test_a_stop_in_the_first_validation_loses_nothing(tmp_path, tiny):
     job = tiny.job(tmp_path, "ctc")
     command("train", job, "--set", "output_dir=unbroken")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accel_asr.training.setup.summary.Summary.report", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("accel_asr.training.session.report_summary", lambda *_: signal.raise_signal(signal.SIGTERM))
         assert "before the first step" in command("train", job, expect=75).out
     command("resume", "--ckpt", "run")
     assert_identical(tmp_path / "run", tmp_path / "unbroken")

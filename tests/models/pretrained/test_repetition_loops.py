@@ -40,7 +40,7 @@ def test_a_loop_whose_timestamps_rise_is_cut_too():
 @pytest.mark.parametrize("case", ["whisper", "speech-llm"])
 def test_a_family_writes_a_looping_phrase_once(tmp_path, tiny, monkeypatch, case):
     family, model = untrained(tiny.job(tmp_path, case))
-    tokenizer = family.described["pretrained"].tokenizer if case == "whisper" else family.tokenizer
+    tokenizer = family.vocabulary.tokenizer if case == "whisper" else family.tokenizer
     looping = tokenizer.encode("ab" + " cd" * 200, add_special_tokens=False)
     monkeypatch.setattr(type(model) if case == "whisper" else prompted, "generate", lambda *arguments: [looping])
     inputs = inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:1])

@@ -168,10 +168,10 @@ def test_a_job_written_by_hand_trains_whisper_on_examples_without_speech(tmp_pat
     added = [len(inputs["waves"]) - 8 for inputs in batches]
     assert sum(added) == pytest.approx(80 * 8 * family.augment.no_speech_share, rel=0.4)
     for inputs, count in zip(batches, added, strict=True):
-        assert (inputs["targets"] == family.labels.no_speech).sum() == count
+        assert (inputs["targets"] == family.vocabulary.no_speech).sum() == count
     again = TrainingBatches(corpus, family, 0)[plans[added.index(1)]].inputs
     assert torch.equal(again["waves"], batches[added.index(1)]["waves"]), "they follow the position"
-    assert family.labels.end not in family.generation.begin_suppress_tokens, "or it could never write nothing"
+    assert family.vocabulary.end not in family.text_settings.suppressed.at_start, "or it could never write nothing"
     assert all(len(Batches(corpus, family)[plan].inputs["waves"]) == 8 for plan in plans), "validation has none"
     waves = [audio_io.load(one, RATE) for one in corpus.utterances[:8]]
     assert len(family.collate_largest(corpus.utterances[:8], waves)["waves"]) == 8 + max(added)

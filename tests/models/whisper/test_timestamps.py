@@ -35,7 +35,7 @@ def draws(tmp_path, tiny, settings, speed=1.0, row=1):
     batches = TrainingBatches(Corpus.measured(read_manifest(tmp_path / "calls", OPTIONS)), family, 0)
     for index in range(40):
         inputs = batches[MicroBatch(epoch=0, index=index, rows=[row], speed=speed)].inputs
-        tokenizer = family.described["pretrained"].tokenizer
+        tokenizer = family.vocabulary.tokenizer
         yield (
             *(tokenizer.convert_ids_to_tokens(one.tolist()) for one in (inputs["tokens"][0], inputs["targets"])),
             inputs["waves"][0],
@@ -76,7 +76,7 @@ def test_an_empty_transcript_trains_as_no_speech_and_a_run_without_timings_says_
     job = tiny.job(tmp_path, "whisper")
     family, _ = untrained(job)
     inputs = inputs_of(family, read_manifest(tones.write_corpus(tmp_path / "quiet.jsonl", [""])))
-    targets = family.described["pretrained"].tokenizer.convert_ids_to_tokens(inputs["targets"].tolist())
+    targets = family.vocabulary.tokenizer.convert_ids_to_tokens(inputs["targets"].tolist())
     assert targets == ["<|nospeech|>", "<|endoftext|>"]
     assert "no timings are trained" in command("train", job).text
     command("export", "run/average", "-o", "out")

@@ -36,7 +36,7 @@ def test_two_languages_share_a_batch_and_the_loss_is_that_of_transformers(tmp_pa
     wanted = reference(features.input_features, decoder_input_ids=inputs["tokens"], labels=labels).loss
     torch.testing.assert_close(model(**inputs).loss / 9, wanted)
     torch.testing.assert_close(
-        model.features(inputs["waves"], inputs["speech"]), features.input_features, atol=1e-4, rtol=0
+        model.features(inputs["waves"], inputs["speech_frames"]), features.input_features, atol=1e-4, rtol=0
     )
 
 
@@ -82,10 +82,10 @@ def test_without_a_language_whisper_listens(tmp_path, tiny):
     out = command("train", job).out
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper"])
     family, _ = trained("run")
-    features = family.extractor(soundfile.read("train/0.wav")[0], sampling_rate=16_000, return_tensors="pt")
-    heard = reference.detect_language(features.input_features, generation_config=family.generation)
+    features = family.description.extractor(soundfile.read("train/0.wav")[0], sampling_rate=16_000, return_tensors="pt")
+    heard = reference.detect_language(features.input_features, generation_config=family.description.generation)
     assert (
-        family.labels.languages[family.language] == heard.item() and f"language: {family.language}, as Whisper" in out
+        family.vocabulary.language_tokens[family.language] == heard.item() and f"language: {family.language}, as Whisper" in out
     )
 
 
@@ -110,16 +110,16 @@ def test_capitals_are_lowered_and_what_is_learnt_can_be_written(tmp_path, tiny, 
     job = tiny.job(tmp_path, "whisper", {"model.text_case": case})
     edit_rows(tmp_path / "train.jsonl", lambda rows: [{**rows[0], "target": "AB (C)"}, {**rows[1], "target": ""}])
     family, _ = untrained(job)
-    tokenizer = family.described["pretrained"].tokenizer
+    tokenizer = family.vocabulary.tokenizer
     assert tokenizer.decode(inputs_of(family, read_manifest(tmp_path / "train.jsonl"))["tokens"][0, 4:]) == wanted
-    assert tokenizer.decode(family.generation.suppress_tokens) == "#" and not family.generation.begin_suppress_tokens
+    assert tokenizer.decode(family.text_settings.suppressed.anywhere) == "#" and not family.text_settings.suppressed.at_start
 
 
 def test_trainings_own_attention_and_decoder_give_the_loss_and_the_gradients_of_transformers(tmp_path, tiny):
     family, model = untrained(tiny.job(tmp_path, "whisper", {**FULL, "augment.enabled": False}))
     inputs = inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:3])
     theirs = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper"], attn_implementation="eager")
-    logits = theirs(model.features(inputs["waves"], inputs["speech"]), decoder_input_ids=inputs["tokens"]).logits
+    logits = theirs(model.features(inputs["waves"], inputs["speech_frames"]), decoder_input_ids=inputs["tokens"]).logits
     wanted = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1)[inputs["places"]], inputs["targets"], reduction="sum"
     )

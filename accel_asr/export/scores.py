@@ -1,0 +1,40 @@
+"""Finds the scores for an export's model card in the metrics of the run that the weights come from."""
+
+from accel_asr.checkpoint.folder import Checkpoint
+from accel_asr.run_dir.metrics import MetricsLine, find_base_line, read_metrics
+
+
+def find_scores(checkpoint: Checkpoint) -> list[MetricsLine]:
+    """Returns the "valid" and "test" lines that score exactly these weights, which may be an average.
+
+    Before each comes the score of the model before training, at step 0, if the two can be compared.
+    """
+    lines = read_metrics(checkpoint.run) if checkpoint.run else []
+    return _find_validation_scores(checkpoint, lines) + _find_test_scores(checkpoint, lines)
+
+
+def _find_validation_scores(checkpoint: Checkpoint, lines: list[MetricsLine]) -> list[MetricsLine]:
+    state = checkpoint.state
+    validations = [line for line in lines if line["event"] == "valid"]
+    scores = []
+    before_training = [line for line in validations if line["step"] == 0]
+    # The state drops or changes its first scores when a resume changes the validation. They then no longer compare.
+    if before_training and state.first_scores and state.first_scores.items() <= before_training[0].items():
+        scores += before_training
+    if state.validations:  # an average carries its own scores
+        scores += [{**fields, "event": "valid", "step": state.step} for fields in state.validations]
+    else:
+        scores += [line for line in validations if [line["step"]] == state.weight_steps]
+    return scores
+
+
+def _find_test_scores(checkpoint: Checkpoint, lines: list[MetricsLine]) -> list[MetricsLine]:
+    scores = []
+    for line in lines:
+        if line["event"] != "test" or line.get("steps") != checkpoint.state.weight_steps:
+            continue
+        base_line = find_base_line(line, lines)
+        if base_line is not None:
+            scores.append({**base_line, "event": "test"})
+        scores.append(line)
+    return scores

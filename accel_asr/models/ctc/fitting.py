@@ -1,0 +1,152 @@
+"""Chooses a CTC model's vocabulary when a run begins.
+
+The pretrained model's vocabulary is kept, extended by the characters that it lacks, or replaced by a new one.
+"""
+
+import json
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from accel_asr.errors import UserError
+from accel_asr.models.ctc.options import CtcOptions
+from accel_asr.models.ctc.vocabulary import HeadLayout, Vocabulary, normalize_text
+from accel_asr.models.pretrained.source import Source
+from accel_asr.utils.text import format_list
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
+_FIRST_NEW_TOKENS = ("<pad>", "<unk>", "|")  # the blank, the unknown token and the space, as wav2vec2 names them
+_SPECIAL_TOKEN_NAMES = ("pad_token", "unk_token", "bos_token", "eos_token")
+
+
+def fit_vocabulary(source: Source, config: Any, options: CtcOptions, characters: str | None) -> Vocabulary:
+    """Returns the vocabulary that `model.vocabulary` asks for. `config` is the pretrained model's.
+
+    `characters` holds the characters of the training transcripts. It is None if the model will only decode.
+    """
+    folder = source.folder()
+    has_head = any("ForCTC" in name for name in config.architectures or ())
+    has_vocabulary = has_head and any((folder / name).exists() for name in _TOKENIZER_FILES)
+    if not has_vocabulary and characters is None:
+        raise UserError(f"{source} has no CTC head with a vocabulary. Fine-tune it first.")
+    if not has_vocabulary and options.vocabulary in ("keep", "extend"):
+        raise UserError(f'{source} has no CTC head with a vocabulary. Train it with model.vocabulary = "new".')
+    if options.vocabulary == "new" or not has_vocabulary:
+        logger.debug("Building a new vocabulary of characters for %s.", source.name)
+        return _build_new_vocabulary(characters or "", options.text_case)
+
+    tokenizer = source.read_tokenizer(folder)
+    if "Phoneme" in type(tokenizer).__name__:
+        raise UserError(f'{source} writes phonemes, not text. Set model.vocabulary = "new".')
+    return _adapt_pretrained_vocabulary(tokenizer, config, options, characters)
+
+
+def _build_new_vocabulary(characters: str, case_setting: str) -> Vocabulary:
+    """Returns a vocabulary with one token for each character."""
+    case = "keep" if case_setting == "auto" else case_setting
+    letters = sorted(set(normalize_text(characters, case)) - {" "})
+    tokens = dict.fromkeys([*_FIRST_NEW_TOKENS, *letters])
+    token_ids = {token: number for number, token in enumerate(tokens)}
+    tokenizer = _build_character_tokenizer(token_ids, bos_token=None, eos_token=None)
+    return Vocabulary(tokenizer, case, HeadLayout(blank=0, rows=len(tokenizer), pretrained_rows=0))
+
+
+def _adapt_pretrained_vocabulary(
+    tokenizer: Any, config: Any, options: CtcOptions, characters: str | None
+) -> Vocabulary:
+    """Returns the pretrained vocabulary, extended by the characters that it lacks unless the job says to keep it."""
+    # With `do_lower_case`, wav2vec2's tokenizer converts its input to capitals and its output to lower case.
+    # It is off while the unknown characters are looked up, so that only `case` converts the text.
+    wrote_lower_case = getattr(tokenizer, "do_lower_case", False)
+    if wrote_lower_case:
+        tokenizer.do_lower_case = False
+    case = _find_case(tokenizer) if options.text_case == "auto" else options.text_case
+    head = HeadLayout(blank=config.pad_token_id, rows=config.vocab_size, pretrained_rows=config.vocab_size)
+    vocabulary = Vocabulary(tokenizer, case, head)
+    if options.vocabulary != "keep" and characters:
+        vocabulary = _extend_vocabulary(vocabulary, characters)
+
+    if case == "upper" and isinstance(vocabulary.tokenizer, transformers.Wav2Vec2CTCTokenizer):
+        # A vocabulary of capitals should write lower case if the transcripts are in lower case.
+        is_lower_case = wrote_lower_case if characters is None else _is_lower_case(characters)
+        writes_lower_case = is_lower_case and options.text_case == "auto"
+        vocabulary.tokenizer.do_lower_case = writes_lower_case
+        vocabulary.tokenizer.init_kwargs["do_lower_case"] = writes_lower_case  # this is what is saved
+    return vocabulary
+
+
+def _is_lower_case(text: str) -> bool:
+    """Returns whether the text has letters with a case, and lowering them changes nothing."""
+    return text == text.lower() and text != text.upper()
+
+
+def _find_case(tokenizer: Any) -> str:
+    """Returns "upper" or "lower" if the tokenizer's letters are all in that case, and otherwise "keep"."""
+    letters = "".join(token for token in tokenizer.get_vocab() if not _looks_special(token))
+    if letters.isupper():
+        return "upper"
+    return "lower" if letters.islower() else "keep"
+
+
+def _looks_special(token: str) -> bool:
+    """Returns whether the token is spelled like "<s>" or "[PAD]"."""
+    return len(token) >= len("<s>") and token[0] in "<["
+
+
+def _extend_vocabulary(vocabulary: Vocabulary, characters: str) -> Vocabulary:
+    """Returns a vocabulary that can write all the characters, in which every pretrained token keeps its number."""
+    added = vocabulary.unknown_characters(characters)
+    if not added:
+        return vocabulary
+    logger.debug("Extending the pretrained vocabulary by %d characters.", len(added))
+    head = vocabulary.head
+    tokenizer = _extend_tokenizer(vocabulary.tokenizer, added, head.rows)
+    extended = Vocabulary(tokenizer, vocabulary.case, HeadLayout(head.blank, len(tokenizer), head.rows, added))
+    still_unknown = extended.unknown_characters(characters)
+    if still_unknown:
+        raise UserError(
+            f"This model's tokenizer cannot be extended by {format_list(map(repr, still_unknown))}, since it rewrites "
+            'or drops them. Set model.vocabulary = "new", or "keep" to leave out those utterances.'
+        )
+    return extended
+
+
+def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int) -> Any:
+    """Returns a new tokenizer in which the characters come after all tokens and after all rows of the head."""
+    token_ids = tokenizer.get_vocab()
+    used_ids = set(token_ids.values())
+    for number in range(max(head_rows, max(used_ids) + 1)):
+        if number not in used_ids:
+            token_ids[f"<unused{number}>"] = number
+    first_new_id = len(token_ids)
+    token_ids |= {character: number for number, character in enumerate(characters, first_new_id)}
+    special_tokens = {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_NAMES}
+    if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
+        delimiter = tokenizer.word_delimiter_token
+        return _build_character_tokenizer(token_ids, word_delimiter_token=delimiter, **special_tokens)
+
+    # `add_tokens` would start a new word after each added character. So the characters go into the subword model.
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    pieces = definition["model"]["vocab"]
+    if isinstance(pieces, list):  # a unigram model lists its pieces with their scores
+        lowest_score = min(score for _, score in pieces)
+        new_tokens = sorted(token_ids, key=token_ids.__getitem__)[len(pieces) :]
+        definition["model"]["vocab"] = pieces + [[token, lowest_score] for token in new_tokens]
+    else:
+        definition["model"]["vocab"] = token_ids
+    backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(definition))
+    return type(tokenizer)(tokenizer_object=backend, **special_tokens)
+
+
+def _build_character_tokenizer(token_ids: dict[str, int], **settings: Any) -> Any:
+    """Returns a wav2vec2 tokenizer. That class can read its tokens only from a file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "vocab.json"
+        path.write_text(json.dumps(token_ids))
+        return transformers.Wav2Vec2CTCTokenizer(str(path), clean_up_tokenization_spaces=False, **settings)

@@ -1,0 +1,17 @@
+"""The job keys of the `ctc` family."""
+
+from typing import Literal
+
+from accel_asr.job.schema import key
+from accel_asr.models.pretrained.options import OneModelOptions
+
+
+class CtcOptions(OneModelOptions):
+    """The keys of [model] for a pretrained CTC model."""
+
+    vocabulary: Literal["auto", "keep", "extend", "new"] = key(
+        "auto",
+        "keep uses the model's vocabulary, extend adds the characters that it lacks, and new builds one from the "
+        "transcripts. auto extends the model's if it has one.",
+    )
+    train_feature_encoder: bool = key(False, "Also train the convolutions that read the samples, as in wav2vec2.")

@@ -1,0 +1,83 @@
+"""Builds a transformers model from its config, with the job's regularisation in place of the pretrained model's."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.initialization import no_init_weights
+
+from accel_asr.models.pretrained.options import PretrainedOptions
+from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.models.weights.tensors import fix_statistics
+
+
+def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
+    """Returns the model in fp32 and in training mode. Its weights are uninitialised, so they must be loaded next.
+
+    `auto_class` is a transformers class such as `AutoModelForCTC`.
+    """
+    config = copy.deepcopy(config)
+    for section in _with_sub_configs(config):
+        _apply_regularisation(section, options)
+    with no_init_weights(), transformers_silenced():
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model.tie_weights()
+    for module in model.modules():
+        # Padding, and the filler batches that keep ranks in step, would pollute batch normalisation's statistics.
+        # The saved buffers of other layers are constants, so fixing them too changes nothing.
+        if _is_layer_with_saved_buffers(module):
+            fix_statistics(module)
+    return model.train()
+
+
+def build_on_meta_device(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
+    """Returns the model without any memory for its weights. It serves to look up shapes and frame counts."""
+    with torch.device("meta"):
+        return build_uninitialised(auto_class, config, options)
+
+
+def has_dropout(configs: Iterable[Any]) -> bool:
+    """Returns whether any of the configs has a rate that `model.dropout` would replace."""
+    return any(map(_is_dropout, _setting_names(configs)))
+
+
+def has_layerdrop(configs: Iterable[Any]) -> bool:
+    """Returns whether any of the configs has a rate that `model.layerdrop` would replace."""
+    return any(map(_is_layerdrop, _setting_names(configs)))
+
+
+def _apply_regularisation(config: Any, options: PretrainedOptions) -> None:
+    """Writes the job's dropout and layerdrop into a config, and turns off transformers' own SpecAugment."""
+    for name, value in list(vars(config).items()):
+        if _is_layerdrop(name):
+            setattr(config, name, options.layerdrop)
+        elif name == "apply_spec_augment":  # this package's SpecAugment runs on the device, and copes with short audio
+            setattr(config, name, False)
+        elif options.dropout is not None and type(value) in (float, int) and _is_dropout(name):
+            setattr(config, name, options.dropout)
+
+
+def _with_sub_configs(config: Any) -> list[Any]:
+    """Returns the config and those nested in it, such as Parakeet's `encoder_config`."""
+    sub_configs = [getattr(config, name) for name in config.sub_configs]
+    return [config, *(sub_config for sub_config in sub_configs if sub_config is not None)]
+
+
+def _setting_names(configs: Iterable[Any]) -> list[str]:
+    return [name for config in configs for section in _with_sub_configs(config) for name in vars(section)]
+
+
+def _is_dropout(name: str) -> bool:
+    return "dropout" in name or name.endswith("_pdrop")
+
+
+def _is_layerdrop(name: str) -> bool:
+    return name.endswith("layerdrop")
+
+
+def _is_layer_with_saved_buffers(module: nn.Module) -> bool:
+    if list(module.children()):
+        return False
+    return any(name in module.state_dict() for name, _ in module.named_buffers())

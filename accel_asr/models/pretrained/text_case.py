@@ -1,0 +1,30 @@
+"""The letter case that transcripts are converted to before they are tokenized. `model.text_case` sets it."""
+
+from collections.abc import Iterable
+
+
+def convert_case(text: str, case: str) -> str:
+    """Returns the text in the given case, which is "lower", "upper" or "keep"."""
+    if case == "lower":
+        return text.lower()
+    if case == "upper":
+        return text.upper()
+    return text
+
+
+def choose_subword_case(setting: str, transcripts: Iterable[str]) -> str:
+    """Resolves `model.text_case` for a model with a subword vocabulary.
+
+    "auto" lowers a corpus that is all in capitals. Such a model would spell capitals letter by letter, which it learns
+    slowly and badly.
+    """
+    if setting != "auto":
+        return setting
+    return "lower" if " ".join(transcripts).isupper() else "keep"
+
+
+def describe_case(case: str) -> list[str]:
+    """Returns the note for the run's summary if the transcripts are converted, and otherwise no note."""
+    if case == "keep":
+        return []
+    return [f'transcripts are learnt in {case} case; model.text_case = "keep" does not']

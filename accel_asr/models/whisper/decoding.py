@@ -1,0 +1,111 @@
+"""Decodes a micro-batch with Whisper, with or without timestamps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, WhisperTimeStampLogitsProcessor
+
+from accel_asr import scoring
+from accel_asr.data.sampling.batches import Inputs
+from accel_asr.models.pretrained import tokens
+from accel_asr.models.transcript import Transcript
+from accel_asr.models.whisper.encoder import EncoderWindow
+from accel_asr.models.whisper.language_detection import detect_languages
+from accel_asr.models.whisper.network import Network
+from accel_asr.models.whisper.options import WhisperDecoding
+from accel_asr.models.whisper.text_settings import TextSettings
+from accel_asr.models.whisper.vocabulary import Vocabulary
+
+_LANGUAGE_POSITION = 1  # the language token follows the start token
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    """Runs the search for one model."""
+
+    vocabulary: Vocabulary
+    window: EncoderWindow
+    text_settings: TextSettings
+    max_tokens: int  # the decoder's positions
+
+    def transcribe(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[str] | list[Transcript]:
+        """Returns a text for each row of the result of `WhisperFamily.collate`, or with timestamps a `Transcript`.
+
+        It also updates `inputs` for the validation loss: it adds the encoder's output, and any detected languages.
+        """
+        # Decoding uses the full window whatever training did, because every other runtime will.
+        padding = self.window.full_samples - inputs["waves"].shape[1]
+        encoded = model.encode(F.pad(inputs["waves"], (0, padding)), inputs["speech_frames"])
+        inputs["encoded"] = encoded
+
+        with_timestamps = self.text_settings.trains_timestamps if settings.timestamps == "auto" else settings.timestamps
+        codes = self._fill_in_languages(model, encoded, inputs["languages"])
+        prefix_rows = [self.vocabulary.prefix(code, with_timestamps) for code in codes]
+        prefixes = torch.tensor(prefix_rows, device=encoded.device)
+        if self.vocabulary.is_multilingual:
+            inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, _LANGUAGE_POSITION]
+
+        prefix_length = prefixes.shape[1]
+        limits = [min(tokens.most_tokens(seconds), self.max_tokens - prefix_length) for seconds in inputs["seconds"]]
+        processors = _timestamp_processors(self.vocabulary, prefix_length) if with_timestamps else None
+        generated = model.generate(encoded, prefixes, self._search_config(settings, max(limits)), processors)
+        hypotheses = [
+            tokens.written(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
+            for row, limit in zip(generated, limits, strict=True)
+        ]
+        if not with_timestamps:
+            return [self.vocabulary.decode(row) for row in hypotheses]
+        return [self._to_transcript(row, seconds) for row, seconds in zip(hypotheses, inputs["seconds"], strict=True)]
+
+    def _fill_in_languages(self, model: Network, encoded: Tensor, codes: list[str | None]) -> list[str]:
+        """Replaces each unknown language by the detected one. A fine-tuned model picks among those it has learnt."""
+        known_codes = [code for code in codes if code is not None]
+        if len(known_codes) == len(codes):
+            return known_codes
+        candidates = self.text_settings.languages.trained or list(self.vocabulary.language_tokens)
+        detected_codes = detect_languages(model, self.vocabulary, encoded, candidates)
+        return [code or detected for code, detected in zip(codes, detected_codes, strict=True)]
+
+    def _search_config(self, settings: WhisperDecoding, max_new_tokens: int) -> GenerationConfig:
+        return GenerationConfig(
+            max_new_tokens=max_new_tokens,
+            num_beams=settings.beam if settings.method == "beam" else 1,
+            decoder_start_token_id=self.vocabulary.start,
+            eos_token_id=self.vocabulary.end,
+            pad_token_id=self.vocabulary.end,
+            suppress_tokens=self.text_settings.suppressed.anywhere or None,
+            begin_suppress_tokens=self.text_settings.suppressed.at_start or None,
+        )
+
+    def _to_transcript(self, hypothesis: list[int], audio_seconds: float) -> Transcript:
+        segments = self.vocabulary.decode_cues(hypothesis, audio_seconds)
+        return Transcript(scoring.join(text for _, _, text in segments), segments)
+
+
+def _timestamp_processors(vocabulary: Vocabulary, prefix_length: int) -> LogitsProcessorList:
+    """Returns the constraints of a search with timestamps: they rise, and they come in pairs around some text."""
+    config = GenerationConfig(eos_token_id=vocabulary.end, no_timestamps_token_id=vocabulary.no_timestamps)
+    return LogitsProcessorList(
+        [_ForbidEndAfterStartTime(vocabulary, prefix_length), WhisperTimeStampLogitsProcessor(config, prefix_length)]
+    )
+
+
+class _ForbidEndAfterStartTime(LogitsProcessor):
+    """Keeps the decoder from ending right after it has opened a segment.
+
+    Whisper does that to leave a segment to the next 30 s window. This package cuts long audio at pauses and decodes
+    each piece on its own, so such a segment would be lost.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, prefix_length: int) -> None:
+        self._vocabulary = vocabulary
+        self._prefix_length = prefix_length
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.shape[1] > self._prefix_length + 1:
+            # Two timestamps in a row are the end of one segment and the start of the next.
+            has_opened_segment = (input_ids[:, -2:] >= self._vocabulary.first_timestamp).all(1)
+            scores[:, self._vocabulary.end].masked_fill_(has_opened_segment, -torch.inf)
+        return scores

@@ -1,0 +1,122 @@
+"""What a Whisper run decides about its text when it begins: the letter case, the languages and the suppressed tokens.
+
+Every checkpoint stores these decisions as `text.json`, so that decoding and exports follow them.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from accel_asr.data.utterance import Utterance
+from accel_asr.errors import UserError
+from accel_asr.models.whisper.language_detection import describe_disagreement
+from accel_asr.models.whisper.vocabulary import Vocabulary
+
+TEXT_FILE = "text.json"
+
+
+@dataclass(frozen=True)
+class Languages:
+    """The languages of a run, as Whisper's codes."""
+
+    default: str | None  # for rows that name none. None lets the model detect the language of each such row.
+    trained: list[str]  # all that occur in training, sorted
+    detected_in: str = ""  # such as "9 of 12 clips", if the pretrained model detected the default
+    votes: Mapping[str, int] = field(default_factory=dict)  # how many clips it detected each language in
+
+
+class SuppressedTokens(NamedTuple):
+    """The tokens that the decoder may not write."""
+
+    anywhere: list[int]
+    at_start: list[int]
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """The contents of `text.json`."""
+
+    case: str  # what transcripts are converted to: "keep", "lower" or "upper"
+    languages: Languages
+    trains_timestamps: bool
+    suppressed: SuppressedTokens
+
+    def to_bytes(self) -> bytes:
+        stored = {
+            "case": self.case,
+            "language": self.languages.default,
+            "languages": self.languages.trained,
+            "heard": self.languages.detected_in,
+            "votes": self.languages.votes,
+            "timed": self.trains_timestamps,
+            "no_speech": True,  # release 0.1.0 needs this to train <|nospeech|>, as every run does
+            "suppress_tokens": self.suppressed.anywhere,
+            "begin_suppress_tokens": self.suppressed.at_start,
+        }
+        return json.dumps(stored).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "TextSettings":
+        stored = json.loads(content)
+        votes = stored.get("votes", {})  # release 0.1.0 did not store them
+        languages = Languages(stored["language"], stored["languages"], stored["heard"], votes)
+        suppressed = SuppressedTokens(stored["suppress_tokens"], stored["begin_suppress_tokens"])
+        return cls(stored["case"], languages, stored["timed"], suppressed)
+
+
+def choose_languages(
+    utterances: Sequence[Utterance],
+    requested: str | None,
+    vocabulary: Vocabulary,
+    vote: Callable[[Sequence[Utterance]], dict[str, int]],
+) -> Languages:
+    """Returns the languages of a run that trains on these utterances.
+
+    `requested` is `model.language`. If neither that nor the rows settle the default, `vote` is called to detect it.
+    """
+    codes = {vocabulary.language_code(row.language, row.place) for row in utterances if row.language}
+    unlabelled = [row for row in utterances if not row.language]
+    votes: dict[str, int] = {}
+    if requested:
+        default = requested
+    elif len(codes) == 1 and 2 * len(unlabelled) <= len(utterances):
+        (default,) = codes
+    elif not unlabelled:  # the rows are in several languages, and each names its own
+        return Languages(default=None, trained=sorted(codes))
+    elif len(codes) > 1:
+        raise UserError(f'{unlabelled[0].place} has no "language", while others have. Give it, or model.language.')
+    elif not vocabulary.is_multilingual:
+        default = "en"
+    else:
+        votes = vote(unlabelled)
+        default = _find_majority(votes)
+
+    default = vocabulary.language_code(default, "model.language")
+    detected_in = f"{votes[default]} of {sum(votes.values())} clips" if default in votes else ""
+    return Languages(default, sorted(codes | {default}), detected_in, votes)
+
+
+def _find_majority(votes: Mapping[str, int]) -> str:
+    """Returns the language with more than half of the votes. Raises `UserError` if there is none."""
+    winner = max(votes, key=votes.__getitem__)
+    if 2 * votes[winner] <= sum(votes.values()):
+        raise UserError(describe_disagreement(votes))
+    return winner
+
+
+def choose_suppressed_tokens(generation: Any, labels: Iterable[Sequence[int]]) -> SuppressedTokens:
+    """Returns the tokens that the pretrained generation settings suppress, without those that training teaches.
+
+    Whisper is normally kept from writing brackets, quotes and the like. `labels` holds the tokens of each training
+    transcript, and none of them may be empty.
+    """
+    first_tokens = set()
+    all_tokens: set[int] = set()
+    for label in labels:
+        first_tokens.add(label[0])
+        all_tokens.update(label)
+    return SuppressedTokens(
+        anywhere=sorted(set(generation.suppress_tokens or ()) - all_tokens),
+        at_start=sorted(set(generation.begin_suppress_tokens or ()) - first_tokens),
+    )
