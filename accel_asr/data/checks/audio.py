@@ -1,85 +1,115 @@
-"""What `check` finds out about a set beyond its index: audio that fails to decode, and audio that two sets share."""
+"""The checks of `accel-asr check` that go beyond file headers: audio that fails to decode, and audio that occurs twice.
+
+A set is the rows of the training data, or of one validation or test set.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index import overlap
-from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.index.manifest_index import isin_sorted, repeated_values
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.hashes import Hashes, isin_sorted, repeated_values
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-_PART_ROWS = 500
+_ROWS_PER_TASK = 500
 
 
 @dataclass(frozen=True)
 class HashedRows:
-    """Rows, with a hash of each one's samples. It is 0 for silence, and where the audio was not decoded."""
+    """Rows, with a hash of each one's decoded samples."""
 
     rows: Rows
-    sample_hashes: NDArray[np.uint64]
+    sample_hashes: Hashes  # 0 where the samples are all zero, or were not decoded
 
     def take(self, keep: NDArray[np.bool_]) -> "HashedRows":
+        """Returns the rows for which the mask `keep` is true."""
         return HashedRows(self.rows.take(np.flatnonzero(keep)), self.sample_hashes[keep])
 
 
 def decode_all(rows: Rows) -> tuple[HashedRows, dict[int, Fault]]:
-    sounds, faults = np.zeros(len(rows), np.uint64), {}
-    with closing(parallel_map(partial(_decode_part, Corpus.of(rows)), chunk_ranges(len(rows), _PART_ROWS))) as parts:
-        for row, found in enumerate(one for part in parts for one in part):
-            if isinstance(found, Fault):
-                faults[row] = found
+    """Decodes every row, in several processes. Returns the rows with their hashes, and the faults by row.
+
+    A row has a fault if it cannot be decoded, or if it has a transcript although its samples are all zero.
+    """
+    sample_hashes = np.zeros(len(rows), np.uint64)
+    faults = {}
+    decode_chunk = partial(_decode_chunk, Corpus.of(rows))
+    with closing(parallel_map(decode_chunk, chunk_ranges(len(rows), _ROWS_PER_TASK))) as chunks:
+        for row, hash_or_fault in enumerate(chain.from_iterable(chunks)):
+            if isinstance(hash_or_fault, Fault):
+                faults[row] = hash_or_fault
             else:
-                sounds[row] = found
-    return HashedRows(rows, sounds), faults
+                sample_hashes[row] = hash_or_fault
+    return HashedRows(rows, sample_hashes), faults
 
 
-def _decode_part(corpus: Corpus, rows: range) -> list[int | Fault]:
+def _decode_chunk(corpus: Corpus, rows: range) -> list[int | Fault]:
     return [_decode_row(corpus.utterances[row], float(corpus.seconds[row])) for row in rows]
 
 
 def _decode_row(utterance: Utterance, seconds: float) -> int | Fault:
-    sound = overlap.hash_samples(utterance, seconds)
-    if sound == 0 and seconds and utterance.target:
+    hash_or_fault = overlap.hash_samples(utterance, seconds)
+    is_all_zeros = hash_or_fault == 0 and seconds > 0
+    if is_all_zeros and utterance.target:
         return audio_io.all_zeros(utterance)
-    return sound
+    return hash_or_fault
 
 
 def shared_audio(train: HashedRows, scored: HashedRows) -> Iterator[tuple[Utterance, Utterance]]:
-    """Each scored utterance that is a copy of a training one or overlaps it, with that one."""
-    found = overlap.shared_audio(scored.rows, train.rows).twins.tolist()
-    twins = {row: twin for row, twin in enumerate(found) if twin != overlap.NONE}
-    sounds = {sound: row for row, sound in _rows_among(train.sample_hashes, scored.sample_hashes)}
-    twins |= {
-        row: sounds[sound] for row, sound in enumerate(scored.sample_hashes.tolist()) if sound and sound in sounds
+    """Yields each utterance of `scored` that overlaps a training utterance or is a copy of one, with that utterance."""
+    train_row_of: dict[int, int] = {}  # by scored row
+    for scored_row, train_row in enumerate(overlap.shared_audio(scored.rows, train.rows).twins.tolist()):
+        if train_row != overlap.NONE:
+            train_row_of[scored_row] = train_row
+
+    # That search decodes only likely copies. The hashes of all samples may show more.
+    train_row_by_hash = {
+        sample_hash: train_row for train_row, sample_hash in _find_among(train.sample_hashes, scored.sample_hashes)
     }
-    return ((scored.rows[row], train.rows[twin]) for row, twin in sorted(twins.items()))
+    for scored_row, sample_hash in enumerate(scored.sample_hashes.tolist()):
+        if sample_hash and sample_hash in train_row_by_hash:
+            train_row_of[scored_row] = train_row_by_hash[sample_hash]
+
+    for scored_row, train_row in sorted(train_row_of.items()):
+        yield scored.rows[scored_row], train.rows[train_row]
 
 
-def _rows_among(values: NDArray[np.uint64], others: NDArray[np.uint64]) -> Iterator[tuple[int, int]]:
-    rows = np.flatnonzero(isin_sorted(values, np.unique(others)))
-    return zip(rows.tolist(), values[rows].tolist(), strict=True)
+def copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
+    """Yields each row that has the samples of an earlier row of its set, with that earlier utterance.
 
-
-def copied_audio(heard: HashedRows) -> Iterator[tuple[int, Utterance]]:
-    """Each row that has the samples of an earlier one of its set, but from another place, with that one."""
-    places = heard.rows.column("audio")
-    firsts: dict[int, int] = {}
-    for row, sound in _rows_among(heard.sample_hashes, repeated_values(heard.sample_hashes[heard.sample_hashes != 0])):
-        if places[first := firsts.setdefault(sound, row)] != places[row]:
-            yield row, heard.rows[first]
+    It omits rows that name the same file, offset and channel as the earlier one. `repeated_audio` finds those.
+    """
+    locations = hashed.rows.column("audio")  # a hash of each row's file, offset and channel
+    repeated_hashes = repeated_values(hashed.sample_hashes[hashed.sample_hashes != 0])
+    first_rows: dict[int, int] = {}
+    for row, sample_hash in _find_among(hashed.sample_hashes, repeated_hashes):
+        first_row = first_rows.setdefault(sample_hash, row)
+        if locations[first_row] != locations[row]:
+            yield row, hashed.rows[first_row]
 
 
 def repeated_audio(rows: Rows) -> Iterator[tuple[int, Utterance]]:
-    """Each row that names the same stretch of audio as an earlier one of its set, with that one."""
-    places, seconds = rows.column("audio"), rows.column("seconds")
-    firsts: dict[tuple[int, int], int] = {}
-    for row, place in _rows_among(places, repeated_values(places)):
-        if (first := firsts.setdefault((place, round(seconds[row] * 100)), row)) != row:
-            yield row, rows[first]
+    """Yields each row that has the file, offset, channel and length of an earlier row, with that earlier utterance."""
+    locations = rows.column("audio")
+    seconds = rows.column("seconds")
+    first_rows: dict[tuple[int, int], int] = {}
+    for row, location in _find_among(locations, repeated_values(locations)):
+        centiseconds = round(seconds[row] * 100)
+        first_row = first_rows.setdefault((location, centiseconds), row)
+        if first_row != row:
+            yield row, rows[first_row]
+
+
+def _find_among(hashes: Hashes, wanted: Hashes) -> Iterator[tuple[int, int]]:
+    """Yields the position and the value of each of `hashes` that is in `wanted`."""
+    positions = np.flatnonzero(isin_sorted(hashes, np.unique(wanted)))
+    return zip(positions.tolist(), hashes[positions].tolist(), strict=True)

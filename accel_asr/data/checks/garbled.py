@@ -1,23 +1,35 @@
-"""Recognises a transcript that is UTF-8 which was read in another encoding, such as "Ã©tÃ©" for "été"."""
+"""Recognises garbled text (mojibake): UTF-8 that was read in another encoding, which turns "été" into "Ã©tÃ©"."""
 
 import re
 
-_USUAL_MISTAKES = ("cp1252", "latin-1")  # what other programs read UTF-8 as, before they save it again
-_PUNCTUATION_AFTER_A_LETTER = re.compile(r"(?<=\w)[‘’“”«»‹›…–—]")  # the end of „Spaß“ is valid UTF-8 by chance
+_COMMON_WRONG_ENCODINGS = ("cp1252", "latin-1")  # other programs read UTF-8 as one of these, and then save the result
+# Correct text can form valid UTF-8 by chance, when such a mark follows a letter. The last two characters of „Spaß“ do.
+_PUNCTUATION_AFTER_A_LETTER = re.compile(r"(?<=\w)[‘’“”«»‹›…–—]")
 
 
 def intended_text(text: str, encoding: str) -> str | None:
-    """Returns what a garbled text was meant to be, or None if it is not garbled. `encoding` is the job's."""
+    """Returns what a garbled text was meant to be, or None if it is not garbled.
+
+    `encoding` is the one that the manifest was read in. It is the first that is tried as the cause.
+    """
     if text.isascii():
         return None
-    for mistake in (encoding, *_USUAL_MISTAKES):
+    for wrong_encoding in (encoding, *_COMMON_WRONG_ENCODINGS):
         try:
-            intended = text.encode(mistake).decode(errors="replace")
-            evidence = _PUNCTUATION_AFTER_A_LETTER.sub(" ", text).encode(mistake).decode(errors="replace")
+            intended = _reread_as_utf8(text, wrong_encoding)
+            without_chance_matches = _reread_as_utf8(_PUNCTUATION_AFTER_A_LETTER.sub(" ", text), wrong_encoding)
         except UnicodeError:
             continue
-        # Some characters stay broken: the second byte of "à" reads as a no-break space, which became a plain one.
-        broken = intended.count("\ufffd")
-        if len(evidence) < len(text) and 2 * broken <= sum(not character.isascii() for character in intended):
+        # The text gets shorter only if several of its characters form one character of UTF-8.
+        has_utf8_sequences = len(without_chance_matches) < len(text)
+        # Up to half may stay broken. The second byte of "à" reads as a no-break space, which often becomes a plain one.
+        broken_count = intended.count("\N{REPLACEMENT CHARACTER}")
+        non_ascii_count = sum(not character.isascii() for character in intended)
+        if has_utf8_sequences and 2 * broken_count <= non_ascii_count:
             return intended
     return None
+
+
+def _reread_as_utf8(text: str, wrong_encoding: str) -> str:
+    """Undoes a reading in the wrong encoding. Raises `UnicodeError` if that encoding cannot have given this text."""
+    return text.encode(wrong_encoding).decode("utf-8", errors="replace")

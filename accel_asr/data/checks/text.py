@@ -1,4 +1,8 @@
-"""Reads a corpus's transcripts for garbled or rare characters, digits, notes, and too little text for the audio."""
+"""Searches a corpus's transcripts for garbled text, rare characters, digits, notes in brackets, and too little text.
+
+A first pass goes through all rows. Which characters are rare is known only after that, so a second pass finds the rows
+that have them. Both work on chunks of rows in several processes.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,9 +12,10 @@ from functools import partial
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from accel_asr.data.checks.garbled import intended_text
-from accel_asr.data.checks.observations import MOST_EXAMPLES, Example, Observations, Tally
+from accel_asr.data.checks.observations import MAX_EXAMPLES, Example, Observations, Tally
 from accel_asr.data.checks.rare_characters import CharacterCounts
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import cues_of
@@ -19,117 +24,141 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
 _BRACKETS = ("[]", "()", "<>", "{}", "［］", "（）", "＜＞", "｛｝", "【】", "〔〕", "〖〗", "〈〉", "⟨⟩")
+# A note is any text between a pair of brackets, such as "[laughs]".
 _NOTE = re.compile("|".join(f"{re.escape(pair[0])}[^{re.escape(pair)}]*{re.escape(pair[1])}" for pair in _BRACKETS))
 _DIGITS = re.compile(r"\d+")
-_SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")  # kana, Han and Hangul
+_EXCERPT_CONTEXT = 30  # characters that an example shows on each side of what was found
+
+# The length of a text is counted in letters. A kana, Han or Hangul character is a syllable, and counts as several.
+_SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 _LETTERS_PER_SYLLABLE = 3
-_CONTEXT = 30  # characters on each side of a finding
 
-# A transcript is far too short if its audio lasts several times as long as the corpus's usual pace needs.
-_TIMES_AS_LONG, _PAUSE_SECONDS = 4, 2.0
-_SLOWEST_PACE = 5.0  # letters a second. It holds where most transcripts are too short.
+# A transcript is too short if its audio lasts over four times what the corpus's usual pace needs, plus a pause.
+_MAX_SLOWDOWN = 4
+_PAUSE_SECONDS = 2.0
+_MIN_LETTERS_PER_SECOND = 5.0  # a floor for the usual pace, in case most of the transcripts are too short
 
-T = TypeVar("T")
+Result = TypeVar("Result")
 
 
 @dataclass
-class _FirstPass:
+class _ChunkFindings:
+    """What the first pass found in one chunk of rows."""
+
     characters: CharacterCounts = field(default_factory=CharacterCounts)
     garbled: Tally = field(default_factory=Tally)
     digits: Tally = field(default_factory=Tally)
     notes: Tally = field(default_factory=Tally)
-    letters: list[int] = field(default_factory=list)  # of each row
-    seconds: list[float] = field(default_factory=list)
+    letters: list[int] = field(default_factory=list)  # for each row, the length of its text without notes
+    seconds: list[float] = field(default_factory=list)  # for each row, the length of the audio that the text covers
 
 
 def observe_text(corpus: Corpus, encoding: str) -> Observations:
-    found, characters = Observations(), CharacterCounts()
-    letters, seconds = np.zeros(len(corpus), np.float32), np.zeros(len(corpus), np.float32)
+    """Returns the observations about the transcripts. `encoding` is the one that the manifests were read in."""
+    observations = Observations()
+    characters = CharacterCounts()
+    letters = np.zeros(len(corpus), np.float32)
+    seconds = np.zeros(len(corpus), np.float32)
     start = 0
-    for part in _in_parts(partial(_first_pass, encoding), corpus):
-        characters.merge(part.characters)
-        found.garbled_text.merge(part.garbled)
-        found.digits.merge(part.digits)
-        found.bracketed_notes.merge(part.notes)
-        end = start + len(part.letters)
-        letters[start:end] = part.letters
-        seconds[start:end] = part.seconds
+    for chunk in _map_chunks(partial(_scan_chunk, encoding), corpus):
+        characters.merge(chunk.characters)
+        observations.garbled_text.merge(chunk.garbled)
+        observations.digits.merge(chunk.digits)
+        observations.bracketed_notes.merge(chunk.notes)
+        end = start + len(chunk.letters)
+        letters[start:end] = chunk.letters
+        seconds[start:end] = chunk.seconds
         start = end
-    found.short_transcripts = _short_transcripts(corpus, letters, seconds)
-    if rare := characters.rare():
-        for rows, by_character in _in_parts(partial(_rows_with, rare), corpus):
-            found.rare_characters.merge(rows)
+    observations.short_transcripts = _find_short_transcripts(corpus, letters, seconds)
+
+    rare_characters = characters.rare()
+    if rare_characters:
+        for with_any, by_character in _map_chunks(partial(_find_rows_with, rare_characters), corpus):
+            observations.rare_characters.merge(with_any)
             for character, tally in by_character.items():
-                found.by_character.setdefault(character, Tally()).merge(tally)
-    return found
+                observations.by_character.setdefault(character, Tally()).merge(tally)
+    return observations
 
 
-def _in_parts(work: Callable[[Corpus, range], T], corpus: Corpus) -> Iterator[T]:
-    with closing(parallel_map(partial(work, corpus), chunk_ranges(len(corpus), PART_ROWS))) as parts:
-        yield from parts
+def _map_chunks(function: Callable[[Corpus, range], Result], corpus: Corpus) -> Iterator[Result]:
+    """Yields `function(corpus, rows)` for each chunk of rows in order, computed in several processes."""
+    with closing(parallel_map(partial(function, corpus), chunk_ranges(len(corpus), PART_ROWS))) as results:
+        yield from results
 
 
-def _first_pass(encoding: str, corpus: Corpus, rows: range) -> _FirstPass:
-    part = _FirstPass()
+def _scan_chunk(encoding: str, corpus: Corpus, rows: range) -> _ChunkFindings:
+    findings = _ChunkFindings()
     for row in rows:
         utterance = corpus.utterances[row]
-        spoken = utterance.target
-        if intended := intended_text(spoken, encoding):
-            place = next(place for place, character in enumerate(spoken) if not character.isascii())
-            part.garbled.add(utterance, f"{_excerpt(spoken, place)} for {_excerpt(intended, place)}")
-        if note := _NOTE.search(spoken):
-            part.notes.add(utterance, _excerpt(spoken, note.start()))
-            spoken = _NOTE.sub("", spoken)
-        if digits := _DIGITS.search(spoken):
-            part.digits.add(utterance, _excerpt(spoken, digits.start()))
-        part.characters.add(spoken)
-        syllables = 0 if spoken.isascii() else len(_SYLLABLE.findall(spoken))
-        part.letters.append(len(spoken) + (_LETTERS_PER_SYLLABLE - 1) * syllables)
-        part.seconds.append(_spoken_seconds(utterance, float(corpus.seconds[row])))
-    return part
+        text = utterance.target
+        intended = intended_text(text, encoding)
+        if intended:
+            position = next(position for position, character in enumerate(text) if not character.isascii())
+            findings.garbled.add(utterance, f"{_quote_around(text, position)} for {_quote_around(intended, position)}")
+        note = _NOTE.search(text)
+        if note:
+            findings.notes.add(utterance, _quote_around(text, note.start()))
+            text = _NOTE.sub("", text)  # a note is not spoken, and its characters are not reported a second time
+        digits = _DIGITS.search(text)
+        if digits:
+            findings.digits.add(utterance, _quote_around(text, digits.start()))
+        findings.characters.add(text)
+        findings.letters.append(_count_letters(text))
+        findings.seconds.append(_measure_transcribed_seconds(utterance, float(corpus.seconds[row])))
+    return findings
 
 
-def _spoken_seconds(utterance: Utterance, seconds: float) -> float:
-    """The pauses between a window's cues do not count."""
+def _count_letters(text: str) -> int:
+    syllables = 0 if text.isascii() else len(_SYLLABLE.findall(text))
+    return len(text) + (_LETTERS_PER_SYLLABLE - 1) * syllables
+
+
+def _measure_transcribed_seconds(utterance: Utterance, seconds: float) -> float:
+    """Returns the total length of the row's cues (pieces of text with their times), or `seconds` if it has none."""
     try:
         cues = cues_of(utterance)
-    except ValueError:  # the family that reads cues names this row
+    except ValueError:  # a model family that uses the cues reports this row
         return seconds
     return sum(end - start for start, end, _ in cues) if cues else seconds
 
 
-def _short_transcripts(corpus: Corpus, letters: np.ndarray, seconds: np.ndarray) -> Tally:
-    """An empty transcript stands for silence, so it is not among them."""
+def _find_short_transcripts(corpus: Corpus, letters: NDArray[np.float32], seconds: NDArray[np.float32]) -> Tally:
+    """Counts the rows with far too little text for their audio. Empty transcripts mean silence, and do not count."""
     has_text = (letters > 0) & (seconds > 0)
     if not has_text.any():
         return Tally()
-    pace = max(float(np.median(letters[has_text] / seconds[has_text])), _SLOWEST_PACE)
-    rows = np.flatnonzero(has_text & (seconds > _PAUSE_SECONDS + _TIMES_AS_LONG * letters / pace))
+    median_pace = float(np.median(letters[has_text] / seconds[has_text]))
+    letters_per_second = max(median_pace, _MIN_LETTERS_PER_SECOND)
+    max_seconds = _PAUSE_SECONDS + _MAX_SLOWDOWN * letters / letters_per_second
+    rows = np.flatnonzero(has_text & (seconds > max_seconds))
     examples = []
-    for row in rows[:MOST_EXAMPLES].tolist():
+    for row in rows[:MAX_EXAMPLES].tolist():
         utterance = corpus.utterances[row]
-        examples.append(Example.of(utterance, f"{seconds[row]:.1f} s for {_excerpt(utterance.target, 0)}"))
+        examples.append(Example.of(utterance, f"{seconds[row]:.1f} s for {_quote_around(utterance.target, 0)}"))
     return Tally(len(rows), examples)
 
 
-def _rows_with(rare: set[str], corpus: Corpus, rows: range) -> tuple[Tally, dict[str, Tally]]:
-    """The rows that have any of the characters, and those that have each."""
-    with_any, by_character = Tally(), dict[str, Tally]()
+def _find_rows_with(characters: set[str], corpus: Corpus, rows: range) -> tuple[Tally, dict[str, Tally]]:
+    """Returns a tally of the rows that have any of the characters outside notes, and a tally for each character."""
+    with_any = Tally()
+    by_character: dict[str, Tally] = {}
     for row in rows:
         utterance = corpus.utterances[row]
-        if rare.isdisjoint(utterance.target):
+        if characters.isdisjoint(utterance.target):
             continue
-        spoken = _NOTE.sub("", utterance.target)
-        places = sorted(map(spoken.index, rare.intersection(spoken)))
-        if places:
-            with_any.add(utterance, _excerpt(spoken, places[0]))
-        for place in places:
-            by_character.setdefault(spoken[place], Tally()).add(utterance, _excerpt(spoken, place))
+        text = _NOTE.sub("", utterance.target)
+        positions = sorted(text.index(character) for character in characters.intersection(text))
+        if positions:
+            with_any.add(utterance, _quote_around(text, positions[0]))
+        for position in positions:
+            by_character.setdefault(text[position], Tally()).add(utterance, _quote_around(text, position))
     return with_any, by_character
 
 
-def _excerpt(text: str, place: int) -> str:
-    start, end = max(place - _CONTEXT, 0), place + _CONTEXT
+def _quote_around(text: str, position: int) -> str:
+    """Returns the part of the text around a position in quotation marks, with "..." where it is cut off."""
+    start = max(position - _EXCERPT_CONTEXT, 0)
+    end = position + _EXCERPT_CONTEXT
     before = "..." if start else ""
     after = "..." if end < len(text) else ""
     return f'"{before}{text[start:end]}{after}"'

@@ -1,4 +1,8 @@
-"""Finds audio files that no row names. Only the folders that hold named audio are listed, and none below them."""
+"""Finds audio files that no row of a manifest names, and that were therefore probably forgotten.
+
+It lists only the folders that directly hold audio which a row does name, and not their subfolders. Paths are handled as
+strings and compared by their hashes, because there may be millions and pathlib is slow.
+"""
 
 import itertools
 import os
@@ -7,112 +11,149 @@ from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from accel_asr.data import manifests as formats
-from accel_asr.data.checks.observations import MOST_EXAMPLES, Example, Tally
-from accel_asr.data.index.building import hash_of
-from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.manifest_index import isin_sorted
+from accel_asr.data import manifests
+from accel_asr.data.checks.observations import MAX_EXAMPLES, Example, Tally
+from accel_asr.data.index.hashes import Hashes, hash_of, isin_sorted
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import selecting, tree
 from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.manifests.reading import PART_ROWS, ManifestOptions, Part, Reading, Row
-from accel_asr.data.utterance import Utterance
+from accel_asr.data.utterance import Fault
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-Named = tuple[set[str], NDArray[np.uint64]]  # the folders of some audio files, and a hash of each file's path
-
-_real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+_resolve_folder = lru_cache(maxsize=4096)(os.path.realpath)
 
 
-def unnamed_audio(rows: Rows, manifests: Sequence[Path], options: ManifestOptions) -> Tally:
-    """`rows` are all that the `manifests` hold. Audio that a split beside them names does not count."""
-    _real_folder.cache_clear()
-    first_of_each_file = np.sort(np.unique(rows.column("recording"), return_index=True)[1])
-    recordings = rows.take(first_of_each_file)
-    with closing(parallel_map(partial(_named_by_rows, recordings), chunk_ranges(len(recordings), PART_ROWS))) as parts:
-        named = list(parts)
-    named.append(_named(utterance or fault for index in rows.indexes for fault, utterance in index.faults()))
-    folders = sorted(set().union(*(folders for folders, _ in named)))
-    unnamed = _without(itertools.chain.from_iterable(map(_audio_in, folders)), named)
+class _NamedFiles(NamedTuple):
+    """The audio files that some rows name."""
 
-    without_running_anything = replace(options, allow_pipes=False, joining=Joining(False))
-    for manifest in _splits_beside(manifests) if unnamed else ():
-        with closing(parallel_map(_named_by_part, formats.parts(manifest, Reading(without_running_anything)))) as parts:
-            unnamed = _without(unnamed, list(parts))
-    return Tally(len(unnamed), [Example(path, 0) for path in unnamed[:MOST_EXAMPLES]])
+    folders: set[str]  # that hold them, with links resolved
+    path_hashes: Hashes
 
 
-def _named_by_rows(rows: Rows, numbers: range) -> Named:
-    return _named(rows[number] for number in numbers)
+def unnamed_audio(rows: Rows, manifest_paths: Sequence[Path], options: ManifestOptions) -> Tally:
+    """Counts the audio files that lie beside those of `rows`, but that no manifest names.
+
+    `rows` must be all rows of the manifests at `manifest_paths`. The splits of a dataset often share one folder of
+    audio, and `check` may be given only one split. So a file does not count if another split's manifest names it.
+    """
+    _resolve_folder.cache_clear()  # links may have changed since an earlier call
+    named = _collect_from_indexes(rows)
+    folders = sorted({folder for files in named for folder in files.folders})
+    audio_paths = itertools.chain.from_iterable(map(_list_audio_files, folders))
+    unnamed = _remove_named(audio_paths, named)
+    if unnamed:
+        for split in _find_other_splits(manifest_paths):
+            unnamed = _remove_named(unnamed, _collect_from_manifest(split, options))
+    return Tally(len(unnamed), [Example(path, 0) for path in unnamed[:MAX_EXAMPLES]])
 
 
-def _named_by_part(part: Part) -> Named:
-    return _named(part.rows())
+def _collect_from_indexes(rows: Rows) -> list[_NamedFiles]:
+    """Returns the files that the rows name, and those of the manifests' lines that were unusable and gave no row."""
+    _, first_row_of_each_file = np.unique(rows.column("recording"), return_index=True)
+    recordings = rows.take(np.sort(first_row_of_each_file))
+    chunks = chunk_ranges(len(recordings), PART_ROWS)
+    with closing(parallel_map(partial(_collect_from_chunk, recordings), chunks)) as results:
+        named = list(results)
+    unusable = (utterance or fault for index in rows.indexes for fault, utterance in index.faults())
+    return [*named, _collect_files(unusable)]
 
 
-def _named(rows: Iterable[Row]) -> Named:
-    folders, hashes = set(), []
-    for path in itertools.chain.from_iterable(map(_files_of, rows)):
-        folder, name = os.path.split(path)
-        folders.add(folder := _real_folder(folder))
-        hashes.append(hash_of(os.path.join(folder, name)))  # noqa: PTH118 - pathlib is slow
-    return folders, np.array(hashes, np.uint64)
+def _collect_from_manifest(path: Path, options: ManifestOptions) -> list[_NamedFiles]:
+    """Returns the files that a manifest names. It runs none of the manifest's commands, and does not join its cues."""
+    reading = Reading(replace(options, allow_pipes=False, joining=Joining(False)))
+    with closing(parallel_map(_collect_from_part, manifests.parts(path, reading))) as results:
+        return list(results)
 
 
-def _files_of(row: Row) -> list[str]:
-    if not isinstance(row, Utterance):
-        if row.row is not None:
-            return _files_of(row.row)
-        # Audio with no transcript beside it is a problem already.
-        return [str(row.file)] if _is_audio(str(row.file)) else []
-    if row.span is not None:
+def _collect_from_chunk(rows: Rows, chunk: range) -> _NamedFiles:
+    return _collect_files(rows[row] for row in chunk)
+
+
+def _collect_from_part(part: Part) -> _NamedFiles:
+    return _collect_files(part.rows())
+
+
+def _collect_files(entries: Iterable[Row]) -> _NamedFiles:
+    """Returns the files that these utterances and faults name."""
+    folders = set()
+    path_hashes = []
+    for entry in entries:
+        for path in _find_audio_paths(entry):
+            folder, name = os.path.split(path)
+            folder = _resolve_folder(folder)
+            folders.add(folder)
+            path_hashes.append(hash_of(os.path.join(folder, name)))  # noqa: PTH118
+    return _NamedFiles(folders, np.array(path_hashes, np.uint64))
+
+
+def _find_audio_paths(entry: Row) -> list[str]:
+    """Returns the paths of the audio files that an utterance or a fault names."""
+    if isinstance(entry, Fault):
+        if entry.row is not None:
+            return _find_audio_paths(entry.row)
+        # The fault may be about an audio file that has no transcript beside it. That file is not reported twice.
+        return [str(entry.file)] if _has_audio_suffix(str(entry.file)) else []
+    if entry.span is not None:  # the audio is inside an archive
         return []
-    sources = [row.source]
-    if row.is_command:
-        sources = list(filter(_is_audio, (word.strip("'\"") for word in row.source.split())))
-    return [os.path.join(row.root, source) for source in sources]  # noqa: PTH118
+    sources = [entry.source]
+    if entry.is_command:
+        words = [word.strip("'\"") for word in entry.source.split()]
+        sources = [word for word in words if _has_audio_suffix(word)]
+    return [os.path.join(entry.root, source) for source in sources]  # noqa: PTH118
 
 
-def _is_audio(name: str) -> bool:
+def _has_audio_suffix(name: str) -> bool:
     return name.lower().endswith(tree.AUDIO_SUFFIXES)
 
 
-def _audio_in(folder: str) -> list[str]:
+def _list_audio_files(folder: str) -> list[str]:
+    """Returns the sorted paths of the audio files directly in a folder, without hidden files."""
     try:
         with os.scandir(folder) as entries:
             visible = (entry for entry in entries if not entry.name.startswith("."))
-            return sorted(entry.path for entry in visible if _is_audio(entry.name) and entry.is_file())
-    except OSError:  # the rows that name a missing folder are problems already
+            return sorted(entry.path for entry in visible if _has_audio_suffix(entry.name) and entry.is_file())
+    except OSError:  # rows that name a missing folder are reported as missing audio
         return []
 
 
-def _without(paths: Iterable[str], named: Sequence[Named]) -> list[str]:
-    known = np.sort(np.concatenate([np.zeros(0, np.uint64), *(hashes for _, hashes in named)]))
-    remaining, left = iter(paths), list[str]()
-    while batch := list(itertools.islice(remaining, PART_ROWS)):
-        is_named = isin_sorted(np.array(list(map(hash_of, batch)), np.uint64), known)
-        left += itertools.compress(batch, ~is_named)
-    return left
+def _remove_named(paths: Iterable[str], named: Sequence[_NamedFiles]) -> list[str]:
+    """Returns the paths that are not among the named files. It takes a chunk of paths at a time, to save memory."""
+    no_hashes = np.zeros(0, np.uint64)  # np.concatenate refuses an empty list
+    named_hashes = np.sort(np.concatenate([no_hashes, *(files.path_hashes for files in named)]))
+    remaining = iter(paths)
+    unnamed: list[str] = []
+    while chunk := list(itertools.islice(remaining, PART_ROWS)):
+        hashes = np.array([hash_of(path) for path in chunk], np.uint64)
+        unnamed += itertools.compress(chunk, ~isin_sorted(hashes, named_hashes))
+    return unnamed
 
 
-def _splits_beside(manifests: Sequence[Path]) -> list[Path]:
-    """The splits of a corpus often share one folder of audio, and a check may be given only one of them."""
-    found = [selected[0] for selected in map(selecting.parse, manifests) if selected]
-    for folder in dict.fromkeys(manifest.parent for manifest in manifests):
-        found += filter(_lists_audio_files, _splits_in(folder))
-    return [path for path in dict.fromkeys(found) if path not in manifests]
+def _find_other_splits(manifest_paths: Sequence[Path]) -> list[Path]:
+    """Returns the manifests of the dataset's other splits, such as test.jsonl beside train.jsonl."""
+    splits = []
+    for path in manifest_paths:
+        selection = selecting.parse(path)  # "all.csv#test" selects one split, and all.csv has the others
+        if selection:
+            splits.append(selection[0])
+    for folder in dict.fromkeys(path.parent for path in manifest_paths):
+        splits += [path for path in _list_splits(folder) if _names_audio_files(path)]
+    return [path for path in dict.fromkeys(splits) if path not in manifest_paths]
 
 
-def _splits_in(folder: Path) -> Iterator[Path]:
+def _list_splits(folder: Path) -> Iterator[Path]:
+    """Yields the files and folders in a folder that are named like a split."""
     if os.access(folder, os.R_OK):
         for paths in tree.splits_in(folder).values():
             yield from paths
 
 
-def _lists_audio_files(path: Path) -> bool:
-    if path.is_dir():
-        return any(os.access(path / name, os.R_OK) for name in tree.OWN_MANIFESTS)
-    return path.suffix.lower() not in tree.SHARD_SUFFIXES
+def _names_audio_files(split: Path) -> bool:
+    """Returns whether a split is a manifest that points to audio files, and not a folder or an archive of audio."""
+    if split.is_dir():
+        return any(os.access(split / name, os.R_OK) for name in tree.OWN_MANIFESTS)
+    return split.suffix.lower() not in tree.SHARD_SUFFIXES

@@ -1,205 +1,260 @@
-"""Building an index. One process reads the manifest; the others parse its parts and measure their audio."""
+"""Builds the index of a manifest, which is its parsed form on disk (`manifest_index.py` describes the files).
 
-import hashlib
-import json
+The calling process splits the manifest into parts of a few thousand lines. Worker processes parse the parts and
+measure their audio, and the calling process writes the results in order. A line that gives no usable utterance is
+recorded as a `Fault`.
+
+The functions that run for each row set the speed of indexing, so they avoid pathlib and enums.
+"""
+
 import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from accel_asr.data import manifests as formats
+from accel_asr.data import manifests
 from accel_asr.data.audio.audio_io import AudioInfo
 from accel_asr.data.audio.lengths import is_misdeclared, lengths_of
-from accel_asr.data.index.manifest_index import (
-    ABOUT_FILE,
-    ALL_CHANNELS,
-    COLUMNS,
-    FAULTS_FILE,
-    FILES,
-    ROWS_FILE,
-    UNCOVERED_FILE,
-    About,
-    Flag,
-    Index,
-    checksum,
-    encode_fault,
-    encode_row,
-)
-from accel_asr.data.index.uncovered_speech import needs_search, uncovered_rows
+from accel_asr.data.index.hashes import hash_of
+from accel_asr.data.index.index_writer import IndexedPart, IndexWriter
+from accel_asr.data.index.manifest_index import ALL_CHANNELS, COLUMNS, Flag, Index
+from accel_asr.data.index.row_encoding import encode_row
+from accel_asr.data.index.uncovered_speech import find_uncovered_rows, needs_speech_search
 from accel_asr.data.manifests.cues import CUES, OUT_OF_RANGE
 from accel_asr.data.manifests.reading import MAX_FAULTS, TOO_MANY_FAULTS, ManifestOptions, Part, Reading
 from accel_asr.data.utterance import MISSING, UNCOVERED, DataError, Fault, Utterance
-from accel_asr.utils import disk
 from accel_asr.utils.parallel import parallel_map
 
-# This many rows are measured and fingerprinted. It takes seconds, and a small corpus then has exact lengths.
+# The first this many rows of a manifest are always measured from their files, and get a fingerprint (a quick hash of
+# their audio). That takes only seconds, and gives a small corpus exact lengths.
 ALWAYS_MEASURED = 10_000
 
-_HOPELESS = 1000  # missing files before the first that is there
-_SECONDS_BETWEEN_NEWS = 10
+# If this many files are missing before one is found, the paths are wrong, and indexing stops with an error.
+_MAX_FAULTS_BEFORE_FIRST_ROW = 1000
+_PROGRESS_INTERVAL_SECONDS = 10
 
-Say = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class IndexSource:
+    """A manifest, and how it is to be read."""
+
+    path: Path
+    options: ManifestOptions
+    trust_duration: bool  # whether rows after the first ALWAYS_MEASURED may take their length from the manifest
 
 
 @dataclass(frozen=True)
 class _Task:
+    """One part of the manifest, with what a worker process is to do for it."""
+
     part: Part
-    trust: bool
+    trust_duration: bool
     with_fingerprints: bool
-    finds_speech: bool
-
-
-@dataclass
-class _Indexed:
-    rows: bytes
-    columns: dict[str, NDArray[Any]]
-    origins: list[tuple[str, str]]
-    faults: list[tuple[Fault, Utterance | None]]
-    uncovered_seconds: float = 0.0
-    extra: dict[str, None] = field(default_factory=dict)
-    witnesses: dict[str, int] = field(default_factory=dict)  # the first row with each character and each language
-
-
-def hash_of(text: str) -> int:
-    """Keys are held out in the order of this, so it is part of the checkpoint format."""
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:8])
-
-
-_resolved = lru_cache(maxsize=1024)(os.path.realpath)
-_speaker_hash = lru_cache(maxsize=1024)(hash_of)
-
-
-@lru_cache(maxsize=1024)
-def _recording(root: Path, source: str) -> tuple[str, int]:
-    """Its path, and the hash of that."""
-    path = os.path.normpath(os.path.join(_resolved(root), source))  # noqa: PTH118 - pathlib is slow
-    return path, hash_of(path)
-
-
-# Plain numbers, since reading an enum's value for each row would slow indexing down.
-_BIT = {flag.name: flag.value for flag in Flag}
-
-
-def _flags(one: Utterance, length: AudioInfo) -> int:
-    flags = _BIT["OWN_KEY"] if one.has_own_key else 0
-    if one.channel is None and length.channels > 1:
-        flags |= _BIT["MIXED"]
-    if is_misdeclared(one, length.seconds):
-        flags |= _BIT["MISDECLARED"]
-    if not one.target:
-        flags |= _BIT["EMPTY"]
-    if one.offset is None:
-        flags |= _BIT["UNTIMED"]
-    if one.span is not None:
-        flags |= _BIT["PART_OF_A_FILE"]
-        if one.source.lower().endswith(".tar"):
-            flags |= _BIT["IN_SHARD"]
-    return flags
-
-
-def _numbers(one: Utterance, length: AudioInfo) -> tuple[Any, ...]:
-    """The columns after `end` and `origin`."""
-    recording, recording_hash = _recording(one.root, one.source)
-    place = f"{recording} {one.span} {round((one.offset or 0) * 100)} {one.channel}"
-    speaker = _speaker_hash(one.speaker) if one.speaker else 0
-    channel = ALL_CHANNELS if one.channel is None else one.channel
-    text = zlib.crc32(one.target.lower().encode(errors="surrogatepass"))
-    bits = _flags(one, length), one.marks, length.quirks
-    facts = length.seconds, length.rate, *bits, one.offset or 0.0, channel, length.size
-    return *facts, hash_of(one.key), speaker, recording_hash, hash_of(place), text, length.fingerprint, length.stamp
-
-
-def _index_part(task: _Task) -> _Indexed:
-    rows = list(task.part.rows())
-    utterances = [row for row in rows if isinstance(row, Utterance)]
-    # A cue past the end may be the fault of a recording that was cut short.
-    faults = [(one, one.row if one.kind == OUT_OF_RANGE else None) for one in rows if isinstance(one, Fault)]
-    result = _Indexed(b"", {}, [], faults, sum(fault.speech_seconds for fault, _ in faults))
-    to_search: dict[int, tuple[Utterance, float]] = {}
-    encoded, numbers, origins, characters, end = list[bytes](), [], dict[tuple[Path | None, Path], int](), set[str](), 0
-    lengths = lengths_of(utterances, task.trust, with_fingerprints=task.with_fingerprints)
-    for one, length in zip(utterances, lengths, strict=True):
-        if isinstance(length, Fault):
-            result.faults.append((length, one))
-            continue
-        if task.finds_speech and needs_search(one):
-            to_search[len(encoded)] = one, length.seconds
-        if not characters.issuperset(one.target):
-            result.witnesses |= dict.fromkeys(set(one.target) - characters, len(encoded))
-            characters.update(one.target)
-        result.witnesses.setdefault(f"language {one.language}", len(encoded))
-        result.witnesses.setdefault(f"timed {CUES in one.extra}, silent {not one.target}", len(encoded))
-        result.extra.update(dict.fromkeys(one.extra))
-        encoded.append(encode_row(one))
-        end += len(encoded[-1])
-        numbers.append((end, origins.setdefault((one.manifest, one.root), len(origins)), *_numbers(one, length)))
-    table = np.array(numbers, list(COLUMNS.items()))
-    for uncovered in uncovered_rows(to_search):
-        table["flags"][uncovered.row] |= uncovered.flag.value
-        result.uncovered_seconds += uncovered.seconds
-        result.faults += ((fault, None) for fault in uncovered.faults)
-    result.rows, result.columns = b"".join(encoded), {name: table[name].copy() for name in COLUMNS}
-    result.origins = [(str(manifest), str(root)) for manifest, root in origins]
-    return result
-
-
-def _tasks(parts: Iterator[Part], trust: bool, options: ManifestOptions) -> Iterator[_Task]:
-    before = 0
-    for part in parts:
-        is_early = before < ALWAYS_MEASURED
-        yield _Task(part, trust and not is_early, is_early, options.joining.finds_speech)
-        before += part.size
+    finds_speech: bool  # whether to search the audio for speech that the text does not cover
 
 
 def build_index(
-    path: Path, options: ManifestOptions, trust: bool, folder: Path, say: Say, go_on: bool = False
+    source: IndexSource, folder: Path, report_progress: ProgressCallback, collect_all_faults: bool = False
 ) -> Index:
-    """In a new folder. A fault that is more than a row to leave out ends it at once, unless it should `go_on`."""
+    """Builds an index in `folder`, which must not exist yet, and returns it opened.
+
+    A fault that only costs a row is recorded in the index. A fault that means the manifest itself must be fixed raises
+    `DataError`, unless `collect_all_faults` is set.
+    """
     folder.mkdir(parents=True)
-    reading, about, last_news = Reading(options, folder), About(manifest=str(path)), time.monotonic()
-    origins, witnesses, extra = dict[tuple[str, str], int](), dict[str, int](), dict[str, None]()
+    reading = Reading(source.options, folder)
+    last_report = time.monotonic()
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
-        tasks = _tasks(formats.parts(path, reading), trust, options)
-        for part in stack.enter_context(closing(parallel_map(_index_part, tasks))):
-            for fault, utterance in part.faults:
-                if fault.kind == UNCOVERED:
-                    files[UNCOVERED_FILE].write(encode_fault(fault, None))
-                    continue
-                is_hopeless = fault.kind == MISSING and about.faults >= _HOPELESS and not (about.rows or part.rows)
-                if (fault.kind is None or is_hopeless) and not go_on:
-                    raise DataError(fault)
-                files[FAULTS_FILE].write(encode_fault(fault, utterance))
-                about.faults += 1
-            if go_on and about.faults >= max(MAX_FAULTS, about.rows):
-                files[FAULTS_FILE].write(encode_fault(Fault(path, 0, TOO_MANY_FAULTS), None))
-                break
-            about.uncovered_seconds += part.uncovered_seconds
-            part.columns["fingerprint"][max(ALWAYS_MEASURED - about.rows, 0) :] = 0  # whatever the parts' sizes
-            numbers = np.array([origins.setdefault(one, len(origins)) for one in part.origins], COLUMNS["origin"])
-            part.columns["origin"] = numbers[part.columns["origin"]]
-            part.columns["end"] += about.size
-            for name, values in part.columns.items():
-                files[f"{name}.bin"].write(values.tobytes())
-            files[ROWS_FILE].write(part.rows)
-            witnesses = {name: about.rows + row for name, row in part.witnesses.items()} | witnesses
-            extra |= part.extra
-            about.rows, about.size = about.rows + len(part.columns["end"]), about.size + len(part.rows)
-            if time.monotonic() > last_news + _SECONDS_BETWEEN_NEWS:
-                say(f"Indexing {path}: {about.rows:,} utterances so far")
-                last_news = time.monotonic()
-    for name in FILES:
-        disk.sync(folder / name)
-        about.checksums[name] = checksum(folder / name)
-    about.origins, about.extra, about.stamps = list(origins), list(extra), reading.stamps
-    about.witnesses = sorted(set(witnesses.values()))
-    disk.write_file(folder / ABOUT_FILE, json.dumps(about.model_dump()).encode())
-    return Index(folder, options.allow_pipes)
+        writer = IndexWriter(folder, source.path, stack)
+        tasks = _make_tasks(manifests.parts(source.path, reading), source)
+        with closing(parallel_map(_index_part, tasks)) as parts:
+            for part in parts:
+                _write_faults(writer, part, collect_all_faults)
+                if collect_all_faults and writer.fault_count >= max(MAX_FAULTS, writer.row_count):
+                    writer.add_stop_notice(Fault(source.path, 0, TOO_MANY_FAULTS))
+                    break
+                # Exactly the first ALWAYS_MEASURED rows keep a fingerprint, wherever the parts happen to end.
+                part.columns["fingerprint"][max(ALWAYS_MEASURED - writer.row_count, 0) :] = 0
+                writer.add_rows(part)
+                if time.monotonic() > last_report + _PROGRESS_INTERVAL_SECONDS:
+                    report_progress(f"Indexing {source.path}: {writer.row_count:,} utterances so far")
+                    last_report = time.monotonic()
+        writer.finish(reading.stamps)
+    return Index(folder, source.options.allow_pipes)
+
+
+def _make_tasks(parts: Iterator[Part], source: IndexSource) -> Iterator[_Task]:
+    rows_before = 0
+    for part in parts:
+        is_always_measured = rows_before < ALWAYS_MEASURED
+        yield _Task(
+            part,
+            trust_duration=source.trust_duration and not is_always_measured,
+            with_fingerprints=is_always_measured,
+            finds_speech=source.options.joining.finds_speech,
+        )
+        rows_before += part.size
+
+
+def _write_faults(writer: IndexWriter, part: IndexedPart, collect_all_faults: bool) -> None:
+    """Writes the faults of a part. Raises `DataError` at the first fatal one, unless `collect_all_faults` is set."""
+    has_no_rows_yet = not writer.row_count and not part.encoded_rows
+    for fault, utterance in part.faults:
+        if fault.kind == UNCOVERED:
+            writer.add_uncovered_speech(fault)
+            continue
+        is_manifest_broken = fault.kind is None
+        is_all_audio_missing = (
+            fault.kind == MISSING and has_no_rows_yet and writer.fault_count >= _MAX_FAULTS_BEFORE_FIRST_ROW
+        )
+        if (is_manifest_broken or is_all_audio_missing) and not collect_all_faults:
+            raise DataError(fault)
+        writer.add_fault(fault, utterance)
+
+
+def _index_part(task: _Task) -> IndexedPart:
+    """Parses, measures and encodes one part of the manifest. It runs in a worker process."""
+    part = IndexedPart()
+    utterances = []
+    for entry in task.part.rows():
+        if isinstance(entry, Utterance):
+            utterances.append(entry)
+        else:
+            # A cue past the end of its recording may be due to truncated audio, so it counts as an audio fault.
+            part.faults.append((entry, entry.row if entry.kind == OUT_OF_RANGE else None))
+    part.uncovered_seconds = sum(fault.speech_seconds for fault, _ in part.faults)
+
+    rows = []
+    audio_infos = []
+    measurements = lengths_of(utterances, task.trust_duration, with_fingerprints=task.with_fingerprints)
+    for utterance, measurement in zip(utterances, measurements, strict=True):
+        if isinstance(measurement, Fault):
+            part.faults.append((measurement, utterance))
+        else:
+            rows.append(utterance)
+            audio_infos.append(measurement)
+
+    _encode_rows(part, rows, audio_infos)
+    _record_traits(part, rows)
+    if task.finds_speech:
+        _flag_uncovered_speech(part, rows, audio_infos)
+    return part
+
+
+def _encode_rows(part: IndexedPart, rows: list[Utterance], audio_infos: list[AudioInfo]) -> None:
+    """Fills in the part's encoded rows, its columns and its origins."""
+    encoded_rows = []
+    records = []
+    origin_numbers: dict[tuple[Path | None, Path], int] = {}
+    end = 0
+    for utterance, audio in zip(rows, audio_infos, strict=True):
+        encoded = encode_row(utterance)
+        encoded_rows.append(encoded)
+        end += len(encoded)
+        origin = origin_numbers.setdefault((utterance.manifest, utterance.root), len(origin_numbers))
+        records.append(_make_record(utterance, audio, end, origin))
+    table = np.array(records, dtype=list(COLUMNS.items()))
+    part.encoded_rows = b"".join(encoded_rows)
+    part.columns = {name: table[name].copy() for name in COLUMNS}
+    part.origins = [(str(manifest), str(root)) for manifest, root in origin_numbers]
+
+
+def _make_record(utterance: Utterance, audio: AudioInfo, end: int, origin: int) -> tuple[float, ...]:
+    """Returns one row's value for each column, in the order of `COLUMNS`."""
+    path, recording_hash = _locate_recording(utterance.root, utterance.source)
+    offset = utterance.offset or 0.0
+    offset_centiseconds = round(offset * 100)
+    audio_hash = hash_of(f"{path} {utterance.span} {offset_centiseconds} {utterance.channel}")
+    return (
+        end,
+        origin,
+        audio.seconds,
+        audio.rate,
+        _compute_flags(utterance, audio),
+        utterance.marks,
+        audio.quirks,
+        offset,
+        ALL_CHANNELS if utterance.channel is None else utterance.channel,
+        audio.size,
+        hash_of(utterance.key),
+        _hash_speaker(utterance.speaker) if utterance.speaker else 0,
+        recording_hash,
+        audio_hash,
+        zlib.crc32(utterance.target.lower().encode(errors="surrogatepass")),
+        audio.fingerprint,
+        audio.stamp,
+    )
+
+
+# Neighbouring rows mostly share their root folder, and often their recording and their speaker.
+_resolve_folder = lru_cache(maxsize=1024)(os.path.realpath)
+_hash_speaker = lru_cache(maxsize=1024)(hash_of)
+
+
+@lru_cache(maxsize=1024)
+def _locate_recording(root: Path, source: str) -> tuple[str, int]:
+    """Returns the normalized absolute path of an audio file, and the hash of that path."""
+    path = os.path.normpath(os.path.join(_resolve_folder(root), source))  # noqa: PTH118 - pathlib is slow
+    return path, hash_of(path)
+
+
+_FLAG_BITS = {flag.name: flag.value for flag in Flag}  # plain integers, since arithmetic on an enum is slow
+
+
+def _compute_flags(utterance: Utterance, audio: AudioInfo) -> int:
+    """Returns a row's `Flag` bits, except for those that need a search for speech."""
+    flags = 0
+    if utterance.has_own_key:
+        flags |= _FLAG_BITS["OWN_KEY"]
+    if utterance.channel is None and audio.channels > 1:
+        flags |= _FLAG_BITS["MIXED"]
+    if is_misdeclared(utterance, audio.seconds):
+        flags |= _FLAG_BITS["MISDECLARED"]
+    if not utterance.target:
+        flags |= _FLAG_BITS["EMPTY"]
+    if utterance.offset is None:
+        flags |= _FLAG_BITS["UNTIMED"]
+    if utterance.span is not None:
+        flags |= _FLAG_BITS["PART_OF_A_FILE"]
+        if utterance.source.lower().endswith(".tar"):
+            flags |= _FLAG_BITS["IN_SHARD"]
+    return flags
+
+
+def _record_traits(part: IndexedPart, rows: list[Utterance]) -> None:
+    """Records the names of the rows' extra fields, and the first row with each trait.
+
+    The traits are each character, each language, and each mix of timed or not with empty or not. `Corpus.sample`
+    includes these rows, so that a vocabulary which is built from a sample misses nothing.
+    """
+    first_row_with = part.first_row_with
+    seen_characters: set[str] = set()
+    for number, utterance in enumerate(rows):
+        if not seen_characters.issuperset(utterance.target):
+            for character in set(utterance.target) - seen_characters:
+                first_row_with[character] = number
+            seen_characters.update(utterance.target)
+        first_row_with.setdefault(f"language {utterance.language}", number)
+        first_row_with.setdefault(f"timed {CUES in utterance.extra}, silent {not utterance.target}", number)
+        part.extra_fields.update(dict.fromkeys(utterance.extra))
+
+
+def _flag_uncovered_speech(part: IndexedPart, rows: list[Utterance], audio_infos: list[AudioInfo]) -> None:
+    """Flags the rows whose audio holds speech that their text does not cover, and records where it is."""
+    clips = {
+        number: (utterance, audio_infos[number].seconds)
+        for number, utterance in enumerate(rows)
+        if needs_speech_search(utterance)
+    }
+    for uncovered in find_uncovered_rows(clips):
+        part.columns["flags"][uncovered.row] |= uncovered.flag.value
+        part.uncovered_seconds += uncovered.seconds
+        part.faults += [(fault, None) for fault in uncovered.faults]

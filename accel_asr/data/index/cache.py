@@ -1,9 +1,15 @@
-"""The cache of indexes. An index is never changed: other data gets another, and those that nobody uses are cleared."""
+"""Finds the index of a manifest in the cache folder, or builds it there. An index is the parsed form of a manifest.
+
+Each index is a folder named `index-KEY-SUFFIX`. The key is a hash of the manifest's path and of the options that it is
+read with, and the suffix is random. An index is never changed: when the data changes, a new one is built under the same
+key, so a running job can go on reading the old one. Outdated and long unused indexes are deleted, unless they are open.
+"""
 
 import contextlib
 import fcntl
 import hashlib
 import itertools
+import logging
 import os
 import re
 import shutil
@@ -14,26 +20,28 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from accel_asr import __version__
-from accel_asr.data import manifests as formats
-from accel_asr.data.audio import sources
-from accel_asr.data.audio.audio_io import AudioInfo
-from accel_asr.data.audio.lengths import lengths_of, measured
-from accel_asr.data.index.building import ALWAYS_MEASURED, Say, build_index
+from accel_asr.data import manifests
+from accel_asr.data.index.building import IndexSource, ProgressCallback, build_index
+from accel_asr.data.index.freshness import is_valid_for_new_run, is_valid_for_resume
 from accel_asr.data.index.manifest_index import ROWS_FILE, VERSION, Index
 from accel_asr.data.index.untimed_rows import untimed_rows
 from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.manifests.reading import CUES_STAMP, ManifestOptions
-from accel_asr.data.utterance import DataError, Fault, Utterance
+from accel_asr.data.utterance import DataError, Fault
 from accel_asr.errors import UserError, reason
 from accel_asr.utils import disk
 
-_ENTRY = re.compile(r"index-[0-9a-f]{24}-[0-9a-f]{8}")
-_UNUSED_SECONDS = 30 * 24 * 3600
-_SPOT_CHECKS = 500
+logger = logging.getLogger(__name__)
+
+_KEY_LENGTH = 24
+_SUFFIX_LENGTH = 8
+_INDEX_FOLDER_NAME = re.compile(f"index-[0-9a-f]{{{_KEY_LENGTH}}}-[0-9a-f]{{{_SUFFIX_LENGTH}}}")
+_MAX_UNUSED_SECONDS = 30 * 24 * 3600
 
 
-def cache_folder(chosen: Path | None) -> Path:
-    folder = chosen or disk.default_cache_dir()
+def cache_folder(cache_dir: Path | None) -> Path:
+    """Creates and returns the cache folder: `cache_dir`, or else the default. Raises `UserError` if it is read-only."""
+    folder = cache_dir or disk.default_cache_dir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
@@ -43,125 +51,137 @@ def cache_folder(chosen: Path | None) -> Path:
     return folder
 
 
+def open_index(
+    path: Path, options: ManifestOptions, trust: bool, cache: Path, report_progress: ProgressCallback
+) -> Index:
+    """Returns an index that matches the manifest and its audio as they are now, and builds one if there is none.
+
+    `trust` is `data.trust_duration`. Raises `DataError` if the manifest must be fixed before it can be used.
+    """
+    return open_index_for_run(IndexSource(path, options, trust), cache, report_progress, used_names=())
+
+
+def open_index_for_run(
+    source: IndexSource, cache: Path, report_progress: ProgressCallback, used_names: Collection[str]
+) -> Index:
+    """Works like `open_index`, but prefers the index folders in `used_names`, which earlier launches of a run used.
+
+    The run keeps such an index even if audio files have come or gone since, so that its batch plan does not change.
+    """
+    key = _compute_key(source)
+    with disk.lock(cache / f"index-{key}.lock"):
+        folders = list(cache.glob(f"index-{key}-*"))
+        folders.sort(key=lambda folder: (folder.name in used_names, folder.stat().st_mtime))
+        for folder in reversed(folders):
+            index = _reuse_or_delete(folder, source.options, is_resume=folder.name in used_names)
+            if index is not None:
+                logger.debug("Using the index %s for %s", folder, source.path)
+                return index
+
+        _delete_long_unused(cache)
+        folder = cache / _make_folder_name(key)
+        logger.debug("Building the index %s for %s", folder, source.path)
+        try:
+            index = build_index(source, folder, report_progress)
+            _raise_if_unusable(index)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return index
+
+
 @contextlib.contextmanager
-def scratch_index(path: Path, options: ManifestOptions, cache: Path, say: Say) -> Iterator[Index]:
-    """With every row measured, and every fault."""
-    folder = cache / _new_entry(_name(path, options, False)[::-1])
+def scratch_index(
+    path: Path, options: ManifestOptions, cache: Path, report_progress: ProgressCallback
+) -> Iterator[Index]:
+    """Builds a temporary index for `check`, which measures every row and records every fault without raising it."""
+    source = IndexSource(path, options, trust_duration=False)
+    # With the key reversed, no run finds this index, but it is still cleaned up if the process is killed.
+    folder = cache / _make_folder_name(_compute_key(source)[::-1])
     try:
-        yield build_index(path, options, False, folder, say, go_on=True)
+        yield build_index(source, folder, report_progress, collect_all_faults=True)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _name(path: Path, options: ManifestOptions, trust: bool) -> str:
-    """Without the sizes of windows, so that data with no cues is not indexed again when those change."""
-    chosen = replace(options, joining=Joining(options.joining.which, finds_speech=options.joining.finds_speech))
-    return hashlib.sha256(ascii([VERSION, __version__, path, astuple(chosen), trust]).encode()).hexdigest()[:24]
-
-
-def _new_entry(name: str) -> str:
-    return f"index-{name}-{uuid.uuid4().hex[:8]}"
-
-
-def existing(folder: Path, options: ManifestOptions) -> Index | None:
+def open_existing(folder: Path, options: ManifestOptions) -> Index | None:
+    """Opens the index in a folder and marks it as recently used. Returns None if it is absent or incomplete."""
     try:
         with disk.if_supported():
             os.utime(folder)
         return Index(folder, options.allow_pipes)
-    except (OSError, ValueError, RecursionError):
+    except (OSError, ValueError, RecursionError) as error:
+        logger.debug("Cannot open the index %s: %s", folder, error)
         return None
 
 
-def open_index(
-    path: Path, options: ManifestOptions, trust: bool, cache: Path, say: Say, used: Collection[str] = ()
-) -> Index:
-    """A run goes on with the index that it has `used`, so that a file that comes or goes does not change its plan."""
-    name = _name(path, options, trust)
-    with disk.lock(cache / f"index-{name}.lock"):
-        entries = sorted(cache.glob(f"index-{name}-*"), key=lambda one: (one.name in used, one.stat().st_mtime))
-        for folder in reversed(entries):
-            index = existing(folder, options)
-            stamps = {} if index is None else dict(index.about.stamps)
-            if stamps.pop(CUES_STAMP, repr(options.joining)) != repr(options.joining):
-                continue  # another job's windows
-            is_outdated = any(formats.current_stamp(one) != was for one, was in stamps.items())
-            if index is None or is_outdated or not index.is_intact():
-                del index
-                _clear(folder)
-            elif _can_go_on(index) if folder.name in used else _still_holds(index):
-                return index
-        _clear_unused(cache)
-        folder = cache / _new_entry(name)
-        try:
-            return _sound(build_index(path, options, trust, folder, say))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
+def _compute_key(source: IndexSource) -> str:
+    """Returns the key in the name of an index's folder. Runs store those names, so the key must not change.
+
+    It omits the limits for joining subtitle cues into rows, so that data without cues is not indexed again when they
+    change. An index that did join cues records them itself, under `CUES_STAMP`.
+    """
+    joining = source.options.joining
+    options = replace(source.options, joining=Joining(joining.which, finds_speech=joining.finds_speech))
+    description = ascii([VERSION, __version__, source.path, astuple(options), source.trust_duration])
+    return hashlib.sha256(description.encode()).hexdigest()[:_KEY_LENGTH]
 
 
-def _sound(index: Index) -> Index:
-    for _, fault in itertools.chain(index.repeated_keys(), untimed_rows(index)):
-        raise DataError(fault)
-    if not len(index):
-        nothing = Fault(Path(index.about.manifest), 0, "the manifest has no utterances.")
-        raise DataError(next((fault for fault, _ in index.faults()), nothing))
+def _make_folder_name(key: str) -> str:
+    return f"index-{key}-{uuid.uuid4().hex[:_SUFFIX_LENGTH]}"
+
+
+def _reuse_or_delete(folder: Path, options: ManifestOptions, is_resume: bool) -> Index | None:
+    """Returns the index in a folder if this job can use it. If no job can, it deletes the folder."""
+    index = open_existing(folder, options)
+    if index is None:
+        _delete_unless_open(folder)
+        return None
+
+    file_stamps = dict(index.about.stamps)
+    indexed_joining = file_stamps.pop(CUES_STAMP, None)
+    if indexed_joining is not None and indexed_joining != repr(options.joining):
+        logger.debug("Passing over the index %s, which joined cues with another job's limits", folder)
+        return None
+
+    has_manifest_changed = any(manifests.current_stamp(name) != stamp for name, stamp in file_stamps.items())
+    if has_manifest_changed or not index.is_intact():
+        logger.debug("Dropping the index %s: %s", folder, "its manifest changed" if has_manifest_changed else "damaged")
+        del index  # releases this process's own lock, which would prevent the deletion
+        _delete_unless_open(folder)
+        return None
+
+    is_valid = is_valid_for_resume(index) if is_resume else is_valid_for_new_run(index)
+    if not is_valid:
+        # The folder stays, because a stopped run may still resume with it.
+        logger.debug("Passing over the index %s, because the audio has changed", folder)
+        return None
     return index
 
 
-def _spot_checked(index: Index) -> dict[int, Utterance]:
-    step = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SPOT_CHECKS
-    return {row: utterance for row in range(0, len(index), step) if not (utterance := index.row(row)).is_command}
+def _raise_if_unusable(index: Index) -> None:
+    """Raises `DataError` if a new index has repeated keys, rows that lack their times, or no rows at all."""
+    for _, fault in itertools.chain(index.repeated_keys(), untimed_rows(index)):
+        raise DataError(fault)
+    if not len(index):
+        for fault, _ in index.faults():
+            raise DataError(fault)
+        raise DataError(Fault(Path(index.about.manifest), 0, "the manifest has no utterances."))
 
 
-def _is_as_indexed(index: Index, rows: dict[int, Utterance]) -> Iterator[bool | None]:
-    """For each row's audio. None where the file cannot be read."""
-    seconds, rates, fingerprints = (index.columns[name] for name in ("seconds", "rate", "fingerprint"))
-    lengths = lengths_of(list(rows.values()), False, with_fingerprints=True)
-    for (row, utterance), now in zip(rows.items(), lengths, strict=True):
-        if not isinstance(now, AudioInfo):
-            # A recording that can be read, but no longer holds the segment, is another recording.
-            whole = measured(replace(utterance, offset=None, channel=None), limit=False)
-            yield False if isinstance(whole, AudioInfo) else None
-        elif fingerprints[row] and not now.fingerprint:
-            yield None
-        else:
-            yield (now.seconds == seconds[row] or not rates[row]) and fingerprints.item(row) in (0, now.fingerprint)
-
-
-def _can_go_on(index: Index) -> bool:
-    """Whether no audio was replaced. Where all of it is gone, as on a disk that is not mounted, indexing says so."""
-    rows, stamps = _spot_checked(index), index.columns["stamp"]
-    if rows and not any(utterance.path.exists() for utterance in rows.values()):
-        return False
-    touched = {row: one for row, one in rows.items() if not stamps[row] or stamps.item(row) != sources.stamp(one)}
-    for utterance, is_same in zip(touched.values(), _is_as_indexed(index, touched), strict=True):
-        is_own_copy = utterance.root == index.folder  # of the audio in a Parquet file
-        if not is_same and (is_same is not None or is_own_copy):
-            return False
-    return True
-
-
-def _still_holds(index: Index) -> bool:
-    """Whether no audio was mended, removed or changed since, as far as a look at some of it tells."""
-    faulty = list(itertools.islice((one for _, one in index.faults() if one), ALWAYS_MEASURED))
-    if any(isinstance(length, AudioInfo) for length in lengths_of(faulty, False)):
-        return False
-    rows, stamps = _spot_checked(index), index.columns["stamp"]
-    if any(stamps.item(row) not in (0, sources.stamp(utterance)) for row, utterance in rows.items()):
-        return False
-    return all(_is_as_indexed(index, {row: utterance for row, utterance in rows.items() if not stamps[row]}))
-
-
-def _clear(folder: Path) -> None:
-    """Unless a process has it open."""
+def _delete_unless_open(folder: Path) -> None:
+    """Deletes an index, unless a process has it open. An open `Index` holds a shared lock on its rows file."""
     with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
+        # An index without that file, or on a file system without locks, is deleted without the lock.
         with contextlib.suppress(FileNotFoundError), disk.if_supported():
-            fcntl.flock(stack.enter_context((folder / ROWS_FILE).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            rows_file = stack.enter_context((folder / ROWS_FILE).open("r+b"))
+            fcntl.flock(rows_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _clear_unused(cache: Path) -> None:
+def _delete_long_unused(cache: Path) -> None:
+    """Deletes the indexes that were not opened for 30 days. Anything else in the cache folder is left alone."""
     for folder in cache.iterdir():
         with contextlib.suppress(OSError):
-            if _ENTRY.fullmatch(folder.name) and folder.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                _clear(folder)
+            if _INDEX_FOLDER_NAME.fullmatch(folder.name) and folder.stat().st_mtime < time.time() - _MAX_UNUSED_SECONDS:
+                _delete_unless_open(folder)

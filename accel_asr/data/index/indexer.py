@@ -1,12 +1,12 @@
-"""Opening the indexes of a job's manifests on all ranks."""
+"""Opens the indexes of a job's manifests on all ranks. An index is the parsed form of one manifest, in the cache."""
 
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 
 from accel_asr.data.index import cache
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.building import IndexSource
 from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
@@ -16,36 +16,54 @@ from accel_asr.utils.text import format_count
 
 
 class Indexer:
-    """The main rank builds. A machine that does not see its cache builds the same in its own."""
+    """Gives every rank the rows of the training, validation and test manifests. All ranks must make the same calls.
+
+    The main rank finds or builds each index, and the other ranks open it. A machine that does not share the main rank's
+    cache folder builds an equal index in its own.
+
+    `used_before` has the names of the indexes that earlier launches of a resumed run used. Those are preferred, so that
+    the run keeps its rows.
+    """
 
     def __init__(self, ranks: Ranks, settings: DataSection, used_before: Collection[str] = ()) -> None:
-        """`used_before` names the indexes that a resumed run has read its data through. Those are preferred."""
-        self._ranks, self._settings, self._names = ranks, settings, list[str]()
         self.cache = cache.cache_folder(settings.cache_dir)
-        self._used = used_before
+        self._ranks = ranks
+        self._settings = settings
+        self._used_before = used_before
+        self._opened_names: list[str] = []
 
-    def _open(self, path: Path, options: ManifestOptions, trust: bool) -> Index:
-        find = partial(cache.open_index, path, options, trust, self.cache, show_progress, self._used)
-        name = self._ranks.on_main(lambda: find().folder.name)
-        index = cache.existing(self.cache / name, options) or find()
-        self._names += self._ranks.all_gather(index.folder.name)
-        return index
+    @property
+    def opened_names(self) -> list[str]:
+        """The names of the indexes that any rank has opened so far."""
+        return list(self._opened_names)
 
     def training_rows(self) -> Rows:
-        settings = self._settings
-        options = [ManifestOptions.of(settings, one.audio_root) for one in settings.corpora]
-        paths = [one.path for one in settings.corpora]
-        return Rows([self._open(*one, settings.trust_duration) for one in zip(paths, options, strict=True)])
+        """Returns the rows of all manifests in `data.train`. Lines that gave no row are in each index's `faults`."""
+        indexes = []
+        for manifest in self._settings.corpora:
+            options = ManifestOptions.of(self._settings, manifest.audio_root)
+            indexes.append(self._open(IndexSource(manifest.path, options, self._settings.trust_duration)))
+        return Rows(indexes)
 
     def scored_rows(self, path: Path, whole: bool = False) -> Rows:
-        """Nothing is left out of a set that is scored, or its scores would not compare."""
-        index = self._open(path, ManifestOptions.of(self._settings, whole=whole), False)
+        """Returns the rows of a validation or test manifest. With `whole`, each subtitled recording is a single row.
+
+        Raises `UserError` if any line is unusable, because scores on a set that lacks rows would not be comparable.
+        """
+        options = ManifestOptions.of(self._settings, whole=whole)
+        index = self._open(IndexSource(path, options, trust_duration=False))
         for fault, _ in index.faults():
             count = format_count(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])
 
-    @property
-    def opened_names(self) -> list[str]:
-        """The names of the indexes that any rank has opened so far."""
-        return list(self._names)
+    def _open(self, source: IndexSource) -> Index:
+        name = self._ranks.on_main(lambda: self._find_or_build(source).folder.name)
+        index = cache.open_existing(self.cache / name, source.options)
+        if index is None:
+            index = self._find_or_build(source)
+        self._opened_names += self._ranks.all_gather(index.folder.name)
+        return index
+
+    def _find_or_build(self, source: IndexSource) -> Index:
+        return cache.open_index_for_run(source, self.cache, show_progress, self._used_before)

@@ -1,4 +1,13 @@
-"""A manifest's index: its rows in one file and their numbers in columns, read in place by every process."""
+"""Defines the files of an index, and reads them. An index is the parsed form of one manifest, in a folder of its own.
+
+    rows.bin         each utterance (a row) as JSON, one directly after another
+    COLUMN.bin       for each entry of `COLUMNS`, a plain array with one value for each row
+    faults.jsonl     the lines of the manifest that gave no row, each with the reason
+    uncovered.jsonl  the gaps between subtitle cues that hold speech
+    index.json       the `IndexMetadata`
+
+Every process reads these files in place, so the size of a corpus does not add to the memory of ranks and workers.
+"""
 
 import fcntl
 import json
@@ -13,178 +22,170 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from accel_asr.data.utterance import UNCOVERED, Fault, Utterance
+from accel_asr.data.index.hashes import isin_sorted, repeated_values
+from accel_asr.data.index.row_encoding import decode_fault, decode_row
+from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils import disk
 
-VERSION = 5  # raised when the same manifest gives other rows, too
-ABOUT_FILE, ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE = "index.json", "rows.bin", "faults.jsonl", "uncovered.jsonl"
-ALL_CHANNELS = -1
+# It is hashed into the names of cached indexes. Raise it when the files change, or when a manifest gives other rows.
+VERSION = 5
 
-# From `key` on, they are hashes. A row's `recording` is its file, and its `audio` is its place in that file too.
+METADATA_FILE = "index.json"
+ROWS_FILE = "rows.bin"
+FAULTS_FILE = "faults.jsonl"
+UNCOVERED_FILE = "uncovered.jsonl"
+
+ALL_CHANNELS = -1  # in the "channel" column: the row picks no channel
+
+# The name and the NumPy type of each column.
 COLUMNS = {
-    "end": "<u8",  # of the row's bytes
-    "origin": "<u4",
+    "end": "<u8",  # where the row's bytes end in ROWS_FILE
+    "origin": "<u4",  # a position in `IndexMetadata.origins`
     "seconds": "<f8",
-    "rate": "<u4",
-    "flags": "<u2",
-    "marks": "u1",  # of `Mark`
-    "quirks": "<u2",  # of `Quirk`, as far as the audio was looked at
-    "offset": "<f8",
+    "rate": "<u4",  # the sample rate, or 0 if the manifest's duration was trusted and the file was not opened
+    "flags": "<u2",  # `Flag` bits
+    "marks": "u1",  # `ReadFlag` bits: how the row was read from the manifest
+    "quirks": "<u2",  # `Quirk` bits: what is unusual about the audio file, as far as it was read
+    "offset": "<f8",  # where the row starts in its file, in seconds
     "channel": "<i4",
-    "size": "<u8",  # of the file, or of its part of a shard
+    "size": "<u8",  # the bytes of the audio file, or of the row's member of a shard (a tar file of audio)
+    # The remaining columns are hashes.
     "key": "<u8",
-    "speaker": "<u8",
-    "recording": "<u8",
-    "audio": "<u8",
-    "text": "<u4",
-    "fingerprint": "<u8",  # of the audio's content; 0 where none was taken
-    "stamp": "<u8",  # of the file at that time
+    "speaker": "<u8",  # 0 if the row has none
+    "recording": "<u8",  # of the path of the audio file
+    "audio": "<u8",  # of that path together with the row's byte range, offset and channel
+    "text": "<u4",  # of the transcript in lower case
+    "fingerprint": "<u8",  # of a few places in the audio. It is 0 if none was computed.
+    "stamp": "<u8",  # of the file's name, size and times when the fingerprint was computed
 }
-FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *(f"{name}.bin" for name in COLUMNS)]
+COLUMN_FILES = {name: f"{name}.bin" for name in COLUMNS}
+DATA_FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *COLUMN_FILES.values()]
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str)
-_DECODER = json.JSONDecoder()
+_READ_BLOCK_BYTES = 1 << 20
+_ORIGIN_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # a large odd number, which spreads small numbers over 64 bits
 
 
 class Flag(IntFlag):
-    MIXED = 1  # several channels, and none picked
-    MISDECLARED = 2
-    EMPTY = 4  # the transcript
-    IN_SHARD = 8
-    OWN_KEY = 16
-    PART_OF_A_FILE = 32  # it has a `span`
-    EMPTY_OVER_SPEECH = 64
-    CUES_SKIP_SPEECH = 128  # the cues that the row itself lists
-    UNTIMED = 256  # it has no offset
+    """The bits of the "flags" column."""
+
+    MIXED = 1  # the file has several channels and the row picks none, so they are mixed
+    MISDECLARED = 2  # the manifest's duration differs from the measured one
+    EMPTY = 4  # the transcript is empty
+    IN_SHARD = 8  # the audio is a member of a tar file
+    OWN_KEY = 16  # the manifest gave the key, so it must be unique there
+    PART_OF_A_FILE = 32  # the audio is a range of bytes (`Utterance.span`) in a file that holds many
+    EMPTY_OVER_SPEECH = 64  # the transcript is empty, but the audio holds speech
+    CUES_SKIP_SPEECH = 128  # the row lists its own timed cues, and there is speech outside them
+    UNTIMED = 256  # the row has no offset
 
 
-class About(BaseModel):
-    """Written last, so an index that has it is whole."""
+class IndexMetadata(BaseModel):
+    """The content of index.json. That file is written last, so an index that has it is complete."""
 
     manifest: str
     rows: int = 0
-    size: int = 0
+    size: int = 0  # the bytes of ROWS_FILE
     faults: int = 0
-    uncovered_seconds: float = 0.0  # of speech between cues, or under an empty transcript
-    origins: list[tuple[str, str]] = []  # each a manifest and a root
-    extra: list[str] = []  # the names of fields that only a family reads
-    witnesses: list[int] = []  # rows that between them have every character and every language
-    stamps: dict[str, str] = {}
-    checksums: dict[str, int] = {}
-
-
-def encode_row(one: Utterance) -> bytes:
-    fields = [one.key, one.source, one.target, one.offset, one.duration, one.channel, one.language, one.speaker]
-    fields += [one.extra, one.line, one.span, one.is_command, one.has_own_key]  # type: ignore[list-item]
-    return _ENCODER.encode(fields).encode(errors="surrogatepass")
-
-
-def decode_row(content: bytes, manifest: Path, root: Path, allow_pipes: bool) -> Utterance:
-    """A cache may have come with someone else's run, so its word is not enough to run a command."""
-    key, source, target, *middle, line, span, is_command, own = _DECODER.raw_decode(
-        content.decode(errors="surrogatepass")
-    )[0]
-    is_command = is_command and allow_pipes
-    return Utterance(key, source, target, root, *middle, manifest, line, span and tuple(span), is_command, own)  # type: ignore[call-arg]
-
-
-def encode_fault(fault: Fault, of: Utterance | None) -> bytes:
-    """With the utterance whose audio is at fault, so that it can be tried again."""
-    row = of and [encode_row(of).decode(errors="surrogatepass"), str(of.root)]
-    return json.dumps([str(fault.file), fault.line, fault.message, fault.kind, row]).encode() + b"\n"
-
-
-def checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def mapped(path: Path, kind: str) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, kind, "r")) if path.stat().st_size else np.zeros(0, kind)
+    uncovered_seconds: float = 0.0  # of speech that lies between cues, or that has an empty transcript
+    # Pairs of a manifest file and the folder that its relative paths start at. A manifest may list other manifests.
+    origins: list[tuple[str, str]] = []
+    extra: list[str] = []  # the names of the rows' fields that only a model family reads
+    # Rows that together have every character, every language, and every mix of timed or not with empty or not.
+    representative_rows: list[int] = Field(default=[], alias="witnesses")
+    stamps: dict[str, str] = {}  # for each file that the rows were read from, a text that changes when the file does
+    checksums: dict[str, int] = {}  # of each of DATA_FILES
 
 
 class Index:
-    """Raises `OSError` or `ValueError` if the folder holds no whole one."""
+    """An open index. Its `len` is its number of rows, `columns` has the arrays, and `about` has the metadata.
+
+    The constructor raises `OSError` or `ValueError` if the folder holds no complete index. `allow_pipes` lets a row's
+    source be a shell command.
+    """
 
     def __init__(self, folder: Path, allow_pipes: bool = False) -> None:
-        self.folder, self._allow_pipes = folder, allow_pipes
-        self._rows = os.open(folder / ROWS_FILE, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._rows)
+        self.folder = folder
+        self._allow_pipes = allow_pipes
+        self._rows_descriptor = os.open(folder / ROWS_FILE, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._rows_descriptor)
         with disk.if_supported():
-            fcntl.flock(self._rows, fcntl.LOCK_SH)  # keeps it from being cleared away
-        self.about = About.model_validate(json.loads((folder / ABOUT_FILE).read_bytes()))
-        self.columns = {name: mapped(folder / f"{name}.bin", kind) for name, kind in COLUMNS.items()}
-        if {*map(len, self.columns.values())} != {len(self)} or os.fstat(self._rows).st_size != self.about.size:
+            fcntl.flock(self._rows_descriptor, fcntl.LOCK_SH)  # the cache does not delete an index that is locked
+        self.about = IndexMetadata.model_validate(json.loads((folder / METADATA_FILE).read_bytes()))
+        self.columns = {name: map_array(folder / COLUMN_FILES[name], dtype) for name, dtype in COLUMNS.items()}
+        has_whole_columns = all(len(column) == len(self) for column in self.columns.values())
+        if not has_whole_columns or os.fstat(self._rows_descriptor).st_size != self.about.size:
             raise ValueError(f"{folder} is damaged")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles only the folder's path. The receiving process opens the files itself."""
         return Index, (self.folder, self._allow_pipes)
-
-    def is_intact(self) -> bool:
-        """It reads every file of the index."""
-        try:
-            return all(checksum(self.folder / name) == self.about.checksums.get(name) for name in FILES)
-        except OSError:
-            return False
 
     def __len__(self) -> int:
         return self.about.rows
+
+    def is_intact(self) -> bool:
+        """Returns whether all files match their checksums. It reads the whole index."""
+        try:
+            return all(file_checksum(self.folder / name) == self.about.checksums.get(name) for name in DATA_FILES)
+        except OSError:
+            return False
+
+    def row(self, number: int) -> Utterance:
+        """Returns one utterance. It is read and not memory-mapped, so that an epoch's rows do not pile up in memory."""
+        ends = self.columns["end"]
+        start = ends.item(number - 1) if number else 0
+        content = os.pread(self._rows_descriptor, ends.item(number) - start, start)
+        manifest, root = self._origins[self.columns["origin"].item(number)]
+        return decode_row(content, manifest, root, self._allow_pipes)
 
     @cached_property
     def _origins(self) -> list[tuple[Path, Path]]:
         return [(Path(manifest), Path(root)) for manifest, root in self.about.origins]
 
-    def row(self, number: int) -> Utterance:
-        """Read, not mapped, so that the rows of an epoch do not pile up in the process's memory."""
-        ends = self.columns["end"]
-        start = ends.item(number - 1) if number else 0
-        content = os.pread(self._rows, ends.item(number) - start, start)
-        manifest, root = self._origins[self.columns["origin"].item(number)]
-        return decode_row(content, manifest, root, self._allow_pipes)
-
     def faults(self) -> Iterator[tuple[Fault, Utterance | None]]:
-        with (self.folder / FAULTS_FILE).open("rb") as file:
-            for file_name, line, message, kind, row in map(json.loads, file):
-                content = row and row[0].encode(errors="surrogatepass")
-                utterance = row and decode_row(content, Path(file_name), Path(row[1]), self._allow_pipes)
-                yield Fault(Path(file_name), line, message, kind), utterance
+        """Yields a fault for each line that gave no row. If the cause is the audio, its utterance comes with it."""
+        return self._read_faults(FAULTS_FILE)
 
     def uncovered_speech(self) -> Iterator[Fault]:
-        """Each gap between cues that holds speech."""
-        with (self.folder / UNCOVERED_FILE).open("rb") as file:
-            for file_name, line, message, *_ in map(json.loads, file):
-                yield Fault(Path(file_name), line, message, UNCOVERED)
+        """Yields a fault for each gap between subtitle cues that holds speech."""
+        return (fault for fault, _ in self._read_faults(UNCOVERED_FILE))
+
+    def _read_faults(self, file_name: str) -> Iterator[tuple[Fault, Utterance | None]]:
+        with (self.folder / file_name).open("rb") as file:
+            for line in file:
+                yield decode_fault(line, self._allow_pipes)
 
     def repeated_keys(self) -> Iterator[tuple[int, Fault]]:
-        """Each row whose key an earlier row of its manifest has."""
-        names = self.columns["key"] + self.columns["origin"] * np.uint64(0x9E3779B97F4A7C15)
-        has_own = self.columns["flags"] & Flag.OWN_KEY > 0
-        repeated = repeated_values(names[has_own])
-        lines: dict[tuple[Path | None, str], int] = {}
-        for number in np.flatnonzero(has_own & isin_sorted(names, repeated)).tolist():
-            one = self.row(number)
-            if (one.manifest, one.key) in lines:
-                first = lines[one.manifest, one.key]
-                yield (
-                    number,
-                    Fault(one.manifest, one.line, f'the key "{one.key}" is also on line {first}. Keys must differ.'),
-                )
-            lines.setdefault((one.manifest, one.key), one.line)
+        """Yields the number of each row that repeats the key of an earlier row of its manifest file, with a fault."""
+        # The hashes narrow the search down, so that only the rows which probably share a key are read.
+        hashes = self.columns["key"] + self.columns["origin"] * _ORIGIN_MULTIPLIER
+        has_own_key = (self.columns["flags"] & Flag.OWN_KEY) > 0
+        is_candidate = has_own_key & isin_sorted(hashes, repeated_values(hashes[has_own_key]))
+        first_lines: dict[tuple[Path | None, str], int] = {}
+        for number in np.flatnonzero(is_candidate).tolist():
+            utterance = self.row(number)
+            manifest_and_key = (utterance.manifest, utterance.key)
+            if manifest_and_key in first_lines:
+                first_line = first_lines[manifest_and_key]
+                message = f'the key "{utterance.key}" is also on line {first_line}. Keys must differ.'
+                yield number, Fault(utterance.manifest, utterance.line, message)
+            else:
+                first_lines[manifest_and_key] = utterance.line
 
 
-def repeated_values(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The values that occur more than once, sorted."""
-    ordered = np.sort(values)
-    return np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+def file_checksum(path: Path) -> int:
+    """Returns the CRC-32 of a file."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_READ_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
-def isin_sorted(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> NDArray[np.bool_]:
-    """As `np.isin`, without sorting the values, which may be many."""
-    if not len(ordered):
-        return np.zeros(len(values), bool)
-    return ordered[np.searchsorted(ordered[:-1], values)] == values
+def map_array(path: Path, dtype: str) -> NDArray[Any]:
+    """Returns a file as a read-only array that is memory-mapped."""
+    if not path.stat().st_size:  # an empty file cannot be mapped
+        return np.zeros(0, dtype)
+    return np.asarray(np.memmap(path, dtype, "r"))

@@ -1,117 +1,188 @@
-"""Turning the plan's micro-batches into tensors. This is the code that loader workers run."""
+"""Turns a planned micro-batch into tensors: decodes the audio of its rows, and has the model family collate them.
 
-from collections.abc import Sequence
+This is the code that loader workers run. A file that cannot be read does not raise an error here. Its row is dropped,
+and the message travels with the batch, so that the trainer decides what to do.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.long_audio import Pieces
 from accel_asr.data.sampling.plan import MicroBatch
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.sampling.shapes import PaddedShapes, Padder
 from accel_asr.data.utterance import Utterance
+from accel_asr.utils import torch_private
 from accel_asr.utils.seeding import Stream, seed_everything
 
-# Tensors go to the device. Anything else, NumPy arrays included, stays on the host, where reading it is free.
+# The keyword arguments of a model's forward pass. Tensors go to the device. Anything else, NumPy arrays included,
+# stays on the host, where reading it does not wait for the device.
 Inputs = dict[str, Any]
+# An utterance with its decoded samples.
 Clip = tuple[Utterance, audio_io.Wave]
+
+# Audio may be this much longer than its index says, which only adds padding. More could exhaust the memory.
+_MAX_LENGTH_RATIO = 1.2
+_MAX_EXTRA_SECONDS = 0.5
+
+# The noise that replaces a micro-batch with no readable file.
+_NOISE_STD = 1e-3
+_NOISE_EXTRA_SECONDS = 0.1
 
 
 class Collator(Padder, Protocol):
-    """What the data path needs from a model family."""
+    """The part of a model family that loading needs. `accel_asr.models.Family` documents each member in full."""
 
     sample_rate: int
-    least_seconds: float
+    least_seconds: float  # the model pads shorter audio to this length
 
-    def problem(self, utterance: Utterance, seconds: float) -> Problem | None: ...
+    def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        """Returns why the model cannot train on the utterance at this length, or None if it can."""
 
-    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs: ...
+    def collate(self, utterances: Sequence[Utterance], waves: Sequence[audio_io.Wave]) -> Inputs:
+        """Returns the model's inputs for these utterances."""
 
-    def draw(self, utterance: Utterance, wave: audio_io.Wave, stretch: float) -> Clip: ...
+    def draw(self, utterance: Utterance, wave: audio_io.Wave, stretch: float) -> Clip:
+        """Returns the clip to train on, perhaps changed at random. Its speed made it `stretch` times as long."""
 
-    def count(self, inputs: Inputs) -> int: ...
+    def count(self, inputs: Inputs) -> int:
+        """Returns the number of targets, such as tokens, that the loss of these inputs is a sum over."""
 
 
 @dataclass
 class Batch:
-    plan: MicroBatch
+    """A loaded micro-batch.
+
+    A filler is a copy that a rank runs with zero weight, only to keep in step with the other ranks. It has inputs, but
+    its count, rows, seconds and failures are zero or empty.
+    """
+
+    plan: MicroBatch  # the rows that were asked for, and their position in the epoch
     inputs: Inputs
-    count: int  # what the loss is a sum over; 0 for a filler
-    rows: list[int] = field(default_factory=list)  # the utterances that count, in the order of `inputs`
-    seconds: float = 0.0
+    count: int  # the number of targets that the loss is a sum over
+    rows: list[int] = field(default_factory=list)  # the rows that could be loaded, in the order of `inputs`
+    seconds: float = 0.0  # of audio, without padding
     padded_seconds: float = 0.0
-    failures: list[str] = field(default_factory=list)
-    loss_inputs: Inputs | None = None  # in validation: only the utterances that have a loss, if not all do
+    failures: list[str] = field(default_factory=list)  # a message for each row that could not be loaded
+    loss_inputs: Inputs | None = None  # in validation, if only some rows have a loss: the inputs of those rows
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "Batch":
-        return self._with_tensors(torch.Tensor.pin_memory)
+        """Returns a copy in pinned memory. torch's `DataLoader` looks for a method of this name."""
+        return self._map_tensors(torch.Tensor.pin_memory)
 
-    def _with_tensors(self, change: Any) -> "Batch":
-        inputs, loss_inputs = tree_map_only(torch.Tensor, change, (self.inputs, self.loss_inputs))
+    def _map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        inputs, loss_inputs = torch_private.map_tensors(function, (self.inputs, self.loss_inputs))
         return replace(self, inputs=inputs, loss_inputs=loss_inputs)
 
 
 class Batches(Dataset[Batch]):
+    """A dataset that is indexed by a whole `MicroBatch`, and returns it loaded.
+
+    This class loads the audio as it is, for decoding. Subclasses override `_load_clip` and `_finish_batch`.
+    """
+
     def __init__(self, corpus: Corpus, family: Collator, seed: int = 0) -> None:
-        self.corpus, self.family, self.seed = corpus, family, seed
+        self.corpus = corpus
+        self.family = family
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.corpus)
 
-    def __getitem__(self, plan: MicroBatch) -> Batch:
-        seed_everything(self.seed, Stream.COLLATE, plan.epoch, plan.index)
-        rows, clips, failures = [], [], []  # a corpus of weight 2 may put one row here twice
-        for row in plan.rows:
+    def __getitem__(self, micro_batch: MicroBatch) -> Batch:
+        # Seeding from the position makes the result the same in any worker, and after a resume.
+        seed_everything(self.seed, Stream.COLLATE, micro_batch.epoch, micro_batch.index)
+        rows = []  # a list, because a manifest of weight 2 may put the same row here twice
+        clips = []
+        failures = []
+        for row in micro_batch.rows:
             try:
                 utterance = self.corpus.utterances[row]
-                clips.append(self._load(utterance, float(self.corpus.seconds[row]), plan.speed))
+                clips.append(self._load_clip(utterance, float(self.corpus.seconds[row]), micro_batch.speed))
                 rows.append(row)
             except audio_io.AudioError as error:
-                failures.append(str(error))
+                if not micro_batch.filler:  # the micro-batch that a filler copies reports the failure
+                    failures.append(str(error))
         if not clips:
-            return Batch(plan, self._stand_in(plan), 0, failures=[] if plan.filler else failures)
-        inputs = self._collate(clips)
-        if plan.filler:
-            return self._finish(Batch(plan, inputs, 0), clips)
-        seconds = [len(wave) / self.family.sample_rate for _, wave in clips]
-        padded = max(self.family.least_seconds, *seconds) * len(seconds)
-        batch = Batch(plan, inputs, self.family.count(inputs), rows, sum(seconds), padded)
-        return self._finish(replace(batch, failures=failures), clips)
+            return Batch(micro_batch, self._collate_noise(micro_batch), count=0, failures=failures)
 
-    def _load(self, utterance: Utterance, seconds: float, speed: float) -> Clip:
+        inputs = self._collate(clips)
+        if micro_batch.filler:
+            return self._finish_batch(Batch(micro_batch, inputs, count=0), clips)
+        seconds = [len(wave) / self.family.sample_rate for _, wave in clips]
+        batch = Batch(
+            micro_batch,
+            inputs,
+            count=self.family.count(inputs),
+            rows=rows,
+            seconds=sum(seconds),
+            padded_seconds=max(self.family.least_seconds, *seconds) * len(seconds),
+            failures=failures,
+        )
+        return self._finish_batch(batch, clips)
+
+    def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
+        """Decodes one utterance, whose length the index gives as `indexed_seconds`. Raises `AudioError` on failure."""
         return utterance, audio_io.load(utterance, self.family.sample_rate)
 
-    def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
+    def _finish_batch(self, batch: Batch, clips: list[Clip]) -> Batch:
+        """Returns the batch with any changes that a subclass makes after collating `clips`."""
         return batch
 
     def _collate(self, clips: list[Clip]) -> Inputs:
         return self.family.collate([utterance for utterance, _ in clips], [wave for _, wave in clips])
 
-    def _problem(self, utterance: Utterance, wave: audio_io.Wave) -> Problem | None:
+    def _find_problem(self, utterance: Utterance, wave: audio_io.Wave) -> Problem | None:
         return self.family.problem(utterance, len(wave) / self.family.sample_rate)
 
-    def _stand_in(self, plan: MicroBatch) -> Inputs:
-        """Faint noise in place of a micro-batch with no readable file: the other ranks still need this one's pass."""
-        samples = int((self.corpus.seconds[plan.rows[0]] + 0.1) * self.family.sample_rate)
-        noise = np.random.normal(0, 1e-3, samples).astype(np.float32)
-        return self._collate([(self.corpus.utterances[plan.rows[0]], noise)])
+    def _collate_noise(self, micro_batch: MicroBatch) -> Inputs:
+        """Returns one row of faint noise, for a micro-batch with no readable file.
+
+        This rank must still run a forward and a backward pass, or the other ranks would wait for it.
+        """
+        row = micro_batch.rows[0]
+        samples = int((self.corpus.seconds[row] + _NOISE_EXTRA_SECONDS) * self.family.sample_rate)
+        noise = np.random.normal(0, _NOISE_STD, samples).astype(np.float32)
+        return self._collate([(self.corpus.utterances[row], noise)])
 
 
 class TrainingBatches(Batches):
+    """Loads micro-batches for training: with speed perturbation, and padded to `shapes` if those are given."""
+
     def __init__(self, corpus: Corpus, family: Collator, seed: int, shapes: PaddedShapes | None = None) -> None:
         super().__init__(corpus, family, seed)
         self._shapes = shapes
 
-    def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
+    def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
+        sample_rate = self.family.sample_rate
+        wave = audio_io.load(utterance, sample_rate, speed, needs_sound=bool(utterance.target))
+        seconds = len(wave) * speed / sample_rate
+        if seconds > _MAX_LENGTH_RATIO * indexed_seconds + _MAX_EXTRA_SECONDS:
+            cause = (
+                f'lasts {seconds:.2f} s, but its "duration" or its header at the start said {indexed_seconds:.2f} s.'
+            )
+            raise audio_io.AudioError(utterance.fault(cause))
+        if self._find_problem(utterance, wave):
+            # At this speed the audio is too short for its text or too long for the model, so it is played unchanged.
+            speed = 1.0
+            wave = audio_io.load(utterance, sample_rate)
+            problem = self._find_problem(utterance, wave)
+            if problem:
+                cause = f"has another length than when it was indexed, which makes it an utterance {problem.reason}."
+                raise audio_io.AudioError(utterance.fault(cause))
+        return self.family.draw(utterance, wave, 1 / speed)
+
+    def _finish_batch(self, batch: Batch, clips: list[Clip]) -> Batch:
         if self._shapes is None:
             return batch
         samples = max(len(wave) for _, wave in clips)
@@ -121,33 +192,29 @@ class TrainingBatches(Batches):
         padded_seconds = self._shapes.fit(samples, len(clips)).size / self.family.sample_rate
         return replace(batch, padded_seconds=max(batch.padded_seconds, padded_seconds))
 
-    def _load(self, utterance: Utterance, seconds: float, speed: float) -> Clip:
-        wave = audio_io.load(utterance, self.family.sample_rate, speed, needs_sound=bool(utterance.target))
-        # A little more only pads the micro-batch further. Much more could exhaust the memory.
-        if (length := len(wave) * speed / self.family.sample_rate) > 1.2 * seconds + 0.5:
-            why = f'lasts {length:.2f} s, but its "duration" or its header at the start said {seconds:.2f} s.'
-            raise audio_io.AudioError(utterance.fault(why))
-        if self._problem(utterance, wave):
-            # At this speed the clip no longer fits its text or its model, so it keeps its own.
-            wave, speed = audio_io.load(utterance, self.family.sample_rate), 1.0
-            if problem := self._problem(utterance, wave):
-                raise audio_io.AudioError(utterance.fault(f"is not as it was measured: {problem.reason}."))
-        return self.family.draw(utterance, wave, 1 / speed)
-
 
 class ScoringBatches(Batches):
-    """Every utterance is decoded, but only those that fit their text have a loss."""
+    """Loads micro-batches for validation and tests, where every row is decoded but not every row has a loss.
+
+    A row has no loss if it is a piece of a longer recording, and so has no transcript of its own, or if the model
+    family finds a problem with it that rules a loss out.
+    """
 
     def __init__(self, pieces: Pieces, family: Collator) -> None:
         super().__init__(pieces.corpus, family)
-        self._partial = pieces.partial
+        self._rows_without_transcript = pieces.partial
 
-    def _finish(self, batch: Batch, clips: list[Clip]) -> Batch:
-        whole = [clip for row, clip in zip(batch.rows, clips, strict=True) if row not in self._partial]
-        fitting = [clip for clip in whole if (problem := self._problem(*clip)) is None or problem.has_loss]
-        if len(fitting) == len(clips):
+    def _finish_batch(self, batch: Batch, clips: list[Clip]) -> Batch:
+        clips_with_loss = [clip for row, clip in zip(batch.rows, clips, strict=True) if self._has_loss(row, clip)]
+        if len(clips_with_loss) == len(clips):
             return batch
-        if not fitting:
+        if not clips_with_loss:
             return replace(batch, count=0)
-        inputs = self._collate(fitting)
-        return replace(batch, loss_inputs=inputs, count=self.family.count(inputs))
+        loss_inputs = self._collate(clips_with_loss)
+        return replace(batch, loss_inputs=loss_inputs, count=self.family.count(loss_inputs))
+
+    def _has_loss(self, row: int, clip: Clip) -> bool:
+        if row in self._rows_without_transcript:
+            return False
+        problem = self._find_problem(*clip)
+        return problem is None or problem.has_loss

@@ -1,6 +1,9 @@
-"""Cutting long recordings at their pauses, for decoding. Only one piece's audio is in memory at a time."""
+"""Cuts long recordings at their pauses into pieces that a model can decode.
 
-from collections.abc import Callable, Iterator
+Only the audio of one piece is in memory at a time, however long the recording is.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,61 +13,89 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.utterance import Utterance
 
 _FRAME_SECONDS = 0.01
-_PAUSE_FRAMES = 30  # longer than the closure of a stop consonant, so that a real pause is quieter
-_SHORTEST_SHARE = 1 / 3  # of the longest piece
-_SHORTEST_END_SECONDS = 0.5
-
-
-def quietest_moment(wave: audio_io.Wave, rate: int, earliest: float, latest: float) -> float:
-    """The middle of the quietest stretch between two times, in seconds. Of equal ones, as in silence, the last."""
-    hop = round(_FRAME_SECONDS * rate)
-    frames = wave[: len(wave) // hop * hop].reshape(-1, hop)
-    weights = np.hanning(_PAUSE_FRAMES + 1)
-    inside = np.convolve(np.ones(len(frames)), weights, "same")
-    loudness = np.convolve(frames.std(axis=1, dtype=np.float64), weights, "same") / inside
-    first, last = (min(round(seconds * rate / hop), len(frames) - 1) for seconds in (earliest, latest))
-    return (last - int(loudness[first : last + 1][::-1].argmin())) * hop / rate
-
-
-def _spans(utterance: Utterance, seconds: float, rate: int, longest: float) -> Iterator[tuple[float, float]]:
-    start, end = utterance.offset or 0.0, (utterance.offset or 0.0) + seconds
-    while end - start > longest:
-        # A little more than a piece, so that the last candidates are judged by both their sides.
-        wave = audio_io.load(replace(utterance, offset=start, duration=min(longest + 0.2, end - start)), rate)
-        latest = min(longest - _FRAME_SECONDS, end - start - _SHORTEST_END_SECONDS)
-        length = quietest_moment(wave, rate, longest * _SHORTEST_SHARE, latest)
-        yield start, length
-        start += length
-    yield start, end - start
+# Loudness is averaged over this many frames. That is longer than the closure of a stop consonant, so that a real pause
+# comes out quieter.
+_SMOOTHING_FRAMES = 30
+_LOOKAHEAD_SECONDS = 0.2  # read past the longest piece, so that the last possible cuts have audio on both sides
+_MIN_PIECE_SHARE = 1 / 3  # of the maximum length of a piece
+_MIN_LAST_PIECE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Pieces:
-    corpus: Corpus  # each recording's pieces, in order; one that is short enough is its own
-    owners: list[int]  # for each piece, its row in the original corpus
-    partial: frozenset[int]  # the pieces that are not a whole utterance, and so have no transcript
-    failures: list[str]  # of long recordings that could not be read, and so have no pieces
+    """A corpus whose long recordings are cut into pieces, and the way back from each piece to its recording."""
+
+    corpus: Corpus  # one row for each piece, in order. An utterance that is short enough is one piece.
+    owners: list[int]  # for each piece, the row of the original corpus that it comes from
+    partial: frozenset[int]  # the pieces that are only a part of an utterance, and so have no transcript
+    failures: list[str]  # a message for each long recording that could not be read, and so has no pieces
 
     @classmethod
     def cut(
-        cls, corpus: Corpus, longest_whole: float, longest_piece: float, between: Callable[[], object] = bool
+        cls,
+        corpus: Corpus,
+        max_whole_seconds: float,
+        max_piece_seconds: float,
+        before_cutting: Callable[[], object] = lambda: None,
     ) -> "Pieces":
-        """Cutting decodes a whole recording, so `between` is called before each."""
-        utterances, lengths, owners, partial = list[Utterance](), list[float](), list[int](), set[int]()
+        """Cuts each utterance that is longer than `max_whole_seconds` into pieces of at most `max_piece_seconds`.
+
+        Cutting decodes the whole recording, which is slow. So `before_cutting` is called before each recording, and
+        may raise an exception to stop early.
+        """
+        utterances: list[Utterance] = []
+        lengths: list[float] = []
+        owners: list[int] = []
+        partial: set[int] = set()
         failures = []
         for row, (utterance, seconds) in enumerate(corpus):
-            parts = [(utterance, seconds)]
-            if seconds > longest_whole:
-                between()
+            pieces = [(utterance, seconds)]
+            if seconds > max_whole_seconds:
+                before_cutting()
                 try:
-                    spans = list(_spans(utterance, seconds, audio_io.measure(utterance)[1], longest_piece))
+                    pieces = _cut_at_pauses(utterance, seconds, max_piece_seconds)
                 except audio_io.AudioError as error:
                     failures.append(str(error))
                     continue
-                parts = [(replace(utterance, target="", offset=at, duration=length), length) for at, length in spans]
-                partial.update(range(len(owners), len(owners) + len(parts)))
-            for part, length in parts:
-                utterances.append(part)
-                lengths.append(length)
+                partial.update(range(len(utterances), len(utterances) + len(pieces)))
+            for piece, piece_seconds in pieces:
+                utterances.append(piece)
+                lengths.append(piece_seconds)
                 owners.append(row)
         return cls(Corpus(utterances, np.array(lengths)), owners, frozenset(partial), failures)
+
+
+def _cut_at_pauses(utterance: Utterance, seconds: float, max_seconds: float) -> list[tuple[Utterance, float]]:
+    """Returns consecutive pieces of at most `max_seconds` that cover the utterance, each with its length."""
+    sample_rate = audio_io.measure(utterance).rate
+    start = utterance.offset or 0.0
+    end = start + seconds
+    pieces = []
+    while end - start > max_seconds:
+        ahead = replace(utterance, offset=start, duration=min(max_seconds + _LOOKAHEAD_SECONDS, end - start))
+        earliest_cut = max_seconds * _MIN_PIECE_SHARE
+        latest_cut = min(max_seconds - _FRAME_SECONDS, end - start - _MIN_LAST_PIECE_SECONDS)
+        length = _find_quietest_time(audio_io.load(ahead, sample_rate), sample_rate, earliest_cut, latest_cut)
+        pieces.append((start, length))
+        start += length
+    pieces.append((start, end - start))
+    return [(replace(utterance, target="", offset=offset, duration=length), length) for offset, length in pieces]
+
+
+def _find_quietest_time(wave: audio_io.Wave, sample_rate: int, earliest: float, latest: float) -> float:
+    """Returns the time between `earliest` and `latest`, in seconds, around which the audio is quietest.
+
+    Of several equally quiet times, as in digital silence, it returns the last.
+    """
+    frame_samples = round(_FRAME_SECONDS * sample_rate)
+    frame_count = len(wave) // frame_samples
+    frames = wave[: frame_count * frame_samples].reshape(-1, frame_samples)
+    weights = np.hanning(_SMOOTHING_FRAMES + 1)
+    # Near either end, some weights fall outside the audio. Dividing by the rest keeps the ends from seeming quiet.
+    weight_inside = np.convolve(np.ones(frame_count), weights, "same")
+    loudness = np.convolve(frames.std(axis=1, dtype=np.float64), weights, "same") / weight_inside
+    first_frame = min(round(earliest * sample_rate / frame_samples), frame_count - 1)
+    last_frame = min(round(latest * sample_rate / frame_samples), frame_count - 1)
+    backwards = loudness[first_frame : last_frame + 1][::-1]
+    quietest_frame = last_frame - int(backwards.argmin())
+    return quietest_frame * frame_samples / sample_rate

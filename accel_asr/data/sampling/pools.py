@@ -1,4 +1,11 @@
-"""Pools: the fixed sets of utterances that are bucketed and shuffled together. Slices and shards decide them."""
+"""Divides the rows of the training corpus into slices, and each slice into pools.
+
+A slice is one of the `data.slices` parts that an epoch visits one after another. A pool is a set of rows that are
+bucketed by length and shuffled together. The division is the same in every epoch. There are two types of pool:
+
+- A shard pool is a run of neighbouring rows in one shard (a tar file of audio), so that reads stay close together.
+- The unpacked pool of a slice has that slice's share of all rows that are not in shards.
+"""
 
 import itertools
 import math
@@ -8,79 +15,127 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Flag
+from accel_asr.data.index.rows import Rows
 
-WINDOW = 2000  # the most utterances of a shard in one pool
+_MAX_SHARD_POOL_ROWS = 2000
 
-_BLOCKS_IN_A_SLICE, _LARGEST_BLOCK = 64, 8192
+# Unpacked rows are dealt to the slices in blocks of neighbouring rows.
+_BLOCKS_PER_SLICE = 64
+_MAX_BLOCK_ROWS = 8192
 
 
 @dataclass(frozen=True)
 class RowRange:
-    """Neighbouring rows of one corpus: all that are not in shards, or those of one shard."""
+    """The rows from `start` to `stop`, all from one manifest. They lie in a single shard, or are all read as files.
+
+    The fields are hashed in this order into a digest that checkpoints store. Do not add, remove or reorder any.
+    """
 
     start: int
     stop: int
-    weight: float = 1.0
+    weight: float = 1.0  # how many times an epoch sees each row, on average
     is_shard: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 @dataclass(frozen=True)
 class Pool:
-    stretches: tuple[RowRange, ...]
-    part: int = 0  # it takes one block in every `parts` from each stretch, so that each slice is a fair sample
+    """A set of rows that are bucketed and shuffled together.
+
+    From each of `row_ranges`, the pool takes one block of rows in every `parts`, starting at block number `part`.
+    That makes each slice an even sample of every manifest. With the defaults, it takes all rows.
+    """
+
+    row_ranges: tuple[RowRange, ...]
+    part: int = 0
     parts: int = 1
 
     @property
-    def is_window(self) -> bool:
-        return self.stretches[0].is_shard
+    def is_shard(self) -> bool:
+        return self.row_ranges[0].is_shard
 
-    def members(self) -> Iterator[tuple[NDArray[np.uint32], float]]:
-        """Rows, and their weight."""
-        for one in self.stretches:
-            if self.parts == 1:
-                yield np.arange(one.start, one.stop, dtype=np.uint32), one.weight
-                continue
-            block = min(max((one.stop - one.start) // (self.parts * _BLOCKS_IN_A_SLICE), 1), _LARGEST_BLOCK)
-            starts = np.arange(one.start + self.part * block, one.stop, self.parts * block, dtype=np.uint32)
-            rows = np.add.outer(starts, np.arange(block, dtype=np.uint32)).ravel()
+    def weighted_rows(self) -> Iterator[tuple[NDArray[np.uint32], float]]:
+        """Yields the rows that the pool takes from each range, with the weight of that range."""
+        for row_range in self.row_ranges:
+            rows = self._take_rows(row_range)
             if len(rows):
-                yield rows[rows < one.stop], one.weight
+                yield rows, row_range.weight
+
+    def _take_rows(self, row_range: RowRange) -> NDArray[np.uint32]:
+        if self.parts == 1:
+            return np.arange(row_range.start, row_range.stop, dtype=np.uint32)
+        block_rows = row_range.size // (self.parts * _BLOCKS_PER_SLICE)
+        block_rows = min(max(block_rows, 1), _MAX_BLOCK_ROWS)
+        first_row = row_range.start + self.part * block_rows
+        block_starts = np.arange(first_row, row_range.stop, self.parts * block_rows, dtype=np.uint32)
+        rows = np.add.outer(block_starts, np.arange(block_rows, dtype=np.uint32)).ravel()
+        return rows[rows < row_range.stop]
 
 
 def row_ranges(rows: Rows, weights: Sequence[float]) -> list[RowRange]:
-    """A manifest whose rows jump between shards cannot be read in order, so it counts as not packed."""
-    stretches, in_shard = [], rows.column("flags") & Flag.IN_SHARD > 0
+    """Splits the rows wherever the manifest or the shard changes. `weights` has one entry for each manifest."""
+    in_shard = rows.has_flag(Flag.IN_SHARD)
+    # A hash of each row's shard, or 0 for a row that is in none.
     shards = np.where(in_shard, rows.column("recording"), 0) if in_shard.any() else None
+    ranges = []
     for (start, stop), weight in zip(itertools.pairwise(rows.bounds), weights, strict=True):
-        edges, is_packed = [start, stop], False
         if shards is not None and in_shard[start:stop].any():
-            changes = start + 1 + np.flatnonzero(shards[start + 1 : stop] != shards[start : stop - 1])
-            if is_packed := len(changes) < 2 * len(np.unique(shards[[start, *changes]])):
-                edges = [start, *changes.tolist(), stop]
-        stretches += [
-            RowRange(first, end, weight, is_packed and bool(in_shard[first]))
-            for first, end in itertools.pairwise(edges)
-            if end > first
-        ]
-    return stretches
+            ranges += _split_by_shard(RowRange(start, stop, weight), shards, in_shard)
+        elif stop > start:
+            ranges.append(RowRange(start, stop, weight))
+    return ranges
 
 
-def slices_of(stretches: Sequence[RowRange], count: int) -> list[list[Pool]]:
-    """Each slice's pools: one of the rows that are not packed, and its turn of the shards' windows."""
-    loose = tuple(one for one in stretches if not one.is_shard)
-    windows = [Pool((window,)) for one in stretches if one.is_shard for window in _windows(one)]
-    largest = max((one.stop - one.start for one in loose), default=0)
-    slices = [[Pool(loose, part, count)] * (part < largest) + windows[part::count] for part in range(count)]
-    return [pools for pools in slices if pools]
+def _split_by_shard(manifest: RowRange, shards: NDArray[np.uint64], in_shard: NDArray[np.bool_]) -> list[RowRange]:
+    """Splits the rows of one manifest wherever the shard changes.
+
+    A manifest whose rows jump back and forth between shards cannot be read in order. It stays one range, and is
+    sampled as if it were not packed.
+    """
+    start = manifest.start
+    stop = manifest.stop
+    changes = start + 1 + np.flatnonzero(shards[start + 1 : stop] != shards[start : stop - 1])
+    shard_count = len(np.unique(shards[[start, *changes]]))
+    if len(changes) >= 2 * shard_count:
+        return [manifest]
+    edges = [start, *changes.tolist(), stop]
+    return [RowRange(first, end, manifest.weight, bool(in_shard[first])) for first, end in itertools.pairwise(edges)]
 
 
-def _windows(shard: RowRange) -> Iterator[RowRange]:
-    """A weight of 2.5 visits each window three times, the last time for a half."""
-    size = shard.stop - shard.start
-    count, (whole, rest) = math.ceil(size / WINDOW), divmod(shard.weight, 1)
-    for weight in [1.0] * int(whole) + [rest] * (rest > 0):
-        for number in range(count):
-            start, stop = (shard.start + size * edge // count for edge in (number, number + 1))
-            yield replace(shard, start=start, stop=stop, weight=weight)
+def split_into_slices(ranges: Sequence[RowRange], slice_count: int) -> list[list[Pool]]:
+    """Returns the pools of each slice: first its unpacked pool, if it has one, then its share of the shard pools.
+
+    A slice that would be empty is omitted, so a tiny corpus has fewer than `slice_count`.
+    """
+    unpacked = tuple(row_range for row_range in ranges if not row_range.is_shard)
+    largest_unpacked = max((row_range.size for row_range in unpacked), default=0)
+    shard_pools = [pool for row_range in ranges if row_range.is_shard for pool in _split_shard(row_range)]
+    slices = []
+    for number in range(slice_count):
+        pools = shard_pools[number::slice_count]
+        if number < largest_unpacked:  # otherwise the earlier slices have taken every unpacked row
+            pools.insert(0, Pool(unpacked, number, slice_count))
+        if pools:
+            slices.append(pools)
+    return slices
+
+
+def _split_shard(shard: RowRange) -> Iterator[Pool]:
+    """Yields pools of nearly equal size that cover the shard, once for each pass that an epoch makes over it.
+
+    A weight of 2.5 makes three passes, with the weights 1, 1 and 0.5.
+    """
+    whole_passes, fraction = divmod(shard.weight, 1)
+    pass_weights = [1.0] * int(whole_passes)
+    if fraction > 0:
+        pass_weights.append(fraction)
+    pool_count = math.ceil(shard.size / _MAX_SHARD_POOL_ROWS)
+    for weight in pass_weights:
+        for number in range(pool_count):
+            start = shard.start + shard.size * number // pool_count
+            stop = shard.start + shard.size * (number + 1) // pool_count
+            yield Pool((replace(shard, start=start, stop=stop, weight=weight),))

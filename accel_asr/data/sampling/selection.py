@@ -1,7 +1,13 @@
-"""Which utterances can be trained on, and why the others cannot."""
+"""Selects the rows of the training manifests that a run trains on, and those that it holds out for validation.
+
+Selection has two stages. The first needs only the indexes (the parsed manifests on disk) and the job's `[data]`
+section. The second asks the model family about each remaining row. That is slow for a large corpus, so the result can
+be saved and loaded.
+"""
 
 import hashlib
 import json
+import logging
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -10,190 +16,188 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from numpy.typing import NDArray
 
 from accel_asr.data.index import overlap
-from accel_asr.data.index.corpus import Corpus, Numbers, Rows, digested
-from accel_asr.data.index.manifest_index import Flag, checksum, mapped
+from accel_asr.data.index.corpus import Corpus, encode_for_digest
+from accel_asr.data.index.manifest_index import Flag, file_checksum, map_array
+from accel_asr.data.index.rows import RowNumbers, Rows
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.sampling.holdout import held_out
-from accel_asr.data.utterance import ALL_ZEROS, CUES_SKIP_SPEECH, EMPTY_OVER_SPEECH, Fault, Utterance
-from accel_asr.errors import UserError
+from accel_asr.data.sampling.left_out import ALSO_SCORED, LeftOut
+from accel_asr.data.sampling.problems import Problem, ProblemFinder, length_problem
+from accel_asr.data.utterance import ALL_ZEROS, CUES_SKIP_SPEECH, EMPTY_OVER_SPEECH
 from accel_asr.job import DataSection
 from accel_asr.utils import disk
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-MOST_NAMED = 10_000  # for each reason
-SCORED = "with audio that is also in a validation or test set"
+logger = logging.getLogger(__name__)
 
-_USUAL_SHARE, _HANDFUL = 0.2, 5
-_SPOOLED_BYTES = 1 << 26
-_FILES = ("rows.bin", "held.bin", "seconds.bin")
+_MAX_SPOOL_MEMORY_BYTES = 1 << 26  # a temporary file that grows larger moves from memory to disk
+_READ_BLOCK_BYTES = 1 << 20
 
-
-@dataclass(frozen=True)
-class Problem:
-    reason: str  # shared by all utterances with this problem; names the setting responsible
-    detail: str = ""
-    has_loss: bool = False  # whether validation can still compute a loss on the utterance
-
-
-Judge = Callable[[Utterance, float], Problem | None]
-
-
-def length_problem(settings: DataSection, seconds: float) -> Problem | None:
-    if seconds > settings.max_seconds:
-        return Problem(f"longer than data.max_seconds = {settings.max_seconds:g}", f"{seconds:.2f} s")
-    if seconds < settings.min_seconds:
-        return Problem(f"shorter than data.min_seconds = {settings.min_seconds:g}", f"{seconds:.2f} s")
-    return None
-
-
-class LeftOut(BaseModel):
-    """By reason: how many utterances were left out, and the names of the first."""
-
-    counts: dict[str, int] = {}
-    names: dict[str, list[str]] = {}
-    unchecked: int = 0  # rows that were kept, though they may be copies of scored audio in another format
-
-    def add(self, reason: str, name: str) -> None:
-        self.counts[reason] = self.counts.get(reason, 0) + 1
-        if self.counts[reason] <= MOST_NAMED:
-            self.names.setdefault(reason, []).append(name)
-
-    def add_fault(self, fault: Fault) -> None:
-        self.add(fault.kind or "", str(fault))
-
-    def add_problem(self, utterance: Utterance, problem: Problem) -> None:
-        detail = ", ".join(filter(None, [f"key {utterance.key}", problem.detail]))
-        self.add(problem.reason, f"{utterance.place} ({detail})")
-
-    def add_rows(self, reason: str, rows: Rows, found: Numbers, detail: Callable[[int], str]) -> None:
-        """Only those that get a name are read."""
-        count = self.counts.get(reason, 0) + len(found)
-        for row in found[:MOST_NAMED].tolist():
-            self.add_problem(rows[row], Problem(reason, detail(row)))
-        if count:
-            self.counts[reason] = count
-
-    def lines(self) -> list[str]:
-        return [f"{count:,} {reason}, such as {self.names[reason][0]}" for reason, count in self.counts.items()]
-
-    def refuse_too_many(self, kept: int, limit: float | str) -> None:
-        """Rows that are scored do not count: they are in use, and it is common to list them twice."""
-        count = sum(number for reason, number in self.counts.items() if reason != SCORED)
-        if not kept:
-            message = "\n  ".join(["No training utterance is left, so an epoch would be empty:", *self.lines()])
-            if SCORED in self.counts:
-                message += "\nUse data.hold_out, or set data.allow_overlap = true to train on what is scored."
-            raise UserError(message)
-        share = _USUAL_SHARE if isinstance(limit, str) else limit
-        if count > max(share * (count + kept), _HANDFUL * isinstance(limit, str)):
-            first = f"{count:,} of {count + kept:,} utterances would be left out, which is over {share:.0%}:"
-            allowing = min(np.ceil(100 * count / (count + kept)) / 100, 1)
-            hint = f"`accel-asr check` names them all. To go on without them, set data.max_left_out = {allowing:g}."
-            raise UserError("\n  ".join([first, *self.lines()]) + f"\n{hint}")
+# The files of a saved selection.
+_TRAIN_ROWS_FILE = "rows.bin"
+_HELD_ROWS_FILE = "held.bin"
+_SECONDS_FILE = "seconds.bin"
+_METADATA_FILE = "about.json"
+_ROW_DTYPE = "<u4"
+_SECONDS_DTYPE = "<f8"
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The training manifests' rows, divided into those to train on, those held out and those left out."""
+
     train: Corpus
-    rows: Rows  # its utterances
-    held: Rows  # for validation
+    rows: Rows  # the same object as `train.utterances`, under its exact type
+    held: Rows  # held out for validation by `data.hold_out`
     left_out: LeftOut
-    digest: str = ""
+    digest: str = ""  # equal to `train.digest`. It is empty until `filtered_by_model` has run.
 
     @classmethod
-    def before_model_checks(cls, everything: Rows, scored: Rows, settings: DataSection) -> "Selection":
-        """`scored` holds the validation and test sets."""
+    def before_model_checks(cls, all_rows: Rows, scored: Rows, settings: DataSection) -> "Selection":
+        """Runs the first stage, which leaves out the rows that are unusable with any model.
+
+        `all_rows` has the training manifests, and `scored` has the validation and test sets. The order of the steps
+        decides which rows are held out, so checkpoints depend on it.
+        """
         left_out = LeftOut()
-        for fault, _ in (one for index in everything.indexes for one in index.faults()):
-            left_out.add_fault(fault)
-        rows, held = everything, everything.take(np.zeros(0, np.uint32))
+        for index in all_rows.indexes:
+            for fault, _ in index.faults():
+                left_out.add_fault(fault)
+
+        rows = all_rows
         if not settings.allow_overlap:
-            rows = _apart_from(rows, scored, left_out)
-        rows = _without(rows, rows.column("flags") & Flag.EMPTY_OVER_SPEECH > 0, EMPTY_OVER_SPEECH, left_out)
-        rows = _without(rows, rows.column("flags") & Flag.CUES_SKIP_SPEECH > 0, CUES_SKIP_SPEECH, left_out)
+            rows = _drop_scored_audio(rows, scored, left_out)
+        rows = _drop_rows(rows, rows.has_flag(Flag.EMPTY_OVER_SPEECH), EMPTY_OVER_SPEECH, left_out)
+        rows = _drop_rows(rows, rows.has_flag(Flag.CUES_SKIP_SPEECH), CUES_SKIP_SPEECH, left_out)
+
+        held = all_rows.take(np.zeros(0, np.uint32))
         if settings.hold_out and len(rows):
             is_held = held_out(rows, settings.hold_out, settings.hold_out_by)
-            rows, held = rows.take(_numbers(~is_held)), rows.take(_numbers(is_held))
+            held = rows.take(_row_numbers(is_held))
+            rows = rows.take(_row_numbers(~is_held))
             if not settings.allow_overlap:
-                rows = _apart_from(rows, held, left_out)
-        rows = _without(rows, rows.all_zeros, ALL_ZEROS, left_out)
-        seconds, keep = rows.column("seconds"), np.ones(len(rows), bool)
-        for outside in (seconds > settings.max_seconds, seconds < settings.min_seconds):
-            found = np.flatnonzero(keep & outside)
-            if len(found) and (problem := length_problem(settings, seconds[found[0]])):
-                left_out.add_rows(problem.reason, rows, found, lambda row: f"{seconds[row]:.2f} s")
-            keep &= ~outside
-        rows = rows.take(_numbers(keep))
+                rows = _drop_scored_audio(rows, held, left_out)
+
+        rows = _drop_rows(rows, rows.all_zeros, ALL_ZEROS, left_out)
+        rows = _drop_outside_length_limits(rows, settings, left_out)
         return cls(Corpus.of(rows), rows, held, left_out)
 
-    def filtered_by_model(self, judge: Judge, scratch: Path) -> "Selection":
-        """Without the utterances that have a problem. The same pass gathers the digest, as `Corpus.digest` has it."""
-        keep, left_out = np.ones(len(self.rows), bool), self.left_out.model_copy(deep=True)
-        parts = parallel_map(partial(_judge_part, self.train, judge), chunk_ranges(len(self.rows), PART_ROWS))
-        with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(scratch)) as spool, closing(parts):
-            for problems, content in parts:
-                spool.write(content)
+    def filtered_by_model(self, find_problem: ProblemFinder, scratch_dir: Path) -> "Selection":
+        """Runs the second stage, and returns a selection without the rows for which `find_problem` finds one.
+
+        The same pass computes the value of `Corpus.digest`, so that each row is read only once. That digest starts
+        with the lengths of the kept rows, which are known only at the end. Until then, the rest of what it hashes
+        waits in a temporary file in `scratch_dir`.
+        """
+        keep = np.ones(len(self.rows), bool)
+        left_out = self.left_out.model_copy(deep=True)
+        check_chunk = partial(_check_chunk, self.train, find_problem)
+        with (
+            tempfile.SpooledTemporaryFile(_MAX_SPOOL_MEMORY_BYTES, dir=str(scratch_dir)) as spool,
+            closing(parallel_map(check_chunk, chunk_ranges(len(self.rows), PART_ROWS))) as chunks,
+        ):
+            for problems, encoded_rows in chunks:
+                spool.write(encoded_rows)
                 for row, problem in problems.items():
                     keep[row] = False
                     left_out.add_problem(self.rows[row], problem)
-            rows = self.rows if keep.all() else self.rows.take(_numbers(keep))
+            rows = self.rows if keep.all() else self.rows.take(_row_numbers(keep))
             train = Corpus.of(rows)
-            digest = hashlib.sha256(np.ascontiguousarray(train.seconds, "<f8").data)
+            digest = hashlib.sha256(np.ascontiguousarray(train.seconds, _SECONDS_DTYPE).data)
             spool.seek(0)
-            for block in iter(partial(spool.read, 1 << 20), b""):
+            while block := spool.read(_READ_BLOCK_BYTES):
                 digest.update(block)
         return Selection(train, rows, self.held, left_out, digest.hexdigest())
 
     def save(self, folder: Path) -> None:
+        """Writes the selection to a folder, in place of any that is there."""
         assert self.rows.numbers is not None and self.held.numbers is not None
-        with disk.new_folder(folder, replace=True) as new:
-            self.rows.numbers.astype("<u4", copy=False).tofile(new / "rows.bin")
-            self.held.numbers.astype("<u4", copy=False).tofile(new / "held.bin")
-            self.train.seconds.astype("<f8", copy=False).tofile(new / "seconds.bin")
-            checksums = [checksum(new / name) for name in _FILES]
-            (new / "about.json").write_text(json.dumps([self.digest, checksums, self.left_out.model_dump()]))
+        with disk.new_folder(folder, replace=True) as new_folder:
+            self.rows.numbers.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _TRAIN_ROWS_FILE)
+            self.held.numbers.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _HELD_ROWS_FILE)
+            self.train.seconds.astype(_SECONDS_DTYPE, copy=False).tofile(new_folder / _SECONDS_FILE)
+            metadata = [self.digest, _compute_checksums(new_folder), self.left_out.model_dump()]
+            (new_folder / _METADATA_FILE).write_text(json.dumps(metadata))
 
     @classmethod
-    def load(cls, folder: Path, everything: Rows) -> "Selection | None":
-        """None if it was never saved, or is damaged."""
+    def load(cls, folder: Path, all_rows: Rows) -> "Selection | None":
+        """Returns the selection of `all_rows` that `save` wrote, or None if it was never saved or is damaged."""
         try:
-            digest, checksums, left_out = json.loads((folder / "about.json").read_bytes())
-            if checksums != [checksum(folder / name) for name in _FILES]:
+            digest, checksums, left_out = json.loads((folder / _METADATA_FILE).read_bytes())
+            if checksums != _compute_checksums(folder):
+                logger.debug("The saved selection in %s does not match its checksums", folder)
                 return None
-            rows, held = (everything.take(mapped(folder / name, "<u4")) for name in ("rows.bin", "held.bin"))
-            return cls(Corpus(rows, mapped(folder / "seconds.bin", "<f8")), rows, held, LeftOut(**left_out), digest)
-        except (OSError, ValueError):
+            rows = all_rows.take(map_array(folder / _TRAIN_ROWS_FILE, _ROW_DTYPE))
+            held = all_rows.take(map_array(folder / _HELD_ROWS_FILE, _ROW_DTYPE))
+            train = Corpus(rows, map_array(folder / _SECONDS_FILE, _SECONDS_DTYPE))
+            return cls(train, rows, held, LeftOut(**left_out), digest)
+        except (OSError, ValueError) as error:
+            logger.debug("No saved selection can be read from %s: %s", folder, error)
             return None
 
 
-def _without(
-    rows: Rows, mask: np.ndarray, reason: str, left_out: LeftOut, detail: Callable[[int], str] = lambda row: ""
+def _compute_checksums(folder: Path) -> list[int]:
+    return [file_checksum(folder / name) for name in (_TRAIN_ROWS_FILE, _HELD_ROWS_FILE, _SECONDS_FILE)]
+
+
+def _row_numbers(mask: NDArray[np.bool_]) -> RowNumbers:
+    """Returns the positions at which the mask is true, in 32 bits to save memory."""
+    return np.flatnonzero(mask).astype(np.uint32)
+
+
+def _drop_rows(
+    rows: Rows,
+    is_dropped: NDArray[np.bool_],
+    reason: str,
+    left_out: LeftOut,
+    format_detail: Callable[[int], str] = lambda row: "",
 ) -> Rows:
-    left_out.add_rows(reason, rows, np.flatnonzero(mask), detail)
-    return rows.take(_numbers(~mask)) if mask.any() else rows
+    """Returns the rows for which `is_dropped` is false, and counts the others in `left_out`."""
+    if not is_dropped.any():
+        return rows
+    left_out.add_rows(reason, rows, np.flatnonzero(is_dropped), format_detail)
+    return rows.take(_row_numbers(~is_dropped))
 
 
-def _apart_from(rows: Rows, scored: Rows, left_out: LeftOut) -> Rows:
+def _drop_scored_audio(rows: Rows, scored: Rows, left_out: LeftOut) -> Rows:
+    """Returns the rows whose audio is not also in `scored`, and counts the others in `left_out`."""
     if not len(scored):
         return rows
     shared = overlap.shared_audio(rows, scored)
     left_out.unchecked += shared.unchecked
-    twins = shared.twins
-    return _without(rows, twins != overlap.NONE, SCORED, left_out, lambda row: f"as {scored[twins.item(row)].place}")
+
+    def name_scored_row(row: int) -> str:
+        return f"as {scored[shared.twins.item(row)].place}"
+
+    return _drop_rows(rows, shared.twins != overlap.NONE, ALSO_SCORED, left_out, name_scored_row)
 
 
-def _numbers(mask: np.ndarray) -> Numbers:
-    return np.flatnonzero(mask).astype(np.uint32)
+def _drop_outside_length_limits(rows: Rows, settings: DataSection, left_out: LeftOut) -> Rows:
+    """Returns the rows within `data.min_seconds` and `data.max_seconds`, and counts the others in `left_out`."""
+    seconds = rows.column("seconds")
+    is_too_long = seconds > settings.max_seconds
+    is_too_short = (seconds < settings.min_seconds) & ~is_too_long
+    for is_outside in (is_too_long, is_too_short):
+        numbers = np.flatnonzero(is_outside)
+        if len(numbers):
+            problem = length_problem(settings, seconds[numbers[0]])  # all of these rows have the same reason
+            assert problem is not None
+            left_out.add_rows(problem.reason, rows, numbers, lambda row: f"{seconds[row]:.2f} s")
+    return rows.take(_row_numbers(~(is_too_long | is_too_short)))
 
 
-def _judge_part(corpus: Corpus, judge: Judge, rows: range) -> tuple[dict[int, Problem], bytes]:
-    problems, kept = {}, []
+def _check_chunk(corpus: Corpus, find_problem: ProblemFinder, rows: range) -> tuple[dict[int, Problem], bytes]:
+    """Returns the problems among these rows, by row, and the bytes that the digest takes from the other rows."""
+    problems = {}
+    encoded_rows = []
     for row, seconds in zip(rows, corpus.seconds[rows.start : rows.stop].tolist(), strict=True):
-        if problem := judge(utterance := corpus.utterances[row], seconds):
+        utterance = corpus.utterances[row]
+        problem = find_problem(utterance, seconds)
+        if problem:
             problems[row] = problem
         else:
-            kept.append(digested(utterance))
-    return problems, b"".join(kept)
+            encoded_rows.append(encode_for_digest(utterance))
+    return problems, b"".join(encoded_rows)

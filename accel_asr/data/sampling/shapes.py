@@ -1,6 +1,7 @@
-"""The few shapes that micro-batches are padded to on a GPU. They follow from the plan, and do not change it.
+"""Pads micro-batches to a small set of tensor shapes, for training on a GPU.
 
-cuDNN and cuFFT make a plan for each new shape, and a CUDA graph holds for one shape only.
+cuDNN and cuFFT choose their algorithms anew for each shape, and a CUDA graph is valid for one shape only, so few shapes
+are faster than many. The shapes are derived from the batch plan. They do not change which rows a micro-batch has.
 """
 
 import math
@@ -12,12 +13,14 @@ import numpy as np
 
 from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 
-_SPARE_SAMPLES = 160  # take up the rounding of resampled lengths
-_GROWTH_STEP = 1.01
+_SPARE_SAMPLES = 160  # added to each shape, since resampling may round a length up
+_GROWTH_STEP = 1.01  # each attempt at merging shapes allows this much more padding than the last
 
 
 class Shape(NamedTuple):
-    samples: int
+    """The size of a micro-batch's padded audio. Shapes sort by `samples`."""
+
+    samples: int  # in each row
     rows: int
 
     @property
@@ -26,58 +29,77 @@ class Shape(NamedTuple):
 
 
 class Padder(Protocol):
-    """What padding needs from a model family."""
+    """The methods of a model family that pad its collated inputs."""
 
-    def widen(self, inputs: dict[str, Any], samples: int) -> dict[str, Any]: ...
+    def widen(self, inputs: dict[str, Any], samples: int) -> dict[str, Any]:
+        """Returns the inputs with the audio of each row padded to `samples`."""
 
-    def add_rows(self, inputs: dict[str, Any], count: int) -> dict[str, Any]: ...
+    def add_rows(self, inputs: dict[str, Any], count: int) -> dict[str, Any]:
+        """Returns the inputs with `count` more rows, which do not add to the loss."""
 
 
 @dataclass(frozen=True)
 class PaddedShapes:
+    """The shapes that a run pads its micro-batches to."""
+
     shapes: Sequence[Shape]  # the shortest first
-    adds_rows: bool
+    adds_rows: bool  # whether the number of rows is padded too, and not only the length of the audio
 
     @classmethod
-    def of(cls, plan: BatchPlan, speeds: Sequence[float], sample_rate: int, most: int | None = None) -> "PaddedShapes":
-        """One shape for each bucket and speed. With `most`, neighbours share a shape, and rows are padded too."""
-        shapes = {
-            Shape(math.ceil(plan.longest[bucket] / speed * sample_rate) + _SPARE_SAMPLES, int(plan.most_rows[bucket]))
-            for bucket in np.flatnonzero(plan.most_rows)
-            for speed in {*speeds, slowest_speed(speeds)}
-        }
-        return cls(sorted(shapes), False) if most is None else cls(merge(sorted(shapes), most), True)
+    def of(
+        cls, plan: BatchPlan, speeds: Sequence[float], sample_rate: int, max_shapes: int | None = None
+    ) -> "PaddedShapes":
+        """Returns one shape for each combination of a length bucket of the plan and a speed.
+
+        With `max_shapes`, similar shapes are merged until no more than that are left, and rows are padded too.
+        """
+        shapes = set()
+        for bucket in np.flatnonzero(plan.max_rows):
+            for speed in {*speeds, slowest_speed(speeds)}:
+                samples = math.ceil(plan.longest_seconds[bucket] / speed * sample_rate)
+                shapes.add(Shape(samples + _SPARE_SAMPLES, int(plan.max_rows[bucket])))
+        if max_shapes is None:
+            return cls(sorted(shapes), adds_rows=False)
+        return cls(_merge_shapes(sorted(shapes), max_shapes), adds_rows=True)
 
     def fit(self, samples: int, rows: int) -> Shape:
-        """What a micro-batch is padded to. One that is longer than its manifest said may fit no shape."""
+        """Returns the shape that a micro-batch of this size is padded to.
+
+        Audio that is longer than its manifest said may fit no shape. Such a micro-batch keeps its own size.
+        """
         for shape in self.shapes:
             if shape.samples >= samples and shape.rows >= rows:
                 return shape if self.adds_rows else Shape(shape.samples, rows)
         return Shape(samples, rows)
 
     def pad(self, family: Padder, inputs: dict[str, Any], samples: int, rows: int) -> dict[str, Any]:
+        """Returns the inputs padded to their shape. They have `rows` rows, of which the longest has `samples`."""
         shape = self.fit(samples, rows)
         inputs = family.widen(inputs, shape.samples)
         return family.add_rows(inputs, shape.rows - rows) if self.adds_rows else inputs
 
 
-def merge(shapes: Sequence[Shape], most: int) -> list[Shape]:
-    """Joins neighbours among the sorted `shapes` until `most` are left. It keeps the worst padding small."""
-    growth = 1.0
-    while len(merged := _merge_within(shapes, growth)) > most:
-        growth *= _GROWTH_STEP
-    return merged
+def _merge_shapes(shapes: Sequence[Shape], max_shapes: int) -> list[Shape]:
+    """Merges neighbours among sorted shapes until at most `max_shapes` are left, keeping the worst padding small."""
+    max_growth = 1.0
+    while True:
+        merged = _merge_neighbours(shapes, max_growth)
+        if len(merged) <= max_shapes:
+            return merged
+        max_growth *= _GROWTH_STEP
 
 
-def _merge_within(shapes: Sequence[Shape], growth: float) -> list[Shape]:
+def _merge_neighbours(shapes: Sequence[Shape], max_growth: float) -> list[Shape]:
+    """Merges neighbours as long as the result is at most `max_growth` times as large as any shape that it replaces."""
     merged: list[Shape] = []
-    smallest = 0  # the size of the smallest shape that the last merged one covers
+    smallest_size = 0  # among the shapes that `merged[-1]` replaces
     for shape in shapes:
-        joined = Shape(shape.samples, max(shape.rows, merged[-1].rows)) if merged else shape
-        if merged and joined.size <= growth * min(smallest, shape.size):
-            merged[-1] = joined
-            smallest = min(smallest, shape.size)
-        else:
-            merged.append(shape)
-            smallest = shape.size
+        if merged:
+            joined = Shape(shape.samples, max(shape.rows, merged[-1].rows))
+            smallest_size = min(smallest_size, shape.size)
+            if joined.size <= max_growth * smallest_size:
+                merged[-1] = joined
+                continue
+        merged.append(shape)
+        smallest_size = shape.size
     return merged

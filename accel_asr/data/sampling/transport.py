@@ -1,7 +1,8 @@
-"""Sending a micro-batch from a loader worker to the trainer: through shared memory, or else through the pipe.
+"""Sends a loaded micro-batch from a loader worker to the trainer: through shared memory, or else through a pipe.
 
-torch would pickle a micro-batch on a thread of the worker's queue. If that fails, as it does when /dev/shm is full, the
-micro-batch is lost and the trainer waits for ever. So the worker pickles it here, where an error reaches the trainer.
+Left to itself, torch pickles a worker's result on a background thread of the worker's queue. If that fails, as it does
+when /dev/shm is full, the result is lost and the trainer waits for ever. So the worker pickles it here, on its main
+thread, from where an error reaches the trainer.
 """
 
 import math
@@ -16,19 +17,21 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from accel_asr.data.sampling.batches import Batch
+from accel_asr.utils import torch_private
 
-RESERVED_BYTES = 32_000_000  # of shared memory, for NCCL and for the locks of other loaders
+RESERVED_BYTES = 32_000_000  # of shared memory, left free for NCCL and for the locks of other loaders
 
 _SHARED_MEMORY = Path("/dev/shm")
-_LOCKS_OF_A_LOADER, _LOCKS_OF_A_WORKER = 16, 4  # at most; each takes a page
+# Each lock of a loader's queues takes one page of shared memory.
+_MAX_LOCKS_PER_LOADER = 16
+_MAX_LOCKS_PER_WORKER = 4
 
 
 @dataclass(frozen=True)
-class Parcel:
-    """A pickled micro-batch. It arrives in the trainer as the `Batch` itself."""
+class PickledBatch:
+    """A `Batch` that is already pickled. Unpickling this object gives the `Batch`, so the trainer never sees it."""
 
     content: bytes
 
@@ -37,26 +40,33 @@ class Parcel:
 
 
 def free_shared_memory() -> float:
-    """Only Linux limits it by the size of a file system."""
+    """Returns the free bytes of shared memory. Only Linux limits it by a file system, so elsewhere it is infinite."""
     if sys.platform != "linux":
         return math.inf
-    return shutil.disk_usage(_SHARED_MEMORY).free if os.access(_SHARED_MEMORY, os.W_OK) else 0
+    if not os.access(_SHARED_MEMORY, os.W_OK):
+        return 0
+    return shutil.disk_usage(_SHARED_MEMORY).free
 
 
 def has_room_for_locks(workers: int) -> bool:
-    """The queues of a loader need shared memory for their locks, even if the micro-batches go through pipes."""
-    return free_shared_memory() >= mmap.PAGESIZE * (_LOCKS_OF_A_LOADER + _LOCKS_OF_A_WORKER * workers)
+    """Returns whether workers can start at all. Their queues need shared memory even if batches go through pipes."""
+    locks = _MAX_LOCKS_PER_LOADER + _MAX_LOCKS_PER_WORKER * workers
+    return free_shared_memory() >= locks * mmap.PAGESIZE
 
 
-def pack(batch: Batch) -> Parcel:
-    tensors = [leaf for leaf in tree_leaves((batch.inputs, batch.loss_inputs)) if isinstance(leaf, Tensor)]
+def pickle_batch(batch: Batch) -> PickledBatch:
+    """Pickles a batch. If its tensors fit in shared memory, the pickle only refers to them; otherwise it holds them."""
+    tensors = torch_private.find_tensors((batch.inputs, batch.loss_inputs))
     if _move_to_shared_memory(tensors):
-        return Parcel(bytes(ForkingPickler.dumps(batch)))
-    return Parcel(pickle.dumps(batch))
+        # torch has taught ForkingPickler to write a handle for a tensor in shared memory.
+        return PickledBatch(bytes(ForkingPickler.dumps(batch)))
+    return PickledBatch(pickle.dumps(batch))
 
 
 def _move_to_shared_memory(tensors: list[Tensor]) -> bool:
-    if sum(tensor.untyped_storage().nbytes() for tensor in tensors) + RESERVED_BYTES > free_shared_memory():
+    """Moves the tensors to shared memory, and returns whether there was room for all of them."""
+    needed_bytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    if needed_bytes + RESERVED_BYTES > free_shared_memory():
         return False
     try:
         for tensor in tensors:

@@ -1,29 +1,36 @@
-"""The micro-batches of a plan that are likely to need the most memory."""
+"""Finds the micro-batches of a batch plan that are likely to need the most memory.
+
+Before training starts, the memory probe and the compiler's warm-up run micro-batches of these sizes. The candidates
+are one full micro-batch for each bucket, which is a narrow range of lengths.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from accel_asr.data.index.corpus import Corpus, Rows
-from accel_asr.data.sampling.plan import AT_ONCE, BUCKETS, BatchPlan, buckets_of
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
+from accel_asr.data.sampling.buckets import BUCKET_COUNT, CHUNK_ROWS, find_buckets
+from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.data.utterance import Utterance
 
-_ROW_BITS = 32
+_ROW_BITS = 32  # enough for any row number
+_NO_ROW = -1
 
 
 @dataclass(frozen=True)
 class WorstCaseBatch:
-    """A full micro-batch of one bucket: its longest transcript, and an ordinary one in every other row."""
+    """A full micro-batch of one bucket. One row has the bucket's longest transcript, and the rest an ordinary one."""
 
     rows: int
-    seconds: float  # of the bucket's longest audio
+    seconds: float  # the length of the bucket's longest audio
     longest_transcript: Utterance
     ordinary: Utterance
 
     @property
     def utterances(self) -> list[Utterance]:
-        return [self.longest_transcript, *[self.ordinary] * (self.rows - 1)]
+        return [self.longest_transcript] + [self.ordinary] * (self.rows - 1)
 
     def __str__(self) -> str:
         return (
@@ -33,35 +40,44 @@ class WorstCaseBatch:
 
 
 class WorstCaseBatches:
+    """Finds the worst cases of any plan for one corpus. It scans the corpus once, when the first plan is given."""
+
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
 
-    @cached_property
-    def _texts(self) -> dict[int, tuple[Utterance, Utterance]]:
-        """Each bucket's longest_transcript row and an ordinary one. This goes through the whole corpus."""
-        corpus, rows = self._corpus, self._corpus.utterances
-        assert isinstance(rows, Rows)
-        largest, ordinary = np.zeros(BUCKETS, np.int64), np.full(BUCKETS, -1)
-        for start in range(0, len(corpus), AT_ONCE):
-            numbers = np.arange(start, min(start + AT_ONCE, len(corpus)))
-            buckets = buckets_of(corpus.seconds[numbers])
-            np.maximum.at(largest, buckets, rows.take(numbers).sizes().astype(np.int64) << _ROW_BITS | numbers)
-            ordinary[buckets] = numbers
-        return {
-            bucket: (rows[largest.item(bucket) % (1 << _ROW_BITS)], rows[ordinary.item(bucket)])
-            for bucket in np.flatnonzero(ordinary >= 0).tolist()
-        }
-
     def cases(self, plan: BatchPlan) -> list[WorstCaseBatch]:
-        """Up to three: the one with the most audio, with the longest, and with the most padded text."""
-        cases = [
-            WorstCaseBatch(plan.most_rows.item(bucket), plan.longest.item(bucket), *texts)
-            for bucket, texts in self._texts.items()
-            if plan.most_rows[bucket]
+        """Returns up to three micro-batches: those with the most audio, the longest audio and the most padded text."""
+        candidates = [
+            WorstCaseBatch(plan.max_rows.item(bucket), plan.longest_seconds.item(bucket), longest_transcript, ordinary)
+            for bucket, (longest_transcript, ordinary) in self._utterances_by_bucket.items()
+            if plan.max_rows[bucket]
         ]
-        worst = [
-            max(cases, key=lambda case: case.rows * case.seconds),
-            cases[-1],
-            max(cases, key=lambda case: case.rows * len(case.longest_transcript.target)),
-        ]
-        return list({id(case): case for case in worst}.values())
+        most_audio = max(candidates, key=lambda case: case.rows * case.seconds)
+        longest_audio = candidates[-1]
+        most_text = max(candidates, key=lambda case: case.rows * len(case.longest_transcript.target))
+        distinct = {id(case): case for case in (most_audio, longest_audio, most_text)}
+        return list(distinct.values())
+
+    @cached_property
+    def _utterances_by_bucket(self) -> dict[int, tuple[Utterance, Utterance]]:
+        """For each bucket in ascending order, the utterance with its longest transcript and an ordinary one.
+
+        A row's size in the index serves as the length of its transcript, so that no other row has to be read.
+        """
+        corpus = self._corpus
+        rows = corpus.utterances
+        assert isinstance(rows, Rows)
+        # The high bits hold a row's size and the low bits its number, so one maximum also tells which row it is.
+        largest = np.zeros(BUCKET_COUNT, np.int64)
+        ordinary_rows = np.full(BUCKET_COUNT, _NO_ROW)
+        for start in range(0, len(corpus), CHUNK_ROWS):
+            numbers = np.arange(start, min(start + CHUNK_ROWS, len(corpus)))
+            buckets = find_buckets(corpus.seconds[numbers])
+            sizes = rows.take(numbers).byte_sizes().astype(np.int64)
+            np.maximum.at(largest, buckets, (sizes << _ROW_BITS) | numbers)
+            ordinary_rows[buckets] = numbers
+        largest_rows = largest % (1 << _ROW_BITS)
+        return {
+            bucket: (rows[largest_rows.item(bucket)], rows[ordinary_rows.item(bucket)])
+            for bucket in np.flatnonzero(ordinary_rows != _NO_ROW).tolist()
+        }

@@ -9,7 +9,8 @@ import pytest
 import soundfile
 
 from accel_asr.data.index import building, cache
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.selection import Selection
@@ -31,7 +32,7 @@ def large(tmp_path_factory):
 def test_an_index_built_in_parallel_holds_the_manifests_rows(large):
     rows, wanted = Rows([opened(large)]), read_manifest(large)
     assert rows[::37] == wanted[::37] and pickle.loads(pickle.dumps(rows))[-1] == wanted[-1]
-    np.testing.assert_allclose(rows.column("seconds"), [one.duration for one in wanted], atol=1e-4)
+    np.testing.assert_allclose(rows.column("seconds"), [utterance.duration for utterance in wanted], atol=1e-4)
     assert np.count_nonzero(rows.column("rate")) == building.ALWAYS_MEASURED  # the others were trusted
 
 
@@ -44,7 +45,7 @@ def test_the_sample_of_a_large_corpus_has_its_rarest_character_and_language(larg
     rare = [{"source": str(large.parent / "0.wav"), "target": text, "language": text} for text in "aé"]
     corpus = Corpus.of(Rows([opened(large), opened(layouts.lines(tmp_path / "rare.jsonl", rare))]))
     sample = corpus.sample()
-    assert len(sample) < 100_000 and {one.language for one in sample} == {None, "a", "é"}
+    assert len(sample) < 100_000 and {utterance.language for utterance in sample} == {None, "a", "é"}
 
 
 def test_durations_that_fail_a_spot_check_and_source_len_are_measured(tmp_path, monkeypatch):
@@ -53,7 +54,7 @@ def test_durations_that_fail_a_spot_check_and_source_len_are_measured(tmp_path, 
     for fields, seconds in [({"duration": 1.04}, 1.04), ({"duration": 1000}, 1.0), ({"source_len": 90}, 1.0)]:
         rows = [{"source": source, "target": "a", **fields} for source in ("a.wav", "a.wav", "gone.wav")]
         index = opened(layouts.lines(tmp_path / "m.jsonl", rows))
-        assert index.columns["seconds"].tolist() == [seconds] * 2 and [one.line for one, _ in index.faults()] == [3]
+        assert index.columns["seconds"].tolist() == [seconds] * 2 and [fault.line for fault, _ in index.faults()] == [3]
 
 
 def test_a_file_far_longer_than_its_trusted_duration_is_named_and_skipped(tmp_path, monkeypatch):
@@ -85,9 +86,9 @@ def test_an_index_is_built_once_and_again_when_any_of_its_files_changes(tmp_path
 
 
 def test_a_damaged_index_is_built_again_and_only_unused_ones_are_cleared(tmp_path):
-    one, other, third = (tones.write_corpus(tmp_path / f"{name}.jsonl", ["ab", "c"]) for name in "abc")
-    (opened(one).folder / "seconds.bin").write_bytes(b"")
-    in_use, unused = opened(one), opened(other).folder
+    first, second, third = (tones.write_corpus(tmp_path / f"{name}.jsonl", ["ab", "c"]) for name in "abc")
+    (opened(first).folder / "seconds.bin").write_bytes(b"")
+    in_use, unused = opened(first), opened(second).folder
     (mine := unused.with_name("mine")).mkdir()
     for folder in (in_use.folder, unused, mine):
         os.utime(folder, (time.time() - 40 * 86_400,) * 2)
@@ -107,10 +108,10 @@ def test_a_file_that_comes_back_joins_new_runs_and_leaves_a_resume_alone(tmp_pat
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_the_verdicts_on_a_large_corpus_are_kept_and_follow_the_job(tmp_path, monkeypatch):
+def test_the_selection_of_a_large_corpus_is_cached_and_follows_the_job(tmp_path, monkeypatch):
     job = toy_job(tmp_path, {"data.valid": None, "data.hold_out": 0.2, "data.cache_dir": "cache"})
     command("train", job, "--set", "output_dir=unkept")
-    monkeypatch.setattr(run_data, "_CACHED_FROM", 0)
+    monkeypatch.setattr(run_data, "_MIN_CACHED_ROWS", 0)
     command("train", job, stop_at=2)
     with mock.patch.object(Selection, "filtered_by_model", side_effect=AssertionError):
         command("resume", "--ckpt", "run", "--set", "model.code_dir=.", stop_at=4)

@@ -12,8 +12,9 @@ import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from accel_asr.data.audio import sources
 from accel_asr.data.index import building, cache, overlap
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
 from scripts import tones
 from tests.support import checked, command, edit_rows, events, refused, write_job
@@ -67,7 +68,7 @@ def test_copies_of_held_out_rows_are_left_out_too(tmp_path):
 def test_training_on_the_validation_set_must_be_asked_for(tmp_path):
     job = write_job(tmp_path, {"data.valid": "train.jsonl", "train.epochs": 1})
     assert "data.allow_overlap = true" in refused("train", job)
-    assert "scores will flatter" in command("train", job, "--set", "data.allow_overlap=true").out
+    assert "scores will look better than they are" in command("train", job, "--set", "data.allow_overlap=true").out
 
 
 SEGMENT = st.tuples(st.sampled_from("abc"), st.integers(0, 15), st.integers(1, 4), st.sampled_from([None, 0, 1]))
@@ -78,9 +79,9 @@ SEGMENT = st.tuples(st.sampled_from("abc"), st.integers(0, 15), st.integers(1, 4
 def test_overlaps_are_those_that_comparing_every_pair_finds(train, scored):
     """The recording c is a renamed copy of a. Times are in half seconds."""
 
-    def overlap(one, other):
-        is_same_track = one[0].replace("c", "a") == other[0].replace("c", "a") and {one[3], other[3]} != {0, 1}
-        return is_same_track and max(one[1], other[1]) < min(one[1] + one[2], other[1] + other[2])
+    def overlap(first, other):
+        is_same_track = first[0].replace("c", "a") == other[0].replace("c", "a") and {first[3], other[3]} != {0, 1}
+        return is_same_track and max(first[1], other[1]) < min(first[1] + first[2], other[1] + other[2])
 
     with tempfile.TemporaryDirectory() as name:
         for recording, seed in zip("abc", (0, 1, 0), strict=True):
@@ -107,7 +108,7 @@ def test_a_large_corpus_reads_only_the_rows_that_may_be_copies(tmp_path, monkeyp
     rows = [{"source": f"{n}.wav", "duration": round(1 + n / 8, 2), "target": f"text {n}"} for n in range(12)]
     scored = [{"source": "renamed.wav"}, {"source": "5.flac", "target": "TEXT 5"}, {"source": "alike.wav"}]
     sets = rows_of(tmp_path / "train.jsonl", rows), rows_of(tmp_path / "test.jsonl", scored)
-    with mock.patch.object(overlap.sources, "Source", wraps=overlap.sources.Source) as opened:
+    with mock.patch.object(sources, "Source", wraps=sources.Source) as opened:
         twins = overlap.shared_audio(*sets).twins
     assert {row: twin for row, twin in enumerate(twins.tolist()) if twin >= 0} == {3: 0, 5: 1}
     assert {call.args[0].source for call in opened.call_args_list} & {row["source"] for row in rows} == {
@@ -129,7 +130,7 @@ def test_audio_that_was_replaced_under_its_name_is_a_change_of_data(tmp_path, na
 
 
 @pytest.mark.parametrize("case", ["padded with zeros", "a shorter recording"])
-def test_a_replacement_that_hides_from_a_quick_look_is_found(tmp_path, case):
+def test_a_replacement_that_is_easy_to_miss_is_found(tmp_path, case):
     job, is_padded = write_job(tmp_path, {"train.epochs": 1}), case == "padded with zeros"
     soundfile.write("long.wav", np.pad(tones.speak("abc"), (0, 64_000), "constant" if is_padded else "wrap"), 16_000)
     segment = {} if is_padded else {"offset": 2, "duration": 1}
@@ -150,5 +151,6 @@ def test_audio_that_was_converted_without_loss_is_the_same_data(tmp_path):
 def test_a_row_with_characters_that_came_after_the_start_is_told_so(tmp_path, tiny, case):
     command("train", tiny.job(tmp_path, case), stop_at=2)
     edit_rows(Path("train.jsonl"), lambda rows: [*rows, {"source": "train/1.wav", "target": "é"}])
-    (line,) = [one for one in command("resume", "--ckpt", "run").out.splitlines() if "outside the vocabulary" in one]
+    lines = command("resume", "--ckpt", "run").out.splitlines()
+    (line,) = [line for line in lines if "outside the vocabulary" in line]
     assert "when the run began" in line and "model." not in line

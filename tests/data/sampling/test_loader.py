@@ -15,8 +15,8 @@ from tests.launching import DIRECTLY, Process
 from tests.support import assert_identical, command, sets, toy_job
 
 
-def mounting(size):
-    """The words before a command that give it a /dev/shm of its own."""
+def private_shm_prefix(size):
+    """Returns the words to put before a command so that it gets its own /dev/shm of this size."""
     script = f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"'
     words = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if subprocess.run(shlex.join([*words, "true"]), shell=True, capture_output=True).returncode:
@@ -27,9 +27,9 @@ def mounting(size):
 @pytest.mark.parametrize(
     ("size", "effect"), [("128k", "use pipes"), pytest.param("4k", "cannot start", marks=pytest.mark.matrix)]
 )
-def test_with_a_tiny_dev_shm_the_run_is_the_same_and_the_cure_is_named(finished, tmp_path, size, effect):
+def test_with_a_tiny_dev_shm_the_run_is_the_same_and_the_fix_is_named(finished, tmp_path, size, effect):
     train = [*DIRECTLY, "train", "job.toml", *sets({"output_dir": "small", "data.workers": 2})]
-    with Process([*mounting(size), *train], tmp_path) as process:
+    with Process([*private_shm_prefix(size), *train], tmp_path) as process:
         assert process.wait(90) == 0 and effect in process.text and "--shm-size" in process.text, process.text
     assert_identical(tmp_path / "small", finished)
 
@@ -44,9 +44,9 @@ def test_shared_memory_that_runs_out_after_the_check_loses_no_micro_batch(finish
 def test_a_micro_batch_goes_through_shared_memory_where_there_is_room():
     batch = Batch(None, {"waves": torch.zeros(100_000)}, 1)
     with mock.patch.object(transport, "free_shared_memory", return_value=1000):
-        assert len(transport.pack(batch).content) > 400_000
+        assert len(transport.pickle_batch(batch).content) > 400_000
     with mock.patch.object(transport, "free_shared_memory", return_value=10**9):
-        assert len(transport.pack(batch).content) < 2000
+        assert len(transport.pickle_batch(batch).content) < 2000
 
 
 def test_a_micro_batch_that_cannot_be_pickled_is_an_error_and_no_hang(tmp_path):

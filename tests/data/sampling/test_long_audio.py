@@ -35,7 +35,7 @@ def test_pieces_cover_the_recording_and_no_cut_falls_in_a_word(seed, longest, of
     pieces = cut(Utterance("k", "long.wav", offset=offset), longest)
     ends = [piece.offset + piece.duration for piece in pieces]
     assert [piece.offset for piece in pieces] == pytest.approx([offset or 0, *ends[:-1]])
-    assert ends[-1] == pytest.approx(len(speech) / RATE) and all(0.4 < one.duration <= longest for one in pieces)
+    assert ends[-1] == pytest.approx(len(speech) / RATE) and all(0.4 < piece.duration <= longest for piece in pieces)
     assert not any(speech[round(end * RATE)] for end in ends[:-2])  # the last cut must leave half a second
 
 
@@ -56,7 +56,7 @@ def test_a_long_recording_is_transcribed_and_scored_as_its_sentences_are(tmp_pat
     sentences = tones.texts(60, seed=5)
     pause = np.random.default_rng(0).normal(0, 0.003, 4000)
     soundfile.write(
-        "long.wav", np.concatenate([one for text in sentences for one in (tones.speak(text), pause)]), 16000
+        "long.wav", np.concatenate([wave for text in sentences for wave in (tones.speak(text), pause)]), 16000
     )
     (text,) = command("transcribe", "run", "long.wav").out.splitlines()
     assert scoring.error_rates([("".join(sentences).replace(" ", ""), text.replace(" ", ""))], "none")["cer"] < 25
@@ -67,7 +67,7 @@ def test_a_long_recording_is_transcribed_and_scored_as_its_sentences_are(tmp_pat
 
 def test_a_stop_need_not_wait_until_all_recordings_are_cut():
     soundfile.write("a.wav", np.zeros(8000 * 9), 8000)
-    between = mock.Mock(side_effect=[None, KeyboardInterrupt])
+    before_cutting = mock.Mock(side_effect=[None, KeyboardInterrupt])
     with pytest.raises(KeyboardInterrupt):
-        Pieces.cut(Corpus.measured([Utterance("a", "a.wav")] * 3), 4, 4, between)
-    assert between.call_count == 2
+        Pieces.cut(Corpus.measured([Utterance("a", "a.wav")] * 3), 4, 4, before_cutting)
+    assert before_cutting.call_count == 2

@@ -1,0 +1,107 @@
+"""Tells whether the audio files still match a cached index, which is the parsed and measured form of a manifest.
+
+A new run needs an index that matches the files as they are. A resumed run is more lenient: it keeps its index if files
+have come or gone, because other rows would change its order of batches.
+
+Both look at every row of a small index, and at a sample of a large one. They compare two things that the index may have
+for a row: its stamp, a hash of the file's name, size and times, and its fingerprint, a hash of a few places in the
+audio. Each is 0 if the index has none.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import Enum, auto
+
+from accel_asr.data.audio import sources
+from accel_asr.data.audio.audio_io import AudioInfo
+from accel_asr.data.audio.lengths import lengths_of, measured
+from accel_asr.data.index.building import ALWAYS_MEASURED
+from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.utterance import Fault, Utterance
+
+_SAMPLED_ROWS = 500  # of a large index
+
+
+class _AudioState(Enum):
+    """How a row's audio compares with what was indexed."""
+
+    SAME = auto()
+    REPLACED = auto()
+    UNREADABLE = auto()
+
+
+def is_valid_for_new_run(index: Index) -> bool:
+    """Returns whether no audio was fixed, removed or touched since the index was built, as far as a sample shows."""
+    with_audio_faults = (utterance for _, utterance in index.faults() if utterance)
+    retried = lengths_of(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), False)
+    if any(isinstance(measurement, AudioInfo) for measurement in retried):
+        return False
+
+    without_stamp = {}
+    for row, utterance in _sample_rows(index).items():
+        indexed_stamp = index.columns["stamp"].item(row)
+        if not indexed_stamp:
+            without_stamp[row] = utterance
+        elif indexed_stamp != sources.stamp(utterance):
+            return False
+    return all(state is _AudioState.SAME for state in _compare_audio(index, without_stamp))
+
+
+def is_valid_for_resume(index: Index) -> bool:
+    """Returns whether no audio was replaced since the index was built, as far as a sample shows.
+
+    Single files may be missing. If all are, as on a disk that is not mounted, it returns False, so that indexing runs
+    again and reports them.
+    """
+    rows = _sample_rows(index)
+    if rows and not any(utterance.path.exists() for utterance in rows.values()):
+        return False
+
+    possibly_changed = {}
+    for row, utterance in rows.items():
+        indexed_stamp = index.columns["stamp"].item(row)
+        if not indexed_stamp or indexed_stamp != sources.stamp(utterance):
+            possibly_changed[row] = utterance
+    for utterance, state in zip(possibly_changed.values(), _compare_audio(index, possibly_changed), strict=True):
+        if state is _AudioState.REPLACED:
+            return False
+        # The audio of a Parquet file is copied into the index's folder. If that copy is damaged, so is the index.
+        if state is _AudioState.UNREADABLE and utterance.root == index.folder:
+            return False
+    return True
+
+
+def _sample_rows(index: Index) -> dict[int, Utterance]:
+    """Returns the rows to compare, by number. It omits rows whose audio comes from a shell command."""
+    stride = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SAMPLED_ROWS
+    rows = {}
+    for row in range(0, len(index), stride):
+        utterance = index.row(row)
+        if not utterance.is_command:
+            rows[row] = utterance
+    return rows
+
+
+def _compare_audio(index: Index, rows: dict[int, Utterance]) -> Iterator[_AudioState]:
+    """Measures the audio of these rows again, and yields the state of each."""
+    measurements = lengths_of(list(rows.values()), False, with_fingerprints=True)
+    for (row, utterance), measurement in zip(rows.items(), measurements, strict=True):
+        yield _compare_row(index, row, utterance, measurement)
+
+
+def _compare_row(index: Index, row: int, utterance: Utterance, measurement: AudioInfo | Fault) -> _AudioState:
+    if not isinstance(measurement, AudioInfo):
+        # If the file can be read but no longer holds the row's segment or channel, it is another recording.
+        whole_file = measured(replace(utterance, offset=None, channel=None), limit=False)
+        return _AudioState.REPLACED if isinstance(whole_file, AudioInfo) else _AudioState.UNREADABLE
+
+    indexed_fingerprint = index.columns["fingerprint"].item(row)
+    if indexed_fingerprint and not measurement.fingerprint:
+        return _AudioState.UNREADABLE
+    if indexed_fingerprint and indexed_fingerprint != measurement.fingerprint:
+        return _AudioState.REPLACED
+    was_measured = index.columns["rate"].item(row) != 0  # otherwise its length is only the manifest's claim
+    if was_measured and measurement.seconds != index.columns["seconds"].item(row):
+        return _AudioState.REPLACED
+    return _AudioState.SAME

@@ -1,0 +1,61 @@
+"""Computes and searches the 64-bit hashes by which an index compares keys, speakers, files and audio."""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accel_asr.utils.parallel import chunk_ranges, parallel_map
+
+Hashes = NDArray[np.uint64]
+
+HASH_BYTES = 8
+
+_ROWS_PER_TASK = 500
+
+
+def hash_of(text: str) -> int:
+    """Returns a 64-bit hash of the text.
+
+    `data.hold_out` chooses rows in the order of these hashes, so this function is part of the checkpoint format.
+    """
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:HASH_BYTES])
+
+
+def hash_in_parallel(hash_row: Callable[[int], int], row_numbers: NDArray[np.integer[Any]]) -> Hashes:
+    """Returns `hash_row(number)` for each of the row numbers, computed in several processes."""
+
+    def hash_chunk(chunk: range) -> list[int]:
+        return [hash_row(number) for number in row_numbers[chunk.start : chunk.stop].tolist()]
+
+    with closing(parallel_map(hash_chunk, chunk_ranges(len(row_numbers), _ROWS_PER_TASK))) as chunks:
+        return np.array([value for chunk in chunks for value in chunk], np.uint64)
+
+
+def repeated_values(values: Hashes) -> Hashes:
+    """Returns the values that occur more than once, sorted and each once."""
+    ordered = np.sort(values)
+    return np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+
+
+def find_sorted(values: Hashes, sorted_values: Hashes) -> NDArray[np.intp]:
+    """Returns the position of each value in `sorted_values`, which must not be empty.
+
+    A value that is not there gets a valid position too, so the caller must compare.
+    """
+    return np.searchsorted(sorted_values[:-1], values)
+
+
+def isin_sorted(values: Hashes, sorted_values: Hashes) -> NDArray[np.bool_]:
+    """Returns a mask of the values that are in `sorted_values`. Unlike `np.isin`, it does not sort `values`."""
+    if not len(sorted_values):
+        return np.zeros(len(values), bool)
+    return sorted_values[find_sorted(values, sorted_values)] == values
+
+
+def isin_nonzero(values: Hashes, others: Hashes) -> NDArray[np.bool_]:
+    """Returns a mask of the values that are also in `others`. The value 0 means "unknown", and matches nothing."""
+    return isin_sorted(values, np.unique(others)) & (values != 0)

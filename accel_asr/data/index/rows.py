@@ -1,0 +1,177 @@
+"""`Rows`, a list of utterances that stay in their indexes on disk until one is asked for.
+
+An index is the parsed form of one manifest. Besides the utterances (its rows), it has columns: arrays with one fact
+about each row, such as its length. `manifest_index.py` lists them.
+"""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
+from accel_asr.data.index.hashes import isin_sorted
+from accel_asr.data.index.manifest_index import Flag, Index
+from accel_asr.data.manifests.cues import CUES, PREVIOUS
+from accel_asr.data.manifests.reading import CUES_STAMP
+from accel_asr.data.utterance import Utterance
+from accel_asr.utils.text import format_list
+
+RowNumbers = NDArray[np.integer[Any]]
+
+_MAX_LISTED_FIELDS = 8
+
+
+class Rows(Sequence[Utterance]):
+    """All rows of several indexes, one index after another, or a subset of those rows.
+
+    `numbers` selects the subset. It counts through all of the indexes, and must be in ascending order. Wherever a
+    method takes or returns a row, it means a position in this sequence, and not one of those numbers.
+    """
+
+    def __init__(self, indexes: Sequence[Index], numbers: RowNumbers | None = None) -> None:
+        self.indexes = indexes
+        self.numbers = numbers
+        # The number of each index's first row, followed by the total.
+        self._index_starts = [0, *itertools.accumulate(map(len, indexes))]
+
+    def __len__(self) -> int:
+        return self._index_starts[-1] if self.numbers is None else len(self.numbers)
+
+    @overload
+    def __getitem__(self, row: int) -> Utterance: ...
+
+    @overload
+    def __getitem__(self, row: slice) -> list[Utterance]: ...
+
+    def __getitem__(self, row: int | slice) -> Utterance | list[Utterance]:
+        # Indexing a range resolves negative positions, and raises IndexError past the end.
+        if isinstance(row, slice):
+            return [self[position] for position in range(len(self))[row]]
+        number = range(len(self))[row] if self.numbers is None else self.numbers.item(row)
+        index_number = bisect.bisect(self._index_starts, number) - 1
+        return self.indexes[index_number].row(number - self._index_starts[index_number])
+
+    def take(self, rows: RowNumbers) -> "Rows":
+        """Returns the subset at these positions, which must be in ascending order."""
+        return Rows(self.indexes, rows if self.numbers is None else self.numbers[rows])
+
+    @property
+    def bounds(self) -> list[int]:
+        """The position at which each index's rows start, followed by where the last one's end."""
+        if self.numbers is None:
+            return self._index_starts
+        # With another dtype, NumPy would convert the whole of `numbers` first.
+        return np.searchsorted(self.numbers, np.array(self._index_starts, self.numbers.dtype)).tolist()
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Returns the value of one column for each row. The result may be the index's own read-only array."""
+        pieces = []
+        for index_number, (first, end) in enumerate(itertools.pairwise(self.bounds)):
+            values = self.indexes[index_number].columns[name]
+            if self.numbers is not None and end - first != len(values):
+                values = values[self.numbers[first:end] - self._index_starts[index_number]]
+            pieces.append(values)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def has_flag(self, flag: Flag) -> NDArray[np.bool_]:
+        """Returns a mask of the rows that have the flag."""
+        return (self.column("flags") & flag.value) > 0
+
+    def byte_sizes(self) -> NDArray[np.uint64]:
+        """Returns the number of bytes that each row takes in its index. Most of them are its transcript."""
+        numbers = np.arange(len(self)) if self.numbers is None else self.numbers.astype(np.int64)
+        # A row starts where the one before it ends, except that the first of each index starts at 0.
+        has_previous = ~np.isin(numbers, self._index_starts)
+        previous_rows = Rows(self.indexes, numbers[has_previous] - 1)
+        sizes = self.column("end").copy()
+        sizes[has_previous] -= previous_rows.column("end")
+        return sizes
+
+    def representative_rows(self) -> list[Utterance]:
+        """Returns utterances that together have every character and language of the indexes, whatever the subset."""
+        return [index.row(number) for index in self.indexes for number in index.about.representative_rows]
+
+    def shared_with(self, other: "Rows") -> RowNumbers:
+        """Returns the rows that have the same file, offset and channel as a row of `other`.
+
+        It is faster if `other` is the smaller set. To find partial overlaps and copies too, use `overlap.shared_audio`.
+        """
+        return np.flatnonzero(isin_sorted(self.column("audio"), np.unique(other.column("audio"))))
+
+    @property
+    def has_cues(self) -> bool:
+        """Whether any row of the indexes has cues, which are pieces of its text with their times."""
+        return CUES in self._extra_fields
+
+    @property
+    def joins_cues(self) -> bool:
+        """Whether rows were made by joining subtitle cues while the manifests were read.
+
+        This is false for a manifest that `check --clean` wrote. Its rows have cues, but were joined earlier.
+        """
+        return self.has_cues and any(CUES_STAMP in index.about.stamps for index in self.indexes)
+
+    @property
+    def uncovered_seconds(self) -> float:
+        """The speech that lies between cues or has an empty transcript, in the whole indexes, whatever the subset."""
+        return sum(index.about.uncovered_seconds for index in self.indexes)
+
+    @property
+    def audio_digest(self) -> str:
+        """A hash that changes when audio is replaced. `Corpus.digest` changes only if the new audio has another length.
+
+        It covers the rows that have a fingerprint, which are the first of each manifest. Checkpoints store it.
+        """
+        fingerprints = self.column("fingerprint")
+        return hashlib.sha256(fingerprints[fingerprints != 0].tobytes()).hexdigest()
+
+    @property
+    def all_zeros(self) -> NDArray[np.bool_]:
+        """A mask of the rows that have a transcript, although their samples are all zero."""
+        return self._has_quirk(Quirk.SILENT) & ~self.has_flag(Flag.EMPTY)
+
+    def remarks(self) -> Iterator[str]:
+        """Yields a line for the user about each unusual thing in these rows, such as "3 with several channels, ..."."""
+        for quirk, description in DESCRIPTIONS.items():
+            # Silence is unusual only in a row that has a transcript.
+            affected = np.flatnonzero(self.all_zeros if quirk is Quirk.SILENT else self._has_quirk(quirk))
+            if len(affected):
+                yield f"{len(affected):,} {description}, such as {self[int(affected[0])].place}"
+
+        mixed = np.count_nonzero(self.has_flag(Flag.MIXED) & ~self._has_quirk(Quirk.CHANNELS_CANCEL))
+        if mixed:
+            were_all_files_opened = self.column("rate").all()
+            count = f"{mixed:,}" if were_all_files_opened else f"{mixed:,} or more"
+            yield f'{count} with several channels, which are mixed; "channel" in the manifest picks one'
+
+        empty = np.count_nonzero(self.has_flag(Flag.EMPTY) & ~self.has_flag(Flag.EMPTY_OVER_SPEECH))
+        if empty:
+            yield f"{empty:,} with an empty transcript, which is taken to mean silence"
+        if self.joins_cues:
+            yield "cues are joined into windows; see data.join"
+        if self.uncovered_seconds:
+            yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
+
+        unread_fields = [name for name in self._extra_fields if name not in (CUES, PREVIOUS)]
+        if unread_fields:
+            names = format_list(unread_fields, _MAX_LISTED_FIELDS)
+            yield f"fields that the trainer does not read, and only passes to the model's family: {names}"
+
+        misdeclared = np.flatnonzero(self.has_flag(Flag.MISDECLARED))
+        if len(misdeclared):
+            place = self[int(misdeclared[0])].place
+            count = f"{len(misdeclared):,}"
+            yield f'{count} whose "duration" is not the file\'s, such as {place}: used whole; "offset" cuts'
+
+    def _has_quirk(self, quirk: Quirk) -> NDArray[np.bool_]:
+        return (self.column("quirks") & quirk.value) > 0
+
+    @property
+    def _extra_fields(self) -> list[str]:
+        """The names of all fields in any row's `Utterance.extra`."""
+        return list(dict.fromkeys(name for index in self.indexes for name in index.about.extra))
