@@ -33,7 +33,7 @@ def test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whispe
 
     exported, first = tensors(tmp_path / "hf"), tensors(tiny["whisper-128"])
     assert exported.keys() == first.keys()
-    assert not torch.equal(*(one["model.decoder.layers.0.fc1.weight"] for one in (exported, first)))
+    assert not torch.equal(*(weights["model.decoder.layers.0.fc1.weight"] for weights in (exported, first)))
     plain = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("hf")
     processor = transformers.AutoProcessor.from_pretrained("hf")
     features = processor(wave, sampling_rate=16_000, return_tensors="pt").input_features

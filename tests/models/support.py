@@ -1,4 +1,4 @@
-"""Looking inside a job's or a run's model."""
+"""Helpers that load the family and the model of a job or a run, and that run the code on a model card."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 def untrained(job_file):
-    """The family and the model that a job starts with."""
+    """Returns the family and the model that a job starts with."""
     job = resolve_job(JobSource(job_file))
     family, utterances = family_of(job), read_manifest(job.data.train[0], ManifestOptions.of(job.data))
     family.restore(family.fit(Corpus.measured(utterances), 0, {}))
@@ -35,7 +35,7 @@ def trained(path):
 
 
 def inputs_of(family, utterances):
-    return family.collate(utterances, [audio_io.load(one, family.sample_rate) for one in utterances])
+    return family.collate(utterances, [audio_io.load(utterance, family.sample_rate) for utterance in utterances])
 
 
 def transcripts(model, files, *more):
@@ -43,7 +43,7 @@ def transcripts(model, files, *more):
 
 
 def by_the_card(folder, file):
-    """The text that the Python on an export's model card gives."""
+    """Runs the Python on an export's model card on an audio file, and returns the text."""
     (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     names = {"folder": str(folder), "wave": soundfile.read(file, dtype="float32")[0]}
     exec(code, names)

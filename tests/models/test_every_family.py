@@ -27,7 +27,7 @@ LEARNING = {
     "whisper": ("whisper", {"model.pretrained": "whisper-30", "model.dropout": None, "optim.lr": 5e-3}),
     "whisper-lora": (
         "whisper-lora",
-        # A random base has never heard a full window, which is what it is scored on.
+        # A random base has never been trained on a full window, which is what it is scored on.
         {"model.pretrained": "whisper-30", "model.lora": {"rank": 16}, "optim.lr": 3e-3, "model.full_share": 0.25},
     ),
     "parakeet": ("ctc", {"model.pretrained": "parakeet", "model.dropout": 0.0}),
@@ -40,7 +40,9 @@ LEARNING = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(one, marks=[pytest.mark.matrix] * ("lora" in one)) for one in LEARNING])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.matrix] if "lora" in name else []) for name in LEARNING]
+)
 def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_path, tiny, name):
     case, settings = LEARNING[name]
     write_easy_corpus(tmp_path, "é", longest=3 if case == "conformer" else 1)  # é extends a CTC vocabulary
@@ -84,7 +86,8 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
     ("config", "engine"),
     [
         ("ddp", "ddp"),
-        *(pytest.param(*one, marks=pytest.mark.matrix) for one in (("zero3", "deepspeed"), ("fsdp", "fsdp"))),
+        pytest.param("zero3", "deepspeed", marks=pytest.mark.matrix),
+        pytest.param("fsdp", "fsdp", marks=pytest.mark.matrix),
     ],
 )
 def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine):
@@ -107,7 +110,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine
     for case in MODELS:
         run, alone = tmp_path / case, tmp_path / f"{case}-alone"
         assert results[case].code == 0, results[f"{case} begun"].text + results[case].text
-        assert [(one["engine"], one["world_size"]) for one in events(run, "start")] == [(engine, 2)] * 2
+        assert [(start["engine"], start["world_size"]) for start in events(run, "start")] == [(engine, 2)] * 2
         assert losses(run) == pytest.approx(losses(alone), rel=1e-4), case
         assert events(run, "valid")[0]["loss"] == pytest.approx(events(alone, "valid")[0]["loss"], rel=1e-4)
         torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-4, atol=1e-5)

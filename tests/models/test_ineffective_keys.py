@@ -8,7 +8,7 @@ import pytest
 
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.registry import resolve_job
 from tests.support import ROOT, command, refused, sets, write_job
 
 MODELS = {
@@ -25,8 +25,8 @@ def named_in(text):
     return sorted(re.findall(r"(\S+) has no effect \w", text))
 
 
-def idle_keys(family, settings):
-    """Of a job, and of its stored form, which lists every key."""
+def ineffective_keys(family, settings):
+    """Returns the keys that get a warning. The job's stored form, which lists every key, must get the same ones."""
     for name in ("whisper", "ctc", "llm", "funasr"):
         Path(name).mkdir(exist_ok=True)
         Path(name, "model.safetensors").touch()
@@ -34,8 +34,8 @@ def idle_keys(family, settings):
     overrides = sets({"model.family": family, **MODELS[family], **settings})[1::2]
     job = resolve_job(JobSource(Path("job.toml"), overrides, text=text))
     stored = resolve_job(JobSource(Path("job.toml"), text=to_toml(job)))
-    warnings = list(ineffective_key_warnings(job, family_of(job)))
-    assert warnings == list(ineffective_key_warnings(stored, family_of(stored)))
+    warnings = list(ineffective_key_warnings(job, None))
+    assert warnings == list(ineffective_key_warnings(stored, None))
     return named_in(" ".join(warnings))
 
 
@@ -64,34 +64,36 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "cause", "keys"), CASES, ids=lambda value: str(value)[:40])
 def test_a_key_is_named_only_where_it_has_no_effect(family, cause, keys):
-    assert idle_keys(family, {**cause, **keys}) == sorted(keys)
-    assert idle_keys(family, keys) == []
-    assert idle_keys(family, cause) == []
+    assert ineffective_keys(family, {**cause, **keys}) == sorted(keys)
+    assert ineffective_keys(family, keys) == []
+    assert ineffective_keys(family, cause) == []
 
 
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("settings", [{}, {"augment.enabled": False, **NO_VALIDATION}, {"model.init_from": "earlier"}])
 def test_defaults_never_warn(family, settings):
-    assert idle_keys(family, settings) == []
+    assert ineffective_keys(family, settings) == []
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.stem)
-def test_no_example_has_an_idle_key(path):
+def test_no_example_has_an_ineffective_key(path):
     job = resolve_job(JobSource(path))
-    assert list(ineffective_key_warnings(job, family_of(job))) == []
+    assert list(ineffective_key_warnings(job, None)) == []
 
 
 def test_the_keys_for_fetching_a_model_are_named_where_nothing_reads_them():
     keys = {"model.hub": "hf", "model.trust_remote_code": True}
-    assert idle_keys("funasr", keys) == sorted(keys)
-    assert idle_keys("funasr", {**keys, "model.pretrained": "acme/model"}) == []
+    assert ineffective_keys("funasr", keys) == sorted(keys)
+    assert ineffective_keys("funasr", {**keys, "model.pretrained": "acme/model"}) == []
     Path("funasr/model.py").touch()
-    assert idle_keys("funasr", keys) == ["model.hub"]
-    assert idle_keys("funasr", {"model.config.llm_conf.llm_dtype": "bf16"}) == ["model.config.llm_conf.llm_dtype"]
+    assert ineffective_keys("funasr", keys) == ["model.hub"]
+    assert ineffective_keys("funasr", {"model.config.llm_conf.llm_dtype": "bf16"}) == [
+        "model.config.llm_conf.llm_dtype"
+    ]
 
-    assert idle_keys("speech-llm", {"model.allow_pickle": True}) == ["model.allow_pickle"]
+    assert ineffective_keys("speech-llm", {"model.allow_pickle": True}) == ["model.allow_pickle"]
     Path("pickled").mkdir()
-    assert idle_keys("speech-llm", {"model.allow_pickle": True, "model.llm": "pickled"}) == []
+    assert ineffective_keys("speech-llm", {"model.allow_pickle": True, "model.llm": "pickled"}) == []
 
 
 def test_commands_that_load_a_model_name_what_they_do_not_read(finished, tiny):
@@ -117,7 +119,7 @@ def test_a_funasr_folder_warns_of_hub_and_trust_remote_code(tmp_path, small):
     assert named_in(command("transcribe", "run", "valid/0.wav", *sets(keys)).err) == ["model.hub"]
 
 
-def test_train_names_the_keys_that_its_data_and_its_machine_leave_idle(tmp_path):
+def test_train_names_the_keys_that_its_data_and_its_machine_leave_ineffective(tmp_path):
     keys = {"data.gap_share": 0.5, "data.join": True, "data.find_speech": False, "data.subtitles": False}
     keys |= {"data.allow_pipes": True, "train.patience": 2, "train.stall_minutes": 3, "train.tf32": False}
     keys |= {"checkpoint.exclude": "auto", "optim.schedule": "linear"}
@@ -129,7 +131,7 @@ def test_train_names_the_keys_that_its_data_and_its_machine_leave_idle(tmp_path)
     assert named_in(command("transcribe", "run", "valid/0.wav", *sets(keys)).err) == sorted(keys)
 
 
-def test_check_and_init_name_the_keys_that_the_data_leaves_idle(tmp_path, tiny):
+def test_check_and_init_name_the_keys_that_the_data_leaves_ineffective(tmp_path, tiny):
     keys = {"data.gap_share": 0.5, "data.text_column": "Texte"}
     assert named_in(command("check", write_job(tmp_path, keys), "--quick").out) == sorted(keys)
     keys["model.prompt_share"] = 0.9
@@ -138,7 +140,7 @@ def test_check_and_init_name_the_keys_that_the_data_leaves_idle(tmp_path, tiny):
     assert named_in(command("check", "new.toml", "--quick").out) == sorted(keys)
 
 
-def test_windows_that_were_joined_before_leave_the_keys_for_joining_idle(tmp_path):
+def test_windows_that_were_joined_before_leave_the_keys_for_joining_ineffective(tmp_path):
     write_job(tmp_path)
     Path("cues.csv").write_text("audio,start,end,text\nvalid/0.wav,0,0.1,a\n")
     keys = sets({"data.max_gap_seconds": 0.1, "data.find_speech": False})
@@ -146,12 +148,12 @@ def test_windows_that_were_joined_before_leave_the_keys_for_joining_idle(tmp_pat
     assert "data.max_gap_seconds" in named_in(command("check", "windows.jsonl", *keys).out)
 
 
-def test_a_resume_does_not_warn_of_what_the_first_start_filled_in(tmp_path):
+def test_a_resume_does_not_warn_of_what_the_first_launch_filled_in(tmp_path):
     job = write_job(tmp_path, {"data.valid": None, "train.epochs": 1, "data.audio_root": "."})
     assert not named_in(command("train", job, stop_at=1).err + command("train", job).err)
 
 
-def test_a_vocabulary_that_comes_with_init_from_leaves_its_size_idle(tmp_path):
+def test_a_vocabulary_that_comes_with_init_from_leaves_its_size_ineffective(tmp_path):
     settings = {"model.vocabulary": "bpe", "model.vocabulary_size": 14, "train.epochs": None, "train.steps": 1}
     job = write_job(tmp_path, settings)
     assert not named_in(command("train", job).err)
@@ -160,7 +162,7 @@ def test_a_vocabulary_that_comes_with_init_from_leaves_its_size_idle(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "idle", "read"),
+    ("case", "ineffective", "effective"),
     [
         ("whisper", {"model.prompt_share": 0.1, "model.borrow_language": {"rw": "sw"}}, {"model.layerdrop": 0.1}),
         ("ctc-lora", {"model.train_feature_encoder": True}, {"model.dropout": 0.2}),
@@ -168,6 +170,6 @@ def test_a_vocabulary_that_comes_with_init_from_leaves_its_size_idle(tmp_path):
         ("speech-llm-lora", {"model.layerdrop": 0.1}, {"model.dropout": 0.2}),
     ],
 )
-def test_train_names_the_keys_that_its_model_leaves_idle(tmp_path, tiny, case, idle, read):
-    job = tiny.job(tmp_path, case, {**idle, **read, "train.valid_at_start": False})
-    assert named_in(command("train", job, stop_at=1).err) == sorted(idle)
+def test_train_names_the_keys_that_its_model_leaves_ineffective(tmp_path, tiny, case, ineffective, effective):
+    job = tiny.job(tmp_path, case, {**ineffective, **effective, "train.valid_at_start": False})
+    assert named_in(command("train", job, stop_at=1).err) == sorted(ineffective)

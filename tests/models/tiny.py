@@ -23,12 +23,12 @@ LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE'"]
 
 
 def save(folder, model, *others):
-    for thing in (model, *others):
-        thing.save_pretrained(folder)
+    for component in (model, *others):
+        component.save_pretrained(folder)
 
 
 def whisper(folder, bins=80, seconds=30, text_tokens=256, timed=False):
-    """The real ones have 50,257 text tokens, and CTranslate2 tells a multilingual one by the last being empty."""
+    """Saves a tiny Whisper. CTranslate2 takes it as multilingual if the last of 50,257 text tokens is empty."""
     pieces = [*BYTES, *(f"#{number}" if number else "" for number in reversed(range(text_tokens - len(BYTES))))]
     special = ["startoftranscript", *list(LANGUAGES)[:99], "translate", "transcribe", "startoflm", "startofprev"]
     tokenizer = hf.WhisperTokenizer(vocab={piece: n for n, piece in enumerate([*pieces, "<|endoftext|>"])}, merges=[])
@@ -69,7 +69,7 @@ def raw(folder, name="Wav2Vec2", norm="group", **more):
 
 
 def w2v_bert(folder):
-    """As the real one, it has no head and no vocabulary."""
+    """Saves a tiny w2v-BERT. Like the real model, it has no head and no vocabulary."""
     config = hf.Wav2Vec2BertConfig(conv_depthwise_kernel_size=3, **SIZES)
     save(folder, hf.Wav2Vec2BertModel(config), hf.SeamlessM4TFeatureExtractor())
 
@@ -90,7 +90,7 @@ def parakeet(folder):
 
 
 def llama(folder, seed=0):
-    """In bf16, with its head tied to its embeddings, as SmolLM2 is."""
+    """Saves a tiny language model. Like SmolLM2, it is in bf16 and its head is tied to its embeddings."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(BYTES)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -132,7 +132,7 @@ MODELS = {
 
 
 class Tiny:
-    """Makes each model when it is first asked for."""
+    """Maps a name in `MAKERS` to the folder of that model, which is made when it is first asked for."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -144,9 +144,13 @@ class Tiny:
         return self.folder / name
 
     def job(self, folder, case, settings=None, name="job.toml"):
-        """One epoch of 4 steps, with augmentation. A tiny model's name stands for its folder."""
+        """Writes a job of one epoch of 4 steps, with augmentation. `settings` may name a tiny model from `MAKERS`."""
         base = {key: value for key, value in MICRO.items() if not key.startswith("model.")}
-        base |= {"train.epochs": 1, "data.batch_size": 6, **{f"model.{key}": one for key, one in MODELS[case].items()}}
+        base |= {
+            "train.epochs": 1,
+            "data.batch_size": 6,
+            **{f"model.{key}": value for key, value in MODELS[case].items()},
+        }
         table = {**base, **(settings or {})}
         for key in ("model.pretrained", "model.encoder", "model.llm"):
             if table.get(key) in MAKERS:

@@ -17,7 +17,7 @@ KINDS = ["wav2vec2", "hubert", "wavlm", "w2v-bert", "parakeet"]
 def job_for(tmp_path, tiny, kind, first_text=None, **settings):
     job = tiny.job(tmp_path, "ctc", {"model.pretrained": kind, **{f"model.{k}": v for k, v in settings.items()}})
     if first_text:
-        longest = max(read_manifest(tmp_path / "train.jsonl"), key=lambda one: len(one.target)).source
+        longest = max(read_manifest(tmp_path / "train.jsonl"), key=lambda row: len(row.target)).source
         edit_rows(tmp_path / "train.jsonl", lambda rows: [{"source": longest, "target": first_text}, *rows])
     return job
 

@@ -78,7 +78,9 @@ def test_a_local_base_is_stored_once_and_no_other_will_do(tmp_path, tiny, hub):
 def test_every_adapter_gets_a_gradient_with_gradient_checkpointing(tmp_path, tiny, case, more):
     job = tiny.job(tmp_path, case, {"train.gradient_checkpointing": True, "data.valid": None, **more})
     command("train", job)
-    moments = {name: one for name, one in tensors(tmp_path / "run", "optimizer").items() if name.endswith("exp_avg")}
+    moments = {
+        name: moment for name, moment in tensors(tmp_path / "run", "optimizer").items() if name.endswith("exp_avg")
+    }
     adapters = [name for name in tensors(tmp_path / "run") if ".lora_" in name]
     assert len(adapters) >= 8 and all(moments[f"{name}.exp_avg"].any() for name in adapters)
     command("train", job, *sets({"output_dir": "plain", "train.gradient_checkpointing": False}))
@@ -133,7 +135,7 @@ def test_a_pickle_is_read_only_when_asked_for(tmp_path, tiny):
 
 def test_weights_that_the_files_lack_are_not_left_random(tmp_path, tiny):
     file = shutil.copytree(tiny["whisper"], tmp_path / "holed") / "model.safetensors"
-    save_file({name: one for name, one in load_file(file).items() if "layers.1.fc2" not in name}, file)
+    save_file({name: tensor for name, tensor in load_file(file).items() if "layers.1.fc2" not in name}, file)
     job = tiny.job(tmp_path, "whisper", {"model.pretrained": "holed"})
     assert "layers.1.fc2.weight" in refused("train", job)
     file.write_bytes(b"version https://git-lfs")
@@ -148,7 +150,7 @@ def test_a_stop_in_the_first_validation_loses_nothing(tmp_path, tiny):
         assert "before the first step" in command("train", job, expect=75).out
     command("resume", "--ckpt", "run")
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
-    assert [one["step"] for one in state(tmp_path / "run")["history"]] == [4] and len(
+    assert [entry["step"] for entry in state(tmp_path / "run")["history"]] == [4] and len(
         checkpoints(tmp_path / "run")
     ) == 1
 
@@ -186,7 +188,9 @@ def test_a_constant_buffer_is_left_out_with_its_base(tmp_path, tiny):
 @pytest.mark.parametrize(("pattern", "lora"), [("encoder", LORA), ("encoder.", True), ("encoder.*", LORA)])
 def test_a_frozen_part_gets_no_adapters_however_it_is_spelt(tmp_path, tiny, pattern, lora):
     _, model = untrained(tiny.job(tmp_path, "whisper", {"model.freeze": pattern, "model.lora": lora}))
-    assert {name.split(".")[0] for name, one in model.named_parameters() if one.requires_grad} == {"decoder"}
+    assert {name.split(".")[0] for name, parameter in model.named_parameters() if parameter.requires_grad} == {
+        "decoder"
+    }
 
 
 def test_a_fully_tuned_part_can_be_restarted_though_it_holds_constants(tmp_path, tiny):

@@ -29,10 +29,10 @@ def test_the_loss_is_on_the_transcript_only(tmp_path, tiny):
 def test_neighbours_in_a_batch_change_no_result(tmp_path, tiny, encoder):
     family, model = untrained(tiny.job(tmp_path, "speech-llm", {"model.encoder": encoder}))
     utterances, greedy = read_manifest(tmp_path / "train.jsonl")[:4], BeamSection(method="greedy")
-    together, alone = inputs_of(family, utterances), [inputs_of(family, [one]) for one in utterances]
+    together, alone = inputs_of(family, utterances), [inputs_of(family, [utterance]) for utterance in utterances]
     assert len(set(together["prompt_lengths"])) > 1
-    torch.testing.assert_close(model(**together).loss, sum(model(**one).loss for one in alone))
-    assert family.decode(model, together, greedy) == [family.decode(model, one, greedy)[0] for one in alone]
+    torch.testing.assert_close(model(**together).loss, sum(model(**inputs).loss for inputs in alone))
+    assert family.decode(model, together, greedy) == [family.decode(model, inputs, greedy)[0] for inputs in alone]
 
 
 def test_attention_gets_masks_that_a_gpus_fused_kernels_take(tmp_path, tiny):

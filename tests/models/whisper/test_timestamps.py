@@ -30,24 +30,24 @@ def write_calls(folder, count, size, name="calls"):
 
 
 def draws(tmp_path, tiny, settings, speed=1.0, row=1):
-    """Of one window, as words and waves."""
+    """Yields 40 draws of one utterance, each as its input tokens, its target tokens and its wave."""
     family, _ = untrained(tiny.job(tmp_path, "whisper", {**SETTINGS, "augment.no_speech_share": 0, **settings}))
     batches = TrainingBatches(Corpus.measured(read_manifest(tmp_path / "calls", OPTIONS)), family, 0)
     for index in range(40):
         inputs = batches[MicroBatch(epoch=0, index=index, rows=[row], speed=speed)].inputs
         tokenizer = family.vocabulary.tokenizer
         yield (
-            *(tokenizer.convert_ids_to_tokens(one.tolist()) for one in (inputs["tokens"][0], inputs["targets"])),
+            *(tokenizer.convert_ids_to_tokens(ids.tolist()) for ids in (inputs["tokens"][0], inputs["targets"])),
             inputs["waves"][0],
         )
 
 
 @pytest.mark.parametrize("speed", [1.0, 1.25, 0.9, 0.5])
-def test_the_times_are_those_of_the_sound_at_any_speed(tmp_path, tiny, speed):
+def test_the_times_are_those_of_the_audio_at_any_speed(tmp_path, tiny, speed):
     write_calls(tmp_path, 1, 12)
     cut = 0
     for _, targets, wave in draws(tmp_path, tiny, {"model.timestamp_share": 1.0}, speed):
-        times = [float(one[2:-2]) for one in targets if one[2:3].isdigit()]
+        times = [float(token[2:-2]) for token in targets if token[2:3].isdigit()]
         loud = np.pad(wave[: len(wave) // 80 * 80].reshape(-1, 80).std(1).numpy() > 0.01, 1)
         edges = np.flatnonzero(np.diff(loud)) * 80 / 16_000
         assert times == pytest.approx(edges[: len(times)], abs=0.03) and len(edges) - len(times) == len(times) % 2
@@ -64,10 +64,10 @@ def test_shares_of_the_draws_have_timestamps_and_a_prompt_which_is_not_scored(tm
     assert 4 < len(prompted) < 16
     for inputs, targets in prompted:
         start = inputs.index("<|startoftranscript|>")
-        assert "".join(one for one in inputs[:start] if one.isalpha()).replace("Ġ", " ").strip() == before
+        assert "".join(token for token in inputs[:start] if token.isalpha()).replace("Ġ", " ").strip() == before
         assert targets == [
             "<|en|>",
-            *(one for one in inputs[start + 3 :] if one != "<|notimestamps|>"),
+            *(token for token in inputs[start + 3 :] if token != "<|notimestamps|>"),
             "<|endoftext|>",
         ]
 
@@ -99,12 +99,12 @@ def test_it_learns_the_times_resumes_exactly_and_writes_subtitles(tmp_path, tiny
     soundfile.write("stereo.wav", np.stack([wave[::-1], wave], 1), rate)
     found = json.loads(command("transcribe", "run", "stereo.wav", "--channel", 1, "--json").out)
     assert found["segments"] == json.loads(command("transcribe", "run", "new/0.wav", "--json").out)["segments"]
-    errors = [min(abs(one["start"] - cue[0]) for cue in cues) for one in found["segments"]]
+    errors = [min(abs(segment["start"] - cue[0]) for cue in cues) for segment in found["segments"]]
     assert len(errors) >= 7 and np.median(errors) < 0.1, (found, cues)
     for kind in ("srt", "vtt"):
         command("transcribe", "run", "new/0.wav", "--format", kind, "-o", "out")
         written = [
-            {"start": one.start, "end": one.end, "text": one.text} for one in read_subtitles(Path(f"out/0.{kind}")).cues
+            {"start": cue.start, "end": cue.end, "text": cue.text} for cue in read_subtitles(Path(f"out/0.{kind}")).cues
         ]
         assert written == found["segments"]
     assert "is not overwritten" in refused("transcribe", "run", "new/0.wav", "--format", "srt", "-o", "new")

@@ -21,15 +21,15 @@ def give_languages(manifest, *languages):
 
 def test_two_languages_share_a_batch_and_the_loss_is_that_of_transformers(tmp_path, tiny):
     family, model = untrained(tiny.job(tmp_path, "whisper", {"model.pretrained": "whisper-30", **FULL}))
-    one, two = read_manifest(tmp_path / "train.jsonl")[:2]
-    utterances = [replace(one, language="German", target="ab"), replace(two, target="c")]
+    first, second = read_manifest(tmp_path / "train.jsonl")[:2]
+    utterances = [replace(first, language="German", target="ab"), replace(second, target="c")]
     inputs, processor = inputs_of(family, utterances), transformers.AutoProcessor.from_pretrained(tiny["whisper-30"])
     start, task, end = "<|startoftranscript|>", "<|transcribe|><|notimestamps|>", "<|endoftext|>"
     spelled = processor.tokenizer.decode
     assert [spelled(row) for row in inputs["tokens"]] == [f"{start}<|de|>{task} ab", f"{start}<|en|>{task} c{end}"]
     assert spelled(inputs["targets"]) == f"<|de|> ab{end}<|en|> c{end}" and family.count(inputs) == 9
 
-    features = processor([audio_io.load(one, 16_000) for one in utterances], sampling_rate=16_000, return_tensors="pt")
+    features = processor([audio_io.load(row, 16_000) for row in utterances], sampling_rate=16_000, return_tensors="pt")
     labels = torch.full_like(inputs["tokens"], -100)
     labels.view(-1)[inputs["places"]] = inputs["targets"]
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper-30"])
@@ -55,7 +55,7 @@ def test_too_many_tokens_and_too_many_seconds_are_reported_and_never_cut(tmp_pat
 
 def test_the_trimmed_window_is_the_longest_and_a_margin_and_a_share_is_full(tmp_path, tiny):
     utterances = read_manifest(tiny.job(tmp_path, "whisper").with_name("train.jsonl"))[:3]
-    longest = max(len(audio_io.load(one, 16_000)) for one in utterances)
+    longest = max(len(audio_io.load(row, 16_000)) for row in utterances)
     family, _ = untrained(tiny.job(tmp_path, "whisper", {"model.full_share": 0.5}))
     short, full = sorted({inputs_of(family, utterances)["waves"].shape[1] for _ in range(40)})
     assert 0 <= short - (longest + 1600) < 320 and full == 32_000
@@ -77,15 +77,16 @@ def test_a_language_that_whisper_lacks_borrows_a_token(tmp_path, tiny):
     assert inputs_of(family, read_manifest(tmp_path / "valid.jsonl")[:2])["languages"] == ["en", "sw"]
 
 
-def test_without_a_language_whisper_listens(tmp_path, tiny):
+def test_without_a_language_whisper_detects_it(tmp_path, tiny):
     job = tiny.job(tmp_path, "whisper", {"model.language": None, "data.valid": None})
     out = command("train", job).out
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper"])
     family, _ = trained("run")
     features = family.description.extractor(soundfile.read("train/0.wav")[0], sampling_rate=16_000, return_tensors="pt")
-    heard = reference.detect_language(features.input_features, generation_config=family.description.generation)
+    detected = reference.detect_language(features.input_features, generation_config=family.description.generation)
     assert (
-        family.vocabulary.language_tokens[family.language] == heard.item() and f"language: {family.language}, as Whisper" in out
+        family.vocabulary.language_tokens[family.language] == detected.item()
+        and f"language: {family.language}, as Whisper" in out
     )
 
 
@@ -112,14 +113,21 @@ def test_capitals_are_lowered_and_what_is_learnt_can_be_written(tmp_path, tiny, 
     family, _ = untrained(job)
     tokenizer = family.vocabulary.tokenizer
     assert tokenizer.decode(inputs_of(family, read_manifest(tmp_path / "train.jsonl"))["tokens"][0, 4:]) == wanted
-    assert tokenizer.decode(family.text_settings.suppressed.anywhere) == "#" and not family.text_settings.suppressed.at_start
+    assert (
+        tokenizer.decode(family.text_settings.suppressed.anywhere) == "#"
+        and not family.text_settings.suppressed.at_start
+    )
 
 
 def test_trainings_own_attention_and_decoder_give_the_loss_and_the_gradients_of_transformers(tmp_path, tiny):
     family, model = untrained(tiny.job(tmp_path, "whisper", {**FULL, "augment.enabled": False}))
     inputs = inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:3])
-    theirs = transformers.WhisperForConditionalGeneration.from_pretrained(tiny["whisper"], attn_implementation="eager")
-    logits = theirs(model.features(inputs["waves"], inputs["speech_frames"]), decoder_input_ids=inputs["tokens"]).logits
+    reference = transformers.WhisperForConditionalGeneration.from_pretrained(
+        tiny["whisper"], attn_implementation="eager"
+    )
+    logits = reference(
+        model.features(inputs["waves"], inputs["speech_frames"]), decoder_input_ids=inputs["tokens"]
+    ).logits
     wanted = torch.nn.functional.cross_entropy(
         logits.flatten(0, 1)[inputs["places"]], inputs["targets"], reduction="sum"
     )
@@ -128,4 +136,4 @@ def test_trainings_own_attention_and_decoder_give_the_loss_and_the_gradients_of_
     assert loss.item() == pytest.approx(wanted.item(), rel=1e-5)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            torch.testing.assert_close(parameter.grad, theirs.model.get_parameter(name).grad, rtol=1e-3, atol=1e-4)
+            torch.testing.assert_close(parameter.grad, reference.model.get_parameter(name).grad, rtol=1e-3, atol=1e-4)
