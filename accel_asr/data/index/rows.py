@@ -165,8 +165,10 @@ class Rows(Sequence[Utterance]):
         misdeclared = np.flatnonzero(self.has_flag(Flag.MISDECLARED))
         if len(misdeclared):
             place = self[int(misdeclared[0])].place
-            count = f"{len(misdeclared):,}"
-            yield f'{count} whose "duration" is not the file\'s, such as {place}: used whole; "offset" cuts'
+            yield (
+                f'{len(misdeclared):,} whose "duration" is not the file\'s, such as {place}; '
+                'the whole file is used, unless the row also has an "offset"'
+            )
 
     def _has_quirk(self, quirk: Quirk) -> NDArray[np.bool_]:
         return (self.column("quirks") & quirk.value) > 0
