@@ -20,7 +20,7 @@ from accel_asr.data.manifests import read_manifest
 from accel_asr.job.source import JobSource
 from accel_asr.models.funasr import frontend, funasr_private
 from accel_asr.models.registry import resolve_job
-from accel_asr.training import optimizer as optim
+from accel_asr.training.lr_schedule import learning_rate
 from scripts import tones
 from tests.launching import run_on_ranks, task
 from tests.models.funasr.small import CONFIGS, auto_model, write_model
@@ -286,7 +286,7 @@ def test_a_translated_schedule_is_funasrs_step_for_step(tmp_path, schedule):
     with warnings.catch_warnings(action="ignore"):
         theirs = scheduler_classes[schedule](optimizer, **conf)
         for step in range(1, 200):
-            assert optim.learning_rate(settings, step, 199) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9)
+            assert learning_rate(settings, step, 199) == pytest.approx(optimizer.param_groups[0]["lr"], rel=1e-9)
             theirs.step()
 
 
