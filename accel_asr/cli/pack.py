@@ -62,4 +62,4 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     cache_folder = cache.cache_folder(settings.cache_dir)
     index = cache.open_index(manifest, ManifestOptions.of(settings), trust_duration, cache_folder, show_progress)
     faults = [fault for fault, _ in index.faults()]
-    return packing.pack(Corpus.of(Rows([index])), faults, folder, shard_size, settings.max_left_out, show_progress)
+    return packing.pack(Corpus.of(Rows([index])), faults, folder, shard_size, settings.max_left_out)

@@ -43,7 +43,7 @@ def inspect_manifest(path: Path, index: Index, decode_audio: bool) -> InspectedM
         hashed_rows, unusable = decode_all(rows)
     else:
         hashed_rows = HashedRows(rows, np.zeros(len(rows), np.uint64))
-    for row in np.flatnonzero(rows.column("flags") & Flag.EMPTY_OVER_SPEECH).tolist():
+    for row in np.flatnonzero(rows.has_flag(Flag.EMPTY_OVER_SPEECH)).tolist():
         unusable.setdefault(row, rows[row].fault("holds speech, but its transcript is empty.", EMPTY_OVER_SPEECH))
     for row in np.flatnonzero(_has_text_over_zeros(hashed_rows, decode_audio)).tolist():
         unusable.setdefault(row, rows[row].fault("has a transcript, but its samples are all zero.", ALL_ZEROS))
@@ -53,7 +53,7 @@ def inspect_manifest(path: Path, index: Index, decode_audio: bool) -> InspectedM
     faults += index.uncovered_speech()
     faults += unusable.values()
     faults += repeated_keys.values()
-    is_usable = (rows.column("flags") & Flag.CUES_SKIP_SPEECH) == 0
+    is_usable = ~rows.has_flag(Flag.CUES_SKIP_SPEECH)
     is_usable[[*unusable, *repeated_keys]] = False
     return InspectedManifest(index, hashed_rows, is_usable, faults)
 
@@ -64,6 +64,6 @@ def _has_text_over_zeros(hashed_rows: HashedRows, was_decoded: bool) -> NDArray[
     if not was_decoded:
         return rows.all_zeros
     # Indexing does not read every file's samples. Decoding does, and gives silence the hash 0.
-    has_text = (rows.column("flags") & Flag.EMPTY) == 0
+    has_text = ~rows.has_flag(Flag.EMPTY)
     is_silent = (hashed_rows.sample_hashes == 0) & (rows.column("seconds") > 0)
     return rows.all_zeros | (has_text & is_silent)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from accel_asr.data.audio.lengths import is_misdeclared
 from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.untimed_rows import MAX_CHARACTERS_PER_SECOND
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.sampling.selection import Problem, length_problem
 from accel_asr.data.utterance import Fault, Utterance
@@ -16,7 +17,6 @@ from accel_asr.job import DataSection
 from accel_asr.models.family import Family
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-_MAX_CHARACTERS_PER_SECOND = 40  # fast speech has 25
 _GRACE_SECONDS = 0.2  # so that a very short clip may still hold a word
 
 # Kinds of fault. Each continues a count in the summary, as in '3 with a wrong "duration"'.
@@ -62,7 +62,7 @@ class RowChecker:
             if problem.detail:
                 message += f": {problem.detail}"
             yield RowFault(row, utterance.fault(message.removesuffix(".") + ".", problem.reason), is_left_out=True)
-        elif len(utterance.target) > _MAX_CHARACTERS_PER_SECOND * (seconds + _GRACE_SECONDS):
+        elif len(utterance.target) > MAX_CHARACTERS_PER_SECOND * (seconds + _GRACE_SECONDS):
             message = f"lasts {seconds:.2f} s, which is too short for its text of {len(utterance.target):,} characters."
             # If there is a model, it has just accepted the row, so training would use it.
             yield RowFault(row, utterance.fault(message, _TOO_MUCH_TEXT), is_left_out=self.family is None)

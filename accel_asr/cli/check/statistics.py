@@ -47,7 +47,7 @@ def measure_set(rows: Rows) -> SetStatistics:
     return SetStatistics(
         utterances=len(rows),
         seconds=round(float(seconds.sum()), 3),
-        empty_transcripts=int(np.count_nonzero(rows.column("flags") & Flag.EMPTY)),
+        empty_transcripts=int(np.count_nonzero(rows.has_flag(Flag.EMPTY))),
         speakers=int(np.count_nonzero(np.unique(rows.column("speaker")))),  # a row with no speaker has the id 0
         sample_rates={str(rate): count for rate, count in zip(rates.tolist(), rate_counts.tolist(), strict=True)},
         lengths=[LengthBin(start, count) for start, count in zip(_BIN_STARTS, bin_counts.tolist(), strict=True)],

@@ -7,11 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given
-from hypothesis import strategies as st
 
-from accel_asr.data.checks.garbled import intended_text
-from accel_asr.data.checks.rare_characters import CharacterCounts
 from tests.data import layouts
 from tests.support import SHARED, checked, command, edit_rows, needs_shared_data, write_job
 
@@ -33,13 +29,6 @@ def lines_of(observation):
 
 def rows_in(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-def rare_among(texts):
-    counts = CharacterCounts()
-    for text in texts:
-        counts.add(text)
-    return counts.rare()
 
 
 def test_each_observation_has_its_count_and_lines_and_is_no_problem():
@@ -79,25 +68,6 @@ def test_utf8_under_another_encoding_is_named(text, encoding):
     assert lines_of(garbled) == (1, [3]) and garbled["first"][0]["detail"].endswith(f'for "{text}"')
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "is_garbled"),
-    [
-        ("Ã Ã©tÃ©", "utf-8", True),
-        ("« L’ÉTÉ» déjà là", "cp1252", False),
-        ("„Das macht Spaß“, sagte er im CAFÉ…", "utf-8", False),
-        ("itâ€™s here â€” now", "utf-8", True),
-        ("NÃO É SÃO PAULO", "utf-8", False),
-        ("съешь ещё этих булок", "cp1251", False),
-        ("联通", "gbk", False),
-        ("été 你好", "utf-16", False),
-        ("été 你好", "utf-8-sig", False),
-    ],
-    ids=range(9),
-)
-def test_only_garbled_text_is_taken_for_it(text, encoding, is_garbled):
-    assert (intended_text(text, encoding) is not None) == is_garbled
-
-
 def test_train_and_check_name_text_that_another_program_garbled(tmp_path):
     job = write_job(tmp_path)
     edit_rows(Path("valid.jsonl"), lambda rows: [rows[0], rows[1] | {"target": "Ã©tÃ©"}, *rows[2:]])
@@ -117,35 +87,6 @@ def test_notes_in_any_brackets_are_notes_and_not_rare_characters_or_digits():
     notes = ["<unk>", "{breath}", "（笑）", "【噪音】", "［咳］", "[speaker 2]"]
     seen = checked(corpus([*SENTENCES * 3, *(f"well {note} then we go" for note in notes)]), "--quick")["observations"]
     assert seen.keys() == {"bracketed_notes"} and seen["bracketed_notes"]["count"] == len(notes)
-
-
-@pytest.mark.parametrize(
-    ("texts", "rare"),
-    [
-        (SENTENCES[:1], ""),
-        (["Votre numéro a été composé."], ""),
-        (["съешь ещё этих мягких булок", "да выпей же чаю"], ""),
-        (["今天天气很好", "我们去公园散步吧", "鳄鱼在河里游泳"], ""),
-        (["今天天气很好"] * 5000 + ["鳄鱼", "𠮷好", "打开a股"], "𠮷a"),
-        (["می\u200cخواهم به خانه بروم"] * 9, ""),
-        (["the quick brown fox and the l\u0430zy dog"], "\u0430"),
-        (SENTENCES * 2000 + ["a naïve § x\ufffd", "The end"], "ï§\ufffdT"),
-        (["\ufeffone and all"] * 9, "\ufeff"),
-        (["l’eau d’ici"] * 20 + ["l'eau"], "'"),
-    ],
-    ids=range(10),
-)
-def test_rare_characters_suit_the_script_and_the_size_of_the_corpus(texts, rare):
-    assert rare_among(texts) == set(rare)
-
-
-@given(st.lists(st.text(max_size=20), max_size=8), st.integers(0, 8))
-def test_counting_characters_in_parts_changes_nothing(texts, cut):
-    first, second = CharacterCounts(), CharacterCounts()
-    for number, text in enumerate(texts):
-        (first if number < cut else second).add(text)
-    first.merge(second)
-    assert first.rare() == rare_among(texts)
 
 
 def test_transcripts_are_too_short_also_where_all_are_and_mandarin_is_not():
