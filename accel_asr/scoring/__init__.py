@@ -1,18 +1,18 @@
-"""Text normalisation, error rates and alignments. Checkpoints and families need them, so they lie below both."""
+"""Scores transcripts against their references. It uses no model and no torch, so every layer above may import it.
 
-from accel_asr.scoring.rates import (
-    RATES,
-    UNITS,
-    VERSION,
-    differs_from_version_1,
-    error_rates,
-    errors_of,
-    has_words,
-    is_unspaced,
-    join,
-    normalize,
-    normalize_pair,
-)
+Start with `rates.py`, which computes the error rates. Most callers need only the names that are exported here.
+
+- `normalization.py` removes the differences that are not errors, such as case and punctuation.
+- `unspaced.py` handles the scripts that put no spaces between words, such as Chinese and Thai.
+- `alignment.py` aligns one hypothesis with its reference.
+- `breakdown.py` breaks a set's errors down by type, speaker and length.
+- `version_1.py` tells whether the first release would have normalised a text differently.
+"""
+
+from accel_asr.scoring.normalization import has_words, normalize, normalize_pair
+from accel_asr.scoring.rates import RATES, UNITS, VERSION, error_rates, errors_of
+from accel_asr.scoring.unspaced import is_unspaced, join
+from accel_asr.scoring.version_1 import differs_from_version_1
 
 __all__ = [
     "RATES",

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.scoring.rates import error_rates, join, normalize
+from accel_asr.scoring import error_rates
 from scripts import tones
 from tests.support import command, events, write_job
 
@@ -14,8 +14,8 @@ sentences = st.lists(st.text("abcé我", min_size=1, max_size=4), max_size=6).ma
 def test_rates_match_jiwer(pairs):
     pairs = [("a b", "a c"), *pairs]
     references, hypotheses = map(list, zip(*pairs, strict=True))
-    wanted = {"wer": 100 * jiwer.wer(references, hypotheses), "cer": 100 * jiwer.cer(references, hypotheses)}
-    assert {name: error_rates(pairs, "basic")[name] for name in wanted} == pytest.approx(wanted)
+    expected = {"wer": 100 * jiwer.wer(references, hypotheses), "cer": 100 * jiwer.cer(references, hypotheses)}
+    assert {name: error_rates(pairs, "basic")[name] for name in expected} == pytest.approx(expected)
 
 
 def test_mandarin_is_scored_by_character():
@@ -33,10 +33,6 @@ def test_the_mixed_rate_counts_characters_and_words():
 
 def test_the_english_normaliser_unifies_numbers_and_spellings():
     assert error_rates([("MISTER SMITH'S TWENTY ONE COLOURS", "Mr. Smith's 21 colors.")], "english")["wer"] == 0
-
-
-def test_pieces_are_joined_as_their_script_has_it():
-    assert join(["one", "", "two"]) == "one two" and join(["你好。", "世界", "OK"]) == "你好。世界 OK"
 
 
 @pytest.mark.parametrize(("texts", "metric"), [(["我们 ok", "明天见"], "cer"), (["a b", "c 我"], "wer")])
@@ -57,8 +53,3 @@ def test_vowel_marks_are_kept():
 
 def test_words_against_an_empty_reference_are_insertions():
     assert error_rates([("a b c d", "a b c d"), ("", "x y")], "basic")["wer"] == 50
-
-
-@pytest.mark.parametrize(("normalizer", "wanted"), [("basic", "hello it's café"), ("none", "Hello, it’s Café!")])
-def test_timestamps_and_tags_are_never_scored(normalizer, wanted):
-    assert normalize("<|0.00|>Hello, [noise] it’s <unk> Cafe\u0301!", normalizer) == wanted

@@ -1,0 +1,55 @@
+"""Tells whether version 1 of the scoring, that of the first release, would have normalised a text differently.
+
+A run that was scored by version 1 keeps its earlier error rates when it resumes, unless its text is affected (see
+`training/resume/scoring_changes.py`). Each check here matches one rule that version 2 added to `normalization.py`.
+"""
+
+import unicodedata
+from collections.abc import Iterable
+
+from accel_asr.scoring import normalization
+from accel_asr.scoring.unspaced import UNSPACED_CHARACTER
+
+# Version 1 had no special rule for these.
+_NEWLY_HANDLED_PATTERNS = (
+    normalization.APOSTROPHE_VARIANT,
+    normalization.INVISIBLE_CHARACTER,
+    normalization.PUNCTUATION_INSIDE_WORD,
+    normalization.JOINER,
+    normalization.GREEK_CAPITAL,
+)
+_NEWLY_HANDLED_CHARACTERS = ("İ", "σ", normalization.COMBINING_DOT_ABOVE, normalization.AFRIKAANS_APOSTROPHE_N)
+
+
+def differs_from_version_1(text: str, languages: Iterable[str | None], normalizer: str) -> bool:
+    """Returns whether version 1 could normalise this text differently, or any other text with the same characters.
+
+    It errs towards True. `languages` are those of the utterances that the text comes from.
+    """
+    if normalization.TAGS_IN_UNSPACED_TEXT.search(text):
+        return True
+    if normalizer == "none":
+        return False
+    if normalizer == "basic" and normalization.WIDE_PUNCTUATION_BETWEEN_WORDS.search(text):
+        return True
+
+    alphabet = "".join(set(text))
+    if "I" in alphabet and ("ı" in alphabet or any(map(normalization.is_turkic, languages))):
+        return True
+    if normalizer == "basic":
+        alphabet = alphabet.replace("’", "'")  # the one variant of the apostrophe that version 1 knew
+    if "'" in alphabet and UNSPACED_CHARACTER.search(alphabet):
+        return True
+    if any(pattern.search(alphabet) for pattern in _NEWLY_HANDLED_PATTERNS):
+        return True
+    if any(character in alphabet for character in _NEWLY_HANDLED_CHARACTERS):
+        return True
+    return _is_case_folded_differently(alphabet, normalizer)
+
+
+def _is_case_folded_differently(alphabet: str, normalizer: str) -> bool:
+    """Returns whether folding the case of these characters, as version 2 does, differs from lowering it ("ß")."""
+    letters = unicodedata.normalize("NFKC", " ".join(alphabet).lower())
+    # In version 1, "english" lowered the text only before NFKC, which makes new capitals out of signs such as "℃".
+    version_1_letters = letters if normalizer == "english" else letters.lower()
+    return letters.casefold() != version_1_letters
