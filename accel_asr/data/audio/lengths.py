@@ -55,7 +55,7 @@ def lengths_of(
     """
     uses_durations = trust and _passes_spot_checks(utterances)
 
-    def find_lengths(rows: range) -> list[AudioInfo | Fault]:
+    def find_chunk_lengths(rows: range) -> list[AudioInfo | Fault]:
         file_sizes: _FileSizes = {}
         lengths = []
         for row in rows:
@@ -68,7 +68,7 @@ def lengths_of(
 
     rows_per_thread = max(len(utterances) // _THREADS, _MIN_ROWS_PER_THREAD)
     with ThreadPoolExecutor(_THREADS) as pool:
-        chunks = pool.map(find_lengths, chunk_ranges(len(utterances), rows_per_thread))
+        chunks = pool.map(find_chunk_lengths, chunk_ranges(len(utterances), rows_per_thread))
         return [length for chunk in chunks for length in chunk]
 
 
