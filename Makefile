@@ -15,11 +15,16 @@ VENVS ?= .venvs
 # A version, which uv looks for and otherwise downloads, or the path of an interpreter.
 LOWEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.15
-CORE_TESTS := tests/job tests/data tests/scoring tests/cli/check tests/cli/test_cli.py tests/cli/init/test_preflight.py \
-	tests/test_dependencies.py tests/test_platforms.py tests/training/test_loop.py \
-	tests/models/test_ineffective_keys.py tests/training/resume/test_reading_changes.py \
-	tests/training/resume/test_scoring_changes.py tests/checkpoint/test_format.py \
-	tests/models/whisper/test_whisper.py tests/reporting/test_trackers.py \
+CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tests/cli/demo tests/cli/test_cli.py \
+	tests/cli/test_configs.py tests/cli/test_diagnostics.py tests/cli/init/test_preflight.py \
+	tests/test_dependencies.py tests/test_windows.py tests/scripts/test_slurm_cores.py \
+	tests/engine/test_accelerate_private.py tests/engine/test_deepspeed_private.py \
+	tests/models/pretrained/test_transformers_private.py tests/models/funasr/test_funasr_private.py \
+	tests/models/pretrained/test_hub_downloads.py tests/models/funasr/test_modelscope_downloads.py \
+	tests/models/weights/test_sharded_weights.py tests/models/test_ineffective_keys.py \
+	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py \
+	tests/reporting/test_trackers.py tests/reporting/test_resumed_trackers.py \
+	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
 	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
 	tests/engine/test_moving.py::test_one_run_goes_through_every_engine_in_mid_epoch
 EXPORT_TESTS := tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \

@@ -1,4 +1,4 @@
-"""A trainer for speech recognition."""
+"""A trainer for speech recognition. `docs/architecture.md` maps the package, and `api.py` is its Python interface."""
 
 import importlib
 import os
@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from accel_asr.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
-    from accel_asr.api import Model, load_job, load_model, train
-    from accel_asr.models.transcript import Transcript
+    from accel_asr.api import Model, Transcript, load_job, load_model, train
 
 # Every way into the package passes here, before any module that needs POSIX signals or file locks.
 if sys.platform == "win32":
@@ -26,7 +25,7 @@ __all__ = ["Model", "RunError", "Stopped", "Transcript", "UserError", "load_job"
 
 
 def __getattr__(name: str) -> Any:
-    """The interface imports torch, which `--help` and `status` must not wait for."""
+    """Imports the Python interface on first use. It loads torch, which `--help` and `status` must not wait for."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("accel_asr.api"), name)
