@@ -55,7 +55,7 @@ def open_subject(path: Path, overrides: Sequence[str]) -> CheckSubject:
         user_keys,
         notes,
         applies_model=any(key.startswith("model.") for key in user_keys),
-        applies_limits=any(key.startswith(("data.min_", "data.max_")) for key in user_keys),
+        applies_limits="data.min_seconds" in user_keys or "data.max_seconds" in user_keys,
     )
 
 

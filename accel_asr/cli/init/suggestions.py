@@ -4,6 +4,7 @@ Each function returns `CommentedKeys`: a dict from a dotted key, such as `data.t
 that goes beside it in the job file. The keys for the model come from its family's `suggest`.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,11 +54,13 @@ def _train_value(layout: DatasetLayout) -> Any:
 
 
 def _name_sets(paths: list[Path]) -> dict[str, Path]:
-    """Returns the manifests by their short names. Where two would get the same, the later one has its file's name."""
-    named_sets = {}
+    """Returns the manifests by their short names. If a name is taken, the file's name or a number tells them apart."""
+    named_sets: dict[str, Path] = {}
     for path in paths:
-        name = set_name(path)
-        named_sets[path.name if name in named_sets else name] = path
+        numbered_names = (f"{set_name(path)}-{number}" for number in itertools.count(2))
+        candidates = itertools.chain([set_name(path), path.name], numbered_names)
+        free_name = next(name for name in candidates if name not in named_sets)
+        named_sets[free_name] = path
     return named_sets
 
 

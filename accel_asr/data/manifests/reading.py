@@ -37,6 +37,7 @@ CUES_STAMP = "cues:"
 _ABSENT_STAMP = "absent"
 _MAX_HASHED_BYTES = 1 << 20
 _START_CHARACTERS = 1 << 14
+_MAX_LEADING_BLANKS = 1 << 20
 # A small gzip file can unpack to billions of blank lines. A file may have this many, and some more for each row.
 _MAX_BLANK_LINES = 1_000_000
 _MAX_BLANK_LINES_PER_ROW = 10
@@ -177,7 +178,12 @@ class Reading:
     def read_start(self, path: Path) -> str:
         """Returns enough of a file's start to recognize its format, without leading whitespace."""
         with self.open_text(path) as file:
-            return file.read(_START_CHARACTERS).lstrip()
+            for _ in range(_MAX_LEADING_BLANKS // _START_CHARACTERS):
+                chunk = file.read(_START_CHARACTERS)
+                if not chunk.isspace():  # which is also the case at the end of the file
+                    start = chunk.lstrip()
+                    return start + file.read(_START_CHARACTERS - len(start))
+        raise DataError(Fault(path, 1, f"the file starts with {_MAX_LEADING_BLANKS:,} blank characters. Remove them."))
 
     def add_fault(self, fault: Fault) -> None:
         """Records a fault of a sort that could be on every line. Raises `DataError` once there are too many."""

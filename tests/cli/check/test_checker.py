@@ -81,3 +81,10 @@ def test_the_summary_tells_errors_from_rows_that_a_run_can_leave_out(tmp_path):
     (tmp_path / "m/0.wav").unlink()
     summary = command("check", manifest, expect=2).out.splitlines()[-3:]
     assert summary == ["2 problems:", "  1 with missing audio", "  1 error. Fix it before training."]
+
+
+def test_only_a_length_key_applies_the_length_limits_to_a_manifest(tmp_path):
+    tones.write_recording(tmp_path / "long.wav", ["ab"], [31.0])
+    (tmp_path / "long.jsonl").write_text('{"source": "long.wav", "target": "ab"}\n')
+    assert checked("long.jsonl", "--set", "data.max_left_out=0.5")["problems"] == []
+    assert "longer than" in checked("long.jsonl", "--set", "data.min_seconds=0.1")["problems"][0]["reason"]

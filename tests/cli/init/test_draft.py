@@ -1,8 +1,10 @@
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 
+from accel_asr.cli.init.suggestions import _name_sets
 from accel_asr.data.index.corpus import Rows
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.sampling.holdout import held_out
@@ -54,6 +56,11 @@ def test_splits_are_kept_and_overlapping_ones_are_not_trained_on(tmp_path):
     (tmp_path / "job.toml").unlink()
     (tmp_path / "corpus/dev-clean.jsonl").write_text("".join(both))
     assert drafted(tmp_path, "corpus/train.jsonl")["data"]["valid"] == "corpus/dev-other.jsonl"
+
+
+def test_sets_with_the_same_name_all_get_into_the_job():
+    paths = [Path(f"{folder}/{name}") for name in ("dev", "dev.jsonl") for folder in "abc"]
+    assert list(_name_sets(paths).values()) == paths
 
 
 @pytest.mark.parametrize("layout", [layouts.nemo, layouts.wenet_shards])

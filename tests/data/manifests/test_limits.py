@@ -28,6 +28,7 @@ def write_bomb(path, start, unit, count):
         (b'[{"source": "a.wav", "target": [', b"{},", 10**8, "the row is over 1,000,000 characters"),
         (b'[{"source": "', b"a", 10**9, "the row is over 1,000,000 characters"),
         (b'{"source": "a.wav", "target": "a"}\n', b"\n", 10**9, "lines are blank"),
+        (b"", b" ", 10**9, "starts with 1,048,576 blank characters"),
         (b"[", b"{},", 10**8, "reading stopped after"),
         (b'{"source": "a.wav", "target": "a"}\n', b"\xff\n", 10**8, "reading stopped after"),
     ],
@@ -37,6 +38,12 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_quickly(start, unit, 
     started = time.process_time()
     assert any(message in problem["reason"] for problem in checked("bomb.json.gz")["problems"])
     assert time.process_time() - started < 20
+
+
+@pytest.mark.parametrize("blanks", [16_380, 16_384, 50_000])
+def test_rows_after_a_long_blank_start_are_read(blanks):
+    Path("late.jsonl").write_text(" " * blanks + '\n{"source": "a.wav", "target": "a"}\n')
+    assert [utterance.target for utterance in read_manifest(Path("late.jsonl"))] == ["a"]
 
 
 def test_a_json_list_is_not_held_in_memory():
