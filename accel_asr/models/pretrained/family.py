@@ -1,4 +1,4 @@
-"""The base class of the families that fine-tune transformers models: Whisper, CTC models and speech LLMs.
+"""The base classes of the families that fine-tune transformers models: Whisper, CTC models and speech LLMs.
 
 A job names each pretrained model in a key of [model], which is called a source key here. When a run begins, the family
 reads the model's `Description` (all but its weights), and every checkpoint stores it as the asset KEY.zip.
@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
+from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily
@@ -161,3 +162,25 @@ class PretrainedFamily(BuiltinFamily):
         if self.options.lora is None:
             return []
         return [f"Trained with LoRA of rank {self.options.lora.rank}, which is merged into the weights."]
+
+
+class AutoregressiveFamily(PretrainedFamily):
+    """A pretrained family whose model writes text token by token, and is trained with cross-entropy on those tokens.
+
+    The result of its `collate` must hold the tokens that have a loss, as "targets".
+    """
+
+    def count(self, inputs: Inputs) -> int:
+        return len(inputs["targets"])
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("acc",)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("greedy", "beam")
+
+    @property
+    def decodes_token_by_token(self) -> bool:
+        return True

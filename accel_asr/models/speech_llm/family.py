@@ -26,7 +26,7 @@ from accel_asr.models.family import Exporter
 from accel_asr.models.pretrained import ctc_models, prompted, tokens
 from accel_asr.models.pretrained.building import build_uninitialised
 from accel_asr.models.pretrained.description import Description, description_file
-from accel_asr.models.pretrained.family import PretrainedFamily
+from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import BeamSection, find_covered_parts, parse_names, uses_lora
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.speech_llm import export
@@ -61,7 +61,7 @@ class Prompt(NamedTuple):
         return len(self.before) + len(self.after)
 
 
-class SpeechLlmFamily(PretrainedFamily):
+class SpeechLlmFamily(AutoregressiveFamily):
     """Trains a projector between a speech encoder and a language model, and optionally those models too."""
 
     Options = SpeechLlmOptions
@@ -198,7 +198,7 @@ class SpeechLlmFamily(PretrainedFamily):
         loaded = self.source(key).load_model(_LLM_CLASS, self.options.allow_pickle)
         return loaded.pretrained_tensors({"llm": loaded.model})
 
-    # ---- Micro-batches and the loss
+    # ---- Micro-batches
 
     def _count_speech_tokens(self, samples: int) -> int:
         return math.ceil(self.encoder_adapter.count_frames(samples) / self.options.stack)
@@ -252,22 +252,7 @@ class SpeechLlmFamily(PretrainedFamily):
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
 
-    def count(self, inputs: Inputs) -> int:
-        return len(inputs["targets"])
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return ("acc",)
-
     # ---- Decoding
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("greedy", "beam")
-
-    @property
-    def decodes_token_by_token(self) -> bool:
-        return True
 
     def least_decoded_seconds(self, settings: BeamSection) -> float:
         return self.least_seconds

@@ -27,7 +27,7 @@ from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.building import build_uninitialised
 from accel_asr.models.pretrained.description import Description, description_file
-from accel_asr.models.pretrained.family import PretrainedFamily
+from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import find_covered_parts, parse_names, uses_lora
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.suggestions import CommentedKeys, InitContext
@@ -57,7 +57,7 @@ _DECODING_MEMORY_SHARE = 1 / 4  # decoding a full window takes about this share 
 _MAX_LISTED_LANGUAGES = 12
 
 
-class WhisperFamily(PretrainedFamily):
+class WhisperFamily(AutoregressiveFamily):
     """Fine-tunes Whisper, wholly or with LoRA, on one or several languages, with or without timestamps."""
 
     Options = WhisperOptions
@@ -277,7 +277,7 @@ class WhisperFamily(PretrainedFamily):
         loaded = self.source(key).load_model(AUTO_CLASS, self.options.allow_pickle)
         return loaded.pretrained_tensors(find_parts(loaded.model))
 
-    # ---- Micro-batches and the loss
+    # ---- Micro-batches
 
     def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
         if self.augment.active_no_speech_share:
@@ -311,22 +311,7 @@ class WhisperFamily(PretrainedFamily):
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
 
-    def count(self, inputs: Inputs) -> int:
-        return len(inputs["targets"])
-
-    @property
-    def metrics(self) -> tuple[str, ...]:
-        return ("acc",)
-
     # ---- Decoding
-
-    @property
-    def methods(self) -> tuple[str, ...]:
-        return ("greedy", "beam")
-
-    @property
-    def decodes_token_by_token(self) -> bool:
-        return True
 
     def check_decoding(self, settings: WhisperDecoding) -> None:
         if settings.timestamps is True and not self.vocabulary.has_timestamps:
