@@ -66,7 +66,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(_OUT_OF_MEMORY_TEXT.search(f"{type(error).__name__} {error}"))
 
 
-def found_no_kernel(error: BaseException) -> bool:
+def is_missing_kernel(error: BaseException) -> bool:
     """Returns whether an error says that cuDNN has no kernel for an operation.
 
     cuDNN says so when a batch is too large for its kernels or their workspace, but also when it is badly installed.

@@ -23,8 +23,9 @@ import typer
 from accel_asr.checkpoint.state import STATE_FILE, read_state
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index import cache
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.batches import Batches

@@ -177,7 +177,7 @@ def choose_cases(names: list[str] | None, device: torch.device, clips: int | Non
         raise SystemExit(f"This device has no case {min(unknown)}. It has {', '.join(available)}.")
     cases = {}
     for name in names or available:
-        case = available[name].shrink_to_fit(memory.total(device) / _GIGABYTE)
+        case = available[name].shrink_to_fit(memory.total_bytes(device) / _GIGABYTE)
         cases[name] = replace(case, clips=clips or case.clips)
     return cases
 

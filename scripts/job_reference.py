@@ -15,7 +15,7 @@ from accel_asr.job.source import SECTIONS
 from accel_asr.job.values import Interval
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer.family import ConformerFamily
-from accel_asr.models.ctc.family import CtcOptions
+from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.speech_llm.options import SpeechLlmOptions

@@ -57,4 +57,4 @@ def finished(_finished, tmp_path):
 @pytest.fixture
 def uncut_loops(monkeypatch):
     """For comparisons with other runtimes. A random model loops, and they do not cut that."""
-    monkeypatch.setattr("accel_asr.models.pretrained.tokens._first_repeat", len)
+    monkeypatch.setattr("accel_asr.models.pretrained.tokens._find_loop_start", len)

@@ -112,7 +112,7 @@ def stopping_at(step):
 
 def train_a_talker(job, *arguments):
     """A Conformer that has learnt next to nothing writes nothing. This one writes letters to compare."""
-    with mock.patch("accel_asr.models.conformer.network._ctc_head", torch.nn.Linear):
+    with mock.patch("accel_asr.models.conformer.network._make_ctc_head", torch.nn.Linear):
         command("train", job, *sets({"optim.lr": 1e-5}), *arguments)
 
 

@@ -24,7 +24,7 @@ from accel_asr.job import ModelSection
 from accel_asr.job.source import JobSource
 from accel_asr.models.weights.files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
 from accel_asr.models.weights.pickles import find_pickle, read_pickle
-from accel_asr.models.weights.tensors import aliases, is_adapter, name_without_lora
+from accel_asr.models.weights.tensors import is_adapter, map_stored_names, name_without_lora
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import patterns
 from accel_asr.utils.text import format_count, format_list
@@ -98,7 +98,7 @@ class WarmStart:
     def apply(self, model: nn.Module) -> str:
         """Loads the weights into the model. Returns a line that tells the user what was loaded and what was not."""
         exclude_patterns = self._settings.init_exclude
-        stored_name_of = aliases(model)  # a tied weight has several names, and is stored under the first
+        stored_name_of = map_stored_names(model)  # a tied weight has several names, and is stored under the first
         # A pattern may also exclude tensors that only the source has.
         all_names = {name: name for name in self._tensors} | stored_name_of
         excluded = patterns.select(exclude_patterns, all_names, "model.init_exclude")

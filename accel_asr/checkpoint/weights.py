@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError
-from accel_asr.models.weights.tensors import aliases, name_without_lora, stored_tensors
+from accel_asr.models.weights.tensors import map_stored_names, name_without_lora, stored_tensors
 from accel_asr.utils.text import format_list
 
 _MAX_LISTED_TENSORS = 4
@@ -36,7 +36,7 @@ def load_weights(
     Tensors whose stored names are in `fresh` keep their values. A tied weight may be saved under any of its names.
     The error begins with `source`, which says where the tensors come from, and ends with `hint`.
     """
-    stored_name_of = aliases(model)
+    stored_name_of = map_stored_names(model)
     targets = stored_tensors(model)
     saved_name_of: dict[str, str] = {}  # for each tensor to load, by its stored name
     unexpected = []

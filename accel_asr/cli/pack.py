@@ -42,7 +42,8 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     """Indexes the manifest and packs its usable rows. Returns a summary for the user."""
     from accel_asr.data import packing
     from accel_asr.data.index import cache
-    from accel_asr.data.index.corpus import Corpus, Rows
+    from accel_asr.data.index.corpus import Corpus
+    from accel_asr.data.index.rows import Rows
     from accel_asr.data.manifests.reading import ManifestOptions
     from accel_asr.job.placeholder import placeholder_job
     from accel_asr.job.values import absolute

@@ -57,7 +57,7 @@ def transcribe(
         return
 
     for number, transcript in enumerate(result.transcripts):
-        text = transcripts.transcript(audio[number], transcript.text, transcript.segments, output_format)
+        text = transcripts.format_transcript(audio[number], transcript.text, transcript.segments, output_format)
         if output_files:
             output_files[number].write(f"{text}\n".encode())
             show(str(paths[number]))

@@ -9,7 +9,7 @@ import json
 import math
 import re
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ import soundfile
 from accel_asr.data.audio import audio_io, sources
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.columns import SPAN_FIELD
-from accel_asr.data.sampling.selection import LeftOut
+from accel_asr.data.sampling.left_out import LeftOut
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.data.writing import rename_reserved_fields
 from accel_asr.utils import disk
@@ -71,7 +71,6 @@ def pack(
     target: Path,
     shard_size: int,
     max_left_out: float | str,
-    report_progress: Callable[[str], None] = show_progress,
 ) -> str:
     """Writes the shards and their manifest to the new folder `target`. Returns a summary for the user.
 
@@ -96,7 +95,7 @@ def pack(
                 for fault in shard_faults:
                     left_out.add_fault(fault)
                 if number % _SHARDS_PER_PROGRESS_LINE == 0:
-                    report_progress(f"{number:,} of {shard_count:,} shards")
+                    show_progress(f"{number:,} of {shard_count:,} shards")
         left_out.refuse_too_many(packed_count, max_left_out)
         (folder / LIST_FILE).write_text("".join(f"{path.name}\n" for path in paths))
         if all_faults:
@@ -167,7 +166,7 @@ def _make_audio_file(utterance: Utterance) -> _AudioFile:
     """Copies a whole file of a common format as it is. Any other audio is encoded again, without loss."""
     samples, rate = audio_io.decode(utterance)  # Also for a file that is copied, so that damage is found.
     if utterance.offset is None and utterance.channel is None:
-        with sources.opened(utterance) as file:
+        with sources.open_bytes(utterance) as file:
             content = file.read()
         for suffix, signature in _SIGNATURES.items():
             if re.match(signature, content, re.DOTALL):

@@ -133,7 +133,7 @@ def _format_place(file: Path | None, line: int) -> str:
     return f"{file}: "
 
 
-def not_found(source: str, root: Path, manifest: Path | None) -> str:
+def format_not_found(source: str, root: Path, manifest: Path | None) -> str:
     """Returns the message for a missing file, to follow its name: where it was looked for, and which key to set."""
     cause = f"does not exist (looked for {(root / source).absolute()})."
     if manifest is None or Path(source).is_absolute():

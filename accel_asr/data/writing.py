@@ -14,11 +14,10 @@ import numpy as np
 import soundfile
 
 from accel_asr.data.audio import sources
-from accel_asr.data.audio.lengths import is_misdeclared
-from accel_asr.data.index.building import hash_of
-from accel_asr.data.index.corpus import Rows
-from accel_asr.data.index.manifest_index import isin_sorted
-from accel_asr.data.manifests.columns import SPAN_FIELD, normalized_name
+from accel_asr.data.audio.lengths import has_wrong_duration
+from accel_asr.data.index.hashes import hash_of, isin_sorted
+from accel_asr.data.index.rows import Rows
+from accel_asr.data.manifests.columns import SPAN_FIELD, normalize_name
 from accel_asr.data.utterance import Utterance
 
 _NATIVE_FIELDS = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
@@ -50,7 +49,7 @@ class AudioCopies:
         if recording not in self._file_names:
             if self._temporary_folder is None:
                 self._temporary_folder = self._open_folder()
-            with sources.opened(utterance) as file:
+            with sources.open_bytes(utterance) as file:
                 content = file.read()
             file_name = f"{len(self):08}{_guess_suffix(content)}"
             self._file_names[recording] = file_name
@@ -66,7 +65,7 @@ def _guess_suffix(content: bytes) -> str:
         return ".audio"
 
 
-def manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> Iterator[bytes]:
+def format_manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> Iterator[bytes]:
     """Yields one line of JSON for each of the rows.
 
     With `only_ascii`, all other characters are escaped, so that the line reads rightly under any single-byte
@@ -97,7 +96,7 @@ def manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> Iterato
 
 def rename_reserved_fields(extra: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:
     """Returns a row's extra fields, with "original_" before each name that a reader would take for a reserved one."""
-    return {f"original_{name}" if normalized_name(name) in reserved else name: value for name, value in extra.items()}
+    return {f"original_{name}" if normalize_name(name) in reserved else name: value for name, value in extra.items()}
 
 
 def _needs_copy(utterance: Utterance, index_folders: Collection[Path]) -> bool:
@@ -111,7 +110,7 @@ def _needs_copy(utterance: Utterance, index_folders: Collection[Path]) -> bool:
 
 def _choose_duration(utterance: Utterance, measured_seconds: float) -> float | None:
     """Returns the measured length, but a segment keeps its stated one if that is right, to read the same samples."""
-    if utterance.offset is not None and not is_misdeclared(utterance, measured_seconds):
+    if utterance.offset is not None and not has_wrong_duration(utterance, measured_seconds):
         return utterance.duration
     return round(measured_seconds, 6)
 

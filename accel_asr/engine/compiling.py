@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _MAX_VARIANTS = 16  # of the compiled code for one class of block; further variants run eagerly
 
 
-def missing_tool() -> str | None:
+def find_missing_compiler() -> str | None:
     """Returns the name of the C++ compiler to install, or None if there is one. Compiling needs it on every device."""
     compilers = torch_private.cpp_compiler_names()
     if any(shutil.which(name) for name in compilers):

@@ -46,7 +46,7 @@ def require_a_gpu_for_each_rank(device_type: str) -> None:
     """Refuses more ranks than this machine has GPUs. Accelerate would let them share, and NCCL would fail or hang."""
     if device_type == "cpu":
         return
-    ranks = launcher.local_ranks()
+    ranks = launcher.local_world_size()
     gpus = torch.get_device_module(device_type).device_count()
     if ranks > gpus:
         raise UserError(
@@ -124,7 +124,7 @@ def explain_unsupported_mps_op(error: Exception) -> None:
         raise UserError(f'This model cannot run on an Apple GPU: {cause}. Set train.device = "cpu".') from None
 
 
-def why_no_triton(device: torch.device) -> str | None:
+def find_triton_problem(device: torch.device) -> str | None:
     """Returns the reason why Triton, which torch needs to compile for an NVIDIA GPU, cannot be used on this device.
 
     Returns None if Triton works there, or is not needed.

@@ -99,7 +99,7 @@ class FsdpEngine(ShardedEngine):
         accelerate_private.set_fsdp_block_classes(model, {type(block).__name__ for block in blocks})
 
     @property
-    def shares(self) -> MemoryFractions:
+    def memory_fractions(self) -> MemoryFractions:
         shard = self._shard_fraction(is_offloaded=launcher.read_flag("FSDP_OFFLOAD_PARAMS"))
         return MemoryFractions(
             weights=shard if self.accelerator.state.fsdp_plugin.reshard_after_forward else 1.0,

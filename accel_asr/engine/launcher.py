@@ -30,7 +30,7 @@ def read_flag(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
-def launched() -> bool:
+def is_launched() -> bool:
     """Returns whether this process is the child of `accelerate launch` or `torchrun`."""
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
@@ -55,19 +55,19 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def local_ranks() -> int:
+def local_world_size() -> int:
     """Returns the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def local_cores() -> int:
     """Returns the number of CPU cores that one rank may use, if this machine's ranks divide them evenly."""
-    return max(1, machine_cores() // local_ranks())
+    return max(1, machine_cores() // local_world_size())
 
 
 def read_command_line() -> list[str]:
     """Returns the launcher's own command line. It is empty if there is no launcher, or if it cannot be read."""
-    if not launched():
+    if not is_launched():
         return []
     try:
         return psutil.Process(os.getppid()).cmdline()
@@ -76,7 +76,7 @@ def read_command_line() -> list[str]:
         return []
 
 
-def command() -> str:
+def restart_command() -> str:
     """Returns the shell command that starts this program again in the same way, without a subcommand.
 
     An example is `accelerate launch --num_processes 8 -m accel_asr`.
@@ -88,7 +88,7 @@ def command() -> str:
         if program in _LAUNCHER_PROGRAMS and "accel_asr" in arguments:
             end = arguments.index("accel_asr") + 1
             return shlex.join([program, *arguments[:end]])
-    return "accelerate launch -m accel_asr" if launched() else "accel-asr"
+    return "accelerate launch -m accel_asr" if is_launched() else "accel-asr"
 
 
 def asks_for_cpu() -> bool:
@@ -117,7 +117,7 @@ def read_accumulation() -> int | None:
 def read_user_thread_count() -> int | None:
     """Returns the OMP_NUM_THREADS that the user has set, or None if they have set none."""
     value = os.environ.get("OMP_NUM_THREADS", "")
-    if value == "1" and launched():
+    if value == "1" and is_launched():
         # Launchers export 1 by default, which would leave all other cores unused. Whether the user asked for 1 shows
         # in the launcher's own environment.
         try:

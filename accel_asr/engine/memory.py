@@ -24,7 +24,7 @@ def free_bytes(device: torch.device) -> int:
         torch.cuda.empty_cache()
         free, _total = torch.cuda.mem_get_info(device)
         return free
-    return free_host_bytes() // launcher.local_ranks()
+    return free_host_bytes() // launcher.local_world_size()
 
 
 def free_host_bytes() -> int:
@@ -45,14 +45,14 @@ def _read_free_container_bytes() -> int | None:
         return None
 
 
-def total(device: torch.device) -> int:
+def total_bytes(device: torch.device) -> int:
     """Returns the size of the device's memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total
 
 
-def used(device: torch.device) -> int:
+def used_bytes(device: torch.device) -> int:
     """Returns the bytes that this rank uses: on a GPU the peak since `reset_peak`, and elsewhere what it holds now."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
@@ -63,7 +63,7 @@ def reset_peak(device: torch.device) -> int:
     """Starts a new measurement of a GPU's peak, and returns the bytes that this rank holds now."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    return used(device)
+    return used_bytes(device)
 
 
 def activation_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:

@@ -50,7 +50,7 @@ class Engine:
     Under every engine the weights are fp32 and half precision is autocast, so all engines give the same result.
 
     The caller sets an engine up in this order: `enable_compiling` if wanted, `place`, building the optimizer, and
-    `prepare`. Each step then runs its passes inside `step_weights`, and ends with `finish_step`.
+    `prepare`. Each step then runs its passes inside `sharing_half_weights`, and ends with `finish_step`.
     """
 
     sharded: ClassVar[bool] = False  # whether this is FSDP or ZeRO, which split the training state between the ranks
@@ -123,7 +123,7 @@ class Engine:
         return self.name
 
     @property
-    def frozen_type(self) -> torch.dtype | None:
+    def frozen_dtype(self) -> torch.dtype | None:
         """The half-precision dtype in which frozen matrices may be held, or None if they must stay in fp32."""
         if self.sharded:  # FSDP and ZeRO need one dtype for all tensors
             return None
@@ -138,7 +138,7 @@ class Engine:
         return self._uses_cuda_graphs
 
     @property
-    def shares(self) -> MemoryFractions:
+    def memory_fractions(self) -> MemoryFractions:
         """How much of the weights, of the gradients and of the optimizer state lies on this rank's device."""
         # While a step's first micro-batches accumulate gradients, DDP keeps its buckets beside them, as a second copy.
         gradients = 2.0 if self.name == "ddp" and self.accumulate > 1 else 1.0
@@ -252,7 +252,7 @@ class Engine:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
 
-    def step_weights(self) -> AbstractContextManager[None]:
+    def sharing_half_weights(self) -> AbstractContextManager[None]:
         """Returns the context for a step's passes, within which they share one half-precision copy of the weights."""
         if self._half_weights is None:
             return nullcontext()

@@ -63,7 +63,7 @@ class ShardedEngine(Engine):
 
         A rank that ran out of memory while gathering would leave the others waiting, and then none could save.
         """
-        if self.device.type != "cuda" or self.shares.weights >= 1:
+        if self.device.type != "cuda" or self.memory_fractions.weights >= 1:
             return
         lacks_room = memory.free_bytes(self.device) < self._unsharded_bytes
         if any(self.ranks.all_gather(lacks_room)):

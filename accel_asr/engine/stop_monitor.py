@@ -81,7 +81,7 @@ class StopMonitor:
         self._is_armed = False
         self._has_seen_ctrl_c = False
         self._announce: Callable[[str], bool] = lambda notice: False
-        self._launcher_pid = os.getppid() if launcher.launched() else None
+        self._launcher_pid = os.getppid() if launcher.is_launched() else None
         self._previous_handlers: dict[int, Any] = {}
         self._closed = threading.Event()
         # These are times of `time.monotonic`.

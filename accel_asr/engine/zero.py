@@ -59,7 +59,7 @@ class ZeroEngine(ShardedEngine):
         return description
 
     @property
-    def shares(self) -> MemoryFractions:
+    def memory_fractions(self) -> MemoryFractions:
         weight_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_param"))
         optimizer_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_optimizer"))
         gradients = optimizer_shard if self._stage >= _GRADIENT_SHARDING_STAGE else 1.0

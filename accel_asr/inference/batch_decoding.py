@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accel_asr.data.sampling.batches import Batch, Batches
 from accel_asr.engine.devices import explain_unsupported_mps_op
-from accel_asr.errors import RunError, found_no_kernel, is_out_of_memory
+from accel_asr.errors import RunError, is_missing_kernel, is_out_of_memory
 from accel_asr.inference.loss_sums import sums_from_output
 from accel_asr.job import DecodeSection
 from accel_asr.models.family import Family
@@ -52,7 +52,7 @@ class BatchDecoder:
         try:
             return [self._decode_retrying_overflow(batch)]
         except (RuntimeError, MemoryError, TypeError) as error:
-            may_fit_in_halves = is_out_of_memory(error) or (found_no_kernel(error) and len(rows) > 1)
+            may_fit_in_halves = is_out_of_memory(error) or (is_missing_kernel(error) and len(rows) > 1)
             if not may_fit_in_halves:
                 explain_unsupported_mps_op(error)
                 raise

@@ -29,7 +29,7 @@ from accel_asr.inference.loss_sums import means_from_sums
 from accel_asr.job import DataSection, DecodeSection
 from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
-from accel_asr.reporting.reporter import rounded
+from accel_asr.reporting.reporter import round_for_json
 from accel_asr.run_dir.hypotheses import Hypothesis
 
 SetKind = Literal["valid", "test"]
@@ -74,7 +74,7 @@ class EvaluationResult:
         fields: dict[str, Any] = {**self.scores, "utterances": len(self.corpus) - len(self.unreadable)}
         if self.unreadable:
             fields["unreadable"] = len(self.unreadable)
-        fields["empty"] = rounded(self.empty_share)
+        fields["empty"] = round_for_json(self.empty_share)
         fields["decoder"] = self.decode.method
         fields["normalizer"] = self.decode.normalize
         return fields
@@ -205,7 +205,7 @@ class Evaluator:
             languages=languages,
             unreadable=unreadable,
             failures=failures,
-            scores={name: rounded(value) for name, value in scores.items()},
+            scores={name: round_for_json(value) for name, value in scores.items()},
             decode=self.decode,
             empty_share=for_speech.count("") / max(len(for_speech), 1),
         )

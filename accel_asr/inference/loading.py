@@ -189,7 +189,7 @@ def _warn_of_ineffective_overrides(model: ResolvedModel, override_keys: Collecti
     keys = list(override_keys)
     if model.checkpoint is not None:
         stored_settings = flatten(JobSource(model.checkpoint.job_file).table)
-        if consent.REMOTE_CODE in consent.needs(stored_settings):
+        if consent.REMOTE_CODE in consent.required_permissions(stored_settings):
             keys.remove(consent.REMOTE_CODE)  # the user had to give this key for the stored job to be opened at all
     for warning in ineffective_override_warnings(model.job, model.family, keys, is_pretrained=model.checkpoint is None):
         show_warning(warning)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from accel_asr.data.audio.lengths import lengths_of
+from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.audio.quirks import WARNINGS, Quirk
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
@@ -21,7 +21,7 @@ from accel_asr.errors import UserError
 from accel_asr.inference.evaluator import EvaluationResult, Evaluator
 from accel_asr.inference.loading import load_model, open_model, retry_if_pruned
 from accel_asr.job import DataSection, Job
-from accel_asr.job.changes import updated
+from accel_asr.job.changes import replace_keys
 from accel_asr.job.placeholder import device_setting
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
@@ -62,7 +62,7 @@ def with_cpu_batch_limit(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Jo
     """
     is_overridden = "data.batch_seconds" in dict(map(parse_override, overrides))
     if ranks.on_cpu and not is_overridden and (job.data.budget_seconds or 0) > _MAX_CPU_BATCH_SECONDS:
-        return updated(job, "data", batch_seconds=_MAX_CPU_BATCH_SECONDS)
+        return replace_keys(job, "data", batch_seconds=_MAX_CPU_BATCH_SECONDS)
     return job
 
 
@@ -165,7 +165,7 @@ def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: Decodin
 def _measure_files(utterances: Sequence[Utterance]) -> Corpus:
     """Returns the files with their lengths. It warns of odd files, and raises for the first that cannot be read."""
     seconds = []
-    measured = lengths_of(utterances, trust=False, limit=False, with_fingerprints=True)
+    measured = find_lengths(utterances, trust=False, limit=False, with_fingerprints=True)
     for utterance, info in zip(utterances, measured, strict=True):
         if isinstance(info, Fault):
             raise DataError(info)

@@ -23,7 +23,7 @@ def flat_settings(job: Job) -> dict[str, Any]:
     return flatten(job.model_dump(mode="json"))
 
 
-def updated(job: Job, section: str, **values: Any) -> Job:
+def replace_keys(job: Job, section: str, **values: Any) -> Job:
     """Returns a copy of the job with new values for some keys of one section. The values are not validated."""
     new_section = getattr(job, section).model_copy(update=values)
     return job.model_copy(update={section: new_section})
@@ -51,15 +51,15 @@ def _format_value(value: Any) -> str:
 
 def relocate(job: Job, run: Path) -> Job:
     """Returns the stored job of a run that has moved to `run`, with its paths updated."""
-    return relocated(job, job.output_dir, run).model_copy(update={"output_dir": run})
+    return with_moved_paths(job, job.output_dir, run).model_copy(update={"output_dir": run})
 
 
-def relocated(section: T, old_run: Path, new_run: Path) -> T:
+def with_moved_paths(section: T, old_run: Path, new_run: Path) -> T:
     """Returns a copy of a job, or of one section, whose paths point to where their files are after the run moved."""
-    return _map_paths(section, lambda path: found_again(path, old_run, new_run))
+    return _map_paths(section, lambda path: find_moved_path(path, old_run, new_run))
 
 
-def found_again(path: Path, old_run: Path, new_run: Path) -> Path:
+def find_moved_path(path: Path, old_run: Path, new_run: Path) -> Path:
     """Returns the path's new location if it is gone and has moved together with the run, or else the path itself."""
     moved = _move_with_run(path, old_run, new_run)
     return moved if not _exists(path) and _exists(moved) else path

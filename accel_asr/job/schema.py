@@ -53,7 +53,7 @@ ALTERNATIVES = (
 )
 
 # A run works out what "auto" means for these keys when it is first launched, and stores the result in its job.
-RESOLVED_AT_FIRST_START = (
+RESOLVED_AT_FIRST_LAUNCH = (
     "data.batch_seconds",
     "optim.warmup_steps",
     "train.log_every",
@@ -83,7 +83,7 @@ class Section(BaseModel):
         annotation = cls.model_fields[info.field_name or ""].annotation
         return match_keyword(value, _literal_values(annotation))
 
-    def refuse_unread(self, names: tuple[str, ...], condition: str) -> None:
+    def refuse_ineffective(self, names: tuple[str, ...], condition: str) -> None:
         """Raises `ValueError` if any of these keys is not at its default, since it would have no effect.
 
         `condition` completes the message, as in "momentum has no effect on adamw".
@@ -212,9 +212,9 @@ class DataSection(Section):
     @model_validator(mode="after")
     def _refuse_ineffective_data_keys(self) -> Self:
         if not self.hold_out:
-            self.refuse_unread(("hold_out_by",), "without hold_out")
+            self.refuse_ineffective(("hold_out_by",), "without hold_out")
         if self.join is False:
-            self.refuse_unread(("max_gap_seconds", "gap_share"), "with join = false")
+            self.refuse_ineffective(("max_gap_seconds", "gap_share"), "with join = false")
         return self
 
     @property
@@ -247,7 +247,7 @@ class ModelSection(Section):
     @model_validator(mode="after")
     def _refuse_ineffective_init_keys(self) -> Self:
         if self.init_from is None:
-            self.refuse_unread(("init_exclude", "init_rename"), "without init_from")
+            self.refuse_ineffective(("init_exclude", "init_rename"), "without init_from")
         return self
 
 
@@ -287,7 +287,7 @@ class OptimSection(Section):
     @model_validator(mode="after")
     def _refuse_keys_of_other_optimizers(self) -> Self:
         ineffective = ("betas", "eps") if self.name == "sgd" else ("momentum",)
-        self.refuse_unread(ineffective, f"on {self.name}")
+        self.refuse_ineffective(ineffective, f"on {self.name}")
         return self
 
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accel_asr.data.sampling.selection import Problem
+    from accel_asr.data.sampling.problems import Problem
     from accel_asr.models.family import Family, Output
     from accel_asr.models.suggestions import InitContext
     from accel_asr.models.transcript import Transcript, Word

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import Job
 from accel_asr.models.family import Family

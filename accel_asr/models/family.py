@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import AugmentSection, DecodeSection, ModelSection
 from accel_asr.job.values import model_source

@@ -13,7 +13,7 @@ from typing import Any
 from accel_asr.data.utterance import ReadFlag, Utterance
 from accel_asr.job import Job
 from accel_asr.job.changes import flat_settings
-from accel_asr.job.schema import RESOLVED_AT_FIRST_START
+from accel_asr.job.schema import RESOLVED_AT_FIRST_LAUNCH
 from accel_asr.job.source import flatten
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
@@ -27,7 +27,7 @@ BEAM_WITH_GREEDY = "decode.beam has no effect on greedy decoding. Set decode.met
 # In a stored job these keys may differ from their defaults though the user never set them: the run's first launch
 # resolved them, or the migration filled them in.
 _AUTOMATIC_KEYS = (
-    *RESOLVED_AT_FIRST_START,
+    *RESOLVED_AT_FIRST_LAUNCH,
     *("data.allow_overlap", "data.find_speech", "data.subtitles", "data.join", "augment.no_speech_share"),
 )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import ReadFlag, Utterance
 
 VOCABULARY_IS_INHERITED = "since the vocabulary comes with model.init_from"

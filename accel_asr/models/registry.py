@@ -11,7 +11,7 @@ from pydantic import create_model
 from accel_asr import scoring
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job, ModelSection
-from accel_asr.job.changes import updated
+from accel_asr.job.changes import replace_keys
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import job_path, match_keyword
 from accel_asr.models.family import Family
@@ -37,7 +37,7 @@ def resolve_job(source: JobSource) -> Job:
     defaults = {"data.batch_seconds": _DEFAULT_BATCH_SECONDS, **model_defaults(family_class, model)}
     job = source.validate(_job_schema(family_class), defaults)
     if code_dir is not None:
-        job = updated(job, "model", code_dir=code_dir)
+        job = replace_keys(job, "model", code_dir=code_dir)
     # If the normaliser needs an extra that is missing, this fails at once and not at the first validation.
     scoring.normalize("", job.decode.normalize)
     return _validate_choices(job, family_class(job.model, job.augment), source.place)
@@ -92,7 +92,7 @@ def _validate_choices(job: Job, family: Family, place_of: Callable[[str], str]) 
         if choice not in choices:
             listed = format_list(choices, _MAX_LISTED_CHOICES)
             raise UserError(f'{place_of(dotted_key)}: {dotted_key} is "{value}", but this model has only {listed}.')
-        job = updated(job, section, **{key: choice})
+        job = replace_keys(job, section, **{key: choice})
     return job
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.cues import cues_of
+from accel_asr.data.manifests.cues import read_cues
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job.values import model_source
@@ -66,7 +66,7 @@ def typical_epochs(context: InitContext) -> Epochs:
 def suggest_max_seconds(context: InitContext) -> CommentedKeys:
     """Suggests `data.max_seconds` for a model that takes audio of any length. It is omitted if the default will do."""
     if context.has_cues:
-        cue_seconds = (end - start for utterance in context.sample for start, end, _ in cues_of(utterance) or [])
+        cue_seconds = (end - start for utterance in context.sample for start, end, _ in read_cues(utterance) or [])
         limit = np.clip(np.ceil(max(cue_seconds, default=0)), _MIN_JOINED_SECONDS, _DEFAULT_MAX_SECONDS)
         return {"data.max_seconds": (int(limit), "cues are joined up to this")}
     longest = np.quantile(context.corpus.seconds, _KEPT_QUANTILE, method="higher")

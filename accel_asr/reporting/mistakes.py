@@ -17,7 +17,7 @@ import soundfile
 from accel_asr.data.audio import audio_io
 from accel_asr.data.utterance import Utterance
 from accel_asr.run_dir.hypotheses import Hypothesis
-from accel_asr.scoring.alignment import Pair, align
+from accel_asr.scoring.alignment import AlignmentStep, align
 from accel_asr.utils.text import format_count
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class WorstUtterance:
 
     key: str
     errors: str  # such as "3 errors"
-    pairs: list[Pair]
+    pairs: list[AlignmentStep]
     audio: str  # an MP3 in base64, or empty
     note: str
 
@@ -59,7 +59,7 @@ class ErrorAnalysis:
 @dataclass(frozen=True)
 class _AlignedRow:
     row: Hypothesis
-    pairs: list[Pair]
+    pairs: list[AlignmentStep]
 
     @property
     def error_count(self) -> int:
@@ -87,7 +87,7 @@ def analyse_errors(
     )
 
 
-def _commonest_confusions(pair_counts: Counter[Pair], wanted_operation: str) -> list[tuple[str, int]]:
+def _commonest_confusions(pair_counts: Counter[AlignmentStep], wanted_operation: str) -> list[tuple[str, int]]:
     """Returns the most frequent errors of one operation with their counts, such as ("two → too", 5)."""
     confusions = []
     for (operation, *units), count in pair_counts.most_common():

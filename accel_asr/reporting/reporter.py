@@ -39,7 +39,7 @@ class BestScore:
     value: float
 
 
-def rounded(value: Any) -> Any:
+def round_for_json(value: Any) -> Any:
     """Returns a float rounded to the seven digits that fp32 has. A value of any other type is returned as it is.
 
     JSON has no NaN or infinity, so those become None.
@@ -147,7 +147,7 @@ class MainReporter(Reporter):
         self._display.advance(position)
 
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
-        fields = {name: rounded(value) for name, value in fields.items()}
+        fields = {name: round_for_json(value) for name, value in fields.items()}
         line = {"event": event, "step": step, **fields}
         self._metrics_file.append(json.dumps(line, ensure_ascii=False))
         self.metrics_lines += 1

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from accel_asr.data.index import cache
-from accel_asr.data.index.building import hash_of
-from accel_asr.data.index.manifest_index import Index, isin_sorted
+from accel_asr.data.index.hashes import hash_of, isin_sorted
+from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
-from accel_asr.job.changes import relocated
+from accel_asr.job.changes import with_moved_paths
 from accel_asr.job.source import JobSource
 from accel_asr.models.migration import migrate
 from accel_asr.run_dir.layout import RunDir
@@ -48,7 +48,7 @@ def _read_data_settings(run: RunDir) -> DataSection:
     """
     source = migrate(JobSource(run.job_file))
     original_run = Path(str(source.table.get("output_dir", run.path)))
-    settings = relocated(source.section("data", DataSection), original_run, run.path)
+    settings = with_moved_paths(source.section("data", DataSection), original_run, run.path)
     return settings.model_copy(update={"allow_pipes": False})
 
 

@@ -39,7 +39,7 @@ def output_paths(recordings: Sequence[str], output_format: Format, folder: Path 
     return paths
 
 
-def transcript(recording: str, text: str, segments: Sequence[Segment], output_format: Format) -> str:
+def format_transcript(recording: str, text: str, segments: Sequence[Segment], output_format: Format) -> str:
     """Returns one recording's transcript in the format. `text` is all of it, and `segments` are its timed parts."""
     if output_format == Format.TEXT:
         return text

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_asr.errors import UserError
-from accel_asr.job.changes import found_again
+from accel_asr.job.changes import find_moved_path
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.models.family_table import user_classes
 from accel_asr.utils.text import format_list
@@ -35,7 +35,7 @@ class Permission:
     value: str  # for `--set KEY=VALUE`
 
 
-def needs(settings: Settings, run: Path | None = None) -> dict[str, Permission]:
+def required_permissions(settings: Settings, run: Path | None = None) -> dict[str, Permission]:
     """Returns the permissions that the job needs, by the key that grants each.
 
     `run` is the present folder of the job's run. If the run has moved, the job's code is looked for near it.
@@ -46,7 +46,7 @@ def needs(settings: Settings, run: Path | None = None) -> dict[str, Permission]:
         code_dir = Path(str(settings.get(CODE_DIR) or "FOLDER"))
         if run is not None:
             original_run = Path(str(settings.get("output_dir", run)))
-            code_dir = found_again(code_dir, original_run, run)
+            code_dir = find_moved_path(code_dir, original_run, run)
         permissions[CODE_DIR] = Permission(f"import {format_list(classes)}", str(code_dir))
     # Validation may later turn a value such as "yes" into true, so anything but false needs consent.
     if settings.get(REMOTE_CODE, False) is not False:
@@ -58,7 +58,9 @@ def needs(settings: Settings, run: Path | None = None) -> dict[str, Permission]:
 
 def overrides(settings: Settings, keys: Collection[str] = FOR_THE_RUN, run: Path | None = None) -> list[str]:
     """Returns a KEY=VALUE override for each of the `keys` that the job needs the user to set."""
-    return [f"{key}={permission.value}" for key, permission in needs(settings, run).items() if key in keys]
+    return [
+        f"{key}={permission.value}" for key, permission in required_permissions(settings, run).items() if key in keys
+    ]
 
 
 def _format_flags(settings: Settings, keys: Collection[str], run: Path | None) -> str:
@@ -85,7 +87,7 @@ def require(source: JobSource, keys_set_by_user: Collection[str], keys: Collecti
     settings[CODE_DIR] = source.folder / str(settings.get(CODE_DIR, ""))
     missing = {
         key: permission
-        for key, permission in needs(settings, run).items()
+        for key, permission in required_permissions(settings, run).items()
         if key in keys and key not in keys_set_by_user
     }
     if missing:

@@ -11,7 +11,7 @@ import tomlkit
 
 from accel_asr.errors import UserError
 from accel_asr.job import Job
-from accel_asr.job.changes import differences, flat_settings, relocate, updated
+from accel_asr.job.changes import differences, flat_settings, relocate, replace_keys
 from accel_asr.job.placeholder import DEVICE
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.models.family_table import user_classes
@@ -42,7 +42,7 @@ def read_stored_job(path: Path, text: str | None, run: RunDir | None, overrides:
     job = _migrate_and_resolve(source)
     if run is None:
         return job
-    return updated(relocate(job, run.path), "model", code_dir=job.model.code_dir)
+    return replace_keys(relocate(job, run.path), "model", code_dir=job.model.code_dir)
 
 
 def read_job_for_comparison(path: Path, text: str | None, trusted: Job) -> Job:

@@ -10,10 +10,10 @@ from accel_asr.scoring.unspaced import split_mixed_units
 
 Operation = Literal["equal", "replace", "delete", "insert"]  # rapidfuzz's names
 # One step of an alignment: the operation, the reference's unit and the hypothesis's unit. A missing unit is "".
-Pair = tuple[Operation, str, str]
+AlignmentStep = tuple[Operation, str, str]
 
 
-def align(reference: str, hypothesis: str, normalizer: str, language: str | None = None) -> list[Pair]:
+def align(reference: str, hypothesis: str, normalizer: str, language: str | None = None) -> list[AlignmentStep]:
     """Normalises the two texts, and returns the steps of an alignment with the fewest errors.
 
     The units are words, or single characters in a script that puts no spaces between words.
@@ -21,7 +21,7 @@ def align(reference: str, hypothesis: str, normalizer: str, language: str | None
     reference, hypothesis = normalize_pair(reference, hypothesis, normalizer, language)
     reference_units = split_mixed_units(reference)
     hypothesis_units = split_mixed_units(hypothesis)
-    steps: list[Pair] = []
+    steps: list[AlignmentStep] = []
     for opcode in Levenshtein.opcodes(reference_units, hypothesis_units):
         # An opcode applies one operation to a run of units.
         reference_run = reference_units[opcode.src_start : opcode.src_end]

@@ -90,7 +90,7 @@ class Loop:
 
         engine.set_learning_rate(lr)  # DeepSpeed steps inside the backward pass, so the rate is set before it
         with host.gc_paused():
-            with engine.step_weights(), self.batch_norm.step():
+            with engine.sharing_half_weights(), self.batch_norm.step():
                 sums = self.forward_and_backward(micro_batches)
             grad_norm = engine.finish_step()
 

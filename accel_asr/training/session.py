@@ -146,9 +146,9 @@ def _record_end(run: PreparedRun, reporter: Reporter, stop: StopReason) -> None:
     if stop:
         status.set_status(run.run_dir, "stopped", step, str(stop))
         when = f"and saved at step {step}" if step else "before the first step"
-        resume = f"{launcher.command()} {consent.resume_command(path, settings)}"
+        resume = f"{launcher.restart_command()} {consent.resume_command(path, settings)}"
         reporter.say(f"Stopped by {stop} {when}. To continue:\n  {resume}")
-        if launcher.launched():
+        if launcher.is_launched():
             reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
     else:
         has_ended_early = run.plan.progress.steps_left(run.state) > 0

@@ -39,7 +39,7 @@ def machine_cores() -> int:
     return os.cpu_count() or 1
 
 
-def serve_the_trainer(worker_id: int = 0) -> None:
+def set_up_worker_process(worker_id: int = 0) -> None:
     """Makes the calling worker process ignore stop signals, and exit when its parent does.
 
     A terminal or a scheduler signals the whole process group, and that must not kill a worker before the trainer has
@@ -61,7 +61,7 @@ def _exit_when_parent_dies(parent_pid: int) -> None:
 def _init_pool_worker(function: Callable[[Any], Any]) -> None:
     global _worker_function
     _worker_function = function
-    serve_the_trainer()
+    set_up_worker_process()
     # When a worker has died, the pool ends the others with SIGTERM, so they must not ignore it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -26,7 +26,7 @@ class Stream(IntEnum):
     VALIDATE = 5  # validation and decoding
     ORDER = 6  # shuffling the order of the data
     MIX = 7  # choosing each epoch's rows from a manifest with a fractional weight
-    TRIAL = 8  # the dry-run passes before training
+    DRY_RUN = 8  # the dry-run passes before training
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:

@@ -71,7 +71,7 @@ def _measure_peak_flops(engine: Engine) -> float:
     size = _MIN_MATRIX_SIZE
     best = 0.0
     for _ in range(_MATRIX_PRODUCTS):
-        matrix = torch.randn(size, size, device=engine.device, dtype=engine.frozen_type)
+        matrix = torch.randn(size, size, device=engine.device, dtype=engine.frozen_dtype)
         float(matrix[0, 0])  # reading a value waits for a GPU
         started = time.perf_counter()
         float((matrix @ matrix)[0, 0])

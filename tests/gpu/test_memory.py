@@ -56,7 +56,7 @@ def test_the_summary_gives_the_device_and_what_a_step_uses_and_says_when_it_is_m
     assert start["step_bytes"] == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.25)
     assert out.count('The GPU is mostly empty. In a new run, set data.batch_seconds = "auto"') == 1
 
-    with mock.patch("accel_asr.engine.memory.total", return_value=2 * start["step_bytes"]):
+    with mock.patch("accel_asr.engine.memory.total_bytes", return_value=2 * start["step_bytes"]):
         out = command("train", large_job, *sets({"output_dir": "full", "data.batch_seconds": 30})).out
     assert "(50%)" in out and "mostly empty" not in out
 

@@ -128,7 +128,7 @@ def test_padding_for_cuda_graphs_widens_its_inputs(tmp_path, job):
     """Covers `has_few_shapes` and `widen`. Without a compiler, nothing is compiled but the padding stays."""
     command("train", job, "--set", "output_dir=plain")
     assert not CALLS["widen"]
-    with mock.patch.object(compiling, "missing_tool", return_value="g++"):
+    with mock.patch.object(compiling, "find_missing_compiler", return_value="g++"):
         command("train", job, "--set", "train.compile=graphs")
     assert {call["samples"] for call in CALLS["forward"][-16:]} <= set(CALLS["widen"])
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "plain"), rel=1e-5)
@@ -136,6 +136,9 @@ def test_padding_for_cuda_graphs_widens_its_inputs(tmp_path, job):
 
 @pytest.mark.parametrize(("epochs", "is_compiled"), [(1, False), (8, True)])
 def test_auto_compiles_from_its_compile_hours(tmp_path, job, epochs, is_compiled):
-    with mock.patch.object(compiling, "missing_tool", return_value=None), torch.compiler.set_stance("force_eager"):
+    with (
+        mock.patch.object(compiling, "find_missing_compiler", return_value=None),
+        torch.compiler.set_stance("force_eager"),
+    ):
         command("train", job, *sets({"train.epochs": epochs, "train.compile": "auto"}))
     assert events(tmp_path / "run", "start")[0]["compile"] is is_compiled

@@ -33,7 +33,7 @@ def forget_the_gift():
 
 
 def forget_the_pipe():
-    sources._output.cache_clear()
+    sources._run_command.cache_clear()
     Path("ran").unlink(missing_ok=True)
 
 

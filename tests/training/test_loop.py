@@ -16,7 +16,7 @@ from accel_asr.data.sampling.loader import iterating
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import RunError
 from accel_asr.training.loop import Loop
-from accel_asr.utils.parallel import serve_the_trainer
+from accel_asr.utils.parallel import set_up_worker_process
 from scripts import tones
 from tests.reference import assert_follows_the_plain_loop, uneven_job
 from tests.support import (
@@ -191,7 +191,7 @@ def test_a_dead_worker_is_named(tmp_path):
 
 @pytest.mark.parametrize("delay", [0, 0.05])
 def test_a_worker_that_dies_while_its_broken_pipe_is_handled_is_named(delay):
-    loader = torch.utils.data.DataLoader(range(100), num_workers=2, worker_init_fn=serve_the_trainer)
+    loader = torch.utils.data.DataLoader(range(100), num_workers=2, worker_init_fn=set_up_worker_process)
     others = set(multiprocessing.active_children())
     with pytest.raises(RunError, match="exit code -9"), iterating(loader) as batches:
         next(batches)

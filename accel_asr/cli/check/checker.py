@@ -21,7 +21,8 @@ from accel_asr.cli.check.subject import CheckSubject, open_subject
 from accel_asr.data.checks.observations import Observations
 from accel_asr.data.checks.text import observe_text
 from accel_asr.data.checks.unnamed_audio import unnamed_audio
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.utterance import Fault
 from accel_asr.errors import UserError

@@ -13,8 +13,8 @@ import numpy as np
 from accel_asr.cli.check.row_faults import RowChecker
 from accel_asr.cli.check.subject import CheckSubject
 from accel_asr.data import writing
-from accel_asr.data.checks.audio import repeated_audio
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.checks.audio import find_repeated_audio
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import tree
 from accel_asr.errors import UserError
 from accel_asr.run_dir import outputs
@@ -72,7 +72,9 @@ class CleanManifests:
                 return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).write_folder())
 
             copies = writing.AudioCopies(self._audio_folder.resolve(), open_audio_folder)
-            contents = {name: b"".join(writing.manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()}
+            contents = {
+                name: b"".join(writing.format_manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()
+            }
 
         notes = []
         for name, output in self._outputs.items():
@@ -98,7 +100,7 @@ def _without_faults(rows: Rows) -> Rows:
 
 def _without_repetitions(rows: Rows) -> Rows:
     """Keeps only the first of several rows with the same audio, and none of them if their transcripts differ."""
-    originals = dict(repeated_audio(rows))  # for each repeating row, the utterance that it repeats
+    originals = dict(find_repeated_audio(rows))  # for each repeating row, the utterance that it repeats
     # Where the same audio has several transcripts, the first is no likelier to be right than the others.
     conflicting = [row for row, original in originals.items() if rows[row].target != original.target]
     audio_ids = rows.column("audio")

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data.checks.audio import HashedRows, decode_all
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Flag, Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.index.untimed_rows import untimed_rows
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.utterance import ALL_ZEROS, EMPTY_OVER_SPEECH, Fault

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from accel_asr.data.checks.observations import Example, Observations, Tally
-from accel_asr.data.checks.rare_characters import described
+from accel_asr.data.checks.rare_characters import format_character
 from accel_asr.utils.text import format_count
 
 _MAX_PRINTED_EXAMPLES = 3
@@ -31,7 +31,7 @@ def observations_to_json(observations: Observations) -> dict[str, Any]:
     """Returns the `observations` object of `check --json`, which has only the kinds that occurred."""
     by_kind = {kind: asdict(tally) for kind, tally in _nonempty_tallies(observations).items()}
     for character, tally in _rarest_first(observations):
-        code_point, _, name = described(character).partition(" ")
+        code_point, _, name = format_character(character).partition(" ")
         entry = {"character": character, "code_point": code_point, "name": name, **asdict(tally)}
         by_kind["rare_characters"].setdefault("characters", []).append(entry)
     return by_kind
@@ -68,7 +68,7 @@ def _format_rare_characters(observations: Observations) -> Iterator[str]:
     characters = _rarest_first(observations)
     for character, tally in characters[:_MAX_PRINTED_CHARACTERS]:
         glyph = f' "{character}"' if character.isprintable() else ""
-        yield f"    {described(character)}{glyph}, in {tally.count:,}"
+        yield f"    {format_character(character)}{glyph}, in {tally.count:,}"
         for example in tally.first[:_MAX_PRINTED_EXAMPLES]:
             yield f"      {_format_example(example)}"
     if len(characters) > _MAX_PRINTED_CHARACTERS:

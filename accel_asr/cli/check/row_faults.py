@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from accel_asr.data.audio.lengths import is_misdeclared
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.audio.lengths import has_wrong_duration
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.index.untimed_rows import MAX_CHARACTERS_PER_SECOND
 from accel_asr.data.manifests.reading import PART_ROWS
-from accel_asr.data.sampling.selection import Problem, length_problem
+from accel_asr.data.sampling.problems import Problem, length_problem
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
@@ -53,7 +54,7 @@ class RowChecker:
         return faults
 
     def _check_row(self, row: int, utterance: Utterance, seconds: float) -> Iterator[RowFault]:
-        if is_misdeclared(utterance, seconds):
+        if has_wrong_duration(utterance, seconds):
             message = f'lasts {seconds:.2f} s, but its "duration" is {utterance.duration:g}.'
             yield RowFault(row, utterance.fault(message, _WRONG_DURATION), is_left_out=False)
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from accel_asr.cli.check.manifest_faults import InspectedManifest, inspect_manifest
 from accel_asr.cli.check.subject import CheckSubject
-from accel_asr.data.checks.audio import HashedRows, copied_audio, repeated_audio, shared_audio
+from accel_asr.data.checks.audio import HashedRows, find_copied_audio, find_repeated_audio, shared_audio
 from accel_asr.data.checks.observations import Tally
 from accel_asr.data.index import cache, overlap
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.sampling.holdout import held_out
+from accel_asr.data.sampling.holdout import choose_held_out
 from accel_asr.data.utterance import Fault
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection
@@ -61,7 +61,7 @@ def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) ->
 
     copies = Tally()
     for hashed_rows in sets.values():
-        for row, original in copied_audio(hashed_rows):
+        for row, original in find_copied_audio(hashed_rows):
             copies.add(hashed_rows.rows[row], f"the same samples as {original.place}")
         faults += _repetition_faults(hashed_rows.rows)
 
@@ -71,7 +71,7 @@ def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) ->
 
     if settings.hold_out and len(sets["train"].rows):
         try:
-            is_held_out = held_out(sets["train"].rows, settings.hold_out, settings.hold_out_by)
+            is_held_out = choose_held_out(sets["train"].rows, settings.hold_out, settings.hold_out_by)
             sets["valid"] = sets["train"].take(is_held_out)
             remainder = sets["train"].take(~is_held_out)
             faults += _overlap_faults(remainder, sets["valid"])
@@ -91,7 +91,7 @@ def _usable_rows(manifests: list[InspectedManifest]) -> HashedRows:
 
 def _repetition_faults(rows: Rows) -> Iterator[Fault]:
     """Yields a fault for each row that names the same segment of the same file as an earlier row."""
-    for row, original in repeated_audio(rows):
+    for row, original in find_repeated_audio(rows):
         yield rows[row].fault(f"is the same audio as {original.place}.", _REPEATED)
 
 

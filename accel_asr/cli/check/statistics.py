@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Flag
+from accel_asr.data.index.rows import Rows
 from accel_asr.reporting.terminal import format_corpus_size
 from accel_asr.utils.text import format_count
 

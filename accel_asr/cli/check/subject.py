@@ -67,5 +67,5 @@ def _find_sets(data: Path, overrides: Sequence[str]) -> tuple[dict[str, object],
     paths_by_split, notes = splits.find_splits(data, options)
     data_keys: dict[str, object] = {"train": [str(path) for path in paths_by_split.pop("train")]}
     for split, paths in paths_by_split.items():
-        data_keys[split] = {path.name: str(path) for path in paths if splits.first_rows(path, options)}
+        data_keys[split] = {path.name: str(path) for path in paths if splits.read_first_rows(path, options)}
     return data_keys, notes

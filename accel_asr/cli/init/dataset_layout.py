@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accel_asr.data.index import cache
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import splits
 from accel_asr.data.manifests.audio_roots import AudioRoots
 from accel_asr.data.manifests.reading import ManifestOptions
@@ -56,14 +56,14 @@ def find_layout(data: Path, settings: DataSection, user_keys: Collection[str]) -
     logger.debug("The manifests in %s are %s", data, paths_by_split)
     audio_roots = _find_audio_roots(paths_by_split, settings, user_manifests)
 
-    root_by_manifest = _user_audio_roots(settings) | audio_roots.own
+    root_by_manifest = _user_audio_roots(settings) | audio_roots.per_manifest
     shared_root = settings.audio_root or audio_roots.shared
     cache_folder = cache.cache_folder(settings.cache_dir)
     indexes: dict[str, dict[Path, Index]] = {split: {} for split in paths_by_split}
     for split, paths in paths_by_split.items():
         for path in paths:
             options = replace(ManifestOptions.of(settings), audio_root=root_by_manifest.get(path, shared_root))
-            if split != "train" and path not in user_manifests and not splits.first_rows(path, options):
+            if split != "train" and path not in user_manifests and not splits.read_first_rows(path, options):
                 notes.append(f"{path} has no rows, so it is not used.")
                 continue
             trust_duration = split == "train" and settings.trust_duration
@@ -118,7 +118,7 @@ def _find_audio_roots(paths_by_split: PathsBySplit, settings: DataSection, user_
     scored = [*paths_by_split["valid"], *paths_by_split["test"]]
     audio_roots = AudioRoots.find(train, scored, ManifestOptions.of(settings))
     # A value of --set goes into the job as it is, so `init` cannot add a root to it.
-    for path, root in audio_roots.own.items():
+    for path, root in audio_roots.per_manifest.items():
         if path in user_manifests:
             entry = f'{{ path = "{path}", audio_root = "{root}" }}'
             raise UserError(f"The audio of {path} starts elsewhere than that of the other sets. Give it as {entry}.")

@@ -12,10 +12,12 @@ from pathlib import Path
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.cli.check.findings import WARNING_PREFIX
 from accel_asr.data.index import cache, overlap
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.sampling.selection import LeftOut, Selection
+from accel_asr.data.sampling.left_out import LeftOut
+from accel_asr.data.sampling.selection import Selection
 from accel_asr.data.utterance import Fault
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job

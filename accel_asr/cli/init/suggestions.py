@@ -14,7 +14,8 @@ import torch
 from rich.filesize import decimal
 
 from accel_asr.cli.init.dataset_layout import DatasetLayout, set_name
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
 from accel_asr.engine import memory
 from accel_asr.engine.devices import choose_device_type
 from accel_asr.job.placeholder import device_setting
@@ -48,7 +49,7 @@ def suggest_sets(layout: DatasetLayout, user_settings: Mapping[str, Any]) -> Com
 
 def _train_value(layout: DatasetLayout) -> Any:
     """Returns the value of `data.train`: one path, or a list in which a manifest with its own audio root is a table."""
-    roots = layout.audio_roots.own
+    roots = layout.audio_roots.per_manifest
     entries = [{"path": path, "audio_root": roots[path]} if path in roots else path for path in layout.train]
     return entries if roots or len(entries) > 1 else entries[0]
 
@@ -107,7 +108,7 @@ def suggest_gpu_batches(overrides: Sequence[str]) -> CommentedKeys:
     device = device_setting(overrides)
     comment = "the first launch finds the largest micro-batch for the GPU"
     if device in ("auto", "cuda") and choose_device_type("auto") == "cuda":
-        memory_size = decimal(memory.total(torch.device("cuda")))
+        memory_size = decimal(memory.total_bytes(torch.device("cuda")))
         return {"data.batch_seconds": ("auto", f"{comment} ({torch.cuda.get_device_name()}, {memory_size})")}
     if device == "cuda":  # the job is meant for another machine
         return {"data.batch_seconds": ("auto", comment)}

@@ -21,7 +21,7 @@ from accel_asr.data.audio.levels import Wave
 from accel_asr.data.audio.quirks import Quirk
 from accel_asr.data.audio.reader import NonFiniteSamplesError, Reader, Segment
 from accel_asr.data.audio.sources import ByteView
-from accel_asr.data.utterance import ALL_ZEROS, MISSING, UNREADABLE, DataError, Fault, Utterance, not_found
+from accel_asr.data.utterance import ALL_ZEROS, MISSING, UNREADABLE, DataError, Fault, Utterance, format_not_found
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
     With `with_fingerprint` it also decodes a few short probes, for the fingerprint and for the quirks that only the
     samples show.
     """
-    stamp = sources.stamp(utterance) if with_fingerprint else 0
-    with _Opened(utterance) as (reader, content):
+    stamp = sources.compute_stamp(utterance) if with_fingerprint else 0
+    with _OpenRecording(utterance) as (reader, content):
         segment = _locate_segment(utterance, reader)
         seconds = segment.frames / reader.sample_rate
         fingerprint = 0
@@ -96,7 +96,7 @@ def load(utterance: Utterance, sample_rate: int, speed: float = 1.0, needs_sound
     """
     samples, file_sample_rate = decode(utterance)
     if needs_sound and len(samples) and levels.is_silent(samples):
-        raise AudioError(all_zeros(utterance))
+        raise AudioError(make_all_zeros_fault(utterance))
     wave = levels.mix_to_mono(samples)
     # One resampling changes both the rate and the speed.
     playback_rate = file_sample_rate * speed
@@ -105,7 +105,7 @@ def load(utterance: Utterance, sample_rate: int, speed: float = 1.0, needs_sound
     return soxr.resample(wave, playback_rate, sample_rate)
 
 
-def pieces(utterance: Utterance, seconds: float, max_seconds: float) -> Iterable[Utterance]:
+def split_into_pieces(utterance: Utterance, seconds: float, max_seconds: float) -> Iterable[Utterance]:
     """Splits an utterance that lasts `seconds` into equal pieces of at most `max_seconds`.
 
     A caller that decodes them one by one needs little of a long recording in memory at a time.
@@ -120,17 +120,17 @@ def make_missing_error(utterance: Utterance) -> AudioError:
     """Returns the error for an utterance whose file does not exist. It says where the file was looked for."""
     # The hints about `data.audio_root` do not apply to the path of a shard.
     manifest = utterance.manifest if utterance.span is None else None
-    return AudioError(utterance.fault(not_found(utterance.source, utterance.root, manifest), MISSING))
+    return AudioError(utterance.fault(format_not_found(utterance.source, utterance.root, manifest), MISSING))
 
 
-def all_zeros(utterance: Utterance) -> Fault:
+def make_all_zeros_fault(utterance: Utterance) -> Fault:
     """Returns the fault for an utterance that has a transcript, but whose audio is digital silence."""
     channel = "" if utterance.channel is None else f" in channel {utterance.channel}"
     cause = f"has a transcript, but its samples{channel} are all zeros. Correct its audio, its times or its channel."
     return utterance.fault(cause, ALL_ZEROS)
 
 
-class _Opened:
+class _OpenRecording:
     """A context manager that opens an utterance's recording, and gives its reader and its undecoded bytes.
 
     It turns the failures that a bad file causes, in opening or inside the block, into an `AudioError`. It is a class
@@ -208,7 +208,7 @@ def _locate_segment(utterance: Utterance, reader: Reader) -> Segment:
 
 
 def _decode_with_quirks(utterance: Utterance) -> _Decoded:
-    with _Opened(utterance, will_seek=utterance.offset is not None) as (reader, _):
+    with _OpenRecording(utterance, will_seek=utterance.offset is not None) as (reader, _):
         start, frames = _locate_segment(utterance, reader)
         samples = reader.read(start, frames)
     if len(samples) < frames - TOLERANCE_SECONDS * reader.sample_rate:
@@ -273,7 +273,7 @@ def _is_ordinary_probe(probe: Wave) -> bool:
 def _find_quirks_in_all_samples(utterance: Utterance, seconds: float) -> int:
     quirks = 0
     is_silent = True
-    for piece in pieces(utterance, seconds, _MAX_PIECE_SECONDS):
+    for piece in split_into_pieces(utterance, seconds, _MAX_PIECE_SECONDS):
         decoded = _decode_with_quirks(piece)
         quirks |= decoded.quirks
         if levels.channels_cancel(decoded.samples):

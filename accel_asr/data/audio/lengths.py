@@ -25,7 +25,7 @@ _ROWS_PER_SPOT_CHECK = 500
 _FileSizes = dict[tuple[Path, str], int]  # by an utterance's root and source
 
 
-def measured(utterance: Utterance, limit: bool = True, with_fingerprint: bool = False) -> AudioInfo | Fault:
+def measure_or_fault(utterance: Utterance, limit: bool = True, with_fingerprint: bool = False) -> AudioInfo | Fault:
     """Measures an utterance like `audio_io.measure`, but returns the `Fault` of a bad file instead of raising.
 
     With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault too.
@@ -39,12 +39,12 @@ def measured(utterance: Utterance, limit: bool = True, with_fingerprint: bool = 
     return info
 
 
-def is_misdeclared(utterance: Utterance, seconds: float) -> bool:
+def has_wrong_duration(utterance: Utterance, seconds: float) -> bool:
     """Returns whether the manifest gives the utterance a "duration" that differs from the measured `seconds`."""
     return utterance.duration is not None and abs(utterance.duration - seconds) > TOLERANCE_SECONDS
 
 
-def lengths_of(
+def find_lengths(
     utterances: Sequence[Utterance], trust: bool, limit: bool = True, with_fingerprints: bool = False
 ) -> list[AudioInfo | Fault]:
     """Returns the length or the fault of each utterance, in order.
@@ -63,7 +63,7 @@ def lengths_of(
             if uses_durations and utterance.duration and utterance.duration <= MAX_AUDIO_SECONDS:
                 lengths.append(_take_declared_length(utterance, utterance.duration, file_sizes))
             else:
-                lengths.append(measured(utterance, limit, with_fingerprints))
+                lengths.append(measure_or_fault(utterance, limit, with_fingerprints))
         return lengths
 
     rows_per_thread = max(len(utterances) // _THREADS, _MIN_ROWS_PER_THREAD)
@@ -76,8 +76,8 @@ def _passes_spot_checks(utterances: Sequence[Utterance]) -> bool:
     """Measures a few of the utterances that have a "duration", and returns whether it is right in all of those."""
     with_duration = [utterance for utterance in utterances if utterance.duration]
     for utterance in with_duration[::_ROWS_PER_SPOT_CHECK]:
-        length = measured(utterance)
-        if isinstance(length, Fault) or is_misdeclared(utterance, length.seconds):
+        length = measure_or_fault(utterance)
+        if isinstance(length, Fault) or has_wrong_duration(utterance, length.seconds):
             logger.debug("%s failed a spot check, so %d utterances are measured.", utterance.place, len(utterances))
             return False
     return True

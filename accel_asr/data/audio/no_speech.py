@@ -45,7 +45,7 @@ def synthesize(clips: Sequence[Wave], length: int, sample_rate: int, rng: Genera
     if type_draw < _SILENCE_SHARE or length < sample_rate // _LOUDNESS_FRAMES_PER_SECOND:
         return np.zeros(length, np.float32)
     if type_draw < _SILENCE_SHARE + _PAUSE_SHARE:
-        pauses = pauses_of(clip, sample_rate)
+        pauses = extract_pauses(clip, sample_rate)
         if len(pauses):  # a clip without pauses gives noise instead
             missing_samples = max(length - len(pauses), 0)
             return np.pad(pauses, (0, missing_samples), "symmetric")[:length]
@@ -64,12 +64,12 @@ def synthesize(clips: Sequence[Wave], length: int, sample_rate: int, rng: Genera
     return (_normalize_power(noise) * level).clip(-1, 1).astype(np.float32)
 
 
-def pauses_of(clip: Wave, sample_rate: int) -> Wave:
+def extract_pauses(clip: Wave, sample_rate: int) -> Wave:
     """Returns the pauses of a clip of speech, joined into one wave, which may be empty.
 
     A pause must also be much quieter than the speech, in case the detector has missed a word in it.
     """
-    (speech_ranges,) = vad.speech_in_waves([soxr.resample(clip, sample_rate, vad.SAMPLE_RATE)])
+    (speech_ranges,) = vad.find_speech_in_waves([soxr.resample(clip, sample_rate, vad.SAMPLE_RATE)])
     empty = clip[:0]
     if not speech_ranges:  # the detector fails on this clip's speech, so it cannot tell its pauses either
         return empty

@@ -108,7 +108,7 @@ class Source:
         self.file: IO[bytes]
         self._underlying_file: IO[bytes]  # for a member of a shard, this is the whole shard
         if utterance.is_command:
-            output = _output(utterance.source, utterance.root)
+            output = _run_command(utterance.source, utterance.root)
             self.file = self._underlying_file = io.BytesIO(output)
             self.content = ByteView(lambda count, position: output[position : position + count], 0, len(output))
             return
@@ -131,13 +131,13 @@ class Source:
 
 
 @contextmanager
-def opened(utterance: Utterance) -> Iterator[IO[bytes]]:
+def open_bytes(utterance: Utterance) -> Iterator[IO[bytes]]:
     """Opens the undecoded bytes of an utterance's audio as a file. Raises `OSError` if they cannot be opened."""
     with closing(Source(utterance)) as source:
         yield source.file
 
 
-def stamp(utterance: Utterance) -> int:
+def compute_stamp(utterance: Utterance) -> int:
     """Returns the file's stamp: a hash of its path, size and times, which changes whenever its bytes do.
 
     It is 0 for a command or a missing file. Indexes store stamps, so the way they are computed must not change.
@@ -153,7 +153,7 @@ def stamp(utterance: Utterance) -> int:
 
 
 @lru_cache(maxsize=2)  # the segments of one recording are measured one after another
-def _output(command: str, folder: Path) -> bytes:
+def _run_command(command: str, folder: Path) -> bytes:
     """Runs a shell command in `folder`, and returns its standard output. Raises `OSError` if the command fails."""
     result = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if result.returncode:

@@ -31,14 +31,14 @@ _TRAILING_SILENCE_SAMPLES = 2048  # the detector lags, so a word at the very end
 _MAX_CHUNK_SECONDS = 20.0
 _CHUNKS_PER_BATCH = 64
 
-Stretch = tuple[float, float]  # a start and an end, in seconds
+TimeRange = tuple[float, float]  # a start and an end, in seconds
 
 
 class Detection(NamedTuple):
     """What the detector found in one clip. The times count from the start of the clip's file."""
 
-    speech: list[Stretch]
-    unreadable: list[Stretch]  # audio that could not be decoded, and so may hold speech too
+    speech: list[TimeRange]
+    unreadable: list[TimeRange]  # audio that could not be decoded, and so may hold speech too
 
 
 class _Chunk(NamedTuple):
@@ -49,7 +49,7 @@ class _Chunk(NamedTuple):
     seconds: float
 
 
-def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detection]:
+def find_speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detection]:
     """Decodes each clip, given as an utterance and its length in seconds, and returns where it holds speech."""
     chunks = _split_into_chunks(clips)
     chunks.sort(key=lambda chunk: chunk.seconds)  # a batch takes as long as its longest row
@@ -70,13 +70,13 @@ def speech_in_clips(clips: Sequence[tuple[Utterance, float]]) -> list[Detection]
                 decoded_chunks.append(chunk)
         if not waves:
             continue
-        for chunk, ranges in zip(decoded_chunks, speech_in_waves(waves), strict=True):
+        for chunk, ranges in zip(decoded_chunks, find_speech_in_waves(waves), strict=True):
             for start, end in ranges:
                 detections[chunk.clip_index].speech.append((chunk.offset + start, chunk.offset + end))
     return [Detection(sorted(speech), sorted(unreadable)) for speech, unreadable in detections]
 
 
-def speech_in_waves(waves: Sequence[Wave]) -> list[list[Stretch]]:
+def find_speech_in_waves(waves: Sequence[Wave]) -> list[list[TimeRange]]:
     """Returns the time ranges of speech in each mono wave at `SAMPLE_RATE`. The waves run as one batch on the CPU."""
     import torch  # imported late, because reading a manifest needs torch only if it gets here
 
@@ -118,7 +118,7 @@ def _split_into_chunks(clips: Sequence[tuple[Utterance, float]]) -> list[_Chunk]
     return chunks
 
 
-def _find_speech_ranges(is_speech: np.ndarray, wave_seconds: float) -> list[Stretch]:
+def _find_speech_ranges(is_speech: np.ndarray, wave_seconds: float) -> list[TimeRange]:
     """Turns one boolean for each frame into time ranges. Very short speech is dropped, and short pauses are bridged."""
     # The value changes at the first frame of each run of speech, and again behind its last.
     runs = np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2)

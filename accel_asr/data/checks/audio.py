@@ -60,7 +60,7 @@ def _decode_row(utterance: Utterance, seconds: float) -> int | Fault:
     hash_or_fault = overlap.hash_samples(utterance, seconds)
     is_all_zeros = hash_or_fault == 0 and seconds > 0
     if is_all_zeros and utterance.target:
-        return audio_io.all_zeros(utterance)
+        return audio_io.make_all_zeros_fault(utterance)
     return hash_or_fault
 
 
@@ -83,10 +83,10 @@ def shared_audio(train: HashedRows, scored: HashedRows) -> Iterator[tuple[Uttera
         yield scored.rows[scored_row], train.rows[train_row]
 
 
-def copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
+def find_copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
     """Yields each row that has the samples of an earlier row of its set, with that earlier utterance.
 
-    It omits rows that name the same file, offset and channel as the earlier one. `repeated_audio` finds those.
+    It omits rows that name the same file, offset and channel as the earlier one. `find_repeated_audio` finds those.
     """
     locations = hashed.rows.column("audio")  # a hash of each row's file, offset and channel
     repeated_hashes = repeated_values(hashed.sample_hashes[hashed.sample_hashes != 0])
@@ -97,7 +97,7 @@ def copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
             yield row, hashed.rows[first_row]
 
 
-def repeated_audio(rows: Rows) -> Iterator[tuple[int, Utterance]]:
+def find_repeated_audio(rows: Rows) -> Iterator[tuple[int, Utterance]]:
     """Yields each row that has the file, offset, channel and length of an earlier row, with that earlier utterance."""
     locations = rows.column("audio")
     seconds = rows.column("seconds")

@@ -79,7 +79,7 @@ class CharacterCounts:
         return {character for character in self.occurrences if is_rare(character)}
 
 
-def described(character: str) -> str:
+def format_character(character: str) -> str:
     """Returns the code point and the Unicode name of a character, which may be invisible or look like another."""
     return f"U+{ord(character):04X} {unicodedata.name(character, 'with no name')}"
 

@@ -18,7 +18,7 @@ from accel_asr.data.checks.garbled import intended_text
 from accel_asr.data.checks.observations import MAX_EXAMPLES, Example, Observations, Tally
 from accel_asr.data.checks.rare_characters import CharacterCounts
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.manifests.cues import cues_of
+from accel_asr.data.manifests.cues import read_cues
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
@@ -116,7 +116,7 @@ def _count_letters(text: str) -> int:
 def _measure_transcribed_seconds(utterance: Utterance, seconds: float) -> float:
     """Returns the total length of the row's cues (pieces of text with their times), or `seconds` if it has none."""
     try:
-        cues = cues_of(utterance)
+        cues = read_cues(utterance)
     except ValueError:  # a model family that uses the cues reports this row
         return seconds
     return sum(end - start for start, end, _ in cues) if cues else seconds

@@ -21,7 +21,7 @@ from accel_asr.data.index.hashes import Hashes, hash_of, isin_sorted
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import selecting, tree
 from accel_asr.data.manifests.cues import Joining
-from accel_asr.data.manifests.reading import PART_ROWS, ManifestOptions, Part, Reading, Row
+from accel_asr.data.manifests.reading import PART_ROWS, ManifestOptions, Part, ReadContext, Row
 from accel_asr.data.utterance import Fault
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
@@ -65,8 +65,8 @@ def _collect_from_indexes(rows: Rows) -> list[_NamedFiles]:
 
 def _collect_from_manifest(path: Path, options: ManifestOptions) -> list[_NamedFiles]:
     """Returns the files that a manifest names. It runs none of the manifest's commands, and does not join its cues."""
-    reading = Reading(replace(options, allow_pipes=False, joining=Joining(False)))
-    with closing(parallel_map(_collect_from_part, manifests.parts(path, reading))) as results:
+    reading = ReadContext(replace(options, allow_pipes=False, joining=Joining(False)))
+    with closing(parallel_map(_collect_from_part, manifests.read_parts(path, reading))) as results:
         return list(results)
 
 
@@ -137,7 +137,7 @@ def _find_other_splits(manifest_paths: Sequence[Path]) -> list[Path]:
     """Returns the manifests of the dataset's other splits, such as test.jsonl beside train.jsonl."""
     splits = []
     for path in manifest_paths:
-        selection = selecting.parse(path)  # "all.csv#test" selects one split, and all.csv has the others
+        selection = selecting.parse_split_path(path)  # "all.csv#test" selects one split, and all.csv has the others
         if selection:
             splits.append(selection[0])
     for folder in dict.fromkeys(path.parent for path in manifest_paths):
@@ -148,12 +148,12 @@ def _find_other_splits(manifest_paths: Sequence[Path]) -> list[Path]:
 def _list_splits(folder: Path) -> Iterator[Path]:
     """Yields the files and folders in a folder that are named like a split."""
     if os.access(folder, os.R_OK):
-        for paths in tree.splits_in(folder).values():
+        for paths in tree.find_splits_by_name(folder).values():
             yield from paths
 
 
 def _names_audio_files(split: Path) -> bool:
     """Returns whether a split is a manifest that points to audio files, and not a folder or an archive of audio."""
     if split.is_dir():
-        return any(os.access(split / name, os.R_OK) for name in tree.OWN_MANIFESTS)
+        return any(os.access(split / name, os.R_OK) for name in tree.FOLDER_MANIFESTS)
     return split.suffix.lower() not in tree.SHARD_SUFFIXES

@@ -20,14 +20,14 @@ import numpy as np
 
 from accel_asr.data import manifests
 from accel_asr.data.audio.audio_io import AudioInfo
-from accel_asr.data.audio.lengths import is_misdeclared, lengths_of
+from accel_asr.data.audio.lengths import find_lengths, has_wrong_duration
 from accel_asr.data.index.hashes import hash_of
 from accel_asr.data.index.index_writer import IndexedPart, IndexWriter
 from accel_asr.data.index.manifest_index import ALL_CHANNELS, COLUMNS, Flag, Index
 from accel_asr.data.index.row_encoding import encode_row
 from accel_asr.data.index.uncovered_speech import find_uncovered_rows, needs_speech_search
 from accel_asr.data.manifests.cues import CUES, OUT_OF_RANGE
-from accel_asr.data.manifests.reading import MAX_FAULTS, TOO_MANY_FAULTS, ManifestOptions, Part, Reading
+from accel_asr.data.manifests.reading import MAX_FAULTS, TOO_MANY_FAULTS, ManifestOptions, Part, ReadContext
 from accel_asr.data.utterance import MISSING, UNCOVERED, DataError, Fault, Utterance
 from accel_asr.utils.parallel import parallel_map
 
@@ -70,11 +70,11 @@ def build_index(
     `DataError`, unless `collect_all_faults` is set.
     """
     folder.mkdir(parents=True)
-    reading = Reading(source.options, folder)
+    reading = ReadContext(source.options, folder)
     last_report = time.monotonic()
     with ExitStack() as stack:
         writer = IndexWriter(folder, source.path, stack)
-        tasks = _make_tasks(manifests.parts(source.path, reading), source)
+        tasks = _make_tasks(manifests.read_parts(source.path, reading), source)
         with closing(parallel_map(_index_part, tasks)) as parts:
             for part in parts:
                 _write_faults(writer, part, collect_all_faults)
@@ -134,7 +134,7 @@ def _index_part(task: _Task) -> IndexedPart:
 
     rows = []
     audio_infos = []
-    measurements = lengths_of(utterances, task.trust_duration, with_fingerprints=task.with_fingerprints)
+    measurements = find_lengths(utterances, task.trust_duration, with_fingerprints=task.with_fingerprints)
     for utterance, measurement in zip(utterances, measurements, strict=True):
         if isinstance(measurement, Fault):
             part.faults.append((measurement, utterance))
@@ -216,7 +216,7 @@ def _compute_flags(utterance: Utterance, audio: AudioInfo) -> int:
         flags |= _FLAG_BITS["OWN_KEY"]
     if utterance.channel is None and audio.channels > 1:
         flags |= _FLAG_BITS["MIXED"]
-    if is_misdeclared(utterance, audio.seconds):
+    if has_wrong_duration(utterance, audio.seconds):
         flags |= _FLAG_BITS["MISDECLARED"]
     if not utterance.target:
         flags |= _FLAG_BITS["EMPTY"]

@@ -144,7 +144,7 @@ def _reuse_or_delete(folder: Path, options: ManifestOptions, is_resume: bool) ->
         logger.debug("Passing over the index %s, which joined cues with another job's limits", folder)
         return None
 
-    has_manifest_changed = any(manifests.current_stamp(name) != stamp for name, stamp in file_stamps.items())
+    has_manifest_changed = any(manifests.compute_stamp(name) != stamp for name, stamp in file_stamps.items())
     if has_manifest_changed or not index.is_intact():
         logger.debug("Dropping the index %s: %s", folder, "its manifest changed" if has_manifest_changed else "damaged")
         del index  # releases this process's own lock, which would prevent the deletion

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data.audio.audio_io import AudioInfo
-from accel_asr.data.audio.lengths import lengths_of
+from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import DataError, Utterance
 
@@ -40,7 +40,7 @@ class Corpus:
         Raises `DataError` for the first file that cannot be read.
         """
         seconds = []
-        for measurement in lengths_of(utterances, trust=False, limit=False):
+        for measurement in find_lengths(utterances, trust=False, limit=False):
             if not isinstance(measurement, AudioInfo):
                 raise DataError(measurement)
             seconds.append(measurement.seconds)

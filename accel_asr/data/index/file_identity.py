@@ -84,7 +84,7 @@ def _find_copied_hashes(left_hashes: Hashes, left_ids: Hashes, right_hashes: Has
 def _hash_middle_of_file(rows: Rows, row: int) -> int:
     """Returns a hash of the size of a row's file and of a few bytes from its middle, or 0 if it cannot be read."""
     try:
-        with sources.opened(rows[row]) as file:
+        with sources.open_bytes(rows[row]) as file:
             size = file.seek(0, os.SEEK_END)
             middle = file.seek(size // 2)
             content = b"%d " % middle + file.read(_QUICK_HASH_BYTES)
@@ -96,7 +96,7 @@ def _hash_middle_of_file(rows: Rows, row: int) -> int:
 def _hash_whole_file(rows: Rows, row: int) -> int:
     """Returns a hash of all bytes of a row's file, or 0 if it cannot be read."""
     try:
-        with sources.opened(rows[row]) as file:
+        with sources.open_bytes(rows[row]) as file:
             digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     except OSError:
         return 0

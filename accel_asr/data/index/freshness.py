@@ -15,7 +15,7 @@ from enum import Enum, auto
 
 from accel_asr.data.audio import sources
 from accel_asr.data.audio.audio_io import AudioInfo
-from accel_asr.data.audio.lengths import lengths_of, measured
+from accel_asr.data.audio.lengths import find_lengths, measure_or_fault
 from accel_asr.data.index.building import ALWAYS_MEASURED
 from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.utterance import Fault, Utterance
@@ -34,7 +34,7 @@ class _AudioState(Enum):
 def is_valid_for_new_run(index: Index) -> bool:
     """Returns whether no audio was fixed, removed or touched since the index was built, as far as a sample shows."""
     with_audio_faults = (utterance for _, utterance in index.faults() if utterance)
-    retried = lengths_of(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), False)
+    retried = find_lengths(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), False)
     if any(isinstance(measurement, AudioInfo) for measurement in retried):
         return False
 
@@ -43,7 +43,7 @@ def is_valid_for_new_run(index: Index) -> bool:
         indexed_stamp = index.columns["stamp"].item(row)
         if not indexed_stamp:
             without_stamp[row] = utterance
-        elif indexed_stamp != sources.stamp(utterance):
+        elif indexed_stamp != sources.compute_stamp(utterance):
             return False
     return all(state is _AudioState.SAME for state in _compare_audio(index, without_stamp))
 
@@ -61,7 +61,7 @@ def is_valid_for_resume(index: Index) -> bool:
     possibly_changed = {}
     for row, utterance in rows.items():
         indexed_stamp = index.columns["stamp"].item(row)
-        if not indexed_stamp or indexed_stamp != sources.stamp(utterance):
+        if not indexed_stamp or indexed_stamp != sources.compute_stamp(utterance):
             possibly_changed[row] = utterance
     for utterance, state in zip(possibly_changed.values(), _compare_audio(index, possibly_changed), strict=True):
         if state is _AudioState.REPLACED:
@@ -85,7 +85,7 @@ def _sample_rows(index: Index) -> dict[int, Utterance]:
 
 def _compare_audio(index: Index, rows: dict[int, Utterance]) -> Iterator[_AudioState]:
     """Measures the audio of these rows again, and yields the state of each."""
-    measurements = lengths_of(list(rows.values()), False, with_fingerprints=True)
+    measurements = find_lengths(list(rows.values()), False, with_fingerprints=True)
     for (row, utterance), measurement in zip(rows.items(), measurements, strict=True):
         yield _compare_row(index, row, utterance, measurement)
 
@@ -93,7 +93,7 @@ def _compare_audio(index: Index, rows: dict[int, Utterance]) -> Iterator[_AudioS
 def _compare_row(index: Index, row: int, utterance: Utterance, measurement: AudioInfo | Fault) -> _AudioState:
     if not isinstance(measurement, AudioInfo):
         # If the file can be read but no longer holds the row's segment or channel, it is another recording.
-        whole_file = measured(replace(utterance, offset=None, channel=None), limit=False)
+        whole_file = measure_or_fault(replace(utterance, offset=None, channel=None), limit=False)
         return _AudioState.REPLACED if isinstance(whole_file, AudioInfo) else _AudioState.UNREADABLE
 
     indexed_fingerprint = index.columns["fingerprint"].item(row)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accel_asr.data.audio import audio_io, levels
-from accel_asr.data.audio.lengths import measured
+from accel_asr.data.audio.lengths import measure_or_fault
 from accel_asr.data.index.file_identity import RowFiles, merge_copies
 from accel_asr.data.index.hashes import HASH_BYTES, Hashes, hash_in_parallel, isin_nonzero, isin_sorted
 from accel_asr.data.index.manifest_index import Flag
@@ -72,7 +72,7 @@ def hash_samples(utterance: Utterance, seconds: float) -> int | Fault:
     digest = hashlib.sha256()
     is_silent = True
     try:
-        for piece in audio_io.pieces(utterance, seconds, _DECODED_PIECE_SECONDS):
+        for piece in audio_io.split_into_pieces(utterance, seconds, _DECODED_PIECE_SECONDS):
             samples = audio_io.decode(piece)[0]
             digest.update(samples.tobytes())
             is_silent = is_silent and levels.is_silent(samples)
@@ -137,5 +137,5 @@ def _pack_text_and_length(rows: Rows) -> NDArray[np.int64]:
 
 def _compute_fingerprint(rows: Rows, row: int) -> int:
     """Returns the fingerprint of a row's audio, or 0 if it cannot be read."""
-    measurement = measured(rows[row], with_fingerprint=True)
+    measurement = measure_or_fault(rows[row], with_fingerprint=True)
     return 0 if isinstance(measurement, Fault) else measurement.fingerprint

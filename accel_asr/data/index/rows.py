@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
 from accel_asr.data.index.hashes import isin_sorted
 from accel_asr.data.index.manifest_index import Flag, Index
-from accel_asr.data.manifests.cues import CUES, PREVIOUS
+from accel_asr.data.manifests.cues import CUES, PREVIOUS_CUES
 from accel_asr.data.manifests.reading import CUES_STAMP
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
@@ -157,7 +157,7 @@ class Rows(Sequence[Utterance]):
         if self.uncovered_seconds:
             yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
 
-        unread_fields = [name for name in self._extra_fields if name not in (CUES, PREVIOUS)]
+        unread_fields = [name for name in self._extra_fields if name not in (CUES, PREVIOUS_CUES)]
         if unread_fields:
             names = format_list(unread_fields, _MAX_LISTED_FIELDS)
             yield f"fields that the trainer does not read, and only passes to the model's family: {names}"

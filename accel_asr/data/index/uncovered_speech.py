@@ -7,10 +7,10 @@ A voice activity detector searches two types of row: those with an empty transcr
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from accel_asr.data.audio.vad import speech_in_clips
+from accel_asr.data.audio.vad import find_speech_in_clips
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.manifests import gaps
-from accel_asr.data.manifests.cues import CUES, cues_of
+from accel_asr.data.manifests.cues import CUES, read_cues
 from accel_asr.data.utterance import Fault, Utterance
 
 # By row number, an utterance and its length in seconds.
@@ -48,7 +48,7 @@ def find_uncovered_rows(clips: ClipsByRow) -> Iterator[UncoveredRow]:
 
 def _find_speech_in_empty_rows(clips: ClipsByRow) -> Iterator[UncoveredRow]:
     # Audio that cannot be decoded is ignored here. Its row is reported and skipped when training loads it.
-    for row, detected in zip(clips, speech_in_clips(list(clips.values())), strict=True):
+    for row, detected in zip(clips, find_speech_in_clips(list(clips.values())), strict=True):
         if detected.speech:
             seconds = sum(end - start for start, end in detected.speech)
             yield UncoveredRow(row, Flag.EMPTY_OVER_SPEECH, seconds, faults=[])
@@ -60,17 +60,17 @@ def _find_speech_between_cues(clips: ClipsByRow) -> Iterator[UncoveredRow]:
         subtitled = _read_cue_times(utterance, seconds)
         if subtitled is not None:
             recordings[row] = subtitled
-    gaps_by_recording = gaps.with_speech(list(recordings.values()))
+    gaps_by_recording = gaps.find_gaps_with_speech(list(recordings.values()))
     for (row, subtitled), recording_gaps in zip(recordings.items(), gaps_by_recording, strict=True):
         faults = [gap.fault(subtitled.recording) for gap in recording_gaps if gap.speech]
         if faults:
             yield UncoveredRow(row, Flag.CUES_SKIP_SPEECH, sum(fault.speech_seconds for fault in faults), faults)
 
 
-def _read_cue_times(utterance: Utterance, seconds: float) -> gaps.Subtitled | None:
+def _read_cue_times(utterance: Utterance, seconds: float) -> gaps.SubtitledRecording | None:
     """Returns the row with the time ranges of its file that need no search, or None if it has no valid cues."""
     try:
-        cues = cues_of(utterance)
+        cues = read_cues(utterance)
     except ValueError:  # a model family that uses the cues reports this row
         return None
     if cues is None:
@@ -79,4 +79,4 @@ def _read_cue_times(utterance: Utterance, seconds: float) -> gaps.Subtitled | No
     offset = utterance.offset or 0.0
     before_the_row = (0.0, offset)
     with_text = [(offset + start, offset + end) for start, end, text in cues if text]
-    return gaps.Subtitled(utterance, [before_the_row, *with_text], offset + seconds)
+    return gaps.SubtitledRecording(utterance, [before_the_row, *with_text], offset + seconds)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from accel_asr import scoring
 from accel_asr.data.index.manifest_index import Flag, Index
-from accel_asr.data.manifests.columns import normalized_name
+from accel_asr.data.manifests.columns import normalize_name
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils.text import format_list
 
@@ -111,7 +111,7 @@ def _find_possible_time_fields(rows: list[Utterance]) -> list[str]:
     """Returns the names of the unread fields that could hold times: they have digits, and differ between the rows."""
     possible_fields = []
     for name in dict.fromkeys(name for row in rows for name in row.extra):
-        if name in _TASK_FIELDS or normalized_name(name) in _FUNASR_LENGTH_FIELDS:
+        if name in _TASK_FIELDS or normalize_name(name) in _FUNASR_LENGTH_FIELDS:
             continue
         values = {str(row.extra.get(name)) for row in rows}
         has_digits = any(character.isdigit() for character in "".join(values))

@@ -38,8 +38,8 @@ from pathlib import Path
 from accel_asr.data.manifests import folders, joining, selecting, tree
 from accel_asr.data.manifests.fields import URL
 from accel_asr.data.manifests.formats import FORMATS
-from accel_asr.data.manifests.reading import ManifestOptions, Part, Reading, compute_file_stamp
-from accel_asr.data.utterance import DataError, Fault, Utterance, not_found
+from accel_asr.data.manifests.reading import ManifestOptions, Part, ReadContext, compute_file_stamp
+from accel_asr.data.utterance import DataError, Fault, Utterance, format_not_found
 from accel_asr.errors import reason
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ _UNKNOWN_FORMAT = (
 )
 
 
-def parts(path: Path, context: Reading, list_depth: int = 0) -> Iterator[Part]:
+def read_parts(path: Path, context: ReadContext, list_depth: int = 0) -> Iterator[Part]:
     """Yields all rows of a manifest of any format, in parts.
 
     `path` may be a file, a folder, a pattern such as `train-*.parquet`, or one split, as in `all.csv#test`. A problem
@@ -82,8 +82,8 @@ def parts(path: Path, context: Reading, list_depth: int = 0) -> Iterator[Part]:
 
 def read_manifest(path: Path, options: ManifestOptions | None = None) -> list[Utterance]:
     """Returns all utterances of a small manifest, without building an index. Raises `DataError` for the first fault."""
-    context = Reading(options or ManifestOptions())
-    rows = [row for part in parts(path, context) for row in part.rows()]
+    context = ReadContext(options or ManifestOptions())
+    rows = [row for part in read_parts(path, context) for row in part.rows()]
     utterances = []
     for row in rows:
         if isinstance(row, Fault):
@@ -92,7 +92,7 @@ def read_manifest(path: Path, options: ManifestOptions | None = None) -> list[Ut
     return utterances
 
 
-def current_stamp(name: str) -> str:
+def compute_stamp(name: str) -> str:
     """Computes one entry of a context's `stamps` again. If it differs, the file, folder or pattern has changed."""
     if name.startswith(tree.TREE_STAMP_PREFIX):
         return tree.compute_tree_stamp(Path(name.removeprefix(tree.TREE_STAMP_PREFIX)))
@@ -101,7 +101,7 @@ def current_stamp(name: str) -> str:
     return compute_file_stamp(Path(name))
 
 
-def _take_pending_faults(context: Reading) -> Iterator[Part]:
+def _take_pending_faults(context: ReadContext) -> Iterator[Part]:
     """Yields the faults that the context has collected, if any, as one part, and removes them from the context."""
     if context.faults:
         faults = list(context.faults)
@@ -109,22 +109,22 @@ def _take_pending_faults(context: Reading) -> Iterator[Part]:
         yield Part(partial(iter, faults), size=0)
 
 
-def _read_path(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+def _read_path(path: Path, context: ReadContext, list_depth: int) -> Iterator[Part]:
     """Reads whatever the path names: a split, a pattern, a folder or a file."""
     if not context.exists(path):
-        selection = selecting.parse(path)
+        selection = selecting.parse_split_path(path)
         if selection is None:
             return _read_pattern(path, context, list_depth)
         manifest, split = selection
         return _read_split(manifest, split, context, list_depth)
     if path.is_dir():
-        return folders.read_folder(path, context, partial(parts, list_depth=list_depth))
+        return folders.read_folder(path, context, partial(read_parts, list_depth=list_depth))
     if not path.is_file():
         raise DataError(Fault(path, 0, "this is not a plain file, so it cannot be read twice. Save it as one."))
     return _read_file(path, context, list_depth)
 
 
-def _read_file(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+def _read_file(path: Path, context: ReadContext, list_depth: int) -> Iterator[Part]:
     """Reads a file in the first of the `FORMATS` that recognizes it, or else as a list of other manifests."""
     for suffixes, message in _REFUSED_SUFFIXES.items():
         if path.name.lower().endswith(suffixes):
@@ -141,7 +141,7 @@ def _read_file(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
     raise DataError(Fault(path, first_line_number, _UNKNOWN_FORMAT))
 
 
-def _is_manifest_list(path: Path, context: Reading) -> bool:
+def _is_manifest_list(path: Path, context: ReadContext) -> bool:
     """Returns whether the file's first line names a manifest, a shard or a folder."""
     first_line = context.read_start(path).partition("\n")[0].strip()
     if _LISTED_MANIFEST.fullmatch(first_line):
@@ -149,7 +149,7 @@ def _is_manifest_list(path: Path, context: Reading) -> bool:
     return os.path.isdir(context.audio_root_for(path) / first_line)  # noqa: PTH112 - pathlib's raises on a long name
 
 
-def _read_manifest_list(path: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+def _read_manifest_list(path: Path, context: ReadContext, list_depth: int) -> Iterator[Part]:
     """Reads a file that names one manifest or shard on each line.
 
     A relative name is looked for under the audio's root first, and then beside the list.
@@ -162,23 +162,25 @@ def _read_manifest_list(path: Path, context: Reading, list_depth: int) -> Iterat
         listed = context.find_existing([root / name, path.parent / name])
         if listed is None:
             problem = (
-                "is a URL, and nothing is fetched. Download it." if URL.match(name) else not_found(name, root, path)
+                "is a URL, and nothing is fetched. Download it."
+                if URL.match(name)
+                else format_not_found(name, root, path)
             )
             context.add_fault(Fault(path, line_number, f"{name} {problem}"))
         elif listed.resolve() == path.resolve():
             # The list names itself. Skipping to the depth limit reports that without reading the list many times.
-            yield from parts(listed, context, _MAX_LIST_DEPTH + 1)
+            yield from read_parts(listed, context, _MAX_LIST_DEPTH + 1)
         else:
-            yield from parts(listed, context, list_depth + 1)
+            yield from read_parts(listed, context, list_depth + 1)
 
 
-def _read_pattern(pattern: Path, context: Reading, list_depth: int) -> Iterator[Part]:
+def _read_pattern(pattern: Path, context: ReadContext, list_depth: int) -> Iterator[Part]:
     """Reads all manifests that a name with `*` matches. A name without one is reported as a missing file."""
     matches = _expand_pattern(pattern) if "*" in pattern.name else []
     context.stamps[f"{_PATTERN_STAMP_PREFIX}{pattern}"] = repr(matches)
     if not matches:
         raise DataError(Fault(pattern, 0, "cannot read the manifest: No such file or directory."))
-    return (part for match in matches for part in parts(match, context, list_depth))
+    return (part for match in matches for part in read_parts(match, context, list_depth))
 
 
 def _expand_pattern(pattern: Path) -> list[Path]:
@@ -186,9 +188,9 @@ def _expand_pattern(pattern: Path) -> list[Path]:
     return sorted(pattern.parent.glob(re.sub(r"\*+", "*", pattern.name)))
 
 
-def _read_split(manifest: Path, split: str, context: Reading, list_depth: int) -> Iterator[Part]:
+def _read_split(manifest: Path, split: str, context: ReadContext, list_depth: int) -> Iterator[Part]:
     """Reads a manifest or a folder that holds several splits, and keeps the rows of one."""
-    read_parts_of = partial(parts, list_depth=list_depth)
+    read_parts_of = partial(read_parts, list_depth=list_depth)
     if manifest.is_dir():
         all_parts = folders.read_folder(manifest, context, read_parts_of, allows_several_splits=True)
     else:

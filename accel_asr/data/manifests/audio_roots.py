@@ -24,7 +24,7 @@ class AudioRoots:
 
     shared: Path | None = None  # The value for `data.audio_root`.
     # The root of each training manifest for which the shared one is wrong, by the manifest's path.
-    own: dict[Path, Path] = field(default_factory=dict)
+    per_manifest: dict[Path, Path] = field(default_factory=dict)
 
     @classmethod
     def find(cls, train: Sequence[Path], scored: Sequence[Path], options: ManifestOptions) -> "AudioRoots":
@@ -127,7 +127,7 @@ def _is_named_for(folder: Path, manifest: Path) -> bool:
 
 
 def _read_first_utterances(path: Path, options: ManifestOptions) -> list[Utterance]:
-    return [row for row in splits.first_rows(path, options) if isinstance(row, Utterance)]
+    return [row for row in splits.read_first_rows(path, options) if isinstance(row, Utterance)]
 
 
 def _resolve_first_files(path: Path, root: Path | None, options: ManifestOptions) -> list[str]:

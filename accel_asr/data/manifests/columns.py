@@ -105,7 +105,7 @@ class ColumnMap:
 _NO_CHOSEN_COLUMNS = ChosenColumns()
 
 
-def normalized_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Returns a column's name in lower case, without spaces, dashes and underscores."""
     return unicodedata.normalize("NFC", re.sub(r"[\s_-]", "", name).lower())
 
@@ -143,7 +143,7 @@ def map_columns(
     if "source" in by_field and not is_native:
         _check_time_columns(by_field, spellings)
     # SenseVoice's models read "text_language" as it is written, so that column is also kept among the extra ones.
-    consumed = {column for column in by_field.values() if normalized_name(column) != "textlanguage"} | {SPAN_FIELD}
+    consumed = {column for column in by_field.values() if normalize_name(column) != "textlanguage"} | {SPAN_FIELD}
     return ColumnMap(
         by_field=by_field,
         other_transcripts=_find_other_transcripts(candidates["target"], spellings, has_embedded_audio),
@@ -158,7 +158,7 @@ def _group_spellings(columns: tuple[str, ...]) -> _Spellings:
     """Groups the columns by normalized name. A time that is stated to be in seconds is also listed as "start(s)"."""
     spellings: dict[str, list[str]] = {}
     for column in columns:
-        spellings.setdefault(normalized_name(column), []).append(column)
+        spellings.setdefault(normalize_name(column), []).append(column)
     for column in columns:
         match = _TIME_IN_SECONDS.fullmatch(column.lower())
         if match:
@@ -184,8 +184,8 @@ def _apply_chosen_columns(candidates: _Candidates, spellings: _Spellings, chosen
     ):
         if column is None:
             continue
-        if normalized_name(column) in spellings:
-            candidates[field] = [normalized_name(column)]
+        if normalize_name(column) in spellings:
+            candidates[field] = [normalize_name(column)]
             marks |= flag.value
         else:
             # The setting holds for all manifests of the job, and the others may be in accel-asr's own format.

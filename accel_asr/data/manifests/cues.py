@@ -14,7 +14,7 @@ from accel_asr.data.utterance import Utterance
 
 # Keys of `Utterance.extra`. A manifest may also give the first two itself.
 CUES = "cues"  # The segment's cues, timed from the segment's start.
-PREVIOUS = "previous_cues"  # The cues of the segment before it, timed from that segment's start.
+PREVIOUS_CUES = "previous_cues"  # The cues of the segment before it, timed from that segment's start.
 MIXED_SPLITS = "split_marks"  # The splits of a whole recording whose rows belong to more than one.
 
 # Values of `Fault.kind`: why a cue is left out.
@@ -42,7 +42,7 @@ class Joining:
     finds_speech: bool = False  # Whether to detect speech between cues, and in clips with an empty transcript.
 
 
-def cues_of(utterance: Utterance, name: str = CUES) -> list[Cue] | None:
+def read_cues(utterance: Utterance, name: str = CUES) -> list[Cue] | None:
     """Returns the cues in the utterance's extra field `name`, or None if it has no such field.
 
     Raises `ValueError` unless the field is a list of [start, end, text] whose times are finite and never go back.

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
-from accel_asr.data.audio.lengths import measured
+from accel_asr.data.audio.lengths import measure_or_fault
 from accel_asr.data.file_search import path_exists
 from accel_asr.data.manifests.columns import SPAN_FIELD, ColumnMap, map_columns
 from accel_asr.data.manifests.missing_columns import format_missing_columns
@@ -200,7 +200,7 @@ def _times_select_a_segment(values: Values, column_map: ColumnMap, origin: Origi
     if duration is None or "source" not in columns:
         return True
     source, is_command = _read_source(values, columns["source"], origin)
-    whole_file = measured(Utterance("", source, root=origin.root, is_command=is_command), limit=False)
+    whole_file = measure_or_fault(Utterance("", source, root=origin.root, is_command=is_command), limit=False)
     return isinstance(whole_file, Fault) or abs(whole_file.seconds - duration) > TOLERANCE_SECONDS
 
 

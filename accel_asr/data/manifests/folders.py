@@ -18,7 +18,7 @@ from pathlib import Path
 
 from accel_asr.data.manifests import tree
 from accel_asr.data.manifests.formats import sidecars
-from accel_asr.data.manifests.reading import ManifestOptions, Part, Reading, make_parts
+from accel_asr.data.manifests.reading import ManifestOptions, Part, ReadContext, make_parts
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.utils.text import format_list
 
@@ -27,11 +27,11 @@ logger = logging.getLogger(__name__)
 _ROWS_TO_TRY = 10  # A file is a manifest if one of this many first rows is an utterance.
 
 # Reads a manifest of any format. It is passed in, because the function that does so calls this module.
-ManifestReader = Callable[[Path, Reading], Iterator[Part]]
+ManifestReader = Callable[[Path, ReadContext], Iterator[Part]]
 
 
 def read_folder(
-    folder: Path, context: Reading, read_any: ManifestReader, allows_several_splits: bool = False
+    folder: Path, context: ReadContext, read_any: ManifestReader, allows_several_splits: bool = False
 ) -> Iterator[Part]:
     """Returns the parts of the data that the folder means. Raises `DataError` if it means nothing, or several things.
 
@@ -97,7 +97,7 @@ def list_ignored_manifests(folder: Path) -> list[Path]:
 def _find_folder_manifest(folder: Path, file_names: list[str]) -> Path | None:
     """Returns the file that describes the whole folder, if there is one. Its name may be in any case."""
     spellings = {name.lower(): name for name in file_names}
-    for name in tree.OWN_MANIFESTS:
+    for name in tree.FOLDER_MANIFESTS:
         if name in spellings:
             return folder / spellings[name]
     return None
@@ -107,7 +107,7 @@ def _is_manifest(path: Path, options: ManifestOptions, read_any: ManifestReader)
     """Returns whether the file lists utterances. Corpora have other tables too, such as one of their speakers."""
     if tree.has_shard_suffix(path):
         return True
-    scratch_context = Reading(replace(options.without_speech_detection(), needs_header=True))
+    scratch_context = ReadContext(replace(options.without_speech_detection(), needs_header=True))
     first_part = next(read_any(path, scratch_context), None)
     if first_part is None:
         return False
@@ -132,7 +132,7 @@ def _refuse_several_manifests(folder: Path, best_manifests: list[Path], all_mani
         raise DataError(Fault(folder, 0, f"it holds several manifests: {format_list(file_names)}. Give one."))
 
 
-def _read_tree(top: Path, context: Reading, read_any: ManifestReader) -> Iterator[Part]:
+def _read_tree(top: Path, context: ReadContext, read_any: ManifestReader) -> Iterator[Part]:
     """Reads all audio below `top` that has transcripts beside it, and then all folder manifests below it."""
     folder_manifests: list[Path] = []  # The walk fills this in, so that a large tree is walked only once.
 

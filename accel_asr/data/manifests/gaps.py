@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from accel_asr.data.audio.vad import Stretch, speech_in_clips
+from accel_asr.data.audio.vad import TimeRange, find_speech_in_clips
 from accel_asr.data.utterance import UNCOVERED, Fault, Utterance
 
 _MIN_GAP_SECONDS = 0.2  # A shorter gap is not searched.
@@ -22,11 +22,11 @@ _MAX_MARGIN_SECONDS = 0.4
 _MIN_DISTANCE_SECONDS = 0.2
 
 
-class Subtitled(NamedTuple):
+class SubtitledRecording(NamedTuple):
     """A recording to search, with the times that its cues cover."""
 
     recording: Utterance
-    cue_times: Sequence[Stretch]  # The start and the end of each cue, sorted by the start.
+    cue_times: Sequence[TimeRange]  # The start and the end of each cue, sorted by the start.
     seconds: float  # Where the audio to search ends.
 
 
@@ -36,17 +36,17 @@ class Gap:
 
     start: float
     end: float
-    speech: Sequence[Stretch]  # The start and the end of each range of speech.
-    unreadable: Sequence[Stretch]  # The same for audio that cannot be decoded.
+    speech: Sequence[TimeRange]  # The start and the end of each range of speech.
+    unreadable: Sequence[TimeRange]  # The same for audio that cannot be decoded.
 
     @property
-    def possible_speech(self) -> Stretch:
+    def possible_speech(self) -> TimeRange:
         """The range from the first moment that may hold speech to the last."""
         ranges = [*self.speech, *self.unreadable]
         return min(start for start, _ in ranges), max(end for _, end in ranges)
 
     @property
-    def blocked_range(self) -> Stretch:
+    def blocked_range(self) -> TimeRange:
         """The part of the gap that no utterance may include: all but a margin of silence at either end."""
         speech_start, speech_end = self.possible_speech
         return self.start + _choose_margin(speech_start - self.start), self.end - _choose_margin(self.end - speech_end)
@@ -70,18 +70,18 @@ def _choose_margin(pause_seconds: float) -> float:
     return min(max(pause_seconds - _MIN_DISTANCE_SECONDS, 0), _MAX_MARGIN_SECONDS)
 
 
-def _format_extent(ranges: Sequence[Stretch]) -> str:
+def _format_extent(ranges: Sequence[TimeRange]) -> str:
     first_start, _ = ranges[0]
     _, last_end = ranges[-1]
     return f"from {first_start:.2f} to {last_end:.2f} s"
 
 
-def with_speech(recordings: Sequence[Subtitled]) -> list[list[Gap]]:
+def find_gaps_with_speech(recordings: Sequence[SubtitledRecording]) -> list[list[Gap]]:
     """Returns, for each recording, the gaps that must not be trained as silence. All are searched in one batch."""
     all_gaps = [(index, times) for index, recording in enumerate(recordings) for times in _find_gap_times(recording)]
     clips = [_make_clip(recordings[index], start, end) for index, (start, end) in all_gaps]
     gaps_by_recording: list[list[Gap]] = [[] for _ in recordings]
-    for (index, (start, end)), detected in zip(all_gaps, speech_in_clips(clips), strict=True):
+    for (index, (start, end)), detected in zip(all_gaps, find_speech_in_clips(clips), strict=True):
         speech = [
             speech_range
             for speech_range in _crop_ranges(detected.speech, start, end)
@@ -93,7 +93,7 @@ def with_speech(recordings: Sequence[Subtitled]) -> list[list[Gap]]:
     return gaps_by_recording
 
 
-def _find_gap_times(subtitled: Subtitled) -> Iterator[Stretch]:
+def _find_gap_times(subtitled: SubtitledRecording) -> Iterator[TimeRange]:
     """Yields the start and the end of each gap, including those before the first cue and after the last."""
     gap_start = 0.0
     closing_cue = (subtitled.seconds, subtitled.seconds)  # An empty cue at the end closes the last gap.
@@ -104,19 +104,19 @@ def _find_gap_times(subtitled: Subtitled) -> Iterator[Stretch]:
         gap_start = max(gap_start, cue_end)
 
 
-def _make_clip(subtitled: Subtitled, gap_start: float, gap_end: float) -> tuple[Utterance, float]:
+def _make_clip(subtitled: SubtitledRecording, gap_start: float, gap_end: float) -> tuple[Utterance, float]:
     """Returns the audio that the detector gets for a gap, and its length in seconds."""
     start = max(gap_start - _CONTEXT_SECONDS, 0)
     end = min(gap_end + _CONTEXT_SECONDS, subtitled.seconds)
     return replace(subtitled.recording, offset=start), end - start
 
 
-def _crop_ranges(ranges: Sequence[Stretch], gap_start: float, gap_end: float) -> list[Stretch]:
+def _crop_ranges(ranges: Sequence[TimeRange], gap_start: float, gap_end: float) -> list[TimeRange]:
     """Returns the parts of the time ranges that lie inside the gap."""
     return [(max(start, gap_start), min(end, gap_end)) for start, end in ranges if start < gap_end and gap_start < end]
 
 
-def _belongs_to_cues(speech: Stretch, gap_start: float, gap_end: float, recording_seconds: float) -> bool:
+def _belongs_to_cues(speech: TimeRange, gap_start: float, gap_end: float, recording_seconds: float) -> bool:
     """Returns whether speech in a gap is short enough to have spilled over from the cues that it touches."""
     speech_start, speech_end = speech
     allowed_seconds = 0.0

@@ -21,12 +21,12 @@ from accel_asr.data.manifests.cues import (
     MIXED_SPLITS,
     OUT_OF_RANGE,
     OVERLAPPING,
-    PREVIOUS,
+    PREVIOUS_CUES,
     REVERSED,
     Cue,
     Joining,
 )
-from accel_asr.data.manifests.reading import RECORDING_WEIGHT, Part, Reading, Row, make_parts
+from accel_asr.data.manifests.reading import RECORDING_WEIGHT, Part, ReadContext, Row, make_parts
 from accel_asr.data.utterance import Fault, Utterance
 
 # How much of the pause before its first cue, and after its last, a segment may include.
@@ -58,7 +58,7 @@ class _Recording:
     seconds: float
 
 
-def join_timed_rows(manifest_parts: Iterable[Part], context: Reading) -> Iterator[Part]:
+def join_timed_rows(manifest_parts: Iterable[Part], context: ReadContext) -> Iterator[Part]:
     """Returns a manifest's parts with the timed rows of each recording joined into segments.
 
     A recording's rows may be anywhere in the manifest, so all rows are parsed here, in this process, to group them.
@@ -190,7 +190,9 @@ def _block_uncovered_speech(intervals: list[_Interval], recording: _Recording) -
     """
     covered = [interval for interval in intervals if interval.row is None or interval.row.target]
     covered_times = [(interval.start, interval.end) for interval in covered]
-    (speech_gaps,) = gaps.with_speech([gaps.Subtitled(recording.utterance, covered_times, recording.seconds)])
+    (speech_gaps,) = gaps.find_gaps_with_speech(
+        [gaps.SubtitledRecording(recording.utterance, covered_times, recording.seconds)]
+    )
     if not speech_gaps:
         return intervals, []
 
@@ -293,7 +295,7 @@ def _make_segment(
     extra = dict(template.extra)
     extra[CUES] = [[round(cue_start, 3), round(cue_end, 3), text] for cue_start, cue_end, text in cues]
     if previous_cues:
-        extra[PREVIOUS] = previous_cues
+        extra[PREVIOUS_CUES] = previous_cues
     return replace(
         template,
         key=f"{_format_recording_name(template)}@{start:.2f}",

@@ -128,7 +128,7 @@ class Part:
 
 
 @dataclass
-class Reading:
+class ReadContext:
     """The context of one pass over a manifest: its options, and what the readers have recorded so far.
 
     Readers open and look for files through this object, so that each file gets a stamp.

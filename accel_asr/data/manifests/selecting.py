@@ -14,7 +14,7 @@ from accel_asr.data.utterance import Fault, Utterance
 UNKNOWN_SPLIT = "with a split that is not train, valid or test"  # A value of `Fault.kind`.
 
 
-def parse(path: Path) -> tuple[Path, str] | None:
+def parse_split_path(path: Path) -> tuple[Path, str] | None:
     """Returns the manifest and the split that a path such as `all.csv#test` names. Returns None for any other path."""
     manifest_name, _, split = path.name.rpartition("#")
     if manifest_name and split in tree.SPLITS:

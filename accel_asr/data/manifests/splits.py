@@ -13,7 +13,7 @@ from pathlib import Path
 
 from accel_asr.data import manifests
 from accel_asr.data.manifests import folders, selecting, tree
-from accel_asr.data.manifests.reading import ManifestOptions, Reading, Row
+from accel_asr.data.manifests.reading import ManifestOptions, ReadContext, Row
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
 
@@ -51,15 +51,15 @@ def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]
     return splits, _format_unused_notes(folder, unused)
 
 
-def first_rows(path: Path, options: ManifestOptions) -> list[Row]:
+def read_first_rows(path: Path, options: ManifestOptions) -> list[Row]:
     """Returns the first few rows of a manifest. Audio that had to be extracted for them, as from Parquet, is gone."""
     with tempfile.TemporaryDirectory() as extraction_folder:
-        context = Reading(options.without_speech_detection(), Path(extraction_folder))
+        context = ReadContext(options.without_speech_detection(), Path(extraction_folder))
         return list(itertools.islice(_read_rows(path, context), _FIRST_ROWS))
 
 
-def _read_rows(path: Path, context: Reading) -> Iterator[Row]:
-    for part in manifests.parts(path, context):
+def _read_rows(path: Path, context: ReadContext) -> Iterator[Row]:
+    for part in manifests.read_parts(path, context):
         yield from part.rows()
 
 
@@ -71,7 +71,7 @@ def _find_named_splits(data: Path) -> tuple[Path, Splits]:
     # A downloaded corpus is often wrapped in folders that hold nothing else, so go down through those.
     folder = data
     while _is_folder_without_manifest(folder):
-        splits = tree.splits_in(folder)
+        splits = tree.find_splits_by_name(folder)
         if "train" in splits and (len(splits) > 1 or splits["train"][0].is_file()):
             return folder, splits
         if (folder / "validated.tsv").exists():  # A release of Common Voice that has no splits yet.
@@ -85,7 +85,7 @@ def _find_named_splits(data: Path) -> tuple[Path, Splits]:
     if tree.find_split_in_name(data) != "train" or not data.parent.is_dir():
         return data, {}
     splits = {}
-    for split, paths in tree.splits_in(data.parent).items():
+    for split, paths in tree.find_splits_by_name(data.parent).items():
         # The neighbours of a file must be files, and those of a folder must be folders.
         neighbours = [path for path in paths if path.is_dir() == data.is_dir()]
         if neighbours:
@@ -111,7 +111,7 @@ def _find_splits_inside(data: Path, options: ManifestOptions) -> Splits:
 
 def _scan_rows_for_splits(data: Path, options: ManifestOptions) -> set[str | None]:
     """Returns the splits that a manifest's rows belong to. It stops at the first row in a shard, as those are slow."""
-    rows = _read_rows(data, Reading(options.without_speech_detection()))
+    rows = _read_rows(data, ReadContext(options.without_speech_detection()))
     utterances = (row for row in rows if isinstance(row, Utterance))
     names = set()
     for utterance in itertools.islice(utterances, _MAX_SCANNED_ROWS):
@@ -123,14 +123,14 @@ def _scan_rows_for_splits(data: Path, options: ManifestOptions) -> set[str | Non
 
 def _is_folder_without_manifest(path: Path) -> bool:
     """Returns whether the path is a folder with no file, such as metadata.csv, that describes all of it."""
-    return path.is_dir() and not any((path / name).exists() for name in tree.OWN_MANIFESTS)
+    return path.is_dir() and not any((path / name).exists() for name in tree.FOLDER_MANIFESTS)
 
 
 def _has_split_field(path: Path, options: ManifestOptions) -> bool:
     """Returns whether any of the manifest's first rows names its split."""
     if tree.has_shard_suffix(path):
         return False
-    return any(isinstance(row, Utterance) and row.split_marks for row in first_rows(path, options))
+    return any(isinstance(row, Utterance) and row.split_marks for row in read_first_rows(path, options))
 
 
 def _collapse_shards(paths: list[Path]) -> list[Path]:

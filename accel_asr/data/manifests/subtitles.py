@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from accel_asr import scoring
 from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS
-from accel_asr.data.manifests.reading import ManifestOptions, Reading
+from accel_asr.data.manifests.reading import ManifestOptions, ReadContext
 from accel_asr.data.utterance import DataError, Fault, ReadFlag
 from accel_asr.utils.clock import CLOCK, clock_seconds
 
@@ -149,7 +149,7 @@ def _read_lines(path: Path, options: ManifestOptions) -> list[_Line]:
     """Returns the file's lines that are not blank, stripped."""
     if path.exists() and path.stat().st_size > MAX_FILE_BYTES:
         raise DataError(Fault(path, 0, f"this is over {MAX_FILE_BYTES:,} bytes, so it cannot be subtitles."))
-    context = Reading(options)
+    context = ReadContext(options)
     numbers = []
     texts = []
     for number, text in context.read_lines(path):

@@ -18,7 +18,7 @@ SUBTITLE_SUFFIXES = (".srt", ".vtt")
 TRANSCRIPT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
 SHARD_SUFFIXES = (".parquet", ".tar")  # Files that hold the audio itself, and of which a corpus has many.
 # A file with one of these names is the manifest of its whole folder. If there are several, the first is read.
-OWN_MANIFESTS = (
+FOLDER_MANIFESTS = (
     "wav.scp",
     "manifest.jsonl",
     "metadata.csv",
@@ -78,7 +78,7 @@ def find_split_in_path(folder: Path) -> str | None:
     return None
 
 
-def splits_in(folder: Path) -> dict[str, list[Path]]:
+def find_splits_by_name(folder: Path) -> dict[str, list[Path]]:
     """Returns, for each split, the manifests in the folder that are named for it, or else such subfolders."""
     children = list_children(folder)
     paths_by_split = {}
@@ -131,7 +131,7 @@ def walk(top: Path) -> Iterator[FolderListing]:
 
 def compute_tree_stamp(top: Path) -> str:
     """Returns a hash that changes when a data file below `top` is added or removed, or a transcript is edited."""
-    data_suffixes = AUDIO_SUFFIXES + SHARD_SUFFIXES + OWN_MANIFESTS
+    data_suffixes = AUDIO_SUFFIXES + SHARD_SUFFIXES + FOLDER_MANIFESTS
     digest = hashlib.sha256()
     for folder, _, files in walk(top):
         for name in files:

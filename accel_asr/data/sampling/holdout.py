@@ -15,7 +15,7 @@ from accel_asr.errors import UserError
 _MAX_GROUP_RATIO = 2
 
 
-def held_out(rows: Rows, share: float, by: str) -> NDArray[np.bool_]:
+def choose_held_out(rows: Rows, share: float, by: str) -> NDArray[np.bool_]:
     """Returns a mask of the rows to hold out, which are about `share` of all and at least one.
 
     `by` is "utterance", "speaker" or "recording". All rows of a speaker, or of a recording, then stay together.

@@ -23,7 +23,7 @@ from accel_asr.data.sampling.batches import Batch, Batches
 from accel_asr.data.sampling.plan import BatchPlan, MicroBatch
 from accel_asr.errors import RunError
 from accel_asr.job import DataSection
-from accel_asr.utils.parallel import STOP_SIGNALS, serve_the_trainer
+from accel_asr.utils.parallel import STOP_SIGNALS, set_up_worker_process
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def build_loader(
         multiprocessing_context=_START_METHOD if workers else None,
         prefetch_factor=_choose_prefetch_factor(workers, batch_bytes) if workers else None,
         pin_memory=device.type == "cuda",
-        worker_init_fn=serve_the_trainer,
+        worker_init_fn=set_up_worker_process,
         generator=torch.Generator(),  # without its own, each iter() would draw from the global generator
     )
 

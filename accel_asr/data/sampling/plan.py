@@ -153,7 +153,7 @@ class BatchPlan:
         current = int(np.searchsorted(slice_ends, position))
         return SliceProgress(current + 1, len(slice_ends), int(slice_ends[current]))
 
-    def batches_for_rank(self, shape: StepShape, epoch: int, position: int) -> Iterator[MicroBatch]:
+    def batches_with_fillers(self, shape: StepShape, epoch: int, position: int) -> Iterator[MicroBatch]:
         """Yields the micro-batches of all ranks from a position on, and goes on through later epochs without end.
 
         Each step is filled up to `shape.slots` with fillers, so that dealing the result out in turn gives every rank

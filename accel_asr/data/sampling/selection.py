@@ -23,7 +23,7 @@ from accel_asr.data.index.corpus import Corpus, encode_for_digest
 from accel_asr.data.index.manifest_index import Flag, file_checksum, map_array
 from accel_asr.data.index.rows import RowNumbers, Rows
 from accel_asr.data.manifests.reading import PART_ROWS
-from accel_asr.data.sampling.holdout import held_out
+from accel_asr.data.sampling.holdout import choose_held_out
 from accel_asr.data.sampling.left_out import ALSO_SCORED, LeftOut
 from accel_asr.data.sampling.problems import Problem, ProblemFinder, length_problem
 from accel_asr.data.utterance import ALL_ZEROS, CUES_SKIP_SPEECH, EMPTY_OVER_SPEECH
@@ -75,7 +75,7 @@ class Selection:
 
         held = all_rows.take(np.zeros(0, np.uint32))
         if settings.hold_out and len(rows):
-            is_held = held_out(rows, settings.hold_out, settings.hold_out_by)
+            is_held = choose_held_out(rows, settings.hold_out, settings.hold_out_by)
             held = rows.take(_row_numbers(is_held))
             rows = rows.take(_row_numbers(~is_held))
             if not settings.allow_overlap:

@@ -68,7 +68,7 @@ class Vocabulary:
         return " ".join(text.split())
 
 
-def ctc_frames(label: Sequence[object]) -> int:
+def min_ctc_frames(label: Sequence[object]) -> int:
     """Returns the fewest frames in which CTC can emit the label. Two equal tokens in a row need a blank between."""
     repeats = sum(token == next_token for token, next_token in itertools.pairwise(label))
     return len(label) + repeats

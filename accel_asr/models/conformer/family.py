@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
@@ -162,7 +162,7 @@ class ConformerFamily(BuiltinFamily):
         if samples < features.FRAME_SAMPLES:
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
         label = self.vocabulary.encode(utterance.target)
-        needed_frames = vocabulary.ctc_frames(label)
+        needed_frames = vocabulary.min_ctc_frames(label)
         min_frames = max(needed_frames, 1) if self.options.ctc_weight > 0 else 1
         frames = self.encoder_class.output_frames(self._count_frames(samples), self.options)
         if frames < min_frames:

@@ -46,7 +46,7 @@ def make_decoder_inputs_and_targets(labels: Tensor) -> tuple[Tensor, Tensor]:
     return inputs, targets
 
 
-def _ctc_head(width: int, vocabulary_size: int) -> nn.Linear:
+def _make_ctc_head(width: int, vocabulary_size: int) -> nn.Linear:
     """Returns a CTC output layer whose bias already favours the blank.
 
     Most frames are blanks. Without this bias, the encoder would first learn to ignore the speech and predict them.
@@ -75,7 +75,7 @@ class Network(nn.Module):
         self.augment = augment
         self.features = Features(statistics, options.feature_mean == "utterance")
         self.encoder = encoder
-        self.ctc = _ctc_head(options.width, vocabulary_size) if options.ctc_weight > 0 else None
+        self.ctc = _make_ctc_head(options.width, vocabulary_size) if options.ctc_weight > 0 else None
         self.decoder = Decoder(options, vocabulary_size) if options.ctc_weight < 1 else None
 
     def encode(

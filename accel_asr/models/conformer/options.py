@@ -81,13 +81,15 @@ class ConformerOptions(ModelSection):
         if self.kernel % 2 == 0:
             raise ValueError(f"kernel = {self.kernel} should be odd")
         if self.vocabulary_file is not None:
-            self.refuse_unread(("vocabulary", "vocabulary_size"), "beside vocabulary_file")
+            self.refuse_ineffective(("vocabulary", "vocabulary_size"), "beside vocabulary_file")
         if self.vocabulary == "char":
-            self.refuse_unread(("vocabulary_size",), 'on characters; subwords need vocabulary = "unigram" or "bpe"')
+            self.refuse_ineffective(
+                ("vocabulary_size",), 'on characters; subwords need vocabulary = "unigram" or "bpe"'
+            )
         if self.encoder is not None or self.ctc_weight == 0 or self.layers == 1:
-            self.refuse_unread(("intermediate_ctc",), "with your own encoder, with one block, or without CTC")
+            self.refuse_ineffective(("intermediate_ctc",), "with your own encoder, with one block, or without CTC")
         if self.encoder is None:
-            self.refuse_unread(("encoder_options",), "without encoder")
+            self.refuse_ineffective(("encoder_options",), "without encoder")
         return self
 
     def is_resized(self, dimension: str) -> bool:

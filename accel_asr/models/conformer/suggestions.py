@@ -6,7 +6,7 @@ import numpy as np
 
 from accel_asr import scoring
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.models.components.vocabulary import ctc_frames
+from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 
 # Each size applies from that many hours of training data.
@@ -57,7 +57,7 @@ def notes_on_data(context: InitContext) -> list[str]:
 
 def _suggest_frame_keys(sample: Corpus) -> CommentedKeys:
     """Returns the keys of the cheapest setting that gives CTC enough frames for nearly as many clips as any does."""
-    needed_frames = np.array([ctc_frames(utterance.target) for utterance in sample.utterances])
+    needed_frames = np.array([min_ctc_frames(utterance.target) for utterance in sample.utterances])
     too_short_shares = []
     for setting in _FRAME_SETTINGS:
         seconds = sample.seconds + 2 * setting.pad_seconds - _FFT_WINDOW_SECONDS

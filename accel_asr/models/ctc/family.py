@@ -14,11 +14,11 @@ from torch import Tensor
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job
-from accel_asr.models.components.vocabulary import ctc_frames
+from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.ctc import export
 from accel_asr.models.ctc.fitting import fit_vocabulary
 from accel_asr.models.ctc.network import Network
@@ -161,7 +161,7 @@ class CtcFamily(PretrainedFamily):
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         frames = self.collator.count_frames(round(seconds * self.sample_rate))
-        needed_frames = ctc_frames(self.vocabulary.encode(utterance.target))
+        needed_frames = min_ctc_frames(self.vocabulary.encode(utterance.target))
         if frames < needed_frames:
             detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
             return Problem("too short for CTC to align the text", detail)
@@ -178,7 +178,7 @@ class CtcFamily(PretrainedFamily):
         return {
             **self.collator.collate(waves),
             # The extra column keeps the tensor from being empty when no row has any text.
-            "labels": tokens.padded([[*label, 0] for label in labels], 0),
+            "labels": tokens.pad_rows([[*label, 0] for label in labels], 0),
             "label_lengths": [len(label) for label in labels],
         }
 

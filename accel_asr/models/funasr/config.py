@@ -102,7 +102,7 @@ def leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
-def is_of_the_model(dotted_key: str) -> bool:
+def is_model_key(dotted_key: str) -> bool:
     """Returns whether the key is a model key, as opposed to one that describes training."""
     section, _, rest = dotted_key.partition(".")
     if section == "dataset_conf":
@@ -113,7 +113,7 @@ def is_of_the_model(dotted_key: str) -> bool:
 def check_size_limits(config: Mapping[str, Any], place: str) -> None:
     """Raises `UserError` for a depth or a width so large that building the model would exhaust the memory."""
     for key, value in leaves(config):
-        if is_of_the_model(key) and type(value) is int and _SIZE_KEY.search(key):
+        if is_model_key(key) and type(value) is int and _SIZE_KEY.search(key):
             limit = _MAX_DEPTH if key.endswith(_DEPTH_KEY_ENDINGS) else _MAX_WIDTH
             if value > limit:
                 raise UserError(f"{place}: {key} should be at most {limit:,}, not {value:,}.")

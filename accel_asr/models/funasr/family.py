@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import AugmentSection, DecodeSection, Job
@@ -204,7 +204,7 @@ class FunasrFamily(BuiltinFamily):
             funasr_model.specaug = None
         frontend = Frontend(self._frontend, self.assets.get(files.CMVN))
         network = self.architecture.build_network(funasr_model, frontend)
-        self._stored_names = tensors.aliases(network)
+        self._stored_names = tensors.map_stored_names(network)
         if self.options.batch_norm == "fixed":
             _fix_batch_norms(network)
         self._add_lora(network)

@@ -145,10 +145,10 @@ def _select_model_keys(config: configs.Config, changes: Mapping[str, Any]) -> co
     """Returns the keys of the config that describe the model, with the job's changes applied."""
     model_config: configs.Config = {}
     for key, value in configs.leaves(config):
-        if configs.is_of_the_model(key):
+        if configs.is_model_key(key):
             configs.put(model_config, key, value)
     for key, value in configs.leaves(changes):
-        if not configs.is_of_the_model(key):
+        if not configs.is_model_key(key):
             raise UserError(f"model.config: {key} is not a key of the network. Training is set in the job itself.")
         configs.put(model_config, key, value)
     return model_config
@@ -165,10 +165,10 @@ def _download(name: str, hub: str | None) -> tuple[Path, dict[str, str]]:
     if hub == "hf":
         folder = Source(f"{repository}{at_sign}{revision}", _SETTING).snapshot(None, _SKIPPED_DOWNLOADS)
         return folder, {"name": repository, "revision": folder.name}  # the cache names a snapshot after its commit
-    return from_modelscope(repository, revision or "master"), {"name": repository}
+    return download_from_modelscope(repository, revision or "master"), {"name": repository}
 
 
-def from_modelscope(repository: str, revision: str) -> Path:
+def download_from_modelscope(repository: str, revision: str) -> Path:
     """Downloads a repository from ModelScope, unless it is cached, and returns its folder."""
     modelscope = import_extra("modelscope", "funasr")
     try:

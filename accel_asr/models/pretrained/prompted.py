@@ -18,7 +18,7 @@ from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.pretrained.tokens import token_loss
 
 
-def train_what_learns(parts: Sequence[nn.Module], mode: bool) -> None:
+def train_unfrozen_parts(parts: Sequence[nn.Module], mode: bool) -> None:
     """Calls `train(mode)` on each module, but keeps a wholly frozen one in eval mode, as dropout would not help it."""
     for part in parts:
         is_trainable = any(parameter.requires_grad for parameter in part.parameters())

@@ -20,24 +20,24 @@ _MIN_LOOP_REPEATS = 3
 _MIN_LOOP_TOKENS = 12
 
 
-def most_tokens(seconds: float) -> int:
+def token_limit(seconds: float) -> int:
     """Returns how many tokens a decoder may write for audio of this length. The limit ends a model that loops."""
     return _SPARE_TOKENS + round(_MAX_TOKENS_PER_SECOND * seconds)
 
 
-def padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
+def pad_rows(rows: Sequence[Sequence[int]], value: int) -> Tensor:
     """Returns the rows as a tensor of shape (rows, longest row), padded at the end with `value`."""
     width = max(map(len, rows))
     return torch.tensor([list(row) + [value] * (width - len(row)) for row in rows])
 
 
-def scored(targets: Sequence[Sequence[int]]) -> Inputs:
+def select_targets(targets: Sequence[Sequence[int]]) -> Inputs:
     """Returns the two inputs that the loss needs, given one target for each position of each row.
 
     "targets" holds the targets that are not `UNSCORED`. "places" holds their indices in the padded and flattened
     batch. A model computes logits only at those places, which saves much memory with a large vocabulary.
     """
-    flat_targets = padded(targets, UNSCORED).flatten()
+    flat_targets = pad_rows(targets, UNSCORED).flatten()
     places = (flat_targets != UNSCORED).nonzero()[:, 0]
     return {"places": places, "targets": flat_targets[places]}
 
@@ -49,7 +49,7 @@ def token_loss(logits: Tensor, targets: Tensor) -> Output:
     return Output(loss, {"acc": (correct, len(targets))})
 
 
-def written(tokens: Sequence[int], end: int, limit: int, first_timestamp: int | None = None) -> list[int]:
+def trim_hypothesis(tokens: Sequence[int], end: int, limit: int, first_timestamp: int | None = None) -> list[int]:
     """Returns the part of a decoder's output that is the hypothesis.
 
     That is the output up to the token `end`. An output that does not end within `limit` tokens is cut there, and a
@@ -62,10 +62,10 @@ def written(tokens: Sequence[int], end: int, limit: int, first_timestamp: int | 
     if end in tokens:
         return tokens[: tokens.index(end)]
     comparable = tokens if first_timestamp is None else [min(token, first_timestamp) for token in tokens]
-    return tokens[: _first_repeat(comparable)]
+    return tokens[: _find_loop_start(comparable)]
 
 
-def _first_repeat(tokens: Sequence[int]) -> int:
+def _find_loop_start(tokens: Sequence[int]) -> int:
     """Returns the index at which the loop that ends the tokens first repeats, or their number if there is no loop."""
     length = len(tokens)
     cut_at = length

@@ -18,7 +18,7 @@ from torch import Tensor
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import RowCheck
@@ -244,10 +244,10 @@ class SpeechLlmFamily(AutoregressiveFamily):
             "audio": self.encoder_adapter.collate(waves),
             "frames": torch.tensor(frames),
             "max_frames": max(frames),
-            "tokens": tokens.padded(token_rows, self.end_token),
-            "is_speech": tokens.padded(is_speech_rows, False),
+            "tokens": tokens.pad_rows(token_rows, self.end_token),
+            "is_speech": tokens.pad_rows(is_speech_rows, False),
             "speech_start": len(before),
-            **tokens.scored(target_rows),
+            **tokens.select_targets(target_rows),
             "prompt_lengths": prompt_lengths,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
@@ -264,7 +264,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
     def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["embedded"] = model.embed(inputs)  # the validation loss reuses it
         prompt_lengths = inputs["prompt_lengths"]
-        limits = [tokens.most_tokens(seconds) for seconds in inputs["seconds"]]
+        limits = [tokens.token_limit(seconds) for seconds in inputs["seconds"]]
         free_positions = self.max_positions - max(prompt_lengths)
         search = self.generation_config(
             max_new_tokens=int(max(min(max(limits), free_positions), 1)),
@@ -273,6 +273,6 @@ class SpeechLlmFamily(AutoregressiveFamily):
         generated = prompted.generate(model.llm, inputs["embedded"], prompt_lengths, search)
         texts = []
         for row, limit in zip(generated, limits, strict=True):
-            text = self.tokenizer.decode(tokens.written(row, self.end_token, limit), skip_special_tokens=True)
+            text = self.tokenizer.decode(tokens.trim_hypothesis(row, self.end_token, limit), skip_special_tokens=True)
             texts.append(" ".join(text.split()))
         return texts

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.prompted import train_what_learns, transcript_loss
+from accel_asr.models.pretrained.prompted import train_unfrozen_parts, transcript_loss
 
 
 class Projector(nn.Module):
@@ -47,7 +47,7 @@ class Network(nn.Module):
     def train(self, mode: bool = True) -> "Network":
         """Sets the mode, but keeps a frozen encoder or language model in eval mode."""
         super().train(mode)
-        train_what_learns([self.encoder, self.llm], mode)
+        train_unfrozen_parts([self.encoder, self.llm], mode)
         return self
 
     def embed(self, inputs: Inputs) -> Tensor:

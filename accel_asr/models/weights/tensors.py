@@ -16,7 +16,7 @@ from accel_asr.utils import patterns, torch_private
 FROZEN_PARTS = "auto"  # the value of `checkpoint.exclude` that leaves every frozen part out of checkpoints
 
 
-def aliases(model: nn.Module) -> dict[str, str]:
+def map_stored_names(model: nn.Module) -> dict[str, str]:
     """Returns a dict from every name of a tensor to its stored name."""
     first_name_by_id: dict[int, str] = {}
     stored_names = {}
@@ -28,7 +28,7 @@ def aliases(model: nn.Module) -> dict[str, str]:
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Returns each of the model's tensors once, by its stored name. They are the model's own, not copies."""
     state = model.state_dict(keep_vars=True)
-    return {name: state[name] for name in aliases(model).values()}
+    return {name: state[name] for name in map_stored_names(model).values()}
 
 
 def is_adapter(name: str) -> bool:
@@ -41,20 +41,20 @@ def name_without_lora(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def select_base(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
+def select_without_adapters(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
     """Returns the stored names of the tensors that the patterns match, by their names with or without LoRA.
 
     LoRA matrices are left out: they lie inside the part that they adapt, but are never frozen or excluded with it.
     `setting` is the job key that the error names if a pattern matches nothing.
     """
-    stored_names = aliases(model)
+    stored_names = map_stored_names(model)
     stored_names |= {name_without_lora(name): stored_name for name, stored_name in stored_names.items()}
     return {name for name in patterns.select(name_patterns, stored_names, setting) if not is_adapter(name)}
 
 
 def frozen_parts(model: nn.Module, frozen_names: Collection[str]) -> list[str]:
     """Returns the parts in which every tensor is frozen, apart from LoRA matrices."""
-    stored_names = {name: stored_name for name, stored_name in aliases(model).items() if not is_adapter(name)}
+    stored_names = {name: stored_name for name, stored_name in map_stored_names(model).items() if not is_adapter(name)}
     trained_names = [name for name, stored_name in stored_names.items() if stored_name not in frozen_names]
     trained_parts = patterns.parts(trained_names)
     return [part for part in patterns.parts(stored_names) if part not in trained_parts]
@@ -66,7 +66,7 @@ def freeze(model: nn.Module, name_patterns: Sequence[str]) -> set[str]:
     Returns the stored names of all tensors that training will not change, including those that were frozen before.
     """
     tensors = stored_tensors(model)
-    frozen_names = select_base(name_patterns, model, "model.freeze")
+    frozen_names = select_without_adapters(name_patterns, model, "model.freeze")
     for name in frozen_names:
         tensors[name].requires_grad_(False)
     buffer_names = [name for name in frozen_names if not isinstance(tensors[name], nn.Parameter)]
@@ -112,7 +112,7 @@ def castable_to_half(model: nn.Module, names: Collection[str]) -> list[str]:
     These are the weights of linear layers, which autocast casts on each use anyway. A tied weight is left out, since
     another layer, such as an embedding, may read it in full precision.
     """
-    tied_names = {stored_name for name, stored_name in aliases(model).items() if name != stored_name}
+    tied_names = {stored_name for name, stored_name in map_stored_names(model).items() if name != stored_name}
     castable = []
     for module_name, module in model.named_modules():
         # A layer with one output saves next to nothing, and Paraformer's predictor runs such a layer outside autocast.

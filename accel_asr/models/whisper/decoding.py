@@ -48,11 +48,11 @@ class Transcriber:
             inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, _LANGUAGE_POSITION]
 
         prefix_length = prefixes.shape[1]
-        limits = [min(tokens.most_tokens(seconds), self.max_tokens - prefix_length) for seconds in inputs["seconds"]]
+        limits = [min(tokens.token_limit(seconds), self.max_tokens - prefix_length) for seconds in inputs["seconds"]]
         processors = _timestamp_processors(self.vocabulary, prefix_length) if with_timestamps else None
         generated = model.generate(encoded, prefixes, self._search_config(settings, max(limits)), processors)
         hypotheses = [
-            tokens.written(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
+            tokens.trim_hypothesis(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
             for row, limit in zip(generated, limits, strict=True)
         ]
         if not with_timestamps:

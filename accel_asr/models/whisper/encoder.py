@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.data.audio.audio_io import Wave
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.attention import additive_mask, autocast_type
 from accel_asr.models.components.features import length_mask

@@ -7,8 +7,8 @@ An utterance may carry cues, which are the timed lines of its transcript, and a 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from accel_asr.data.manifests.cues import CUES, PREVIOUS, Cue, cues_of
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.manifests.cues import CUES, PREVIOUS_CUES, Cue, read_cues
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.pretrained.text_case import convert_case
 from accel_asr.models.pretrained.tokens import UNSCORED
@@ -37,10 +37,10 @@ class ExampleBuilder:
         if special_token := SPECIAL_TOKEN.search(utterance.target):
             return Problem("with Whisper's special tokens in the text", special_token[0])
         try:
-            cues_of(utterance, CUES)
-            cues_of(utterance, PREVIOUS)
+            read_cues(utterance, CUES)
+            read_cues(utterance, PREVIOUS_CUES)
         except ValueError:
-            return Problem(f'with "{CUES}" or "{PREVIOUS}" that are no rising list of a start, an end and a text')
+            return Problem(f'with "{CUES}" or "{PREVIOUS_CUES}" that are no rising list of a start, an end and a text')
         length = len(self._build_without_timestamps(utterance, language_code).inputs)
         if length > self.max_tokens:
             return Problem(f"with more than the {self.max_tokens} tokens that Whisper takes", f"{length} tokens")
@@ -61,7 +61,7 @@ class ExampleBuilder:
         if not self.trains_timestamps:
             return None
         try:
-            return cues_of(utterance)
+            return read_cues(utterance)
         except ValueError:  # training leaves out a row with invalid cues, but validation still decodes it
             return None
 

@@ -17,7 +17,7 @@ from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import CUES
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import Job
@@ -305,8 +305,8 @@ class WhisperFamily(AutoregressiveFamily):
         examples = [self._examples.build(utterance, code) for utterance, code in zip(utterances, codes, strict=True)]
         return {
             **self.window.pad(waves, frames),
-            "tokens": tokens.padded([example.inputs for example in examples], self.vocabulary.end),
-            **tokens.scored([example.targets for example in examples]),
+            "tokens": tokens.pad_rows([example.inputs for example in examples], self.vocabulary.end),
+            **tokens.select_targets([example.targets for example in examples]),
             "languages": codes,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }

@@ -43,7 +43,7 @@ def detect_languages(
 ) -> list[str]:
     """Returns the likeliest of the given language codes for each row of the encoder's output."""
     tokens = [vocabulary.language_tokens[code] for code in codes]
-    probabilities = network.language_odds(encoded, vocabulary.start, tokens)
+    probabilities = network.language_probabilities(encoded, vocabulary.start, tokens)
     return [codes[best] for best in probabilities.argmax(-1).tolist()]
 
 

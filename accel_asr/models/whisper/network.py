@@ -75,7 +75,7 @@ class Network(nn.Module):
                 hidden = layer(hidden, None, encoded, use_cache=False)
         return decoder.layer_norm(hidden)
 
-    def language_odds(self, encoded: Tensor, start_token: int, language_tokens: Sequence[int]) -> Tensor:
+    def language_probabilities(self, encoded: Tensor, start_token: int, language_tokens: Sequence[int]) -> Tensor:
         """Returns the probability of each language token right after the start token, as (batch, languages)."""
         tokens = torch.full((len(encoded), 1), start_token, device=encoded.device)
         hidden = self.decoder(input_ids=tokens, encoder_hidden_states=encoded, use_cache=False).last_hidden_state

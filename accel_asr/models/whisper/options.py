@@ -40,7 +40,7 @@ class WhisperOptions(OneModelOptions):
     @model_validator(mode="after")
     def _refuse_trimming_keys_on_the_full_window(self) -> Self:
         if self.window == "full":
-            self.refuse_unread(("margin_seconds", "full_share"), "on the full window")
+            self.refuse_ineffective(("margin_seconds", "full_share"), "on the full window")
         return self
 
 

@@ -1,7 +1,7 @@
 """Decides at random how an utterance with cues is trained: with or without timestamps, prompted, or cut off.
 
 A cue is a timed line of a transcript, such as a subtitle. The manifest reader joins neighbouring cues into one
-utterance. It stores them in the utterance's field `CUES`, and the cues that came before them in `PREVIOUS`.
+utterance. It stores them in the utterance's field `CUES`, and the cues that came before them in `PREVIOUS_CUES`.
 
 A runtime transcribes long audio in windows of 30 s. It prompts Whisper with the text so far, and its windows often
 end in the middle of a cue. Training shows Whisper both, so that it keeps working in such a runtime.
@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from accel_asr.data.audio.audio_io import Wave
-from accel_asr.data.manifests.cues import CUES, PREVIOUS, Cue, cues_of
+from accel_asr.data.manifests.cues import CUES, PREVIOUS_CUES, Cue, read_cues
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.whisper.encoder import EncoderWindow
 from accel_asr.models.whisper.options import WhisperOptions
@@ -42,7 +42,7 @@ class CueSampler:
         The result has the field `CUES` only if it is to have timestamps, and `PROMPT_FIELD` only if it is to have a
         prompt. Speed perturbation has made the wave `time_scale` times as long as its cues say.
         """
-        if CUES not in utterance.extra and PREVIOUS not in utterance.extra:
+        if CUES not in utterance.extra and PREVIOUS_CUES not in utterance.extra:
             return utterance, wave
         # All four numbers are always drawn, so that later random choices do not depend on these.
         has_timestamps = random.random() < self.options.timestamp_share and self.trains_timestamps
@@ -51,10 +51,10 @@ class CueSampler:
         cut_position = _EARLIEST_CUT + _CUT_RANGE * random.random()
 
         fields = {name: value for name, value in utterance.extra.items() if name != CUES}
-        previous_cues = cues_of(utterance, PREVIOUS) if has_prompt else None
+        previous_cues = read_cues(utterance, PREVIOUS_CUES) if has_prompt else None
         if previous_cues:
             fields[PROMPT_FIELD] = previous_cues
-        cues = cues_of(utterance)
+        cues = read_cues(utterance)
         if cues is not None and has_timestamps:
             cues = [(start * time_scale, end * time_scale, text) for start, end, text in cues]
             if is_cut and len(cues) > 1:
@@ -66,7 +66,7 @@ class CueSampler:
         """Returns the utterance with its timestamps and its prompt, for the memory probe."""
         if not self.trains_timestamps:
             return utterance
-        return replace(utterance, extra={**utterance.extra, PROMPT_FIELD: cues_of(utterance, PREVIOUS)})
+        return replace(utterance, extra={**utterance.extra, PROMPT_FIELD: read_cues(utterance, PREVIOUS_CUES)})
 
     def may_fill_window(self, samples: int) -> bool:
         """Returns whether `draw` may pad a wave of that many samples to the full window."""

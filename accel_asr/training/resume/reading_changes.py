@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from accel_asr.checkpoint.state import State
 from accel_asr.data.audio.audio_io import AudioInfo
-from accel_asr.data.audio.lengths import lengths_of
+from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.manifest_index import Flag
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.manifests.subtitles import UNTIMED
-from accel_asr.data.sampling.selection import LeftOut
+from accel_asr.data.sampling.left_out import LeftOut
 from accel_asr.data.utterance import ALL_ZEROS, ReadFlag
 from accel_asr.training.setup.data import RunData
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
@@ -97,5 +97,5 @@ def _read_all_quirks(rows: Rows) -> NDArray[np.uint16]:
 
 
 def _read_quirks(rows: Rows, chunk: range) -> list[int]:
-    measured = lengths_of(rows[chunk.start : chunk.stop], trust=False, with_fingerprints=True)
+    measured = find_lengths(rows[chunk.start : chunk.stop], trust=False, with_fingerprints=True)
     return [info.quirks if isinstance(info, AudioInfo) else 0 for info in measured]

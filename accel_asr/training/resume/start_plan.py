@@ -17,9 +17,9 @@ from accel_asr.checkpoint.state import DamagedError
 from accel_asr.checkpoint.store import find_newest_valid
 from accel_asr.errors import UserError
 from accel_asr.job import Job
-from accel_asr.job.changes import differences, flat_settings, updated
+from accel_asr.job.changes import differences, flat_settings, replace_keys
 from accel_asr.job.placeholder import DEVICE
-from accel_asr.job.schema import RESOLVED_AT_FIRST_START
+from accel_asr.job.schema import RESOLVED_AT_FIRST_LAUNCH
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
 from accel_asr.models.registry import resolve_job
@@ -108,7 +108,7 @@ def _require_same_job(job: Job, first_job: Job, latest_job: Job, user_keys: Sequ
     changes = stored_job.changes_in_user_keys(first_job, job, user_keys)
     # The latest job holds the values that "auto" was resolved to, so an "auto" in `job` matches any of them.
     settings = flat_settings(job)
-    explicit_keys = [key for key in user_keys if key not in RESOLVED_AT_FIRST_START or settings[key] != "auto"]
+    explicit_keys = [key for key in user_keys if key not in RESOLVED_AT_FIRST_LAUNCH or settings[key] != "auto"]
     if changes and stored_job.changes_in_user_keys(latest_job, job, explicit_keys):
         raise UserError(
             f"{job.output_dir} holds a run that began with another job: {', '.join(changes)}. Choose another "
@@ -139,7 +139,7 @@ def _plan_continuation(
     else:
         checkpoint = named_checkpoint
         damaged = _require_no_newer_checkpoint(run, named_checkpoint)
-    stored = updated(_read_run_job(run, record, checkpoint, overrides), "data", **data_paths)
+    stored = replace_keys(_read_run_job(run, record, checkpoint, overrides), "data", **data_paths)
     job = stored_job.with_overrides(stored, run.job_file, overrides)
     changed_keys = _find_changed_keys(checkpoint, job, overrides)
     record = record or _new_record(stored)
@@ -276,7 +276,3 @@ def _new_record(job: Job) -> RunRecord:
 
 def _resume_command(job: Job) -> str:
     return f"accel-asr {consent.resume_command(job.output_dir, flat_settings(job))}"
-
-
-def open_job(job: Job, source: JobSource, device: str, stack: ExitStack) -> StartPlan:  # TEMPORARY
-    return plan_train(job, source.given, device, stack)

@@ -16,7 +16,7 @@ from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.data.sampling.shapes import PaddedShapes
 from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine import compiling
-from accel_asr.engine.devices import why_no_triton
+from accel_asr.engine.devices import find_triton_problem
 from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError
 from accel_asr.job import Job, TrainSection
@@ -86,8 +86,8 @@ def _why_not_compile(engine: Engine) -> str | None:
         return "DeepSpeed hooks into the blocks"
     if engine.device.type == "mps":
         return "this is an Apple GPU"
-    tool = compiling.missing_tool()
-    local_reason = f"{tool} is not installed" if tool else why_no_triton(engine.device)
+    tool = compiling.find_missing_compiler()
+    local_reason = f"{tool} is not installed" if tool else find_triton_problem(engine.device)
     return engine.ranks.first_truthy(local_reason)
 
 

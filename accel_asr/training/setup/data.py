@@ -6,16 +6,18 @@ from functools import cached_property
 from typing import Self, TypeVar
 
 from accel_asr.checkpoint.folder import check_asset_names
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.index.rows import Rows
+from accel_asr.data.sampling.left_out import LeftOut
 from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
 from accel_asr.data.sampling.pools import RowRange, row_ranges
-from accel_asr.data.sampling.selection import LeftOut, Selection
+from accel_asr.data.sampling.selection import Selection
 from accel_asr.data.sampling.worst_case import WorstCaseBatches
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
-from accel_asr.job.changes import updated
+from accel_asr.job.changes import replace_keys
 from accel_asr.models.family import Family
 from accel_asr.models.registry import restore_assets
 from accel_asr.training.setup.selection_cache import json_digest, load_or_select, selection_folder
@@ -61,7 +63,7 @@ class RunData:
 
     def with_batch_seconds(self, seconds: float, job: Job, family: Family) -> Self:
         """Returns the same data, planned for another `data.batch_seconds`."""
-        resized = updated(job, "data", batch_seconds=seconds)
+        resized = replace_keys(job, "data", batch_seconds=seconds)
         batch_plan, digest = _plan_batches(resized, family, self.train, self.row_ranges)
         return replace(self, batch_plan=batch_plan, digests={**self.digests, "plan": digest})
 

@@ -23,7 +23,7 @@ class DeviceUse:
 
     def describe(self) -> str:
         """Returns the summary's line on the device."""
-        total = memory.total(self.device)
+        total = memory.total_bytes(self.device)
         if self.device.type != "cuda":
             threads = format_count(torch.get_num_threads(), "thread")
             return f"{self.device.type} with {threads} and {decimal(total)} of memory"
@@ -40,13 +40,13 @@ class DeviceUse:
             return {}
         return {
             "device_name": torch.cuda.get_device_name(self.device),
-            "device_bytes": memory.total(self.device),
+            "device_bytes": memory.total_bytes(self.device),
             "step_bytes": self.step_bytes,
         }
 
     def advice(self) -> str | None:
         """Returns how to use more of a GPU that is mostly empty, or None if it is not."""
-        if self.step_bytes is None or self.step_bytes > _MOSTLY_EMPTY_SHARE * memory.total(self.device):
+        if self.step_bytes is None or self.step_bytes > _MOSTLY_EMPTY_SHARE * memory.total_bytes(self.device):
             return None
         if self.steps_per_epoch < 2 * MIN_STEPS_PER_EPOCH:  # twice the batch size would leave too few steps
             return (

@@ -35,7 +35,7 @@ def noise_inputs(
     seconds = max(min(slowed_seconds, family.most_seconds), batch.seconds)
     if family.problem(batch.longest_transcript, seconds):
         seconds = batch.seconds
-    seed_everything(job.seed, Stream.TRIAL, device=device)
+    seed_everything(job.seed, Stream.DRY_RUN, device=device)
     noise = np.random.normal(0, _NOISE_DEVIATION, round(seconds * family.sample_rate)).astype(np.float32)
     inputs = family.collate_largest(batch.utterances, [noise.copy() for _ in range(batch.rows)])
     if shapes is not None:

@@ -31,8 +31,8 @@ def load_into_engine(run: PreparedRun, model: BuiltModel) -> None:
     """Moves the model to the device, gives it an optimizer, and lets the engine wrap or shard both."""
     engine = run.engine
     module = model.module
-    if engine.frozen_type is not None:  # no checkpoint holds these tensors, so rounding them loses nothing
-        cast_to_half(module, set(model.excluded_names), engine.frozen_type)
+    if engine.frozen_dtype is not None:  # no checkpoint holds these tensors, so rounding them loses nothing
+        cast_to_half(module, set(model.excluded_names), engine.frozen_dtype)
     if engine.device.type == "cpu":
         host.reuse_freed_memory()
     engine.place(module)
@@ -78,7 +78,7 @@ def _build_training_loader(run: PreparedRun, shapes: PaddedShapes | None) -> Ite
     device = run.engine.device
     loader = build_loader(
         TrainingBatches(run.data.train, run.family, job.seed, shapes),
-        partial(batch_plan.batches_for_rank, run.plan.step_shape, run.state.epoch, run.state.position),
+        partial(batch_plan.batches_with_fillers, run.plan.step_shape, run.state.epoch, run.state.position),
         worker_count(job.data, device, launcher.local_cores()),
         device,
         largest_batch_bytes(batch_plan, run.family.sample_rate),

@@ -20,7 +20,7 @@ from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine import launcher, memory
 from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.engine.plain import Engine
-from accel_asr.errors import found_no_kernel, is_out_of_memory
+from accel_asr.errors import is_missing_kernel, is_out_of_memory
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.weights.tensors import castable_to_half
@@ -110,15 +110,15 @@ class MemoryProbe:
         for batch in self._batches_to_run(plan, shapes):
             if failure := self._try_pass(batch, shapes):
                 return f"a micro-batch of {batch} {failure}"
-        self._peak_activation_bytes = memory.used(device) - used_before
+        self._peak_activation_bytes = memory.used_bytes(device) - used_before
         return None
 
     def _half_precision_parameters(self) -> dict[str, torch.dtype]:
         """Returns the type of each frozen parameter that training will hold in half precision."""
-        if self.engine.frozen_type is None:
+        if self.engine.frozen_dtype is None:
             return {}
         names = castable_to_half(self.model.module, set(self.model.excluded_names))
-        return dict.fromkeys(names, self.engine.frozen_type)
+        return dict.fromkeys(names, self.engine.frozen_dtype)
 
     def _free_bytes(self) -> int:
         """Returns the memory that the model may use, counting the weights that are on the device already."""
@@ -126,12 +126,12 @@ class MemoryProbe:
         free = memory.free_bytes(device)
         free += sum(parameter.nbytes for parameter in self.model.module.parameters() if parameter.device == device)
         if device.type != "cuda":
-            free -= self.save_copy_bytes // launcher.local_ranks()
+            free -= self.save_copy_bytes // launcher.local_world_size()
         return free
 
     def _count_static_bytes(self, dtypes: dict[str, torch.dtype]) -> int:
         """Returns the bytes of weights, gradients and optimizer state on this rank. FSDP and ZeRO shard some."""
-        weight_share, gradient_share, optimizer_share = self.engine.shares
+        weight_share, gradient_share, optimizer_share = self.engine.memory_fractions
         training_share = gradient_share + optimizer_share * state_tensors_per_parameter(self.job.optim)
         total = 0.0
         for name, parameter in self.model.module.named_parameters():
@@ -180,7 +180,7 @@ class MemoryProbe:
         except (RuntimeError, MemoryError, TypeError) as error:
             if is_out_of_memory(error):
                 failure = "does not fit"
-            elif found_no_kernel(error):
+            elif is_missing_kernel(error):
                 failure = f"fails in cuDNN ({str(error).splitlines()[0]})"
             else:
                 explain_unsupported_mps_op(error)

@@ -133,7 +133,7 @@ def _select_excluded(job: Job, module: nn.Module, frozen: set[str]) -> list[str]
     exclude_patterns = job.checkpoint.exclude
     if exclude_patterns == [tensors.FROZEN_PARTS]:
         exclude_patterns = tensors.frozen_parts(module, frozen)
-    excluded = tensors.select_base(exclude_patterns, module, "checkpoint.exclude")
+    excluded = tensors.select_without_adapters(exclude_patterns, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
         raise UserError(
             f"checkpoint.exclude covers tensors whose training would be lost: {format_list(trained)}. "
@@ -144,7 +144,7 @@ def _select_excluded(job: Job, module: nn.Module, frozen: set[str]) -> list[str]
 
 def _saved_names(module: nn.Module, excluded: Sequence[str]) -> list[str]:
     """Returns the tensors that are not excluded, in the model's order. A tied weight is listed only once."""
-    stored_names = dict.fromkeys(tensors.aliases(module).values())
+    stored_names = dict.fromkeys(tensors.map_stored_names(module).values())
     left_out = set(excluded)
     return [name for name in stored_names if name not in left_out]
 
@@ -153,7 +153,7 @@ def _reset_restarted_tensors(
     family: Family, module: nn.Module, frozen: set[str], restart_patterns: Sequence[str]
 ) -> set[str]:
     """Gives the model the weights of a new run. Returns the tensors that must keep them when the checkpoint loads."""
-    aliases = tensors.aliases(module)
+    aliases = tensors.map_stored_names(module)
     pretrained = family.pretrained_weights()
     if pretrained:
         load_pretrained(module, pretrained)
@@ -184,7 +184,3 @@ def _find_pinned(job: Job, family: Family, module: nn.Module, excluded: Sequence
         if hub_tensor is not None and torch.equal(hub_tensor, in_model[name]):
             pinned.append(name)
     return pinned
-
-
-def build_model(job: Job, family: Family, warm: WarmStart | None, *_: object) -> BuiltModel:  # TEMPORARY
-    return build_new_model(job, family, warm)

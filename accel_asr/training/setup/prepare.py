@@ -13,8 +13,8 @@ from rich.filesize import decimal
 from accel_asr.checkpoint.saver import fits_a_host_copy
 from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.data.index.corpus import Rows
 from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.sampling.loader import largest_batch_bytes, shared_memory_warning, worker_count
 from accel_asr.engine import launcher
 from accel_asr.engine.plain import Engine

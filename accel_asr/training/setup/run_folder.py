@@ -61,7 +61,7 @@ def open_reporter(run: PreparedRun) -> MainReporter:
         run.run_dir,
         line_count,
         partial(_best_score, state, job.checkpoint.metric),
-        partial(memory.used, run.engine.device),
+        partial(memory.used_bytes, run.engine.device),
         TrackerConfig(job.log.trackers, state.step, flat_settings(job)),
     )
 

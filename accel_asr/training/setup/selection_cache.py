@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.sampling.selection import Selection
 from accel_asr.job import Job
 from accel_asr.models.family import Family

@@ -12,7 +12,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from accel_asr import __version__
-from accel_asr.data.index.corpus import Corpus, Rows
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.rows import Rows
 from accel_asr.models.family import Family
 from accel_asr.models.family_table import FAMILY_LIBRARIES
 from accel_asr.models.weights.tensors import stored_tensors

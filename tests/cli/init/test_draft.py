@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from accel_asr.cli.init.suggestions import _name_sets
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.sampling.holdout import held_out
+from accel_asr.data.sampling.holdout import choose_held_out
 from scripts import tones
 from tests.data import layouts
 from tests.data.index.test_index import opened
@@ -122,7 +122,7 @@ def test_a_held_out_group_is_whole_and_never_the_dominant_one(tmp_path, by):
     groups = [min(number // 3, 10) for number in range(60)]
     changes = [{"speaker": f"s{group}"} if by == "speaker" else {"source": f"m/{group}.wav"} for group in groups]
     edit_rows(manifest, lambda rows: list(map(dict.__or__, rows, changes)))
-    held = held_out(Rows([opened(manifest)]), 0.1, by)
+    held = choose_held_out(Rows([opened(manifest)]), 0.1, by)
     chosen = {group for group, is_held in zip(groups, held, strict=True) if is_held}
     assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [group in chosen for group in groups]
 

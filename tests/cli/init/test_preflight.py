@@ -56,7 +56,7 @@ def hearing(*languages):
     def odds(network, encoded, start, tokens):
         return (torch.tensor([tokens]) == start + 1 + next(places)).float()
 
-    return mock.patch.object(Network, "language_odds", odds)
+    return mock.patch.object(Network, "language_probabilities", odds)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from tests.voice import RATE, hiss, talk
 
 def test_a_clips_pauses_hold_none_of_its_speech():
     clip = np.concatenate([hiss(1), talk(1), hiss(0.8, 1)])
-    pauses = no_speech.pauses_of(clip, RATE)
+    pauses = no_speech.extract_pauses(clip, RATE)
     assert len(pauses) > RATE and np.abs(pauses).max() < 0.01
-    assert len(no_speech.pauses_of(hiss(2) * 100, RATE)) == 0, "no speech was found, so no pause is trusted"
+    assert len(no_speech.extract_pauses(hiss(2) * 100, RATE)) == 0, "no speech was found, so no pause is trusted"
 
 
 @settings(max_examples=30)

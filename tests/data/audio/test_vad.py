@@ -11,11 +11,11 @@ from tests.voice import hiss, talk
 
 def test_finding_speech_leaves_torchs_threads_and_generator_alone():
     before = torch.get_num_threads(), torch.get_rng_state()
-    assert vad.speech_in_waves([talk(1), hiss(1)])[1] == []
+    assert vad.find_speech_in_waves([talk(1), hiss(1)])[1] == []
     assert torch.get_num_threads() == before[0] and torch.equal(torch.get_rng_state(), before[1])
 
 
 @needs_shared_data
 def test_real_digits_are_detected_however_short():
     digits = Corpus.measured(read_manifest(SHARED / "fsdd/test.jsonl")[::5])
-    assert all(found.speech for found in vad.speech_in_clips(list(digits)))
+    assert all(found.speech for found in vad.find_speech_in_clips(list(digits)))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.formats import json_stream, jsonl
-from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Reading
+from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, ReadContext
 from tests.support import checked, refused
 
 
@@ -60,7 +60,7 @@ def test_a_json_list_is_not_held_in_memory():
 def test_a_json_list_gives_the_rows_that_json_does_wherever_its_blocks_end(rows, indent):
     (path := Path("rows.json")).write_text(json.dumps(rows, indent=indent))
     with mock.patch.object(json_stream, "MAX_LINE_CHARACTERS", 200):
-        row_texts = list(jsonl.read_row_texts(path, Reading(ManifestOptions())))
+        row_texts = list(jsonl.read_row_texts(path, ReadContext(ManifestOptions())))
     assert [json.loads(text) for _, text in row_texts] == rows
     assert all("{" in path.read_text().split("\n")[line - 1] for line, _ in row_texts)
 

@@ -145,7 +145,7 @@ def test_any_number_of_ranks_takes_the_steps_that_one_process_would(
     passes = next(count for count in itertools.count(1) if count * world_size >= step_size)
     shape = StepShape(step_size, world_size)
     streams = [
-        itertools.islice(plan.batches_for_rank(shape, 1, position), rank, None, world_size)
+        itertools.islice(plan.batches_with_fillers(shape, 1, position), rank, None, world_size)
         for rank in range(world_size)
     ]
     for expected in expected_steps:

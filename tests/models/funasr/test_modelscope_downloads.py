@@ -14,12 +14,12 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.funasr
 def test_a_download_from_modelscope_that_breaks_off_gives_a_message_and_continues(hub):
-    from accel_asr.models.funasr.origin import from_modelscope
+    from accel_asr.models.funasr.origin import download_from_modelscope
 
     hub.files = {"config.yaml": b"model: Paraformer", "am.mvn": b"statistics" * 100}
     hub.faults["am.mvn"] = "cut"
     with pytest.raises(UserError, match="run the command again"):
-        from_modelscope("acme/model", "master")
+        download_from_modelscope("acme/model", "master")
     hub.faults = {}
-    assert (from_modelscope("acme/model", "master") / "am.mvn").read_bytes() == hub.files["am.mvn"]
+    assert (download_from_modelscope("acme/model", "master") / "am.mvn").read_bytes() == hub.files["am.mvn"]
     assert hub.sent == ["config.yaml", "am.mvn"]

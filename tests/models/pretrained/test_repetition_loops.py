@@ -16,24 +16,24 @@ openings = st.lists(st.integers(50, 99), max_size=40, unique=True)
 
 @given(openings, phrases, st.integers(130, 444))
 def test_a_loop_that_reaches_the_limit_is_kept_once(opening, phrase, limit):
-    assert tokens.written([*opening, *phrase * 500, END], END, limit) == opening + phrase
+    assert tokens.trim_hypothesis([*opening, *phrase * 500, END], END, limit) == opening + phrase
 
 
 @given(openings, phrases, st.integers(0, 12))
 def test_a_text_that_ends_by_itself_keeps_its_repeats(opening, phrase, repeats):
     text = opening + phrase * repeats
-    assert tokens.written([*text, END, END, END], END, 444) == text
+    assert tokens.trim_hypothesis([*text, END, END, END], END, 444) == text
 
 
 @pytest.mark.parametrize("tail", [[], [7] * 5, list(range(20)) * 2])
 def test_a_long_text_without_a_loop_is_cut_only_at_the_limit(tail):
     text = [*range(50, 100), *tail]
-    assert tokens.written([*text, 1, 2, END], END, len(text)) == text
+    assert tokens.trim_hypothesis([*text, 1, 2, END], END, len(text)) == text
 
 
 def test_a_loop_whose_timestamps_rise_is_cut_too():
     segments = [[FIRST_TIME + n, *([7, 8] if n else [1, 2, 3]), FIRST_TIME + n + 1] for n in range(20)]
-    found = tokens.written([token for segment in segments for token in segment], END, 444, FIRST_TIME)
+    found = tokens.trim_hypothesis([token for segment in segments for token in segment], END, 444, FIRST_TIME)
     assert [token for token in found if token < FIRST_TIME] == [1, 2, 3, 7, 8]
 
 

@@ -50,7 +50,7 @@ def test_stops_inside_an_epoch_and_at_its_end_change_no_bit(tmp_path, make_job):
 def test_a_late_resume_opens_none_of_the_skipped_audio(tmp_path):
     tones.write_corpus(tmp_path / "train.jsonl", tones.texts(90))
     command("train", toy_job(tmp_path, {"data.valid": None, "train.epochs": 1}), stop_at=28)
-    with mock.patch.object(audio_io, "_Opened", wraps=audio_io._Opened) as opened:
+    with mock.patch.object(audio_io, "_OpenRecording", wraps=audio_io._OpenRecording) as opened:
         command("resume", "--ckpt", "run", *TOY_CODE)
     assert opened.call_count == 3 * (2 + 1)  # the loader reads one micro-batch ahead
 

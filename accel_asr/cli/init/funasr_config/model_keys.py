@@ -10,7 +10,7 @@ from typing import Any
 from accel_asr.cli.init.funasr_config.translator import Translator
 from accel_asr.errors import UserError
 from accel_asr.job.values import model_source
-from accel_asr.models.funasr.config import get, is_of_the_model
+from accel_asr.models.funasr.config import get, is_model_key
 from accel_asr.models.weights.pickles import find_pickle
 
 # Options of the network that a job ignores, each with the reason.
@@ -52,7 +52,7 @@ def translate_model(translator: Translator, pretrained: Path | str | None, is_mo
 
 def _network_options(translator: Translator) -> dict[str, Any]:
     """Returns the options that describe the network, as opposed to its training."""
-    return {option: value for option, value in translator.options.items() if is_of_the_model(option)}
+    return {option: value for option, value in translator.options.items() if is_model_key(option)}
 
 
 def _describes_a_network(translator: Translator) -> bool:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from accel_asr.errors import UserError
 from accel_asr.job.values import absolute
-from accel_asr.models.funasr.config import is_of_the_model, leaves, read_config
+from accel_asr.models.funasr.config import is_model_key, leaves, read_config
 from accel_asr.models.suggestions import CommentedKeys
 
 _MAX_QUOTED_CHARACTERS = 60
@@ -56,7 +56,7 @@ class Translator:
         self.options = dict(leaves(self.config))
         self.keys: CommentedKeys = {}
         self._untranslated = {
-            name: value for name, value in self.options.items() if value is not None and not is_of_the_model(name)
+            name: value for name, value in self.options.items() if value is not None and not is_model_key(name)
         }
         self._reasons: dict[str, str] = {}
 

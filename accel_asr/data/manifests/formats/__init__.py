@@ -18,13 +18,13 @@ from accel_asr.data.manifests.formats import (
     table,
     tar_shards,
 )
-from accel_asr.data.manifests.reading import Part, Reading
+from accel_asr.data.manifests.reading import Part, ReadContext
 
 # A format's reader returns the parts of a file, or None if the file is not in that format.
-FormatReader = Callable[[Path, Reading], Iterator[Part] | None]
+FormatReader = Callable[[Path, ReadContext], Iterator[Part] | None]
 
 
-def _try_read_empty(path: Path, context: Reading) -> Iterator[Part] | None:
+def _try_read_empty(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Reads a blank file as a manifest with no rows."""
     return None if context.read_start(path) else iter(())
 

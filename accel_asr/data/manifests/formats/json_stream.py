@@ -15,7 +15,7 @@ from accel_asr.data.manifests.reading import (
     MAX_LINE_CHARACTERS,
     ManifestOptions,
     NumberedLine,
-    Reading,
+    ReadContext,
 )
 from accel_asr.data.utterance import DataError, Fault
 
@@ -31,7 +31,7 @@ _ROW_TOO_LONG = f"the row is over {MAX_LINE_CHARACTERS:,} characters long."
 _DECODER = json.JSONDecoder()  # It is used only to find where a value ends.
 
 
-def read_list_items(path: Path, context: Reading) -> Iterator[NumberedLine]:
+def read_list_items(path: Path, context: ReadContext) -> Iterator[NumberedLine]:
     """Yields the items of a file that is one JSON list."""
     with context.open_text(path) as file:
         cursor = _Cursor(file, path, context.options)
@@ -44,7 +44,7 @@ def read_list_items(path: Path, context: Reading) -> Iterator[NumberedLine]:
             raise cursor.make_error("more text follows the end of the JSON list.")
 
 
-def read_consecutive_values(path: Path, context: Reading) -> Iterator[NumberedLine]:
+def read_consecutive_values(path: Path, context: ReadContext) -> Iterator[NumberedLine]:
     """Yields values that follow each other with no list around them and may take several lines, as jq writes them."""
     with context.open_text(path) as file:
         cursor = _Cursor(file, path, context.options)
@@ -54,7 +54,7 @@ def read_consecutive_values(path: Path, context: Reading) -> Iterator[NumberedLi
             cursor.skip(_OPTIONAL_COMMA)
 
 
-def read_object_items(path: Path, context: Reading) -> Iterator[tuple[int, list[str]]]:
+def read_object_items(path: Path, context: ReadContext) -> Iterator[tuple[int, list[str]]]:
     """Yields each item of a file that is one JSON object, or several in a row, as (line, [name, text of the value])."""
     with context.open_text(path) as file:
         cursor = _Cursor(file, path, context.options)

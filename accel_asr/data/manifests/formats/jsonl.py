@@ -14,7 +14,7 @@ from typing import Any
 
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats import json_stream
-from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, Reading, Row, make_parts, weigh_by_length
+from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, ReadContext, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import Fault
 
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
@@ -22,7 +22,7 @@ _MULTILINE_ROW_START = re.compile(r"\{[ \t]*\n")
 _FORMAT_HINT = 'Each line is one object, like {"key": "a1", "source": "a1.wav", "target": "hello"}.'
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a file of JSON rows, or None if the file is not JSON."""
     if not is_json(path, context):
         return None
@@ -30,13 +30,13 @@ def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
     return make_parts(read_row_texts(path, context), partial(parse_row_text, origin), weigh_by_length)
 
 
-def is_json(path: Path, context: Reading) -> bool:
+def is_json(path: Path, context: ReadContext) -> bool:
     """Returns whether the file has the suffix of JSON, or starts as an object or a list of objects does."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix in (".jsonl", ".json") or _JSON_START.match(context.read_start(path)) is not None
 
 
-def read_row_texts(path: Path, context: Reading) -> Iterator[NumberedLine]:
+def read_row_texts(path: Path, context: ReadContext) -> Iterator[NumberedLine]:
     """Yields the number of the line on which each row starts, and the row's JSON text."""
     start = context.read_start(path)
     if json_stream.LIST_START.match(start):

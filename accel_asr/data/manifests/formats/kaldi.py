@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests.fields import parse_row
-from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, Reading, Row, make_parts
+from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, ReadContext, Row, make_parts
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, DataError, Fault
 
 _WAV_SCP = "wav.scp"
@@ -56,7 +56,7 @@ class _DataFolder:
         return self.recordings if self.segments is None else self.segments
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of the data folder that the file belongs to, or None if it belongs to none."""
     wav_scp = find_wav_scp(path)
     if wav_scp is None:
@@ -76,7 +76,7 @@ def find_wav_scp(path: Path) -> Path | None:
     return wav_scp if wav_scp.exists() else None
 
 
-def _read_data_folder(wav_scp: Path, context: Reading) -> _DataFolder:
+def _read_data_folder(wav_scp: Path, context: ReadContext) -> _DataFolder:
     """Reads wav.scp and the files beside it that have the same prefix."""
     prefix = wav_scp.name[: -len(_WAV_SCP)]
 
@@ -99,7 +99,7 @@ def _read_data_folder(wav_scp: Path, context: Reading) -> _DataFolder:
     return _DataFolder(recordings, segments, texts, optional_fields)
 
 
-def _read_keyed_file(path: Path, context: Reading) -> _KeyedFile:
+def _read_keyed_file(path: Path, context: ReadContext) -> _KeyedFile:
     """Reads one file. A key that repeats becomes a fault."""
     entries: dict[str, NumberedLine] = {}
     for number, line in context.read_lines(path):
@@ -112,7 +112,7 @@ def _read_keyed_file(path: Path, context: Reading) -> _KeyedFile:
     return _KeyedFile(path, entries)
 
 
-def _merge_files(folder: _DataFolder, context: Reading) -> Iterator[_NumberedValues]:
+def _merge_files(folder: _DataFolder, context: ReadContext) -> Iterator[_NumberedValues]:
     """Yields each utterance's values from all the files. A key that lacks its audio or its text becomes a fault."""
     utterances = folder.utterances
     recordings = folder.recordings

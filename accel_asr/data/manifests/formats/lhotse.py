@@ -17,7 +17,7 @@ from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
 from accel_asr.data.manifests.columns import map_columns
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats import jsonl
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, make_parts, weigh_by_length
+from accel_asr.data.manifests.reading import Origin, Part, ReadContext, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, DataError, Fault
 
 # Values of `Fault.kind`.
@@ -40,7 +40,7 @@ class _UnsupportedCut(Exception):
     """The cut's audio is no plain range of a file. The message continues a sentence that starts with "the cut"."""
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a Lhotse manifest, or None if the file is not one."""
     file_type = _detect_file_type(path, context)
     if file_type is None:
@@ -57,12 +57,12 @@ def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
     return make_parts(cuts, partial(_parse_cut_text, context.make_origin(manifest, is_json=True)), weigh_by_length)
 
 
-def _detect_file_type(path: Path, context: Reading) -> _FileType | None:
+def _detect_file_type(path: Path, context: ReadContext) -> _FileType | None:
     """Returns which of Lhotse's files this is, going by its first row. Returns None if it is none of them."""
     if not jsonl.is_json(path, context):
         return None
     try:
-        first_row = next(jsonl.read_row_texts(path, Reading(context.options)), None)
+        first_row = next(jsonl.read_row_texts(path, ReadContext(context.options)), None)
         if first_row is None:
             return None
         _, text = first_row
@@ -82,7 +82,7 @@ def _classify_row(values: _JsonObject) -> _FileType | None:
     return None
 
 
-def _find_partner_file(path: Path, file_type: _FileType, context: Reading) -> Path:
+def _find_partner_file(path: Path, file_type: _FileType, context: ReadContext) -> Path:
     """Returns the file of supervisions that goes with a file of recordings, or the other way round."""
     partner_type = "supervisions" if file_type == "recordings" else "recordings"
     partner = path.with_name(path.name.replace(file_type, partner_type))
@@ -95,7 +95,7 @@ def _find_partner_file(path: Path, file_type: _FileType, context: Reading) -> Pa
     return partner
 
 
-def _read_cuts(path: Path, context: Reading) -> Iterator[_CutText]:
+def _read_cuts(path: Path, context: ReadContext) -> Iterator[_CutText]:
     """Yields the cuts of a file, and notes which of their supervisions an earlier cut had too.
 
     Every cut that touches a supervision lists it whole. So if a recording was cut at fixed times, the supervisions on
@@ -119,7 +119,7 @@ def _read_cuts(path: Path, context: Reading) -> Iterator[_CutText]:
         yield line, text, tuple(repeated)
 
 
-def _make_cuts(supervisions: Path, recordings: Path, context: Reading) -> Iterator[_CutText]:
+def _make_cuts(supervisions: Path, recordings: Path, context: ReadContext) -> Iterator[_CutText]:
     """Yields, for each supervision, a cut of its whole recording, so that both sorts of manifest are parsed alike."""
     recording_texts = {str(values.get("id")): text for _, text, values in _read_objects(recordings, context)}
     for line, text, values in _read_objects(supervisions, context):
@@ -131,7 +131,7 @@ def _make_cuts(supervisions: Path, recordings: Path, context: Reading) -> Iterat
             context.faults.append(Fault(supervisions, line, message, NO_AUDIO))
 
 
-def _read_objects(path: Path, context: Reading) -> Iterator[tuple[int, str, _JsonObject]]:
+def _read_objects(path: Path, context: ReadContext) -> Iterator[tuple[int, str, _JsonObject]]:
     """Yields each row's line number, its text, and its parsed object. A row that does not parse becomes a fault."""
     for line, text in jsonl.read_row_texts(path, context):
         try:

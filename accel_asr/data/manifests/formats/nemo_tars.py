@@ -15,7 +15,7 @@ from typing import NamedTuple
 from accel_asr.data.file_search import path_exists
 from accel_asr.data.manifests.fields import Span
 from accel_asr.data.manifests.formats import jsonl
-from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, Reading, Row, make_parts, weigh_by_length
+from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, ReadContext, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import NO_AUDIO, Utterance
 
 _SHARD_FIELD = "shard_id"
@@ -29,7 +29,7 @@ class _Shard(NamedTuple):
     stamp: str  # It changes when the file does, and so expires the cached list of the shard's files.
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a tarred data set's manifest, or None if the file is not one."""
     if not jsonl.is_json(path, context):
         return None
@@ -40,7 +40,7 @@ def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
     return make_parts(jsonl.read_row_texts(path, context), parse, weigh_by_length)
 
 
-def _find_shards(path: Path, context: Reading) -> dict[str, _Shard]:
+def _find_shards(path: Path, context: ReadContext) -> dict[str, _Shard]:
     """Returns the manifest's shards by their id. Returns none if the manifest is not of a tarred data set."""
     start = context.read_start(path)
     root = context.audio_root_for(path)

@@ -17,9 +17,9 @@ from typing import IO, Any
 import numpy as np
 import soundfile
 
-from accel_asr.data.manifests.columns import map_columns, normalized_name
+from accel_asr.data.manifests.columns import map_columns, normalize_name
 from accel_asr.data.manifests.fields import collect_unread_numbers, parse_row
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row
+from accel_asr.data.manifests.reading import Origin, Part, ReadContext, Row
 from accel_asr.data.utterance import NO_AUDIO, DataError, Fault, ReadFlag, Utterance
 from accel_asr.errors import import_extra
 from accel_asr.utils import disk
@@ -38,7 +38,7 @@ _Audio = dict[str, Any]
 _FILE_COUNT = "number of files"  # The only key of an `_Audio` whose cell is a list of several files, or of none.
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns a Parquet file as one part, which a worker process reads. Returns None if it has another suffix."""
     if path.suffix.lower() != ".parquet":
         return None
@@ -96,8 +96,8 @@ def _find_audio_column(schema: Any, origin: Origin) -> str | None:
     """Returns the column that holds the audio itself. Returns None if the rows only give paths."""
     chosen_column = origin.options.audio_column
     candidates = [field.name for field in schema if _may_hold_audio(field, chosen_column)]
-    wanted_name = normalized_name(chosen_column or "audio")
-    matches = [name for name in candidates if normalized_name(name) == wanted_name]
+    wanted_name = normalize_name(chosen_column or "audio")
+    matches = [name for name in candidates if normalize_name(name) == wanted_name]
     if not matches and not chosen_column:
         matches = [name for name in candidates if _holds_bytes(schema.field(name))]
         if not matches:
@@ -122,7 +122,7 @@ def _may_hold_audio(field: Any, chosen_column: str | None) -> bool:
     if _holds_bytes(field) or (type_name.startswith("struct") and "array: " in type_name):
         return True
     is_number_list = "list<" in type_name and "string" not in type_name and "struct" not in type_name
-    return is_number_list and normalized_name(field.name) in (*_SAMPLE_COLUMNS, normalized_name(chosen_column or ""))
+    return is_number_list and normalize_name(field.name) in (*_SAMPLE_COLUMNS, normalize_name(chosen_column or ""))
 
 
 def _unpack_audio_cell(cell: Any) -> _Audio:
@@ -187,7 +187,7 @@ def _encode_as_wav(array: Any, values: dict[str, Any]) -> bytes:
 
     Raises `ValueError` with a message for the user if there is no rate, or if the array does not hold samples.
     """
-    rate = next((value for name, value in values.items() if normalized_name(name) in _RATE_COLUMNS and value), None)
+    rate = next((value for name, value in values.items() if normalize_name(name) in _RATE_COLUMNS and value), None)
     if not isinstance(rate, int | float) or not 0 < rate <= _MAX_SAMPLE_RATE:
         raise ValueError('the audio is an array of samples, but the row has no "sampling_rate".')
     samples = _convert_samples(array)

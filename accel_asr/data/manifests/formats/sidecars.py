@@ -25,7 +25,7 @@ from accel_asr.data.manifests.reading import (
     ManifestOptions,
     Origin,
     Part,
-    Reading,
+    ReadContext,
     Row,
     make_parts,
     open_text,
@@ -48,7 +48,7 @@ class FileGroup(NamedTuple):
     transcripts: list[str]
 
 
-def try_read_chapter(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read_chapter(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a LibriSpeech chapter, or None if the file is not named like one."""
     if not path.name.lower().endswith(_CHAPTER_SUFFIX):
         return None
@@ -57,7 +57,7 @@ def try_read_chapter(path: Path, context: Reading) -> Iterator[Part] | None:
     return make_parts(group_files(path.parent, names), partial(parse_group, path.parent, context.options))
 
 
-def try_read_subtitles(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read_subtitles(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of the recording that a subtitle file belongs to, or None if the file has another suffix."""
     if not is_subtitle_file(path.name):
         return None
@@ -216,7 +216,7 @@ def _parse_chapters(group: FileGroup, options: ManifestOptions) -> Iterator[Row]
     folder, audio, chapters = group
     audio_by_key = {name.rpartition(".")[0]: name for name in audio}
     transcribed_keys = set()
-    context = Reading(options)
+    context = ReadContext(options)
     for chapter in chapters:
         origin = Origin(folder / chapter, folder, options)
         for number, line in context.read_lines(folder / chapter):

@@ -15,7 +15,7 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests.columns import map_columns
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats import json_stream, jsonl
-from accel_asr.data.manifests.reading import Origin, Part, Reading, Row, make_parts, weigh_by_length
+from accel_asr.data.manifests.reading import Origin, Part, ReadContext, Row, make_parts, weigh_by_length
 from accel_asr.data.utterance import DataError, Fault, Utterance
 
 _OBJECT_OF_OBJECTS = re.compile(r'\{\s*"[^"]*"\s*:\s*\{')
@@ -23,7 +23,7 @@ _ITEMS_TO_INSPECT = 10
 _MAX_SAMPLE_INDEX = 2**53  # A float cannot hold every integer beyond this.
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a SpeechBrain manifest, or None if the file is not one."""
     if not _has_rows_by_id(path, context):
         return None
@@ -31,7 +31,7 @@ def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
     return make_parts(json_stream.read_object_items(path, context), partial(_parse_item, origin), weigh_by_length)
 
 
-def _has_rows_by_id(path: Path, context: Reading) -> bool:
+def _has_rows_by_id(path: Path, context: ReadContext) -> bool:
     """Returns whether the file's first object holds rows by their ids, and is not itself a row of JSON Lines.
 
     Such a row may start with an inner object too, as in {"audio": {"path": "a.wav"}, "text": "hello"}. But then one
@@ -41,7 +41,7 @@ def _has_rows_by_id(path: Path, context: Reading) -> bool:
     if not _OBJECT_OF_OBJECTS.match(start):
         return False
     try:
-        all_items = json_stream.read_object_items(path, Reading(context.options))
+        all_items = json_stream.read_object_items(path, ReadContext(context.options))
         items = [item for _, item in itertools.islice(all_items, _ITEMS_TO_INSPECT)]
         column_map = map_columns(tuple(name for name, _ in items), context.options.chosen_columns)
     except DataError:

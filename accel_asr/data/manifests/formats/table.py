@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from accel_asr.data.manifests import joining
-from accel_asr.data.manifests.columns import map_columns, normalized_name
+from accel_asr.data.manifests.columns import map_columns, normalize_name
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats.table_header import (
     AUDIO_SUFFIX,
@@ -29,7 +29,7 @@ from accel_asr.data.manifests.reading import (
     NumberedLine,
     Origin,
     Part,
-    Reading,
+    ReadContext,
     Row,
     make_parts,
     weigh_by_length,
@@ -60,7 +60,7 @@ class _Table:
     audio_suffix: str = ""  # The suffix to add, if the table names its audio without one.
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns the parts of a table, or None if the file is not one."""
     header = find_header(path, context)
     if header is None:
@@ -83,7 +83,7 @@ def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
     return table_parts
 
 
-def _locate_audio(table: _Table, first_records: list[_Record], context: Reading) -> _Table:
+def _locate_audio(table: _Table, first_records: list[_Record], context: ReadContext) -> _Table:
     """Returns the table with the folder and the suffix that its audio's names need, going by its first rows."""
     root = table.origin.root
     if table.header.is_common_voice and context.exists(root / "clips"):
@@ -97,7 +97,7 @@ def _locate_audio(table: _Table, first_records: list[_Record], context: Reading)
     return replace(table, origin=replace(table.origin, root=location.root), audio_suffix=location.suffix)
 
 
-def _read_records(path: Path, header: Header, context: Reading) -> Iterator[_Record]:
+def _read_records(path: Path, header: Header, context: ReadContext) -> Iterator[_Record]:
     """Splits the lines below the header into cells. A quoted cell may take several lines."""
     quotes_may_be_text = header.separator in "\t|" and not header.is_quoted
     record_lines: list[NumberedLine] = []  # The lines that `csv` has consumed for the current record.
@@ -172,7 +172,7 @@ def _parse_record(table: _Table, record: _Record) -> Iterable[Row]:
     if not any(cells):
         return []
     # Tables that were joined with `cat` repeat their header. The first test is only there because it is faster.
-    if normalized_name(cells[0]) == normalized_name(names[0]) and make_column_names(cells) == names:
+    if normalize_name(cells[0]) == normalize_name(names[0]) and make_column_names(cells) == names:
         return []
     if any(cells[len(names) :]):
         reference = "the header" if table.header.inferred_columns is None else "the first row"

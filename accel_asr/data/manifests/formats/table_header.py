@@ -22,7 +22,7 @@ from rapidfuzz import fuzz
 from accel_asr.data.file_search import list_subfolders
 from accel_asr.data.manifests.columns import ChosenColumns, map_columns
 from accel_asr.data.manifests.missing_columns import format_missing_columns
-from accel_asr.data.manifests.reading import NumberedLine, Origin, Reading
+from accel_asr.data.manifests.reading import NumberedLine, Origin, ReadContext
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES
 from accel_asr.data.utterance import DataError, Fault
 
@@ -74,14 +74,14 @@ class _AudioRow(NamedTuple):
     has_suffix: bool  # If not, the cell is an id, such as LJ001-0001.
 
 
-def find_header(path: Path, context: Reading) -> Header | None:
+def find_header(path: Path, context: ReadContext) -> Header | None:
     """Returns the table's layout, or None if the file is no table.
 
     The header is the first line that names both an audio column and a text column. Raises `DataError` for a table
     whose columns the job must name.
     """
     # The lines are read again for the rows, so their faults must not be recorded in `context` here.
-    scratch_context = Reading(context.options)
+    scratch_context = ReadContext(context.options)
     lines = list(itertools.islice(scratch_context.read_lines(path), _LINES_TO_INSPECT))
     origin = context.make_origin(path)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.formats import jsonl
-from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Origin, Part, Reading, Row
+from accel_asr.data.manifests.reading import MAX_LINE_CHARACTERS, ManifestOptions, Origin, Part, ReadContext, Row
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES, TRANSCRIPT_SUFFIXES
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, Fault
 
@@ -20,7 +20,7 @@ _MAX_TEXT_BYTES = 4 * MAX_LINE_CHARACTERS  # A character takes up to four bytes.
 _Members = dict[str, tarfile.TarInfo]  # The files of one utterance, by their suffix in lower case.
 
 
-def try_read(path: Path, context: Reading) -> Iterator[Part] | None:
+def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     """Returns a tar shard as one part, which a worker process reads. Returns None if the file's suffix is not .tar."""
     if path.suffix.lower() != ".tar":
         return None

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.features import length_mask
-from accel_asr.models.components.vocabulary import ctc_frames
+from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr import funasr_private
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
-from accel_asr.models.pretrained.tokens import padded
+from accel_asr.models.pretrained.tokens import pad_rows
 from accel_asr.utils.text import format_count, format_list
 
 # For each `input_layer` of an encoder, the kernel size and the stride of its subsampling convolutions over time.
@@ -108,7 +108,7 @@ class Architecture(ABC):
         """Returns why the model cannot train on an utterance of that many stacks, or None if it can."""
         label = self.encode_transcript(utterance)
         frames = max(self.output_frames(stacks), 0)
-        needed_frames = max(ctc_frames(label), 1) if self.ctc_weight > 0 else 1
+        needed_frames = max(min_ctc_frames(label), 1) if self.ctc_weight > 0 else 1
         if frames < needed_frames:
             detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
             return Problem("too short for the model to align the text (see frontend_conf.lfr_n)", detail)
@@ -137,7 +137,7 @@ class Architecture(ABC):
         else:
             count = len(labels)
         padding = configs.get(self.config, "model_conf.ignore_id", -1)
-        return {"text": padded(labels, padding).long(), "lengths": torch.tensor(lengths), "count": count}
+        return {"text": pad_rows(labels, padding).long(), "lengths": torch.tensor(lengths), "count": count}
 
     @abstractmethod
     def decode(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> list[str]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
@@ -77,7 +77,7 @@ class NanoNetwork(Network):
         """Sets the mode, but leaves the wholly frozen parts in evaluation mode, without dropout."""
         super().train(mode)
         model = self.funasr_model
-        prompted.train_what_learns([model.audio_encoder, model.audio_adaptor, model.llm], mode)
+        prompted.train_unfrozen_parts([model.audio_encoder, model.audio_adaptor, model.llm], mode)
         return self
 
     def embed_chat(self, encoded: Tensor, lengths: Tensor, inputs: Inputs) -> Tensor:
@@ -173,10 +173,10 @@ class Nano(Architecture):
                 [_NOT_SPEECH] * len(before) + list(range(speech_length)) + [_NOT_SPEECH] * len(after + label)
             )
             prompt_lengths.append(len(prompt))
-        scored = tokens.scored(target_rows)
+        scored = tokens.select_targets(target_rows)
         return {
-            "tokens": tokens.padded(token_rows, self._end_id),
-            "speech_indexes": tokens.padded(speech_rows, _NOT_SPEECH),
+            "tokens": tokens.pad_rows(token_rows, self._end_id),
+            "speech_indexes": tokens.pad_rows(speech_rows, _NOT_SPEECH),
             **scored,
             # FunASR's loss for Nano is a mean over the tokens, although it reports the number of rows as its weight.
             "count": len(scored["targets"]),
@@ -188,7 +188,7 @@ class Nano(Architecture):
         features, stacks = network.frontend(inputs["waves"], inputs["frames"])
         encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
         embedded = network.embed_chat(encoded, lengths, inputs)
-        token_limits = [min(tokens.most_tokens(seconds), _MAX_DECODED_TOKENS) for seconds in inputs["seconds"]]
+        token_limits = [min(tokens.token_limit(seconds), _MAX_DECODED_TOKENS) for seconds in inputs["seconds"]]
         generation = GenerationConfig(
             eos_token_id=self._end_id,
             pad_token_id=self._end_id,
@@ -199,7 +199,7 @@ class Nano(Architecture):
 
         texts = []
         for row, limit in zip(generated, token_limits, strict=True):
-            token_ids = tokens.written(row, self._end_id, limit)
+            token_ids = tokens.trim_hypothesis(row, self._end_id, limit)
             text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
             texts.append(" ".join(text.replace(_SILENCE_MARK, " ").split()))
         return texts

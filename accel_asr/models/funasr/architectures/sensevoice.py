@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.data.sampling.selection import Problem
+from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.components.ctc_search import ctc_greedy

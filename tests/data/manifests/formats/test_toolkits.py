@@ -10,7 +10,7 @@ import soundfile
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index import cache
-from accel_asr.data.index.corpus import Rows
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.errors import UserError
