@@ -16,7 +16,7 @@ from accel_asr.errors import Stopped, UserError
 from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_toml
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.models.transcript import Transcript
 from accel_asr.run_dir.layout import JOB_FILE
 from accel_asr.training.resume.start_plan import StartFlags

@@ -21,7 +21,7 @@ from rapidfuzz.distance import Levenshtein
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.manifests.subtitles import read_subtitles
+from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.utterance import Utterance
 from accel_asr.reporting.transcripts import Format, format_transcript
 from scripts import measuring

@@ -14,7 +14,7 @@ from unittest import mock
 
 import psutil
 
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from tests.support import ROOT, Result, command, events
 
 BIN = Path(sys.executable).parent

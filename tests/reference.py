@@ -7,7 +7,7 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
 from accel_asr.job.source import JobSource
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.resolution import family_of, resolve_job
 from accel_asr.utils.seeding import Stream, seed_everything
 from scripts import tones
 from tests.support import events, tensors, write_job

@@ -11,7 +11,7 @@ from accelerate.commands.launch import launch_command_parser
 import accel_asr
 from accel_asr.data.utterance import Utterance
 from accel_asr.job.source import JobSource
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.reporting.transcripts import Format, format_transcript
 from scripts import job_reference, tones
 from tests.support import ROOT, command, write_job

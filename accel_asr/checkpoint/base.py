@@ -18,7 +18,7 @@ from accel_asr.checkpoint.shards import MODEL, Shards, select_tensors, write_sha
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.resolution import family_of, resolve_job
 from accel_asr.models.weights.files import weight_files
 from accel_asr.models.weights.tensors import name_without_lora
 from accel_asr.run_dir import consent

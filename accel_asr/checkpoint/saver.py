@@ -19,7 +19,7 @@ from accel_asr.checkpoint.folder import Checkpoint, CheckpointContents, write_ch
 from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.store import prune_checkpoints
 from accel_asr.engine import memory
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import RunError, reason
 from accel_asr.job import CheckpointSection

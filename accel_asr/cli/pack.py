@@ -47,7 +47,7 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     from accel_asr.data.manifests.reading import ManifestOptions
     from accel_asr.job.placeholder import placeholder_job
     from accel_asr.job.values import absolute
-    from accel_asr.models.registry import resolve_job
+    from accel_asr.models.resolution import resolve_job
     from accel_asr.run_dir.outputs import claim_folder
 
     manifest = absolute(manifest)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from accel_asr.engine import accelerate_private, launcher
-from accel_asr.engine.plain import MemoryFractions
+from accel_asr.engine.base import MemoryFractions
 from accel_asr.engine.sharded import ShardedEngine
 from accel_asr.errors import UserError
 

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from torch import nn
 
 from accel_asr.engine import memory
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.errors import TooLargeToDecode, UserError
 
 

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from accel_asr.engine import launcher
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.job import OptimSection, TrainSection
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.engine import deepspeed_private, launcher, zero_config
-from accel_asr.engine.plain import LossScale, MemoryFractions, NamedTensors
+from accel_asr.engine.base import LossScale, MemoryFractions, NamedTensors
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.sharded import ShardedEngine
 from accel_asr.job import OptimSection, TrainSection

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_asr import __version__
-from accel_asr.reporting.terminal import format_scored_set_size
+from accel_asr.reporting.formatting import format_scored_set_size
 from accel_asr.utils.text import format_list, printable
 
 _MARKDOWN_CHARACTERS = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")

@@ -27,10 +27,10 @@ from accel_asr.job.placeholder import DEVICE, placeholder_job
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.family_table import family_for_pretrained, has_model_config
 from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_override_warnings
 from accel_asr.models.migration import migrate
-from accel_asr.models.registry import decode_settings, family_of, resolve_job, restore_assets
+from accel_asr.models.registry import family_for_pretrained, has_model_config
+from accel_asr.models.resolution import decode_settings, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.run_dir import consent
 from accel_asr.run_dir.layout import RunDir

@@ -27,7 +27,7 @@ from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.ineffective_keys import unread_key_warnings
-from accel_asr.models.registry import decode_settings
+from accel_asr.models.resolution import decode_settings
 from accel_asr.run_dir.hypotheses import format_hypothesis_line
 from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors

@@ -6,7 +6,7 @@ from accel_asr import scoring
 from accel_asr.data.checks.garbled import intended_text
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.job import Job
-from accel_asr.reporting.terminal import NO_WORDS
+from accel_asr.reporting.formatting import NO_WORDS
 
 _SAMPLED_ROWS = 2000  # a wrong encoding garbles a whole file, so a sample is enough to find it
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from accel_asr.job import DataSection
 from accel_asr.job.placeholder import placeholder_job
 from accel_asr.job.source import parse_override
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 
 
 def data_settings(data: Path, overrides: Sequence[str]) -> DataSection:

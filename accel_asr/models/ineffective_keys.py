@@ -18,7 +18,7 @@ from accel_asr.job.source import flatten
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.key_rules import LaunchFacts, Rule, RunFacts
-from accel_asr.models.registry import decode_settings, family_of, model_defaults
+from accel_asr.models.resolution import decode_settings, family_of, model_defaults
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count
 

@@ -5,7 +5,7 @@ that reproduces the earlier behaviour. No other code needs to know a job's age.
 """
 
 from accel_asr.job.source import JobSource
-from accel_asr.models.family_table import find_row
+from accel_asr.models.registry import find_row
 
 
 def migrate(source: JobSource) -> JobSource:

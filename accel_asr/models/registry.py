@@ -1,120 +1,155 @@
-"""Validates a job against the keys of its model family, and creates that family.
+"""The table of the built-in model families, and finding a family by its name or by a pretrained model.
 
-A job's schema depends on its family, which adds keys and defaults. So a job is resolved here and not in `job/`.
+To add a built-in family, give it a folder beside this file and a row in `FAMILIES`.
+This module imports no family until one is asked for, so `--help`, `status` and `report` can use it without torch.
 """
 
-from collections.abc import Callable, Mapping
+import importlib
+import logging
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from pydantic import create_model
-
-from accel_asr import scoring
-from accel_asr.errors import UserError
-from accel_asr.job import DecodeSection, Job, ModelSection
-from accel_asr.job.changes import replace_keys
-from accel_asr.job.source import JobSource
-from accel_asr.job.values import job_path, match_keyword
-from accel_asr.models.family import Family
-from accel_asr.models.family_table import FAMILIES, import_family, user_classes
+from accel_asr.errors import UserError, import_extra
 from accel_asr.utils.text import format_list
 
-DEFAULT_FAMILY: str = ModelSection.model_fields["family"].default
+if TYPE_CHECKING:
+    from accel_asr.models.family import Family
 
-_DEFAULT_BATCH_SECONDS = 60.0
-_MAX_LISTED_CHOICES = 12
+logger = logging.getLogger(__name__)
 
-
-def resolve_job(source: JobSource) -> Job:
-    """Returns the validated job, with its family's keys and defaults. This imports any code that the job names."""
-    model = source.table["model"]
-    if "family" in model:
-        model = {**model, "family": match_keyword(model["family"], FAMILIES)}
-        source = source.with_section("model", model)
-    code_dir = find_code_dir(source)
-    place = f"{source.place('model.family')}: model.family"
-    family_class = import_family(model.get("family", DEFAULT_FAMILY), code_dir, place)
-
-    defaults = {"data.batch_seconds": _DEFAULT_BATCH_SECONDS, **model_defaults(family_class, model)}
-    job = source.validate(_job_schema(family_class), defaults)
-    if code_dir is not None:
-        job = replace_keys(job, "model", code_dir=code_dir)
-    # If the normaliser needs an extra that is missing, this fails at once and not at the first validation.
-    scoring.normalize("", job.decode.normalize)
-    return _validate_choices(job, family_class(job.model, job.augment), source.place)
+T = TypeVar("T")
 
 
-def find_code_dir(source: JobSource) -> Path | None:
-    """Returns the folder that the user's classes are imported from, or None if the job names no such class."""
-    model = source.table["model"]
-    if not user_classes(model):
-        if "code_dir" in model:
-            raise UserError(
-                f"{source.place('model.code_dir')}: model.code_dir has no effect: the job names no code of yours."
-            )
-        return None
+class Extra(NamedTuple):
+    """An optional group of dependencies, as in `pip install "accel-asr[NAME]"`."""
+
+    name: str
+    module: str  # a module that comes with the extra and is quick to import. It shows that the extra is installed.
+
+
+@dataclass(frozen=True)
+class FamilyRow:
+    """What is known about a built-in family without importing it."""
+
+    class_path: str  # as "module:Class"
+    extra: Extra | None = None
+    is_pretrained: bool = True  # False for a family that trains from scratch
+    model_types: tuple[str, ...] = ()  # the values of `model_type` in a transformers config.json that select it
+    encoder_is_a_model: bool = False  # whether `model.encoder` names a pretrained model, and not a user's class
+
+
+_PRETRAINED_EXTRA = Extra("pretrained", module="transformers")
+# The model types that transformers' AutoModelForCTC loads.
+_CTC_MODEL_TYPES = (
+    *("wav2vec2", "wav2vec2-bert", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio", "sew", "sew-d"),
+    *("unispeech", "unispeech-sat", "parakeet_ctc", "lasr_ctc", "omniasr_ctc", "granite_speech5_ctc"),
+)
+
+FAMILIES = {
+    "conformer": FamilyRow("accel_asr.models.conformer.family:ConformerFamily", is_pretrained=False),
+    "whisper": FamilyRow("accel_asr.models.whisper.family:WhisperFamily", _PRETRAINED_EXTRA, model_types=("whisper",)),
+    "ctc": FamilyRow("accel_asr.models.ctc.family:CtcFamily", _PRETRAINED_EXTRA, model_types=_CTC_MODEL_TYPES),
+    "speech-llm": FamilyRow(
+        "accel_asr.models.speech_llm.family:SpeechLlmFamily", _PRETRAINED_EXTRA, encoder_is_a_model=True
+    ),
+    "funasr": FamilyRow("accel_asr.models.funasr.family:FunasrFamily", Extra("funasr", module="omegaconf")),
+}
+
+# The optional libraries that families compute with. A run records the versions of those that it has imported.
+FAMILY_LIBRARIES = ("transformers", "peft", "funasr")
+
+_TRANSFORMERS_CONFIG = "config.json"
+_FUNASR_CONFIG = "config.yaml"
+_CLASS_REFERENCE = re.compile(r"(?P<module>\w+(?:\.\w+)*):(?P<name>\w+)")
+
+
+def find_row(family: object) -> FamilyRow | None:
+    """Returns the row for a value of `model.family`, which need not be valid, or None if it is no built-in family."""
+    return FAMILIES.get(family) if isinstance(family, str) else None
+
+
+def is_class_reference(value: object) -> bool:
+    """Returns whether a value of a job is meant as a user's class, as in "my.module:MyFamily"."""
+    return isinstance(value, str) and ":" in value
+
+
+def user_classes(model: Mapping[str, Any]) -> list[str]:
+    """Returns the user's classes that a [model] section names. The section need not be validated."""
+    row = find_row(model.get("family"))
+    keys = ["family"] if row is not None and row.encoder_is_a_model else ["family", "encoder"]
+    return [model[key] for key in keys if is_class_reference(model.get(key))]
+
+
+def import_class(reference: str, base: type[T], code_dir: Path | None, place: str) -> type[T]:
+    """Imports the subclass of `base` that `reference` names as "module:Class".
+
+    The module may be on Python's path or in `code_dir`. Error messages start with `place`, which names the setting.
+    """
+    parts = _CLASS_REFERENCE.fullmatch(reference)
+    if not parts:
+        raise UserError(f'{place} should look like "my.module:My{base.__name__}", not "{reference}".')
+    if code_dir is not None and str(code_dir) not in sys.path:
+        logger.debug("Adding %s to Python's path, to import %s.", code_dir, reference)
+        sys.path.append(str(code_dir))
+        importlib.invalidate_caches()
     try:
-        return job_path(model.get("code_dir", "."), source.folder)
-    except ValueError as error:
-        raise UserError(f"{source.place('model.code_dir')}: model.code_dir {error}.") from None
+        module = importlib.import_module(parts["module"])
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f'{place}: there is no module "{error.name}" in {code_dir} or on Python\'s path. '
+            "If the code is elsewhere, add --set model.code_dir=FOLDER."
+        ) from None
+    member = getattr(module, parts["name"], None)
+    if not (isinstance(member, type) and issubclass(member, base)):
+        raise UserError(f'{place}: {module.__file__} has no subclass of {base.__name__} named "{parts["name"]}".')
+    return member
 
 
-def model_defaults(family_class: type[Family], model: Mapping[str, object]) -> dict[str, object]:
-    """Returns the job's defaults that depend on its [model] section, by dotted key."""
-    # A warm start is scored before training, as a pretrained model is, so that the result can be compared with it.
-    return {"train.valid_at_start": "init_from" in model, **family_class.defaults(model)}
+def import_family(name: object, code_dir: Path | None, place: str) -> "type[Family]":
+    """Imports the class that a value of `model.family` names: a built-in family, or a user's class in `code_dir`."""
+    from accel_asr.models.family import Family
+
+    row = find_row(name)
+    if row is None and not is_class_reference(name):
+        raise UserError(
+            f'{place} should be one of {format_list(FAMILIES)}, or like "my.module:MyFamily", not "{name}".'
+        )
+    if row is not None and row.extra is not None:
+        import_extra(row.extra.module, row.extra.name)
+    reference = str(name) if row is None else row.class_path
+    return import_class(reference, Family, code_dir, place)  # type: ignore[type-abstract]
 
 
-def _job_schema(family_class: type[Family]) -> type[Job]:
-    """Returns a subclass of `Job` that has the family's [model], [augment] and [decode] sections."""
-    return create_model(
-        "Job",
-        __base__=Job,
-        model=(family_class.Options, ...),
-        augment=(family_class.Augment, ...),
-        decode=(family_class.Decode, ...),
+def has_model_config(folder: Path) -> bool:
+    """Returns whether the folder has the config file of a pretrained model."""
+    return (folder / _TRANSFORMERS_CONFIG).is_file() or (folder / _FUNASR_CONFIG).is_file()
+
+
+def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = False) -> str:
+    """Returns the name of the family that takes a pretrained model, which is a local path or a hub id.
+
+    `setting` says where the user gave the model, for error messages. `names_a_hub` says whether the user also set
+    `model.hub`, a key that only FunASR's models have.
+    """
+    if isinstance(source, Path) and (source.is_file() or (source / _FUNASR_CONFIG).is_file()):
+        return "funasr"
+    if isinstance(source, str) and names_a_hub:
+        return "funasr"
+
+    import_extra(_PRETRAINED_EXTRA.module, _PRETRAINED_EXTRA.name)
+    from accel_asr.models.pretrained.source import read_model_type
+
+    model_type = read_model_type(source, setting)
+    for name, row in FAMILIES.items():
+        if model_type in row.model_types:
+            logger.debug("%s has the model type %s, so its family is %s.", source, model_type, name)
+            return name
+    known_types = [known for row in FAMILIES.values() for known in row.model_types]
+    raise UserError(
+        f"{setting}: {source} is a {model_type} model, which no family takes. "
+        f"Give a model of one of these types: {', '.join(known_types)}."
     )
-
-
-def _validate_choices(job: Job, family: Family, place_of: Callable[[str], str]) -> Job:
-    """Checks that the family has the job's metric and decoding methods. Returns the job with their exact spelling.
-
-    `place_of` says where a dotted key was set, for the error message.
-    """
-    choices_by_key = {
-        "checkpoint.metric": ["auto", *scoring.RATES, "loss", *family.metrics],
-        "decode.method": ["auto", *family.methods],
-        "decode.valid_method": ["auto", *family.methods],
-    }
-    for dotted_key, choices in choices_by_key.items():
-        section, key = dotted_key.split(".")
-        value = getattr(getattr(job, section), key)
-        choice = match_keyword(value, choices)
-        if choice not in choices:
-            listed = format_list(choices, _MAX_LISTED_CHOICES)
-            raise UserError(f'{place_of(dotted_key)}: {dotted_key} is "{value}", but this model has only {listed}.')
-        job = replace_keys(job, section, **{key: choice})
-    return job
-
-
-def family_of(job: Job) -> Family:
-    """Creates the job's family. It has no assets, such as a vocabulary, until they are restored."""
-    family_class = import_family(job.model.family, job.model.code_dir, "model.family")
-    return family_class(job.model, job.augment)
-
-
-def restore_assets(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
-    """Loads the family's assets, and checks the job again.
-
-    Some families learn only from their assets which metrics and decoding methods the model has.
-    """
-    family.restore(assets)
-    _validate_choices(job, family, lambda _: "The job")
-    family.check_decoding(job.decode)
-
-
-def decode_settings(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
-    """Returns the [decode] settings with `method` set to the one that will run, in validation or outside it."""
-    method = settings.valid_method if validating else settings.method
-    if method == "auto":
-        method = family.methods[0]
-    return settings.model_copy(update={"method": method})

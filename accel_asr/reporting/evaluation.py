@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from accel_asr.reporting import tables
-from accel_asr.reporting.terminal import NO_WORDS, format_scores
+from accel_asr.reporting.formatting import NO_WORDS, format_scores
 from accel_asr.utils.text import format_count
 
 _MAX_SPEAKERS = 15

@@ -17,10 +17,10 @@ import jinja2
 from accel_asr import __version__, scoring
 from accel_asr.checkpoint.lookup import find_run
 from accel_asr.reporting import plots
+from accel_asr.reporting.formatting import format_score, format_scores
 from accel_asr.reporting.mistakes import ErrorAnalysis, analyse_errors
 from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.scored_audio import find_utterances
-from accel_asr.reporting.terminal import format_score, format_scores
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.hypotheses import read_hypotheses
 from accel_asr.utils.text import format_count, printable

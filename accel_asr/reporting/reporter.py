@@ -16,8 +16,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from accel_asr.reporting.advice import RECENT_LINES, find_advice
+from accel_asr.reporting.formatting import format_score, format_scored_set_size, format_scores, format_step
 from accel_asr.reporting.live import Display, DisplayContent, ProgressPosition
-from accel_asr.reporting.terminal import format_score, format_scored_set_size, format_scores, format_step
 from accel_asr.reporting.trackers import TrackerConfig, Trackers
 from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.run_dir.layout import RunDir

@@ -11,8 +11,8 @@ from rich.filesize import decimal
 
 from accel_asr.reporting import tables
 from accel_asr.reporting.advice import find_advice
+from accel_asr.reporting.formatting import format_scores, format_step
 from accel_asr.reporting.run_view import MAX_LISTED_STEPS, CheckpointInfo, RunView
-from accel_asr.reporting.terminal import format_scores, format_step
 from accel_asr.reporting.text_plot import draw_curve
 from accel_asr.run_dir import consent
 from accel_asr.utils.text import format_list

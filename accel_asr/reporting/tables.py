@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from accel_asr.reporting.terminal import METRIC_LABELS, format_score_value, shown_metrics
+from accel_asr.reporting.formatting import METRIC_LABELS, format_score_value, shown_metrics
 from accel_asr.utils.text import printable
 
 _WIDTH_WITHOUT_TERMINAL = 200

@@ -14,7 +14,7 @@ from typing import Any
 from accel_asr.errors import UserError
 from accel_asr.job.changes import find_moved_path
 from accel_asr.job.source import JobSource, flatten
-from accel_asr.models.family_table import user_classes
+from accel_asr.models.registry import user_classes
 from accel_asr.utils.text import format_list
 
 CODE_DIR = "model.code_dir"

@@ -14,9 +14,9 @@ from accel_asr.job import Job
 from accel_asr.job.changes import differences, flat_settings, relocate, replace_keys
 from accel_asr.job.placeholder import DEVICE
 from accel_asr.job.source import JobSource, parse_override, to_toml
-from accel_asr.models.family_table import user_classes
 from accel_asr.models.migration import migrate
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.registry import user_classes
+from accel_asr.models.resolution import family_of, resolve_job
 from accel_asr.run_dir import consent
 from accel_asr.run_dir.consent import CODE_DIR
 from accel_asr.run_dir.layout import RunDir

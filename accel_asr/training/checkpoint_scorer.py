@@ -15,8 +15,8 @@ from accel_asr.inference.evaluator import EvaluationResult, Evaluator, SetKind, 
 from accel_asr.inference.loading import load_model
 from accel_asr.job import DecodeSection, Job
 from accel_asr.models.family import Family
+from accel_asr.reporting.formatting import format_scores
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.reporting.terminal import format_scores
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.setup.model import build_new_model
 

@@ -13,7 +13,7 @@ from accel_asr.data.sampling.batches import Batch
 from accel_asr.data.sampling.loader import iterating
 from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.engine import host
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import RunError, TooLargeToDecode, UserError, is_out_of_memory
 from accel_asr.inference.loss_sums import sums_from_output

@@ -9,7 +9,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.errors import EXIT_STOPPED
 from accel_asr.job.changes import flat_settings
-from accel_asr.models.registry import decode_settings
+from accel_asr.models.resolution import decode_settings
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.run_dir import consent, status
 from accel_asr.run_dir.startup import remove_leftovers

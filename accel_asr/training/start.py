@@ -11,7 +11,7 @@ from accel_asr.job.changes import flat_settings
 from accel_asr.job.placeholder import DEVICE, device_setting
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.run_dir.consent import resume_command
 from accel_asr.run_dir.layout import RunDir, run_of_checkpoint
 from accel_asr.training.resume.start_plan import StartFlags, StartPlan, plan_resume, plan_train

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from accel_asr.checkpoint.state import Scores, State, Validation
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.inference.evaluator import Evaluator, InterruptedByStop
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training.scores_report import report_scores

@@ -13,7 +13,7 @@ from torch.utils import flop_counter
 
 from accel_asr.cli import app as cli
 from accel_asr.data.sampling.batches import Batch
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.loop import Loop
 from scripts.bench.meter import Meter, Setup, count_parameters

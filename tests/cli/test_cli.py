@@ -24,7 +24,8 @@ def test_help_takes_under_half_a_second():
 
 def test_the_help_of_init_lists_a_family_that_is_added_to_the_table():
     script = """
-from accel_asr.models.family_table import FAMILIES, FamilyRow
+from accel_asr.models.registry import FAMILIES
+from accel_asr.models.registry import FamilyRow
 FAMILIES["newcomer"] = FamilyRow("new.module:Newcomer")
 from accel_asr.cli.app import main
 main()

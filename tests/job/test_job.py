@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from accel_asr.errors import UserError
 from accel_asr.job.changes import flat_settings
 from accel_asr.job.source import JobSource, to_toml
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from tests.support import ROOT, refused, write_job
 
 SHORTEST = 'output_dir = "run"\n\n[data]\ntrain = "a.jsonl"\n\n[train]\nepochs = 2\n'

@@ -13,7 +13,7 @@ from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
 from accel_asr.inference.loading import load_model, open_model
 from accel_asr.job.source import JobSource
-from accel_asr.models.registry import family_of, resolve_job
+from accel_asr.models.resolution import family_of, resolve_job
 from tests.support import command
 
 CPU = torch.device("cpu")

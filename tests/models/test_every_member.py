@@ -11,7 +11,7 @@ import torch
 
 import accel_asr
 from accel_asr.engine import compiling
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from tests.models.every_member import CALLS, PRETRAINED_VALUE, EveryMember
 from tests.support import (
     TOY_CODE,

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from accel_asr.models.family_table import FAMILIES
+from accel_asr.models.registry import FAMILIES
 from tests.support import ROOT
 
 PACKAGE = ROOT / "accel_asr"

@@ -8,7 +8,7 @@ import pytest
 
 from accel_asr.job.source import JobSource, to_toml
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from tests.support import ROOT, command, refused, sets, write_job
 
 MODELS = {

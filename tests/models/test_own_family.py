@@ -22,7 +22,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 from accel_asr.job import ModelSection
-from accel_asr.models import Family, Output, Transcript, Word
+from accel_asr.models import Family
+from accel_asr.models import Output
+from accel_asr.models import Transcript
+from accel_asr.models import Word
 
 USAGE = """\\
 import pathlib

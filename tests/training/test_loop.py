@@ -13,7 +13,7 @@ import soundfile
 import torch
 
 from accel_asr.data.sampling.loader import iterating
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.errors import RunError
 from accel_asr.training.loop import Loop
 from accel_asr.utils.parallel import set_up_worker_process

@@ -31,7 +31,7 @@ from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
 from accel_asr.models.key_rules import RunFacts
-from accel_asr.models.registry import family_of
+from accel_asr.models.resolution import family_of
 from accel_asr.utils.terminal import show_progress
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.index.rows import Rows
-from accel_asr.reporting.terminal import format_corpus_size
+from accel_asr.reporting.formatting import format_corpus_size
 from accel_asr.utils.text import format_count
 
 _BIN_STARTS = (0, 1, 2, 5, 10, 15, 20, 30, 60)  # in seconds. The last bin has no end.

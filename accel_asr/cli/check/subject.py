@@ -11,7 +11,7 @@ from accel_asr.job.placeholder import placeholder_job
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import absolute
 from accel_asr.models.data_settings import data_settings
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import typer
 
 from accel_asr.cli.arguments import Overrides, Verbose
 from accel_asr.engine import launcher
-from accel_asr.models.family_table import FAMILIES
+from accel_asr.models.registry import FAMILIES
 from accel_asr.utils.terminal import show
 
 _FAMILY_HELP = f"Train this model family: {', '.join(FAMILIES)}, or your own as my.module:MyFamily."

@@ -16,9 +16,9 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.data_settings import data_settings
-from accel_asr.models.registry import DEFAULT_FAMILY
+from accel_asr.models.resolution import DEFAULT_FAMILY
 from accel_asr.models.suggestions import CommentedKeys, InitContext, refuse_missing_model
-from accel_asr.reporting.terminal import format_corpus_size
+from accel_asr.reporting.formatting import format_corpus_size
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import match_keyword, model_source
 from accel_asr.models.family import Family
-from accel_asr.models.family_table import FAMILIES, family_for_pretrained, import_family, is_class_reference
-from accel_asr.models.registry import DEFAULT_FAMILY, find_code_dir
+from accel_asr.models.registry import FAMILIES, family_for_pretrained, import_family, is_class_reference
+from accel_asr.models.resolution import DEFAULT_FAMILY, find_code_dir
 from accel_asr.utils.text import format_list
 
 

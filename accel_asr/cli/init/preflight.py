@@ -26,7 +26,7 @@ from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
 from accel_asr.models.key_rules import RunFacts
-from accel_asr.models.registry import family_of, resolve_job, restore_assets
+from accel_asr.models.resolution import family_of, resolve_job, restore_assets
 from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run_dir.layout import RunDir

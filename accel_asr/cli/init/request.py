@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from accel_asr.cli.init.job_file import format_job
 from accel_asr.job.source import JobSource, flatten, parse_override
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.models.suggestions import CommentedKeys
 
 

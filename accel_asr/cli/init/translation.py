@@ -13,7 +13,7 @@ from accel_asr.errors import UserError, import_extra
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import model_source
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.utils.text import format_list
 

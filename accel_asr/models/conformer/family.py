@@ -29,8 +29,8 @@ from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
 from accel_asr.models.conformer.network import PADDING, Lengths, Network
 from accel_asr.models.conformer.options import ConformerOptions, SearchSection, read_size_name
 from accel_asr.models.family import Exporter, Family
-from accel_asr.models.family_table import import_class
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
+from accel_asr.models.registry import import_class
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 from accel_asr.utils.text import format_count, format_list
 

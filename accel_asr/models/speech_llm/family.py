@@ -23,7 +23,7 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import RowCheck
 from accel_asr.models.family import Exporter
-from accel_asr.models.pretrained import ctc_models, prompted, tokens
+from accel_asr.models.pretrained import causal_lm, ctc_models, tokens
 from accel_asr.models.pretrained.building import build_uninitialised
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
@@ -270,7 +270,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
             max_new_tokens=int(max(min(max(limits), free_positions), 1)),
             num_beams=settings.beam if settings.method == "beam" else 1,
         )
-        generated = prompted.generate(model.llm, inputs["embedded"], prompt_lengths, search)
+        generated = causal_lm.generate(model.llm, inputs["embedded"], prompt_lengths, search)
         texts = []
         for row, limit in zip(generated, limits, strict=True):
             text = self.tokenizer.decode(tokens.trim_hypothesis(row, self.end_token, limit), skip_special_tokens=True)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.prompted import train_unfrozen_parts, transcript_loss
+from accel_asr.models.pretrained.causal_lm import train_unfrozen_parts, transcript_loss
 
 
 class Projector(nn.Module):

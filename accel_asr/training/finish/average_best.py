@@ -28,9 +28,9 @@ from accel_asr.job import Job
 from accel_asr.job.placeholder import DEVICE, device_setting
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute, byte_count, match_keyword
-from accel_asr.models.registry import family_of, restore_assets
+from accel_asr.models.resolution import family_of, restore_assets
+from accel_asr.reporting.formatting import format_scores
 from accel_asr.reporting.reporter import Reporter, WarningReporter
-from accel_asr.reporting.terminal import format_scores
 from accel_asr.run_dir import consent, lock, outputs, stored_job
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir

@@ -16,9 +16,9 @@ from accel_asr.engine.stop_monitor import StopMonitor, StopReason
 from accel_asr.inference.evaluator import InterruptedByStop
 from accel_asr.job import CheckpointSection
 from accel_asr.job.values import byte_count
-from accel_asr.models.registry import decode_settings
+from accel_asr.models.resolution import decode_settings
+from accel_asr.reporting.formatting import format_score
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.reporting.terminal import format_score
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.metrics import find_base_line, read_metrics
 from accel_asr.training.checkpoint_scorer import CheckpointScorer

@@ -22,7 +22,7 @@ from accel_asr.checkpoint.store import (
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.job import DecodeSection
 from accel_asr.job.source import JobSource
-from accel_asr.models.registry import decode_settings
+from accel_asr.models.resolution import decode_settings
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
 from accel_asr.training.scores_report import report_scores

@@ -16,8 +16,8 @@ from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.audio.quirks import DESCRIPTIONS, Quirk
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.index.rows import Rows
+from accel_asr.data.manifests.formats.subtitles import UNTIMED
 from accel_asr.data.manifests.reading import PART_ROWS
-from accel_asr.data.manifests.subtitles import UNTIMED
 from accel_asr.data.sampling.left_out import LeftOut
 from accel_asr.data.utterance import ALL_ZEROS, ReadFlag
 from accel_asr.training.setup.data import RunData

@@ -22,7 +22,7 @@ from accel_asr.job.placeholder import DEVICE
 from accel_asr.job.schema import RESOLVED_AT_FIRST_LAUNCH
 from accel_asr.job.source import JobSource, parse_override, to_toml
 from accel_asr.job.values import job_path
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.run_dir import consent, outputs, stored_job
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.lock import hold_lock

@@ -16,8 +16,8 @@ from accel_asr.data.sampling.plan import BatchPlan
 from accel_asr.data.sampling.shapes import PaddedShapes
 from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine import compiling
+from accel_asr.engine.base import Engine
 from accel_asr.engine.devices import find_triton_problem
-from accel_asr.engine.plain import Engine
 from accel_asr.errors import UserError
 from accel_asr.job import Job, TrainSection
 from accel_asr.models.family import Family

@@ -19,7 +19,7 @@ from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.changes import replace_keys
 from accel_asr.models.family import Family
-from accel_asr.models.registry import restore_assets
+from accel_asr.models.resolution import restore_assets
 from accel_asr.training.setup.selection_cache import json_digest, load_or_select, selection_folder
 
 _MIN_CACHED_ROWS = 50_000  # fewer rows are checked against the model in a second

@@ -13,7 +13,7 @@ from accel_asr.engine.devices import HALF_TYPES
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.job.source import to_toml
-from accel_asr.models.registry import decode_settings
+from accel_asr.models.resolution import decode_settings
 from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training.batch_norm import RunningStatistics

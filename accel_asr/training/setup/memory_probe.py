@@ -18,8 +18,8 @@ from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 from accel_asr.data.sampling.shapes import PaddedShapes
 from accel_asr.data.sampling.worst_case import WorstCaseBatch
 from accel_asr.engine import launcher, memory
+from accel_asr.engine.base import Engine
 from accel_asr.engine.devices import explain_unsupported_mps_op
-from accel_asr.engine.plain import Engine
 from accel_asr.errors import is_missing_kernel, is_out_of_memory
 from accel_asr.job import Job
 from accel_asr.models.family import Family

@@ -20,7 +20,7 @@ from accel_asr.checkpoint.weights import load_pretrained, load_weights
 from accel_asr.errors import UserError
 from accel_asr.job import Job, OptimSection
 from accel_asr.models.family import Family
-from accel_asr.models.family_table import FAMILIES
+from accel_asr.models.registry import FAMILIES
 from accel_asr.models.weights import tensors
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.optimizer import state_tensors_per_parameter

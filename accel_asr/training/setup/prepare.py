@@ -17,7 +17,7 @@ from accel_asr.data.index.indexer import Indexer
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.sampling.loader import largest_batch_bytes, shared_memory_warning, worker_count
 from accel_asr.engine import launcher
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.start import set_threads, start_engine
 from accel_asr.errors import UserError
@@ -25,7 +25,7 @@ from accel_asr.inference.text_warnings import garbled_text_warnings, wordless_se
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
 from accel_asr.models.key_rules import LaunchFacts, RunFacts
-from accel_asr.models.registry import family_of
+from accel_asr.models.resolution import family_of
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir

@@ -15,10 +15,10 @@ from accel_asr import __version__
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.rows import Rows
 from accel_asr.models.family import Family
-from accel_asr.models.family_table import FAMILY_LIBRARIES
+from accel_asr.models.registry import FAMILY_LIBRARIES
 from accel_asr.models.weights.tensors import stored_tensors
+from accel_asr.reporting.formatting import format_corpus_size, format_labelled
 from accel_asr.reporting.reporter import Reporter
-from accel_asr.reporting.terminal import format_corpus_size, format_labelled
 from accel_asr.training.setup.model import BuiltModel
 from accel_asr.training.setup.prepare import PreparedRun
 from accel_asr.utils.text import format_count

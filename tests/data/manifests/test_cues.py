@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index import cache
 from accel_asr.data.manifests import cues, joining, read_manifest
+from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
 from accel_asr.reporting.transcripts import Format, format_transcript

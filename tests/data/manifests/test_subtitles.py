@@ -8,7 +8,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel_asr.data.manifests.subtitles import read_subtitles
+from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from tests.support import checked, command, toy_job
 
 FIRST, THIRD = "00:00:00,000 --> 00:00:02,000", "00:00:05,000 --> 00:00:07,000"

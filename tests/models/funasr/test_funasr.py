@@ -19,7 +19,7 @@ import yaml
 from accel_asr.data.manifests import read_manifest
 from accel_asr.job.source import JobSource
 from accel_asr.models.funasr import frontend, funasr_private
-from accel_asr.models.registry import resolve_job
+from accel_asr.models.resolution import resolve_job
 from accel_asr.training.lr_schedule import learning_rate
 from scripts import tones
 from tests.launching import run_on_ranks, task

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_asr.data.manifests import read_manifest
-from accel_asr.models.pretrained import prompted, tokens
+from accel_asr.models.pretrained import causal_lm, tokens
 from tests.models.support import inputs_of, untrained
 
 END, FIRST_TIME = 100, 200
@@ -42,7 +42,7 @@ def test_a_family_writes_a_looping_phrase_once(tmp_path, tiny, monkeypatch, case
     family, model = untrained(tiny.job(tmp_path, case))
     tokenizer = family.vocabulary.tokenizer if case == "whisper" else family.tokenizer
     looping = tokenizer.encode("ab" + " cd" * 200, add_special_tokens=False)
-    monkeypatch.setattr(type(model) if case == "whisper" else prompted, "generate", lambda *arguments: [looping])
+    monkeypatch.setattr(type(model) if case == "whisper" else causal_lm, "generate", lambda *arguments: [looping])
     inputs = inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:1])
     with torch.no_grad():
         assert family.decode(model, inputs, family.Decode(method="greedy")) == ["ab cd"]

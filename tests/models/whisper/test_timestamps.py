@@ -8,8 +8,8 @@ import soundfile
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.cues import Joining
+from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.manifests.reading import ManifestOptions
-from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.sampling.batches import TrainingBatches
 from accel_asr.data.sampling.plan import MicroBatch
 from accel_asr.reporting.transcripts import Format, format_transcript

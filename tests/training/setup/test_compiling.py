@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from accel_asr.engine import compiling
-from accel_asr.engine.plain import Engine
+from accel_asr.engine.base import Engine
 from accel_asr.models.conformer.encoder import ConformerBlock
 from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.conformer.network import Network

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from accel_asr.data.manifests import tree
 from accel_asr.data.manifests.fields import MAX_TRANSCRIPT_CHARACTERS, parse_channel_name, parse_row
+from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.manifests.joining import join_cues
 from accel_asr.data.manifests.reading import (
     INVALID_CHARACTER,
@@ -30,7 +31,6 @@ from accel_asr.data.manifests.reading import (
     make_parts,
     open_text,
 )
-from accel_asr.data.manifests.subtitles import read_subtitles
 from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, UNREADABLE, DataError, Fault, Utterance
 
 _CHAPTER_SUFFIX = ".trans.txt"

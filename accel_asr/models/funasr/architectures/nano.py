@@ -24,7 +24,7 @@ from accel_asr.models.funasr.architectures.base import Architecture
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
-from accel_asr.models.pretrained import prompted, tokens
+from accel_asr.models.pretrained import causal_lm, tokens
 
 _SPEECH_PLACEHOLDER = re.compile(r"<\|startofspeech\|>.*?<\|endofspeech\|>", re.DOTALL)
 _DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
@@ -77,7 +77,7 @@ class NanoNetwork(Network):
         """Sets the mode, but leaves the wholly frozen parts in evaluation mode, without dropout."""
         super().train(mode)
         model = self.funasr_model
-        prompted.train_unfrozen_parts([model.audio_encoder, model.audio_adaptor, model.llm], mode)
+        causal_lm.train_unfrozen_parts([model.audio_encoder, model.audio_adaptor, model.llm], mode)
         return self
 
     def embed_chat(self, encoded: Tensor, lengths: Tensor, inputs: Inputs) -> Tensor:
@@ -97,7 +97,7 @@ class NanoNetwork(Network):
         features, stacks = self.frontend(waves, frames)
         encoded, lengths = self.funasr_model.encode(features, stacks)
         embedded = self.embed_chat(encoded, lengths, inputs)
-        return prompted.transcript_loss(self.funasr_model.llm, embedded, inputs["places"], inputs["targets"])
+        return causal_lm.transcript_loss(self.funasr_model.llm, embedded, inputs["places"], inputs["targets"])
 
 
 class Nano(Architecture):
@@ -195,7 +195,7 @@ class Nano(Architecture):
             max_new_tokens=max(token_limits),
             num_beams=settings.beam if settings.method == "beam" else 1,
         )
-        generated = prompted.generate(model.llm, embedded, inputs["prompt_lengths"], generation)
+        generated = causal_lm.generate(model.llm, embedded, inputs["prompt_lengths"], generation)
 
         texts = []
         for row, limit in zip(generated, token_limits, strict=True):

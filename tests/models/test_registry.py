@@ -6,7 +6,7 @@ import sys
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 
-from accel_asr.models.family_table import FAMILIES, family_for_pretrained
+from accel_asr.models.registry import FAMILIES, family_for_pretrained
 from tests.support import ROOT, refused, write_job
 
 
@@ -27,5 +27,5 @@ def test_an_architecture_that_no_family_takes_is_refused_by_name(tmp_path, tiny)
 
 
 def test_the_table_and_the_migration_do_not_import_torch():
-    code = "import sys, accel_asr.models.family_table, accel_asr.models.migration; sys.exit('torch' in sys.modules)"
+    code = "import sys, accel_asr.models.registry, accel_asr.models.migration; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
