@@ -38,7 +38,7 @@ def train(job: Job | str | Path) -> Path:
     source = JobSource(Path(JOB_FILE), text=to_toml(job)) if isinstance(job, Job) else JobSource(Path(job))
     validated = resolve_job(source)
     with StopMonitor(exits=False) as stop_monitor:
-        exit_code = train_job(validated, source.given, StartFlags(), stop_monitor)
+        exit_code = train_job(validated, source.user_keys, StartFlags(), stop_monitor)
     if exit_code != 0:
         raise Stopped(f"{validated.output_dir} was stopped and saved. Train the same job to continue it.")
     return validated.output_dir

@@ -9,17 +9,13 @@ import typer
 from accel_asr.cli.arguments import Manifest, Overrides, Verbose
 from accel_asr.engine import launcher
 from accel_asr.errors import UserError
+from accel_asr.job.schema import MANIFEST_READING_KEYS
 from accel_asr.utils.terminal import show, show_progress
 from accel_asr.utils.text import format_list
 
 # The only keys of a job that packing reads.
 _SETTABLE_KEYS = (
-    "data.audio_root",
-    "data.audio_column",
-    "data.text_column",
-    "data.encoding",
-    "data.allow_pipes",
-    "data.cache_dir",
+    *MANIFEST_READING_KEYS,
     "data.max_left_out",
 )
 

@@ -24,6 +24,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.job.placeholder import DEVICE, placeholder_job
+from accel_asr.job.schema import MANIFEST_READING_KEYS
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
@@ -44,12 +45,7 @@ _SETTABLE_KEYS = (
     "data.batch_seconds",
     "data.batch_size",
     "data.workers",
-    "data.audio_root",
-    "data.audio_column",
-    "data.text_column",
-    "data.encoding",
-    "data.allow_pipes",
-    "data.cache_dir",
+    *MANIFEST_READING_KEYS,
     "data.subtitles",
     "data.join",
     "data.max_seconds",

@@ -63,6 +63,16 @@ RESOLVED_AT_FIRST_LAUNCH = (
 
 _UNRESOLVED_BATCH_SECONDS = 60.0
 
+# The keys that say how a manifest is read. The commands that take a manifest without a job accept them in --set.
+MANIFEST_READING_KEYS = (
+    "data.audio_root",
+    "data.audio_column",
+    "data.text_column",
+    "data.encoding",
+    "data.allow_pipes",
+    "data.cache_dir",
+)
+
 
 def key(default: Any, description: str, **constraints: Any) -> Any:
     """Declares a key of a section. A default of `...` makes it required. The constraints are pydantic's."""

@@ -72,7 +72,7 @@ class JobSource:
                 table.pop(alternative.partition(".")[2], None)
 
     @property
-    def given(self) -> list[str]:
+    def user_keys(self) -> list[str]:
         """The dotted keys that the file or `--set` sets, as opposed to those left at their defaults."""
         return list(flatten(self.table))
 
@@ -98,7 +98,7 @@ class JobSource:
         alternative.
         """
         table = copy.deepcopy(self.table)
-        given_keys = set(self.given)
+        given_keys = set(self.user_keys)
         for dotted, value in defaults.items():
             if given_keys.isdisjoint([dotted, *_alternatives(dotted)]):
                 _set_default(table, dotted, value)

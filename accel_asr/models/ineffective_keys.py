@@ -57,7 +57,7 @@ def ineffective_key_warnings(job: Job, fitted_family: Family | None, facts: RunF
         if facts.launch is not None:
             rules += _launch_rules(job, facts.launch)
 
-    user_keys = facts.given if facts else ()
+    user_keys = facts.user_keys if facts else ()
     keys = [key for key in _non_default_keys(job, family) if key not in _AUTOMATIC_KEYS or key in user_keys]
     yield from _apply_rules(keys, rules)
 

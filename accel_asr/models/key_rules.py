@@ -37,7 +37,7 @@ class LaunchFacts:
 class RunFacts:
     """What is known about a run once its data has been read."""
 
-    given: Collection[str]  # the keys that the user wrote for a new run, or changed in a resume
+    user_keys: Collection[str]  # the keys that the user wrote for a new run, or changed in a resume
     sets: Sequence[Rows]  # the training, validation and test sets
     inherited_assets: Collection[str] = ()  # the names of the assets that come from model.init_from
     launch: LaunchFacts | None = None  # None in `check` and `init`, which do not train

@@ -21,7 +21,7 @@ from accel_asr.utils.terminal import show
 
 def train(source: JobSource, flags: StartFlags, stop_monitor: StopMonitor) -> int:
     """Validates a job file and trains it, or continues the run that it began. Returns the exit code."""
-    return train_job(resolve_job(source), source.given, flags, stop_monitor)
+    return train_job(resolve_job(source), source.user_keys, flags, stop_monitor)
 
 
 def train_job(job: Job, user_keys: Sequence[str], flags: StartFlags, stop_monitor: StopMonitor) -> int:

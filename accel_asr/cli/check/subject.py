@@ -44,7 +44,7 @@ def open_subject(path: Path, overrides: Sequence[str]) -> CheckSubject:
     """Reads the job at `path`, or makes one for the data there. Data alone has no model or limits but --set's."""
     if path.suffix.lower() == ".toml":
         source = JobSource(path, overrides)
-        return CheckSubject(path, resolve_job(source), source.given, [], applies_model=True, applies_limits=True)
+        return CheckSubject(path, resolve_job(source), source.user_keys, [], applies_model=True, applies_limits=True)
 
     data_keys, notes = _find_sets(absolute(path), overrides)
     source = placeholder_job(data_keys, overrides)

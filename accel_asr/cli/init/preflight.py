@@ -72,7 +72,7 @@ def run_preflight(source: JobSource) -> PreflightResult:
         _open_scored_index(path, settings) for path in (*settings.valid.values(), *settings.test.values())
     ]
     scored_sets = [Rows([index]) for index in scored_indexes]
-    facts = RunFacts(source.given, [train_rows, *scored_sets])
+    facts = RunFacts(source.user_keys, [train_rows, *scored_sets])
     selection = Selection.before_model_checks(train_rows, Rows(scored_indexes), settings)
     _refuse_too_many_left_out(selection, settings)
     for rows in (selection.rows, *scored_sets):
@@ -104,7 +104,7 @@ def _check_output_dir(job: Job, source: JobSource) -> None:
     if source.path.name in reserved_names and source.folder.resolve() == job.output_dir.resolve():
         raise UserError(f"A run writes its own {source.path.name} into {job.output_dir}. Choose another output_dir.")
     with ExitStack() as stack:
-        plan_train(job, source.given, job.train.device, stack)
+        plan_train(job, source.user_keys, job.train.device, stack)
 
 
 def _open_index(path: Path, settings: DataSection, audio_root: Path | None, trust_duration: bool) -> Index:

@@ -246,7 +246,7 @@ class _Setup:
             device=self.ranks.device.type,
         )
         facts = RunFacts(
-            given=self.start.changed_keys if self.start.checkpoint else self.start.record.given,
+            user_keys=self.start.changed_keys if self.start.checkpoint else self.start.record.given,
             sets=[corpus.utterances for corpus in data.named_sets.values() if isinstance(corpus.utterances, Rows)],
             inherited_assets=inherited_assets,
             launch=launch,
