@@ -1,6 +1,9 @@
 """Averages the weights of several checkpoints, one tensor at a time.
 
 An average is stored like a checkpoint, but has no optimizer state, and lists its steps in `State.averaged`.
+
+A checkpoint's "assets" are the model's small files, such as its vocabulary. Its "base" is the frozen tensors that
+`checkpoint.exclude` left out of it. They are stored elsewhere, and the `--base` flag says where if they have moved.
 """
 
 import itertools
@@ -31,7 +34,10 @@ _MAX_LISTED_METRICS = 12
 
 
 def choose_checkpoints(run: RunDir, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
-    """Returns up to `count` undamaged checkpoints: the best by `metric`, or the latest if `metric` is None."""
+    """Returns up to `count` undamaged checkpoints: the best by `metric`, or the latest if `metric` is None.
+
+    If a resume has restarted the ranking, as new validation data does, the checkpoints before that are left out.
+    """
     candidates = comparable_checkpoints(run, warn)
     if candidates and metric is not None:
         _require_metric(run, candidates, metric)
@@ -87,7 +93,8 @@ def write_average(
         if _model_signature(checkpoint, tensors) != _model_signature(newest, weights[0]):
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
     state = _new_average_state(newest.state, chosen, _verify_base(newest, base))
-    contents = CheckpointContents(state, _job_text_for_average(newest), newest.assets, mean_tensors(weights), None)
+    job_text = _job_text_for_average(newest)
+    contents = CheckpointContents(state, job_text, newest.assets, mean_tensors(weights), optimizer_state=None)
     replaced = _read_average_state(target)
     write_checkpoint(target, contents, max_shard_bytes, replace=True)
     average = Checkpoint.open(target)
@@ -108,7 +115,7 @@ def _model_signature(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> o
 def _verify_base(checkpoint: Checkpoint, base: Path | None) -> Excluded | None:
     """Checks the tensors that the checkpoint leaves out, and returns their description with their present location."""
     excluded = checkpoint.state.excluded
-    if base is None and not (excluded and excluded.stored):
+    if base is None and not (excluded and excluded.stored):  # nothing is left out, or all of it is on a model hub
         return excluded
     weights_with_base(checkpoint, base)  # raises if the base is missing or wrong, which would make the average useless
     assert excluded is not None
@@ -116,6 +123,7 @@ def _verify_base(checkpoint: Checkpoint, base: Path | None) -> Excluded | None:
 
 
 def _new_average_state(newest: State, chosen: Sequence[Checkpoint], excluded: Excluded | None) -> State:
+    """Returns the state of an average that has no scores yet. It takes its step and data from the newest checkpoint."""
     return State(
         step=newest.step,
         epoch=newest.epoch,
@@ -143,13 +151,16 @@ def _job_text_for_average(checkpoint: Checkpoint) -> str:
 
 
 def _can_reuse_scores(replaced: State, average: Checkpoint) -> bool:
-    """Returns whether the replaced average has current scores, and the same weights, assets and data as the new one."""
+    """Returns whether the replaced average has the same weights, assets and data as the new one, and has scores.
+
+    Those must have been computed by this release's version of the scoring.
+    """
     if not replaced.scores or replaced.scoring != scoring.VERSION:
         return False
     new = average.state
-    ignored = {average.job_file.name: ""}  # the job may differ
+    blank_job_checksum = {average.job_file.name: ""}  # put on both sides, so that only the other files are compared
     return (
-        replaced.checksums | ignored == new.checksums | ignored
+        (replaced.checksums | blank_job_checksum) == (new.checksums | blank_job_checksum)
         and replaced.averaged == new.averaged
         and replaced.data == new.data
         and replaced.audio == new.audio

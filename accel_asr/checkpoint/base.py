@@ -57,6 +57,7 @@ def locate_base(checkpoint: Checkpoint, base_flag: Path | None) -> Path:
     if base_flag is not None:
         candidates = [RunDir(base_flag).base, base_flag]
     else:
+        # For a checkpoint that was copied out of its run, this looks for a folder named `base` next to it.
         run = checkpoint.run or RunDir(checkpoint.path.parent)
         candidates = [run.base, Path(excluded.base)]
     for candidate in candidates:
@@ -104,9 +105,12 @@ def _open_stored_tensors(location: Path) -> Mapping[str, Tensor]:
 def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
     """Returns those of the named tensors that the checkpoint's pretrained model has at its pinned hub revision."""
     source = JobSource(checkpoint.job_file)
-    # No release pins the base of a job that names its own code. Resolving such a job would run that code unasked.
-    if consent.overrides(flatten(source.table), consent.FOR_THE_MODEL):
+    # A job can name Python code of its own for the model, and `resolve_job` would run that code without the user's
+    # consent. accel-asr never writes pinned tensors for such a job, so no genuine checkpoint is refused here.
+    names_own_code = bool(consent.overrides(flatten(source.table), consent.FOR_THE_MODEL))
+    if names_own_code:
         raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")
+    # The model family, such as Whisper, learns the hub revision from the checkpoint's assets (its small files).
     family = family_of(resolve_job(source))
     family.restore(checkpoint.assets)
     hub_tensors = family.pretrained_weights(pinned_only=True)

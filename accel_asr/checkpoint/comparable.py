@@ -1,7 +1,11 @@
 """Lists a run's checkpoints with only those scores that can be compared with each other.
 
 The way that error rates are computed has a version (`scoring.VERSION`), and each checkpoint records the one that
-scored it. A run that was resumed under a newer release can therefore hold error rates of two versions.
+scored it. A run that was resumed under a newer release can therefore hold error rates of two versions. "Rates" in this
+file are the error rates WER, CER and MER.
+
+A resume can also restart the ranking of the checkpoints, as it does when the validation data has changed. No score from
+before that restart can be compared with a later one.
 """
 
 from accel_asr import scoring
@@ -22,6 +26,7 @@ def comparable_checkpoints(run: RunDir, warn: Warn) -> list[Checkpoint]:
     if not checkpoints:
         return []
     newest = checkpoints[0]
+    # The error rates of a checkpoint are dropped if a scoring version below this one computed them.
     min_version = scoring.VERSION if _has_meaningless_rates(run, newest) else newest.state.oldest_comparable_scoring
     return [
         _checkpoint_without_rates(checkpoint) if checkpoint.state.scoring < min_version else checkpoint
@@ -36,6 +41,7 @@ def without_rates(scores: Scores) -> Scores:
 
 def latest_hypotheses(run: RunDir, state: State) -> list[Hypothesis]:
     """Returns the hypotheses of the run's latest validation on its first validation set, which ranks checkpoints."""
+    # `state.data` has a key for each of the run's data sets, such as "train" or "valid/dev".
     set_names = [name.removeprefix("valid/") for name in state.data if name.startswith("valid/")]
     return list(read_hypotheses(run, "valid", set_names[0])) if set_names else []
 
@@ -49,7 +55,8 @@ def _checkpoint_without_rates(checkpoint: Checkpoint) -> Checkpoint:
 def _has_meaningless_rates(run: RunDir, newest: Checkpoint) -> bool:
     """Returns whether scoring version 1 gave error rates to a validation set whose references have no words.
 
-    That version divided the errors by one in place of zero words, so every such WER is a multiple of 100%.
+    With no reference words, that version divided the error count by 1, so every such WER is a multiple of 100%. Only if
+    all of the run's WERs look like that are the stored references read from the disk, to make sure.
     """
     state = newest.state
     if state.scoring > 1 or not state.history:

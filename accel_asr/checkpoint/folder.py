@@ -62,7 +62,7 @@ class Checkpoint:
         """The run whose folder contains the checkpoint now, or None if it has been copied elsewhere."""
         if run := run_of_checkpoint(self.path):
             return run
-        parent = RunDir(self.path.parent)
+        parent = RunDir(self.path.parent)  # an average lies directly in the run's folder, not under `checkpoints`
         return parent if self.state.averaged and parent.is_run() else None
 
     def verify(self, optimizer: bool = False) -> Checkpoint:
@@ -123,7 +123,10 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def _is_shard_or_index(name: str, stem: str) -> bool:
-    """Returns whether `write_shards` could write a file of this name for `stem`."""
+    """Returns whether this is one of the tensor files of `stem`, which is "model" or "optimizer".
+
+    Examples are model.safetensors, model-00001-of-00003.safetensors and model.safetensors.index.json.
+    """
     return name.startswith((f"{stem}.safetensors", f"{stem}-")) and ".safetensors" in name
 
 
@@ -131,6 +134,7 @@ def check_asset_names(assets: Mapping[str, bytes]) -> None:
     """Raises unless each asset has a plain file name that a checkpoint does not use for something else."""
     for name in assets:
         is_tensor_file = _is_shard_or_index(name, MODEL) or _is_shard_or_index(name, OPTIMIZER)
+        # A plain name has only letters, digits, "_", "-" and ".", and starts with neither a dot nor a digit.
         is_plain = not name.startswith(".") and name.replace(".", "_").replace("-", "_").isidentifier()
         if name in (JOB_FILE, STATE_FILE) or is_tensor_file or not is_plain:
             raise UserError(f'The family\'s `fit` returned an asset named "{name}". Give it another, plain file name.')

@@ -20,6 +20,7 @@ def find_run(path: Path) -> RunDir:
     path = absolute(path)
     run = RunDir(path)
     job_file = path if path.is_file() else run.job_file
+    # A checkpoint holds a job file too, but it must not be taken for the run that this job names.
     if not _is_readable(run) and job_file.is_file() and not is_checkpoint(path):
         source = JobSource(job_file)
         output_dir = source.table.get("output_dir")
@@ -36,9 +37,10 @@ def _is_readable(run: RunDir) -> bool:
 
 
 def find_model(path: Path, warn: Warn, must_beat_base: bool = False) -> Checkpoint:
-    """Returns the verified checkpoint or average at `path`. For a run, returns its result: the best of those.
+    """Returns the checkpoint or the average of checkpoints at `path`, after verifying its checksums.
 
-    A result that validates no better than the model that the run started from gives a warning, or with
+    For a run's folder, returns the run's result: its average or its best checkpoint, whichever validates better. If
+    that validates no better than the base (the model that the run started from), there is a warning, or with
     `must_beat_base` an error.
     """
     if is_checkpoint(path):

@@ -73,14 +73,17 @@ def is_out_of_patience(history: Sequence[Validation], metric: str, patience: int
 def steps_to_prune(saved_steps: Sequence[int], state: State, settings: CheckpointSection) -> list[int]:
     """Returns those of the ascending `saved_steps` whose checkpoints are among neither the best nor the latest.
 
-    Checkpoints from before the ranking last restarted (`state.ranked_after`) are never pruned.
+    A resume restarts the ranking when later scores cannot be compared with earlier ones, as with new validation data.
+    Checkpoints up to the step of that restart (`state.ranked_after`) are never pruned.
     """
     if settings.keep_best == 0:  # which means "keep all"
         return []
-    if state.skipped_in_a_row:  # the weights may be ruined, and must not push out the last good checkpoints
+    # The latest steps were skipped for a non-finite loss or gradient. The weights may be ruined, and their checkpoints
+    # must not push out the last good ones.
+    if state.skipped_in_a_row:
         return []
     steps = [step for step in saved_steps if state.ranked_after < step <= state.step]
     ranked_steps = best_first((validation for validation in state.history if validation.step in steps), settings.metric)
     best_steps = ranked_steps[: settings.keep_best]
-    latest_steps = steps[-max(settings.keep_last, 1) :]
+    latest_steps = steps[-max(settings.keep_last, 1) :]  # the newest is always kept, since a resume starts from it
     return [step for step in steps if step not in best_steps and step not in latest_steps]

@@ -27,7 +27,7 @@ class RunResult:
 
     @property
     def lost_to_base(self) -> bool:
-        """Whether the result validates no better than the base. This is False if either has no score."""
+        """Whether the result validates worse than the base, or exactly as well. It is False if either has no score."""
         base_scores = self.checkpoint.state.first_scores
         if not (self.best_scores and ranking.has_score(base_scores, self.metric)):
             return False
@@ -82,9 +82,11 @@ def _order_candidates(newest_first: Sequence[Checkpoint], metric: str) -> list[C
 
 
 def _prefers_average(average: State, best: State, newest: State, metric: str) -> bool:
-    """Returns whether the average beats the best checkpoint. It wins a tie. `newest` is the newest checkpoint."""
+    """Returns whether the average is at least as good as the best checkpoint. `newest` is the newest checkpoint."""
+    # A resume restarts the ranking at step `ranked_after` if, for example, the validation data has changed. An average
+    # from before that cannot be compared with the checkpoints that have been saved since.
     predates_ranking = average.step <= newest.ranked_after < newest.step
-    if average.validation_due or predates_ranking:
+    if average.validation_due or predates_ranking:  # `validation_due`: the average has not been validated yet
         return False
     best_scores = _scores_comparable_with_average(average, best, newest, metric)
     has_metric = ranking.has_score(average.scores, metric) or ranking.has_score(best_scores, metric)
@@ -94,7 +96,10 @@ def _prefers_average(average: State, best: State, newest: State, metric: str) ->
 
 
 def _scores_comparable_with_average(average: State, best: State, newest: State, metric: str) -> Scores:
-    """Returns the best checkpoint's scores, or none if another `scoring.VERSION` computed the average's."""
+    """Returns the best checkpoint's scores, or an empty dict if they cannot be compared with the average's.
+
+    Releases can differ in how they compute error rates, so each state records its version of that in `scoring`.
+    """
     if average.best_checkpoint and average.best_checkpoint.step == best.step:
         return average.best_checkpoint.scores  # it was scored again, together with the average
     if metric in scoring.RATES and average.scoring != newest.scoring:

@@ -44,7 +44,7 @@ class SaveReporter(Protocol):
         """Shows a warning, and writes it to the log."""
 
     def sync(self) -> None:
-        """Makes the metrics durable. A checkpoint records how many lines precede it, so they must reach the disk."""
+        """Flushes `metrics.jsonl` to the disk. A checkpoint records that file's length, so the lines must be there."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class SaverConfig:
 
     run: RunDir
     settings: CheckpointSection
-    in_background: bool
+    in_background: bool  # never under FSDP or ZeRO, where the main rank cannot read the tensors without the others
     resumed_step: int | None = None  # the step of the checkpoint that training resumes from
-    save_after_first_step: bool = False  # whatever `checkpoint.every` says
+    # Saves regardless of `checkpoint.every`, so that the next resume need not repeat `--allow-data-change` or the like.
+    save_after_first_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,21 +122,24 @@ class Saver:
         self._saved_step = config.resumed_step  # the last step whose tensors are on disk
 
     def is_due(self, step: int, finished_epoch: int | None) -> bool:
-        """Returns whether this rank wants to save now. Their clocks differ, so the ranks must then agree on it."""
+        """Returns whether this rank wants to save now. The ranks' clocks differ, so they must then agree on it.
+
+        `finished_epoch` is the epoch that this step has completed, or None in the middle of an epoch.
+        """
         every = self._config.settings.every
         seconds_waited = time.monotonic() - self._last_attempt_time
         return (
             self._is_save_requested
             or every.falls_on("step", step)
             or (finished_epoch is not None and every.falls_on("epoch", finished_epoch))
-            or 0 < (every.seconds or 0) <= seconds_waited
+            or 0 < (every.seconds or 0) <= seconds_waited  # `seconds` is None if the interval counts steps or epochs
             or (self._failure is not None and seconds_waited >= RETRY_SECONDS)
         )
 
     def save(self, state: State) -> None:
         """Waits for the previous save, and then saves the current step or starts saving it in the background."""
         self._wait_for_background_save()
-        state = state.model_copy(deep=True)
+        state = state.model_copy(deep=True)  # training goes on changing the original while a thread writes
         self._last_attempt_time = time.monotonic()
         self._failure = None
         self._is_save_requested = False
@@ -163,15 +167,21 @@ class Saver:
                 self._write(state, weights, optimizer_state)
             # Producing a sharded tensor is a collective gather. So every rank must exhaust both iterators, and so
             # must the main rank if its write failed halfway.
-            deque(itertools.chain(weights, optimizer_state), maxlen=0)  # frees each tensor before gathering the next
+            # A deque of length 0 consumes an iterator, and frees each tensor before the next one is gathered.
+            deque(itertools.chain(weights, optimizer_state), maxlen=0)
             ranks.barrier()
 
     def _wait_for_background_save(self) -> None:
-        """Polls with a collective, so that a slow disk does not count as a stall, but an unresponsive rank does."""
+        """Makes all ranks wait until the main rank's thread has written its checkpoint.
+
+        The stop monitor ends a run whose ranks have not communicated for too long. So the ranks poll with a collective
+        call: a slow disk then does not count as a stall, but an unresponsive rank still does.
+        """
         saves = [self._background_save] if self._background_save else []
         while True:
             unfinished = len(wait(saves, timeout=_POLL_SECONDS).not_done)
-            if not self._engine.ranks.all_reduce_max([unfinished])[0]:
+            unfinished_on_any_rank = self._engine.ranks.all_reduce_max([unfinished])[0]
+            if not unfinished_on_any_rank:
                 break
             self._stop_monitor.heartbeat()
         if self._background_save is not None:
@@ -182,7 +192,10 @@ class Saver:
             raise RunError(f"{self._failure} That was the last save. Once the cause is gone, resume the run.")
 
     def _write(self, state: State, weights: NamedTensors, optimizer_state: NamedTensors) -> None:
-        """Writes the checkpoint and prunes older ones. If the step's tensors are saved already, only its state is."""
+        """Writes the checkpoint and prunes older ones.
+
+        If this step has a checkpoint already, its tensors are unchanged, so only its `state.json` is written again.
+        """
         run = self._config.run
         settings = self._config.settings
         path = run.checkpoint(state.step)

@@ -68,7 +68,7 @@ def _write_file(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:  # safetensors reports a full disk like this, and callers expect OSError
         raise OSError(str(error)) from None
-    disk.share_like_its_folder(path)
+    disk.share_like_its_folder(path)  # safetensors writes files that only their owner can read
 
 
 class Shards(Mapping[str, "Tensor"]):

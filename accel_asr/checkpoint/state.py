@@ -1,6 +1,9 @@
 """Defines `state.json`: everything apart from the tensors that a checkpoint needs to resume a run exactly.
 
 The field names are part of the checkpoint format, which docs/format.md describes.
+
+Checkpoints are ranked by their validation scores, which decides which ones are kept and averaged. A resume *restarts
+the ranking* when later scores cannot be compared with earlier ones, as with new validation data.
 """
 
 import hashlib
@@ -58,15 +61,19 @@ class State(BaseModel):
     epoch: int = 1
     position: int = 0  # micro-batches done in this epoch, over all ranks
     epoch_batches: int = 0  # micro-batches in this epoch
-    batches_per_step: int = 1  # as the job asked; it stays so even on a world size that cannot give that number
-    schedule_batches_per_step: int = 1  # at the run's first step; the learning-rate schedule keeps this unit
+    # The micro-batches in one optimizer step, over all ranks, as the job asked. A resume on a number of ranks that does
+    # not divide this may take steps of a rounded size, but leaves the field as it is.
+    batches_per_step: int = 1
+    # `batches_per_step` as it was at the run's first step. The learning-rate schedule counts in steps of this size.
+    schedule_batches_per_step: int = 1
 
     # Validation. The ranking of the checkpoints and the early-stopping patience both follow from `history`.
-    scores: Scores = {}  # this step's, if it was validated
-    first_scores: Scores = {}  # the model's before the first step, with `train.valid_at_start`
+    scores: Scores = {}  # the validation scores at this step, or empty if it was not validated
+    first_scores: Scores = {}  # the validation scores before the first step, if `train.valid_at_start` is set
     history: list[Validation] = []  # every validation since the ranking last restarted
     ranked_after: int = 0  # the step of that restart; checkpoints up to it are neither ranked nor pruned
-    scoring: int = 1  # the `scoring.VERSION` that computed these scores; a state without the field has version 1
+    # Releases can differ in how they compute error rates. This is the `scoring.VERSION` that computed these scores.
+    scoring: int = 1  # a state without the field has version 1
     oldest_comparable_scoring: int = 1  # error rates of the run's checkpoints with a lower `scoring` are ignored
     validation_due: bool = False  # a stop interrupted this step's validation, or an average has not been validated
 
@@ -76,20 +83,21 @@ class State(BaseModel):
     skipped_in_a_row: int = 0  # consecutive steps that were skipped for a non-finite loss or gradient
     unreadable: int = 0  # utterances whose audio could not be read in this epoch
     loss_scale: tuple[float, int] | None = None  # in fp16: the scale, and the steps since it changed
-    compile_pays: bool = False  # whether `train.compile = "auto"` chose to compile on a CPU
-    metrics_lines: int = 0  # the length of the metrics file, to which a resume cuts it back
+    compile_pays: bool = False  # whether `train.compile = "auto"` found `torch.compile` worth its cost on a CPU
+    metrics_lines: int = 0  # the number of lines in `metrics.jsonl` at this step; a resume truncates the file to that
 
-    # What a resume compares to notice changed data. The keys name the sets, such as "train" or "valid/dev".
-    data: dict[str, str] = {}  # digests of each set's keys, transcripts and durations
-    audio: dict[str, str] = {}  # digests of samples of each set's audio
-    reading: int = 1  # the `READING_VERSION` that parsed the manifests; a state without the field has version 1
+    # What a resume compares to notice changed data. Each dict has a hash for each set, such as "train" or "valid/dev".
+    data: dict[str, str] = {}  # hashes of the utterances' IDs, transcripts and durations
+    audio: dict[str, str] = {}  # hashes of small excerpts of the audio
+    reading: int = 1  # the version of the rules that read the data (`READING_VERSION`); 1 in a state without the field
 
     excluded: Excluded | None = None
 
     # Only an average of checkpoints has these.
     averaged: list[int] = []  # the steps that were averaged
     validations: list[dict[str, Any]] = []  # for each validation set, its name under "set" and its scores
-    best_checkpoint: Validation | None = None  # the best checkpoint, scored again, if an older `scoring` ranked it
+    # If an older `scoring` version ranked the checkpoints: new scores of the best one, to compare with the average's.
+    best_checkpoint: Validation | None = None
 
     # The other files in the checkpoint's folder.
     assets: list[FileName] = []  # those that belong to the model family, such as a vocabulary

@@ -32,7 +32,7 @@ def ignore_warning(text: str) -> None:
 
 
 def find_newest_valid(run: RunDir, after_step: int = -1) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """Returns the newest checkpoint after `after_step` that can be resumed, and what is wrong with each newer one."""
+    """Returns the newest undamaged checkpoint after `after_step`, or None, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for step in reversed(run.checkpoint_steps()):
         if step <= after_step:
@@ -46,9 +46,10 @@ def find_newest_valid(run: RunDir, after_step: int = -1) -> tuple[Checkpoint | N
 
 
 def checkpoints_in_ranking(run: RunDir, warn: Warn) -> list[Checkpoint]:
-    """Returns the checkpoints since the ranking last restarted, newest first. Only their states are verified.
+    """Returns the checkpoints since the ranking last restarted, newest first. Only their `state.json` is verified.
 
     A resume restarts the ranking when later scores cannot be compared with earlier ones, as with new validation data.
+    The newest checkpoint is always included, even if it was saved at the very step of that restart.
     """
     checkpoints = []
     for step in reversed(run.checkpoint_steps()):
@@ -91,7 +92,7 @@ def move_damaged_aside(run: RunDir, checkpoint_path: Path) -> Path:
 
 
 def move_average_aside(run: RunDir, step: int) -> str | None:
-    """Renames an outdated average, so that it cannot be taken for the run's result.
+    """Renames an outdated average of checkpoints to `average-step-<step>`, so that no command takes it for the model.
 
     Returns a message for the user, or None if the run has no average.
     """
@@ -128,6 +129,7 @@ def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
     """
     copies = [checkpoint_job_file(run.checkpoint(step)) for step in reversed(run.checkpoint_steps())]
     job_file = next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
-    # The default metric, "auto", cannot be resolved without the data.
+    # The default metric, "auto", means WER or CER depending on the data's script. The data is not read here, so a job
+    # that names no metric gets WER.
     source = JobSource(job_file).with_defaults({"checkpoint.metric": "wer"})
     return source.section("checkpoint", CheckpointSection)

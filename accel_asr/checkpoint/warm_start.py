@@ -60,8 +60,9 @@ class WarmStart:
     def option_warnings(self, keys: Sequence[str], user_keys: Collection[str]) -> Iterator[str]:
         """Yields a warning for each of these [model] keys that the user set to another value than the source had.
 
-        `keys` are those that change what the weights compute but not their shapes. If such a key differs only by
-        this job's default, the user has not chosen the difference, so that raises.
+        `keys` are those that change what the weights compute but not their shapes, such as "heads" or "lora.alpha".
+        `user_keys` are the job keys that the user has set, such as "model.heads". If a key differs only because this
+        job has its default, the user has not chosen the difference, so this raises `UserError` instead.
         """
         if not self._assets:  # the source is no checkpoint of ours, so it has no job to compare with
             return
@@ -75,7 +76,7 @@ class WarmStart:
             if old_table is None or new_table is None or old_table.get(name) == new_table.get(name):
                 continue
             fact = f"model.init_from was trained with model.{key} = {old_table.get(name, 'its default')}"
-            # Inside a table, such as [model.lora], a key that the user left out is None.
+            # Inside a nested TOML table, such as [model.lora], a key that the user left out is None.
             is_set_by_user = new_table.get(name) is not None if table_names else f"model.{key}" in user_keys
             if not is_set_by_user:
                 raise UserError(f"{fact}, and this job's default is another. Set that key in the job.")
@@ -98,14 +99,16 @@ class WarmStart:
     def apply(self, model: nn.Module) -> str:
         """Loads the weights into the model. Returns a line that tells the user what was loaded and what was not."""
         exclude_patterns = self._settings.init_exclude
-        stored_name_of = map_stored_names(model)  # a tied weight has several names, and is stored under the first
+        # A tensor can have three names here: in the source, in the model, and in the model's checkpoints. The last,
+        # its stored name, differs only for a tied weight, which is stored once under the first of its names.
+        stored_name_of = map_stored_names(model)
         # A pattern may also exclude tensors that only the source has.
         all_names = {name: name for name in self._tensors} | stored_name_of
         excluded = patterns.select(exclude_patterns, all_names, "model.init_exclude")
 
         # A source without LoRA can start a model with it: the wrapped layers are renamed, and the adapters are new.
         model_name_of = {name_without_lora(name): name for name in stored_name_of}
-        source_name_of = {}
+        source_name_of = {}  # the tensors to load: from the name in the model to the name in the source
         for source_name in self._tensors:
             name = model_name_of.get(source_name, source_name)
             if stored_name_of.get(name, name) not in excluded:
@@ -129,7 +132,7 @@ class WarmStart:
 def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
     """Opens `model.init_from`, whichever form it has."""
     if pickle_file := find_pickle(path):
-        # FunASR saves a LoRA adapter as bare matrices, where peft has layers.
+        # FunASR saves a LoRA matrix as "x.lora_A". Our models use peft, which calls it "x.lora_A.default.weight".
         tensors = read_pickle(pickle_file)
         renamed = {_BARE_LORA_MATRIX.sub(r"\g<0>.default.weight", name): tensor for name, tensor in tensors.items()}
         return _SourceModel(path, renamed)
@@ -147,6 +150,7 @@ def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
     if not path.exists():
         raise UserError(f"model.init_from: {path} does not exist.")
 
+    # What remains is a checkpoint or a run. A run may still be training, and delete the checkpoint while it is opened.
     def open_checkpoint() -> _SourceModel:
         checkpoint = find_model(path, warn)
         return _SourceModel(checkpoint.path, assets=checkpoint.assets, tensors=weights_with_base(checkpoint, base))
@@ -179,7 +183,7 @@ def _apply_renames(source_names: Sequence[str], renames: Mapping[str, str]) -> d
     """Applies `model.init_rename`, and returns a mapping from each new name to the source's.
 
     `renames` maps old prefixes to new ones. A prefix matches only up to a dot, the longest match wins, and the
-    empty prefix matches every name.
+    empty prefix matches every name. So {"enc": "encoder"} renames "enc.norm.weight", but not "enc2.norm.weight".
     """
     new_prefix_of = {old.strip("."): new.strip(".") for old, new in renames.items()}
     unused_prefixes = set(new_prefix_of)

@@ -38,7 +38,7 @@ def load_weights(
     """
     stored_name_of = map_stored_names(model)
     targets = stored_tensors(model)
-    saved_name_of: dict[str, str] = {}  # for each tensor to load, by its stored name
+    saved_name_of: dict[str, str] = {}  # the tensors to load: from the stored name to the name in `saved`
     unexpected = []
     wrong_shapes = []
     conflicting_ties = []
@@ -53,6 +53,7 @@ def load_weights(
         model_shape = targets[stored_name].shape
         if saved_shape != model_shape:
             wrong_shapes.append(f"{name} ({list(saved_shape)} there, {list(model_shape)} here)")
+        # If `saved` has a tied weight under several names, the first is loaded, and the others must equal it.
         first_name = saved_name_of.setdefault(stored_name, name)
         if first_name != name and not torch.equal(saved[name], saved[first_name]):
             conflicting_ties.append(f"{first_name} and {name}")

@@ -2,7 +2,8 @@
 
 An engine puts a model and its optimizer on the ranks, takes the optimizer steps, and reads and restores their state.
 The training loop uses every engine through this one interface. A *block* is one of a model's repeated parts, such as an
-encoder layer. Blocks are the units of compiling, of gradient checkpointing and of sharding.
+encoder layer. Blocks are the units of compiling, of gradient checkpointing and of sharding. The *job* is the user's
+TOML file of settings, and the *launcher* is `accelerate launch` or `torchrun`, whose settings must not contradict it.
 """
 
 import functools
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 NamedTensors = Iterator[tuple[str, Tensor]]
 LossScale = tuple[float, int]  # fp16's loss scale, and the number of steps since it last changed
 
-_CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
+_CLIP_EPSILON = 1e-6  # added to the gradient norm before clipping, as torch's `clip_grad_norm_` does
 
 
 class MemoryFractions(NamedTuple):
@@ -77,7 +78,8 @@ class Engine:
         self.precision = self._choose_precision()  # fp32, bf16 or fp16
         launcher.require_same_as_job("gradient_accumulation_steps", self._read_launcher_accumulation(), accumulate)
         self.accelerator = Accelerator(
-            # The loop reads a whole step ahead, so the loader's end must not make Accelerate end a step early.
+            # The training loop fetches all of a step's micro-batches before it runs them. The loader thus reaches its
+            # end too soon, and that must not make Accelerate end the step early.
             gradient_accumulation_plugin=GradientAccumulationPlugin(accumulate, sync_with_dataloader=False),
             dataloader_config=DataLoaderConfiguration(non_blocking=self.device.type == "cuda"),
             **self._accelerator_options(),
@@ -200,7 +202,8 @@ class Engine:
     @contextmanager
     def checkpointing_blocks(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
         """Applies the job's gradient checkpointing to a pass that runs before `prepare`, and then undoes it."""
-        # A block normally has no `forward` of its own, and uses that of its class.
+        # Checkpointing sets `forward` on the instance, which hides the class's method. To undo it, that attribute is
+        # removed, or put back to what it was in the rare block that already had one.
         instance_forwards = [vars(block).get("forward") for block in blocks]
         try:
             self._apply_gradient_checkpointing(blocks)
@@ -223,7 +226,7 @@ class Engine:
     def _configure_wrapping(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
         """Sets the options with which Accelerate is about to wrap the model and the optimizer."""
         if self.precision == "fp16" and self.accelerator.scaler is None:
-            # On a CPU, Accelerate would silently run in fp32.
+            # On a CPU, Accelerate sets up neither loss scaling nor autocast for fp16, and would silently run in fp32.
             self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
             self.accelerator.native_amp = True
         # DDP compares the strides of a convolution's dimensions of size 1, which mean nothing.
@@ -233,10 +236,12 @@ class Engine:
         # order in which three or more ranks add their gradients, so a resumed run would differ in the last bit. Equal
         # bits are promised on a CPU only.
         needs_fixed_buckets = self.ranks.on_cpu and self.ranks.world_size > 2
+        # Persistent buffers, such as batch normalisation's statistics, are the ones that the ranks must agree on.
         saved_names = model.state_dict().keys()
+        has_persistent_buffers = any(name in saved_names for name, _ in model.named_buffers())
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
             find_unused_parameters=skips_parameters or needs_fixed_buckets,
-            broadcast_buffers=any(name in saved_names for name, _ in model.named_buffers()),
+            broadcast_buffers=has_persistent_buffers,
             gradient_as_bucket_view=True,
         )
 
@@ -274,7 +279,10 @@ class Engine:
         return norm
 
     def _step_without_waiting(self, optimizer: Any, parameters: Sequence[nn.Parameter]) -> Tensor:
-        """Steps a fused optimizer on a GPU, which decides by itself whether to skip. Returns the norm on the GPU."""
+        """Steps a fused optimizer without making the host wait for the GPU. Returns the norm as a tensor on the GPU.
+
+        Clipping, and skipping a step whose gradients are not finite, both happen inside the optimizer's kernel.
+        """
         self.accelerator.unscale_gradients()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._gather(torch.nn.utils.get_total_norm(gradients))
@@ -290,7 +298,7 @@ class Engine:
     def _step_after_reading_norm(self) -> float:
         """Reads the gradient norm on the host, steps the optimizer if it is finite, and returns it.
 
-        This serves weights in host memory, where reading the norm costs nothing, and SGD, which is not fused.
+        This is used for weights in host memory, where reading the norm costs nothing, and for SGD, which is not fused.
         """
         max_norm = self._optim.clip_norm or math.inf
         norm = float(self._gather(self.accelerator.clip_grad_norm_(self.module.parameters(), max_norm)))
@@ -341,7 +349,10 @@ class Engine:
         return ((name, self._gather(tensors[name])) for name in names)
 
     def optimizer_state(self) -> NamedTensors:
-        """Yields the optimizer's tensors in the way of `weights`, under names such as `ctc.weight.exp_avg`."""
+        """Yields the optimizer's tensors, unsharded and one at a time, under names such as `ctc.weight.exp_avg`.
+
+        Under a sharded engine, all ranks must iterate over the result together.
+        """
         for name, parameter in self.module.named_parameters():
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
                 if value is not None:

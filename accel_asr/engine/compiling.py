@@ -18,7 +18,7 @@ from accel_asr.utils import torch_private
 
 logger = logging.getLogger(__name__)
 
-_MAX_VARIANTS = 16  # of the compiled code for one class of block; further variants run eagerly
+_MAX_VARIANTS = 16  # how often one class of block may be compiled for new kinds of input; further kinds run eagerly
 
 
 def find_missing_compiler() -> str | None:
@@ -72,6 +72,7 @@ class Compiler:
         if cuda_graphs:
             options["triton.cudagraphs"] = True
             options["triton.cudagraph_dynamic_shape_warn_limit"] = None
+            # Each forward pass tells torch that the graphs may now overwrite their outputs of the previous pass.
             model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
             units = _merge_into_stacks(model, blocks)
         logger.debug("Compiling %d modules with the options %s.", len(units), options)
@@ -100,5 +101,7 @@ class Compiler:
             logger.debug("torch.compile failed.", exc_info=True)
             cause = str(error).strip().partition("\n")[0]
             raise RunError(f"The model could not be compiled ({cause}). Set train.compile = false.") from None
+        # Code that was compiled later would be tuned to the batch that first needed it, which differs after a resume.
+        # Only a CPU promises equal bits, so a GPU may go on compiling.
         if self._device.type == "cpu":
             self._stance = "eager_on_recompile"

@@ -30,7 +30,7 @@ class LossScaler(LossScalerBase):
     def __init__(self) -> None:
         super().__init__(_INITIAL_SCALE)
         self.cur_scale: float  # DeepSpeed multiplies the loss by this
-        self._growth_steps = 0  # since the scale last changed
+        self._growth_steps = 0  # the number of optimizer steps since the scale last changed
 
     def update_scale(self, overflow: bool) -> None:
         """Lowers the scale after an overflow, and raises it after many steps without one. DeepSpeed calls this."""
@@ -76,6 +76,7 @@ def link_optimizer_state(optimizer: ZeroOptimizer, stage: int) -> None:
     """Links every parameter to its part of the flat optimizer state, so that DeepSpeed's getters and setters find it.
 
     ZeRO-1 and ZeRO-2 link only once, after the first parameter group's first step, and so they miss the other groups.
+    This makes them link again. ("hp" in their names stands for high precision, meaning the fp32 partitions.)
     ZeRO-3 needs no links.
     """
     if stage < 3:

@@ -58,7 +58,8 @@ def _build_plugin() -> FullyShardedDataParallelPlugin:
             "Remove fsdp_activation_checkpointing from the launch configuration, and set train.gradient_checkpointing."
         )
     reshard = _read_reshard_after_forward()
-    environment = {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+    # The plugin reads its settings from the environment, so it is built inside a temporary, filtered one.
+    environment = {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}  # a default, which the launcher's value replaces
     for name, value in os.environ.items():
         if not name.startswith("FSDP_") or name in _FORWARDED_VARIABLES:
             environment[name] = value
@@ -89,7 +90,7 @@ class FsdpEngine(ShardedEngine):
         """Makes each repeated block a unit of sharding, and leaves half precision to autocast."""
         super()._configure_wrapping(model, blocks, skips_parameters)
         plugin = self.accelerator.state.fsdp_plugin
-        plugin.mixed_precision_policy = None  # FSDP's own policy would cast the audio samples and the norms too
+        plugin.mixed_precision_policy = None  # it would also cast the input audio and the normalisation layers
         model_classes = {type(module).__name__ for module in model.modules()}
         missing_classes = set(plugin.transformer_cls_names_to_wrap or ()) - model_classes
         if missing_classes:

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from accel_asr.utils import torch_private
 
-# A group is closed once its weights have this many elements. All gradients of a group arrive together. DDP sends
-# buckets of about this size, so it can still overlap its communication with the backward pass.
+# Layers are added to a group until its weights have this many elements. The backward pass delivers all gradients of a
+# group at once. DDP sends gradients in buckets of about this size, so it can still send them while that pass goes on.
 _GROUP_ELEMENTS = 6_000_000
 
 _CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d}
@@ -37,9 +37,10 @@ class _WeightGroup:
     def __init__(self, weights: Sequence[Tensor], dtype: torch.dtype) -> None:
         self._weights = weights
         self._dtype = dtype
-        self.copies: list[Tensor] = []  # for the current step, outside autograd
-        self._linked_copies: dict[Tensor, Tensor] = {}  # by weight: its copy in the current micro-batch's graph
-        self._micro_batches_left = 0  # in the current step, after the current micro-batch
+        self.copies: list[Tensor] = []  # made once in each optimizer step, and not part of any autograd graph
+        # Maps each weight to its copy as a node of the current micro-batch's graph. See `_LinkToWeights`.
+        self._linked_copies: dict[Tensor, Tensor] = {}
+        self._micro_batches_left = 0  # how many micro-batches of this step come after the current one
 
     def start_step(self, micro_batches: int) -> None:
         self._micro_batches_left = micro_batches
@@ -59,7 +60,8 @@ class _WeightGroup:
     def get_copy(self, weight: Tensor | None) -> Tensor | None:
         """Returns the weight's half-precision copy, whose gradient flows back to the weight.
 
-        A frozen weight or an absent bias has no copy, and is returned as it is.
+        The first call in a step casts all the weights of the group. A frozen weight or an absent bias has no copy, and
+        is returned as it is.
         """
         if not self.copies:
             with torch.no_grad():
@@ -90,7 +92,7 @@ class _LinkToWeights(torch.autograd.Function):
         present = [gradient for gradient in gradients if gradient is not None]
         in_fp32 = iter(_cast_all(present, torch.float32))
         weight_gradients = [None if gradient is None else next(in_fp32) for gradient in gradients]
-        return None, *weight_gradients  # the first is for the argument `group`
+        return None, *weight_gradients  # None is the gradient of the argument `group`
 
 
 def _find_castable_weights(layer: nn.Module) -> list[Tensor]:
@@ -101,7 +103,7 @@ def _find_castable_weights(layer: nn.Module) -> list[Tensor]:
     is_convolution = type(layer) in _CONVOLUTIONS and layer.padding_mode == "zeros"
     if type(layer) is not nn.Linear and not is_convolution:
         return []
-    if "forward" in vars(layer):  # somebody has replaced it
+    if "forward" in vars(layer):  # other code has replaced this layer's `forward`, so it may compute something else
         return []
     return [weight for weight in layer.parameters() if weight.requires_grad and weight.dtype == torch.float32]
 

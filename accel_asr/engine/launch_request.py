@@ -1,6 +1,7 @@
 """Works out which engine the launcher (`accelerate launch` or `torchrun`) asks for, and on how many ranks.
 
-It refuses a launch that would train in another way than the user meant, often without any error of its own.
+An engine is a way to run the model: one process, DDP, FSDP or DeepSpeed. Some mistakes in a launch give no error in
+Accelerate, but train in another way than the user meant, such as on one process instead of eight. They are refused.
 """
 
 import itertools
@@ -69,7 +70,8 @@ def _require_lone_process(sharded_engine: str | None) -> None:
         raise UserError(
             f"The environment asks for {sharded_engine}, but no launcher started ranks. Use `accelerate launch`."
         )
-    # With a distributed_type that starts no ranks, `accelerate launch` silently starts one process for any number.
+    # With a distributed_type such as NO or MULTI_CPU, `accelerate launch` silently ignores --num_processes and starts
+    # one process. The requested number is then found only on its command line or in its configuration file.
     process_count = _read_requested_process_count()
     if process_count > 1:
         raise UserError(

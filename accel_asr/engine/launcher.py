@@ -32,6 +32,7 @@ def read_flag(variable: str) -> bool:
 
 def is_launched() -> bool:
     """Returns whether this process is the child of `accelerate launch` or `torchrun`."""
+    # `torchrun` always sets the first variable. `accelerate launch` always sets the second, even with dynamo off.
     return "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
 

@@ -21,7 +21,7 @@ _CGROUP = Path("/sys/fs/cgroup")  # where Linux gives a container's memory limit
 def free_bytes(device: torch.device) -> int:
     """Returns the bytes that this rank can still allocate. The ranks of a machine divide its host memory evenly."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # the driver counts the unused blocks in torch's cache as taken
         free, _total = torch.cuda.mem_get_info(device)
         return free
     return free_host_bytes() // launcher.local_world_size()

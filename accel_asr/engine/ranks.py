@@ -49,7 +49,8 @@ class Ranks:
     def _join(self) -> PartialState:
         """Starts the process group through Accelerate, and returns Accelerate's record of it.
 
-        On a CPU, each engine needs a workaround of its own. Without it, every process would take itself for rank 0.
+        On a CPU, each engine (DDP, FSDP or DeepSpeed) needs a workaround of its own. Without it, every process would
+        take itself for rank 0.
         """
         if self.on_cpu:
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Accelerate imports DeepSpeed under other engines too
@@ -94,7 +95,7 @@ class Ranks:
         return None
 
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
-        """Returns, for each position, the largest number of any rank. This is cheap enough to call in every step."""
+        """Returns the element-wise maximum of the ranks' lists. This is cheap enough to call in every step."""
         if self._group is None:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64)
@@ -104,7 +105,7 @@ class Ranks:
     def on_main(self, work: Callable[[], T]) -> T:
         """Calls `work` on rank 0 only, and returns its result on every rank.
 
-        If `work` raises a `RunError` or an `OSError`, every rank raises that as a `RunError`.
+        All ranks must call this. If `work` raises a `RunError` or an `OSError`, every rank raises that as a `RunError`.
         """
         outcome = _call_and_catch(work) if self.is_main else None
         if self._group is not None:

@@ -63,6 +63,7 @@ class ShardedEngine(Engine):
 
         A rank that ran out of memory while gathering would leave the others waiting, and then none could save.
         """
+        # A rank that already holds the whole weights, as under ZeRO-1 and ZeRO-2, has nothing to gather.
         if self.device.type != "cuda" or self.memory_fractions.weights >= 1:
             return
         lacks_room = memory.free_bytes(self.device) < self._unsharded_bytes

@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # the monitor starts before torch is imported, which takes se
 
 _CTRL_C_NOTICE = "Finishing the step and saving. Press Ctrl-C again to stop at once."
 _POLL_SECONDS = 0.2
-_MAX_SECONDS_WITHOUT_LAUNCHER = 120  # for finishing the step and saving
+_MAX_SECONDS_WITHOUT_LAUNCHER = 120  # the time that a rank has to finish its step and save, once the launcher exits
 _SECONDS_PER_MINUTE = 60
 _SECONDS_PER_HOUR = 3600
 _STDERR = 2  # the file descriptor
@@ -77,7 +77,7 @@ class StopMonitor:
     def __init__(self, exits: bool = True) -> None:
         """With `exits=False`, as in a notebook, a Ctrl-C that would end the process raises `KeyboardInterrupt`."""
         self._exits = exits
-        self._reason = StopReason.NO  # the highest that this rank has seen
+        self._reason = StopReason.NO  # of the reasons that this rank has seen, the one with the highest value
         self._is_armed = False
         self._has_seen_ctrl_c = False
         self._announce: Callable[[str], bool] = lambda notice: False
@@ -87,7 +87,7 @@ class StopMonitor:
         # These are times of `time.monotonic`.
         self._started_at = time.monotonic()
         self._launcher_gone_at: float | None = None
-        self._ranks_met_at: float | None = None  # None while stalls are not watched for
+        self._ranks_met_at: float | None = None  # the last collective call of all ranks; None turns stall detection off
         # `arm` sets these.
         self._stop_file: Path | None = None
         self._max_hours: float | None = None
@@ -125,7 +125,8 @@ class StopMonitor:
     def agree(self, flags: Sequence[bool] = ()) -> tuple[StopReason, list[bool]]:
         """Waits for all ranks, and returns their common reason to stop, and for each flag whether any rank has set it.
 
-        The flags let the caller share other decisions without a second message.
+        All ranks must call this together. The flags let the caller share other decisions, such as "a save is due",
+        without a second collective call.
         """
         reason, *flags_of_any_rank = self._ranks.all_reduce_max([self._reason, *flags])
         self.heartbeat()
@@ -160,7 +161,10 @@ class StopMonitor:
         self._request_stop(StopReason[signal.Signals(number).name])
 
     def _on_ctrl_c(self) -> None:
-        """Tells the user that the first Ctrl-C in training will save, and makes a second one stop without saving."""
+        """Tells the user that the first Ctrl-C in training will save, and makes a second one stop without saving.
+
+        Before training, this raises in a notebook. Otherwise it does nothing, and `_request_stop` ends the process.
+        """
         if self._is_armed and not self._has_seen_ctrl_c:
             self._has_seen_ctrl_c = True
             if launcher.global_rank() == 0 and not self._announce(_CTRL_C_NOTICE):
@@ -184,6 +188,7 @@ class StopMonitor:
 
     def _check_launcher(self, now: float) -> None:
         """Requests a stop if the launcher has exited, and ends the process if that stop takes too long."""
+        # A process gets another parent when its own exits.
         if self._launcher_pid is None or os.getppid() == self._launcher_pid:
             return
         if self._launcher_gone_at is None:

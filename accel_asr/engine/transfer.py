@@ -7,14 +7,15 @@ from torch import Tensor
 
 
 class PendingScalars:
-    """Scalars whose copy to the host is queued on the GPU, behind the work that computes them.
+    """Scalars whose copy to the host is queued on the GPU, after the work that computes them.
 
     Floats and tensors that are not on a GPU may be mixed in. Those are read at once.
     """
 
     def __init__(self, values: Sequence[Tensor | float]) -> None:
+        # From here on, every value that is still a tensor is on the GPU.
         self._values = [value if _is_on_a_gpu(value) else float(value) for value in values]
-        self._host_copy: Tensor | None = None  # of the values that are on the GPU, in their order
+        self._host_copy: Tensor | None = None  # one vector that receives those values, in their order
         self._copy_done: torch.cuda.Event | None = None
         on_gpu = [value.reshape(()) for value in self._values if isinstance(value, Tensor)]
         if on_gpu:

@@ -30,7 +30,8 @@ class ZeroEngine(ShardedEngine):
 
     _RELEASED_ATTRIBUTES = (*ShardedEngine._RELEASED_ATTRIBUTES, "_torch_optimizer")
 
-    _torch_optimizer: torch.optim.Optimizer  # the one given to `prepare`, which DeepSpeed makes step the partitions
+    # The optimizer that was given to `prepare`. DeepSpeed replaces its parameters with this rank's partitions.
+    _torch_optimizer: torch.optim.Optimizer
 
     def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
         self._config = zero_config.read_config()
@@ -104,13 +105,16 @@ class ZeroEngine(ShardedEngine):
             remote_device="cpu" if offload.get("device") == "cpu" else None,
             pin_memory=offload.get("pin_memory", False),
         )
-        for buffer in model.buffers():
+        for buffer in model.buffers():  # buffers are not sharded, so each rank's device holds them whole
             buffer.data = buffer.to(self.device)
 
     # Taking a step
 
     def finish_step(self) -> float:
-        """Returns the gradient norm, or NaN for a skipped step. DeepSpeed has stepped in `accelerator.backward`."""
+        """Only returns the gradient norm, or NaN for a skipped step.
+
+        DeepSpeed has already clipped, stepped and cleared the gradients, in the step's last `accelerator.backward`.
+        """
         return deepspeed_private.read_gradient_norm(self._zero_optimizer)
 
     def next_loss_scale(self) -> float:
@@ -133,7 +137,7 @@ class ZeroEngine(ShardedEngine):
         if not deepspeed_private.is_sharded(tensor):
             return tensor.detach()
         with deepspeed.zero.GatheredParameters([tensor]):
-            return tensor.detach().clone()
+            return tensor.detach().clone()  # the gathered data is freed when the block ends
 
     def _local_shard(self, tensor: Tensor) -> Tensor:
         return deepspeed_private.local_shard(tensor)
@@ -142,7 +146,10 @@ class ZeroEngine(ShardedEngine):
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
 
     def optimizer_state(self) -> NamedTensors:
-        """Yields each parameter's whole optimizer tensors, under names such as `ctc.weight.exp_avg`."""
+        """Yields each parameter's whole optimizer tensors, under names such as `ctc.weight.exp_avg`.
+
+        Each tensor is gathered from the ranks' partitions, so all ranks must iterate over the result together.
+        """
         # All partitions have the same keys and the same step count, so the first one tells both.
         first_partition = deepspeed_private.flat_partitions(self._zero_optimizer, self._stage)[0]
         flat_state = self._torch_optimizer.state.get(first_partition, {})

@@ -95,7 +95,7 @@ def _read_launcher_config() -> Config:
 
 def _refuse_unsupported_keys(config: Config, place: str) -> None:
     for key, reason in _REFUSED_KEYS.items():
-        # DeepSpeed demands a micro-batch size, so users write 1 where they mean to leave a key unset.
+        # DeepSpeed demands a batch size, so users write 1 as a placeholder. That value counts as unset.
         if config.get(key) not in (None, 1):
             raise UserError(f'{place}: remove "{key}": {reason}.')
 
@@ -136,14 +136,16 @@ def find_precision(config: Config) -> str | None:
     autocast = config.get("torch_autocast", {})
     if not autocast.get("enabled"):
         return None
-    # The dtype has several spellings, such as "bf16", "bfloat16" and "torch.bfloat16". None for fp16 has a "b".
+    # The dtype has several spellings, such as "bf16", "bfloat16" and "torch.bfloat16". No spelling of fp16 has a "b".
     return "bf16" if "b" in autocast.get("dtype", "") else "fp16"
 
 
 def complete_config(config: Config, accumulate: int, clip_norm: float) -> Config:
     """Returns the configuration that DeepSpeed gets: the user's, in fp32, with the job's accumulation and clipping."""
+    # "bfloat16" is another name for "bf16". It and "torch_autocast" would turn DeepSpeed's own half precision back on.
+    user_settings = {name: value for name, value in config.items() if name not in ("bfloat16", "torch_autocast")}
     return {
-        **{name: value for name, value in config.items() if name not in ("bfloat16", "torch_autocast")},
+        **user_settings,
         "zero_optimization": {"reduce_bucket_size": _REDUCE_BUCKET_ELEMENTS, **config["zero_optimization"]},
         # These would cast the weights. The engine uses autocast over fp32 weights, as the other engines do.
         "bf16": {"enabled": False},

@@ -30,14 +30,15 @@ def find_advice(train_lines: Sequence[Line], valid_lines: Sequence[Line]) -> Ite
         yield "padding", f"{padding:.0%} of each micro-batch is padding. {remedy}"
 
     if len(train_lines) >= RECENT_LINES:
-        # A line counts the steps that were skipped since the line before it.
+        # A step is skipped if its loss or gradient is not finite. Each line counts the skips since the line before it,
+        # so the first line only marks where the counted steps begin.
         first, *later = train_lines[-RECENT_LINES:]
         skipped = sum(line["skipped_steps"] for line in later)
         steps = later[-1]["step"] - first["step"]
-        if skipped > max(_MAX_SKIPPED * steps, 1):
+        if skipped > max(_MAX_SKIPPED * steps, 1):  # a single skipped step is never reported
             yield "skips", f"{skipped} of {steps} steps were skipped. Lower optim.lr, or use bf16 in place of fp16."
 
-    trained_validations = [line for line in valid_lines if line["step"] > 0]
+    trained_validations = [line for line in valid_lines if line["step"] > 0]  # step 0 scores the model before training
     if _recent_minimum(trained_validations, "empty") > _MAX_EMPTY:
         yield "blanks", "The model writes only blanks. If that lasts, lower optim.lr or lengthen optim.warmup_steps."
 

@@ -14,7 +14,8 @@ Group = tuple[str, Mapping[str, Any]]  # a speaker or a range of durations, and 
 
 def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
     """Yields the lines to print. `result` has the fields that `evaluate --json` prints."""
-    # The mixed error rate counts characters in scripts without spaces, and otherwise equals the WER.
+    # The mixed error rate (MER) counts characters in scripts without spaces, such as Chinese, and words in all others.
+    # It is reported only where it differs from the WER. A "unit" is then a word or such a character.
     rate = "wer" if result["mer"] == result["wer"] else "mer"
     unit = "word" if rate == "wer" else "unit"
     errors = ", ".join(format_count(result[f"{name}s"], name) for name in ("substitution", "deletion", "insertion"))
@@ -27,9 +28,9 @@ def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
     low, high = result[f"{rate}_interval"]
     yield f"The 95% interval of the {rate.upper()} is {low:.2f}% to {high:.2f}%."
 
-    lengths = list(result["by_length"].items())
-    if len(lengths) > 1:
-        yield "\n" + _format_groups("length", lengths)
+    duration_groups = list(result["by_length"].items())
+    if len(duration_groups) > 1:
+        yield "\n" + _format_groups("length", duration_groups)
     worst_speakers_first = sorted(result["by_speaker"].items(), key=lambda group: -(group[1][rate] or 0))
     if len(worst_speakers_first) > 1:
         yield "\n" + _format_groups("speaker", worst_speakers_first[:_MAX_SPEAKERS])

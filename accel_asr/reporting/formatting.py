@@ -61,7 +61,7 @@ def format_scores(scores: Mapping[str, Any]) -> str:
     """Returns the standard scores on one line, such as "loss 0.4120  WER 12.30%  CER 4.10%"."""
     parts = [format_score(metric, scores[metric]) for metric in shown_metrics(scores)]
     if "wer" in scores and scores["wer"] is None:
-        parts.append("no WER")
+        parts.append("no WER")  # the set was decoded, but its references have no words to count errors against
     return "  ".join(parts)
 
 

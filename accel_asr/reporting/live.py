@@ -27,15 +27,18 @@ _REFRESHES_PER_SECOND = 2
 
 @dataclass(frozen=True)
 class ProgressPosition:
-    """Where training is, and how many steps remain. A slice is one of the parts that a long epoch can be cut into."""
+    """Where training is, and how many optimizer steps remain.
+
+    With `data.slices`, each epoch visits the corpus in several slices, and holds only one of them in memory.
+    """
 
     step: int
     epoch: int
     slice: int
-    slices: int  # in each epoch
+    slices: int  # the number of slices in each epoch
     left_in_slice: int
     left_in_epoch: int
-    left: int  # in the whole run
+    left: int  # the steps that remain in the whole run
 
 
 @dataclass
@@ -48,9 +51,9 @@ class DisplayContent:
     samples: Sequence[tuple[str, str]] = ()  # pairs of a reference and its hypothesis
 
     # The lines below the bar. They are kept apart from it, so that everything fits 80 columns.
-    training_figures: str = ""
-    best_and_memory: str = ""
-    notice: str = ""
+    training_figures: str = ""  # the latest loss, learning rate and speed
+    best_and_memory: str = ""  # such as "best WER 12.30% at step 400  memory 3.1 GB"
+    notice: str = ""  # such as the reply to a Ctrl-C
 
 
 def _build_tables(content: DisplayContent) -> Iterator[RenderableType]:
@@ -114,7 +117,8 @@ class Display:
         self._content = content
         self._console = Console()
         self._bar: _ProgressWithContent | None = None
-        self._first_step: int | None = None  # with its time, this gives the average speed
+        # The first step that this process finished, and when. The average speed is measured from there.
+        self._first_step: int | None = None
         self._first_step_time = 0.0
         self.position_text = ""  # such as "step 120/4000  epoch 1"
         self.time_left_text = ""  # such as "0:41:07 left"; empty until the second step

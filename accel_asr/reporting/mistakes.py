@@ -2,7 +2,7 @@
 
 A "pair" is one position in the alignment of a reference with its hypothesis: the operation ("equal", "replace",
 "delete" or "insert"), the reference's unit and the hypothesis's unit. A unit is a word, or a character in a script
-without spaces, and is empty on the side that lacks it.
+without spaces, and is empty on the side that lacks it. Examples are ("replace", "two", "too") and ("delete", "a", "").
 """
 
 import base64
@@ -32,7 +32,7 @@ _SAMPLE_RATE = 16_000
 _ERROR_NOUNS = {"replace": "substitution", "delete": "deletion", "insert": "insertion"}
 _CONFUSION_HEADINGS = {"replace": "Substituted", "delete": "Deleted", "insert": "Inserted"}
 
-# Takes utterance keys, and returns the rows of the set's manifest that have those keys.
+# Takes the keys (IDs) of some utterances, and looks those up in the set's manifest, which says where their audio is.
 FindUtterances = Callable[[Collection[str]], Sequence[Utterance]]
 
 
@@ -74,6 +74,7 @@ def analyse_errors(
     pair_counts = Counter(pair for aligned in aligned_rows for pair in aligned.pairs)
     operation_counts = Counter[str](operation for operation, _, _ in pair_counts.elements())
     wrong_rows = [aligned for aligned in aligned_rows if aligned.error_count]
+    # The most errors come first. Of two utterances with equally many, the shorter one is the worse.
     wrong_rows.sort(key=lambda aligned: (-aligned.error_count, len(aligned.pairs)))
 
     totals = ", ".join(format_count(operation_counts[operation], noun) for operation, noun in _ERROR_NOUNS.items())
@@ -97,7 +98,9 @@ def _commonest_confusions(pair_counts: Counter[AlignmentStep], wanted_operation:
 
 
 def _describe_worst(worst_rows: Sequence[_AlignedRow], find_utterances: FindUtterances | None) -> list[WorstUtterance]:
-    # Keys need not be unique, and the manifest may have changed since, so the reference must match too.
+    """Returns each row as the report shows it, with its audio read and encoded if that can still be found."""
+    # Keys need not be unique, and the manifest may have changed since the run was scored. So an utterance's transcript
+    # (`target`) must also equal the row's reference.
     utterances: dict[tuple[str, str], Utterance] = {}
     if find_utterances is not None and worst_rows:
         keys = {aligned.row.key for aligned in worst_rows}

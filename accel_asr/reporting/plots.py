@@ -57,14 +57,17 @@ def _draw_curve(axes: Axes, curve: Curve) -> None:
 
 
 def _downsample(points: Sequence[tuple[float, float]]) -> np.ndarray:
-    """Averages neighbouring points until at most `_MAX_POINTS` remain. Returns an array of shape (points, 2)."""
+    """Averages neighbouring points until at most `_MAX_POINTS` remain. Returns an array of shape (points, 2).
+
+    For example, 1,000 points are split into 334 groups of at most 3, and each group gives its mean step and value.
+    """
     group_size = math.ceil(len(points) / _MAX_POINTS)
     groups = np.array_split(np.array(points, float), math.ceil(len(points) / group_size))
     return np.array([group.mean(0) for group in groups])
 
 
 def _style_axes(axes: Axes, values: Sequence[float], allow_log_scale: bool) -> None:
-    if allow_log_scale and 0 < _LOG_SCALE_RATIO * min(values) < max(values):
+    if allow_log_scale and min(values) > 0 and max(values) > _LOG_SCALE_RATIO * min(values):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:

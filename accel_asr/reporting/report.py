@@ -25,7 +25,8 @@ from accel_asr.run_dir import outputs
 from accel_asr.run_dir.hypotheses import read_hypotheses
 from accel_asr.utils.text import format_count, printable
 
-_SET_TITLES = {"test": "the test set", "valid": "the validation set"}  # by event, in the order of the page
+# The title of each kind of set, by the "event" of its lines in `metrics.jsonl`. The page shows them in this order.
+_SET_TITLES = {"test": "the test set", "valid": "the validation set"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class _Chart:
 def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -> str:
     """Writes the report of the runs at `paths` to `target`, and returns a line to tell the user so."""
     views = [RunView(run) for run in dict.fromkeys(map(find_run, paths))]
-    output = outputs.claim_file(target, "report")
+    output = outputs.claim_file(target, "report")  # raises if that would overwrite anything but an earlier report
     common_folder = Path(os.path.commonpath([view.run.path.parent for view in views]))
     colours = list(itertools.islice(itertools.cycle(plots.COLOURS), len(views)))
     summaries = [
@@ -101,7 +102,10 @@ def _summarise_run(view: RunView, name: str, colour: str, with_audio: bool) -> _
 
 
 def _format_best_validation(view: RunView) -> str:
-    """Returns the average's score if the average is the run's result, or else the best checkpoint's, or else ""."""
+    """Returns the validation score of the run's result, or "" if nothing has been validated.
+
+    The result is the run's average of checkpoints or its best single checkpoint, whichever validates better.
+    """
     metric = view.metric
     if view.result is not None:
         state = view.result.checkpoint.state
@@ -116,6 +120,7 @@ def _format_best_validation(view: RunView) -> str:
 def _format_test_scores(view: RunView) -> Iterator[str]:
     for line in view.latest_of_each_set("test"):
         scores = format_scores(line) + view.outdated_test_note(line)
+        # A set that the job gives no name is called "test".
         yield scores if line["set"] == "test" else f"{line['set']}: {scores}"
 
 
@@ -128,6 +133,7 @@ def _analyse_sets(view: RunView, with_audio: bool) -> dict[str, ErrorAnalysis]:
             rows = list(read_hypotheses(view.run, event, set_name))
             if not rows:
                 continue
+            # A set that the job gives no name is called "test" or "valid", like its event.
             title = role_title if set_name == event else f"{role_title} {set_name}"
             find_in_set = partial(find_utterances, view.run, event, set_name) if with_audio else None
             analyses[title] = analyse_errors(rows, line["normalizer"], find_in_set)
@@ -136,6 +142,7 @@ def _analyse_sets(view: RunView, with_audio: bool) -> dict[str, ErrorAnalysis]:
 
 def _draw_charts(views: Sequence[RunView], colours: Sequence[str]) -> Iterator[tuple[_Chart, str]]:
     """Yields each chart that has any points, with its SVG."""
+    # There is a chart for each error rate that ranks a run's checkpoints. A run that ranks by another metric gets WER.
     rates = dict.fromkeys(view.metric if view.metric in scoring.RATES else "wer" for view in views)
     charts = [
         _Chart("Loss", "training solid, validation dashed", "loss", from_training=True, from_validation=True),
@@ -161,7 +168,7 @@ def _differing_settings(views: Sequence[RunView]) -> dict[str, list[str]]:
     has_several_families = len({view.settings.get("model.family") for view in views}) > 1
     differences = {}
     for key in dict.fromkeys(key for view in views for key in view.settings):
-        if key == "output_dir":
+        if key == "output_dir":  # the runs' names already show their folders
             continue
         is_in_every_run = all(key in view.settings for view in views)
         if has_several_families and key.startswith("model.") and not is_in_every_run:

@@ -69,7 +69,8 @@ class Reporter:
     def event(self, event: str, step: int, fields: Mapping[str, Any]) -> None:
         """Appends a line to `metrics.jsonl`, shows it, and sends it to the trackers.
 
-        `run_dir/metrics.py` lists the events.
+        `event` is "start" (a launch of training), "train", "epoch", "valid", "test", "average" (the average of
+        checkpoints on a validation set) or "base" (the model before training on a test set). A "start" is only written.
         """
 
     def hypotheses(self, event: str, set_name: str, make_rows: Callable[[], Sequence[Hypothesis]]) -> None:
@@ -106,7 +107,10 @@ class MainReporter(Reporter):
         memory: Callable[[], int],
         trackers: TrackerConfig,
     ) -> None:
-        """Starts the trackers. The display calls `best` for the best score so far, and `memory` for the bytes used."""
+        """Starts the trackers, such as TensorBoard. `metrics_lines` is how many lines `metrics.jsonl` already has.
+
+        The display calls `best` for the best score so far, and `memory` for the bytes in use.
+        """
         self.metrics_lines = metrics_lines
         self._run = run
         self._get_best = best
@@ -115,7 +119,8 @@ class MainReporter(Reporter):
         self._log_file = LineFile(run.log_file)
         self._content = DisplayContent()
         self._display = Display(self._content)
-        # A validation is reported before it enters the ranking, so the display is refreshed at the next step.
+        # When a validation is reported, `best` does not include it yet. So an event only sets this flag, and the
+        # display's content is refreshed at the next step.
         self._needs_refresh = True
         self._recent_train_lines: deque[MetricsLine] = deque(maxlen=RECENT_LINES)
         self._valid_lines = [line for line in read_metrics(run) if line["event"] == "valid"]
@@ -173,6 +178,7 @@ class MainReporter(Reporter):
             write_hypotheses(self._run, event, set_name, rows)
         except OSError as error:  # only the HTML report needs them, so training goes on
             logger.debug("Cannot store the hypotheses of %s: %s", set_name, error)
+        # The live display shows a few evenly spaced hypotheses of the first validation set.
         if event == "valid" and set_name == self._valid_lines[0]["set"]:
             stride = max(len(rows) // _SAMPLE_COUNT, 1)
             self._content.samples = [(row.reference, row.hypothesis) for row in rows[::stride][:_SAMPLE_COUNT]]

@@ -1,6 +1,11 @@
 """Reads what a run's folder says about the run, for `status` and `report`.
 
-The run may be training meanwhile. Nothing here writes, waits for the run, or imports torch.
+The run may be training meanwhile, and deleting ("pruning") its older checkpoints. Nothing here writes, waits for the
+run, or imports torch.
+
+Checkpoints are ranked by their score on the first validation set. A resume *restarts the ranking* when later scores
+cannot be compared with earlier ones, as with new validation data. The *average* is the mean of several checkpoints'
+weights, and the run's *result* is the average or the best checkpoint, whichever validates better.
 """
 
 import logging
@@ -27,8 +32,10 @@ logger = logging.getLogger(__name__)
 
 MAX_LISTED_STEPS = 10
 
-# A checkpoint or an average as `status --json` prints it. It has "path", "step", "bytes" and "scores", and one of
-# "ranked_after" (a checkpoint), "averaged" (an average) and "damage" (either, if its state cannot be read).
+# A checkpoint or an average as `status --json` prints it. It has "path", "step", "bytes" and "scores", and one of:
+# - "ranked_after", in a checkpoint: the step at which the ranking had last restarted, or 0 if it never had;
+# - "averaged", in an average: the steps of the checkpoints that went into it;
+# - "damage", in either: why its `state.json` cannot be read.
 CheckpointInfo = dict[str, Any]
 
 
@@ -47,7 +54,8 @@ class RunView:
 
     @cached_property
     def status(self) -> CurrentStatus:
-        # The lock is tested before the record is read, since a run writes its last status before it unlocks.
+        # A live run holds a lock file, and writes its final status to `run.json` before it unlocks. So the lock is
+        # tested first. If it is free and that record still says "running", the process died without warning.
         if is_live(self.run):
             return CurrentStatus("running", "")
         record = read_record(self.run)
@@ -64,7 +72,7 @@ class RunView:
 
     @property
     def metric(self) -> str:
-        """The metric that ranks the run's checkpoints."""
+        """The metric that ranks the run's checkpoints. "auto" depends on the data, which is not read, and gives WER."""
         metric = str(self.settings.get("checkpoint.metric", "auto"))
         return "wer" if metric == "auto" else metric
 
@@ -81,29 +89,34 @@ class RunView:
         return list({line["set"]: line for line in self.events(event)}.values())
 
     @property
-    def ranking_validations(self) -> list[MetricsLine]:
+    def first_set_validations(self) -> list[MetricsLine]:
         """The "valid" lines of the first validation set, which is the one that ranks the checkpoints."""
         lines = self.events("valid")
         return [line for line in lines if line["set"] == lines[0]["set"]]
 
     def curve(self, field: str, of_validations: bool) -> list[tuple[int, float]]:
-        """Returns the (step, value) points of one field in the ranking validations, or else in the "train" lines."""
-        lines = self.ranking_validations if of_validations else self.events("train")
+        """Returns the (step, value) points of one field, from `first_set_validations` or from the "train" lines."""
+        lines = self.first_set_validations if of_validations else self.events("train")
         return [(line["step"], line[field]) for line in lines if isinstance(line.get(field), int | float)]
 
     @property
     def step(self) -> int:
         """The last step that was logged or saved."""
+        # A "start" line marks a launch, and outlives a resume from an earlier step, so its step may have been undone.
         logged_steps = [line["step"] for line in self._metrics if line["event"] != "start"]
         saved_steps = [info["step"] for info in self.checkpoints]
         return max(logged_steps + saved_steps, default=0)
 
     @cached_property
     def checkpoints(self) -> list[CheckpointInfo]:
-        """All checkpoints, oldest first. In those that are ranked, an error rate that cannot be compared is None."""
+        """All checkpoints, oldest first.
+
+        A run that was resumed under a newer release may hold error rates that were computed in an older way. In the
+        checkpoints since the ranking last restarted, those are replaced by None, so that they cannot win the ranking.
+        """
         infos = []
         for step in self.run.checkpoint_steps():
-            if info := _read_checkpoint_info(self.run.checkpoint(step), step):
+            if info := _read_checkpoint_info(self.run.checkpoint(step), step_if_damaged=step):
                 infos.append(info)
         comparable = retry_if_pruned(self.run, lambda: comparable_checkpoints(self.run, ignore_warning))
         scores_by_step = {checkpoint.state.step: checkpoint.state.scores for checkpoint in comparable}
@@ -111,15 +124,16 @@ class RunView:
 
     @property
     def average(self) -> CheckpointInfo | None:
-        return _read_checkpoint_info(self.run.average, 0)
+        """The run's average, or None if it has none. A damaged one gets step 0, since its folder's name has no step."""
+        return _read_checkpoint_info(self.run.average, step_if_damaged=0)
 
     @property
     def best(self) -> CheckpointInfo | None:
         """The best checkpoint since the ranking last restarted, or None if none has a score."""
         if not self.checkpoints:
             return None
-        ranked_after = self.checkpoints[-1].get("ranked_after", 0)
-        by_step = {info["step"]: info for info in self.checkpoints if info["step"] > ranked_after}
+        restart_step = self.checkpoints[-1].get("ranked_after", 0)  # a damaged checkpoint lacks the key
+        by_step = {info["step"]: info for info in self.checkpoints if info["step"] > restart_step}
         validations = [Validation(step=step, scores=info["scores"]) for step, info in by_step.items()]
         steps = ranking.best_first(validations, self.metric)
         return by_step[steps[0]] if steps else None
@@ -135,13 +149,17 @@ class RunView:
 
     def outdated_test_note(self, test_line: MetricsLine) -> str:
         """Returns a note to put after a test's scores if they are for other weights than the result, or else ""."""
+        # In a "test" line, "steps" lists the steps that the tested weights came from: one, or several for an average.
         if self.result is None or test_line["steps"] == self.result.checkpoint.state.weight_steps:
             return ""
         return f"  (of an earlier result, from steps {format_list(test_line['steps'], MAX_LISTED_STEPS)})"
 
 
-def _read_checkpoint_info(path: Path, step: int) -> CheckpointInfo | None:
-    """Returns None if the folder is gone, as it is once a live run prunes it. `step` serves if its state is damaged."""
+def _read_checkpoint_info(path: Path, step_if_damaged: int) -> CheckpointInfo | None:
+    """Describes the checkpoint or average at `path`. Returns None if it is gone, as it is once a live run prunes it.
+
+    The step is read from its `state.json`. If that file is damaged, `step_if_damaged` is reported instead.
+    """
     try:
         size = sum(file.stat().st_size for file in path.iterdir())
         state = Checkpoint.open(path).state
@@ -150,7 +168,7 @@ def _read_checkpoint_info(path: Path, step: int) -> CheckpointInfo | None:
     except DamagedError as error:
         if not path.exists():
             return None
-        return {"path": str(path), "step": step, "bytes": size, "scores": {}, "damage": str(error)}
+        return {"path": str(path), "step": step_if_damaged, "bytes": size, "scores": {}, "damage": str(error)}
     info = {"path": str(path), "step": state.step, "bytes": size, "scores": state.scores}
     if state.averaged:
         return info | {"averaged": state.averaged}

@@ -1,7 +1,8 @@
-"""Finds the utterances behind a run's stored hypotheses, so that the HTML report can embed their audio.
+"""Finds the utterances that a run's stored hypotheses belong to, so that the HTML report can embed their audio.
 
-The audio's paths come from the manifests in the run's job, never from the hypotheses. Those may be someone else's,
-and could name any file of the user's.
+The audio's paths come from the manifests in the run's job, never from the stored hypotheses. A run may come from
+someone else, whose hypotheses could then name any file on this machine. An utterance's "key" is its ID, and a
+manifest's "index" is its parsed form, which is built on first use and cached on the disk.
 """
 
 import logging
@@ -33,7 +34,8 @@ def find_utterances(run: RunDir, event: str, set_name: str, keys: Collection[str
     except UserError as error:
         logger.debug("The report has no audio for the %s set %s: %s", event, set_name, error)
         return []
-    key_hashes = np.unique(np.array([hash_of(key) for key in keys], np.uint64))  # an index stores keys as hashes
+    # An index stores its keys as hashes. `np.unique` also sorts the wanted ones, as `isin_sorted` requires.
+    key_hashes = np.unique(np.array([hash_of(key) for key in keys], np.uint64))
     utterances = []
     for index in indexes:
         rows = np.flatnonzero(isin_sorted(index.columns["key"], key_hashes))
@@ -44,22 +46,25 @@ def find_utterances(run: RunDir, event: str, set_name: str, keys: Collection[str
 def _read_data_settings(run: RunDir) -> DataSection:
     """Returns the [data] section of the run's job, with its paths adjusted if the run has moved.
 
-    Pipes are turned off, so that writing a report never runs a shell command from a manifest.
+    A manifest can give its audio as a shell command (a Kaldi-style pipe). That is turned off: a report never runs one.
     """
-    source = migrate(JobSource(run.job_file))
+    source = migrate(JobSource(run.job_file))  # fills in the keys that a job of an earlier release lacks
     original_run = Path(str(source.table.get("output_dir", run.path)))
     settings = with_moved_paths(source.section("data", DataSection), original_run, run.path)
     return settings.model_copy(update={"allow_pipes": False})
 
 
 def _open_indexes(settings: DataSection, event: str, set_name: str) -> list[Index]:
-    """Returns the index (the cached, parsed form) of each manifest that the set's utterances come from."""
+    """Returns the index of each manifest that the set's utterances come from."""
+    # If the job's cache folder does not exist on this machine, the default one is used, and the job's is not created.
     has_cache_dir = settings.cache_dir is not None and settings.cache_dir.is_dir()
 
     def open_index(manifest: Path, options: ManifestOptions, trust_duration: bool) -> Index:
         cache_folder = cache.cache_folder(settings.cache_dir if has_cache_dir else None)
         return cache.open_index(manifest, options, trust_duration, cache_folder, show_progress)
 
+    # `trust_duration` is part of an index's name in the cache. It has the values that training uses, which measures all
+    # validation and test audio, and may take the durations of training audio from the manifest.
     manifests = settings.valid if event == "valid" else settings.test
     if set_name in manifests:
         return [open_index(manifests[set_name], ManifestOptions.of(settings), trust_duration=False)]

@@ -19,8 +19,13 @@ from accel_asr.utils.text import format_list
 
 _MAX_CHECKPOINT_ROWS = 20
 
-# By status: the words before its reason, and the heading of the next command.
-_REASON_PREFIXES = {"stopped": " by ", "failed": ": ", "finished": " early, by "}
+# The words that join the headline to the reason why the run ended. A finished run has a reason only if it ended early.
+_REASON_PREFIXES = {
+    "stopped": " by ",  # Stopped at step 1,200 of 4,000, epoch 3 by the stop file
+    "failed": ": ",  # Failed at step 1,200 of 4,000, epoch 3: <the error>
+    "finished": " early, by ",  # Finished at step 1,200 of 4,000, epoch 3 early, by train.patience
+}
+# The heading above the command that `status` suggests, for each status.
 _NEXT_COMMAND_HEADINGS = {
     "running": "To save and stop it",
     "stopped": "To continue",
@@ -33,14 +38,14 @@ def status_fields(view: RunView) -> dict[str, Any]:
     """Returns the fields that `status --json` prints."""
     status = view.status
     train_lines = view.events("train")
-    start_lines = view.events("start")
-    advice = [] if status.name == "finished" else list(find_advice(train_lines, view.ranking_validations))
+    start_lines = view.events("start")  # `metrics.jsonl` has one for each launch of training
+    advice = [] if status.name == "finished" else list(find_advice(train_lines, view.first_set_validations))
     return {
         "path": str(view.run.path),
         "status": status.name,
         "reason": status.reason,
         "step": view.step,
-        "steps": start_lines[-1]["steps"] if start_lines else None,
+        "steps": start_lines[-1]["steps"] if start_lines else None,  # the planned total, as of the latest launch
         "epoch": train_lines[-1]["epoch"] if train_lines else None,
         "train": train_lines[-1] if train_lines else None,
         "valid": view.latest_of_each_set("valid"),
@@ -56,6 +61,10 @@ def status_fields(view: RunView) -> dict[str, Any]:
 
 
 def _result_fields(view: RunView) -> dict[str, Any] | None:
+    """Describes the run's result: its average of checkpoints or its best checkpoint, whichever validates better.
+
+    "lost_to_base" is true if the result validates worse than the model that the run started from, or exactly as well.
+    """
     result = view.result
     if result is None:
         return None
@@ -67,6 +76,7 @@ def _next_command(view: RunView) -> str:
     """Returns the shell command that stops a live run, uses a finished one, or resumes any other."""
     if view.status.name == "running":
         return f"touch {shlex.quote(str(view.run.stop_file))}"
+    # `consent` adds the flags that a job needs if it runs the user's own code or shell commands.
     if view.status.name == "finished":
         return consent.transcribe_command(view.run.path, view.settings)
     start_lines = view.events("start")
@@ -152,8 +162,8 @@ def _format_result_and_tests(view: RunView) -> Iterator[str]:
     result = view.result
     if result is not None:
         yield f"result: {result.checkpoint.path.name}  {format_scores(result.checkpoint.state.scores)}".rstrip()
-        if result.lost_to_base:
+        if result.lost_to_base:  # it validates no better than the model that the run started from
             yield result.lost_to_base_message
     for line in view.latest_of_each_set("test"):
-        label = "test" if line["set"] == "test" else f"test {line['set']}"
+        label = "test" if line["set"] == "test" else f"test {line['set']}"  # an unnamed set is called "test"
         yield f"{label}: {format_scores(line)}{view.outdated_test_note(line)}"

@@ -23,7 +23,7 @@ _SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match innocent text
 _MAX_LISTED_TRACKERS = 20
 _WANDB_ID_LENGTH = 12
-# By default W&B keeps a copy of the terminal's output, and of the command line with any secret that it holds.
+# By default W&B uploads the terminal's output, and the command line with any secret that it holds. These turn that off.
 _WANDB_SETTINGS = {"console": "off", "x_disable_meta": True, "disable_git": True, "quiet": True, "login_timeout": 30}
 
 
@@ -118,7 +118,8 @@ class _WandbTracker:
     """Logs to one Weights & Biases run across all resumes.
 
     W&B numbers its rows, and drops a row whose number is below one that it has seen. A resume from an older checkpoint
-    repeats steps, so those get new row numbers, and the charts use the logged value `step` as their x axis.
+    repeats steps, so those get new row numbers, and the charts use the logged value `step` as their x axis. W&B's own
+    API calls the row number "step" too, as in `run.step` and `log(step=...)`.
     """
 
     def __init__(self, run: RunDir, job_settings: Mapping[str, Any]) -> None:
@@ -140,13 +141,13 @@ class _WandbTracker:
         self._row_file = run.wandb_row_file
         self._row_file.parent.mkdir(exist_ok=True)
         stored_row = int(self._row_file.read_text()) if self._row_file.exists() else -1
-        self._row = max(stored_row, self._tracker.run.step - 1)
+        self._row = max(stored_row, self._tracker.run.step - 1)  # the last row used; `run.step` is W&B's next row
         self._step: int | None = None  # the training step of that row
 
     def log(self, values: Mapping[str, float], step: int) -> None:
         if step != self._step:
             self._step = step
-            self._row = max(step, self._row + 1)
+            self._row = max(step, self._row + 1)  # the training step itself, unless a resume has gone back
             disk.write_file(self._row_file, str(self._row).encode())
         self._tracker.log({**values, "step": step}, step=self._row)
 

@@ -50,7 +50,7 @@ def format_transcript(recording: str, text: str, segments: Sequence[Segment], ou
 
 
 def _format_subtitles(segments: Iterable[Segment], is_webvtt: bool) -> str:
-    """Returns a WebVTT or SubRip file with one numbered cue for each segment."""
+    """Returns the text of a WebVTT or SubRip file. Each segment becomes one subtitle: a number, its times and text."""
     blocks = ["WEBVTT\n"] if is_webvtt else []
     decimal_mark = "." if is_webvtt else ","
     for number, (start, end, text) in enumerate(segments, 1):
