@@ -1,7 +1,7 @@
 """Registers the commands of `accel-asr`, and runs one of them.
 
-Every command's module is imported here. Each one therefore imports the code that does its work inside the command's
-function, so that `--help` is quick and does not load torch.
+Every command's module is imported here. To keep `--help` quick and free of torch, those modules put their slow
+imports inside the command's function.
 """
 
 import sys

@@ -9,7 +9,8 @@ from accel_asr.cli import diagnostics
 
 
 def _enable_verbose(context: typer.Context, requested: bool) -> None:
-    if requested and not context.resilient_parsing:  # Typer also parses the line to complete it in a shell
+    # `resilient_parsing` is set when Typer parses the command line only for a shell's tab completion.
+    if requested and not context.resilient_parsing:
         diagnostics.enable()
 
 
@@ -27,6 +28,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the job, such as train.epochs=60."),
 ]
+# Checkpoints may omit frozen tensors. The "base" is where those are read from, such as the pretrained model.
 Base = Annotated[
     Path | None,
     typer.Option(

@@ -42,8 +42,8 @@ class _TerminalHandler(logging.Handler):
 def command_logging() -> Iterator[None]:
     """Silences the package's loggers for one command, unless `enable` is called, and restores them afterwards.
 
-    Records never reach the root logger meanwhile. A library or a user's family may have configured it, and it would
-    then print them without `--verbose`, twice with it, or on standard output.
+    Meanwhile, records do not propagate to the root logger. A library or the user's own model code may have configured
+    that logger, which could then print records without `--verbose`, print them twice, or use standard output.
     """
     level = _PACKAGE_LOGGER.level
     propagate = _PACKAGE_LOGGER.propagate

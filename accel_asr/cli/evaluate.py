@@ -30,7 +30,7 @@ def evaluate(
     """Score a model on a manifest."""
     from accel_asr.run_dir.outputs import claim_file
 
-    # A path that is taken is refused now, and not after the decoding.
+    # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
     hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
     with stdout_to_stderr():
         from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks

@@ -13,8 +13,9 @@ from accel_asr.engine import launcher
 from accel_asr.errors import RunError, disk_error, is_out_of_memory
 from accel_asr.utils.terminal import show
 
-# Usually all ranks meet the same error. The others wait this long before they print it, and meanwhile the machine's
-# main rank prints it and exits, upon which the launcher ends them. So the message appears once.
+# Usually all ranks meet the same error. Local rank 0 prints it and exits at once, while the other ranks of its machine
+# wait this long. The launcher then kills the waiting ranks, so the message appears only once. An error that only
+# another rank has met is still printed, after the wait.
 _SECONDS_FOR_THE_MAIN_RANK = 5
 # What gloo and NCCL say when the rank at the other end of a collective is gone.
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Read error|remote process exited")
@@ -27,8 +28,8 @@ _OUT_OF_MEMORY = (
 def exit_code(command: Callable[[], object]) -> int:
     """Runs the command, and returns its exit code.
 
-    An error of the user's, the disk, the memory or another rank is printed as one message. Any other is a bug, and
-    is raised on.
+    An expected error is printed as one message: a `RunError` such as bad input, an `OSError`, running out of memory,
+    or the loss of another rank. Any other exception is a bug, and propagates with its traceback.
     """
     try:
         command()
@@ -66,7 +67,10 @@ def _report(error: RunError, caught: BaseException) -> int:
 
 
 def _report_lost_rank(caught: BaseException) -> int:
-    """Says that another rank is gone, and returns the exit code. It does not wait, as that may be the main rank."""
+    """Says that another rank is gone, and returns the exit code.
+
+    Unlike `_report`, this does not wait for the main rank to print first, since the main rank may be the one that died.
+    """
     diagnostics.log_traceback(caught)
     show(
         f"Error: rank {launcher.global_rank()} lost another rank, which died or failed. "
@@ -79,7 +83,8 @@ def _report_lost_rank(caught: BaseException) -> int:
 def exit_process(code: int) -> NoReturn:
     """Ends the process with that exit code.
 
-    One of several ranks skips the interpreter's shutdown, in which gloo's threads now and then abort a finished run.
+    In a distributed run it skips the interpreter's shutdown, during which gloo's threads sometimes abort the process
+    although the run has finished.
     """
     if launcher.world_size() == 1:
         sys.exit(code)

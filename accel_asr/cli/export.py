@@ -32,5 +32,5 @@ def export(
     from accel_asr.export.folder import export_model
 
     summary = export_model(model, format_name, output, overrides or [], base)
-    if summary:  # only the main rank gets one
+    if summary:  # only the main rank gets a summary
         show(summary)

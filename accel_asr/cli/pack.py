@@ -35,7 +35,7 @@ def pack(
 
 
 def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Sequence[str]) -> str:
-    """Indexes the manifest and packs its usable rows. Returns a summary for the user."""
+    """Parses the manifest into a cached index, and packs its usable rows. Returns a summary for the user."""
     from accel_asr.data import packing
     from accel_asr.data.index import cache
     from accel_asr.data.index.corpus import Corpus
@@ -55,7 +55,8 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
             raise UserError(f"--set {name} has no effect on packing. You can set {settable}.")
     settings = resolve_job(source).data
 
-    trust_duration = True  # packing reads all of the audio anyway
+    # Indexing may take the lengths from the manifest and not measure the audio, since packing reads all of it anyway.
+    trust_duration = True
     cache_folder = cache.cache_folder(settings.cache_dir)
     index = cache.open_index(manifest, ManifestOptions.of(settings), trust_duration, cache_folder, show_progress)
     faults = [fault for fault, _ in index.faults()]

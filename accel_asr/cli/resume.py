@@ -36,7 +36,7 @@ def resume(
     from accel_asr.job.values import split_at_commas
 
     patterns = [pattern for option in exclude or [] for pattern in split_at_commas(option)]
-    # Importing torch takes seconds, so signals are handled from before that.
+    # The monitor handles stop signals such as Ctrl-C. It starts first, since importing torch takes seconds.
     with StopMonitor() as stop_monitor:
         from accel_asr.training import start
 

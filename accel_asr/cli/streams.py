@@ -13,7 +13,7 @@ _STDERR_FD = 2
 def stdout_to_stderr() -> Iterator[None]:
     """Sends standard output to standard error inside the block.
 
-    That covers whatever libraries or a user's family print, from Python or from C.
+    That covers whatever libraries or the user's own model code print, from Python or from C.
     """
     sys.stdout.flush()
     saved_stdout = os.dup(_STDOUT_FD)

@@ -19,7 +19,7 @@ def train(
     from accel_asr.job.source import JobSource
 
     source = JobSource(job, overrides or [])
-    # Importing torch takes seconds, so signals are handled from before that.
+    # The monitor handles stop signals such as Ctrl-C. It starts first, since importing torch takes seconds.
     with StopMonitor() as stop_monitor:
         from accel_asr.training import start
 

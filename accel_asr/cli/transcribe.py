@@ -42,7 +42,8 @@ def transcribe(
     output_format = _choose_format(requested_format, as_json)
     # Only --format makes a model decode timestamps. With --json alone, it decodes as it does for plain text.
     needs_timestamps = requested_format not in (None, Format.TEXT)
-    # A path that is taken is refused now, and not after the decoding. Without -o there are no paths.
+    # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
+    # Without -o both lists are empty, and the transcripts are printed.
     paths = transcripts.output_paths(audio, output_format, output)
     output_files = [claim_file(path, hint="Give another folder with -o.") for path in paths]
 
@@ -56,11 +57,11 @@ def transcribe(
     if not ranks.is_main:
         return
 
-    for number, transcript in enumerate(result.transcripts):
-        text = transcripts.format_transcript(audio[number], transcript.text, transcript.segments, output_format)
+    for index, transcript in enumerate(result.transcripts):
+        text = transcripts.format_transcript(audio[index], transcript.text, transcript.segments, output_format)
         if output_files:
-            output_files[number].write(f"{text}\n".encode())
-            show(str(paths[number]))
+            output_files[index].write(f"{text}\n".encode())
+            show(str(paths[index]))
         else:
             show(text)
 

@@ -36,6 +36,7 @@ def differences(old: Job, new: Job) -> dict[str, str]:
     """
     before = flat_settings(old)
     after = flat_settings(new)
+    # These are the old settings as they would be if every path had moved together with the run.
     moved = flat_settings(_map_paths(old, lambda path: _move_with_run(path, old.output_dir, new.output_dir)))
     changes = {}
     for name in before | after:
@@ -66,12 +67,18 @@ def find_moved_path(path: Path, old_run: Path, new_run: Path) -> Path:
 
 
 def _move_with_run(path: Path, old_run: Path, new_run: Path) -> Path:
-    """Returns the path that lies relative to `new_run` as `path` lay relative to `old_run`."""
+    """Returns the path that lies relative to `new_run` as `path` lay relative to `old_run`.
+
+    For example, if the run moved from /a/run to /b/run, then /a/data/train.jsonl gives /b/data/train.jsonl.
+    """
     return Path(os.path.normpath(new_run / os.path.relpath(path, old_run)))
 
 
 def _exists(path: Path) -> bool:
-    """Returns whether the path names any file. A manifest's name may hold a `*`, or end in `#` and a split."""
+    """Returns whether the path names any file.
+
+    A manifest's name may be a glob such as `shard-*.tar`, or may select one split of a file, as `data.csv#train` does.
+    """
     if path.exists():
         return True
     if "*" not in path.name and "#" not in path.name:

@@ -48,6 +48,8 @@ def explain_errors(errors: Sequence[ErrorDetails], schema: type[Job], file: Path
     requirement = _join_requirements(errors_of_key)
     if key in SECTIONS:  # a rule for a whole section
         return f"{file}: [{key}] {requirement}."
+    # If the error is inside a key's inner table, this is ".rank" for `model.lora.rank`. The first two entries of `loc`
+    # are the section and the key. Of the rest, list indexes and pydantic's union labels are skipped.
     inner_key = "".join(f".{name}" for name in error["loc"][2:] if name in _inner_keys(key_path, schema))
     value = json.dumps(error["input"], default=str, ensure_ascii=False)[:_MAX_QUOTED_CHARACTERS]
     return f"{place(key)}: {key}{inner_key} {requirement}, not {value}."

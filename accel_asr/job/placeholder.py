@@ -19,6 +19,7 @@ def placeholder_job(
     data: Mapping[str, object], overrides: Sequence[str], model: Mapping[str, str] | None = None
 ) -> JobSource:
     """Returns a minimal job with these [data] and [model] keys, for commands that take a manifest or a model."""
+    # Every job must have an `output_dir` and a length, so both get dummy values.
     text = tomlkit.dumps({"output_dir": "-", "data": data, "model": model or {}, "train": {"steps": 1}})
     return JobSource(_PLACEHOLDER_PATH, overrides, text=text)
 
@@ -32,5 +33,5 @@ def device_setting(overrides: Sequence[str], job_file: Path | None = None) -> st
     if not device_overrides and job_file is not None:
         with contextlib.suppress(UserError):  # a faulty job is reported later, when the whole of it is read
             return JobSource(job_file).section("train", TrainSection).device
-    source = JobSource(_PLACEHOLDER_PATH, device_overrides, text="train.steps = 1")
+    source = JobSource(_PLACEHOLDER_PATH, device_overrides, text="train.steps = 1")  # [train] must have a length
     return source.section("train", TrainSection).device

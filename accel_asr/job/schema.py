@@ -1,7 +1,8 @@
 """The pydantic schema of a job: every key that all model families share, with one class for each TOML section.
 
-A family adds keys of its own by subclassing `ModelSection`, `AugmentSection` or `DecodeSection`. The description of
-each key is its documentation: `python -m scripts.job_reference` copies it into docs/job.md.
+A family is a kind of model, such as Conformer or Whisper. It adds keys of its own by subclassing `ModelSection`,
+`AugmentSection` or `DecodeSection`. The description of each key is its documentation:
+`python -m scripts.job_reference` copies it into docs/job.md.
 """
 
 import codecs
@@ -61,7 +62,7 @@ RESOLVED_AT_FIRST_LAUNCH = (
     "decode.piece_seconds",
 )
 
-_UNRESOLVED_BATCH_SECONDS = 60.0
+_UNRESOLVED_BATCH_SECONDS = 60.0  # stands in for `batch_seconds = "auto"` where training has not measured it
 
 # The keys that say how a manifest is read. The commands that take a manifest without a job accept them in --set.
 MANIFEST_READING_KEYS = (
@@ -123,7 +124,10 @@ class WeightedManifest(Section):
 
 
 def _entry_tag(value: Any) -> str:
-    """Picks the type that an entry of `data.train` is validated as, so that an error is about that type alone."""
+    """Tells pydantic whether an entry of `data.train` is a TOML table or a path.
+
+    Otherwise pydantic would try both types of the union, and report an error for each.
+    """
     return "table" if isinstance(value, dict | WeightedManifest) else "text"
 
 
@@ -229,12 +233,15 @@ class DataSection(Section):
 
     @property
     def budget_seconds(self) -> float | None:
-        """`batch_seconds` as a number. Only training measures what "auto" means, so here it is a small, safe size."""
+        """`batch_seconds` as a number, or None if it is not set.
+
+        Training replaces "auto" with a measured value. If that has not happened, a small, safe size is used.
+        """
         return _UNRESOLVED_BATCH_SECONDS if self.batch_seconds == "auto" else self.batch_seconds
 
     @property
     def corpora(self) -> list[WeightedManifest]:
-        """The training manifests, each with its weight, also where the job gives only a path."""
+        """The entries of `data.train`, all as `WeightedManifest`. A plain path gets the weight 1."""
         return [entry if isinstance(entry, WeightedManifest) else WeightedManifest(path=entry) for entry in self.train]
 
 

@@ -1,7 +1,9 @@
 """Reads a job as its user wrote it: a TOML file, with the overrides of `--set` on top.
 
 A `JobSource` holds the job before validation. It remembers where each key was set, so that an error can point to the
-line of the file or to `--set`. A "dotted key" is a key with its section, such as `optim.lr`.
+line of the file or to `--set`. A "dotted key" is a key with its section, such as `optim.lr`. A "table" is a TOML
+table, parsed into a dict. Two keys are "alternatives" if a job may have only one of them, like `train.epochs` and
+`train.steps`.
 """
 
 import copy
@@ -59,7 +61,8 @@ class JobSource:
 
     def _apply_override(self, dotted: str, value: Any) -> None:
         """Sets one key, and removes its alternative from the file: `--set train.steps` replaces `train.epochs`."""
-        # Tables are at most two deep. Any further dots belong to the name, as in `model.init_rename.net.head`.
+        # A key lies at most in a section and one inner table, so any further dots belong to its name. For example,
+        # `model.init_rename.net.head` sets the key "net.head" of the table `model.init_rename`.
         *parents, name = dotted.split(".", 2)
         table = self.table
         for parent in parents:
@@ -68,7 +71,7 @@ class JobSource:
                 raise UserError(f"--set {dotted}: {parent} is a value, so it has no keys.")
         table[name] = value
         for alternative in _alternatives(dotted):
-            if alternative not in self.overrides:
+            if alternative not in self.overrides:  # if --set gives both, both stay, and validation refuses them
                 table.pop(alternative.partition(".")[2], None)
 
     @property
@@ -83,7 +86,7 @@ class JobSource:
         return source
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Returns a copy of this source that also sets those of the dotted keys that this one does not set."""
+        """Returns a copy of this source with `defaults`, given by dotted key, filled in where a key is not set."""
         source = copy.copy(self)
         source.table = copy.deepcopy(self.table)
         for dotted, value in defaults.items():
@@ -94,7 +97,7 @@ class JobSource:
     def validate(self, schema: type[JobT], defaults: Mapping[str, Any]) -> JobT:
         """Returns the job, validated against the schema of a model family, or raises `UserError`.
 
-        `defaults` holds the family's own defaults, by dotted key. One is not used if the job sets that key or its
+        `defaults` holds the family's own defaults, by dotted key. A default is skipped if the job sets that key or its
         alternative.
         """
         table = copy.deepcopy(self.table)
@@ -113,6 +116,7 @@ class JobSource:
             return schema.model_validate(self.table[name])
         except ValidationError as error:
             errors = error.errors()
+            # `explain_errors` expects locations within a whole job, which start with the section's name.
             for details in errors:
                 details["loc"] = (name, *details["loc"])
             raise UserError(explain_errors(errors, Job, self.path, self.place)) from None
@@ -188,7 +192,7 @@ def _is_too_deep(value: Any, depth: int = 0) -> bool:
 
 
 def _mark_from_command_line(value: Any) -> Any:
-    """Returns the value with every string in it turned into a `FromCommandLine`."""
+    """Returns the value with every string in it marked, so that as a path it starts at the current folder."""
     if isinstance(value, list):
         return [_mark_from_command_line(item) for item in value]
     if isinstance(value, dict):
@@ -215,7 +219,7 @@ def _set_default(table: Table, dotted: str, value: Any) -> None:
     if inner_table is True:  # `lora = true` is short for a table with nothing but defaults
         inner_table = {}
     if isinstance(inner_table, dict):
-        table[section][name] = {inner_path[0]: value, **inner_table}
+        table[section][name] = {inner_path[0]: value, **inner_table}  # the user's own value wins
 
 
 def _is_within(dotted: str, parent: str) -> bool:
@@ -225,12 +229,12 @@ def _is_within(dotted: str, parent: str) -> bool:
 
 def _find_line(text: str, dotted: str) -> int | None:
     """Returns the number of the line of a job file that sets a key or opens a section, or None if none does."""
-    # tomllib keeps no positions, so this looks for the shortest start of the file that holds the key.
+    # tomllib keeps no positions, so this parses the first 1, 2, 3, ... lines until they hold the key.
     lines = text.split("\n")[:_MAX_SEARCHED_LINES]
     for number in range(1, len(lines) + 1):
         try:
             table = tomllib.loads("\n".join(lines[:number]))
-        except tomllib.TOMLDecodeError:
+        except tomllib.TOMLDecodeError:  # the cut fell inside a value that spans several lines
             continue
         if dotted in table or dotted in flatten(table):
             return number

@@ -33,7 +33,8 @@ class FromCommandLine(str):
 def absolute(path: str | Path, start: Path | None = None) -> Path:
     """Returns the path with `~` expanded and made absolute from `start`, or else from the current folder.
 
-    Symbolic links are kept unless the path has a `..`, since clusters reach one disk through several mount points.
+    Symbolic links are not resolved, since the machines of a cluster may reach one disk through different mount points.
+    The exception is a path with a `..`, which cannot be removed correctly without following the links before it.
     """
     joined = (start or Path.cwd()) / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~unknown"
     return joined.resolve() if ".." in joined.parts else joined
@@ -118,7 +119,7 @@ def _interval_validator(*units: str, example: str) -> PlainValidator:
         match = _INTERVAL.fullmatch(str(value).strip().lower())
         if match and (match["count"] or match["unit"]):
             interval = Interval(float(match["count"] or 1), match["unit"] or "step")
-            is_duration = interval.seconds is not None
+            is_duration = interval.seconds is not None  # "1.5 hours" is allowed, but not "1.5 epochs"
             if interval.unit in units and (is_duration or interval.count.is_integer()):
                 return interval
         raise ValueError(f"should be a number of steps, or like {example}")
@@ -140,7 +141,7 @@ def _validate_model_source(value: Any, info: ValidationInfo) -> Path | str:
 
 
 def _validate_named_sets(value: Any, info: ValidationInfo) -> Any:
-    """Turns a single path into a table of one set, named after the key: `valid = "a"` gives `{valid = "a"}`."""
+    """Turns a single path into a dict of one set, named after the key: `valid = "a"` gives `{"valid": "a"}`."""
     if isinstance(value, list):
         raise ValueError('should be a path, or a table of named sets such as { clean = "a.jsonl", noisy = "b.jsonl" }')
     return value if isinstance(value, dict) else {info.field_name: value}

@@ -41,9 +41,10 @@ def required_permissions(settings: Settings, run: Path | None = None) -> dict[st
     `run` is the present folder of the job's run. If the run has moved, the job's code is looked for near it.
     """
     permissions = {}
+    # These two keys may name a class of the user's, as "my.module:MyClass".
     classes = user_classes({name: settings.get(f"model.{name}") for name in ("family", "encoder")})
     if classes:
-        code_dir = Path(str(settings.get(CODE_DIR) or "FOLDER"))
+        code_dir = Path(str(settings.get(CODE_DIR) or "FOLDER"))  # the user fills in FOLDER in the printed command
         if run is not None:
             original_run = Path(str(settings.get("output_dir", run)))
             code_dir = find_moved_path(code_dir, original_run, run)
@@ -64,7 +65,7 @@ def overrides(settings: Settings, keys: Collection[str] = FOR_THE_RUN, run: Path
 
 
 def _format_flags(settings: Settings, keys: Collection[str], run: Path | None) -> str:
-    """Returns those overrides as `--set` flags to append to a shell command, each after a space."""
+    """Returns the result of `overrides` as `--set` flags to append to a shell command, each after a space."""
     return "".join(f" --set {shlex.quote(override)}" for override in overrides(settings, keys, run))
 
 
@@ -81,9 +82,12 @@ def transcribe_command(run: Path, settings: Settings) -> str:
 def require(source: JobSource, keys_set_by_user: Collection[str], keys: Collection[str], run: Path | None) -> None:
     """Raises if the job needs one of the `keys` and the user has not set it.
 
+    `keys` is `FOR_THE_MODEL` or `FOR_THE_RUN`. `run` is the present folder of the job's run, if it has one.
     Call this before the job is resolved, since resolving imports its code.
     """
     settings = flatten(source.table)
+    # The message should name the folder that the code would come from. That is relative to the job file's folder, and
+    # by default is that folder itself.
     settings[CODE_DIR] = source.folder / str(settings.get(CODE_DIR, ""))
     missing = {
         key: permission

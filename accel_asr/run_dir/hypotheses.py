@@ -18,7 +18,7 @@ class Hypothesis(BaseModel):
     """One utterance's reference transcript, and what the model produced for it at a training step."""
 
     step: int
-    key: str
+    key: str  # the utterance's ID
     reference: str
     hypothesis: str
     seconds: float  # the duration of the audio

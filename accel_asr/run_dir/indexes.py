@@ -1,6 +1,6 @@
 """Records which manifest indexes a run has used. An index is the cached, parsed form of a manifest.
 
-A resume opens the same indexes again, so that an audio file that has since come or gone does not change its batches.
+A resume opens the same indexes again, so that its batches do not change if audio files were added or deleted since.
 """
 
 import json

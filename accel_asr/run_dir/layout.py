@@ -23,7 +23,7 @@ class RunDir:
 
     @property
     def job_file(self) -> Path:
-        """The resolved job, including the overrides of every resume so far."""
+        """The job with all defaults filled in, and with the `--set` overrides of every resume so far."""
         return self.path / JOB_FILE
 
     @property
@@ -72,7 +72,7 @@ class RunDir:
         return self.path / "average"
 
     def outdated_average(self, step: int) -> Path:
-        """Returns where the average is moved when it becomes outdated at `step`."""
+        """Returns where an outdated average is moved, such as that of a finished run that then trains on."""
         return self.path / f"average-step-{step:08}"
 
     @property
@@ -106,7 +106,7 @@ class RunDir:
 
     @property
     def wandb_row_file(self) -> Path:
-        """The number of the last row that was logged to Weights & Biases."""
+        """The file that holds the number of the last row that was logged to Weights & Biases."""
         return self.path / "wandb" / "last-row.txt"
 
     @property
@@ -142,12 +142,16 @@ class RunDir:
         A run that has lost its record is still a run. A user's project is not one, even if it keeps a copy of a
         checkpoint in a `checkpoints` folder of its own: its other files must not be taken for a run's.
         """
-        # Other tools write a run.json too. Searching the bytes also recognises a record that was cut short.
+        # Other tools write a run.json too. Ours has the field `began_with`. Searching the bytes for it, without
+        # parsing them, also recognises a record that was cut short.
         if self.record_file.is_file() and b'"began_with"' in self.record_file.read_bytes():
             return True
+        # Without a record, the checkpoints decide. Each holds a copy of its run's job.
         checkpoint_jobs = list(self.checkpoints.glob(f"step-*/{JOB_FILE}"))
         if self.job_file.is_file():
+            # A run's job file equals one of those copies byte for byte. A job file that a user wrote does not.
             return any(path.read_bytes() == self.job_file.read_bytes() for path in checkpoint_jobs)
+        # With no job file either, nothing shows that these files are a run's, so they are taken to be the user's.
         has_unknown_files = any(path.exists() for path in (self.record_file, self.metrics_file, self.log_file))
         return bool(checkpoint_jobs) and not has_unknown_files
 

@@ -30,6 +30,7 @@ class LineFile:
             self._write(sync=True)
 
     def _write(self, sync: bool) -> None:
+        # An unbuffered write returns how many bytes it took, so after an error exactly the rest is still waiting.
         with self.path.open("ab", buffering=0) as file:
             while self._unwritten:
                 written_bytes = file.write(self._unwritten)

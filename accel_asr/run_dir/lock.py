@@ -22,7 +22,8 @@ _TIMEOUT_SECONDS = 3  # a run that was just killed may still be shutting down
 def hold_lock(run: RunDir) -> Iterator[None]:
     """Creates the run's folder and locks it. The operating system releases the lock if the process dies.
 
-    If the block ends before the run has written its record, the lock file and the new folders are removed again.
+    If the block ends before the run has written its record (run.json), the lock file and any folders that were
+    created here are removed again.
     """
     new_folders = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
     _refuse_foreign_lock_file(run)
@@ -41,7 +42,10 @@ def hold_lock(run: RunDir) -> Iterator[None]:
 
 
 def _refuse_foreign_lock_file(run: RunDir) -> None:
-    """Raises if a file of the user's has the lock's name. Locking would empty it, and a run's own is empty."""
+    """Raises if a file of the user's has the lock file's name, since locking would erase its content.
+
+    A run's own lock file is always empty. So one with content, in a folder with no run record, must be the user's.
+    """
     if run.lock_file.is_file() and run.lock_file.stat().st_size and not read_record(run):
         raise UserError(
             f"{run} already holds {run.lock_file.name}, and nothing is overwritten. Choose another output_dir."
@@ -70,6 +74,7 @@ def _acquire(run: RunDir) -> contextlib.ExitStack:
 def is_live(run: RunDir) -> bool:
     """Returns whether a process is training in the folder now. This neither waits nor writes."""
     try:
+        # A shared lock is refused only while training holds its exclusive one. Closing the file releases it again.
         with run.lock_file.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,7 +1,8 @@
 """Reads and trims `metrics.jsonl`.
 
 Each line is a JSON object with a `step` and an `event`: "start" (a launch of training), "train", "epoch", "valid",
-"test", "average" (the averaged model on a validation set) or "base" (the untrained model on a test set).
+"test", "average" (the averaged model on a validation set) or "base" (the model on a test set before the
+first step, as a baseline).
 """
 
 import json
@@ -14,7 +15,8 @@ from accel_asr.utils import disk
 
 MetricsLine = dict[str, Any]
 
-# Two scores can be compared only if their lines agree on all of these.
+# Two scores can be compared only if their lines agree on all of these: the set's name, a hash of its content, the
+# decoding method, the text normalizer, and the version of the scoring code.
 _SCORING_FIELDS = ("set", "digest", "decoder", "normalizer", "scoring")
 
 
@@ -35,7 +37,8 @@ def find_base_line(test_line: Mapping[str, Any], lines: Iterable[MetricsLine]) -
 def truncate_metrics(run: RunDir, line_count: int, kept_events: Collection[str]) -> int:
     """Drops the lines that a resumed run will write again, and returns how many remain.
 
-    The first `line_count` lines stay. A later line stays only if its event is one of `kept_events`.
+    `line_count` is the number of lines that the file had when the checkpoint was saved, and those lines stay. A later
+    line stays only if its event is one of `kept_events`.
     """
     path = run.metrics_file
     lines = read_complete_lines(path)

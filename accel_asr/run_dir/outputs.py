@@ -39,7 +39,7 @@ class OutputPath:
     is_folder: bool
     find_replaceable: FindReplaceable
     hint: str  # the last sentence of an error: how to choose another path
-    file_type: str = ""  # if set, a later command that writes this type of file may replace the file
+    file_type: str = ""  # such as "hypotheses". If it is set, a later output of this type may replace the file.
 
     @property
     def path(self) -> Path:
@@ -57,12 +57,13 @@ class OutputPath:
 
     def _check_writable(self) -> None:
         path = self.path
+        # This is the path itself if it exists, and otherwise its nearest ancestor that does.
         existing = next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
-        if existing != path or self.is_folder:
-            if not existing.is_dir():
-                raise self._error(f"{existing} is not a folder")
-        elif not path.is_file():
+        replaces_a_file = existing == path and not self.is_folder
+        if replaces_a_file and not path.is_file():
             raise self._error(f"{self.user_path} is not a plain file")
+        if not replaces_a_file and not existing.is_dir():
+            raise self._error(f"{existing} is not a folder")
         folder = existing if existing.is_dir() else existing.parent
         if not os.access(folder, os.W_OK | os.X_OK):
             raise self._error(f"You may not write to {folder}")
@@ -70,7 +71,9 @@ class OutputPath:
     def _check_folder_content(self) -> None:
         folder = self.path
         all_user_files = _find_user_files(folder, self.find_replaceable(folder))
-        user_files = list(itertools.islice(all_user_files, _MAX_LISTED_FILES + 1))
+        user_files = list(
+            itertools.islice(all_user_files, _MAX_LISTED_FILES + 1)
+        )  # the extra one shows if there are more
         if not user_files:
             return
         names = format_list((file.relative_to(folder) for file in user_files[:_MAX_LISTED_FILES]), _MAX_LISTED_FILES)
@@ -94,7 +97,7 @@ class OutputPath:
         """Yields a temporary folder to fill, which replaces the output folder unless the block raises."""
         with disk.new_folder(self.path, replace=True) as folder:
             yield folder
-            self.check()
+            self.check()  # the user may have put files there since the claim
 
 
 def _find_user_files(folder: Path, replaceable: Collection[Path]) -> Iterator[Path]:
@@ -109,7 +112,8 @@ def _find_user_files(folder: Path, replaceable: Collection[Path]) -> Iterator[Pa
 def _receipt_path(file: Path, file_type: str) -> Path:
     """Returns the path of the file's receipt: an empty file in the cache, which shows that we wrote this content.
 
-    An output folder lists the checksums of its files, but a single file has no room for its own.
+    The receipt's name holds the file's checksum, so a file that was changed since has no receipt. An output folder
+    needs none, since it can hold a list of the checksums of its files.
     """
     return disk.default_cache_dir() / "written" / f"{file_type}-{disk.sha256(file)}"
 
@@ -159,9 +163,10 @@ def _refuse_path_in_run(path: Path, hint: str, average_of: RunDir | None = None)
     """Raises if the path, as spelled or with its links resolved, is or lies inside something that a run uses."""
     for target in (absolute(path), Path(os.path.realpath(path))):
         for entry in (target, *target.parents):
+            # Any ancestor may be a run's file or folder, as `run/checkpoints` is for `run/checkpoints/x/out`.
             run = RunDir(entry.parent)
             if not (run.uses_name(entry.name) and run.is_run()):
                 continue
             if average_of is not None and target == run.average and run.path.samefile(average_of.path):
-                continue
+                continue  # a run's own average may be written again
             raise UserError(f"{entry} belongs to the run {run}, and is not overwritten. {hint}")

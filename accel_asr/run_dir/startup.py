@@ -28,7 +28,10 @@ def refuse_linked_logs(run: RunDir) -> None:
 
 
 def remove_leftovers(run: RunDir) -> None:
-    """Removes what a killed process left: half-written files, and a stop file that is older than this process."""
+    """Removes what a killed process left: half-written files, and a stop file that is older than this process.
+
+    A user creates the stop file to make the run save and stop. A newer one is meant for this launch, so it stays.
+    """
     for folder in (run.path, run.checkpoints, run.hypotheses):
         disk.remove_temporary_files(folder)
     with contextlib.suppress(FileNotFoundError):
@@ -41,7 +44,8 @@ def _process_start_time() -> float:
     start_time = psutil.Process().create_time()
     if not hasattr(time, "CLOCK_BOOTTIME"):
         return start_time
-    # psutil counts from a boot time that is rounded to whole seconds, so swap in the exact one.
+    # On Linux, psutil adds the process's start to a boot time that is rounded to whole seconds. That is too coarse to
+    # compare with a file's time, so the rounded boot time is replaced with the exact one.
     exact_boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return start_time - psutil.boot_time() + exact_boot_time
 
@@ -62,6 +66,8 @@ def require_shared(run: RunDir, ranks: Ranks) -> None:
             cleanup.callback(probe.unlink)
             return probe
 
+        # Rank 0 creates the file, and every rank looks for it in its own view of the run folder. No rank leaves
+        # `all_gather` before all have looked, so the file is not removed too early.
         probe = ranks.on_main(create_probe)
         is_visible_by_rank = ranks.all_gather(_wait_for_file(run.path / probe.name))
     unshared_ranks = [rank for rank, is_visible in enumerate(is_visible_by_rank) if not is_visible]

@@ -20,9 +20,11 @@ class RunRecord(BaseModel):
     status: Status = "running"
     step: int = 0  # the step of the newest checkpoint when the status was set
     reason: str = ""  # why the run stopped, failed or finished early
-    began_with: str  # the resolved job of the first launch, as TOML
+    began_with: str  # the job of the first launch, as TOML with all defaults filled in
     given: list[str]  # the keys of that job that the user set, as opposed to defaults
-    restarts: dict[int, list[str]] = {}  # the patterns of each `resume --exclude`, by the step that it resumed from
+    # `resume --exclude PATTERN` resets the matching tensors. This holds the patterns of each such resume, by the step
+    # that it resumed from, so that the reset is repeated if the run has to resume from that checkpoint again.
+    restarts: dict[int, list[str]] = {}
 
 
 def read_record(run: RunDir) -> RunRecord | None:

@@ -22,7 +22,7 @@ from accel_asr.run_dir.consent import CODE_DIR
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.text import format_list
 
-# A checkpoint's tensors only make sense while the keys that start with these keep their values.
+# A resume may not change a key that starts with one of these, since the checkpoint depends on its value.
 _FIXED_KEY_PREFIXES = ("seed", "model.", "optim.name", "checkpoint.exclude")
 
 
@@ -38,15 +38,21 @@ def read_stored_job(path: Path, text: str | None, run: RunDir | None, overrides:
     """
     code_dir_overrides = [override for override in overrides if parse_override(override)[0] == CODE_DIR]
     source = JobSource(path, code_dir_overrides, text=text)
-    consent.require(source, dict(map(parse_override, overrides)), consent.FOR_THE_RUN, run.path if run else None)
+    keys_set_by_user = [parse_override(override)[0] for override in overrides]
+    consent.require(source, keys_set_by_user, consent.FOR_THE_RUN, run.path if run else None)
     job = _migrate_and_resolve(source)
     if run is None:
         return job
+    # `model.code_dir` is exempt from the adjustment, so it stays the folder that the user has just allowed.
     return replace_keys(relocate(job, run.path), "model", code_dir=job.model.code_dir)
 
 
 def read_job_for_comparison(path: Path, text: str | None, trusted: Job) -> Job:
-    """Returns a stored job, importing only the code that `trusted`, a job that the user has allowed, imports too."""
+    """Returns a stored job so that it can be compared with `trusted`, a job whose code the user has already allowed.
+
+    The stored job's classes are imported from the `model.code_dir` of `trusted`. If it names a class that `trusted`
+    does not, this raises `DifferentCodeError` before anything is imported.
+    """
     source = JobSource(path, consent.overrides(flat_settings(trusted), [CODE_DIR]), text=text)
     other_classes = set(user_classes(source.table["model"])) - set(user_classes(dict(trusted.model)))
     if other_classes:
@@ -55,9 +61,10 @@ def read_job_for_comparison(path: Path, text: str | None, trusted: Job) -> Job:
 
 
 def _migrate_and_resolve(source: JobSource) -> Job:
+    """Fills in the keys that an earlier release did not store, and validates the job. This imports the job's code."""
     source = migrate(source)
     model = source.table["model"]
-    if not user_classes(model):  # nothing is imported from model.code_dir, so it may be gone
+    if not user_classes(model):  # `resolve_job` refuses a model.code_dir that nothing is imported from
         source = source.with_section("model", {key: value for key, value in model.items() if key != "code_dir"})
     return resolve_job(source)
 
@@ -78,6 +85,7 @@ def changes_in_user_keys(old: Job, new: Job, user_keys: Sequence[str]) -> list[s
 
 def refuse_fixed_changes(old: Job, new: Job, checkpoint: Path) -> None:
     """Raises if `new` changes a key that the tensors of `checkpoint`, which `old` produced, depend on."""
+    # A model family lists the few keys of [model] that may change all the same, such as `dropout`.
     changeable = {CODE_DIR, *(f"model.{name}" for name in family_of(old).resumable_options)}
     refused = [
         change

@@ -1,7 +1,12 @@
 """Runs the steps of `check` in order, and gathers what they find.
 
 It reads the manifests into sets, observes their text, fits the model's family to the training set, checks each row
-against it, and with `--clean` writes the usable rows. A "scored" set is a validation or a test set.
+against the family, and with `--clean` writes the usable rows.
+
+A row is one utterance of a manifest, and a fault is a problem with its file and line. A family is a kind of model,
+such as Conformer or Whisper. Fitting it derives its assets, such as the vocabulary, from the data, and trains nothing.
+Sets are named "train", "valid" and "test", or like "test noisy" if the job gives them names. A "scored" set is a
+validation or a test set.
 """
 
 import logging
@@ -55,6 +60,7 @@ def check_data(path: Path, overrides: Sequence[str], decode_audio: bool, clean_p
         findings.warnings += ineffective_key_warnings(job, family, _run_facts(subject, sets))
 
         usable_sets = _check_rows(subject, sets, family, findings)
+        # A manifest that is checked on its own need not be training data, so it is reported under its path.
         for name, rows in usable_sets.items():
             is_lone_manifest = len(usable_sets) == 1 and not subject.applies_model
             findings.sets[str(path) if is_lone_manifest else name] = measure_set(rows)
@@ -102,6 +108,7 @@ def _fit_family(job: Job, train_rows: Rows, findings: Findings) -> Family | None
         logger.debug("No training row is within the length limits, so rows are not checked against the model.")
         return None
     try:
+        # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
         inherited_assets: Mapping[str, bytes] = {}
         if job.model.init_from:
             inherited_assets = WarmStart(job.model, None, show_progress).kept_assets(family.asset_tensors)
@@ -118,9 +125,9 @@ def _fit_family(job: Job, train_rows: Rows, findings: Findings) -> Family | None
 
 
 def _run_facts(subject: CheckSubject, sets: InspectedSets) -> RunFacts | None:
-    """Returns what the rules for ineffective keys need to know about the data, or None if that cannot be known."""
+    """Returns the facts about the data that show which keys of the job have no effect, or None if they are unknown."""
     if any(len(index) == 0 for index in sets.indexes):
-        return None  # a manifest that gave no row cannot tell which keys it needs
+        return None  # without any row of a manifest, we cannot tell which keys its rows would need
     return RunFacts(subject.user_keys, [Rows(sets.indexes)])
 
 
@@ -132,11 +139,12 @@ def _check_rows(
     for name, hashed_rows in sets.by_name.items():
         rows = hashed_rows.rows
         is_training_set = name == "train"
+        # The length limits, `data.min_seconds` and `data.max_seconds`, apply to training rows only.
         limits = subject.job.data if is_training_set and subject.applies_limits else None
         is_usable = np.ones(len(rows), bool)
         for row, fault, is_left_out in RowChecker(family, limits).find_faults(rows):
             findings.faults.append(fault)
-            if is_training_set and is_left_out:  # a scored set keeps all its rows
+            if is_training_set and is_left_out:  # a run never leaves rows out of a scored set
                 is_usable[row] = False
         usable_sets[name] = rows.take(np.flatnonzero(is_usable))
     return usable_sets

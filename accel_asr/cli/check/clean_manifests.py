@@ -1,6 +1,7 @@
 """Writes the manifests of `check --clean`, which hold only the rows that have no problem.
 
 Each set gets a manifest of its own, so that no validation or test row ends up in the training data.
+A "usable" row is one that a run would use. It may still have a fault, such as repeating the audio of another row.
 """
 
 import re
@@ -26,7 +27,9 @@ _MISLEADING_SUFFIXES = (".gz", ".toml", ".scp", *tree.SHARD_SUFFIXES, *tree.SUBT
 
 
 class CleanManifests:
-    """The files that `--clean` writes. The constructor checks that they are free, so a refusal comes before the work.
+    """The files that `--clean` writes.
+
+    The constructor raises if one of them would overwrite a file of the user's, so the refusal comes before the work.
 
     For `--clean clean.jsonl`, that file gets the training rows, and the other sets go beside it, as in
     clean-valid.jsonl. Audio that has no file of its own, such as a shell command's output, is copied to clean-audio/.
@@ -41,12 +44,12 @@ class CleanManifests:
 
         held_out_sets = ["valid"] if self._settings.hold_out else []
         for name in [*held_out_sets, *subject.scored_manifests]:
-            stem = path.stem + "-" + re.sub(r"\W+", "-", name)
+            stem = path.stem + "-" + re.sub(r"\W+", "-", name)  # "test noisy" gives clean-test-noisy
             self._outputs[name] = outputs.claim_file(path.with_stem(stem), hint=_HINT)
 
         inputs = {manifest.resolve() for manifest in subject.all_manifests}
         for output in self._outputs.values():
-            if output.path in inputs:  # `claim_file` takes an empty or missing file as free
+            if output.path in inputs:  # `claim_file` has not refused an input that is empty or missing
                 raise UserError(f"{output.user_path} is one of the manifests to check. {_HINT}")
 
     def write(self, usable_sets: Mapping[str, Rows]) -> list[str]:
@@ -64,13 +67,15 @@ class CleanManifests:
 
     def _write_files(self, sets: Mapping[str, Rows]) -> list[str]:
         """Writes a manifest for each set that has rows, and the audio that must be copied. Returns a note on each."""
-        # The user may keep the job's `data.encoding` for the new manifests. ASCII reads the same in most encodings.
+        # The user may read the new manifests with the job's old `data.encoding`. If that is not UTF-8, they are written
+        # as ASCII with JSON escapes, which reads the same in most encodings.
         only_ascii = self._settings.encoding != "utf-8"
         with ExitStack() as stack:
 
             def open_audio_folder() -> Path:
                 return stack.enter_context(outputs.claim_folder(self._audio_folder, hint=_HINT).write_folder())
 
+            # The audio folder is opened only when the first copy is made, so it is not created if none is needed.
             copies = writing.AudioCopies(self._audio_folder.resolve(), open_audio_folder)
             contents = {
                 name: b"".join(writing.format_manifest_lines(rows, copies, only_ascii)) for name, rows in sets.items()
@@ -99,11 +104,11 @@ def _without_faults(rows: Rows) -> Rows:
 
 
 def _without_repetitions(rows: Rows) -> Rows:
-    """Keeps only the first of several rows with the same audio, and none of them if their transcripts differ."""
+    """Of several rows with the same audio, keeps the first if their transcripts agree, and none if they differ."""
     originals = dict(find_repeated_audio(rows))  # for each repeating row, the utterance that it repeats
     # Where the same audio has several transcripts, the first is no likelier to be right than the others.
     conflicting = [row for row, original in originals.items() if rows[row].target != original.target]
-    audio_ids = rows.column("audio")
+    audio_ids = rows.column("audio")  # a hash of each row's file, offset and channel
     keep = ~np.isin(audio_ids, audio_ids[conflicting])
     keep[list(originals)] = False
     return rows.take(np.flatnonzero(keep))

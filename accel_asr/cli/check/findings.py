@@ -11,19 +11,30 @@ from accel_asr.data.checks.observations import Observations
 from accel_asr.data.utterance import Fault
 from accel_asr.utils.text import format_count
 
-WARNING_PREFIX = "Warning: "  # a family also marks the warnings among its notes with this
+# It starts each printed warning. A model family also uses it to mark which of its `notes()` are warnings.
+WARNING_PREFIX = "Warning: "
 
 
 @dataclass
 class Findings:
-    """The result of a check. Only the faults change its exit code."""
+    """The result of a check.
 
-    sets: dict[str, SetStatistics] = field(default_factory=dict)  # of each set's usable rows, by the set's name
-    faults: list[Fault] = field(default_factory=list)  # in the order found, and perhaps repeated
-    notes: list[str] = field(default_factory=list)  # on what the command did
-    warnings: list[str] = field(default_factory=list)  # those that training would print too
-    observations: Observations = field(default_factory=Observations)  # what is odd in the data, but is no fault
-    uncovered_seconds: float = 0.0  # of speech that no transcript covers
+    Attributes:
+        sets: The statistics of each set's usable rows, by the name of the set.
+        faults: What is wrong with the data, each with its file and line. They are in the order found, and one may
+            occur twice. Only faults change the command's exit code.
+        notes: Remarks on what the command did, such as which files it wrote.
+        warnings: The warnings that training would print too.
+        observations: What is odd in the data without being a fault, such as digits in transcripts.
+        uncovered_seconds: The duration of the speech that no transcript covers.
+    """
+
+    sets: dict[str, SetStatistics] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    observations: Observations = field(default_factory=Observations)
+    uncovered_seconds: float = 0.0
 
     @property
     def problems(self) -> list[Fault]:
@@ -69,7 +80,8 @@ class Findings:
 def _format_summary(problems: list[Fault]) -> Iterator[str]:
     """Yields the number of problems of each kind.
 
-    A fault without a kind is called an error. A run cannot get around it by leaving a row out, and refuses to start.
+    A kind is a phrase such as "with no transcript". A fault without a kind is called an error: a run cannot get around
+    it by leaving a row out, and refuses to start.
     """
     if not problems:
         yield "No problems."

@@ -1,7 +1,8 @@
 """Finds the faults of one manifest that depend neither on a model nor on the other manifests.
 
-A fault is one problem with its file and line. The manifest's index already holds those of rows that could not be
-read. Decoding the audio finds more, and gives each row a hash of its samples, by which copies are found later.
+A row is one utterance, and a fault is one problem with its file and line. The manifest's index, which is its parsed
+form, already holds the faults of the lines that could not be read. Decoding the audio finds more faults. It also gives
+each row a hash of its samples, by which copies of the same audio are found later.
 """
 
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class InspectedManifest:
 
     index: Index
     all_rows: HashedRows
-    is_usable: NDArray[np.bool_]  # for each of those rows
+    is_usable: NDArray[np.bool_]  # a mask over `all_rows`
     faults: list[Fault]
 
 
@@ -33,26 +34,30 @@ def inspect_manifest(path: Path, index: Index, decode_audio: bool) -> InspectedM
     """Collects the faults of the manifest at `path`. Without `decode_audio`, it has only the index to go by."""
     rows = Rows([index])
     faults = [fault for fault, _ in index.faults()]
-    if len(index) == 0 and not index.about.faults:
+    if len(index) == 0 and not index.about.faults:  # no line gave a row, and none was faulty either
         faults.append(Fault(path, 0, "the manifest has no utterances."))
 
     unusable: dict[int, Fault] = {}  # the one fault to report for each row that cannot be used
     if decode_audio:
-        if len(rows) > PART_ROWS:
+        if len(rows) > PART_ROWS:  # a large manifest takes a while
             show_progress(f"Decoding the {len(rows):,} utterances of {path}. --quick reads their headers only.")
         hashed_rows, unusable = decode_all(rows)
     else:
-        hashed_rows = HashedRows(rows, np.zeros(len(rows), np.uint64))
+        hashed_rows = HashedRows(rows, np.zeros(len(rows), np.uint64))  # the hash 0 here means "not decoded"
     for row in np.flatnonzero(rows.has_flag(Flag.EMPTY_OVER_SPEECH)).tolist():
         unusable.setdefault(row, rows[row].fault("holds speech, but its transcript is empty.", EMPTY_OVER_SPEECH))
     for row in np.flatnonzero(_has_text_over_zeros(hashed_rows, decode_audio)).tolist():
         unusable.setdefault(row, rows[row].fault("has a transcript, but its samples are all zero.", ALL_ZEROS))
+    # These rows seem to transcribe only a part of their audio file, but do not say where that part starts.
+    # This fault replaces any other of the same row.
     unusable.update(untimed_rows(index))
     repeated_keys = dict(index.repeated_keys())
 
     faults += index.uncovered_speech()
     faults += unusable.values()
     faults += repeated_keys.values()
+    # A row with speech outside its cues (its timed lines of text) is unusable too. It needs no entry in `unusable`,
+    # since `uncovered_speech` has reported each such gap.
     is_usable = ~rows.has_flag(Flag.CUES_SKIP_SPEECH)
     is_usable[[*unusable, *repeated_keys]] = False
     return InspectedManifest(index, hashed_rows, is_usable, faults)

@@ -30,6 +30,7 @@ _KINDS = {
 def observations_to_json(observations: Observations) -> dict[str, Any]:
     """Returns the `observations` object of `check --json`, which has only the kinds that occurred."""
     by_kind = {kind: asdict(tally) for kind, tally in _nonempty_tallies(observations).items()}
+    # The entry for rare characters also lists each character with a tally of its own.
     for character, tally in _rarest_first(observations):
         code_point, _, name = format_character(character).partition(" ")
         entry = {"character": character, "code_point": code_point, "name": name, **asdict(tally)}

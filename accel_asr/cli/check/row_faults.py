@@ -18,7 +18,8 @@ from accel_asr.job import DataSection
 from accel_asr.models.family import Family
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-_GRACE_SECONDS = 0.2  # so that a very short clip may still hold a word
+# This is added to a clip's duration when its text is checked against it, so that a very short clip may hold a word.
+_GRACE_SECONDS = 0.2
 
 # Kinds of fault. Each continues a count in the summary, as in '3 with a wrong "duration"'.
 _WRONG_DURATION = 'with a wrong "duration"'
@@ -28,7 +29,7 @@ _TOO_MUCH_TEXT = "with more text than their audio can hold"
 class RowFault(NamedTuple):
     """A fault of one row of a set."""
 
-    row: int
+    row: int  # the row's position in its set
     fault: Fault
     is_left_out: bool  # whether the row is unusable for training because of it
 
@@ -37,7 +38,7 @@ class RowFault(NamedTuple):
 class RowChecker:
     """Finds the faults of rows. With neither a family nor limits, it finds only those that any job would have."""
 
-    family: Family | None = None  # fitted to the training data
+    family: Family | None = None  # the kind of model, with its vocabulary already fitted to the training data
     limits: DataSection | None = None  # gives min_seconds and max_seconds
 
     def find_faults(self, rows: Rows) -> Iterator[RowFault]:
@@ -65,7 +66,8 @@ class RowChecker:
             yield RowFault(row, utterance.fault(message.removesuffix(".") + ".", problem.reason), is_left_out=True)
         elif len(utterance.target) > MAX_CHARACTERS_PER_SECOND * (seconds + _GRACE_SECONDS):
             message = f"lasts {seconds:.2f} s, which is too short for its text of {len(utterance.target):,} characters."
-            # If there is a model, it has just accepted the row, so training would use it.
+            # With a family, the row has just passed the model's own check, so training would use it. Without one,
+            # this rule of thumb is the only check of the text's length, so the row counts as unusable.
             yield RowFault(row, utterance.fault(message, _TOO_MUCH_TEXT), is_left_out=self.family is None)
 
     def _reason_to_leave_out(self, utterance: Utterance, seconds: float) -> Problem | None:
@@ -76,5 +78,5 @@ class RowChecker:
             return None if seconds else Problem("with no samples")
         try:
             return self.family.problem(utterance, seconds)
-        except UserError as error:
+        except UserError as error:  # its message may start with the row's file and line, which the fault adds again
             return Problem("that the model refuses", str(error).removeprefix(f"{utterance.place}: "))

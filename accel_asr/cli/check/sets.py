@@ -2,6 +2,7 @@
 
 The sets come out as training would form them: audio that is also in a validation or test set is removed from the
 training set, and `data.hold_out` moves a part of the training set into a validation set.
+A "scored" set is a validation or a test set. A row is one utterance, and an index is the parsed form of a manifest.
 """
 
 from collections.abc import Iterator
@@ -34,10 +35,10 @@ _REPEATED = "with the audio of another row"
 class InspectedSets:
     """The sets of a job, and the faults that were found while reading them."""
 
-    by_name: dict[str, HashedRows]  # the rows that could be read. "train" comes first.
-    indexes: list[Index]  # of every manifest
+    by_name: dict[str, HashedRows]  # each set's usable rows, with hashes of their samples. "train" comes first.
+    indexes: list[Index]  # one for each manifest
     faults: list[Fault]
-    copies: Tally  # the rows whose samples equal those of an earlier row of their set, in another file
+    copies: Tally  # counts the rows that point to a copy of the audio of an earlier row of their set
 
 
 def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) -> InspectedSets:
@@ -74,9 +75,10 @@ def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) ->
             is_held_out = choose_held_out(sets["train"].rows, settings.hold_out, settings.hold_out_by)
             sets["valid"] = sets["train"].take(is_held_out)
             remainder = sets["train"].take(~is_held_out)
+            # The split is by rows, so a held-out row may still overlap a remaining one, or be a copy of it.
             faults += _overlap_faults(remainder, sets["valid"])
             sets["train"] = _without_overlap(remainder, sets["valid"], settings)
-        except UserError as error:
+        except UserError as error:  # the data cannot be split as `data.hold_out_by` asks
             faults.append(Fault(subject.path, 0, str(error)))
     return InspectedSets(sets, [manifest.index for manifest in manifests], faults, copies)
 
@@ -105,6 +107,9 @@ def _without_overlap(train: HashedRows, scored: HashedRows, settings: DataSectio
     """Returns the training rows whose audio is not in a validation or test set, or all if the job allows overlap."""
     if settings.allow_overlap:
         return train
+    # `twins` has, for each training row, a scored row with the same audio, or NONE. That search decodes only likely
+    # copies, so the hashes of all decoded samples may show more.
     overlaps = overlap.shared_audio(train.rows, scored.rows).twins != overlap.NONE
-    is_copy = (train.sample_hashes != 0) & np.isin(train.sample_hashes, scored.sample_hashes)  # 0 is "no hash"
+    has_hash = train.sample_hashes != 0  # the hash is 0 for a row that is silent or was not decoded
+    is_copy = has_hash & np.isin(train.sample_hashes, scored.sample_hashes)
     return train.take(~overlaps & ~is_copy)

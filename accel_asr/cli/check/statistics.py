@@ -42,6 +42,7 @@ class SetStatistics:
 def measure_set(rows: Rows) -> SetStatistics:
     seconds = rows.column("seconds")
     rates, rate_counts = np.unique(rows.column("rate"), return_counts=True)
+    # A row belongs to the last bin that starts at or below its length, so both 2.0 s and 4.9 s go to "2 to 5 s".
     bin_of_row = np.searchsorted(_BIN_STARTS, seconds, "right") - 1
     bin_counts = np.bincount(bin_of_row, minlength=len(_BIN_STARTS))
     return SetStatistics(
@@ -72,10 +73,10 @@ def format_set(name: str, statistics: SetStatistics) -> Iterator[str]:
 def _format_histogram(bins: list[LengthBin]) -> Iterator[str]:
     """Yields one line for each bin, from the first to the last that has an utterance."""
     counts = [length_bin.utterances for length_bin in bins]
-    filled = [number for number, count in enumerate(counts) if count > 0]
-    for number in range(filled[0], filled[-1] + 1):
-        start = bins[number].from_seconds
-        is_last = number == len(bins) - 1
-        label = f"from {start} s" if is_last else f"{start} to {bins[number + 1].from_seconds} s"
-        bar = "#" * math.ceil(_MAX_BAR_WIDTH * counts[number] / max(counts))
-        yield f"  {label:>10} {counts[number]:>10,} {bar}".rstrip()
+    filled = [index for index, count in enumerate(counts) if count > 0]
+    for index in range(filled[0], filled[-1] + 1):
+        start = bins[index].from_seconds
+        is_last = index == len(bins) - 1
+        label = f"from {start} s" if is_last else f"{start} to {bins[index + 1].from_seconds} s"
+        bar = "#" * math.ceil(_MAX_BAR_WIDTH * counts[index] / max(counts))
+        yield f"  {label:>10} {counts[index]:>10,} {bar}".rstrip()

@@ -1,4 +1,7 @@
-"""Works out what `check` was asked to check. A manifest or a folder gets a placeholder job, so all is checked alike."""
+"""Works out what `check` was asked to check: a job file, a manifest or a folder.
+
+A manifest or a folder is wrapped in a minimal placeholder job, so that the rest of `check` only ever deals with a job.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +34,7 @@ class CheckSubject:
         manifests = {}
         for split, named_sets in (("valid", self.job.data.valid), ("test", self.job.data.test)):
             for name, path in named_sets.items():
+                # A set that the user gave no name, as in `valid = "dev.jsonl"`, is named after its split.
                 manifests[split if name == split else f"{split} {name}"] = path
         return manifests
 
@@ -41,7 +45,10 @@ class CheckSubject:
 
 
 def open_subject(path: Path, overrides: Sequence[str]) -> CheckSubject:
-    """Reads the job at `path`, or makes one for the data there. Data alone has no model or limits but --set's."""
+    """Reads the job at `path`, or makes a placeholder job for the data there.
+
+    Data without a job is checked against a model or against length limits only if --set names them.
+    """
     if path.suffix.lower() == ".toml":
         source = JobSource(path, overrides)
         return CheckSubject(path, resolve_job(source), source.user_keys, [], applies_model=True, applies_limits=True)
@@ -67,5 +74,6 @@ def _find_sets(data: Path, overrides: Sequence[str]) -> tuple[dict[str, object],
     paths_by_split, notes = splits.find_splits(data, options)
     data_keys: dict[str, object] = {"train": [str(path) for path in paths_by_split.pop("train")]}
     for split, paths in paths_by_split.items():
+        # A validation or test manifest that has no rows is skipped.
         data_keys[split] = {path.name: str(path) for path in paths if splits.read_first_rows(path, options)}
     return data_keys, notes

@@ -17,7 +17,7 @@ def demo(
     """Synthesize a small corpus, then train, average and transcribe."""
     from accel_asr.engine.stop_monitor import StopMonitor
 
-    # Importing torch takes seconds, so signals are handled from before that.
+    # The monitor handles stop signals such as Ctrl-C. It starts first, since importing torch takes seconds.
     with StopMonitor() as stop_monitor:
         from accel_asr.cli.demo.walkthrough import run_demo
 

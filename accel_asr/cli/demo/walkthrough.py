@@ -51,7 +51,7 @@ def run_demo(folder: Path, stop_monitor: StopMonitor) -> int:
     corpus_folder = folder / "corpus"
     if not corpus_folder.exists():
         show(f"Making a corpus in {corpus_folder}. The speech is synthetic: two Piper voices speak household commands.")
-        disk.remove_temporary_files(folder)
+        disk.remove_temporary_files(folder)  # an interrupted demo may have left a half-written corpus
         corpus.write_corpus(corpus_folder, corpus.load_voices())
 
     show(f"\n$ accel-asr train {shlex.quote(str(job_file))}")
@@ -69,7 +69,7 @@ def _ensure_job_file(folder: Path) -> Path:
     job_file = folder / "job.toml"
     first_line = JOB.encode().splitlines()[0]  # it identifies the job, even if the user has changed its settings
     if not job_file.exists():
-        outputs.claim_folder(folder, hint="Give the demo a new folder.")
+        outputs.claim_folder(folder, hint="Give the demo a new folder.")  # raises unless it is new or empty
         outputs.claim_file(job_file).write(JOB.encode())
     elif not job_file.read_bytes().startswith(first_line):
         raise UserError(f"{job_file} is not the demo's job. Give the demo a new folder.")

@@ -2,6 +2,7 @@
 
 It finds the sets in the data, asks the model's family which keys suit them, and checks that the job could train.
 Keys are collected as `CommentedKeys`: a dict from a dotted key, such as `optim.lr`, to its value and its comment.
+A family is a kind of model, such as Conformer or Whisper. The checks are those of `train`, and are called preflight.
 """
 
 import logging
@@ -36,9 +37,9 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
     layout = find_layout(request.data, data_settings(request.data, request.overrides), user_settings)
     train_rows = layout.train_rows
     corpus = Corpus.of(train_rows)
-    context = InitContext(
-        corpus, layout.scored_rows.representative_rows(), train_rows.has_cues, pretrained, user_settings
-    )
+    # These few utterances together have every character and language of the validation and test sets.
+    scored_examples = layout.scored_rows.representative_rows()
+    context = InitContext(corpus, scored_examples, train_rows.has_cues, pretrained, user_settings)
 
     keys: CommentedKeys = {"output_dir": (output_dir, "")}
     keys |= suggestions.suggest_sets(layout, user_settings)

@@ -1,7 +1,8 @@
 """Finds which manifests in some data are the training, validation and test sets, for `init`.
 
 A corpus's folder often has more manifests than a job should use, such as both a whole training set and its parts.
-Those that are not used get a note. A "scored" set is a validation or a test set.
+Those that are not used get a note. A "scored" set is a validation or a test set. An index is the parsed and cached
+form of a manifest, and an audio root is the folder where a manifest's relative audio paths start.
 """
 
 import logging
@@ -66,6 +67,7 @@ def find_layout(data: Path, settings: DataSection, user_keys: Collection[str]) -
             if split != "train" and path not in user_manifests and not splits.read_first_rows(path, options):
                 notes.append(f"{path} has no rows, so it is not used.")
                 continue
+            # As in a run, only training manifests may give the lengths. Scored audio is always measured.
             trust_duration = split == "train" and settings.trust_duration
             indexes[split][path] = cache.open_index(path, options, trust_duration, cache_folder, show_progress)
 
@@ -81,7 +83,7 @@ def set_name(path: Path) -> str:
 
 def _user_paths(settings: DataSection, user_keys: Collection[str]) -> PathsBySplit:
     """Returns the manifests that --set names."""
-    # Unless --set gives data.train, it holds the data's own path as a placeholder.
+    # Unless --set gives data.train, `settings.corpora` holds only the argument of `init`, as a placeholder.
     train = [corpus.path for corpus in settings.corpora] if "data.train" in user_keys else []
     return {"train": train, "valid": list(settings.valid.values()), "test": list(settings.test.values())}
 
@@ -117,7 +119,7 @@ def _find_audio_roots(paths_by_split: PathsBySplit, settings: DataSection, user_
     train = [path for path in paths_by_split["train"] if path not in user_roots]
     scored = [*paths_by_split["valid"], *paths_by_split["test"]]
     audio_roots = AudioRoots.find(train, scored, ManifestOptions.of(settings))
-    # A value of --set goes into the job as it is, so `init` cannot add a root to it.
+    # A manifest that --set names goes into the job as the user wrote it, so `init` cannot attach a root to it.
     for path, root in audio_roots.per_manifest.items():
         if path in user_manifests:
             entry = f'{{ path = "{path}", audio_root = "{root}" }}'
@@ -134,13 +136,15 @@ def _drop_overlapping_train_sets(layout: DatasetLayout) -> DatasetLayout:
     scored = [*layout.valid.values(), *layout.test.values()]
 
     def preference(path: Path) -> tuple[bool, int]:
+        """Returns a sort key that puts manifests without shared audio first, and then those with more rows."""
         return _shares_audio(layout.train[path], scored), -len(layout.train[path])
 
     train: dict[Path, Index] = {}
     notes = list(layout.notes)
     for path in sorted(layout.train, key=preference):
         index = layout.train[path]
-        if train and path not in layout.user_manifests and _shares_audio(index, [*train.values(), *scored]):
+        may_be_dropped = bool(train) and path not in layout.user_manifests  # the most preferred one always stays
+        if may_be_dropped and _shares_audio(index, [*train.values(), *scored]):
             notes.append(f"{path} shares audio with another set, so it is not used.")
         else:
             train[path] = index
@@ -148,7 +152,10 @@ def _drop_overlapping_train_sets(layout: DatasetLayout) -> DatasetLayout:
 
 
 def _drop_oversized_valid_sets(layout: DatasetLayout) -> DatasetLayout:
-    """Drops each validation set that has over half of the training audio, since training leaves out what they share."""
+    """Drops each validation set that shares its audio with over half of the training rows, unless --set names it.
+
+    Training leaves out the rows whose audio is in a validation set, so such a set would remove most of the data.
+    """
     train_rows = layout.train_rows
     valid = {}
     notes = list(layout.notes)

@@ -1,4 +1,7 @@
-"""Decides which model family the job of `init` trains, from --set, --family and --pretrained."""
+"""Decides which model family the job of `init` trains, from --set, --family and --pretrained.
+
+A family is a kind of model: a built-in one such as "whisper", or the user's own class as "my.module:MyFamily".
+"""
 
 from accel_asr.cli.init.job_file import format_job
 from accel_asr.cli.init.request import InitRequest
@@ -35,7 +38,8 @@ def choose_family(request: InitRequest, pretrained: str | None) -> str:
 
 def import_chosen_family(family: str, request: InitRequest) -> type[Family]:
     """Imports the family as the job will: a user's class comes from `model.code_dir`, or else the job's folder."""
+    # A job with only this key, and --set on top, is enough for `find_code_dir` to find the folder.
     text = format_job({"model.family": (family, "")}, [], request.job_folder)
     source = JobSource(request.job_path, request.overrides, text=text)
-    place = "--set: model.family" if "model.family" in request.user_settings else "--family"
+    place = "--set: model.family" if "model.family" in request.user_settings else "--family"  # starts any error
     return import_family(family, find_code_dir(source), place)

@@ -1,6 +1,9 @@
 """Makes the checks that `train` makes before its first step, for a job that `init` is about to write.
 
-So a job that could not train is never written. A "scored" set is a validation or a test set.
+That way, a job that could not train is never written.
+
+A row is one utterance, an index is the parsed and cached form of a manifest, and a "scored" set is a validation or a
+test set. A family is a kind of model. Fitting it derives its assets, such as the vocabulary, from the training rows.
 """
 
 import logging
@@ -37,7 +40,7 @@ from accel_asr.utils.terminal import show_progress
 logger = logging.getLogger(__name__)
 
 _MAX_LOADED_WEIGHT_BYTES = 2e9  # `init` often runs on a smaller machine than the training does
-_MAX_DECODED_ROWS = 20  # of each set
+_MAX_DECODED_ROWS = 20  # in each set, at most this many rows are decoded to test that its audio is readable
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,16 @@ def run_preflight(source: JobSource) -> PreflightResult:
     ]
     scored_sets = [Rows([index]) for index in scored_indexes]
     facts = RunFacts(source.user_keys, [train_rows, *scored_sets])
+    # `selection.rows` are the rows to train on, `selection.held` those that `data.hold_out` keeps for validation, and
+    # `selection.left_out` counts the unusable ones. The model's own checks narrow the selection further below.
     selection = Selection.before_model_checks(train_rows, Rows(scored_indexes), settings)
     _refuse_too_many_left_out(selection, settings)
     for rows in (selection.rows, *scored_sets):
         _refuse_undecodable_set(rows)
     cache_folder = cache.cache_folder(settings.cache_dir)
 
+    # The pretrained model may be unavailable here, as on a machine that is offline. The job is then accepted after
+    # only the checks that need no model, such as Whisper's limit on the length of the audio.
     if isinstance(family, BuiltinFamily) and (unavailable_reason := family.why_unavailable()):
         if row_check := family.row_check_without_model():
             selection = selection.filtered_by_model(row_check, cache_folder)
@@ -86,6 +93,7 @@ def run_preflight(source: JobSource) -> PreflightResult:
         note = f"The rows were not checked against the model. {unavailable_reason}"
         return PreflightResult(job, facts, selection.left_out, family=None, notes=[note])
 
+    # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
     warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None
     inherited_assets: Mapping[str, bytes] = warm_start.kept_assets(family.asset_tensors) if warm_start else {}
     fitted_assets = family.fit(selection.train, job.seed, inherited_assets)
@@ -103,6 +111,8 @@ def _check_output_dir(job: Job, source: JobSource) -> None:
     reserved_names = [path.name for path in RunDir(job.output_dir).reserved_paths]
     if source.path.name in reserved_names and source.folder.resolve() == job.output_dir.resolve():
         raise UserError(f"A run writes its own {source.path.name} into {job.output_dir}. Choose another output_dir.")
+    # The plan is made only for the errors that it raises. Making it creates and locks the folder, and closing the
+    # stack undoes both.
     with ExitStack() as stack:
         plan_train(job, source.user_keys, job.train.device, stack)
 
@@ -121,7 +131,7 @@ def _open_train_indexes(settings: DataSection) -> list[Index]:
 def _open_scored_index(path: Path, settings: DataSection) -> Index:
     """Returns the index of a validation or test manifest, and refuses one that has any faulty row."""
     index = _open_index(path, settings, audio_root=None, trust_duration=False)
-    for fault, _ in index.faults():
+    for fault, _ in index.faults():  # only the first fault is reported
         raise UserError(
             f"{fault}\nNo row is left out of a set that is scored, so fix it first. "
             f"`accel-asr check {path}` names every problem, and its --clean writes the usable rows."
@@ -139,7 +149,7 @@ def _refuse_too_many_left_out(selection: Selection, settings: DataSection) -> No
 
 def _advice(left_out: LeftOut) -> str:
     """Returns what to do about the most common reason for leaving rows out."""
-    if not left_out.counts:
+    if not left_out.counts:  # no row was left out, so the hold-out must have taken them all
         return "All of it is held out for validation. Set data.hold_out = 0, or add data."
     most_common_reason = max(left_out.counts, key=lambda reason: left_out.counts[reason])
     if most_common_reason.startswith("longer than"):
@@ -153,13 +163,14 @@ def _advice(left_out: LeftOut) -> str:
 def _refuse_undecodable_set(rows: Rows) -> None:
     """Refuses a set if none of a few evenly spaced rows can be decoded.
 
-    Indexing reads little more than the headers. A run skips a few damaged files, but not a set that has no others.
+    Indexing reads little more than the headers, so it misses damaged audio. A run can skip a few damaged files, but
+    cannot work with a set in which all are damaged.
     """
     corpus = Corpus.of(rows)
     faults = []
-    stride = len(rows) // _MAX_DECODED_ROWS + 1
+    stride = len(rows) // _MAX_DECODED_ROWS + 1  # the + 1 keeps it above 0, and the count within the limit
     for row in range(0, len(rows), stride):
-        hash_or_fault = overlap.hash_samples(rows[row], float(corpus.seconds[row]))
+        hash_or_fault = overlap.hash_samples(rows[row], float(corpus.seconds[row]))  # this decodes the audio
         if not isinstance(hash_or_fault, Fault):
             return
         faults.append(hash_or_fault)

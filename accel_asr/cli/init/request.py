@@ -58,17 +58,21 @@ class InitRequest:
         for dotted, value in flatten(source.table).items():
             section, _, name = dotted.rpartition(".")
             if not any(_sets_key(override_key, dotted) for override_key in source.overrides):
-                merged[dotted] = keys[dotted]
+                merged[dotted] = keys[dotted]  # not overridden, so the suggestion and its comment stay
             elif dotted == "model.family":
                 merged[dotted] = (job.model.family, "")  # a built-in family's name is written in lower case
             else:
-                validated = getattr(getattr(job, section) if section else job, name)
+                owner = getattr(job, section) if section else job  # a key such as `seed` has no section
+                validated = getattr(owner, name)
                 merged[dotted] = (_with_absolute_paths(value, validated), "")
         return merged
 
 
 def _sets_key(override_key: str, dotted: str) -> bool:
-    """Returns whether an override sets this key: directly, through its whole section, or in a table inside it."""
+    """Returns whether an override sets the key `dotted`.
+
+    For example, `data.valid` is set by an override of `data.valid`, of `data`, or of `data.valid.noisy`.
+    """
     section = dotted.rpartition(".")[0]
     return override_key in (dotted, section) or override_key.startswith(f"{dotted}.")
 
@@ -77,6 +81,8 @@ def _with_absolute_paths(value: Any, validated: Any) -> Any:
     """Returns a value of --set in the form that the user wrote it, but with the paths of its validated form.
 
     A relative path in --set starts at the current folder, and would mean another file if it were copied into a job.
+    `value` and `validated` are therefore walked side by side. For `--set data.train=a.jsonl`, `value` is "a.jsonl",
+    `validated` is `[Path("/cwd/a.jsonl")]`, and the result is `Path("/cwd/a.jsonl")`.
     """
     if isinstance(validated, BaseModel):
         validated = dict(validated)
@@ -84,7 +90,7 @@ def _with_absolute_paths(value: Any, validated: Any) -> Any:
         return {name: _with_absolute_paths(item, validated.get(name)) for name, item in value.items()}
     if isinstance(value, list) and isinstance(validated, list) and len(value) == len(validated):
         return list(map(_with_absolute_paths, value, validated))
-    # Validation turns a single manifest into a list or a table of one.
+    # Validation turns a single manifest into a list or a dict with one item.
     if isinstance(validated, list | dict) and len(validated) == 1:
         (only_item,) = validated.values() if isinstance(validated, dict) else validated
         return _with_absolute_paths(value, only_item)

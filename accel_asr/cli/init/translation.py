@@ -1,6 +1,7 @@
 """Drafts the job that `init` writes for a FunASR training config, or for the folder of a FunASR model.
 
-The package `funasr_config` translates the single options. It needs the `funasr` extra, so it is imported when used.
+The package `funasr_config` translates each option, which is a setting of the config, into keys of the job. It needs the
+optional `funasr` dependencies, so it is imported only when it is used.
 """
 
 from pathlib import Path
@@ -49,7 +50,7 @@ def draft_translated_job(request: InitRequest, output_dir: str) -> JobDraft:
     try:
         resolve_job(JobSource(request.job_path, text=format_job(keys, heading, request.job_folder)))
     except UserError as error:
-        cause = str(error).partition(": ")[2]  # without the place, which is in a file that was never written
+        cause = str(error).partition(": ")[2]  # drops "job.toml:9: ", since that file was never written
         raise UserError(f"{translation.config_path} does not translate to a valid job: {cause}") from None
 
     has_training_data = "data.train" in translation.keys or "data.train" in request.user_settings

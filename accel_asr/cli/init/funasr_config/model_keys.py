@@ -20,12 +20,21 @@ _OVERRULED_OPTIONS = {
     "ctc_decoder_conf.init_param_path": "model.init_from loads weights",
 }
 _WHOLE_MODEL_COMMENT = "the network, its tokens and its weights"
-# FunASR matches any start of a tensor's name.
+# For the options that get this comment, FunASR matches any prefix of a tensor's name. A job's pattern matches only
+# whole dot-separated components, so "enc" must become "enc*" to match "encoder.weight".
 _PATTERN_COMMENT = "a pattern matches at dots; end it in * to match any start"
 
 
 def translate_model(translator: Translator, pretrained: Path | str | None, is_model_folder: bool) -> None:
-    """Sets where the network and its weights come from. `pretrained` is the value of --pretrained."""
+    """Sets where the network and its weights come from. `pretrained` is the value of --pretrained.
+
+    The first of these cases that applies decides:
+    1. --pretrained names a model, which replaces the config's network.
+    2. The config does not spell out a network, and its `model` option names a pretrained one.
+    3. The config is part of a model's folder, which holds the weights too. That is so if the user named the folder, or
+       if the user named its config.yaml and that has no `init_param`, which is FunASR's path of the initial weights.
+    4. The config itself defines the network. The weights come from `init_param`, or else are random.
+    """
     translator.put("model.family", "funasr")
     weights = translator.take_path("init_param")
 
@@ -66,7 +75,7 @@ def _lies_beside_weights(config_path: Path) -> bool:
 
 
 def _translate_named_model(translator: Translator) -> None:
-    """Translates a config whose `model` is a hub id or a folder. Its other network options change that model's."""
+    """Translates a config whose `model` is a hub id or a folder. Any other network options override that model's."""
     name = translator.config.get("model")
     if name is None:
         raise UserError(f'{translator.path}: this has no "model" key. Name the model with --pretrained.')
@@ -120,12 +129,12 @@ def _take_prefixes(translator: Translator, option: str) -> list[str]:
 
 
 def _take_patterns(translator: Translator, option: str) -> list[str]:
-    """Takes prefixes of tensor names, and returns them as a job's patterns. Those never have DDP's "module."."""
+    """Takes prefixes of tensor names, and returns them as a job's patterns, which omit DDP's "module." prefix."""
     return [prefix.removeprefix("module.") for prefix in _take_prefixes(translator, option) if prefix]
 
 
 def _take_renames(translator: Translator) -> dict[str, str]:
-    """Takes `scope_map`, a flat list in which each old prefix is followed by its new one, and returns it as a table."""
+    """Takes `scope_map`, a flat list such as `[old1, new1, old2, new2]`, and returns `{old1: new1, old2: new2}`."""
     prefixes = _take_prefixes(translator, "scope_map")
     if len(prefixes) % 2 != 0:
         raise UserError(f"{translator.path}: scope_map should hold pairs of an old and a new prefix.")

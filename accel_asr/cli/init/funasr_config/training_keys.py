@@ -3,6 +3,8 @@
 An "option" is a setting of FunASR's config, and a "key" is a setting of a job. `Translator.take` reads an option and
 marks it as translated, and `Translator.put` sets a key unless its value is None. The default that is passed to `take`
 is FunASR's own, so that the job trains as the config would where the two programs' defaults differ.
+`peek` reads an option without marking it. Options that are never taken are listed for the user as untranslated, and
+`explain` gives the reason that is shown beside one.
 """
 
 import math
@@ -12,9 +14,10 @@ from accel_asr.cli.init.funasr_config.translator import Translator
 
 _FRAMES_PER_SECOND = 100  # FunASR measures audio in 10 ms frames
 _NANO = "FunASRNano"  # this model measures its input in tokens instead
+# The models for which FunASR's default of ranking checkpoints by accuracy is kept.
 _MODELS_WITH_ACCURACY = ("Paraformer", "Conformer", "Transformer", _NANO)
 
-# FunASR's names, and the job's.
+# These two map FunASR's names to the job's.
 _OPTIMIZERS = {"adam": "adam", "fairseq_adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {
     "warmuplr": "inverse-sqrt",
@@ -52,13 +55,13 @@ def translate_data(translator: Translator) -> None:
         comment = "its batch_size, read as 10 ms frames; Nano counts tokens, so check it" if is_nano else "padded audio"
         translator.put("data.batch_seconds", batch_size / _FRAMES_PER_SECOND, comment)
 
-    if not is_nano:
+    if not is_nano:  # Nano's limits count tokens, which cannot be converted to seconds
         for limit in ("min", "max"):
             if frames := translator.take(f"dataset_conf.{limit}_source_length", int):
                 translator.put(f"data.{limit}_seconds", frames / _FRAMES_PER_SECOND)
 
     if translator.peek("dataset_conf.preprocessor_speech") == "SpeechPreprocessSpeedPerturb":
-        translator.take("dataset_conf.preprocessor_speech", str)
+        translator.take("dataset_conf.preprocessor_speech", str)  # any other preprocessor stays untranslated
         speeds = translator.take("dataset_conf.preprocessor_speech_conf.speed_perturb", list[float])
         translator.put("augment.speeds", speeds)
 
@@ -82,7 +85,10 @@ def translate_optimizer(translator: Translator) -> None:
 
 
 def _take_choice(translator: Translator, option: str, equivalents: dict[str, str], default: str) -> str:
-    """Returns FunASR's name that an option chooses. One with no equivalent stays untranslated, and gives `default`."""
+    """Takes an option whose value should be a key of `equivalents`, and returns that value in lower case.
+
+    If the value has no equivalent, the option stays untranslated and `default` is returned.
+    """
     choice = str(translator.peek(option, default)).lower()
     if choice not in equivalents:
         translator.explain(option, f"the job has {equivalents[default]} in its place")
@@ -95,7 +101,7 @@ def _translate_schedule(translator: Translator, scheduler: str, default_lr: floa
     """Sets the peak learning rate, the schedule and the warm-up."""
     lr = translator.take("optim_conf.lr", float, default_lr)
     warmup_steps = None
-    if scheduler != "tri_stage":  # which has no such option
+    if scheduler != "tri_stage":  # FunASR's tri_stage scheduler has no warmup_steps
         warmup_steps = round(translator.take("scheduler_conf.warmup_steps", float, 25_000))
     comment = ""
     if scheduler == "noamlr":  # its `lr` is a factor on a curve that peaks at 1 / sqrt(model_size * warmup_steps)
@@ -129,10 +135,12 @@ def translate_loop(translator: Translator) -> None:
             translator.put(key, max(batches // batches_per_step, 1), "steps")
 
     patience_option = "train_conf.early_stopping_patience"
+    # FunASR's patience counts epochs, and a job's counts validations. The two agree only if the job validates once
+    # per epoch, which it does when `train.valid_every` is not set.
     if "train.valid_every" in translator.keys and translator.peek(patience_option):
         translator.explain(patience_option, "train.patience counts validations, not epochs")
     elif "data.valid" in translator.keys:
-        translator.put("train.patience", translator.take(patience_option, int) or None)
+        translator.put("train.patience", translator.take(patience_option, int) or None)  # 0 is off, the default
     else:
         translator.explain(patience_option, "set train.patience once there is a data.valid")
 

@@ -40,8 +40,8 @@ class Translator:
     """One config in the middle of its translation.
 
     Each step of the translation takes the options that it understands and puts keys in their place. The options that
-    no step has taken are listed for the user at the end. Those that describe the network need no taking, since the
-    job points to the config for them.
+    no step has taken are listed for the user at the end. Options that describe the network (`is_model_key`) are not
+    listed and need not be taken, since the job's `model.pretrained` points to the config for them.
 
     Attributes:
         path: The config file.
@@ -61,7 +61,7 @@ class Translator:
         self._reasons: dict[str, str] = {}
 
     def put(self, key: str, value: Any, comment: str = "") -> None:
-        """Sets a key of the job, unless the value is None or an empty list or table."""
+        """Sets a key of the job, unless the value is None or an empty list or dict."""
         if value not in (None, [], {}):
             self.keys[key] = (value, comment)
 
@@ -77,6 +77,7 @@ class Translator:
         try:
             return TypeAdapter(value_type).validate_python(value)
         except ValidationError as error:
+            # "Input should be a valid integer, unable to parse ..." gives "should be a valid integer".
             requirement = error.errors()[0]["msg"].removeprefix("Input ").partition(",")[0]
             quoted_value = json.dumps(value)[:_MAX_QUOTED_CHARACTERS]
             raise UserError(f"{self.path}: {option} {requirement}, not {quoted_value}.") from None
