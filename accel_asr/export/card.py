@@ -18,13 +18,13 @@ _MAX_LISTED_STEPS = 20
 class Card:
     """The facts on a model card. `str(card)` gives the Markdown."""
 
-    family: str
-    format: str
+    family: str  # the value of `model.family`
+    format: str  # the value of `export --format`. The card gives it as the library that loads the export.
     bases: Sequence[Mapping[str, str]]  # the pretrained models, each with a name and, if from a hub, a revision
     languages: Sequence[str]
-    steps: Sequence[int]  # of the checkpoints that the weights are the mean of. A pretrained model has none.
+    steps: Sequence[int]  # the checkpoint's training step, several for an average, or none for a pretrained model
     scores: Sequence[Mapping[str, Any]]  # lines of metrics.jsonl. Those at step 0 score the model before training.
-    remarks: Sequence[str]
+    remarks: Sequence[str]  # the family's sentences on how the model was trained
     sample_rate: int
     usage: str  # Python code that transcribes with the export
 
@@ -33,7 +33,7 @@ class Card:
         return "\n".join(lines)
 
     def _front_matter(self) -> Iterator[str]:
-        """Yields the YAML header that the Hugging Face hub reads."""
+        """Yields the YAML header that the Hugging Face hub reads. `base_model` lists only models from a hub."""
         fields = {
             "pipeline_tag": "automatic-speech-recognition",
             "library_name": "transformers" if self.format == "hf" else self.format,
@@ -76,7 +76,7 @@ class Card:
 
 def _format_score_row(line: Mapping[str, Any]) -> str:
     """Returns the table row for a metrics line whose event is "valid" or "test"."""
-    is_unnamed_set = line["set"] == line["event"]
+    is_unnamed_set = line["set"] == line["event"]  # a set that the job gives no name is called "valid" or "test"
     cells = [
         "before training" if line["step"] == 0 else "these",
         line["event"] if is_unnamed_set else f"{line['event']}: {line['set']}",

@@ -26,14 +26,14 @@ def write_file_list(folder: Path, format_name: str) -> None:
 def find_unchanged_files(folder: Path) -> list[Path]:
     """Returns the files that an earlier export wrote into the folder and that nobody has changed, with the list itself.
 
-    It returns none if the folder has no valid list.
+    The result is empty if the folder has no valid list.
     """
     list_file = folder / LIST_FILE
     try:
         listing = json.loads(list_file.read_bytes())
         checksums = dict(listing.get("checksums", {}))
         names = [name for name in listing["files"] if (folder / name).is_file()]
-        list_time = list_file.stat().st_mtime_ns
+        list_mtime_ns = list_file.stat().st_mtime_ns
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         logger.debug("%s holds no earlier export: %r", folder, error)
         return []
@@ -42,6 +42,6 @@ def find_unchanged_files(folder: Path) -> list[Path]:
         if name in checksums:
             return disk.sha256(folder / name) == checksums[name]
         # Release 0.1.0 stored no checksums. It wrote the list last, so a file that is newer has been changed.
-        return (folder / name).stat().st_mtime_ns <= list_time
+        return (folder / name).stat().st_mtime_ns <= list_mtime_ns
 
     return [list_file, *(folder / name for name in names if is_unchanged(name))]

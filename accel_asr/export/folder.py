@@ -35,23 +35,28 @@ def export_model(
 
     `name` is the command's MODEL: a run, a checkpoint or a pretrained model. `overrides` are the values of `--set`.
     `base` is where the frozen tensors that a checkpoint leaves out are, if they have moved.
-    Under a launcher, every rank must call this. Only the main rank writes, and the others return an empty message.
+    Under a launcher such as torchrun, every rank must call this, since the ranks resolve the model together. Only the
+    main rank loads the weights and writes, and the others return an empty message.
     """
+    # An existing folder is accepted only if it holds nothing but the unchanged files of an earlier export.
     output = outputs.claim_folder(absolute(target), find_unchanged_files)
     with contextlib.closing(decoding_ranks(overrides)) as ranks:
 
         def load() -> tuple[ResolvedModel, nn.Module | None]:
+            # `must_beat_base` refuses a run that validates no better than the model that it started from.
             resolved = open_model(name, overrides, ranks, must_beat_base=True)
             _choose_format(resolved, requested_format)  # refuses a wrong format before the weights are loaded
             if not ranks.is_main:
                 return resolved, None
             return resolved, load_model(resolved.family, resolved.checkpoint, base, torch.device("cpu"))
 
+        # A run that is still training may delete the chosen checkpoint while it is being loaded.
         resolved, network = retry_if_pruned(name, ranks, load)
-    if network is None:
+    if network is None:  # this is not the main rank
         return ""
 
-    for warning in unread_key_warnings(dict(map(parse_override, overrides)), "data decode", "export"):
+    overridden_keys = dict(map(parse_override, overrides))
+    for warning in unread_key_warnings(overridden_keys, unread_patterns="data decode", command="export"):
         show_warning(warning)
     format_name = _choose_format(resolved, requested_format)
     with output.write_folder() as folder:

@@ -7,7 +7,7 @@ from accel_asr.run_dir.metrics import MetricsLine, find_base_line, read_metrics
 def find_scores(checkpoint: Checkpoint) -> list[MetricsLine]:
     """Returns the "valid" and "test" lines that score exactly these weights, which may be an average.
 
-    Before each comes the score of the model before training, at step 0, if the two can be compared.
+    They are preceded by the scores of the model before training, at step 0, if those were measured in the same way.
     """
     lines = read_metrics(checkpoint.run) if checkpoint.run else []
     return _find_validation_scores(checkpoint, lines) + _find_test_scores(checkpoint, lines)
@@ -18,12 +18,15 @@ def _find_validation_scores(checkpoint: Checkpoint, lines: list[MetricsLine]) ->
     validations = [line for line in lines if line["event"] == "valid"]
     scores = []
     before_training = [line for line in validations if line["step"] == 0]
-    # The state drops or changes its first scores when a resume changes the validation. They then no longer compare.
+    # `state.first_scores` are the scores of the model before training. A resume that changes the validation data or the
+    # scoring drops them or measures them again. So the lines of step 0 can be compared with later ones only while they
+    # hold the same values as the state. (`<=` tests for a subset.)
     if before_training and state.first_scores and state.first_scores.items() <= before_training[0].items():
         scores += before_training
     if state.validations:  # an average carries its own scores
         scores += [{**fields, "event": "valid", "step": state.step} for fields in state.validations]
     else:
+        # An average has several `weight_steps`, so no single step's line matches it.
         scores += [line for line in validations if [line["step"]] == state.weight_steps]
     return scores
 
@@ -33,7 +36,7 @@ def _find_test_scores(checkpoint: Checkpoint, lines: list[MetricsLine]) -> list[
     for line in lines:
         if line["event"] != "test" or line.get("steps") != checkpoint.state.weight_steps:
             continue
-        base_line = find_base_line(line, lines)
+        base_line = find_base_line(line, lines)  # the same test set, scored before training
         if base_line is not None:
             scores.append({**base_line, "event": "test"})
         scores.append(line)

@@ -1,4 +1,8 @@
-"""The model families, and the names that a user needs to write one."""
+"""The model families, and the names that a user needs to write one.
+
+A family is the code for one kind of model, such as Whisper. `family.py` defines the protocol, and `registry.py` lists
+the built-in families.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -15,7 +19,7 @@ _DEFINING_MODULES = {
     "Family": "accel_asr.models.family",
     "InitContext": "accel_asr.models.suggestions",
     "Output": "accel_asr.models.family",
-    "Problem": "accel_asr.data.sampling.selection",
+    "Problem": "accel_asr.data.sampling.problems",
     "Transcript": "accel_asr.models.transcript",
     "Word": "accel_asr.models.transcript",
 }

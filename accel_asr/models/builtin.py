@@ -20,14 +20,18 @@ RowCheck = Callable[[Utterance, float], Problem | None]
 
 
 class LateSuggestions(NamedTuple):
-    """What a family adds to the job of `init` after that job has passed its checks."""
+    """What a family adds to the job file that `accel-asr init` writes, after that job has passed its checks."""
 
     keys: CommentedKeys
     notes: list[str]  # printed below the job
 
 
 class BuiltinFamily(Family):
-    """A family with the internal hooks. Below, a family is called fitted once `restore` has loaded its assets."""
+    """A family with the internal hooks.
+
+    Below, a family is called fitted once `restore` has loaded its assets. Those are the files, such as a vocabulary,
+    that `fit` derives from the training data and the pretrained model.
+    """
 
     # ---- Rules that find keys with no effect
 
@@ -58,12 +62,15 @@ class BuiltinFamily(Family):
         return None
 
     def row_check_without_model(self) -> RowCheck | None:
-        """Returns what can be checked in place of `problem` while the pretrained model is unavailable, if anything."""
+        """Returns a function to call in place of `problem` while the pretrained model is unavailable, or None."""
         return None
 
     @classmethod
     def placeholder_keys(cls, context: InitContext) -> CommentedKeys:
-        """Returns keys that the job has only while it is checked. `suggest_after_checks` finds their real values."""
+        """Returns stand-in values for keys that the job needs while `init` checks it.
+
+        They are not written to the job file. `suggest_after_checks` finds the real values.
+        """
         return {}
 
     @classmethod
@@ -78,7 +85,10 @@ class BuiltinFamily(Family):
 
     @property
     def decodes_token_by_token(self) -> bool:
-        """Whether a language model or a decoder like one writes the text, so that repetition loops are cut from it."""
+        """Whether the family decodes autoregressively, and cuts repetition loops from its hypotheses.
+
+        Scoring version 1 did not cut them, so a resume asks this to tell whether its earlier error rates still hold.
+        """
         return False
 
     def with_timestamps(self, settings: Any) -> Any:

@@ -1,6 +1,6 @@
 """Resolves the [data] section for commands that read a data set before there is a job for it.
 
-This lies here, and not in `job/`, because a model family supplies some of the defaults.
+This module is in `models/`, and not in `job/`, because a model family supplies some of the defaults.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,9 @@ from accel_asr.models.resolution import resolve_job
 
 def data_settings(data: Path, overrides: Sequence[str]) -> DataSection:
     """Returns the settings for reading `data`: the defaults, with the `--set data.*` overrides applied."""
-    keys = {override: parse_override(override)[0] for override in overrides}
+    key_by_override = {override: parse_override(override)[0] for override in overrides}
     # data.hold_out_by is refused without data.hold_out, which `init` has yet to choose.
-    data_overrides = [text for text, key in keys.items() if key.startswith("data.") and key != "data.hold_out_by"]
+    data_overrides = [
+        override for override, key in key_by_override.items() if key.startswith("data.") and key != "data.hold_out_by"
+    ]
     return resolve_job(placeholder_job({"train": str(data)}, data_overrides)).data

@@ -2,6 +2,10 @@
 
 A family builds the network, turns utterances into its inputs, and decodes. The trainer does everything else.
 `docs/extending.md` shows how to write one.
+
+A job is the TOML file that configures a run, and [model], [augment] and [decode] are three of its sections. A row is
+one utterance of a manifest or of a micro-batch. A warm start is a new run that takes its first weights from the
+checkpoint that `model.init_from` names.
 """
 
 import math
@@ -30,7 +34,8 @@ Exporter = Callable[[Any, Any, Path], str]
 class Output(NamedTuple):
     """What a model's `forward(**inputs)` returns.
 
-    The values are sums, not means. The training loop divides once, by the count of the whole step.
+    The values are sums, not means. The training loop divides the loss once, by the total of `Family.count` over all
+    the micro-batches and ranks of the optimizer step.
     """
 
     loss: Tensor
@@ -86,7 +91,8 @@ class Family(ABC):
 
     # ---- Assets: files such as a vocabulary, which are made once and stored in every checkpoint
 
-    # Maps an asset's name to patterns of the tensors that mean nothing without that asset.
+    # Maps an asset's name to patterns of the tensors that mean nothing without that asset, as an output layer needs its
+    # vocabulary. A warm start inherits a listed asset only if it loads such a tensor. It inherits all unlisted ones.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -102,13 +108,13 @@ class Family(ABC):
     # ---- The data that the model takes
 
     sample_rate: int = 16_000
-    # Training pads shorter audio to this length, and `data.batch_seconds` counts that padding.
+    # The minimum input length. Training pads shorter audio to this length, and `data.batch_seconds` counts the padding.
     least_seconds: float = 0.0
-    # Longer audio is decoded in pieces.
+    # The maximum input length. Longer audio is decoded in pieces.
     most_seconds: float = math.inf
 
     def check(self, corpus: Corpus) -> None:  # noqa: B027 - optional
-        """Raises `UserError` for rows that the family would misread. It is called on every set before any work."""
+        """Raises `UserError` for rows that the family would misread. It is called up front on each data set."""
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         """Returns why the model cannot train on this utterance, which is then left out, or None if it can."""
@@ -129,6 +135,7 @@ class Family(ABC):
         """Returns the tensors that replace those of `build` in a new run.
 
         With `pinned_only`, it returns only the tensors that can be downloaded again from a fixed revision on a hub.
+        A run need not store those while they are frozen.
         """
         return {}
 
@@ -172,7 +179,7 @@ class Family(ABC):
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """The names in `Output.metrics`. When checkpoints are ranked, more is better for a name that ends in `acc`."""
+        """The names in `Output.metrics`. In ranking checkpoints, higher is better if the name ends in `acc`."""
         return ()
 
     # ---- Compiling and CUDA graphs
@@ -185,7 +192,7 @@ class Family(ABC):
     def widen(self, inputs: Inputs, samples: int) -> Inputs:
         """Pads the audio as if the longest wave had `samples` samples, and the text to a round length.
 
-        The padding must not change the loss.
+        This gives the micro-batches of a run only a few distinct shapes. The padding must not change the loss.
         """
         return inputs
 
@@ -207,12 +214,12 @@ class Family(ABC):
     def decode(self, model: Any, inputs: Inputs, settings: Any) -> Sequence[str | Transcript]:
         """Returns one hypothesis per utterance, found by `settings.method`: a text, or a `Transcript` with times.
 
-        Validation then computes the loss from the same `inputs`. So whatever this method adds to them, such as the
-        encoder's output, reaches `forward`.
+        This method may modify `inputs`. Validation then computes the loss from the same `inputs`, so whatever is added
+        to them, such as the encoder's output, reaches `forward`.
         """
 
     def least_decoded_seconds(self, settings: Any) -> float:
-        """Returns how much of `data.batch_seconds` even the shortest utterance takes up in decoding."""
+        """Returns the minimum that one utterance counts towards `data.batch_seconds` when it is decoded."""
         return 0.0
 
     # ---- Exporting

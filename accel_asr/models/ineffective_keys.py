@@ -1,7 +1,8 @@
 """Warns about keys that are valid but have no effect in their job, such as a beam size with greedy decoding.
 
-Such keys are not refused, since a stored job may have them. Each `Rule` gives some keys, the condition under which
-they do nothing, and the cause. This module has the rules that hold for every family, and built-in families add theirs.
+Such keys are not refused, since the job that an existing run has stored may have them, and that run must still resume.
+Each `Rule` gives some keys, the condition under which they do nothing, and the cause. This module has the rules that
+hold for every model family, and built-in families add theirs.
 A limit that is never reached, such as `train.max_hours`, gets no warning, because it still does what it says.
 """
 
@@ -25,7 +26,7 @@ from accel_asr.utils.text import format_count
 BEAM_WITH_GREEDY = "decode.beam has no effect on greedy decoding. Set decode.method to beam."
 
 # In a stored job these keys may differ from their defaults though the user never set them: the run's first launch
-# resolved them, or the migration filled them in.
+# resolved them, or `migration.py` filled them in for a run of an earlier release.
 _AUTOMATIC_KEYS = (
     *RESOLVED_AT_FIRST_LAUNCH,
     *("data.allow_overlap", "data.find_speech", "data.subtitles", "data.join", "augment.no_speech_share"),
@@ -35,8 +36,8 @@ _AUTOMATIC_KEYS = (
 def ineffective_key_warnings(job: Job, fitted_family: Family | None, facts: RunFacts | None = None) -> Iterator[str]:
     """Yields a warning for each key of a training job that differs from its default and has no effect.
 
-    `fitted_family` is the job's family with its assets restored, or None if it could not be fitted. `facts` is None if
-    the data could not be read. Rules that need either are then skipped.
+    `fitted_family` is the job's family with its assets, such as its vocabulary, loaded. It is None if those could not
+    be made. `facts` is None if the data could not be read. Rules that need a missing argument are skipped.
     """
     family = fitted_family or family_of(job)
     average_best = job.checkpoint.average_best
@@ -124,7 +125,7 @@ def _has_validation(job: Job) -> bool:
 
 
 def _augment_rules(job: Job) -> list[Rule]:
-    """Returns the rules for [augment]. Not every family has the keys of SpecAugment."""
+    """Returns the rules for [augment]. Not every family has the keys of SpecAugment, so they are read with `get`."""
     augment = job.augment.model_dump()
     all_keys = " ".join(f"augment.{name}" for name in augment if name != "enabled")
     no_frequency_masks = augment.get("frequency_masks") == 0
@@ -169,11 +170,14 @@ def _training_rules(job: Job) -> list[Rule]:
 
 
 def _decoding_rules(job: Job, family: Family, methods: set[str]) -> list[Rule]:
-    """Returns the rules for [decode]. `methods` are the decoding methods that will run."""
+    """Returns the rules for [decode]. `methods` are the decoding methods that will run.
+
+    Audio that is longer than `decode.max_seconds` is cut into pieces of at most `decode.piece_seconds`.
+    """
     piece_seconds = job.decode.piece_seconds
     max_seconds = job.decode.max_seconds
     model_limit = family.most_seconds
-    longest_whole = model_limit if max_seconds == "auto" else min(max_seconds, model_limit)
+    max_uncut_seconds = model_limit if max_seconds == "auto" else min(max_seconds, model_limit)
     beam_advice = ". Set decode.method to beam" if "beam" in family.methods else ""
     rules = [
         Rule("decode.beam", methods == {"greedy"}, f"on greedy decoding{beam_advice}"),
@@ -184,8 +188,8 @@ def _decoding_rules(job: Job, family: Family, methods: set[str]) -> list[Rule]:
         ),
         Rule(
             "decode.piece_seconds",
-            piece_seconds != "auto" and piece_seconds > longest_whole,
-            f"above the {longest_whole:g} s that are decoded whole",
+            piece_seconds != "auto" and piece_seconds > max_uncut_seconds,
+            f"above the {max_uncut_seconds:g} s that are decoded whole",
         ),
     ]
     if isinstance(family, BuiltinFamily):
@@ -194,9 +198,12 @@ def _decoding_rules(job: Job, family: Family, methods: set[str]) -> list[Rule]:
 
 
 def _data_rules(job: Job, facts: RunFacts) -> list[Rule]:
-    """Returns the rules for [data] that depend on what the manifests hold."""
+    """Returns the rules for [data] that depend on what the manifests hold.
+
+    A cue is a timed line of a transcript, such as a subtitle. Reading may join neighbouring cues into one utterance.
+    """
     data = job.data
-    no_cues = not facts.joins_cues
+    no_joined_cues = not facts.joins_cues
     no_such_column = "since no manifest has such a column"
     paths = [*(corpus.path for corpus in data.corpora), *data.valid.values(), *data.test.values()]
 
@@ -206,15 +213,15 @@ def _data_rules(job: Job, facts: RunFacts) -> list[Rule]:
 
     # `has_no_row` reads every row, so each condition first checks that its key is set.
     return [
-        Rule("data.max_gap_seconds data.gap_share", no_cues, "on data with no cues to join"),
+        Rule("data.max_gap_seconds data.gap_share", no_joined_cues, "on data with no cues to join"),
         Rule(
             "data.join",
-            data.join != "auto" and no_cues and facts.has_no_row(lambda row: row.offset is not None),
+            data.join != "auto" and no_joined_cues and facts.has_no_row(lambda row: row.offset is not None),
             "on data with no timed rows",
         ),
         Rule(
             "data.find_speech",
-            not data.find_speech and no_cues and facts.has_no_row(lambda row: not row.target),
+            not data.find_speech and no_joined_cues and facts.has_no_row(lambda row: not row.target),
             "on data with no cues and no empty transcripts",
         ),
         Rule("data.audio_column", not facts.has_read_flag(ReadFlag.AUDIO_COLUMN), no_such_column),
@@ -237,8 +244,8 @@ def _data_rules(job: Job, facts: RunFacts) -> list[Rule]:
 def _launch_rules(job: Job, launch: LaunchFacts) -> list[Rule]:
     """Returns the rules that depend on the run's length, its processes and its device."""
     interval = job.train.valid_every
-    run_length = job.train.epochs if interval.unit == "epoch" else launch.steps
-    validations = math.ceil(run_length / interval.count) if run_length and interval.count else 0  # 0 if unknown
+    run_length = job.train.epochs if interval.unit == "epoch" else launch.steps  # in the unit of `interval`
+    validations = math.ceil(run_length / interval.count) if run_length and interval.count else 0  # 0 means unknown
     warmup = job.optim.warmup_steps
     return [
         Rule(

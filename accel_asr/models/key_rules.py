@@ -10,6 +10,7 @@ from typing import NamedTuple
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import ReadFlag, Utterance
 
+# A `Rule.cause` that several families use.
 VOCABULARY_IS_INHERITED = "since the vocabulary comes with model.init_from"
 
 _MAX_SEARCHED_ROWS = 100_000
@@ -27,9 +28,9 @@ class Rule(NamedTuple):
 class LaunchFacts:
     """What is known only once training is about to start."""
 
-    excludes_tensors: bool  # whether checkpoints leave out any tensor
-    steps: int  # of the whole run
-    ranks: int
+    excludes_tensors: bool  # whether `checkpoint.exclude` leaves any frozen tensor out of the checkpoints
+    steps: int  # the number of optimizer steps in the whole run
+    ranks: int  # the number of processes
     device: str  # the device's type, such as "cuda"
 
 
@@ -39,7 +40,7 @@ class RunFacts:
 
     user_keys: Collection[str]  # the keys that the user wrote for a new run, or changed in a resume
     sets: Sequence[Rows]  # the training, validation and test sets
-    inherited_assets: Collection[str] = ()  # the names of the assets that come from model.init_from
+    inherited_assets: Collection[str] = ()  # the files, such as a vocabulary, that come from model.init_from
     launch: LaunchFacts | None = None  # None in `check` and `init`, which do not train
 
     @property
@@ -53,7 +54,7 @@ class RunFacts:
         return any(rows.joins_cues for rows in self.sets)
 
     def has_read_flag(self, flag: ReadFlag) -> bool:
-        """Returns whether the manifest reader set this flag on any row."""
+        """Returns whether the manifest reader set this flag on any row. The column "marks" holds the flags."""
         return any((rows.column("marks") & flag).any() for rows in self.sets)
 
     def has_no_row(self, condition: Callable[[Utterance], object]) -> bool:

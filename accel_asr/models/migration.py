@@ -1,4 +1,4 @@
-"""The one migration of stored jobs. It fills in the keys that an earlier release lacked.
+"""Migrates the job that a run of an earlier release stored, by filling in the keys that the release lacked.
 
 A run stores its job with every key of its release. So a key that is missing was added later, and it gets the value
 that reproduces the earlier behaviour. No other code needs to know a job's age.
@@ -21,20 +21,20 @@ def migrate(source: JobSource) -> JobSource:
 
 
 def _had_half_precision_base(source: JobSource) -> bool:
-    """Returns whether training held a frozen pretrained base in half precision.
+    """Returns whether training held the frozen weights of a pretrained model (its base) in half precision.
 
     Before the key `decode.precision` existed, only such a model was decoded in half precision.
     """
-    row = find_row(source.table["model"].get("family"))
-    if row is None or not row.is_pretrained:
+    family_row = find_row(source.table["model"].get("family"))
+    if family_row is None or not family_row.is_pretrained:
         return False
     return _excludes_tensors(source) and source.table["train"].get("precision") != "fp32"
 
 
 def _excludes_tensors(source: JobSource) -> bool:
-    """Returns whether the job's checkpoints leave out any tensor."""
+    """Returns whether the job's checkpoints leave out any tensor. Only frozen tensors can be left out."""
     model = source.table["model"]
     patterns = source.table["checkpoint"].get("exclude")
-    if patterns == ["auto"]:  # FunASR's default, which covers the frozen parts
+    if patterns == ["auto"]:  # FunASR's default. It matches whatever is frozen, which may be nothing.
         return bool(model.get("freeze") or model.get("lora"))
     return bool(patterns)

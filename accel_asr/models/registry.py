@@ -1,6 +1,7 @@
 """The table of the built-in model families, and finding a family by its name or by a pretrained model.
 
-To add a built-in family, give it a folder beside this file and a row in `FAMILIES`.
+A family is the code for one kind of model, and `family.py` defines its protocol. To add a built-in family, give it a
+folder beside this file and a row in `FAMILIES`.
 This module imports no family until one is asked for, so `--help`, `status` and `report` can use it without torch.
 """
 
@@ -78,7 +79,10 @@ def is_class_reference(value: object) -> bool:
 
 
 def user_classes(model: Mapping[str, Any]) -> list[str]:
-    """Returns the user's classes that a [model] section names. The section need not be validated."""
+    """Returns the user's classes that a [model] section names. The section need not be validated.
+
+    `model.family` may name such a class. So may `model.encoder`, except in a family where it names a pretrained model.
+    """
     row = find_row(model.get("family"))
     keys = ["family"] if row is not None and row.encoder_is_a_model else ["family", "encoder"]
     return [model[key] for key in keys if is_class_reference(model.get(key))]
@@ -88,6 +92,7 @@ def import_class(reference: str, base: type[T], code_dir: Path | None, place: st
     """Imports the subclass of `base` that `reference` names as "module:Class".
 
     The module may be on Python's path or in `code_dir`. Error messages start with `place`, which names the setting.
+    `code_dir` is appended to `sys.path`, and stays there.
     """
     parts = _CLASS_REFERENCE.fullmatch(reference)
     if not parts:
@@ -135,6 +140,7 @@ def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = 
     `setting` says where the user gave the model, for error messages. `names_a_hub` says whether the user also set
     `model.hub`, a key that only FunASR's models have.
     """
+    # A transformers model is always a folder with a config.json. A single file, or a config.yaml, means FunASR.
     if isinstance(source, Path) and (source.is_file() or (source / _FUNASR_CONFIG).is_file()):
         return "funasr"
     if isinstance(source, str) and names_a_hub:

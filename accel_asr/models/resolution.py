@@ -38,7 +38,8 @@ def resolve_job(source: JobSource) -> Job:
     job = source.validate(_job_schema(family_class), defaults)
     if code_dir is not None:
         job = replace_keys(job, "model", code_dir=code_dir)
-    # If the normaliser needs an extra that is missing, this fails at once and not at the first validation.
+    # The result is not needed. If the text normaliser needs a package that is not installed, this call fails at once
+    # and not at the first validation.
     scoring.normalize("", job.decode.normalize)
     return _validate_choices(job, family_class(job.model, job.augment), source.place)
 
@@ -60,7 +61,8 @@ def find_code_dir(source: JobSource) -> Path | None:
 
 def model_defaults(family_class: type[Family], model: Mapping[str, object]) -> dict[str, object]:
     """Returns the job's defaults that depend on its [model] section, by dotted key."""
-    # A warm start is scored before training, as a pretrained model is, so that the result can be compared with it.
+    # A run that starts from a checkpoint (`model.init_from`) validates it before training, as a run that starts from a
+    # pretrained model does. The trained model can then be compared with the one that it started from.
     return {"train.valid_at_start": "init_from" in model, **family_class.defaults(model)}
 
 
@@ -76,8 +78,9 @@ def _job_schema(family_class: type[Family]) -> type[Job]:
 
 
 def _validate_choices(job: Job, family: Family, place_of: Callable[[str], str]) -> Job:
-    """Checks that the family has the job's metric and decoding methods. Returns the job with their exact spelling.
+    """Checks that the family has the job's metric and decoding methods.
 
+    Returns the job with those values spelled as the family spells them.
     `place_of` says where a dotted key was set, for the error message.
     """
     choices_by_key = {
@@ -103,7 +106,7 @@ def family_of(job: Job) -> Family:
 
 
 def restore_assets(family: Family, assets: Mapping[str, bytes], job: Job) -> None:
-    """Loads the family's assets, and checks the job again.
+    """Loads the family's assets, which are files such as its vocabulary, and checks the job again.
 
     Some families learn only from their assets which metrics and decoding methods the model has.
     """

@@ -21,7 +21,7 @@ from accel_asr.job.values import model_source
 CommentedKeys = dict[str, tuple[Any, str]]
 
 _DEFAULT_MAX_SECONDS = 30  # the default of data.max_seconds
-_MIN_JOINED_SECONDS = 15
+_MIN_JOINED_SECONDS = 15  # the lowest data.max_seconds that is suggested for data with cues
 _MAX_SUGGESTED_SECONDS = 120
 _KEPT_QUANTILE = 0.99  # the share of the utterances that the suggested data.max_seconds keeps
 
@@ -33,7 +33,7 @@ class Epochs(NamedTuple):
     fine_tuning: int
 
 
-# Each entry applies from that many hours of training data.
+# Each key is the minimum number of hours of training data that its entry applies to.
 _EPOCHS_BY_HOURS = {0: Epochs(40, 5), 5: Epochs(60, 4), 50: Epochs(50, 3), 2000: Epochs(15, 1), 20_000: Epochs(4, 1)}
 
 
@@ -49,12 +49,12 @@ class InitContext:
 
     @property
     def hours(self) -> float:
-        """The length of the training data."""
+        """The total duration of the training audio."""
         return float(self.corpus.seconds.sum()) / 3600
 
     @cached_property
     def sample(self) -> Sequence[Utterance]:
-        """All training utterances of a small corpus, or an even sample of a large one."""
+        """All training utterances of a small corpus, or an evenly spaced sample of a large one."""
         return self.corpus.sample()
 
 
@@ -66,12 +66,13 @@ def typical_epochs(context: InitContext) -> Epochs:
 def suggest_max_seconds(context: InitContext) -> CommentedKeys:
     """Suggests `data.max_seconds` for a model that takes audio of any length. It is omitted if the default will do."""
     if context.has_cues:
+        # Cues are joined into utterances of up to this limit, and no cue is split. So the longest cue should fit.
         cue_seconds = (end - start for utterance in context.sample for start, end, _ in read_cues(utterance) or [])
         limit = np.clip(np.ceil(max(cue_seconds, default=0)), _MIN_JOINED_SECONDS, _DEFAULT_MAX_SECONDS)
         return {"data.max_seconds": (int(limit), "cues are joined up to this")}
-    longest = np.quantile(context.corpus.seconds, _KEPT_QUANTILE, method="higher")
-    if longest > _DEFAULT_MAX_SECONDS:
-        limit = min(np.ceil(longest), _MAX_SUGGESTED_SECONDS)
+    seconds_to_keep = np.quantile(context.corpus.seconds, _KEPT_QUANTILE, method="higher")
+    if seconds_to_keep > _DEFAULT_MAX_SECONDS:
+        limit = min(np.ceil(seconds_to_keep), _MAX_SUGGESTED_SECONDS)
         return {"data.max_seconds": (int(limit), "longer utterances are left out")}
     return {}
 

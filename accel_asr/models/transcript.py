@@ -23,6 +23,6 @@ class Transcript:
     """
 
     text: str
-    segments: Sequence[tuple[float, float, str]] = field(default_factory=list)  # each a start, an end and a text
+    segments: Sequence[tuple[float, float, str]] = field(default_factory=list)  # each is (start, end, text)
     words: Sequence[Word] = field(default_factory=list)
     confidence: float | None = None  # of the whole text, from 0 to 1

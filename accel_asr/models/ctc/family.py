@@ -1,7 +1,8 @@
 """The `ctc` family: fine-tuning wav2vec2, HuBERT, WavLM, w2v-BERT, Parakeet and other CTC models of transformers.
 
-`Family` in `models/family.py` documents the methods. Each checkpoint stores two assets: the pretrained model's config
-and feature extractor, and the vocabulary.
+`Family` in `models/family.py` documents the methods. Each checkpoint stores two assets, which are files that `fit`
+makes when the run begins. One is the pretrained model's description, with its config and its feature extractor. The
+other is the vocabulary. The network has two parts: `encoder`, and the output layer `ctc`, which is called the head.
 """
 
 import copy
@@ -26,12 +27,13 @@ from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import Vocabulary
 from accel_asr.models.family import Exporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
-from accel_asr.models.pretrained import ctc_models, tokens
+from accel_asr.models.pretrained import ctc_models
 from accel_asr.models.pretrained.building import build_on_meta_device, build_uninitialised
 from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import PretrainedFamily
 from accel_asr.models.pretrained.options import parse_names, uses_lora
+from accel_asr.models.pretrained.tokens import pad_rows
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count, format_list
@@ -54,7 +56,7 @@ class CtcFamily(PretrainedFamily):
 
     # These are set by `restore`.
     vocabulary: Vocabulary
-    config: Any  # the pretrained model's, changed to fit the vocabulary
+    config: Any  # the pretrained model's config, changed to fit the vocabulary
     extractor: Any  # transformers' feature extractor
     collator: CtcCollator
 
@@ -65,6 +67,7 @@ class CtcFamily(PretrainedFamily):
         return super().defaults(model) | {
             "data.batch_seconds": 30.0,
             "optim.lr": 5e-4 if uses_lora(model) else 1e-4,
+            # Frozen tensors never change, so checkpoints leave them out. LoRA freezes the encoder.
             "checkpoint.exclude": ["encoder"] if uses_lora(model) else parse_names(model.get("freeze")),
         }
 
@@ -77,7 +80,7 @@ class CtcFamily(PretrainedFamily):
         is_frozen = any(matches(pattern, "encoder.feature_extractor") for pattern in self.options.freeze)
         yield Rule("model.train_feature_encoder", is_frozen, "since model.freeze covers it")
         if facts is not None:
-            reads_samples = hasattr(self.config, "conv_dim")
+            reads_samples = hasattr(self.config, "conv_dim")  # the widths of the convolutions over the samples
             yield Rule("model.train_feature_encoder", not reads_samples, "since the model reads features, not samples")
             is_inherited = VOCABULARY_FILE in facts.inherited_assets
             yield Rule("model.vocabulary model.text_case", is_inherited, VOCABULARY_IS_INHERITED)
@@ -106,7 +109,7 @@ class CtcFamily(PretrainedFamily):
         description = self.find_description("pretrained", kept)
         self.descriptions["pretrained"] = description  # so that the tokenizer is read from the same hub revision
         assets = {MODEL_FILE: description.to_bytes()}
-        if VOCABULARY_FILE in kept:
+        if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
             if self.options.vocabulary in ("extend", "new"):
                 raise UserError(
                     "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
@@ -152,7 +155,8 @@ class CtcFamily(PretrainedFamily):
         if "ctc.weight" not in head_tensors:
             raise UserError(f'{self.source(key)} lacks the weights of its CTC head. Set model.vocabulary = "new".')
         for name, tensor in head_tensors.items():
-            # An added token starts with zero weights and the lowest bias, so the model decodes as well as it did.
+            # A token that extends the vocabulary starts with zero weights and the lowest bias. It is then unlikely, so
+            # the model decodes as well as it did.
             fill_value = float(tensor.min()) if name == "ctc.bias" else 0.0
             added_shape = (self.vocabulary.head.rows - len(tensor), *tensor.shape[1:])
             yield name, torch.cat([tensor, tensor.new_full(added_shape, fill_value)])
@@ -167,8 +171,8 @@ class CtcFamily(PretrainedFamily):
             return Problem("too short for CTC to align the text", detail)
         unknown = self.vocabulary.unknown_characters(utterance.target)
         if unknown:
-            is_kept = self.options.vocabulary == "keep"
-            hint = "see model.vocabulary, model.text_case" if is_kept else "which was fixed when the run began"
+            keeps_vocabulary = self.options.vocabulary == "keep"
+            hint = "see model.vocabulary, model.text_case" if keeps_vocabulary else "which was fixed when the run began"
             detail = format_list(f'"{character}"' for character in unknown)
             return Problem(f"with characters outside the vocabulary ({hint})", detail, has_loss=True)
         return None
@@ -178,7 +182,7 @@ class CtcFamily(PretrainedFamily):
         return {
             **self.collator.collate(waves),
             # The extra column keeps the tensor from being empty when no row has any text.
-            "labels": tokens.pad_rows([[*label, 0] for label in labels], 0),
+            "labels": pad_rows([[*label, 0] for label in labels], 0),
             "label_lengths": [len(label) for label in labels],
         }
 

@@ -1,6 +1,7 @@
 """Chooses a CTC model's vocabulary when a run begins.
 
 The pretrained model's vocabulary is kept, extended by the characters that it lacks, or replaced by a new one.
+The head is the model's output layer. It has one row of weights for each token id.
 """
 
 import json
@@ -26,7 +27,7 @@ _SPECIAL_TOKEN_NAMES = ("pad_token", "unk_token", "bos_token", "eos_token")
 
 
 def fit_vocabulary(source: Source, config: Any, options: CtcOptions, characters: str | None) -> Vocabulary:
-    """Returns the vocabulary that `model.vocabulary` asks for. `config` is the pretrained model's.
+    """Returns the vocabulary that `model.vocabulary` asks for. `config` is the pretrained model's config.
 
     `characters` holds the characters of the training transcripts. It is None if the model will only decode.
     """
@@ -52,7 +53,7 @@ def _build_new_vocabulary(characters: str, case_setting: str) -> Vocabulary:
     case = "keep" if case_setting == "auto" else case_setting
     letters = sorted(set(normalize_text(characters, case)) - {" "})
     tokens = dict.fromkeys([*_FIRST_NEW_TOKENS, *letters])
-    token_ids = {token: number for number, token in enumerate(tokens)}
+    token_ids = {token: token_id for token_id, token in enumerate(tokens)}
     tokenizer = _build_character_tokenizer(token_ids, bos_token=None, eos_token=None)
     return Vocabulary(tokenizer, case, HeadLayout(blank=0, rows=len(tokenizer), pretrained_rows=0))
 
@@ -62,7 +63,7 @@ def _adapt_pretrained_vocabulary(
 ) -> Vocabulary:
     """Returns the pretrained vocabulary, extended by the characters that it lacks unless the job says to keep it."""
     # With `do_lower_case`, wav2vec2's tokenizer converts its input to capitals and its output to lower case.
-    # It is off while the unknown characters are looked up, so that only `case` converts the text.
+    # The flag is turned off while the unknown characters are looked up, so that only `case` converts the text.
     wrote_lower_case = getattr(tokenizer, "do_lower_case", False)
     if wrote_lower_case:
         tokenizer.do_lower_case = False
@@ -73,11 +74,12 @@ def _adapt_pretrained_vocabulary(
         vocabulary = _extend_vocabulary(vocabulary, characters)
 
     if case == "upper" and isinstance(vocabulary.tokenizer, transformers.Wav2Vec2CTCTokenizer):
-        # A vocabulary of capitals should write lower case if the transcripts are in lower case.
+        # A vocabulary of capitals should write lower case if the transcripts are in lower case. A model that only
+        # decodes has no transcripts to go by, so it keeps the tokenizer's original flag.
         is_lower_case = wrote_lower_case if characters is None else _is_lower_case(characters)
         writes_lower_case = is_lower_case and options.text_case == "auto"
         vocabulary.tokenizer.do_lower_case = writes_lower_case
-        vocabulary.tokenizer.init_kwargs["do_lower_case"] = writes_lower_case  # this is what is saved
+        vocabulary.tokenizer.init_kwargs["do_lower_case"] = writes_lower_case  # `save_pretrained` writes this copy
     return vocabulary
 
 
@@ -100,7 +102,7 @@ def _looks_special(token: str) -> bool:
 
 
 def _extend_vocabulary(vocabulary: Vocabulary, characters: str) -> Vocabulary:
-    """Returns a vocabulary that can write all the characters, in which every pretrained token keeps its number."""
+    """Returns a vocabulary that can write all the characters, in which every pretrained token keeps its id."""
     added = vocabulary.unknown_characters(characters)
     if not added:
         return vocabulary
@@ -121,11 +123,12 @@ def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int)
     """Returns a new tokenizer in which the characters come after all tokens and after all rows of the head."""
     token_ids = tokenizer.get_vocab()
     used_ids = set(token_ids.values())
-    for number in range(max(head_rows, max(used_ids) + 1)):
-        if number not in used_ids:
-            token_ids[f"<unused{number}>"] = number
+    # Placeholder tokens fill every unused id, so that the ids have no gaps and the new ones follow the head's last row.
+    for token_id in range(max(head_rows, max(used_ids) + 1)):
+        if token_id not in used_ids:
+            token_ids[f"<unused{token_id}>"] = token_id
     first_new_id = len(token_ids)
-    token_ids |= {character: number for number, character in enumerate(characters, first_new_id)}
+    token_ids |= {character: token_id for token_id, character in enumerate(characters, first_new_id)}
     special_tokens = {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_NAMES}
     if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
         delimiter = tokenizer.word_delimiter_token

@@ -20,11 +20,11 @@ class Network(nn.Module):
         self.runner = runner
         self.blank = hf_model.config.pad_token_id
         self.encoder, self.ctc = find_parts(hf_model)
-        # Plain assignment would register it as a child, which would give each tensor a second name.
+        # Plain assignment would register `hf_model` as a submodule, which would give each tensor a second name.
         vars(self)["hf_model"] = hf_model
 
     def train(self, mode: bool = True) -> "Network":
-        self.hf_model.train(mode)  # it is no child, and has a dropout layer of its own
+        self.hf_model.train(mode)  # it is not a registered submodule, and has a dropout layer of its own
         return super().train(mode)
 
     def log_probs(self, **inputs: Any) -> Tensor:
@@ -34,7 +34,11 @@ class Network(nn.Module):
     def forward(
         self, labels: Tensor, label_lengths: list[int], log_probs: Tensor | None = None, **inputs: Any
     ) -> Output:
-        """Returns the summed CTC loss. Validation passes in the `log_probs` that decoding has already computed."""
+        """Returns the summed CTC loss on the result of `CtcFamily.collate`.
+
+        `inputs["frames"]` holds each row's number of output frames. Validation passes in the `log_probs` that decoding
+        has already computed.
+        """
         if log_probs is None:
             log_probs = self.log_probs(**inputs)
         frames_first = log_probs.transpose(0, 1)

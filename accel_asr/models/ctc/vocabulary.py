@@ -18,11 +18,11 @@ def normalize_text(text: str, case: str) -> str:
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """How the rows of the CTC head, one for each token, relate to those of the pretrained model."""
+    """How the rows of the CTC head (the output layer), one per token, relate to those of the pretrained model."""
 
-    blank: int  # the blank token
-    rows: int
-    pretrained_rows: int  # the first rows, which have pretrained weights. A new vocabulary has none.
+    blank: int  # the id of the blank token
+    rows: int  # the number of tokens that the head can predict
+    pretrained_rows: int  # how many of the first rows have pretrained weights. It is 0 for a new vocabulary.
     added_characters: Sequence[str] = ()  # the characters that the pretrained vocabulary was extended by
 
 
@@ -58,15 +58,21 @@ class Vocabulary:
         return cls(stored.tokenizer, metadata["case"], head)
 
     def encode(self, text: str) -> list[int]:
-        """Returns a transcript's label. It never holds the blank, even if the text spells out that token's name."""
+        """Returns a transcript's token ids, as the target of the CTC loss.
+
+        They never include the blank, even if the text spells out that token's name. Tokens that the tokenizer has but
+        the head has no row for are dropped too.
+        """
         tokens = self.tokenizer.encode(normalize_text(text, self.case), add_special_tokens=False, verbose=False)
         return [token for token in tokens if token != self.head.blank and token < self.head.rows]
 
     def decode(self, path: Sequence[int]) -> str:
         """Returns the text of a CTC path, which has one token per frame."""
         word_delimiter = getattr(self.tokenizer, "word_delimiter_token_id", None)
+        # The word delimiter stands for a space, so it is kept even if the tokenizer lists it as a special token.
         skipped = (set(self.tokenizer.all_special_ids) - {word_delimiter}) | {self.head.blank}
         tokens = [token for token, _ in itertools.groupby(path) if token not in skipped]
+        # Repeats are already merged. Merging again, with the blanks gone, would turn "ll" into "l".
         text = self.tokenizer.decode(tokens, group_tokens=False, clean_up_tokenization_spaces=False)
         return " ".join(text.split())
 

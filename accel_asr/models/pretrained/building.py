@@ -19,14 +19,15 @@ def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions
     `auto_class` is a transformers class such as `AutoModelForCTC`.
     """
     config = copy.deepcopy(config)
-    for section in _with_sub_configs(config):
-        _apply_regularisation(section, options)
+    for sub_config in _with_sub_configs(config):
+        _apply_regularisation(sub_config, options)
     with no_init_weights(), transformers_silenced():
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
         model.tie_weights()
     for module in model.modules():
-        # Padding, and the filler batches that keep ranks in step, would pollute batch normalisation's statistics.
-        # The saved buffers of other layers are constants, so fixing them too changes nothing.
+        # Padding would pollute batch normalisation's running statistics. So would filler batches, which a rank with no
+        # data left runs so that it stays in step with the other ranks. The statistics are therefore frozen.
+        # The saved buffers of other layers are constants, so freezing them too changes nothing.
         if _is_layer_with_saved_buffers(module):
             fix_statistics(module)
     return model.train()
@@ -49,7 +50,10 @@ def has_layerdrop(configs: Iterable[Any]) -> bool:
 
 
 def _apply_regularisation(config: Any, options: PretrainedOptions) -> None:
-    """Writes the job's dropout and layerdrop into a config, and turns off transformers' own SpecAugment."""
+    """Writes the job's dropout and layerdrop into a config, and turns off transformers' own SpecAugment.
+
+    The pretrained dropout rates stay unless the job sets `model.dropout`. The pretrained layerdrop is always replaced.
+    """
     for name, value in list(vars(config).items()):
         if _is_layerdrop(name):
             setattr(config, name, options.layerdrop)
@@ -78,6 +82,7 @@ def _is_layerdrop(name: str) -> bool:
 
 
 def _is_layer_with_saved_buffers(module: nn.Module) -> bool:
+    """Returns whether the module has no submodules and has buffers in its state dict, as batch normalisation does."""
     if list(module.children()):
         return False
     return any(name in module.state_dict() for name, _ in module.named_buffers())

@@ -1,4 +1,4 @@
-"""The loss and the search of a causal language model whose prompt contains speech embeddings.
+"""The loss and the decoding of a causal language model whose prompt contains speech embeddings.
 
 Both take `embedded`, of shape (batch, positions, width). Each row holds the embeddings of the prompt with the speech in
 it, then those of the transcript, and then padding.
@@ -26,14 +26,19 @@ def train_unfrozen_parts(parts: Sequence[nn.Module], mode: bool) -> None:
 
 
 def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor) -> Output:
-    """Returns the loss on the transcripts. `places` holds the index of each target in the flattened batch."""
+    """Returns the loss on the transcripts.
+
+    `targets` holds the tokens that have a loss. For each of them, `places` holds the position that predicts it, as an
+    index into the flattened (batch * positions) axis.
+    """
 
     def select_places(head: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
         (hidden_states,) = arguments
         return (hidden_states.flatten(0, 1)[None, places],)
 
-    # Only those places need logits. A hook selects them, because some models scale or cap the logits after the head,
-    # so the head cannot be called directly. Padding comes last in each row, so causal attention needs no mask.
+    # Only those positions need logits. A hook on the output layer (the head) selects them. The head cannot be called
+    # directly, because some models scale or cap the logits after it.
+    # Padding comes last in each row, so causal attention needs no mask.
     with llm.get_output_embeddings().register_forward_pre_hook(select_places):
         logits = llm(inputs_embeds=embedded, use_cache=False).logits[0]
         return token_loss(logits, targets)
@@ -42,11 +47,12 @@ def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor)
 def generate(llm: Any, embedded: Tensor, prompt_lengths: Sequence[int], settings: GenerationConfig) -> list[list[int]]:
     """Returns the tokens that the model writes after each row's prompt. The rest of each row is ignored."""
     # transformers generates after the last position, so the prompts are padded on the left.
-    width = max(prompt_lengths)
+    max_length = max(prompt_lengths)
     prompts = [
-        F.pad(row[:length], (0, 0, width - length, 0)) for row, length in zip(embedded, prompt_lengths, strict=True)
+        F.pad(row[:length], (0, 0, max_length - length, 0))
+        for row, length in zip(embedded, prompt_lengths, strict=True)
     ]
-    mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), width).flip(1).long()
+    mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), max_length).flip(1).long()
     llm.generation_config = settings  # otherwise the model's own config would supply whatever `settings` leaves unset
     with transformers_silenced():
         generated = llm.generate(

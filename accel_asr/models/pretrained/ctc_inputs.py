@@ -38,8 +38,10 @@ class CtcCollator:
             _, mask = self._extract(noise)
             return int(count_output_frames(model, mask.sum()[None]))
 
-        # The frame count rises by one every `_hop` samples. Two neighbouring lengths at which it rises give the count
-        # for any length, and a binary search finds two such lengths between one and two seconds.
+        # The frame count is a step function of the wave's length, and rises by one every `_hop` samples. A binary
+        # search between one and two seconds finds two consecutive rises. Their distance is the hop, and the first is
+        # the anchor that `count_frames` counts from. For example, wav2vec2 rises to 50 frames at 16,080 samples (the
+        # anchor) and to 51 at 16,400, so its hop is 320.
         lengths = range(self.sample_rate, 2 * self.sample_rate)
         self._anchor_frames = measure_frames(lengths[0]) + 1
         self._anchor_samples = lengths[bisect.bisect_left(lengths, self._anchor_frames, key=measure_frames)]
@@ -62,8 +64,8 @@ class CtcCollator:
         return {
             "values": pad_sequence(list(values), batch_first=True),  # (batch, samples) or (batch, frames, features)
             "mask": pad_sequence(list(masks), batch_first=True),
-            "input_lengths": [len(row) for row in values],
-            "frames": [self.count_frames(len(wave)) for wave in waves],  # of the output
+            "input_lengths": [len(row) for row in values],  # each row's length in "values"
+            "frames": [self.count_frames(len(wave)) for wave in waves],  # each row's length in the model's output
         }
 
     def _extract(self, wave: Wave) -> tuple[Tensor, Tensor]:
@@ -77,7 +79,8 @@ class CtcCollator:
 class CtcRunner(nn.Module):
     """Runs a CTC model, or its encoder alone, on the inputs that `CtcCollator` made.
 
-    In training mode it applies SpecAugment. In eval mode it makes sure that padding does not change any row's result.
+    In training mode it applies SpecAugment, and always runs the whole micro-batch at once. In eval mode padding must
+    not change any row's result, so a model that is sensitive to padding runs on one row at a time.
     It has no weights, and is a module only so that it follows its parent's mode.
     """
 
@@ -101,6 +104,7 @@ class CtcRunner(nn.Module):
             output = self._run(model, inputs["values"], inputs["mask"])
         else:
             output = self._run_row_by_row(model, inputs)
+        # Callers rely on `inputs["frames"]`, so the output is padded if it has fewer frames than were predicted.
         return F.pad(output, (0, 0, 0, max(0, max_frames - output.shape[1])))
 
     def _run(self, model: Any, values: Tensor, mask: Tensor) -> Tensor:
@@ -121,13 +125,16 @@ class CtcRunner(nn.Module):
             return self._spec_augment(arguments[0], inputs), *arguments[1:]
 
         # Samples have no frequency bands to mask, so the masks go between the convolutions and the transformer.
+        # transformers calls the transformer inside the encoder `encoder` too.
         with encoder.encoder.register_forward_pre_hook(mask_first_argument):
             return self._run(model, inputs["values"], inputs["mask"])
 
     def _spec_augment(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Masks features of shape (batch, frames, width), whatever their frame rate."""
         mask = inputs["mask"]
+        # The mask may count samples, so each row's unpadded share of it is converted to frames of `features`.
         lengths = (mask.sum(1) / mask.shape[1] * features.shape[1]).ceil()
+        # `time_width` is rescaled to keep its duration. For frames of 20 ms, `time_scale` is 0.5.
         padded_seconds = max(inputs["frames"]) * self._frame_seconds
         time_scale = _SPECAUGMENT_FRAME_SECONDS * features.shape[1] / padded_seconds
         settings = self._augment.model_copy(update={"time_width": round(self._augment.time_width * time_scale)})
@@ -139,6 +146,7 @@ def _ignores_padding(config: Any, extractor: Any) -> bool:
 
     Group normalisation, and convolutions over time that are not masked, let padding change the result.
     """
+    # `add_adapter` puts unmasked convolutions after the transformer. It has nothing to do with LoRA's adapters.
     if getattr(config, "add_adapter", False) or not getattr(extractor, "return_attention_mask", False):
         return False
     if config.model_type in ("wav2vec2", "hubert", "wavlm"):

@@ -1,4 +1,4 @@
-"""Loads the models of transformers' `AutoModelForCTC`, and finds their encoder and their head.
+"""Loads the models of transformers' `AutoModelForCTC`, and finds their encoder and their head (output layer).
 
 The `ctc` family fine-tunes such a model. A speech LLM can take its encoder.
 """
@@ -31,7 +31,7 @@ class CtcParts(NamedTuple):
 
 
 def complete_description(description: Description, source: Source, folder: Path) -> Description:
-    """Returns the description with its feature extractor added. Raises `UserError` if it is not of a CTC model."""
+    """Returns the description with its feature extractor added. Raises `UserError` unless it is a CTC model."""
     config = description.config
     if type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
         hint = ' Try model.family = "whisper".' if config.model_type == "whisper" else ""
@@ -67,15 +67,19 @@ def freeze_untrained_parameters(model: Any, train_feature_encoder: bool) -> None
 
 
 def encoder_tensors(loaded: LoadedModel) -> Iterator[tuple[str, Tensor]]:
-    """Yields the encoder's pretrained tensors, with the prefix "encoder"."""
+    """Yields the encoder's pretrained tensors, with the prefix "encoder".
+
+    If the model's files lack the mask embedding, this sets it to zeros in `loaded.model`, and yields it with the rest.
+    """
     encoder = find_parts(loaded.model).encoder
     missing_embeddings = {name for name in loaded.missing if name.endswith(_MASK_EMBEDDING)}
     if missing_embeddings:
-        # A random embedding could not be downloaded again, so a LoRA run would have to store it. Zeros can be remade.
+        # A run does not store frozen tensors that it can load from the hub again. transformers gives a missing tensor
+        # random values, which a LoRA run would have to store. Zeros come out the same on every load.
         encoder.masked_spec_embed.data.zero_()
     return LoadedModel(loaded.model, loaded.missing - missing_embeddings).pretrained_tensors({"encoder": encoder})
 
 
 def _ensure_vocabulary_size(config: Any) -> None:
-    """Lets transformers build a head for a model such as w2v-BERT, whose config has no vocabulary size."""
+    """Sets a missing `config.vocab_size` to 1, so that transformers can build a head for a model such as w2v-BERT."""
     config.vocab_size = config.vocab_size or 1

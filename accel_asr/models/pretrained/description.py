@@ -38,6 +38,7 @@ class Description:
     def read_config(cls, source: Source, folder: Path) -> "Description":
         """Returns a description with only the model's name and config. `folder` is the result of `source.folder()`."""
         if isinstance(source.name, str):
+            # A string is a hub id. The hub's cache names the folder after the revision's commit hash.
             metadata = {"name": source.name.partition("@")[0], "revision": folder.name}
         else:
             metadata = {"name": folder.name}
@@ -66,7 +67,7 @@ class Description:
             (folder / _METADATA_FILE).write_text(json.dumps(self.metadata))
             with zipfile.ZipFile(content, "w") as archive:
                 for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-                    entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # has a fixed date
+                    entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # its date is fixed, not the file's
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
         return content.getvalue()
 

@@ -2,6 +2,7 @@
 
 A job names each pretrained model in a key of [model], which is called a source key here. When a run begins, the family
 reads the model's `Description` (all but its weights), and every checkpoint stores it as the asset KEY.zip.
+An asset is a file that `fit` makes once and `restore` loads. `Family` in `models/family.py` documents those methods.
 A part is a top-level module of the family's network, such as `encoder`.
 """
 
@@ -72,7 +73,8 @@ class PretrainedFamily(BuiltinFamily):
     def find_description(self, key: str, kept: Mapping[str, bytes]) -> Description:
         """Returns the description for a source key: the one that comes with `model.init_from`, or else a new one.
 
-        `kept` holds the assets of `model.init_from`, which must not have been trained from another hub model.
+        `kept` holds the assets of the checkpoint that `model.init_from` names. Raises `UserError` if that checkpoint
+        was trained from one hub model and the source key names another. Models in local folders are not compared.
         """
         if description_file(key) not in kept:
             return self.read_description(key)
@@ -129,7 +131,10 @@ class PretrainedFamily(BuiltinFamily):
         return [getattr(self.options, key) for key in self.source_keys]
 
     def why_unavailable(self) -> str | None:
-        """Reports a hub that cannot be reached, since the machine that trains may reach it. Other errors are raised."""
+        """Returns the error message if the hub cannot be reached, and raises any other error.
+
+        An unreachable hub should not stop `init`, since the machine that trains may be able to reach it.
+        """
         for key in self.source_keys:
             source = self.source(key)
             if isinstance(source.name, Path):

@@ -74,6 +74,7 @@ def _choose_layers(
     if not settings.layers:
         return layer_names
 
+    # `model.lora.layers` selects layers by the last component of their names, such as "q_proj".
     last_names = list(dict.fromkeys(map(_last_name, layer_names)))
     for requested in settings.layers:
         if requested not in last_names:
@@ -87,7 +88,8 @@ def _find_linear_layers(module: nn.Module, name: str) -> Iterator[str]:
     if isinstance(module, nn.Linear | Conv1D):  # Conv1D is GPT-2's linear layer, with a transposed weight
         yield name
         return
-    if type(module).__name__ == "WavLMAttention":  # it reads its layers' weights, so it would never call an adapter
+    # This module reads the weights of its linear layers instead of calling them, so their adapters would never run.
+    if type(module).__name__ == "WavLMAttention":
         return
     for child_name, child in module.named_children():
         yield from _find_linear_layers(child, f"{name}.{child_name}")

@@ -75,7 +75,10 @@ def parse_names(value: object) -> list[str]:
 
 
 def find_covered_parts(value: object, parts: Iterable[str]) -> list[str]:
-    """Returns the parts that the patterns in `value` cover completely, as `llm`, `llm.` and `llm.*` all cover llm."""
+    """Returns those of the `parts` whose every tensor is matched by a pattern in `value`, such as `model.freeze`.
+
+    For example, `llm`, `llm.` and `llm.*` all cover the part "llm", but `llm.lm_head` does not.
+    """
     user_patterns = parse_names(value)
     return [part for part in parts if any(patterns.matches(pattern, f"{part}.") for pattern in user_patterns)]
 

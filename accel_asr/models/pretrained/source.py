@@ -62,6 +62,8 @@ class LoadedModel:
 
         `parts` maps a prefix to a module. Each tensor is named by that prefix and its name within the module.
         """
+        # `missing` has names within the whole model, which differ from those within a module. So tensors are matched by
+        # identity, which `keep_vars` preserves.
         state = self.model.state_dict(keep_vars=True)
         missing_ids = {id(state[name]) for name in self.missing if name in state}
         for prefix, module in parts.items():
@@ -87,7 +89,7 @@ class Source:
         the revision's commit hash.
         """
         if isinstance(self.name, str):
-            return self.snapshot(_SMALL_FILES, _SUBFOLDERS, is_quick=True)
+            return self.snapshot(_SMALL_FILES, _SUBFOLDERS, hide_progress=True)
         if not self.name.exists():
             raise UserError(f"{self} does not exist.")
         if not (self.name / "config.json").is_file():
@@ -96,16 +98,16 @@ class Source:
             raise UserError(f"{self} has no config.json.{hint}")
         return self.name
 
-    def snapshot(self, patterns: list[str] | None, ignored: list[str], is_quick: bool = False) -> Path:
+    def snapshot(self, patterns: list[str] | None, ignored: list[str], hide_progress: bool = False) -> Path:
         """Downloads the hub's files that the cache lacks, and returns their folder in the cache.
 
-        It takes the files that match `patterns` (all, if that is None) and do not match `ignored`. A quick download
-        shows no progress bar.
+        It takes the files that match `patterns` (all, if that is None) and do not match `ignored`. Callers hide the
+        progress bar if the files are small or already cached.
         """
         repository, _, revision = str(self.name).partition("@")
         logger.debug("Fetching %s of %s from the hub or its cache.", patterns or "all files", self.name)
         try:
-            with transformers_silenced() if is_quick else contextlib.nullcontext():
+            with transformers_silenced() if hide_progress else contextlib.nullcontext():
                 folder = huggingface_hub.snapshot_download(
                     repository, revision=revision or None, allow_patterns=patterns, ignore_patterns=ignored
                 )
@@ -146,7 +148,7 @@ class Source:
             logger.debug("Reading the %s of %s failed.", subject, self.name, exc_info=True)
             raise UserError(f"{self}: cannot read its {subject}: {first_line(error)}") from None
 
-    # Each of these three reads from `folder`, which is the result of the method `folder`.
+    # The next three methods take the folder that `self.folder()` returned.
 
     def read_config(self, folder: Path) -> Any:
         return self._read(folder, transformers.AutoConfig, "config.json")
@@ -166,7 +168,8 @@ class Source:
     ) -> LoadedModel:
         """Loads the model in fp32 with a transformers class such as `AutoModelForCTC`.
 
-        The files may lack only tensors whose names contain a string of `may_lack`. `config` replaces the model's own.
+        The files may lack only tensors whose names contain a string of `may_lack`. `config`, if given, replaces the
+        model's own config.
         """
         folder, is_safetensors = self._find_weights(allow_pickle)
         logger.debug("Loading the weights of %s from %s, as %s.", self.name, folder, auto_class.__name__)
@@ -213,17 +216,18 @@ class Source:
         """
         if isinstance(self.name, Path):
             return self.name if weight_files(self.folder(), file_name) else None
-        folder = self.snapshot([*_SMALL_FILES, file_name], _SUBFOLDERS, is_quick=self.has_safetensors())
+        folder = self.snapshot([*_SMALL_FILES, file_name], _SUBFOLDERS, hide_progress=self.has_safetensors())
         if (folder / file_name).is_file():  # transformers too prefers the single file if a repository has both
             return folder
         index = folder / f"{file_name}{INDEX_SUFFIX}"
         if not index.is_file():
             return None
+        # The shards are fetched at the index's commit, which is the folder's name, so that they belong to that index.
         repository = self.name.partition("@")[0]
         same_revision = Source(f"{repository}@{folder.name}", self.setting)
         shards = shard_names(index)
         is_cached = all((folder / shard).is_file() for shard in shards)
-        same_revision.snapshot([glob.escape(shard) for shard in shards], [], is_quick=is_cached)
+        same_revision.snapshot([glob.escape(shard) for shard in shards], [], hide_progress=is_cached)
         indexed_files(index)  # raises if the repository itself lacks a shard
         return folder
 

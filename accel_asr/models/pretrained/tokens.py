@@ -12,9 +12,9 @@ from accel_asr.models.family import Output
 # The target of a position that has no loss, such as one in the prompt.
 UNSCORED = -1
 
-# This is twice what fast speech takes in a script that is tokenized byte by byte.
+# This is twice the token rate of fast speech in a writing system that is tokenized byte by byte.
 _MAX_TOKENS_PER_SECOND = 50
-_SPARE_TOKENS = 16
+_SPARE_TOKENS = 16  # allowed on top of that rate, so that very short audio has room too
 # A repetition counts as a loop only if it reaches both of these.
 _MIN_LOOP_REPEATS = 3
 _MIN_LOOP_TOKENS = 12
@@ -36,6 +36,8 @@ def select_targets(targets: Sequence[Sequence[int]]) -> Inputs:
 
     "targets" holds the targets that are not `UNSCORED`. "places" holds their indices in the padded and flattened
     batch. A model computes logits only at those places, which saves much memory with a large vocabulary.
+
+    For example, [[UNSCORED, 7, 8], [UNSCORED, 9]] gives the places [1, 2, 4] and the targets [7, 8, 9].
     """
     flat_targets = pad_rows(targets, UNSCORED).flatten()
     places = (flat_targets != UNSCORED).nonzero()[:, 0]
@@ -53,8 +55,8 @@ def trim_hypothesis(tokens: Sequence[int], end: int, limit: int, first_timestamp
     """Returns the part of a decoder's output that is the hypothesis.
 
     That is the output up to the token `end`. An output that does not end within `limit` tokens is cut there, and a
-    phrase that repeats up to that cut is kept only once. People repeat themselves too, so a repetition that the
-    decoder left by itself is kept whole.
+    phrase that repeats up to that cut is kept only once. People repeat themselves too, so a repetition is kept
+    whole if the decoder got out of it by itself.
 
     Tokens from `first_timestamp` up are timestamps. They rise even in a loop, so they all count as the same token.
     """
@@ -66,10 +68,14 @@ def trim_hypothesis(tokens: Sequence[int], end: int, limit: int, first_timestamp
 
 
 def _find_loop_start(tokens: Sequence[int]) -> int:
-    """Returns the index at which the loop that ends the tokens first repeats, or their number if there is no loop."""
+    """Returns the index at which a loop at the end of the tokens starts to repeat, or `len(tokens)` without a loop.
+
+    For [9, 1, 2, 3, 1, 2, 3, 1, 2, 3, 1, 2, 3] that is 4, so cutting there keeps the phrase 1, 2, 3 once. Every period
+    (length of the phrase) is tried, and the loop that covers the most tokens wins.
+    """
     length = len(tokens)
     cut_at = length
-    longest_loop = _MIN_LOOP_TOKENS - 1
+    longest_loop = _MIN_LOOP_TOKENS - 1  # a loop must be longer than this to count
     for period in range(1, length // _MIN_LOOP_REPEATS + 1):
         # Walk back from the end for as long as each token equals the one a period earlier.
         repeat_start = length

@@ -24,14 +24,15 @@ from accel_asr.models.whisper import network as whisper_network
 from accel_asr.models.whisper.attention import use_training_attention
 from accel_asr.models.whisper.encoder import EncoderWindow, LogMel, run_encoder
 
-# The silence that follows each utterance when Whisper's encoder reads a trimmed window, and not the full 30 s.
+# The window is the length that audio is padded to for Whisper's encoder: the full 30 s, or trimmed to the utterance.
+# A trimmed window has this much silence after the utterance.
 MARGIN_SECONDS = 1.0
 
 
 class EncoderAdapter(ABC):
     """Builds, loads and feeds one kind of pretrained encoder."""
 
-    width: int  # of the encoder's output
+    width: int  # the feature dimension of the encoder's output
     max_seconds: float = math.inf  # the longest audio that the encoder takes
 
     def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
@@ -122,7 +123,7 @@ class CtcEncoderAdapter(EncoderAdapter):
         super().__init__(description, options)
         meta_model = build_on_meta_device(ctc_models.AUTO_CLASS, self._config, options)
         self._collator = CtcCollator(meta_model, self._extractor)
-        self.width = ctc_models.find_parts(meta_model).head.weight.shape[1]
+        self.width = ctc_models.find_parts(meta_model).head.weight.shape[1]  # the head's input is the encoder's output
 
     def build_encoder(self) -> nn.Module:
         model = build_uninitialised(ctc_models.AUTO_CLASS, self._config, self._options)
@@ -148,4 +149,5 @@ class _CtcEncoderRunner(nn.Module):
         self.runner = runner
 
     def forward(self, encoder: nn.Module, inputs: Inputs) -> Tensor:
+        # `CtcRunner` returns the output of `model`, which here is the encoder alone, without a CTC head.
         return self.runner(model=encoder, encoder=encoder, inputs=inputs)

@@ -18,7 +18,7 @@ from accel_asr.models.speech_llm.network import Network
 if TYPE_CHECKING:
     from accel_asr.models.speech_llm.family import SpeechLlmFamily
 
-_MAX_NEW_TOKENS = 400
+_MAX_NEW_TOKENS = 400  # the default length limit in the exported language model's generation settings
 
 _WHISPER_ENCODER_USAGE = """\
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -65,13 +65,14 @@ def write_hf(family: "SpeechLlmFamily", model: Network, folder: Path) -> str:
     save_file(model.projector.state_dict(), folder / "projector.safetensors")
 
     settings: dict[str, Any] = {
-        "stack": family.options.stack,
-        "before": family.prompt.before,
+        "stack": family.options.stack,  # how many encoder frames the projector turns into one embedding
+        "before": family.prompt.before,  # the prompt's token ids before and after the speech
         "after": family.prompt.after,
     }
     encoder_usage = _CTC_ENCODER_USAGE
     if isinstance(family.encoder_adapter, WhisperEncoderAdapter):
-        # With the full window, `least_seconds` is the window's length, and a margin that long always fills it.
+        # The card's code pads the wave with this much silence, but never beyond Whisper's 30 s. For a model that was
+        # trained on the full window, `least_seconds` is those 30 s, so the padding always fills it. Otherwise it is 0.
         settings["margin_seconds"] = family.least_seconds or MARGIN_SECONDS
         encoder_usage = _WHISPER_ENCODER_USAGE
     (folder / "speech_llm.json").write_text(json.dumps(settings))

@@ -2,7 +2,8 @@
 
 A projector turns the output of a pretrained speech encoder into embeddings, which are called speech tokens here. They
 go into the prompt of a pretrained causal language model, which then writes the transcript.
-Each checkpoint stores three assets: a description of each model (all but its weights), and the text's letter case.
+Each checkpoint stores three assets, which are files that `fit` makes when the run begins: a description of each of the
+two models (all but its weights), and the letter case that transcripts are converted to.
 """
 
 import json
@@ -23,12 +24,13 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import RowCheck
 from accel_asr.models.family import Exporter
-from accel_asr.models.pretrained import causal_lm, ctc_models, tokens
+from accel_asr.models.pretrained import causal_lm, ctc_models
 from accel_asr.models.pretrained.building import build_uninitialised
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import BeamSection, find_covered_parts, parse_names, uses_lora
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
+from accel_asr.models.pretrained.tokens import UNSCORED, pad_rows, select_targets, token_limit, trim_hypothesis
 from accel_asr.models.speech_llm import export
 from accel_asr.models.speech_llm.encoder_adapters import EncoderAdapter, create_encoder_adapter
 from accel_asr.models.speech_llm.network import Network, Projector
@@ -69,7 +71,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
     source_keys = ("encoder", "llm")
     adaptable_parts = ("llm", "encoder")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
-        TEXT_FILE: (),  # no tensor depends on it, so a warm start makes it anew from its own data
+        TEXT_FILE: (),  # no tensor depends on it, so a run with `model.init_from` makes it anew from its own data
         description_file("encoder"): ("encoder",),
         description_file("llm"): ("llm",),
     }
@@ -78,22 +80,23 @@ class SpeechLlmFamily(AutoregressiveFamily):
 
     # These are set by `restore`.
     encoder_adapter: EncoderAdapter
-    tokenizer: Any  # the language model's
+    tokenizer: Any  # the language model's tokenizer
     end_token: int  # it also serves as padding, and as the placeholder for a speech token
     prompt: Prompt
     text_case: str  # what transcripts are converted to: "keep", "lower" or "upper"
-    max_positions: float  # of the language model. It is infinite if the model's config names no limit.
+    max_positions: float  # the language model's maximum sequence length, or infinity if its config names none
 
     # ---- The job's keys
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
         frozen = parse_names(model.get("freeze", DEFAULT_FREEZE))
-        if uses_lora(model):  # the parts with adapters are frozen too
+        if uses_lora(model):  # a model that gets LoRA adapters has its own weights frozen too
             lora_table = model["lora"] if isinstance(model["lora"], dict) else {}
             frozen += parse_names(lora_table.get("parts")) or ["llm"]
         are_both_frozen = find_covered_parts(frozen, cls.adaptable_parts) == list(cls.adaptable_parts)
         return super().defaults(model) | {
+            # On Whisper's full window every utterance counts as 30 s, so 240 s are eight utterances.
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 20.0,
             "optim.lr": 1e-3 if are_both_frozen else 1e-4,
             "checkpoint.exclude": list(dict.fromkeys(frozen)),
@@ -173,6 +176,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
             self.tokenizer.encode(side, add_special_tokens=False) for side in text.split(AUDIO_PLACEHOLDER)
         )
         # Some models expect every text to begin with a start token. A chat template has already added it.
+        # Encoding an arbitrary text shows whether this tokenizer adds one.
         start_token = self.tokenizer.bos_token_id
         if not self.options.chat and self.tokenizer.encode("a")[:1] == [start_token]:
             before = [start_token, *before]
@@ -233,10 +237,13 @@ class SpeechLlmFamily(AutoregressiveFamily):
             speech_tokens = self._count_speech_tokens(len(wave))
             prompt = before + [self.end_token] * speech_tokens + after
             label = self._encode_transcript(utterance)
-            if len(prompt) + len(label) > self.max_positions:  # such a row is only decoded, and has no loss
+            # `problem` keeps such a row out of training and out of the validation loss, but it is still decoded.
+            if len(prompt) + len(label) > self.max_positions:
                 label = label[: int(self.max_positions - len(prompt))]
             token_rows.append(prompt + label)
-            target_rows.append([tokens.UNSCORED] * (len(prompt) - 1) + label + [self.end_token])
+            # Each position predicts the next token, so the prompt's last position has the transcript's first token as
+            # its target. The earlier positions have no loss.
+            target_rows.append([UNSCORED] * (len(prompt) - 1) + label + [self.end_token])
             is_speech_rows.append([False] * len(before) + [True] * speech_tokens + [False] * (len(after) + len(label)))
             prompt_lengths.append(len(prompt))
         frames = [self.encoder_adapter.count_frames(len(wave)) for wave in waves]
@@ -244,10 +251,10 @@ class SpeechLlmFamily(AutoregressiveFamily):
             "audio": self.encoder_adapter.collate(waves),
             "frames": torch.tensor(frames),
             "max_frames": max(frames),
-            "tokens": tokens.pad_rows(token_rows, self.end_token),
-            "is_speech": tokens.pad_rows(is_speech_rows, False),
+            "tokens": pad_rows(token_rows, self.end_token),
+            "is_speech": pad_rows(is_speech_rows, False),
             "speech_start": len(before),
-            **tokens.select_targets(target_rows),
+            **select_targets(target_rows),
             "prompt_lengths": prompt_lengths,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
@@ -264,15 +271,16 @@ class SpeechLlmFamily(AutoregressiveFamily):
     def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["embedded"] = model.embed(inputs)  # the validation loss reuses it
         prompt_lengths = inputs["prompt_lengths"]
-        limits = [tokens.token_limit(seconds) for seconds in inputs["seconds"]]
+        limits = [token_limit(seconds) for seconds in inputs["seconds"]]
         free_positions = self.max_positions - max(prompt_lengths)
+        max_new_tokens = min(max(limits), free_positions)
         search = self.generation_config(
-            max_new_tokens=int(max(min(max(limits), free_positions), 1)),
+            max_new_tokens=int(max(max_new_tokens, 1)),  # transformers refuses a limit of 0
             num_beams=settings.beam if settings.method == "beam" else 1,
         )
         generated = causal_lm.generate(model.llm, inputs["embedded"], prompt_lengths, search)
         texts = []
         for row, limit in zip(generated, limits, strict=True):
-            text = self.tokenizer.decode(tokens.trim_hypothesis(row, self.end_token, limit), skip_special_tokens=True)
+            text = self.tokenizer.decode(trim_hypothesis(row, self.end_token, limit), skip_special_tokens=True)
             texts.append(" ".join(text.split()))
         return texts

@@ -27,8 +27,8 @@ class Projector(nn.Module):
     def forward(self, encoded: Tensor, frames: Tensor) -> Tensor:
         """Maps (batch, frames, encoder width) to (batch, frames / stack, output width). `frames` has the lengths."""
         batch, max_frames, width = encoded.shape
-        encoded = encoded * length_mask(frames, max_frames)[..., None]  # a row's last stack may reach into padding
-        encoded = F.pad(encoded, (0, 0, 0, -max_frames % self.stack))
+        encoded = encoded * length_mask(frames, max_frames)[..., None]  # zeroes the padding in a row's last group
+        encoded = F.pad(encoded, (0, 0, 0, -max_frames % self.stack))  # up to a multiple of `stack` frames
         stacked = encoded.reshape(batch, -1, self.stack * width)
         return self.output(F.gelu(self.hidden(stacked)))
 
@@ -59,14 +59,16 @@ class Network(nn.Module):
         speech = self.projector(encoded, inputs["frames"])
         text = self.llm.get_input_embeddings()(inputs["tokens"])
         # The speech starts at the same position in every row, so padding lines it up with its placeholders.
+        # `is_speech` marks those, and the text embeddings fill all other positions.
         positions_before = inputs["speech_start"]
         positions_after = text.shape[1] - positions_before - speech.shape[1]
         speech = F.pad(speech, (0, 0, positions_before, positions_after)).to(text.dtype)
         return torch.where(inputs["is_speech"][..., None], speech, text)
 
     def forward(self, places: Tensor, targets: Tensor, embedded: Tensor | None = None, **inputs: Any) -> Output:
-        """Returns the loss on the transcripts. `places` holds the index of each target among the flattened positions.
+        """Returns the loss on the transcripts.
 
+        For each token in `targets`, `places` holds the position that predicts it, in the flattened batch.
         Validation passes in `embedded`, the result of `embed` that decoding has already computed.
         """
         if embedded is None:

@@ -1,4 +1,8 @@
-"""Decodes a micro-batch with Whisper, with or without timestamps."""
+"""Decodes a micro-batch with Whisper, with or without timestamps.
+
+The prefix is the special tokens that the decoder starts from, such as <|startoftranscript|> <|de|> <|transcribe|>.
+With timestamps, Whisper writes segments, each of which is some text between two timestamp tokens.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +13,7 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 
 from accel_asr import scoring
 from accel_asr.data.sampling.batches import Inputs
-from accel_asr.models.pretrained import tokens
+from accel_asr.models.pretrained.tokens import token_limit, trim_hypothesis
 from accel_asr.models.transcript import Transcript
 from accel_asr.models.whisper.encoder import EncoderWindow
 from accel_asr.models.whisper.language_detection import detect_languages
@@ -23,19 +27,20 @@ _LANGUAGE_POSITION = 1  # the language token follows the start token
 
 @dataclass(frozen=True)
 class Transcriber:
-    """Runs the search for one model."""
+    """Runs greedy or beam search for one Whisper model."""
 
     vocabulary: Vocabulary
     window: EncoderWindow
     text_settings: TextSettings
-    max_tokens: int  # the decoder's positions
+    max_length: int  # the decoder's maximum sequence length in tokens, including the prefix
 
     def transcribe(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[str] | list[Transcript]:
-        """Returns a text for each row of the result of `WhisperFamily.collate`, or with timestamps a `Transcript`.
+        """Returns one hypothesis per row: a text or, when decoding with timestamps, a `Transcript`.
 
-        It also updates `inputs` for the validation loss: it adds the encoder's output, and any detected languages.
+        `inputs` is the result of `WhisperFamily.collate`, and is modified for the validation loss that follows. It
+        gains the encoder's output, and its decoder inputs get any detected languages.
         """
-        # Decoding uses the full window whatever training did, because every other runtime will.
+        # Decoding pads to the full 30 s even if training did not, because every other runtime will.
         padding = self.window.full_samples - inputs["waves"].shape[1]
         encoded = model.encode(F.pad(inputs["waves"], (0, padding)), inputs["speech_frames"])
         inputs["encoded"] = encoded
@@ -44,15 +49,16 @@ class Transcriber:
         codes = self._fill_in_languages(model, encoded, inputs["languages"])
         prefix_rows = [self.vocabulary.prefix(code, with_timestamps) for code in codes]
         prefixes = torch.tensor(prefix_rows, device=encoded.device)
+        # For a row of unknown language, `collate` put English into the decoder's inputs as a stand-in.
         if self.vocabulary.is_multilingual:
             inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, _LANGUAGE_POSITION]
 
         prefix_length = prefixes.shape[1]
-        limits = [min(tokens.token_limit(seconds), self.max_tokens - prefix_length) for seconds in inputs["seconds"]]
+        limits = [min(token_limit(seconds), self.max_length - prefix_length) for seconds in inputs["seconds"]]
         processors = _timestamp_processors(self.vocabulary, prefix_length) if with_timestamps else None
         generated = model.generate(encoded, prefixes, self._search_config(settings, max(limits)), processors)
         hypotheses = [
-            tokens.trim_hypothesis(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
+            trim_hypothesis(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
             for row, limit in zip(generated, limits, strict=True)
         ]
         if not with_timestamps:
@@ -80,6 +86,7 @@ class Transcriber:
         )
 
     def _to_transcript(self, hypothesis: list[int], audio_seconds: float) -> Transcript:
+        # The vocabulary calls a segment a cue. Both are (start, end, text).
         segments = self.vocabulary.decode_cues(hypothesis, audio_seconds)
         return Transcript(scoring.join(text for _, _, text in segments), segments)
 
@@ -97,6 +104,9 @@ class _ForbidEndAfterStartTime(LogitsProcessor):
 
     Whisper does that to leave a segment to the next 30 s window. This package cuts long audio at pauses and decodes
     each piece on its own, so such a segment would be lost.
+
+    The decoder may still end after its very first timestamp. That is what it is trained to write for audio without
+    speech: <|0.00|> <|endoftext|>.
     """
 
     def __init__(self, vocabulary: Vocabulary, prefix_length: int) -> None:
@@ -104,7 +114,8 @@ class _ForbidEndAfterStartTime(LogitsProcessor):
         self._prefix_length = prefix_length
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] > self._prefix_length + 1:
+        generated_count = input_ids.shape[1] - self._prefix_length
+        if generated_count >= 2:
             # Two timestamps in a row are the end of one segment and the start of the next.
             has_opened_segment = (input_ids[:, -2:] >= self._vocabulary.first_timestamp).all(1)
             scores[:, self._vocabulary.end].masked_fill_(has_opened_segment, -torch.inf)

@@ -25,8 +25,8 @@ LENGTH_TOLERANCE_SECONDS = 1e-3
 
 _PUBLISHED_WINDOW_SECONDS = 30.0
 _STRIDE = 2  # feature frames per encoder frame
-_MIN_WINDOW_FRAMES = 2
-_MIN_POWER = 1e-10
+_MIN_WINDOW_FRAMES = 2  # this matters only if the audio and its margin together fit in one frame
+_MIN_POWER = 1e-10  # keeps the logarithm of silence finite
 _DYNAMIC_RANGE = 8.0  # in powers of ten. Features further below an utterance's loudest point are raised to that level.
 
 
@@ -99,7 +99,7 @@ class LogMel(nn.Module):
             floor = features.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE
             features = features.maximum(floor) / 4 + 1  # Whisper's own scaling, to about -1..1
         if self.training and self.augment.enabled:
-            # The encoder reads the padding too, so masks must leave it looking like silence.
+            # The encoder reads the padding too, and it must still look like silence. So only the speech is masked.
             lengths = _STRIDE * speech_frames
             is_speech = length_mask(lengths, features.shape[1])[..., None]
             features = torch.where(is_speech, spec_augment(features, lengths, self.augment), features)
@@ -109,7 +109,8 @@ class LogMel(nn.Module):
 def run_encoder(encoder: Any, features: Tensor, window_frames: Tensor | None = None) -> Tensor:
     """Runs transformers' `WhisperEncoder` on features of any length. Returns (batch, encoder frames, width).
 
-    `window_frames` gives each row a window of its own. A row then sees only that many frames, as if it were alone.
+    `window_frames`, of shape (batch,), gives each row a window of its own, in encoder frames. The rest of the row is
+    masked, so its result is the same as if it were alone in the batch.
     """
     attention_mask = None
     if window_frames is None:
@@ -120,9 +121,9 @@ def run_encoder(encoder: Any, features: Tensor, window_frames: Tensor | None = N
         attention_mask = additive_mask(is_in_window[:, 0, ::_STRIDE].contiguous(), autocast_type(features))
     hidden = F.gelu(encoder.conv2(hidden)).mT
     hidden = hidden + encoder.embed_positions(torch.arange(hidden.shape[1], device=hidden.device))
-    # The tensor is transposed in memory. Each later sum would inherit that layout, and each layer normalisation would
-    # copy it. It is made contiguous only after the dropout, because a dropout mask is drawn in memory order, and
-    # stored runs must draw the masks that they always did.
+    # `hidden` is transposed in memory. Each residual sum would inherit that layout, and each layer normalisation would
+    # copy it. It is made contiguous only after the dropout, because a dropout mask is drawn in memory order, and a
+    # resumed run of an earlier release must draw the same masks as that release would.
     hidden = F.dropout(hidden, encoder.dropout, encoder.training).contiguous()
     for layer in encoder.layers:
         if not is_layer_dropped(encoder):
@@ -131,7 +132,7 @@ def run_encoder(encoder: Any, features: Tensor, window_frames: Tensor | None = N
 
 
 def is_layer_dropped(stack: Any) -> bool:
-    """Draws whether Whisper's encoder or decoder skips its next layer, as LayerDrop does in training."""
+    """Decides at random whether LayerDrop skips the next layer of `stack`, which is Whisper's encoder or decoder."""
     if not stack.training or not stack.layerdrop:
         return False
     return bool(torch.rand(()) < stack.layerdrop)

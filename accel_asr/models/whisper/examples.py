@@ -17,7 +17,7 @@ from accel_asr.models.whisper.vocabulary import SPECIAL_TOKEN, Vocabulary
 
 
 class Example(NamedTuple):
-    """The decoder's input tokens, and for each the token that should follow it, or `UNSCORED`."""
+    """The decoder's input tokens, and for each the token that should follow it, or `UNSCORED` for no loss."""
 
     inputs: list[int]
     targets: list[int]
@@ -29,21 +29,22 @@ class ExampleBuilder:
 
     vocabulary: Vocabulary
     text_case: str  # "keep", "lower" or "upper"
-    max_tokens: int  # the decoder's positions
-    trains_timestamps: bool
+    max_length: int  # the decoder's maximum sequence length in tokens
+    trains_timestamps: bool  # whether the run trains timestamps at all
 
     def problem(self, utterance: Utterance, language_code: str | None) -> Problem | None:
         """Returns why no example can be built from the utterance's text, or None if one can."""
         if special_token := SPECIAL_TOKEN.search(utterance.target):
             return Problem("with Whisper's special tokens in the text", special_token[0])
+        # The cues are read only to validate them.
         try:
             read_cues(utterance, CUES)
             read_cues(utterance, PREVIOUS_CUES)
         except ValueError:
             return Problem(f'with "{CUES}" or "{PREVIOUS_CUES}" that are no rising list of a start, an end and a text')
         length = len(self._build_without_timestamps(utterance, language_code).inputs)
-        if length > self.max_tokens:
-            return Problem(f"with more than the {self.max_tokens} tokens that Whisper takes", f"{length} tokens")
+        if length > self.max_length:
+            return Problem(f"with more than the {self.max_length} tokens that Whisper takes", f"{length} tokens")
         return None
 
     def build(self, utterance: Utterance, language_code: str | None) -> Example:
@@ -51,7 +52,7 @@ class ExampleBuilder:
         cues = self._cues_to_train(utterance)
         if cues is not None:
             example = self._assemble(utterance, language_code, self._encode_cues(cues), with_timestamps=True)
-            if len(example.inputs) <= self.max_tokens:
+            if len(example.inputs) <= self.max_length:
                 return self._add_prompt(example, utterance, with_timestamps=True)
         example = self._build_without_timestamps(utterance, language_code)
         return self._add_prompt(example, utterance, with_timestamps=False)
@@ -72,10 +73,12 @@ class ExampleBuilder:
         self, utterance: Utterance, language_code: str | None, text_tokens: list[int], with_timestamps: bool
     ) -> Example:
         """Puts the special tokens around the tokens of the text."""
+        # English stands in for an unknown language. Validation replaces it by the detected one.
         prefix = self.vocabulary.prefix(language_code or "en", with_timestamps)
-        # The task and <|notimestamps|> are the user's choice, so they are not learnt. Only the first target is.
+        # Each position predicts the next token, so the start token is not a target. The task and <|notimestamps|> are
+        # the user's choice, so they have no loss. Within the prefix, only the token after the start token is learnt.
         prefix_targets = [UNSCORED] * (len(prefix) - 1)
-        if prefix_targets:
+        if prefix_targets:  # with timestamps, the prefix of an English-only model is the start token alone
             prefix_targets[0] = self._first_target(utterance, language_code)
         return Example([*prefix, *text_tokens], [*prefix_targets, *text_tokens, self.vocabulary.end])
 
@@ -87,8 +90,8 @@ class ExampleBuilder:
 
     def _add_prompt(self, example: Example, utterance: Utterance, with_timestamps: bool) -> Example:
         """Puts as much of the end of the utterance's prompt as fits before the example. The prompt has no loss."""
-        # Runtimes give at most half of the positions to a prompt, and <|startofprev|> takes one of them.
-        room = min(self.max_tokens // 2, self.max_tokens - len(example.inputs)) - 1
+        # Runtimes give at most half of the decoder's length to a prompt, and <|startofprev|> takes one token of that.
+        room = min(self.max_length // 2, self.max_length - len(example.inputs)) - 1
         all_cues = utterance.extra.get(PROMPT_FIELD) or []
         cues = [(start, end, text) for start, end, text in all_cues if not SPECIAL_TOKEN.search(text)]
         if room <= 0 or not cues:

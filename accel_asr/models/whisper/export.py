@@ -14,7 +14,8 @@ from accel_asr.models.whisper.network import Network
 if TYPE_CHECKING:
     from accel_asr.models.whisper.family import WhisperFamily
 
-# Without the first, faster-whisper downloads another model's tokenizer. Without the second, it assumes 80 mel bins.
+# Without tokenizer.json, faster-whisper downloads another model's tokenizer. Without preprocessor_config.json, it
+# assumes 80 mel bins.
 _FASTER_WHISPER_FILES = ["tokenizer.json", "preprocessor_config.json"]
 
 _FASTER_WHISPER_USAGE = """\
@@ -53,6 +54,7 @@ def write_hf(family: "WhisperFamily", model: Network, folder: Path) -> str:
     save_pretrained(folder, model.hf_model, family.description.extractor, family.description.tokenizer)
 
     arguments = ["return_timestamps=True"] if family.text_settings.trains_timestamps else []
+    # The pipeline would use a beam of 5 by default. The card's code decodes greedily.
     return format_pipeline_usage(*arguments, 'generate_kwargs={"num_beams": 1}')
 
 
@@ -81,7 +83,8 @@ def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
         if family.vocabulary.end not in suppressed.at_start:
             arguments += ", suppress_blank=False"  # lets the model end at once on audio without speech
 
-    suppressed_by_base = family.description.generation.suppress_tokens or ()
-    if set(suppressed.anywhere) == set(suppressed_by_base):
+    # Fine-tuning stops suppressing the tokens that occur in its transcripts. Only then must the code pass its own list.
+    suppressed_by_pretrained = family.description.generation.suppress_tokens or ()
+    if set(suppressed.anywhere) == set(suppressed_by_pretrained):
         return _FASTER_WHISPER_USAGE.format(arguments=arguments)
     return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed.anywhere)

@@ -1,8 +1,11 @@
 """The `whisper` family. `Family` in `models/family.py` documents the methods.
 
-Each checkpoint stores two assets: the description of the pretrained model (all but its weights), and `text.json` with
-what the run decided about its text. The encoder window is the length that audio is padded to: either the full 30 s, or
-trimmed to fit the micro-batch. A cue is a timed line of a transcript, such as a subtitle.
+Each checkpoint stores two assets, which are files that `fit` makes when the run begins. One is the description of the
+pretrained model (all but its weights). The other is `text.json`, with the run's letter case, languages and suppressed
+tokens.
+
+The encoder window is the length that audio is padded to: either the full 30 s, or trimmed to fit the micro-batch.
+A cue is a timed line of a transcript, such as a subtitle.
 """
 
 import functools
@@ -24,12 +27,12 @@ from accel_asr.job import Job
 from accel_asr.models.builtin import LateSuggestions, RowCheck
 from accel_asr.models.family import Exporter, Family
 from accel_asr.models.key_rules import Rule, RunFacts
-from accel_asr.models.pretrained import tokens
 from accel_asr.models.pretrained.building import build_uninitialised
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import find_covered_parts, parse_names, uses_lora
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
+from accel_asr.models.pretrained.tokens import pad_rows, select_targets
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 from accel_asr.models.transcript import Transcript
 from accel_asr.models.whisper import export, loading, no_speech_examples, suggestions
@@ -65,7 +68,7 @@ class WhisperFamily(AutoregressiveFamily):
     Decode = WhisperDecoding
     adaptable_parts = ("encoder", "decoder")
     decoding_options = ("language",)
-    # No tensor depends on this asset, so a warm start makes it anew from its own data.
+    # No tensor depends on this asset, so a run with `model.init_from` makes it anew from its own data.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}
     exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf, "ctranslate2": export.write_ctranslate2}
     options: WhisperOptions
@@ -84,12 +87,16 @@ class WhisperFamily(AutoregressiveFamily):
         defaults = super().defaults(model)
         freeze_patterns = parse_names(model.get("freeze"))
         frozen_parts = find_covered_parts(freeze_patterns, cls.adaptable_parts)
-        # `default_lora_parts` skips a part that model.freeze names exactly. This handles patterns such as "encoder.*".
-        if uses_lora(model) and not set(frozen_parts) <= set(freeze_patterns):
+        # A part that `model.freeze` covers gets no LoRA adapters by default. `default_lora_parts` sees to that if the
+        # part is named exactly, as "encoder". For a pattern such as "encoder.*", the parts are listed here instead.
+        is_frozen_by_pattern = any(part not in freeze_patterns for part in frozen_parts)
+        if uses_lora(model) and is_frozen_by_pattern:
             defaults["model.lora.parts"] = [part for part in cls.adaptable_parts if part not in frozen_parts]
         return defaults | {
+            # On the full window every utterance counts as 30 s, so 240 s are eight utterances.
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 60.0,
             "optim.lr": 5e-4 if uses_lora(model) else 3e-5,
+            # Frozen tensors never change, so checkpoints leave them out. LoRA freezes the whole pretrained model.
             "checkpoint.exclude": list(cls.adaptable_parts) if uses_lora(model) else freeze_patterns,
         }
 
@@ -103,6 +110,7 @@ class WhisperFamily(AutoregressiveFamily):
         yield Rule("model.timestamp_share model.prompt_share model.cut_share", not facts.has_cues, "without cues")
         lacks_timestamps = options.timestamp_share > 0 and not self.text_settings.trains_timestamps
         yield Rule("model.timestamp_share model.cut_share", lacks_timestamps, "since no timestamps are trained")
+        # A language that Whisper lacks borrows another's token, and goes by that language's code in `self.languages`.
         borrowed = {self.vocabulary.language_code(name, "model.borrow_language") for name in options.borrow_language}
         yield Rule("model.borrow_language", borrowed.isdisjoint(self.languages), "since no row is in such a language")
 
@@ -123,6 +131,7 @@ class WhisperFamily(AutoregressiveFamily):
         utterances = suggestions.utterances_to_detect(context)
         if not utterances:
             return LateSuggestions({}, [])
+        # `fitted_family` is None if the pretrained model is unavailable.
         if not isinstance(fitted_family, cls):
             return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE])
         if not fitted_family.vocabulary.is_multilingual:
@@ -191,12 +200,13 @@ class WhisperFamily(AutoregressiveFamily):
         settings = TextSettings.from_bytes(assets[TEXT_FILE])
         self.text_settings = settings
         self.language = settings.languages.default
+        # `model.language` overrules the stored default, since `evaluate` and `transcribe` may set it.
         if self.options.language or not self.vocabulary.is_multilingual:
             self.language = self.vocabulary.language_code(self.options.language or "en", "model.language")
-        max_tokens = self.description.config.max_target_positions
+        max_length = self.description.config.max_target_positions
         self._cue_sampler = CueSampler(self.options, self.window, settings.trains_timestamps)
-        self._examples = ExampleBuilder(self.vocabulary, settings.case, max_tokens, settings.trains_timestamps)
-        self._transcriber = Transcriber(self.vocabulary, self.window, settings, max_tokens)
+        self._examples = ExampleBuilder(self.vocabulary, settings.case, max_length, settings.trains_timestamps)
+        self._transcriber = Transcriber(self.vocabulary, self.window, settings, max_length)
 
     def _apply_description(self) -> None:
         """Sets the attributes that follow from the pretrained model alone."""
@@ -246,9 +256,10 @@ class WhisperFamily(AutoregressiveFamily):
 
     def check(self, corpus: Corpus) -> None:
         """Raises `UserError` if a row is in a language that this Whisper lacks. It names that language's first row."""
+        # In reversed order, each language's first row is the last to be written into the dict.
         first_rows = {utterance.language: utterance for utterance in reversed(corpus.sample())}
         for utterance in first_rows.values():
-            self._language_code(utterance)
+            self._language_code(utterance)  # raises for an unknown language
 
     def _language_code(self, utterance: Utterance) -> str | None:
         """Returns Whisper's code for the utterance's language, or None if the model must detect it."""
@@ -280,6 +291,7 @@ class WhisperFamily(AutoregressiveFamily):
     # ---- Micro-batches
 
     def draw(self, utterance: Utterance, wave: Wave, stretch: float) -> tuple[Utterance, Wave]:
+        # Only training calls `draw`. The mark tells `collate` that it may add examples without speech.
         if self.augment.active_no_speech_share:
             utterance = no_speech_examples.mark_as_training(utterance)
         return self._cue_sampler.draw(utterance, wave, stretch)
@@ -305,8 +317,8 @@ class WhisperFamily(AutoregressiveFamily):
         examples = [self._examples.build(utterance, code) for utterance, code in zip(utterances, codes, strict=True)]
         return {
             **self.window.pad(waves, frames),
-            "tokens": tokens.pad_rows([example.inputs for example in examples], self.vocabulary.end),
-            **tokens.select_targets([example.targets for example in examples]),
+            "tokens": pad_rows([example.inputs for example in examples], self.vocabulary.end),
+            **select_targets([example.targets for example in examples]),
             "languages": codes,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
@@ -318,13 +330,17 @@ class WhisperFamily(AutoregressiveFamily):
             raise UserError("decode.timestamps is true, but this Whisper has no timestamp tokens.")
 
     def with_timestamps(self, settings: WhisperDecoding) -> WhisperDecoding:
-        """Turns timestamps on unless the user has chosen. Only fine-tuning without them makes Whisper forget them."""
+        """Turns timestamps on unless the user has set `decode.timestamps`.
+
+        This is called only for a Whisper that has not been fine-tuned here, and so has not unlearnt its timestamps.
+        """
         if settings.timestamps == "auto":
             settings = settings.model_copy(update={"timestamps": True})
             self.check_decoding(settings)
         return settings
 
     def least_decoded_seconds(self, settings: WhisperDecoding) -> float:
+        # Decoding pads every utterance to the full window, so a short one needs as much memory as a long one.
         return self.most_seconds * _DECODING_MEMORY_SHARE
 
     def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> Sequence[str | Transcript]:

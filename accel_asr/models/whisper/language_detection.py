@@ -19,7 +19,8 @@ from accel_asr.utils.seeding import Stream, generator
 
 logger = logging.getLogger(__name__)
 
-# Whisper often mistakes the language of a word or two. So more clips are loaded than vote, and long ones are preferred.
+# Whisper often mistakes the language of a word or two. So more clips are loaded than will vote, and the
+# longest are chosen. All clips of at least `_LONG_ENOUGH_SECONDS` count as equally long.
 _LOADED_CLIPS = 48
 _VOTING_CLIPS = 12
 _LONG_ENOUGH_SECONDS = 3

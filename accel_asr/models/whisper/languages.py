@@ -7,9 +7,9 @@ from babel import Locale, localedata
 from babel.core import get_global
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-# Common codes and names for which Whisper has a code of its own.
+# Maps common codes and names to the different code that Whisper uses for the same language.
 _WHISPER_ALIASES = {"jv": "jw", "iw": "he", "nb": "no", "fil": "tl", "cmn": "zh", "zh-hk": "yue", "farsi": "fa"}
-_MAX_CODE_LETTERS = 3  # in ISO 639
+_MAX_CODE_LETTERS = 3  # the length of the longest ISO 639 language codes
 
 
 def normalize_language(language: str) -> str:
@@ -60,7 +60,7 @@ def _standard_codes() -> dict[str, str]:
     """Maps English names, the native names of Whisper's languages, and three-letter codes to the shortest ISO code."""
     codes = {name: code for code, name in Locale("en").languages.items()}
     codes |= {Locale(code).get_language_name(): code for code in LANGUAGES if localedata.exists(code)}
-    codes |= get_global("language_aliases")
+    codes |= get_global("language_aliases")  # Babel's table of equivalent codes, such as "deu" for "de"
     return {
         normalize_language(name): _without_subtags(normalize_language(code)) for name, code in codes.items() if name
     }

@@ -60,4 +60,4 @@ def _complete_generation_config(generation: Any, config: Any, tokenizer: Any) ->
     generation.eos_token_id = generation.pad_token_id = generation.bos_token_id = token_ids["<|endoftext|>"]
     generation.max_length = config.max_target_positions
     generation.forced_decoder_ids = None  # it would overrule the language that the caller asks for
-    mark_as_customised(generation)
+    mark_as_customised(generation)  # or transformers would drop the language settings when it loads them again

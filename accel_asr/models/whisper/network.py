@@ -26,7 +26,7 @@ def find_parts(hf_model: Any) -> dict[str, Any]:
 
 
 class Network(nn.Module):
-    """Wraps transformers' Whisper, so that it reads samples, takes less than 30 s and returns a summed loss."""
+    """Wraps transformers' Whisper, so that it reads samples, accepts audio under 30 s and returns a summed loss."""
 
     hf_model: Any  # the wrapped model, which shares its modules with this one
 
@@ -39,7 +39,7 @@ class Network(nn.Module):
         self.decoder = parts["decoder"]
         self.head = parts["head"]
         self.encoder.embed_positions.requires_grad_(False)  # they are fixed sinusoids
-        # Plain assignment would register it as a child, which would give each tensor a second name.
+        # Plain assignment would register `hf_model` as a submodule, which would give each tensor a second name.
         vars(self)["hf_model"] = hf_model
 
     def encode(self, waves: Tensor, speech_frames: Tensor) -> Tensor:
@@ -51,7 +51,8 @@ class Network(nn.Module):
     ) -> Output:
         """Returns the loss on the result of `WhisperFamily.collate`.
 
-        `tokens` are the decoder's inputs, and `places` holds the index of each target among the flattened positions.
+        `tokens` are the decoder's inputs, of shape (batch, positions). For each token in `targets`, `places` holds the
+        position that predicts it, in the flattened batch.
         Validation passes in `encoded`, the encoder's output that decoding has already computed.
         """
         if encoded is None:
@@ -72,7 +73,7 @@ class Network(nn.Module):
         hidden = F.dropout(hidden, decoder.dropout)
         for layer in decoder.layers:
             if not is_layer_dropped(decoder):
-                hidden = layer(hidden, None, encoded, use_cache=False)
+                hidden = layer(hidden, None, encoded, use_cache=False)  # with no mask, self-attention is causal
         return decoder.layer_norm(hidden)
 
     def language_probabilities(self, encoded: Tensor, start_token: int, language_tokens: Sequence[int]) -> Tensor:
@@ -89,7 +90,8 @@ class Network(nn.Module):
         processors: LogitsProcessorList | None = None,
     ) -> list[list[int]]:
         """Returns the tokens that the decoder writes after each row of `prefixes`, which is (batch, positions)."""
-        self.hf_model.generation_config = settings  # otherwise its own would supply whatever `settings` leaves unset
+        # Otherwise the model's own generation config would supply whatever `settings` leaves unset.
+        self.hf_model.generation_config = settings
         # This is the generic `generate`. Whisper's own would run the encoder again, and only on 30 s of audio.
         with transformers_silenced():
             generated: Any = GenerationMixin.generate(

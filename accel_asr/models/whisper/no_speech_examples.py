@@ -20,7 +20,10 @@ _TRAINING_FIELD = "\0training"
 
 
 def mark_as_training(utterance: Utterance) -> Utterance:
-    """Returns the utterance with the mark that `add_examples` looks for. Validation collates too, and must get none."""
+    """Returns the utterance with the mark that `add_examples` looks for.
+
+    Training and validation share one `collate`. The mark tells them apart, so that validation gets no added examples.
+    """
     return replace(utterance, extra={**utterance.extra, _TRAINING_FIELD: True})
 
 
@@ -47,7 +50,10 @@ def add_examples(
 def add_most_examples(
     utterances: Sequence[Utterance], waves: Sequence[Wave], share: float
 ) -> tuple[list[Utterance], list[Wave]]:
-    """Returns the micro-batch with as many rows as `add_examples` could add. The memory probe needs only their size."""
+    """Returns the micro-batch with the maximum number of rows that `add_examples` could add.
+
+    This serves the dry run that probes the memory before training. Only sizes matter there, so real waves are reused.
+    """
     count = math.ceil(len(utterances) * share)
     added_utterances = [_without_text(utterances[-1])] * count
     return [*utterances, *added_utterances], [*waves, *waves[:count]]
@@ -57,5 +63,5 @@ def _without_text(utterance: Utterance) -> Utterance:
     """Returns the utterance with an empty transcript. It keeps its language, its prompt and its use of timestamps."""
     fields = dict(utterance.extra)
     if CUES in fields:
-        fields[CUES] = []
+        fields[CUES] = []  # cues are the timed lines. Having this field is what makes an example use timestamps.
     return replace(utterance, target="", extra=fields)

@@ -27,8 +27,10 @@ _SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
 def suggest_keys(context: InitContext) -> CommentedKeys:
     """Returns all the keys that can be suggested without loading the model."""
     keys = suggest_fine_tuning(context, "model.pretrained", DEFAULT_MODEL)
+    # Cues are timed lines of a transcript, such as subtitles. They are joined into utterances of up to 30 s.
     if context.has_cues:
-        # Subtitles cover all the speech, so their gaps have none. A table of timed rows may hold only a selection.
+        # Subtitles cover all the speech, so the gaps between them can be trained on as silence. A table of timed rows
+        # may list only some of the speech, so its gaps cannot.
         is_subtitled = str(context.corpus.utterances[0].manifest).lower().endswith(SUBTITLE_SUFFIXES)
         keys["data.gap_share"] = (float(is_subtitled), "of the long gaps between cues, learnt as no speech")
         keys["model.window"] = ("full", "these windows are long, so trimming them saves little")
@@ -57,7 +59,11 @@ def _training_languages(context: InitContext) -> list[str]:
 
 
 def _suggest_language(context: InitContext) -> CommentedKeys:
-    """Suggests `model.language` if all rows name the same one, or if half of them do and others name none."""
+    """Suggests `model.language`, which is the language of the rows that name none.
+
+    If every row names a language, it is suggested only if they all agree. Otherwise the most common language is
+    suggested if at least half of all the rows name it.
+    """
     languages = _training_languages(context)
     if not languages:
         return {}

@@ -20,17 +20,17 @@ TEXT_FILE = "text.json"
 class Languages:
     """The languages of a run, as Whisper's codes."""
 
-    default: str | None  # for rows that name none. None lets the model detect the language of each such row.
-    trained: list[str]  # all that occur in training, sorted
+    default: str | None  # the language of the rows that name none. If it is None, the model detects each row's.
+    trained: list[str]  # all the languages that occur in training, sorted
     detected_in: str = ""  # such as "9 of 12 clips", if the pretrained model detected the default
-    votes: Mapping[str, int] = field(default_factory=dict)  # how many clips it detected each language in
+    votes: Mapping[str, int] = field(default_factory=dict)  # the number of clips detected as each language
 
 
 class SuppressedTokens(NamedTuple):
     """The tokens that the decoder may not write."""
 
     anywhere: list[int]
-    at_start: list[int]
+    at_start: list[int]  # these are forbidden only as the first token after the special tokens
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class TextSettings:
             "heard": self.languages.detected_in,
             "votes": self.languages.votes,
             "timed": self.trains_timestamps,
-            "no_speech": True,  # release 0.1.0 needs this to train <|nospeech|>, as every run does
+            "no_speech": True,  # every run trains <|nospeech|>, but release 0.1.0 does so only if this is set
             "suppress_tokens": self.suppressed.anywhere,
             "begin_suppress_tokens": self.suppressed.at_start,
         }
@@ -74,13 +74,14 @@ def choose_languages(
     """Returns the languages of a run that trains on these utterances.
 
     `requested` is `model.language`. If neither that nor the rows settle the default, `vote` is called to detect it.
+    `vote` runs the pretrained model on some of the rows, and returns the number of clips detected as each language.
     """
     codes = {vocabulary.language_code(row.language, row.place) for row in utterances if row.language}
     unlabelled = [row for row in utterances if not row.language]
     votes: dict[str, int] = {}
     if requested:
         default = requested
-    elif len(codes) == 1 and 2 * len(unlabelled) <= len(utterances):
+    elif len(codes) == 1 and 2 * len(unlabelled) <= len(utterances):  # at least half of the rows name that language
         (default,) = codes
     elif not unlabelled:  # the rows are in several languages, and each names its own
         return Languages(default=None, trained=sorted(codes))

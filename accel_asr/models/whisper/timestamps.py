@@ -21,7 +21,8 @@ from accel_asr.models.whisper.options import WhisperOptions
 # The field of an utterance that holds the cues to prompt with. The NUL keeps any manifest from having such a field.
 PROMPT_FIELD = "\0prompt"
 
-# A cut wave is padded at its start, so that it ends where the full window does. It is not cut if that needs more.
+# A wave that is cut off gets silence at its start, so that the cut falls on the end of the 30 s window. If that would
+# take more silence than this, the wave is not cut.
 _MAX_LEADING_SILENCE_SECONDS = 8.0
 # The cut lies within the middle 80% of the last cue.
 _EARLIEST_CUT = 0.1
@@ -57,13 +58,13 @@ class CueSampler:
         cues = read_cues(utterance)
         if cues is not None and has_timestamps:
             cues = [(start * time_scale, end * time_scale, text) for start, end, text in cues]
-            if is_cut and len(cues) > 1:
+            if is_cut and len(cues) > 1:  # cutting the only cue would leave no text to learn
                 cues, wave = self._cut_in_last_cue(cues, wave, cut_position)
             fields[CUES] = cues
         return replace(utterance, extra=fields), wave
 
     def with_most_tokens(self, utterance: Utterance) -> Utterance:
-        """Returns the utterance with its timestamps and its prompt, for the memory probe."""
+        """Returns the utterance with its timestamps and its prompt, for the dry run that probes the memory."""
         if not self.trains_timestamps:
             return utterance
         return replace(utterance, extra={**utterance.extra, PROMPT_FIELD: read_cues(utterance, PREVIOUS_CUES)})

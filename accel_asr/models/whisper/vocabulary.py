@@ -24,7 +24,7 @@ SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")
 
 
 class Vocabulary:
-    """Converts between text and Whisper's tokens, and holds the numbers of the special tokens."""
+    """Converts between text and Whisper's tokens, and holds the ids of the special tokens."""
 
     def __init__(self, description: Description, window: EncoderWindow, borrowed_languages: Mapping[str, str]) -> None:
         """`borrowed_languages` maps each language that Whisper lacks to the one whose token it takes over."""
@@ -36,16 +36,20 @@ class Vocabulary:
         self.start: int = generation.decoder_start_token_id
         self.end: int = generation.eos_token_id
         self.no_timestamps: int = generation.no_timestamps_token_id
-        # Tokenizers spell these three in different ways, but they always lie next to <|notimestamps|>.
+        # Tokenizers spell these three in different ways, but their ids always lie next to that of <|notimestamps|>:
+        # <|startofprev|>, <|nospeech|>, <|notimestamps|>, <|0.00|>.
         self.start_of_previous = self.no_timestamps - 2
         self.no_speech = self.no_timestamps - 1
         self.first_timestamp = self.no_timestamps + 1
+        # There is one timestamp token for each encoder frame (20 ms) from 0 to 30 s, including both ends.
         self.has_timestamps: bool = description.config.vocab_size > self.first_timestamp + window.full_frames
 
         self.is_multilingual: bool = generation.is_multilingual
-        self.language_tokens = {"en": UNSCORED}  # by code. An English-only model has no token to predict.
+        # Maps a language's code to its token id. An English-only model has no such token, so its target has no loss.
+        self.language_tokens = {"en": UNSCORED}
         if self.is_multilingual:
             self.language_tokens = {name.strip("<|>"): token for name, token in generation.lang_to_id.items()}
+        # A lender must be a language that Whisper itself has, so no borrowed code is considered for it.
         self._borrowed_codes = {
             normalize_language(language): self._find_code(lender, "model.borrow_language", borrowed_codes={})
             for language, lender in borrowed_languages.items()
@@ -89,7 +93,8 @@ class Vocabulary:
     def encode_cues(self, cues: Sequence[Cue]) -> list[int]:
         """Returns the tokens of the cues, each between its two timestamps. The timestamps never go backwards.
 
-        A cue without text gets only its start. An empty list gives one timestamp of 0, since runtimes insist on one.
+        A cue without text gets only its start. An empty list gives the single token <|0.00|>, since decoding with
+        timestamps forces the first token to be a timestamp.
         """
         if not cues:
             return [self.first_timestamp]
@@ -104,6 +109,7 @@ class Vocabulary:
         return tokens
 
     def _round_to_frame(self, seconds: float, earliest: int) -> int:
+        """Returns the encoder frame nearest to the time, kept between the frame `earliest` and the window's end."""
         frame = round(seconds / self._window.frame_seconds)
         return min(max(frame, earliest), self._window.full_frames)
 
@@ -121,9 +127,9 @@ class Vocabulary:
             if token < self.first_timestamp:
                 text_tokens.append(token)
                 continue
-            time = min((token - self.first_timestamp) * self._window.frame_seconds, audio_seconds)
-            cues.append((start, time, self.decode(text_tokens)))
-            start = time
+            end = min((token - self.first_timestamp) * self._window.frame_seconds, audio_seconds)
+            cues.append((start, end, self.decode(text_tokens)))
+            start = end
             text_tokens = []
         cues.append((start, audio_seconds, self.decode(text_tokens)))  # any text that no timestamp has closed
         return [(start, end, text) for start, end, text in cues if text]
