@@ -1,1 +1,1 @@
-"""From manifests to micro-batches."""
+"""The data pipeline: reads manifests and audio, checks them, and groups the utterances into micro-batches."""

@@ -24,7 +24,10 @@ def list_subfolders(parent: Path) -> list[Path]:
 
 @lru_cache(maxsize=16)
 def _scan_subfolders(parent: Path, modified_ns: int) -> list[Path]:
-    """Lists the folders. It is cached, since every row with missing audio asks. `modified_ns` expires the cache."""
+    """Lists the folders. The result is cached, since every row with missing audio asks for it.
+
+    `modified_ns` is only part of the cache's key, so that the folder is listed again once it has changed.
+    """
     with os.scandir(parent) as entries:
         names = [entry.name for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
     names.sort(key=lambda name: (name not in _USUAL_AUDIO_FOLDERS, name))

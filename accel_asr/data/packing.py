@@ -34,6 +34,7 @@ LIST_FILE = "shards.list"
 LEFT_OUT_FILE = "left-out.txt"
 
 _SHARDS_PER_PROGRESS_LINE = 100
+# An extra field with one of these names is renamed, so that it is not read back as the standard field.
 _RESERVED_FIELDS = {"source", "target", "key", "duration", "channel", "language", "speaker"}
 # The formats that are copied without decoding. Each suffix has a regular expression for the file's first bytes.
 _SIGNATURES = {
@@ -54,7 +55,7 @@ class _Shard(NamedTuple):
     """A tar file to write."""
 
     path: Path
-    rows: list[int]  # the numbers of its utterances in the corpus
+    rows: list[int]  # The indexes of its utterances in the corpus.
 
 
 class _AudioFile(NamedTuple):
@@ -68,47 +69,50 @@ class _AudioFile(NamedTuple):
 def pack(
     corpus: Corpus,
     faults: list[Fault],
-    target: Path,
+    output_folder: Path,
     shard_size: int,
     max_left_out: float | str,
 ) -> str:
-    """Writes the shards and their manifest to the new folder `target`. Returns a summary for the user.
+    """Writes the shards and their manifest to the new `output_folder`. Returns a summary for the user.
 
-    `faults` are the rows that indexing left out, and `shard_size` counts utterances. If more rows are left out than
-    `max_left_out` (the job's `data.max_left_out`) allows, this raises `UserError` and leaves no folder.
+    `faults` are the rows that were left out when the corpus was read, and `shard_size` counts utterances. If more rows
+    are left out than `max_left_out` (the job's `data.max_left_out`) allows, this raises `UserError` and leaves no
+    folder.
     """
     all_faults = list(faults)
     left_out = LeftOut()
     for fault in faults:
         left_out.add_fault(fault)
-    left_out.refuse_too_many(len(corpus), max_left_out)
+    left_out.refuse_too_many(len(corpus), max_left_out)  # This fails early, before any audio is decoded.
 
     shard_count = math.ceil(len(corpus) / shard_size)
     packed_count = 0
-    with disk.new_folder(target) as folder, (folder / MANIFEST_FILE).open("w", encoding="utf-8") as manifest:
-        paths = [folder / f"shard-{number:06}.tar" for number in range(shard_count)]
+    with disk.new_folder(output_folder) as folder, (folder / MANIFEST_FILE).open("w", encoding="utf-8") as manifest:
+        paths = [folder / f"shard-{index:06}.tar" for index in range(shard_count)]
         with closing(parallel_map(partial(_write_shard, corpus), _assign_rows(corpus, paths))) as results:
-            for number, (manifest_lines, shard_faults) in enumerate(results, 1):
+            for done_count, (manifest_lines, shard_faults) in enumerate(results, 1):
                 manifest.writelines(manifest_lines)
                 packed_count += len(manifest_lines)
                 all_faults += shard_faults
                 for fault in shard_faults:
                     left_out.add_fault(fault)
-                if number % _SHARDS_PER_PROGRESS_LINE == 0:
-                    show_progress(f"{number:,} of {shard_count:,} shards")
-        left_out.refuse_too_many(packed_count, max_left_out)
+                if done_count % _SHARDS_PER_PROGRESS_LINE == 0:
+                    show_progress(f"{done_count:,} of {shard_count:,} shards")
+        left_out.refuse_too_many(packed_count, max_left_out)  # Decoding may have found more bad rows.
         (folder / LIST_FILE).write_text("".join(f"{path.name}\n" for path in paths))
         if all_faults:
             fault_lines = "".join(f"{fault}\n" for fault in all_faults)
             (folder / LEFT_OUT_FILE).write_text(fault_lines, "utf-8", "backslashreplace")
 
     summary = [f"Left out, and named in {LEFT_OUT_FILE}: {line}" for line in left_out.lines()]
-    summary.append(f"Packed {packed_count:,} utterances into {shard_count:,} shards. Train on {target / MANIFEST_FILE}")
+    manifest_path = output_folder / MANIFEST_FILE
+    summary.append(f"Packed {packed_count:,} utterances into {shard_count:,} shards. Train on {manifest_path}")
     return "\n".join(summary)
 
 
 def _assign_rows(corpus: Corpus, paths: list[Path]) -> Iterator[_Shard]:
     """Gives each shard a random sample of the corpus, so that batches drawn from a few shards are not biased."""
+    # Sorting random numbers gives a permutation. The seed is fixed, so the same corpus always gives the same shards.
     shuffled_rows = np.argsort(generator(0, Stream.ORDER).random(len(corpus)))
     for path, rows in zip(paths, np.array_split(shuffled_rows, len(paths)), strict=True):
         # A micro-batch holds utterances of similar length. Sorting puts them close together on the disk.
@@ -129,7 +133,7 @@ def _write_shard(corpus: Corpus, shard: _Shard) -> tuple[list[str], list[Fault]]
                 faults.append(error.fault)
                 continue
             fields = _collect_fields(utterance, audio.seconds)
-            # A key may hold any character, so the files are named by row number, and the key is in the .json file.
+            # A key may hold any character, so the files are named by row index, and the key is in the .json file.
             _add_member(archive, f"{row:09}.json", json.dumps(fields).encode())
             _add_member(archive, f"{row:09}.txt", utterance.target.encode())
             first_byte = _add_member(archive, f"{row:09}{audio.suffix}", audio.content)
@@ -151,12 +155,13 @@ def _add_member(archive: tarfile.TarFile, name: str, content: bytes) -> int:
     member = tarfile.TarInfo(name)
     member.size = len(content)
     archive.addfile(member, io.BytesIO(content))
+    # `archive.offset` is now just past the content, which tar pads to whole blocks.
     padded_size = math.ceil(len(content) / tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
     return archive.offset - padded_size
 
 
 def _collect_fields(utterance: Utterance, seconds: float) -> dict[str, Any]:
-    """Returns the content of the utterance's .json file: all its fields but the audio and the transcript."""
+    """Returns the content of the utterance's .json file: all fields except the audio and the transcript."""
     standard = {"key": utterance.key, "duration": seconds, "language": utterance.language, "speaker": utterance.speaker}
     fields = {name: value for name, value in standard.items() if value is not None}
     return fields | rename_reserved_fields(utterance.extra, _RESERVED_FIELDS)
@@ -178,6 +183,7 @@ def _encode_losslessly(samples: np.ndarray, rate: int) -> _AudioFile:
     """Encodes float samples of shape (frames, channels) as FLAC if it can hold them exactly, else as float WAV."""
     seconds = len(samples) / rate
     file = io.BytesIO()
+    # On this scale, audio that was stored with 24 bits is whole numbers, and audio with 16 bits is multiples of 256.
     samples_24_bit = samples.astype(np.float64) * _FULL_SCALE_24_BIT
     if not _fits_flac(samples_24_bit):
         soundfile.write(file, samples, rate, "FLOAT", format="WAV")

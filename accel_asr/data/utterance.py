@@ -1,4 +1,8 @@
-"""The two things that reading a manifest gives: an `Utterance` for each usable row, and a `Fault` for each bad one."""
+"""The two things that reading a manifest gives: an `Utterance` for each usable row, and a `Fault` for each bad one.
+
+Two terms recur below. A cue is one timed line of a long recording's transcript, such as a subtitle. An index is the
+cache on disk of a manifest's parsed rows.
+"""
 
 from dataclasses import dataclass, field
 from enum import IntFlag
@@ -18,11 +22,14 @@ CUES_SKIP_SPEECH = 'with speech outside their "cues"'
 ALL_ZEROS = "with a transcript over audio that is all zeros"
 UNCOVERED = "with speech that no text covers"  # This one counts gaps between subtitle cues, not rows.
 
-_SPLIT_FIELDS = ("split", "subset", "set")
+_SPLIT_FIELDS = ("split", "subset", "set")  # The fields in which a row may name its split: train, valid or test.
 
 
 class ReadFlag(IntFlag):
-    """Records which rules were used to read a row from its manifest. `Utterance.marks` holds these bits."""
+    """Records which rules were used to read a row from its manifest. `Utterance.marks` holds these bits.
+
+    They do not change how the row is trained on. They serve only for messages to the user.
+    """
 
     AUDIO_COLUMN = 1  # `data.audio_column` chose the row's audio.
     TEXT_COLUMN = 2  # `data.text_column` chose the row's transcript.
@@ -76,8 +83,8 @@ class Utterance:
         span: The first byte and the size of the audio, if `source` is a file of many clips, such as a tar shard.
         is_command: Whether `source` is a shell command that writes the audio, as in Kaldi's wav.scp.
         has_own_key: Whether the manifest gave the key. Such a key must be unique in that manifest.
-        is_joined: Whether the utterance was just made by joining subtitle cues. An index does not store this.
-        marks: The `ReadFlag` bits of the row. An index stores them in a column, and not with the row.
+        is_joined: Whether the utterance was made by joining cues. It is False once the row is loaded from an index.
+        marks: The `ReadFlag` bits of the row. An index keeps them in a separate array, and not with the row.
     """
 
     key: str
@@ -115,7 +122,10 @@ class Utterance:
 
     @property
     def split_marks(self) -> list[str]:
-        """The values of the row's "split", "subset" and "set" fields, such as ["dev"]. Empty ones are skipped."""
+        """The values of the row's "split", "subset" and "set" fields, such as ["dev"]. Empty ones are skipped.
+
+        They have nothing to do with the attribute `marks`.
+        """
         values = (value for name, value in self.extra.items() if name.strip().lower() in _SPLIT_FIELDS)
         return [str(value) for value in values if value not in (None, "")]
 
@@ -134,7 +144,7 @@ def _format_place(file: Path | None, line: int) -> str:
 
 
 def format_not_found(source: str, root: Path, manifest: Path | None) -> str:
-    """Returns the message for a missing file, to follow its name: where it was looked for, and which key to set."""
+    """Returns the text that follows a missing file's name in a message. It searches nearby folders for the file."""
     cause = f"does not exist (looked for {(root / source).absolute()})."
     if manifest is None or Path(source).is_absolute():
         return cause

@@ -1,6 +1,7 @@
 """Writes utterances as a JSON Lines manifest in accel-asr's own format, for `check --clean`.
 
-The paths in it are absolute, so it reads the same from any folder.
+The paths in it are absolute, so it reads the same from any folder. The rows come from indexes, which are the caches on
+disk of parsed manifests, with each row's measured length.
 """
 
 import io
@@ -20,6 +21,7 @@ from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.columns import SPAN_FIELD, normalize_name
 from accel_asr.data.utterance import Utterance
 
+# The standard fields of that format. An extra field with one of these names is renamed.
 _NATIVE_FIELDS = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
 
 
@@ -38,7 +40,7 @@ class AudioCopies:
         self._folder = folder
         self._open_folder = open_folder
         self._temporary_folder: Path | None = None
-        self._file_names: dict[object, str] = {}  # by recording
+        self._file_names: dict[object, str] = {}  # The name of each copy, by its recording's root, source and span.
 
     def __len__(self) -> int:
         return len(self._file_names)
@@ -109,7 +111,11 @@ def _needs_copy(utterance: Utterance, index_folders: Collection[Path]) -> bool:
 
 
 def _choose_duration(utterance: Utterance, measured_seconds: float) -> float | None:
-    """Returns the measured length, but a segment keeps its stated one if that is right, to read the same samples."""
+    """Returns the "duration" to write, which is normally the measured length.
+
+    In a row with an offset, the duration decides where the audio is cut. So such a row keeps the one that it had, even
+    None, unless that is wrong. The new manifest then gives exactly the same samples.
+    """
     if utterance.offset is not None and not has_wrong_duration(utterance, measured_seconds):
         return utterance.duration
     return round(measured_seconds, 6)
@@ -129,6 +135,7 @@ class _UniqueKeys:
 
     def make_unique(self, key: str) -> str:
         """Returns the key itself at its first use, and afterwards a numbered form of it that no other row has."""
+        # The first test only spares the hashing when no key repeats.
         if not self._repeated_hashes or hash_of(key) not in self._repeated_hashes:
             return key
         self._uses[key] += 1
@@ -136,4 +143,4 @@ class _UniqueKeys:
             return key
         numbered_key = f"{key}#{self._uses[key]}"
         is_taken = isin_sorted(np.array([hash_of(numbered_key)], np.uint64), self._sorted_hashes)[0]
-        return self.make_unique(key) if is_taken else numbered_key
+        return self.make_unique(key) if is_taken else numbered_key  # Calling again tries the next number.

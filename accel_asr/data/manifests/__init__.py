@@ -1,7 +1,11 @@
 """Reads manifests: the files and folders that list a data set's audio and transcripts.
 
-`parts` reads a manifest of any format in chunks, which worker processes parse. `read_manifest` returns a small one as
-a list. Each row becomes an `Utterance`, or a `Fault` that says what is wrong with it.
+`read_parts` cuts a manifest of any format into parts: chunks of rows, which worker processes parse. `read_manifest`
+returns a small manifest as a list. Each row becomes an `Utterance`, or a `Fault` that says what is wrong with it.
+
+Training reads a manifest through an index: a cache of its parsed rows on disk (see `accel_asr.data.index`). For each
+file that the rows depend on, the readers record a stamp, which is a string that changes when the file does. The index
+is built again if any stamp has changed.
 
 Where things are:
 
@@ -11,7 +15,9 @@ Where things are:
     columns.py          which column names mean the audio, the transcript, the times and so on
     fields.py           checks a row's values and makes the `Utterance`
     missing_columns.py  the message for a row whose audio or transcript column is not known
-    cues.py             the timed lines of a long recording; joining.py joins them, and gaps.py searches between them
+    cues.py             cues, the timed lines of a long recording's transcript, such as subtitles
+    joining.py          joins cues into segments to train on
+    gaps.py             searches the gaps between cues for speech
     tree.py             recognizes files and splits by their names
     splits.py           finds a corpus's train, valid and test sets; selecting.py reads one, as in `all.csv#test`
     audio_roots.py      finds the folder in which a manifest's relative paths start
@@ -23,9 +29,11 @@ To add a format:
    Cut the rows into parts with `reading.make_parts`, and turn each row's values into an utterance with
    `fields.parse_row`. `formats/jsonl.py` is a short example.
 2. Add its line to `FORMATS` in `formats/__init__.py`.
-
-If a folder that holds such a file should be read as that file, also add the name's pattern to `MANIFEST_PATTERNS` in
-tree.py.
+3. If a folder that holds such a file should be read as that file, add the name's pattern to `MANIFEST_PATTERNS` in
+   tree.py.
+4. If such files may be named in a list of manifests, add the suffix to `_LISTED_MANIFEST` below.
+5. If the files hold the audio themselves, and a corpus has many of them, add the suffix to `SHARD_SUFFIXES` in tree.py.
+   Otherwise a folder of them is refused as holding several manifests.
 """
 
 import logging
@@ -44,8 +52,10 @@ from accel_asr.errors import reason
 
 logger = logging.getLogger(__name__)
 
-_MAX_LIST_DEPTH = 8  # lists of manifests that name further lists
+_MAX_LIST_DEPTH = 8  # How deeply lists of manifests may name further lists. Any deeper nesting is taken for a cycle.
+# The paths that a pattern matched are stamped under this prefix and the pattern.
 _PATTERN_STAMP_PREFIX = "pattern:"
+# A file whose first line matches this is a list of manifests or shards.
 _LISTED_MANIFEST = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)", re.IGNORECASE)
 # Files that people give as a manifest by mistake, with the message for each group of suffixes.
 _REFUSED_SUFFIXES = {
@@ -68,6 +78,8 @@ def read_parts(path: Path, context: ReadContext, list_depth: int = 0) -> Iterato
     """
     try:
         manifest_parts = _read_path(path, context, list_depth)
+        # These two settings join the timed rows of any format. With "auto", only the readers of subtitles and of
+        # tables join rows, and they do so themselves.
         if context.options.joining.which in (True, "whole"):
             manifest_parts = joining.join_timed_rows(manifest_parts, context)
         for part in manifest_parts:
@@ -93,7 +105,7 @@ def read_manifest(path: Path, options: ManifestOptions | None = None) -> list[Ut
 
 
 def compute_stamp(name: str) -> str:
-    """Computes one entry of a context's `stamps` again. If it differs, the file, folder or pattern has changed."""
+    """Returns the current stamp for a key of `ReadContext.stamps`, which names a file, a folder or a pattern."""
     if name.startswith(tree.TREE_STAMP_PREFIX):
         return tree.compute_tree_stamp(Path(name.removeprefix(tree.TREE_STAMP_PREFIX)))
     if name.startswith(_PATTERN_STAMP_PREFIX):

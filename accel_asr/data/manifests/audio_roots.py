@@ -45,7 +45,8 @@ class AudioRoots:
             files = _resolve_first_files(manifest, root, options)
             return files == _resolve_first_files(manifest, root_of[manifest], options)
 
-        overriding_manifests: dict[Path | None, list[Path]] = {}  # for each root that could be the shared one
+        # For each root that could be the shared one, the training manifests that would have to override it.
+        overriding_manifests: dict[Path | None, list[Path]] = {}
         for root in (*distinct_roots, None):
             if all(is_right_for(manifest, root) for manifest in scored):
                 overriding_manifests[root] = [manifest for manifest in train if not is_right_for(manifest, root)]
@@ -57,6 +58,7 @@ class AudioRoots:
             )
 
         shared = min(overriding_manifests, key=lambda root: len(overriding_manifests[root]))
+        # A manifest that needs no root must still override the shared one, with the root that it has by default.
         overrides = {
             manifest: root_of[manifest] or _read_first_utterances(manifest, options)[0].root
             for manifest in overriding_manifests[shared]
@@ -76,7 +78,7 @@ def find_audio_root(path: Path, options: ManifestOptions) -> Path | None:
     if not any(path_exists(utterance.path) for utterance in utterances):
         return _find_root_with_most_files([utterance.source for utterance in utterances], manifest)
     # The reader of tables finds a folder such as wavs/ beside the table by itself. The job should still name that
-    # folder, in case a second one appears.
+    # folder, in case a second one appears. `root == manifest` is a folder that was given as the manifest.
     is_beside_manifest = root.parent == manifest.parent and root != manifest
     return root if is_beside_manifest else None
 
@@ -96,20 +98,20 @@ def _find_root_of_manifest_list(path: Path, options: ManifestOptions) -> Path | 
 
 def _find_root_with_most_files(sources: Sequence[str], manifest: Path) -> Path | None:
     """Returns the likely root under which most of the paths exist. Raises `UserError` if that is ambiguous."""
-    existing = {
+    found_by_root = {
         root: [source for source in sources if path_exists(root / source)] for root in list_likely_roots(manifest)
     }
-    max_count = max(map(len, existing.values()))
+    max_count = max(map(len, found_by_root.values()))
     if max_count == 0:
         return None
-    best_roots = [root for root in existing if len(existing[root]) == max_count]
+    best_roots = [root for root in found_by_root if len(found_by_root[root]) == max_count]
     is_beside_manifest = best_roots[0].parent == manifest.absolute().parent
-    if not is_beside_manifest:
+    if not is_beside_manifest:  # It is the nearest folder above the manifest, or else the working directory.
         return best_roots[0]
 
     # Folders beside a manifest may hold different audio under the same names, as clean/ and noisy/ do.
     best_roots = [root for root in best_roots if _is_named_for(root, manifest)] or best_roots
-    first_files = {os.path.realpath(root / existing[root][0]) for root in best_roots}
+    first_files = {os.path.realpath(root / found_by_root[root][0]) for root in best_roots}
     if len(first_files) > 1:
         raise UserError(
             f"{manifest}: its audio could be in any of {format_list(best_roots)}. "
@@ -131,6 +133,6 @@ def _read_first_utterances(path: Path, options: ManifestOptions) -> list[Utteran
 
 
 def _resolve_first_files(path: Path, root: Path | None, options: ManifestOptions) -> list[str]:
-    """Returns the real paths that a manifest's first rows have with this root. Audio in a shard gives its key."""
+    """Returns the real audio paths of a manifest's first rows under this root, or their keys for audio in a shard."""
     utterances = _read_first_utterances(path, replace(options, audio_root=root))
     return [utterance.key if utterance.span else os.path.realpath(utterance.path) for utterance in utterances]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from accel_asr.data.utterance import ReadFlag
 
-# The column in which a packed manifest gives the audio's first byte and size inside a tar shard.
+# The column in which a manifest that `pack` wrote gives the audio's first byte and size inside a tar shard.
 SPAN_FIELD = "tar_span"
 
 # For each field, the normalized names that mean it, separated by spaces. The first of them that a row has is read.
@@ -77,7 +77,8 @@ _TIME_IN_SECONDS = re.compile(
 _UNREAD_START_NAME = re.compile(r"(start|begin|offset)(time)?([(\[].*|ms|msecs?|milli\w+|samples?|frames?)")
 _UNREAD_END_NAME = re.compile(r"^(end|stop|dur|length)")
 
-# For each normalized name, the columns that have it, as the manifest spells them. More than one is a clash.
+# For each normalized name, the columns that have it, as the manifest spells them: {"audiopath": ["Audio Path"]}.
+# A name with more than one column is ambiguous.
 _Spellings = Mapping[str, list[str]]
 # For each field, the normalized names to look for, best first.
 _Candidates = dict[str, list[str]]
@@ -122,6 +123,9 @@ def map_columns(
 
     `has_embedded_audio` is for a row whose audio is stored with it, as in a tar shard. That audio is already cut out,
     so a path or times beside it only say where it came from, and are not read.
+
+    `is_json` lets a row with "source" and "target" count as accel-asr's own format, in which only the `_NATIVE_NAMES`
+    are read. With `use_rare_time_names` off, columns such as "from" and "to" are extra fields instead of times.
     """
     spellings = _group_spellings(columns)
     is_native = is_json and {"source", "target"} <= spellings.keys()
@@ -137,7 +141,7 @@ def map_columns(
     if rare_start is not None:
         candidates["offset"] = [rare_start]
         candidates["end"] = _RARE_TIME_NAMES[rare_start].split() + candidates["end"]
-        marks |= ReadFlag.REVISED.value
+        marks |= ReadFlag.REVISED.value  # Version 0.1.0 read such a row differently.
 
     by_field = _pick_columns(candidates, spellings)
     if "source" in by_field and not is_native:
@@ -188,7 +192,8 @@ def _apply_chosen_columns(candidates: _Candidates, spellings: _Spellings, chosen
             candidates[field] = [normalize_name(column)]
             marks |= flag.value
         else:
-            # The setting holds for all manifests of the job, and the others may be in accel-asr's own format.
+            # This row lacks the chosen column. The setting holds for all manifests of the job, and some may be in
+            # accel-asr's own format, so "source" or "target" is still accepted. No other name is.
             candidates[field] = [field]
     return marks
 
@@ -199,7 +204,8 @@ def _find_rare_start(spellings: _Spellings) -> str | None:
     for start, end_names in _RARE_TIME_NAMES.items():
         ends = end_names.split()
         has_end = not spellings.keys().isdisjoint([*ends, *_FOREIGN_NAMES["end"].split(), "duration"])
-        has_usual_start = bool(usual_starts - set(ends))  # "offset" is no start where it ends an "onset".
+        # "offset" is usually a start, but beside "onset" it is the end.
+        has_usual_start = bool(usual_starts - set(ends))
         if start in spellings and has_end and not has_usual_start:
             return start
     return None
@@ -219,7 +225,7 @@ def _pick_columns(candidates: _Candidates, spellings: _Spellings) -> dict[str, s
 
 
 def _find_other_transcripts(names: list[str], spellings: _Spellings, has_embedded_audio: bool) -> tuple[str, ...]:
-    """Returns the columns that have one of the transcript's `names`, but for the one that is read."""
+    """Returns the columns that have one of the transcript's `names`, except the first, which is the one read."""
     present = [name for name in names if name in spellings]
     # In a tar shard, "target" is the content of the .txt file. That overrules any text in the .json file.
     if has_embedded_audio and present[:1] == ["target"]:
@@ -230,7 +236,7 @@ def _find_other_transcripts(names: list[str], spellings: _Spellings, has_embedde
 def _check_time_columns(by_field: Mapping[str, str], spellings: _Spellings) -> None:
     """Raises `ValueError` if a segment's start or end seems to be in a column that is not read.
 
-    With only one of its two times understood, a segment would be other audio than was meant.
+    If that column were ignored, the transcript would silently be paired with the wrong stretch of audio.
     """
     if "offset" not in by_field:
         for name, columns in spellings.items():

@@ -15,7 +15,8 @@ from accel_asr.data.utterance import Utterance
 # Keys of `Utterance.extra`. A manifest may also give the first two itself.
 CUES = "cues"  # The segment's cues, timed from the segment's start.
 PREVIOUS_CUES = "previous_cues"  # The cues of the segment before it, timed from that segment's start.
-MIXED_SPLITS = "split_marks"  # The splits of a whole recording whose rows belong to more than one.
+# Set only on an utterance that is a whole recording, if its cues belong to several splits: ["dev", "train"].
+MIXED_SPLITS = "split_marks"
 
 # Values of `Fault.kind`: why a cue is left out.
 OVERLAPPING = "with cues that overlap"
@@ -29,8 +30,8 @@ Cue = tuple[float, float, str]  # The start and the end in seconds, and the text
 class Joining:
     """The options for joining cues into segments.
 
-    An index stores this object's `repr` to tell whether it is still valid. Renaming the class or a field would make
-    every run index its subtitles again.
+    An index, the cache of a manifest's parsed rows, stores this object's `repr` to tell whether it is still valid.
+    Renaming the class or a field would make every run index its subtitles again.
     """
 
     # Which rows are joined (`data.join`). "auto" joins subtitles, and tables with a start and an end. True joins the
@@ -54,7 +55,7 @@ def read_cues(utterance: Utterance, name: str = CUES) -> list[Cue] | None:
         cues = [(float(start), float(end), " ".join(text.split())) for start, end, text in raw_cues]
     except (TypeError, AttributeError):
         raise ValueError from None
-    times = [0.0]
+    times = [0.0]  # Starting at 0 makes a negative time fail the test below.
     for start, end, _ in cues:
         times += (start, end)
     if not all(earlier <= later < math.inf for earlier, later in itertools.pairwise(times)):

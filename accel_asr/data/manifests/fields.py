@@ -1,8 +1,8 @@
 """Turns a row's named values into an `Utterance`, and checks each value. The readers of all formats end here.
 
 A column is a name as the manifest spells it, such as "audio_filepath". A field is what it means, such as "source".
-columns.py matches the two. The helpers below raise `ValueError` with a message for the user, which `parse_row` turns
-into a `Fault`.
+The field "source" is the audio, and "target" is the transcript. columns.py matches columns to fields. The helpers below
+raise `ValueError` with a message for the user, which `parse_row` turns into a `Fault`.
 
 This code runs for each of millions of rows, so the usual row passes through as few calls as possible.
 """
@@ -12,6 +12,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
@@ -40,7 +41,7 @@ _CHAT_AUDIO = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTA
 _MINUS_ONE = re.compile(r"\s*-1(\.0*)?\s*")
 _PLAIN_SECONDS = re.compile(r"(0|[1-9]\d{0,5})(\.\d+)?|0\d\.\d+")  # It matches no date and no telephone number.
 _SPEECHBRAIN_ROOT = re.compile(r"(\{data_(root|folder)\}|\$data_(root|folder))[/\\]+")  # as in {data_root}/a.wav
-# The keys of an audio object that only describe the file itself.
+# The keys of an audio object, as in {"audio": {"path": "a.wav"}}, that only describe the file itself.
 _AUDIO_FILE_KEYS = ("path", "bytes", "array", "sampling_rate", "sample_rate", "duration")
 
 Values = Mapping[str, Any]  # A row's values, by column.
@@ -50,54 +51,48 @@ Span = tuple[int, int]  # The first byte and the size of some audio inside a lar
 def parse_row(values: Values, origin: Origin, line: int, container: str = "", span: Span | None = None) -> Row:
     """Returns the row as an utterance, or a fault that says what is wrong with it.
 
-    A row normally names its audio. For a format that stores the audio itself, give the name of the file that holds it
-    as `container`, and the audio's bytes in that file as `span`.
+    A row normally names its audio file. For a format that embeds the audio, such as a tar shard, give the name of the
+    file that holds it as `container`, and the audio's byte range in that file as `span`.
     """
     try:
-        return _make_utterance(values, origin, line, container, span)
+        if "messages" in values and "target" not in values:
+            values = _flatten_chat(values)
+        if SPAN_FIELD in values:
+            return _make_packed_utterance(values, origin, line)
+        return _make_utterance(values, origin, line, origin.root, container, span)
     except ValueError as error:
         return Fault(origin.manifest, line, str(error))
 
 
-def _make_utterance(values: Values, origin: Origin, line: int, container: str, span: Span | None) -> Utterance:
-    if "messages" in values and "target" not in values:
-        values = _flatten_chat(values)
-    root = origin.root
-    is_packed = SPAN_FIELD in values
-    if is_packed:  # `pack` wrote this row. Its shard lies beside the manifest, whatever `data.audio_root` says.
-        container = _read_text(values, "source") or ""
-        span = _parse_span(values[SPAN_FIELD])
-        root = origin.manifest.parent
+def _make_packed_utterance(values: Values, origin: Origin, line: int) -> Utterance:
+    """Reads a row that names a tar shard and a byte range in it, as `pack` and `check --clean` write them."""
+    shard_name = _read_text(values, "source") or ""
+    span = _parse_span(values[SPAN_FIELD])
+    # `pack` puts the shards beside the manifest, so `data.audio_root` does not apply to them.
+    utterance = _make_utterance(values, origin, line, origin.manifest.parent, shard_name, span)
+    # With embedded audio, a "source" column is not read and so becomes an extra field. But this one was read above.
+    utterance.extra.pop("source", None)
+    return utterance
 
-    # Find the column of each field.
-    chosen = origin.options.chosen_columns
-    column_map = map_columns(tuple(values), chosen, span is not None, origin.is_json)
-    marks = 0
-    if span is None and type(values.get(column_map.by_field.get("source", ""))) is dict:
-        values, has_new_columns = _flatten_audio_object(values, column_map.by_field["source"])
-        if has_new_columns:
-            column_map = map_columns(tuple(values), chosen)
-            marks = ReadFlag.REVISED.value
-    if column_map.has_rare_time_names and not _times_select_a_segment(values, column_map, origin):
-        column_map = map_columns(tuple(values), chosen, use_rare_time_names=False)
+
+def _make_utterance(
+    values: Values, origin: Origin, line: int, root: Path, container: str, span: Span | None
+) -> Utterance:
+    """Reads each field of the row from its column. A relative audio path, or `container`, starts in `root`."""
+    flat_values, column_map, marks = _find_columns(values, origin, has_embedded_audio=span is not None)
     columns = column_map.by_field
-    if "target" not in columns or (span is None and "source" not in columns):
-        known_columns = columns if span is None else {**columns, "source": ""}  # Stored audio needs no column.
-        raise ValueError(format_missing_columns(values, known_columns, origin, "field"))
-
-    # Read the fields.
-    target = _read_transcript(values, column_map)
-    offset, duration = _read_times(values, columns)
+    target = _read_transcript(flat_values, column_map)
+    offset, duration = _read_times(flat_values, columns)
     if span is None:
-        source, is_command = _read_source(values, columns["source"], origin)
+        source, is_command = _read_source(flat_values, columns["source"], origin)
     else:
         source = container
         is_command = False
-    extra = {column: values[column] for column in column_map.extra if not (is_packed and column == "source")}
+    extra = {column: flat_values[column] for column in column_map.extra}
     channel = None
     if "channel" in columns:
-        channel = _read_channel(values, columns["channel"], origin, extra)
-    stated_key = _read_id(values, columns.get("key"))
+        channel = _read_channel(flat_values, columns["channel"], origin, extra)
+    stated_key = _read_id(flat_values, columns.get("key"))
     if stated_key:
         key = stated_key
     elif offset is None:
@@ -112,17 +107,47 @@ def _make_utterance(values: Values, origin: Origin, line: int, container: str, s
         offset=offset,
         duration=duration,
         channel=channel,
-        language=_read_text(values, columns.get("language")),
-        speaker=_read_id(values, columns.get("speaker")),
+        language=_read_text(flat_values, columns.get("language")),
+        speaker=_read_id(flat_values, columns.get("speaker")),
         extra=extra,
         manifest=origin.manifest,
         line=line,
         span=span,
         is_command=is_command,
-        # In Hugging Face data sets, which store their audio, an id often names the sentence and so repeats.
+        # In Hugging Face data sets, which embed their audio, an id often names the sentence and so repeats.
         has_own_key=bool(stated_key) and span is None,
-        marks=column_map.marks | marks,
+        marks=marks,
     )
+
+
+def _find_columns(values: Values, origin: Origin, has_embedded_audio: bool) -> tuple[Values, ColumnMap, int]:
+    """Finds the column of each field. Raises `ValueError` if there is none for the audio or for the transcript.
+
+    Returns the row with any audio object flattened, the meaning of that row's columns, and its `ReadFlag` bits.
+    """
+    chosen = origin.options.chosen_columns
+    column_map = map_columns(tuple(values), chosen, has_embedded_audio, origin.is_json)
+    marks = 0
+
+    if not has_embedded_audio and type(values.get(column_map.by_field.get("source", ""))) is dict:
+        values, has_new_columns = _flatten_audio_object(values, column_map.by_field["source"])
+        if has_new_columns:
+            # `is_json` is left out here. With it, a row that has "source" and "target" would count as accel-asr's own
+            # format, in which a new column such as "start_time" means nothing.
+            column_map = map_columns(tuple(values), chosen)
+            marks = ReadFlag.REVISED.value  # Version 0.1.0 read such a row differently.
+
+    if column_map.has_rare_time_names and not _probe_for_segment(values, column_map, origin):
+        # Those columns become extra fields. The other two arguments can keep their defaults, since rare names are
+        # never read from a row with embedded audio or from one in accel-asr's own format.
+        column_map = map_columns(tuple(values), chosen, use_rare_time_names=False)
+
+    columns = column_map.by_field
+    if "target" not in columns or (not has_embedded_audio and "source" not in columns):
+        # Embedded audio needs no column, so the message must not ask for one.
+        known_columns = {**columns, "source": ""} if has_embedded_audio else columns
+        raise ValueError(format_missing_columns(values, known_columns, origin, "field"))
+    return values, column_map, column_map.marks | marks
 
 
 def _flatten_chat(values: Values) -> dict[str, Any]:
@@ -153,7 +178,7 @@ def _flatten_audio_object(values: Values, audio_column: str) -> tuple[dict[str, 
     if audio.get(inner_columns.get("source")) is None and "array" in audio:
         raise ValueError(f'"{audio_column}" holds samples, which are read only from Parquet. Give the audio files.')
 
-    # Without a start, a duration only describes the file.
+    # To lift a value is to move it from the object up to the row. Without a start, a duration only describes the file.
     fields_to_lift = ["channel", "offset", "end", "duration"] if "offset" in inner_columns else ["channel"]
     outer_columns = map_columns(tuple(values)).by_field
     lifted = {}
@@ -184,11 +209,12 @@ def collect_unread_numbers(audio_column: str, audio: Values) -> dict[str, Any]:
     }
 
 
-def _times_select_a_segment(values: Values, column_map: ColumnMap, origin: Origin) -> bool:
+def _probe_for_segment(values: Values, column_map: ColumnMap, origin: Origin) -> bool:
     """Returns whether columns with rare names, such as "from" and "to", should cut the row's audio.
 
     They should not if they hold no times. Nor should they if the file is as long as the segment, since it is then a
-    clip that is already cut, and the times say where it came from.
+    clip that is already cut, and the times say where it came from. To tell, this opens the audio file and measures it.
+    If the file cannot be measured, the answer is True.
     """
     columns = column_map.by_field
     if column_map.has_ambiguous_start:
@@ -217,7 +243,10 @@ def _parse_span(value: Any) -> Span:
 
 
 def _read_transcript(values: Values, column_map: ColumnMap) -> str:
-    """Returns the transcript, with each run of whitespace made one space."""
+    """Returns the transcript, with each run of whitespace made one space.
+
+    Any other column that could be the transcript must be empty or hold the same words.
+    """
     column = column_map.by_field["target"]
     text = _read_text(values, column)
     if text is None:
@@ -242,7 +271,7 @@ def _read_source(values: Values, column: str, origin: Origin) -> tuple[str, bool
     if source[0] in "{$":
         placeholder = _SPEECHBRAIN_ROOT.match(source)
         if placeholder:
-            source = source[placeholder.end() :] or source
+            source = source[placeholder.end() :] or source  # A placeholder alone is kept, to leave no empty path.
     if source.endswith("|"):
         if not origin.options.allow_pipes:
             raise ValueError(
@@ -284,9 +313,9 @@ def _read_times(values: Values, columns: Mapping[str, str]) -> tuple[float | Non
 
 
 def _read_channel(values: Values, column: str, origin: Origin, extra: dict[str, Any]) -> int | None:
-    """Returns the number of the audio channel to read, if the column gives one.
+    """Returns the index of the audio channel to read, if the column gives one.
 
-    In a table, a word such as "BBC" names a broadcaster instead. That value is added to `extra`.
+    Outside JSON, a word such as "BBC" names a broadcaster instead. Then this adds the value to `extra`, in place.
     """
     text = str(values[column])
     named_channel = parse_channel_name(text)
@@ -323,6 +352,7 @@ def _read_text(values: Values, column: str | None) -> str | None:
     if type(value) not in (str, int):
         raise ValueError(f'"{column}" should be text in quotes, not {_format_value(value)}.')
     text = str(value)
+    # JSON can spell NUL or half a surrogate pair with an escape such as \ud800, though neither is valid text.
     if "\0" in text or (not text.isascii() and INVALID_CHARACTER.search(text)):
         raise ValueError(f'"{column}" holds an escape that is no character: {_format_value(value)}.')
     return text.strip()

@@ -24,7 +24,7 @@ from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
 
-_ROWS_TO_TRY = 10  # A file is a manifest if one of this many first rows is an utterance.
+_ROWS_TO_TRY = 10  # A file counts as a manifest if any of its first rows, up to this many, parses as an utterance.
 
 # Reads a manifest of any format. It is passed in, because the function that does so calls this module.
 ManifestReader = Callable[[Path, ReadContext], Iterator[Part]]
@@ -33,7 +33,7 @@ ManifestReader = Callable[[Path, ReadContext], Iterator[Part]]
 def read_folder(
     folder: Path, context: ReadContext, read_any: ManifestReader, allows_several_splits: bool = False
 ) -> Iterator[Part]:
-    """Returns the parts of the data that the folder means. Raises `DataError` if it means nothing, or several things.
+    """Returns the folder's rows in parts (unparsed chunks). Raises `DataError` if it has no data, or is ambiguous.
 
     `allows_several_splits` is for a caller that will pick the rows of one split, as in `corpus#test`.
     """
@@ -43,7 +43,9 @@ def read_folder(
         logger.debug("Reading the folder %s through %s", folder, folder_manifest.name)
         return read_any(folder_manifest, context)
 
+    # Record a hash of the tree, so that the cached index of its rows is built again when its files change.
     context.stamps[f"{tree.TREE_STAMP_PREFIX}{folder}"] = tree.compute_tree_stamp(folder)
+    # One transcribed folder of each split, as an example for messages. The key None is for those that name no split.
     transcribed_by_split = {
         tree.find_split_in_path(path.relative_to(folder)): path for path in find_transcribed_folders(folder)
     }
@@ -65,6 +67,7 @@ def read_folder(
         return _read_tree(folder, context, read_any)
 
     # If no file can be read as a manifest, those with a manifest's name are read anyway, to report what is wrong.
+    # The best manifests are those in the most preferred format that is present: see `tree.MANIFEST_PATTERNS`.
     best_manifests = tree.select_best_manifests(manifests) or tree.select_best_manifests(children)
     if not best_manifests:
         message = "it holds no manifest, and no audio with a .txt, .lab, .srt or .vtt file of its name."
@@ -79,7 +82,7 @@ def find_transcribed_folders(top: Path) -> Iterator[Path]:
     """Yields each folder from `top` down that has a folder manifest, or some audio with a transcript beside it."""
     for folder, subfolders, files in tree.walk(top):
         if _find_folder_manifest(folder, files):
-            subfolders.clear()
+            subfolders.clear()  # Its manifest describes all that is below it, so the walk skips that.
             yield folder
         elif any(group.audio and group.transcripts for group in sidecars.group_files(folder, files)):
             yield folder
@@ -104,7 +107,7 @@ def _find_folder_manifest(folder: Path, file_names: list[str]) -> Path | None:
 
 
 def _is_manifest(path: Path, options: ManifestOptions, read_any: ManifestReader) -> bool:
-    """Returns whether the file lists utterances. Corpora have other tables too, such as one of their speakers."""
+    """Parses the file's first rows to tell whether it lists utterances, and not, say, the corpus's speakers."""
     if tree.has_shard_suffix(path):
         return True
     scratch_context = ReadContext(replace(options.without_speech_detection(), needs_header=True))

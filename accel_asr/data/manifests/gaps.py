@@ -14,10 +14,11 @@ from accel_asr.data.utterance import UNCOVERED, Fault, Utterance
 _MIN_GAP_SECONDS = 0.2  # A shorter gap is not searched.
 # The detector also gets this much of the cues on either side, to tell their speech from the gap's.
 _CONTEXT_SECONDS = 0.3
-# People time cues by eye, and the detector lags. Speech that runs this little past a cue belongs to that cue.
+# Cue times are inexact, and the detector lags. Speech that runs at most this far past a cue belongs to that cue.
 _MAX_SPILL_SECONDS = 0.4
 _TOUCH_SECONDS = 0.05  # Speech that comes this close to a cue counts as running on from it.
-# An utterance beside a gap with speech may include a margin of that gap, if it keeps its distance from the speech.
+# An utterance beside a gap with speech may include a margin of that gap. The margin is at most the first of these
+# lengths, and it stays at least the second away from the speech.
 _MAX_MARGIN_SECONDS = 0.4
 _MIN_DISTANCE_SECONDS = 0.2
 
@@ -55,7 +56,7 @@ class Gap:
         return self.start < end and start < self.end
 
     def fault(self, cue: Utterance) -> Fault:
-        """Returns the fault that reports this gap. A gap has no line, so the fault has that of a neighbouring `cue`."""
+        """Returns the fault that reports this gap. It points at the file and line of a neighbouring `cue`."""
         problems = []
         if self.speech:
             problems.append(f"speech {_format_extent(self.speech)} that no cue's text covers")
@@ -66,7 +67,10 @@ class Gap:
 
 
 def _choose_margin(pause_seconds: float) -> float:
-    """Returns how much of the pause between a cue and uncovered speech the cue's utterance may include."""
+    """Returns how much of the pause between a cue and uncovered speech the cue's utterance may include.
+
+    For example, a pause of 0.1 s gives 0, one of 0.5 s gives 0.3, and any from 0.6 s up gives 0.4.
+    """
     return min(max(pause_seconds - _MIN_DISTANCE_SECONDS, 0), _MAX_MARGIN_SECONDS)
 
 
@@ -120,6 +124,7 @@ def _belongs_to_cues(speech: TimeRange, gap_start: float, gap_end: float, record
     """Returns whether speech in a gap is short enough to have spilled over from the cues that it touches."""
     speech_start, speech_end = speech
     allowed_seconds = 0.0
+    # No cue lies before a gap at the recording's start, or after one at its end.
     if gap_start > 0 and speech_start <= gap_start + _TOUCH_SECONDS:
         allowed_seconds += _MAX_SPILL_SECONDS
     if gap_end < recording_seconds and speech_end >= gap_end - _TOUCH_SECONDS:

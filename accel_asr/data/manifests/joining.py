@@ -1,7 +1,8 @@
 """Joins the cues of long recordings into segments to train on.
 
 A cue is one timed line of a transcript, such as a subtitle. It arrives here as an `Utterance` with an offset. A segment
-is an utterance made of neighbouring cues and the pauses between them, up to the model's maximum length.
+is an utterance made of neighbouring cues and the pauses between them, up to the model's maximum length. The user
+documentation calls a segment a window.
 
 A model learns that the audio outside a segment's cues is silence. So no segment may include a faulty cue's audio, or
 speech that has no cue. Such audio is marked as blocked, and the segments are built around it.
@@ -37,7 +38,8 @@ _ROUNDING_MARGIN_SECONDS = 0.002
 # The limits on segments with an empty transcript, which are cut from the gaps between the others.
 _MIN_SILENT_SEGMENT_SECONDS = 1.0
 _MAX_SILENT_SEGMENTS_PER_GAP = 2
-# Extra fields that a model reads once for a whole utterance. Cues that differ in one of them are not joined.
+# Extra fields that a model reads once for a whole utterance, such as SenseVoice's emotion and event tags. Cues that
+# differ in one of them are not joined.
 _FIELDS_THAT_MUST_MATCH = ("emo_target", "event_target", "with_or_wo_itn", "prompt")
 
 
@@ -52,7 +54,7 @@ class _Interval:
 
 @dataclass(frozen=True)
 class _Recording:
-    """One channel of a long recording."""
+    """One channel of a long recording, and its length."""
 
     utterance: Utterance  # The first cue's row without its times, which therefore covers all the audio.
     seconds: float
@@ -61,6 +63,7 @@ class _Recording:
 def join_timed_rows(manifest_parts: Iterable[Part], context: ReadContext) -> Iterator[Part]:
     """Returns a manifest's parts with the timed rows of each recording joined into segments.
 
+    A part is a chunk of rows that a worker process parses, and a timed row is one with an offset, which makes it a cue.
     A recording's rows may be anywhere in the manifest, so all rows are parsed here, in this process, to group them.
     """
     context.stamp_joining_options()
@@ -81,6 +84,7 @@ def _group_by_recording(rows: Iterable[Row]) -> Iterator[list[Utterance] | Row]:
 
 
 def _weigh_group(group: list[Utterance] | Row) -> int:
+    """Returns how many rows a recording's cues, or a single other row, count as in a part."""
     return RECORDING_WEIGHT if isinstance(group, list) else 1
 
 
@@ -91,7 +95,8 @@ def _join_group(options: Joining, group: list[Utterance] | Row) -> Iterable[Row]
 def join_cues(rows: Sequence[Utterance], options: Joining) -> Iterator[Row]:
     """Yields the faults of one recording's cues, and then the segments that the other cues make.
 
-    The rows may be in any order. One whose end is before its start has a negative duration.
+    The rows may be in any order. One whose end is before its start has a negative duration. This opens the audio to
+    measure it, and with `options.finds_speech` it also runs a voice activity detector on the gaps between the cues.
     """
     whole = replace(rows[0], offset=None, duration=None)
     try:
@@ -106,9 +111,9 @@ def join_cues(rows: Sequence[Utterance], options: Joining) -> Iterator[Row]:
     rows_by_start = sorted(rows, key=lambda row: row.offset or 0.0)
     intervals, faults = _check_cues(rows_by_start, recording.seconds, may_overlap=options.which == "whole")
     yield from faults
-    if options.which == "whole":
+    if options.which == "whole":  # One utterance for the whole recording, to score it.
         yield _make_whole_utterance(rows, intervals)
-    elif options.which is False:
+    elif options.which is False:  # Joining is off, so each cue is an utterance.
         yield from _list_usable_cues(intervals)
     else:
         if options.finds_speech:
@@ -130,28 +135,33 @@ def _check_cues(
     """
     intervals: list[_Interval] = []
     faults: dict[int, Fault] = {}  # by the index of the row
-    furthest: int | None = None  # The index of the cue that ends last so far, among those with possible times.
+    # The index of the cue that ends last so far, ignoring reversed ones and those past the recording's end. A new cue
+    # is compared with this one and not with the previous one, since a long cue may overlap several that follow it.
+    furthest: int | None = None
     for index, row in enumerate(rows):
         start = row.offset or 0.0
         end = recording_seconds if row.duration is None else start + row.duration
-        subject = f"has a cue from {start:.2f} to {end:.2f} s,"
+        message_start = f"has a cue from {start:.2f} to {end:.2f} s,"
 
         if row.duration is not None and end <= start:
-            faults[index] = row.fault(f"{subject} which does not end after it starts.", REVERSED)
-            # The cue's speech follows its start or, if the two times are swapped, lies between them. Block both.
+            faults[index] = row.fault(f"{message_start} which does not end after it starts.", REVERSED)
+            # The cue's speech follows its start or, if the two times are swapped, lies between them. Block both: from
+            # the stated end (but not inside the previous cue) until a little after the stated start.
             previous_end = intervals[-1].end if intervals else 0.0
             blocked_start = min(max(end, previous_end), start, recording_seconds)
             intervals.append(_Interval(blocked_start, start + _MAX_LEAD_SECONDS, None))
             continue
 
         if start >= recording_seconds or end > recording_seconds + audio_io.TOLERANCE_SECONDS:
-            faults[index] = row.fault(f"{subject} but lasts {recording_seconds:.2f} s.", OUT_OF_RANGE)
+            faults[index] = row.fault(f"{message_start} but lasts {recording_seconds:.2f} s.", OUT_OF_RANGE)
         elif furthest is None:
             furthest = index
         else:
             earlier = intervals[furthest]
             if not may_overlap and _overlaps(earlier, start, end):
-                faults[index] = row.fault(f"{subject} which overlaps that of line {rows[furthest].line}.", OVERLAPPING)
+                faults[index] = row.fault(
+                    f"{message_start} which overlaps that of line {rows[furthest].line}.", OVERLAPPING
+                )
                 earlier_fault = rows[furthest].fault(f"has a cue that overlaps that of line {row.line}.", OVERLAPPING)
                 faults.setdefault(furthest, earlier_fault)
             else:
@@ -176,6 +186,7 @@ def _make_whole_utterance(rows: Sequence[Utterance], intervals: Sequence[_Interv
     utterance = replace(
         _merge_fields(rows), key=_format_recording_name(rows[0]), target=text, offset=None, duration=None
     )
+    # If the cues belong to several splits (train, valid, test), record that, so that selecting.py can refuse the row.
     splits = sorted({" ".join(row.split_marks) or "train" for row in rows})
     if len(splits) > 1:
         return replace(utterance, extra=utterance.extra | {MIXED_SPLITS: splits})
@@ -188,6 +199,7 @@ def _block_uncovered_speech(intervals: list[_Interval], recording: _Recording) -
     A cue with no text counts as a gap, and is dropped if that gap has speech. Returns the new intervals, and a fault
     for each blocked gap.
     """
+    # Audio that is blocked already needs no search, so it counts as covered.
     covered = [interval for interval in intervals if interval.row is None or interval.row.target]
     covered_times = [(interval.start, interval.end) for interval in covered]
     (speech_gaps,) = gaps.find_gaps_with_speech(
@@ -216,7 +228,7 @@ def _make_segments(intervals: Sequence[_Interval], recording: _Recording, option
     groups = _group_intervals(intervals, options)
     next_starts = [group[0].start for group in groups[1:]] + [recording.seconds]
     used_until = 0.0  # The end of the audio that is already in a segment, or blocked.
-    previous_cues: list[Cue] = []
+    previous_cues: list[Cue] = []  # The cues of the latest segment with text. A model may use them as its context.
     for group, next_start in zip(groups, next_starts, strict=True):
         start, end = _pad_with_pauses(group, used_until, next_start, options.seconds)
         yield from _sample_silent_segments(recording, used_until, start, previous_cues, options)
@@ -270,6 +282,7 @@ def _pad_with_pauses(
     spare_seconds = max(max_seconds - (end - start) - _ROUNDING_MARGIN_SECONDS, 0)
     pause_before = max(start - used_until, 0)
     pause_after = max(next_start - end, 0)
+    # The tail leaves half of the pause to the next segment, and half of the spare length to this segment's lead.
     tail = min(pause_after / 2, _MAX_TAIL_SECONDS, spare_seconds / 2)
     lead = min(pause_before, _MAX_LEAD_SECONDS, spare_seconds - tail)
     return start - lead, end + tail
@@ -279,8 +292,8 @@ def _sample_silent_segments(
     recording: _Recording, gap_start: float, gap_end: float, previous_cues: list[Cue], options: Joining
 ) -> Iterator[Utterance]:
     """Yields segments with an empty transcript from one gap, each with the probability `options.gap_share`."""
-    for number in range(_MAX_SILENT_SEGMENTS_PER_GAP):
-        start = gap_start + number * options.seconds
+    for index in range(_MAX_SILENT_SEGMENTS_PER_GAP):
+        start = gap_start + index * options.seconds
         # A hash takes the place of a random number from 0 to 1, so that every reading gives the same segments.
         draw = zlib.crc32(f"{recording.utterance.path.name} {start:.2f}".encode(errors="replace")) / 2**32
         if draw < options.gap_share and gap_end - start >= _MIN_SILENT_SEGMENT_SECONDS:
@@ -317,7 +330,7 @@ def _merge_fields(rows: Sequence[Utterance]) -> Utterance:
     first = rows[0]
     extra = {name: value for name, value in first.extra.items() if all(row.extra.get(name) == value for row in rows)}
     speaker = first.speaker if all(row.speaker == first.speaker for row in rows) else None
-    marks = 0
+    marks = 0  # The result has every `ReadFlag` bit that any of the rows has.
     for row in rows:
         marks |= row.marks
     return replace(first, extra=extra, speaker=speaker, has_own_key=False, marks=marks)

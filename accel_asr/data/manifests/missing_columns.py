@@ -50,6 +50,7 @@ def format_missing_columns(
         else:
             settings.append(job_key)
 
+    # If the sample row's audio is under another folder than expected, the same message gives that setting too.
     audio_column = known_columns.get("source") or next(iter(audio_columns), "")
     audio_path = texts.get(audio_column)
     other_root = find_other_root(audio_path, origin.root, origin.manifest) if audio_path else None

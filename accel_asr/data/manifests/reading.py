@@ -2,7 +2,9 @@
 
 One process goes through a manifest and cuts it into parts: chunks of rows that are not parsed yet. Worker processes
 parse the parts. Meanwhile a context records a stamp for each file that the rows depend on. A stamp is a string that
-changes when the file does, so it tells whether a cached index of the manifest is still valid.
+changes when the file does, so it tells whether the manifest's index, the cache of its parsed rows, is still valid.
+
+A cue is one timed line of a long recording's transcript, such as a subtitle. joining.py joins cues into utterances.
 """
 
 import codecs
@@ -35,8 +37,8 @@ INVALID_CHARACTER = re.compile("[\0\ud800-\udfff]")
 CUES_STAMP = "cues:"
 
 _ABSENT_STAMP = "absent"
-_MAX_HASHED_BYTES = 1 << 20
-_START_CHARACTERS = 1 << 14
+_MAX_HASHED_BYTES = 1 << 20  # The stamp of a file up to this size is a hash of its content.
+_START_CHARACTERS = 1 << 14  # How much of a file's start is read to recognize its format.
 _MAX_LEADING_BLANKS = 1 << 20
 # A small gzip file can unpack to billions of blank lines. A file may have this many, and some more for each row.
 _MAX_BLANK_LINES = 1_000_000
@@ -62,7 +64,8 @@ class ManifestOptions:
     allow_pipes: bool = False
     subtitles: bool = True
     joining: Joining = field(default_factory=Joining)
-    needs_header: bool = False  # Whether a table without a header is refused as being no manifest.
+    # Whether a table without a header counts as no manifest. It is set to test which of a folder's files are manifests.
+    needs_header: bool = False
 
     @classmethod
     def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "ManifestOptions":
@@ -110,12 +113,13 @@ class ManifestOptions:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where some rows come from, and how to read them. It is all that a worker process needs to parse one."""
+    """Where some rows come from, and how to read them. It is all that a worker process needs to parse a row."""
 
     manifest: Path
     root: Path  # The folder in which the rows' relative paths start.
     options: ManifestOptions
-    # A JSON row with "source" and "target" is in accel-asr's own format, where other toolkits' names mean nothing.
+    # Whether the rows are JSON. A JSON row with "source" and "target" is in accel-asr's own format, in which other
+    # toolkits' names, such as "start" or "id", are only extra fields.
     is_json: bool = False
 
 
@@ -152,7 +156,7 @@ class ReadContext:
         return Origin(manifest, self.audio_root_for(manifest), self.options, is_json)
 
     def stamp_joining_options(self) -> None:
-        """Records that the rows depend on how cues are joined, so that other such options get another index."""
+        """Records that the rows depend on how cues are joined, so that changing those options builds a new index."""
         self.stamps[CUES_STAMP] = repr(self.options.joining)
 
     def stamp_file(self, path: Path) -> str:
@@ -180,13 +184,16 @@ class ReadContext:
         with self.open_text(path) as file:
             for _ in range(_MAX_LEADING_BLANKS // _START_CHARACTERS):
                 chunk = file.read(_START_CHARACTERS)
-                if not chunk.isspace():  # which is also the case at the end of the file
+                if not chunk.isspace():  # The empty chunk at the end of the file passes this test too.
                     start = chunk.lstrip()
                     return start + file.read(_START_CHARACTERS - len(start))
         raise DataError(Fault(path, 1, f"the file starts with {_MAX_LEADING_BLANKS:,} blank characters. Remove them."))
 
     def add_fault(self, fault: Fault) -> None:
-        """Records a fault of a sort that could be on every line. Raises `DataError` once there are too many."""
+        """Records a fault that could be on every line. Unlike appending to `faults`, this enforces `MAX_FAULTS`.
+
+        Only a fault without a `kind`, which the user must fix, raises `DataError` at that limit.
+        """
         self.faults.append(fault)
         if fault.kind is None and len(self.faults) >= MAX_FAULTS:
             raise DataError(Fault(fault.file, 0, TOO_MANY_FAULTS))
@@ -196,6 +203,7 @@ class ReadContext:
         blank_count = 0
         with self.open_text(path) as file:
             # The limit keeps a file without line breaks from being read into memory whole.
+            # One character more than is allowed shows that a line is too long.
             read_line = partial(file.readline, MAX_LINE_CHARACTERS + 1)
             for number, line in enumerate(iter(read_line, ""), 1):
                 if "\0" in line and number == 1:  # UTF-16, or a binary file
@@ -212,7 +220,8 @@ class ReadContext:
                     yield number, text
                     continue
                 blank_count += 1
-                if blank_count > _MAX_BLANK_LINES + _MAX_BLANK_LINES_PER_ROW * (number - blank_count):
+                row_count = number - blank_count
+                if blank_count > _MAX_BLANK_LINES + _MAX_BLANK_LINES_PER_ROW * row_count:
                     raise DataError(Fault(path, number, f"over {_MAX_BLANK_LINES:,} lines are blank. Remove them."))
 
 
@@ -224,7 +233,7 @@ def open_text(path: Path, options: ManifestOptions, fault_kind: str | None = Non
     file that concerns only one row, which can then be left out. Without one, the file is taken to be a manifest.
     """
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding
+    encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding  # "-sig" skips a byte-order mark.
     try:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             if not encoding.startswith("utf-8"):

@@ -23,14 +23,16 @@ def parse_split_path(path: Path) -> tuple[Path, str] | None:
 
 
 def select_rows(read_rows: Callable[[], Iterable[Row]], manifest: Path, split: str) -> Iterator[Row]:
-    """Yields those of some rows of `manifest` that belong to `split`.
+    """Calls `read_rows`, which parses a chunk of `manifest`, and yields the rows that belong to `split`.
 
-    A row of an unknown split is reported once, as a fault of the training split.
+    A row that is marked with an unknown split becomes a fault. That is yielded only for "train", so that a job which
+    reads all three splits reports it once.
     """
     for row in read_rows():
         if isinstance(row, Fault) and not row.kind:  # The row could not be parsed, so it might be of any split.
             yield row
         elif isinstance(row, Utterance) and MIXED_SPLITS in row.extra:
+            # This is a whole recording, joined from timed rows of several splits. It is a fault in each of them.
             if split in _recognize_splits(row.extra[MIXED_SPLITS]):
                 yield row.fault("has rows of several splits, so it cannot be scored whole.")
         else:
@@ -47,14 +49,16 @@ def find_split_of_row(row: Row, manifest: Path) -> str | None:
     Returns None if the row is marked with an unknown word, such as "excluded", which may be meant to keep it out.
     """
     if isinstance(row, Fault):
-        if row.row is not None:
+        if row.row is not None:  # The fault carries the utterance that it is about.
             return find_split_of_row(row.row, manifest)
         return _find_split_in_folders(row.file or manifest, manifest) or "train"
 
     named_splits = _recognize_splits(row.split_marks)
     if named_splits:
         return named_splits[0]
-    # An unknown word under "subset" or "set" may mean something else, such as "clean", so the folders still decide.
+    # `split_marks` are the values of the fields "split", "subset" and "set", and none of them names a known split.
+    # Under "split", that settles it. Under the other two, a word such as "clean" may mean something else, so the
+    # folders still decide.
     if row.extra.get("split"):
         return None
     has_audio_file = not row.span and not row.is_command

@@ -17,7 +17,7 @@ from accel_asr.data.manifests.reading import ManifestOptions, ReadContext, Row
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
 
-_FIRST_ROWS = 20
+_FIRST_ROWS = 20  # How many rows `read_first_rows` returns.
 _MAX_SCANNED_ROWS = 1_000_000
 _MAX_LISTED_FILES = 12
 # The part that varies in a name such as train-00003-of-00010-9f2c.parquet.
@@ -52,7 +52,7 @@ def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]
 
 
 def read_first_rows(path: Path, options: ManifestOptions) -> list[Row]:
-    """Returns the first few rows of a manifest. Audio that had to be extracted for them, as from Parquet, is gone."""
+    """Returns the first few rows of a manifest. Audio that is extracted for them, as from Parquet, is deleted again."""
     with tempfile.TemporaryDirectory() as extraction_folder:
         context = ReadContext(options.without_speech_detection(), Path(extraction_folder))
         return list(itertools.islice(_read_rows(path, context), _FIRST_ROWS))
@@ -72,12 +72,15 @@ def _find_named_splits(data: Path) -> tuple[Path, Splits]:
     folder = data
     while _is_folder_without_manifest(folder):
         splits = tree.find_splits_by_name(folder)
+        # A subfolder named for training, with no other split beside it, may be just one more wrapper.
         if "train" in splits and (len(splits) > 1 or splits["train"][0].is_file()):
             return folder, splits
         if (folder / "validated.tsv").exists():  # A release of Common Voice that has no splits yet.
             return folder, {"train": [folder / "validated.tsv"]}
         subfolders = [path for path in tree.list_children(folder) if path.is_dir()]
+        # A subfolder named data/, as on the Hugging Face Hub, is entered even if it has siblings.
         subfolders = [path for path in subfolders if path.name == "data"] or subfolders
+        # A link is not followed, since it could lead back up and make this loop endless.
         if len(subfolders) != 1 or subfolders[0].is_symlink():
             break
         folder = subfolders[0]
@@ -95,30 +98,33 @@ def _find_named_splits(data: Path) -> tuple[Path, Splits]:
 
 
 def _find_splits_inside(data: Path, options: ManifestOptions) -> Splits:
-    """Returns the splits inside one manifest or folder, which its rows or their audio's folders name."""
-    names: set[str | None] = set()  # None is for rows that are marked with an unknown word.
+    """Returns the splits inside one manifest or folder, which its rows or their audio's folders name.
+
+    Unless it has training rows and rows of some other sort, all of `data` is returned as the training split.
+    """
+    found_splits: set[str | None] = set()  # None is for rows that are marked with an unknown word.
     if _is_folder_without_manifest(data):
         for folder in folders.find_transcribed_folders(data):
-            names.add(tree.find_split_in_path(folder.relative_to(data)) or "train")
-    if not names and not tree.has_shard_suffix(data):
-        names = _scan_rows_for_splits(data, options)
-    has_training_rows = "train" in names or None in names
-    if len(names) < 2 or not has_training_rows:
+            found_splits.add(tree.find_split_in_path(folder.relative_to(data)) or "train")
+    if not found_splits and not tree.has_shard_suffix(data):
+        found_splits = _scan_rows_for_splits(data, options)
+    has_training_rows = "train" in found_splits or None in found_splits
+    if len(found_splits) < 2 or not has_training_rows:
         return {"train": [data]}
-    names.add("train")
-    return {split: [data.with_name(f"{data.name}#{split}")] for split in tree.SPLITS if split in names}
+    found_splits.add("train")
+    return {split: [data.with_name(f"{data.name}#{split}")] for split in tree.SPLITS if split in found_splits}
 
 
 def _scan_rows_for_splits(data: Path, options: ManifestOptions) -> set[str | None]:
-    """Returns the splits that a manifest's rows belong to. It stops at the first row in a shard, as those are slow."""
+    """Returns the splits that a manifest's rows belong to. It stops if the audio is in shards, which read slowly."""
     rows = _read_rows(data, ReadContext(options.without_speech_detection()))
     utterances = (row for row in rows if isinstance(row, Utterance))
-    names = set()
+    found_splits = set()
     for utterance in itertools.islice(utterances, _MAX_SCANNED_ROWS):
         if utterance.span:
             break
-        names.add(selecting.find_split_of_row(utterance, data))
-    return names
+        found_splits.add(selecting.find_split_of_row(utterance, data))
+    return found_splits
 
 
 def _is_folder_without_manifest(path: Path) -> bool:
@@ -127,7 +133,7 @@ def _is_folder_without_manifest(path: Path) -> bool:
 
 
 def _has_split_field(path: Path, options: ManifestOptions) -> bool:
-    """Returns whether any of the manifest's first rows names its split."""
+    """Reads the manifest's first rows, and returns whether any has a "split", "subset" or "set" field."""
     if tree.has_shard_suffix(path):
         return False
     return any(isinstance(row, Utterance) and row.split_marks for row in read_first_rows(path, options))

@@ -16,7 +16,7 @@ AUDIO_SUFFIXES = (
 )  # fmt: skip
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 TRANSCRIPT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
-SHARD_SUFFIXES = (".parquet", ".tar")  # Files that hold the audio itself, and of which a corpus has many.
+SHARD_SUFFIXES = (".parquet", ".tar")  # Shards hold the audio itself, and a corpus usually has many of them.
 # A file with one of these names is the manifest of its whole folder. If there are several, the first is read.
 FOLDER_MANIFESTS = (
     "wav.scp",
@@ -31,9 +31,10 @@ FOLDER_MANIFESTS = (
 MANIFEST_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r".*cuts.*\.jsonl?(\.gz)?",
-        r"(?!.*recordings).*\.jsonl(\.gz)?",
+        r".*cuts.*\.jsonl?(\.gz)?",  # Lhotse's cuts
+        r"(?!.*recordings).*\.jsonl(\.gz)?",  # Lhotse's recordings have no text, and are read with its supervisions.
         r".*\.(tsv|csv)(\.gz)?",
+        # The exceptions are files such as config.json, dataset_info.json and dataset_dict.json.
         r"(?!.*(recordings|config|_info|_dict)).*\.(json(\.gz)?|list)",
         r".*wav\.scp",
         r".*\.(parquet|tar)",
@@ -48,7 +49,8 @@ _SPLIT_WORDS = {
     "train": {"train", "training", "fit"},
 }
 
-# An index stores a folder's `compute_tree_stamp` under this prefix and the folder's path.
+# An index, the cache of a manifest's parsed rows, stores a folder's `compute_tree_stamp` under this prefix and the
+# folder's path. It is built again when that hash changes.
 TREE_STAMP_PREFIX = "tree:"
 
 
@@ -62,6 +64,7 @@ class FolderListing(NamedTuple):
 
 def find_split_in_name(path: Path) -> str | None:
     """Returns the split that the path's last name mentions, such as "valid" for dev-clean or devset.tsv."""
+    # For example, "devset_2.tsv" gives "dev" and "tsv", and "traindata" gives "train".
     words = {word.removesuffix("set").removesuffix("data") for word in re.split("[^a-z]+", path.name.lower())}
     for split, split_words in _SPLIT_WORDS.items():
         if words & split_words:
@@ -116,7 +119,7 @@ def list_children(folder: Path) -> list[Path]:
 def walk(top: Path) -> Iterator[FolderListing]:
     """Yields `top` and each folder below it, in order of name, without hidden files.
 
-    It follows links but visits no folder twice. It skips the output folders of training runs.
+    It follows links but visits no folder twice. It skips the output folders of training runs, which hold a run.json.
     """
     visited = set()
     for folder, subfolders, files in os.walk(top, followlinks=True, onerror=_raise):

@@ -20,7 +20,8 @@ from accel_asr.data.manifests.formats import (
 )
 from accel_asr.data.manifests.reading import Part, ReadContext
 
-# A format's reader returns the parts of a file, or None if the file is not in that format.
+# A format's reader returns a file's parts, which are chunks of rows that worker processes parse later. It returns None
+# if the file is not in that format.
 FormatReader = Callable[[Path, ReadContext], Iterator[Part] | None]
 
 

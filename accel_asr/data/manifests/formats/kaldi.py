@@ -48,7 +48,7 @@ class _DataFolder:
     recordings: _KeyedFile
     segments: _KeyedFile | None
     texts: _KeyedFile
-    optional_fields: dict[str, _KeyedFile]
+    optional_fields: dict[str, _KeyedFile]  # The `_OPTIONAL_FILES` that exist, by their field, such as "speaker".
 
     @property
     def utterances(self) -> _KeyedFile:
@@ -113,7 +113,10 @@ def _read_keyed_file(path: Path, context: ReadContext) -> _KeyedFile:
 
 
 def _merge_files(folder: _DataFolder, context: ReadContext) -> Iterator[_NumberedValues]:
-    """Yields each utterance's values from all the files. A key that lacks its audio or its text becomes a fault."""
+    """Yields each utterance's values from all the files, with its audio as "source" and its transcript as "target".
+
+    A key that lacks its audio or its text is skipped, and a fault for it is added to `context.faults`.
+    """
     utterances = folder.utterances
     recordings = folder.recordings
     texts = folder.texts
@@ -131,7 +134,7 @@ def _merge_files(folder: _DataFolder, context: ReadContext) -> Iterator[_Numbere
                 context.faults.append(Fault(utterances.path, line, message, NO_AUDIO))
                 continue
             values.update(zip(_SEGMENT_FIELDS, words, strict=False))
-            _, values["source"] = recordings.entries[recording_key]
+            _, values["source"] = recordings.entries[recording_key]  # The recording's path replaces its key.
         if key not in texts.entries:
             context.faults.append(Fault(utterances.path, line, f'"{key}" is not in {texts.path.name}.', NO_TEXT))
             continue

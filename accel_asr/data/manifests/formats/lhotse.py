@@ -62,6 +62,7 @@ def _detect_file_type(path: Path, context: ReadContext) -> _FileType | None:
     if not jsonl.is_json(path, context):
         return None
     try:
+        # A new context keeps this trial reading from recording the file's faults a second time.
         first_row = next(jsonl.read_row_texts(path, ReadContext(context.options)), None)
         if first_row is None:
             return None
@@ -99,14 +100,15 @@ def _read_cuts(path: Path, context: ReadContext) -> Iterator[_CutText]:
     """Yields the cuts of a file, and notes which of their supervisions an earlier cut had too.
 
     Every cut that touches a supervision lists it whole. So if a recording was cut at fixed times, the supervisions on
-    the borders are listed twice, and must be read only once.
+    the borders are listed twice, and must be read only once. `context.seen_supervisions` collects them across files.
     """
     root = context.audio_root_for(path)
     for line, text in jsonl.read_row_texts(path, context):
-        repeated = []
+        repeated_indexes = []
         # What is wrong with a cut is reported later, by `_parse_cut_text`.
         with contextlib.suppress(ValueError, RecursionError, _UnsupportedCut, *_STRUCTURE_ERRORS):
             cut = _unwrap_padding(json.loads(text))
+            # A cut that will be left out for its transforms must not make its supervisions count as read.
             _refuse_transforms(cut["recording"])
             source = cut["recording"]["sources"][0]["source"]
             channel = str(cut.get("channel"))
@@ -114,9 +116,9 @@ def _read_cuts(path: Path, context: ReadContext) -> Iterator[_CutText]:
                 start = round(cut["start"] + supervision["start"], 3)
                 identity = hash((supervision["id"], root, source, channel, start, supervision["text"]))
                 if identity in context.seen_supervisions:
-                    repeated.append(index)
+                    repeated_indexes.append(index)
                 context.seen_supervisions.add(identity)
-        yield line, text, tuple(repeated)
+        yield line, text, tuple(repeated_indexes)
 
 
 def _make_cuts(supervisions: Path, recordings: Path, context: ReadContext) -> Iterator[_CutText]:
@@ -142,14 +144,14 @@ def _read_objects(path: Path, context: ReadContext) -> Iterator[tuple[int, str, 
 
 def _parse_cut_text(origin: Origin, cut_text: _CutText) -> list[Row]:
     """Returns the rows of one cut, or one fault if the cut as a whole cannot be used."""
-    line, text, repeated = cut_text
+    line, text, repeated_indexes = cut_text
     try:
         cut = _unwrap_padding(jsonl.parse_object(text))
         rows: list[Row] = []
         if not cut["supervisions"]:
             rows.append(Fault(origin.manifest, line, f"the cut {cut.get('id')} has no supervision.", NO_TEXT))
         for index, supervision in enumerate(cut["supervisions"]):
-            if index not in repeated:
+            if index not in repeated_indexes:
                 rows.append(_parse_supervision(supervision, cut, origin, line))
         return rows
     except _UnsupportedCut as error:
@@ -184,7 +186,7 @@ def _parse_supervision(supervision: _JsonObject, cut: _JsonObject, origin: Origi
         "key": supervision["id"],
         "source": source,
         "target": supervision["text"],
-        "offset": max(start, 0),
+        "offset": max(start, 0),  # Within the tolerance above, the start may be slightly negative.
         "duration": supervision["duration"],
         "channel": channel,
         "language": supervision.get("language"),
@@ -231,14 +233,14 @@ def _find_source(recording: _JsonObject | None, channels: int | list[int]) -> tu
         file_channels = source["channels"]
         if wanted == set(file_channels):
             channel = None
-        elif len(wanted) == 1 and wanted < set(file_channels):
+        elif len(wanted) == 1 and wanted < set(file_channels):  # one of the file's several channels
             channel = file_channels.index(min(wanted))
         else:
             continue
+        # A URL is let through so that `parse_row` refuses it, with its own advice.
         if source["type"] not in ("file", "command", "url"):
             raise _UnsupportedCut(f'has audio of the type "{source["type"]}"')
-        command_mark = (
-            " |" if source["type"] == "command" else ""
-        )  # `parse_row` knows a command by this, as Kaldi does.
+        # `parse_row` takes a source that ends in "|" for a shell command, as Kaldi does.
+        command_mark = " |" if source["type"] == "command" else ""
         return source["source"] + command_mark, channel
     raise _UnsupportedCut(f"has the channels {sorted(wanted)}, which are not one file's")

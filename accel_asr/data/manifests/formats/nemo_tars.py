@@ -41,16 +41,17 @@ def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
 
 
 def _find_shards(path: Path, context: ReadContext) -> dict[str, _Shard]:
-    """Returns the manifest's shards by their id. Returns none if the manifest is not of a tarred data set."""
+    """Returns the manifest's shards by their id. The result is empty if this is no tarred data set."""
     start = context.read_start(path)
     root = context.audio_root_for(path)
-    names_shards = f'"{_SHARD_FIELD}"' in start
-    is_tarred = names_shards or ('"audio_filepath"' in start and context.exists(root / _FIRST_SHARD))
+    has_shard_ids = f'"{_SHARD_FIELD}"' in start
+    is_tarred = has_shard_ids or ('"audio_filepath"' in start and context.exists(root / _FIRST_SHARD))
     if not is_tarred:
         return {}
     # A manifest in sharded_manifests/ has its shards one folder further up.
     for folder in (root, path.absolute().parent.parent):
-        context.stamp_file(folder / _FIRST_SHARD)  # If shards appear here later, the index must be built again.
+        # Record even its absence, so that the cached index of the rows expires if shards appear here later.
+        context.stamp_file(folder / _FIRST_SHARD)
         tars = [tar for tar in sorted(folder.glob("audio_*.tar")) if context.exists(tar)]
         if tars:
             return {tar.stem.removeprefix("audio_"): _Shard(tar, context.stamp_file(tar)) for tar in tars}

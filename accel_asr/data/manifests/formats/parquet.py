@@ -2,7 +2,8 @@
 
 A row may hold its audio as the bytes of a file or as an array of samples, or it may only give a path. One Parquet row
 cannot be read without its whole row group, which is too slow for training. So the audio is extracted once, into one
-file in the index's folder, and each utterance gets its byte range there.
+file, and each utterance gets its byte range there. That file lies in the folder of the manifest's index, which is the
+cache of its parsed rows.
 """
 
 import hashlib
@@ -35,7 +36,8 @@ _RATE_COLUMNS = ("samplingrate", "samplerate", "sr")
 
 # An audio cell as a dict. As on the Hub, it may have "bytes", "path", "array" (the samples) and "sampling_rate".
 _Audio = dict[str, Any]
-_FILE_COUNT = "number of files"  # The only key of an `_Audio` whose cell is a list of several files, or of none.
+# If a cell is a list that does not hold exactly one file, its `_Audio` has only this key, with the list's length.
+_FILE_COUNT = "number of files"
 
 
 def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
@@ -112,7 +114,7 @@ def _find_audio_column(schema: Any, origin: Origin) -> str | None:
 
 
 def _holds_bytes(field: Any) -> bool:
-    """Returns whether an Arrow column has bytes at any depth."""
+    """Returns whether an Arrow column, which pyarrow describes by a `Field`, has bytes at any depth."""
     return "binary" in str(field.type)
 
 
@@ -145,12 +147,18 @@ def _unpack_audio_cell(cell: Any) -> _Audio:
 def _parse_row_with_audio(
     values: dict[str, Any], audio: _Audio, origin: Origin, line: int, extraction_file: IO[bytes]
 ) -> Row:
-    """Returns the utterance of a row that has an audio cell, and appends any audio in it to `extraction_file`."""
+    """Returns the utterance of a row that has an audio cell, and appends any audio in it to `extraction_file`.
+
+    `values` are the row's other cells, to which this may add a "key". Of what the audio cell holds, a file's bytes are
+    preferred, then an array of samples, and then a path.
+    """
     file_count = audio.get(_FILE_COUNT)
     if file_count:
         message = f"the row has {file_count} audio files, and an utterance can have only one."
         return Fault(origin.manifest, line, message)
 
+    # `marks` records how the row was read, for later messages. AUDIO_COLUMN means that the job chose the audio's
+    # column, and REVISED that version 0.1.0 read such a row differently.
     marks = ReadFlag.AUDIO_COLUMN.value if origin.options.audio_column else 0
     content = audio.get("bytes")
     if not content and audio.get("array"):
@@ -164,6 +172,7 @@ def _parse_row_with_audio(
     if isinstance(content, bytes) and content:
         if "key" not in map_columns(tuple(values), origin.options.chosen_columns, has_embedded_audio=True).by_field:
             values["key"] = audio_path or f"{origin.manifest.stem}-{line}"
+        # Other numbers in the cell could be times under an unknown name. They are kept, so that a check can show them.
         unread_numbers = collect_unread_numbers("audio", audio)
         if unread_numbers:
             values = values | unread_numbers
@@ -173,6 +182,7 @@ def _parse_row_with_audio(
         extraction_file.write(content)
         row = parse_row(values, replace(origin, root=extraction_path.parent), line, extraction_path.name, span)
     elif audio_path:
+        # The cell only names a file. `parse_row` takes the path, and any times, from an object in the audio's column.
         row = parse_row({**values, origin.options.audio_column or "audio_filepath": audio}, origin, line)
     else:
         return Fault(origin.manifest, line, "the row has no audio.", NO_AUDIO)

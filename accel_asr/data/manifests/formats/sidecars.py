@@ -61,7 +61,7 @@ def try_read_subtitles(path: Path, context: ReadContext) -> Iterator[Part] | Non
     """Returns the parts of the recording that a subtitle file belongs to, or None if the file has another suffix."""
     if not is_subtitle_file(path.name):
         return None
-    context.stamp_joining_options()
+    context.stamp_joining_options()  # The cached index of these rows depends on how subtitles are joined.
     children = tree.list_children(path.parent)
     names = [child.name for child in children if child == path or child.suffix.lower() in tree.AUDIO_SUFFIXES]
     groups = (group for group in group_files(path.parent, names) if group.transcripts)
@@ -103,7 +103,7 @@ def group_files(folder: Path, file_names: list[str], is_leaf_folder: bool = True
 
 
 def weigh_group(group: FileGroup) -> int:
-    """Returns how many rows the group counts as in a part."""
+    """Returns how many rows the group counts as in a part, the chunk of rows that a worker process parses at once."""
     return RECORDING_WEIGHT if any(map(is_subtitle_file, group.transcripts)) else 1
 
 
@@ -128,7 +128,7 @@ def parse_group(top: Path, options: ManifestOptions, group: FileGroup) -> Iterat
 
 
 def _parse_subtitled_audio(top: Path, group: FileGroup, options: ManifestOptions) -> Iterator[Row]:
-    """Yields the utterances that are made by joining a recording's cues. Each channel may have its own subtitles."""
+    """Yields the utterances that are made by joining a recording's subtitles. Each channel may have its own file."""
     folder, audio, subtitle_files = group
     if len(audio) > 1:
         message = f"it could belong to {audio[0]} or to {audio[1]}. Keep one."
@@ -170,7 +170,7 @@ def _parse_subtitled_audio(top: Path, group: FileGroup, options: ManifestOptions
 def _find_channel_in_name(subtitle_name: str, audio_name: str) -> int | None:
     """Returns the channel that subtitles such as a.left.srt name just before their suffix, if any."""
     audio_stem = audio_name.rpartition(".")[0]
-    tags_and_suffix = subtitle_name[len(audio_stem) :]
+    tags_and_suffix = subtitle_name[len(audio_stem) :]  # such as ".left.srt", or ".srt", whose tag is ""
     return parse_channel_name(tags_and_suffix.split(".")[-2])
 
 

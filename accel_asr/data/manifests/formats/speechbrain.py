@@ -41,13 +41,14 @@ def _has_rows_by_id(path: Path, context: ReadContext) -> bool:
     if not _OBJECT_OF_OBJECTS.match(start):
         return False
     try:
+        # A new context keeps this trial reading from recording anything in the real one.
         all_items = json_stream.read_object_items(path, ReadContext(context.options))
         items = [item for _, item in itertools.islice(all_items, _ITEMS_TO_INSPECT)]
         column_map = map_columns(tuple(name for name, _ in items), context.options.chosen_columns)
     except DataError:
         # The JSON is broken, and either reader will report its line. A line break right after the first brace shows
         # that the file is indented, and so is not JSON Lines.
-        return "\n" in start[:3]
+        return "\n" in start[:3]  # the brace, at most one other character, and the line break
     except ValueError:  # The names clash as columns, so they are a row's.
         return False
     return "source" not in column_map.by_field and all(text.startswith("{") for _, text in items)
@@ -60,7 +61,7 @@ def _parse_item(origin: Origin, item: tuple[int, list[str]]) -> Iterable[Row]:
         values = {"key": key, **jsonl.parse_object(text)}
     except ValueError as error:
         return [Fault(origin.manifest, line, str(error))]
-    # A "length" that is a whole number may count samples or words.
+    # Only a float "length" is taken for seconds. A whole number may count samples or words.
     if "duration" not in values and type(values.get("length")) is float:
         values["duration"] = values.pop("length")
     for column, value in values.items():
@@ -73,7 +74,7 @@ def _parse_item(origin: Origin, item: tuple[int, list[str]]) -> Iterable[Row]:
 
 
 def _cut_segment(utterance: Utterance, segment: dict[str, Any]) -> Row:
-    """Gives the utterance the segment's times. SpeechBrain counts them in samples, so the file's rate is looked up."""
+    """Gives the utterance the segment's times. They count samples, so this opens the audio for its sample rate."""
     start = segment.get("start", 0)
     stop = segment.get("stop", start)
     if type(start) is not int or type(stop) is not int or not 0 <= start <= stop < _MAX_SAMPLE_INDEX:

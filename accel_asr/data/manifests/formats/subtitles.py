@@ -33,12 +33,15 @@ _TIMING_HINT = "A cue's times look like 00:01:02,500 --> 00:01:04,000."
 
 # A timing line that can be read. Its groups are the start, the end, and whatever follows them.
 _VALID_TIMING = re.compile(rf"({CLOCK})\s*-->\s*({CLOCK})(\s.*)?")
-# A line that starts like this is meant as a timing line wherever it stands, even if it is miswritten.
+# A line that starts like this is meant as a timing line wherever it stands, even if it is miswritten. It has an arrow
+# between two times of which one has at least three numbers, as in "1:02,5 --> 1:04". Or it has two times with
+# milliseconds and any punctuation between them, as in "00:01:02,500 - 00:01:04,000".
 _CERTAIN_TIMING = re.compile(
     r"-?\d+:\d+[:.,]\d[\d:.,]*\s*-->\s*-?\d+:\d|-?\d+:\d+\s*-->\s*\d+:\d+[:.,]\d"
     r"|-?\d+:[\d:]+[.,]\d{3}[^\w:.,]+\d+:[\d:]+[.,]\d{3}"
 )
-# A line that starts like this is a timing line only where one is due. Elsewhere it is text, as in "10:30 -> 11:00".
+# A line that starts like this is a timing line only where one is expected: at a block's start, or below a label.
+# Elsewhere it is text, as in "10:30 -> 11:00".
 _POSSIBLE_TIMING = re.compile(r"-?\d+:\d[\d:.,]*\s*[-–—=]*>\s*(-?\d+:\d|$)|\S*\s*-->\s*-?\d+:\d")
 _CUE_SETTINGS = re.compile(r"(\s+[A-Za-z]\w*:\s?\S+)*\s*")  # They may follow the times: X1:40, or align:start.
 _VTT_METADATA = re.compile(r"(NOTE|STYLE|REGION|WEBVTT)(\s|$)")  # The start of a block that is no cue.
@@ -71,7 +74,7 @@ class Subtitle:
     start: float  # in seconds
     end: float
     lines: list[str] = field(default_factory=list)  # Its text, without markup.
-    marks: int = 0  # `ReadFlag` bits
+    marks: int = 0  # `ReadFlag.REVISED` if version 0.1.0 read this cue differently, and otherwise 0.
 
     @property
     def text(self) -> str:
@@ -94,7 +97,7 @@ class _Line(NamedTuple):
 
     @property
     def cue_number(self) -> int | None:
-        """The line's value if it could be a cue's number: "12", or after a blank line also "12."."""
+        """The line's value if it could be a cue's number, such as 12. After a blank line, a full stop may follow it."""
         digits = self.text.removesuffix(".") if self.follows_blank else self.text
         if digits.isascii() and digits.isdigit() and len(digits) <= _MAX_LABEL_DIGITS:
             return int(digits)
@@ -132,9 +135,10 @@ def read_subtitles(path: Path, options: ManifestOptions | None = None) -> Subtit
         if not is_title:
             message = f"this block has no times, so its text belongs to no cue. {_TIMING_HINT}"
             untimed.append(Fault(path, block.lines[0].number, message, UNTIMED))
+    # A WebVTT file that has only a header or notes is valid, though empty.
     if not cues and not _VTT_METADATA.match(lines[0].text):
         raise DataError(Fault(path, lines[0].number, f"this holds no cue. {_TIMING_HINT}"))
-    if any(_WORD_TIME.search(line.text) for line in lines):
+    if any(_WORD_TIME.search(line.text) for line in lines):  # Word times mark YouTube's automatic captions.
         _drop_repeated_lines(cues)
     return Subtitles([cue for cue in cues if cue.lines], untimed)
 
@@ -160,8 +164,8 @@ def _read_lines(path: Path, options: ManifestOptions) -> list[_Line]:
     if context.faults:
         raise DataError(context.faults[0])
 
-    # Line ends that were converted twice put an empty line after every line. So a line follows a blank one only if it
-    # is further from the line before than the closest two lines of the file are from each other.
+    # Line ends that were converted twice put an empty line after every line. So the smallest step between line numbers
+    # counts as no blank line. With the numbers 1, 3, 5, 9, that step is 2, and only line 9 follows a real blank line.
     distances = [later - earlier for earlier, later in itertools.pairwise(numbers)]
     min_distance = min(distances, default=1)
     follows_blank = [True] + [distance > min_distance for distance in distances]
@@ -189,7 +193,7 @@ def _split_into_blocks(lines: list[_Line], is_vtt: bool) -> list[_Block]:
     # The numbers that stand right above a timing line, and so belong to a cue that has its times.
     numbers_of_timed_cues = {lines[index - 1].cue_number for index in range(1, len(lines)) if is_timing[index]}
     blocks: list[_Block] = []
-    last_number: int | None = None  # of the latest cue that had one
+    last_cue_number: int | None = None  # The number of the latest cue that had one.
     for index, line in enumerate(lines):
         if is_timing[index]:
             blocks.append(_Block(line, []))
@@ -199,12 +203,14 @@ def _split_into_blocks(lines: list[_Line], is_vtt: bool) -> list[_Block]:
         cue_number = line.cue_number
 
         is_above_timing = next_line is not None and is_timing[index + 1]
-        if is_above_timing and _is_label(line, lines[index + 1], last_number, awaits_text, is_vtt):
+        if is_above_timing and _is_label(line, lines[index + 1], last_cue_number, awaits_text, is_vtt):
             if cue_number is not None:
-                last_number = cue_number
+                last_cue_number = cue_number
             continue
 
-        is_next_number = last_number is not None and cue_number == last_number + 1
+        # The line is text, unless it starts a block that has lost its timing line. There are two signs of such a block:
+        # a number that continues the numbering and labels no timed cue, and a number with text right below it.
+        is_next_number = last_cue_number is not None and cue_number == last_cue_number + 1
         is_unclaimed_number = is_next_number and cue_number not in numbers_of_timed_cues
         is_number_above_text = cue_number is not None and next_line is not None and not next_line.follows_blank
         if line.follows_blank:
@@ -223,27 +229,27 @@ def _mark_timing_lines(lines: list[_Line], is_vtt: bool) -> list[bool]:
     """Returns, for each line, whether it is meant as a timing line. It may still be miswritten."""
     is_timing: list[bool] = []
     for index, line in enumerate(lines):
-        # A timing line is due at the start of a block, and below a label.
+        # A timing line is expected at the start of a block, and below a label.
         if line.follows_blank or index == 0:
-            is_due = True
+            is_expected = True
         else:
             above = lines[index - 1]
             # A number right below another timing line is that cue's text, and so no label.
             above_is_cue_text = not above.follows_blank and index >= 2 and is_timing[index - 2]
             above_is_number = above.cue_number is not None and not above_is_cue_text
             above_is_vtt_name = is_vtt and above.follows_blank and not is_timing[index - 1]
-            is_due = above_is_number or above_is_vtt_name
+            is_expected = above_is_number or above_is_vtt_name
         if _CERTAIN_TIMING.match(line.text):
             is_timing.append(True)
         else:
-            is_timing.append(is_due and _POSSIBLE_TIMING.match(line.text) is not None)
+            is_timing.append(is_expected and _POSSIBLE_TIMING.match(line.text) is not None)
     return is_timing
 
 
-def _is_label(line: _Line, timing: _Line, last_number: int | None, awaits_text: bool, is_vtt: bool) -> bool:
+def _is_label(line: _Line, timing: _Line, last_cue_number: int | None, awaits_text: bool, is_vtt: bool) -> bool:
     """Returns whether the line above a timing line is that cue's number or name, and not the previous cue's text.
 
-    `last_number` is that of the latest numbered cue. `awaits_text` says that the previous cue has no text so far.
+    `last_cue_number` is that of the latest numbered cue. `awaits_text` says that the previous cue has no text so far.
     """
     cue_number = line.cue_number
     if cue_number is None:
@@ -254,9 +260,9 @@ def _is_label(line: _Line, timing: _Line, last_number: int | None, awaits_text: 
     if timing.follows_blank:
         return False
     # Without empty lines, only the numbering and the previous cue's lack of text can tell.
-    if last_number is None:
+    if last_cue_number is None:
         return cue_number == 1 and not awaits_text
-    return cue_number == last_number + 1 or not awaits_text
+    return cue_number == last_cue_number + 1 or not awaits_text
 
 
 def _parse_cue(path: Path, timing: _Line, text_lines: list[_Line]) -> Subtitle:

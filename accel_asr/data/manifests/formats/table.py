@@ -66,7 +66,7 @@ def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     if header is None:
         return None
     origin = context.make_origin(path)
-    if header.inferred_columns is not None:
+    if header.inferred_columns is not None:  # There is no header line. Act as if the job had named the columns.
         audio_column, text_column = header.inferred_columns
         origin = replace(origin, options=replace(origin.options, audio_column=audio_column, text_column=text_column))
     columns = map_columns(header.names, origin.options.chosen_columns).by_field
@@ -84,7 +84,7 @@ def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
 
 
 def _locate_audio(table: _Table, first_records: list[_Record], context: ReadContext) -> _Table:
-    """Returns the table with the folder and the suffix that its audio's names need, going by its first rows."""
+    """Looks on the disk for the first rows' audio. Returns the table with the folder and the suffix that find it."""
     root = table.origin.root
     if table.header.is_common_voice and context.exists(root / "clips"):
         return replace(table, is_in_clips_folder=True)
@@ -107,9 +107,9 @@ def _read_records(path: Path, header: Header, context: ReadContext) -> Iterator[
             number, text = line
             if number > header.line:
                 record_lines.append(line)
-                yield text.rstrip(" ") + "\n"
+                yield text.rstrip(" ") + "\n"  # A strict reader refuses spaces after a closing quotation mark.
 
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    csv.field_size_limit(MAX_LINE_CHARACTERS)  # This sets the limit for the whole process.
     reader = csv.reader(feed_lines(), delimiter=header.separator, strict=True, skipinitialspace=True)
     while True:
         record_lines.clear()
@@ -140,11 +140,15 @@ def _swallows_rows(cells: list[str], lines: list[NumberedLine], separator: str) 
     lines_with_audio = [text for _, text in lines if AUDIO_SUFFIX.search(text)]
     if not lines_with_audio:  # The table names its audio without a suffix, so only the separators can tell.
         return all(separator in text for _, text in lines)
+    # Several of the lines name audio, and such a name lies inside the cell that spans them.
     return len(lines_with_audio) > 1 and any("\n" in cell and AUDIO_SUFFIX.search(cell) for cell in cells)
 
 
 def _split_single_line(line: NumberedLine, header: Header) -> _Record:
-    """Splits one line whose quotation marks may be either text or quoting, in the way that fits it better."""
+    """Splits one line whose quotation marks may be either text or quoting, in the way that fits it better.
+
+    For `a.wav|"Hello"`, the second literal cell keeps its marks, and the second unquoted cell is just Hello.
+    """
     number, text = line
     literal_cells = text.split(header.separator)
     try:
@@ -155,12 +159,13 @@ def _split_single_line(line: NumberedLine, header: Header) -> _Record:
     only_literal_fits_header = len(unquoted_cells) < len(literal_cells) == len(header.names)
     if only_literal_fits_header:
         return number, literal_cells, False
-    # Common Voice and LJSpeech, which has no header, do not quote. But some copies of them went through a program that
-    # does, and doubled quotation marks give those away.
+    # In Common Voice, and in tables with no header such as LJSpeech's, quotation marks are normally text. But some
+    # copies were saved by a program that quotes cells. A doubled mark, or a separator inside the marks, shows that.
     is_unquoted_corpus = header.is_common_voice or header.inferred_columns is not None
     if is_unquoted_corpus and '""' not in text and len(unquoted_cells) == len(literal_cells):
         return number, literal_cells, False
-    return number, unquoted_cells, any(cell.startswith('"') for cell in literal_cells)
+    were_quotes_removed = any(cell.startswith('"') for cell in literal_cells)
+    return number, unquoted_cells, were_quotes_removed
 
 
 def _parse_record(table: _Table, record: _Record) -> Iterable[Row]:
@@ -188,6 +193,7 @@ def _parse_record(table: _Table, record: _Record) -> Iterable[Row]:
             return [Fault(manifest, line, f'the row ends before the column "{table.columns[field]}".')]
     row = parse_row(values, table.origin, line)
     if were_quotes_removed and isinstance(row, Utterance):
+        # Version 0.1.0 read such a row differently. A run that is resumed from that version reports it.
         row = replace(row, marks=row.marks | ReadFlag.REVISED.value)
     return [row]
 

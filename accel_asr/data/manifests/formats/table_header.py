@@ -30,7 +30,7 @@ from accel_asr.data.utterance import DataError, Fault
 AUDIO_SUFFIX = re.compile(rf"\.({'|'.join(suffix[1:] for suffix in AUDIO_SUFFIXES)})\b", re.IGNORECASE)
 
 _LINES_TO_INSPECT = 30
-_CHARACTERS_TO_INSPECT = 1000  # of each cell
+_CHARACTERS_TO_INSPECT = 1000  # Only this much of each cell is used to infer the transcript's column.
 _SEPARATORS = "\t|;,"  # They are tried in this order.
 _SUFFIXES_TO_TRY = (".wav", ".flac", ".mp3")  # for a table that names its audio without one
 # A cell, anywhere in a line, that starts with an audio file's name.
@@ -45,7 +45,7 @@ _MIN_SIMILARITY = 70
 class Header:
     """The layout of a table. One without a header line gets the column names column_1, column_2 and so on."""
 
-    line: int  # The rows start below this line.
+    line: int  # The header's line number. With no header, it is that of the line above the first row, or 0.
     separator: str
     names: tuple[str, ...]  # of the columns
     is_quoted: bool = False  # The first cell is in quotation marks, which shows that the table uses them to quote.
@@ -67,11 +67,11 @@ class AudioLocation:
 class _AudioRow(NamedTuple):
     """The first line of a table that names an audio file."""
 
-    line_index: int  # among the inspected lines
+    line_index: int  # The line's index in the list of inspected lines.
     separator: str
     cell_count: int
-    audio_index: int  # among its cells
-    has_suffix: bool  # If not, the cell is an id, such as LJ001-0001.
+    audio_index: int  # The index of the cell that names the audio.
+    has_suffix: bool  # Whether that cell ends in an audio suffix. If not, it is an id, such as LJ001-0001.
 
 
 def find_header(path: Path, context: ReadContext) -> Header | None:
@@ -88,10 +88,10 @@ def find_header(path: Path, context: ReadContext) -> Header | None:
     # The separator of the last line that named an audio column but no text column, and the lines from there on.
     incomplete_header: tuple[str, list[NumberedLine]] | None = None
     for index, (number, text) in enumerate(lines):
-        possible_splits = list(_split_by_each_separator(text))
-        if possible_splits and _starts_with_audio(text, origin.root):
+        separators_and_cells = list(_split_by_each_separator(text))
+        if separators_and_cells and _starts_with_audio(text, origin.root):
             break  # This is a row of data, so no header can follow.
-        for separator, cells in possible_splits:
+        for separator, cells in separators_and_cells:
             header = Header(number, separator, make_column_names(cells), is_quoted=text.startswith('"'))
             columns = _map_fields(header, origin)
             if "source" in columns and "target" in columns:
@@ -144,7 +144,7 @@ def _holds_any(folder: Path, names: list[str], suffix: str) -> bool:
 
 
 def _starts_with_audio(text: str, root: Path) -> bool:
-    """Returns whether the line's first word has an audio suffix, or is the id of an audio file that exists."""
+    """Returns whether the line's first word has an audio suffix, or is the id of an audio file on the disk."""
     word = re.split(rf"[ {_SEPARATORS}]", text.strip(' "'), maxsplit=1)[0].rstrip('"')
     if word.lower().endswith(AUDIO_SUFFIXES):
         return True
@@ -164,7 +164,7 @@ def _split_by_each_separator(text: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def _split_cells(text: str, separator: str) -> list[str]:
-    """Returns the stripped cells of one line, without empty ones at the end. Returns none if `csv` cannot read it."""
+    """Returns the stripped cells of one line, without empty ones at the end. Returns [] if `csv` cannot read it."""
     try:
         cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
     except csv.Error:
@@ -215,7 +215,7 @@ def _make_unknown_columns_error(lines: list[NumberedLine], separator: str, origi
 def _format_missing_columns(
     first_row: Mapping[str, str], known_columns: Mapping[str, str], audio_names: list[str], origin: Origin
 ) -> str:
-    """Returns the message on which keys to set. It asks for no `data.audio_root` that the reader would find itself."""
+    """Returns a message that names the job keys to set. It omits `data.audio_root` if the reader finds the audio."""
     location = find_audio_location(audio_names, origin.root)
     if location is not None:
         origin = replace(origin, root=location.root)
@@ -294,6 +294,7 @@ def _infer_columns(lines: list[NumberedLine], data_start: int, audio_row: _Audio
         line=first_number - 1,
         separator=separator,
         names=names,
+        # A mark before a file name must be quoting. One before a transcript could be part of the text.
         is_quoted=audio_index == 0 and first_text.startswith('"'),
         inferred_columns=ChosenColumns(audio_column or names[audio_index], text_column),
     )
@@ -308,8 +309,8 @@ def _infer_columns(lines: list[NumberedLine], data_start: int, audio_row: _Audio
 def _infer_text_index(rows: list[list[str]], audio_index: int) -> int | None:
     """Returns which column holds the transcript, or None if that is not clear.
 
-    Of two columns, it is the one beside the audio. LJSpeech has three: the audio, the transcript as it is written, and
-    the transcript as it is spoken, with its numbers spelled out. The spoken one is read.
+    With two columns, it is the one that is not the audio. LJSpeech has three: the audio, the transcript as it is
+    written, and the transcript as it is spoken, with its numbers spelled out. The spoken one is read.
     """
     column_count = len(rows[0])
     if column_count == 2:

@@ -21,10 +21,10 @@ _Members = dict[str, tarfile.TarInfo]  # The files of one utterance, by their su
 
 
 def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
-    """Returns a tar shard as one part, which a worker process reads. Returns None if the file's suffix is not .tar."""
+    """Returns a tar shard as one part, a chunk of rows that a worker process reads. Returns None if it is no .tar."""
     if path.suffix.lower() != ".tar":
         return None
-    context.stamp_file(path)
+    context.stamp_file(path)  # This makes the cached index of the rows expire when the file changes.
     return iter([Part(partial(_read_rows, path, context.options))])
 
 
@@ -67,7 +67,7 @@ def _parse_members(shard: tarfile.TarFile, stem: str, members: _Members, origin:
     if audio is None or not audio.isreg() or audio.issparse():  # A link or a sparse file has no plain byte range.
         return Fault(origin.manifest, 0, f"{stem} has no audio file in the shard.", NO_AUDIO)
     transcript = next((members[suffix] for suffix in TRANSCRIPT_SUFFIXES if suffix in members), None)
-    if transcript is None and ".json" not in members:
+    if transcript is None and ".json" not in members:  # A .json file may hold the transcript instead.
         return Fault(origin.manifest, 0, f"{stem} has no .txt file in the shard.", NO_TEXT)
 
     values = {"key": stem}
