@@ -27,11 +27,17 @@ class UserError(RunError):
 
 
 class TooLargeToDecode(RunError):
-    """A device has too little memory for decoding. Every rank raises this at once, so they can still save together."""
+    """A device has too little memory for the model to transcribe, as in validation.
+
+    All ranks raise this together. So the trainer can still save a checkpoint, which needs every rank.
+    """
 
 
 class Stopped(RunError):
-    """A signal, the stop file or the time limit has ended training early. The run can be resumed."""
+    """Training has ended early, and can be resumed.
+
+    The cause is a signal, the time limit, or the file that a user puts into the run's folder to ask for a stop.
+    """
 
     exit_code = EXIT_STOPPED
 

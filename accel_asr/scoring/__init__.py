@@ -1,4 +1,4 @@
-"""Scores transcripts against their references. It uses no model and no torch, so every layer above may import it.
+"""Scores transcripts against their references. It uses no model and no torch, so it is quick to import anywhere.
 
 Start with `rates.py`, which computes the error rates. Most callers need only the names that are exported here.
 

@@ -1,4 +1,8 @@
-"""Breaks the errors of a scored set down by type, by speaker and by utterance length, with confidence intervals."""
+"""Breaks the errors of a scored set down by type, by speaker and by utterance length, with confidence intervals.
+
+`counts` is always an array of shape (utterances, rates, 2), with the rates in the order of `RATES`: WER, CER and MER.
+Its last axis holds the number of errors and the length of the reference.
+"""
 
 import bisect
 import itertools
@@ -41,7 +45,6 @@ def break_down_errors(rows: Sequence[ScoredUtterance], normalizer: str) -> dict[
         operations.update(operation for operation, _, _ in alignment)
         counts_by_rate = errors_of(row.reference, row.hypothesis, normalizer, row.language)
         counts_by_row.append(list(counts_by_rate.values()))
-    # The shape is (utterances, rates, 2). The last axis holds the number of errors and the reference's length.
     counts = np.array(counts_by_row)
 
     intervals = _bootstrap_intervals(counts)
@@ -49,7 +52,7 @@ def break_down_errors(rows: Sequence[ScoredUtterance], normalizer: str) -> dict[
         "substitutions": operations["replace"],
         "deletions": operations["delete"],
         "insertions": operations["insert"],
-        "words": operations.total() - operations["insert"],
+        "words": operations.total() - operations["insert"],  # the references' length, in the units of `align`
         **{f"{rate}_interval": interval for rate, interval in zip(RATES, intervals, strict=True)},
         "by_speaker": _summarize_by_speaker(rows, counts),
         "by_length": _summarize_by_length(rows, counts),
@@ -89,7 +92,7 @@ def _summarize_group(counts: np.ndarray) -> dict[str, Any]:
 
 def _compute_rates(counts: np.ndarray) -> np.ndarray | None:
     """Returns the error rates in percent, in the order of `RATES`, or None if no reference has a word."""
-    errors, reference_lengths = counts.sum(0).T
+    errors, reference_lengths = counts.sum(0).T  # each has one total for each rate
     if not reference_lengths.all():
         return None
     return 100 * errors / reference_lengths
@@ -109,4 +112,5 @@ def _bootstrap_intervals(counts: np.ndarray) -> list[list[float] | None]:
             sampled_rates.append(rates)
     if not sampled_rates:
         return [None for _ in RATES]
+    # (samples, rates) becomes one [low, high] for each rate.
     return np.percentile(sampled_rates, _INTERVAL_PERCENTILES, axis=0).T.round(_DECIMALS).tolist()

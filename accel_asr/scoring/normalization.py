@@ -19,13 +19,16 @@ from collections.abc import Callable, Iterable
 from accel_asr.errors import import_extra
 from accel_asr.scoring.unspaced import UNSPACED, is_wide
 
+# The patterns without a leading underscore are public because `version_1.py` searches texts for them.
+
 # Tags.
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>]*\|>")  # like <|en|>
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # like <unk> or [noise]
 TAGS_IN_UNSPACED_TEXT = re.compile(f"(?<=[{UNSPACED}])(?:{_SPECIAL_TOKEN.pattern}|{_TAG.pattern})++(?=[{UNSPACED}])")
 
-# Punctuation. Narrow punctuation first becomes a placeholder, which no manifest can hold. That becomes a space later,
-# unless it lies in unspaced text.
+# Punctuation. It is wide if it takes the width of a Han character, and otherwise narrow, as all of ASCII's is. Narrow
+# punctuation first becomes a placeholder, which is later dropped inside unspaced text, and turned into a space anywhere
+# else. A text cannot hold the placeholder by itself, because `INVISIBLE_CHARACTER` has removed it by then.
 _PLACEHOLDER = "\0"
 _PLACEHOLDER_IN_UNSPACED_TEXT = re.compile(f"(?<=[{UNSPACED}]){_PLACEHOLDER}+ ?(?=[{UNSPACED}])")
 # Wide punctuation, like the Chinese comma, leaves no space behind, except between two words of a script with spaces.
@@ -101,6 +104,7 @@ def normalize_pair(reference: str, hypothesis: str, normalizer: str, language: s
     texts = [_remove_tags(reference), _remove_tags(hypothesis)]
     if normalizer != "none":
         texts = [_unify_characters(text) for text in texts]
+        # These two steps need the capitals, so they come before the case is folded.
         texts = _lower_turkic_i(texts, language)
         texts = _match_greek_capitals(texts)
         apply_rules = _load_english_normalizer() if normalizer == "english" else _remove_punctuation
@@ -123,6 +127,7 @@ def is_turkic(language: str | None) -> bool:
 
 
 def _remove_tags(text: str) -> str:
+    """Replaces each tag with a space, or with nothing between two characters of an unspaced script."""
     text = TAGS_IN_UNSPACED_TEXT.sub("", text)
     text = _SPECIAL_TOKEN.sub(" ", text)
     return _TAG.sub(" ", text)
@@ -178,7 +183,8 @@ def _match_greek_capitals(texts: list[str]) -> list[str]:
         if not GREEK_CAPITAL.search(text):
             continue
         for word in _GREEK_WORD_IN_CAPITALS.findall(text):
-            # A word of one capital may just start a sentence, and would then have kept any accent that it has.
+            # A one-letter word may be a capital only because it starts a sentence, and then it keeps its accent. So it
+            # counts only if the whole text is in capitals.
             if len(word) > 1 or text.isupper():
                 words_in_capitals.add(_to_unaccented_capitals(word))
     if not words_in_capitals:
@@ -210,7 +216,7 @@ def _remove_punctuation(text: str) -> str:
     """Applies the rules of "basic": drops punctuation and symbols, and folds variants such as full-width letters."""
     text = WIDE_PUNCTUATION_BETWEEN_WORDS.sub(" ", text)
     text = "".join(map(_replace_if_punctuation, text))
-    if not text.isascii():
+    if not text.isascii():  # ASCII holds no unspaced script, so it can skip these searches
         text = _APOSTROPHE_IN_UNSPACED_TEXT.sub(_PLACEHOLDER, text)
         text = _PLACEHOLDER_IN_UNSPACED_TEXT.sub("", text)
     text = unicodedata.normalize("NFKC", text.replace(_PLACEHOLDER, " "))

@@ -16,8 +16,8 @@ from accel_asr.scoring.unspaced import split_mixed_units
 # error rate, and add that change to `training/resume/scoring_changes.py`.
 VERSION = 2
 
-# For each rate, the function that splits a text into the units that the rate counts. A string is already a sequence of
-# characters.
+# For each rate, the function that splits a text into the units that the rate counts. For CER that is `str`, which
+# changes nothing, since a string is already a sequence of characters.
 UNITS: dict[str, Callable[[str], Sequence[str]]] = {"wer": str.split, "cer": str, "mer": split_mixed_units}
 RATES = tuple(UNITS)
 
@@ -25,7 +25,10 @@ RATES = tuple(UNITS)
 def errors_of(
     reference: str, hypothesis: str, normalizer: str, language: str | None = None
 ) -> dict[str, tuple[int, int]]:
-    """Normalises the two texts, and returns for each rate the number of errors and the length of the reference."""
+    """Normalises the two texts, and returns for each rate the number of errors and the length of the reference.
+
+    For "a b" against "a c" that is {"wer": (1, 2), "cer": (1, 3), "mer": (1, 2)}.
+    """
     reference, hypothesis = normalize_pair(reference, hypothesis, normalizer, language)
     counts = {}
     for rate, split_units in UNITS.items():

@@ -26,7 +26,7 @@ def split_mixed_units(text: str) -> list[str]:
 
 
 def is_unspaced(text: str) -> bool:
-    """Returns whether most of the text is in an unspaced script. Each such character counts as one word."""
+    """Returns whether the characters of unspaced scripts outnumber the text's words in other scripts."""
     return 2 * len(UNSPACED_CHARACTER.findall(text)) > len(split_mixed_units(text))
 
 
@@ -48,6 +48,6 @@ def join(texts: Iterable[str]) -> str:
 
 
 def _needs_space(character: str) -> bool:
-    """Returns whether a text that starts or ends with this character needs a space to part it from its neighbour."""
+    """Returns whether a text that starts or ends with this character needs a space between it and its neighbour."""
     is_wide_punctuation = unicodedata.category(character).startswith("P") and is_wide(character)
     return not (is_wide_punctuation or is_unspaced(character))

@@ -18,6 +18,7 @@ _NEWLY_HANDLED_PATTERNS = (
     normalization.JOINER,
     normalization.GREEK_CAPITAL,
 )
+# Version 2 drops the dot that lowering "İ" leaves, writes "σ" as "ς" at the end of a word, and expands "ŉ" to "'n".
 _NEWLY_HANDLED_CHARACTERS = ("İ", "σ", normalization.COMBINING_DOT_ABOVE, normalization.AFRIKAANS_APOSTROPHE_N)
 
 
@@ -28,16 +29,18 @@ def differs_from_version_1(text: str, languages: Iterable[str | None], normalize
     """
     if normalization.TAGS_IN_UNSPACED_TEXT.search(text):
         return True
-    if normalizer == "none":
+    if normalizer == "none":  # it only removes tags, so none of the rules below applies to it
         return False
     if normalizer == "basic" and normalization.WIDE_PUNCTUATION_BETWEEN_WORDS.search(text):
         return True
 
-    alphabet = "".join(set(text))
+    alphabet = "".join(set(text))  # each character of the text once
+    # In Turkic text, version 2 lowers "I" to the dotless "ı".
     if "I" in alphabet and ("ı" in alphabet or any(map(normalization.is_turkic, languages))):
         return True
     if normalizer == "basic":
         alphabet = alphabet.replace("’", "'")  # the one variant of the apostrophe that version 1 knew
+    # Version 2 drops an apostrophe beside a character of an unspaced script.
     if "'" in alphabet and UNSPACED_CHARACTER.search(alphabet):
         return True
     if any(pattern.search(alphabet) for pattern in _NEWLY_HANDLED_PATTERNS):
@@ -48,7 +51,11 @@ def differs_from_version_1(text: str, languages: Iterable[str | None], normalize
 
 
 def _is_case_folded_differently(alphabet: str, normalizer: str) -> bool:
-    """Returns whether folding the case of these characters, as version 2 does, differs from lowering it ("ß")."""
+    """Returns whether folding the case of these characters, as version 2 does, differs from lowering it.
+
+    For example, folding turns "ß" into "ss", and lowering, as in version 1, leaves it alone.
+    """
+    # The spaces keep neighbouring characters from being composed into one.
     letters = unicodedata.normalize("NFKC", " ".join(alphabet).lower())
     # In version 1, "english" lowered the text only before NFKC, which makes new capitals out of signs such as "℃".
     version_1_letters = letters if normalizer == "english" else letters.lower()

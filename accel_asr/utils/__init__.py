@@ -1,6 +1,6 @@
 """Small helpers that know nothing about jobs, data or models. Each module can be read by itself.
 
-- `disk.py` writes files and folders atomically, and locks them. Start here before you write anything into a run.
+- `disk.py` writes files and folders atomically, and locks them. Start here before writing into a run's folder.
 - `seeding.py` derives every random seed from the position in the run, which exact resuming rests on.
 - `terminal.py` prints for the user, and `text.py` formats counts and lists for messages.
 - `parallel.py` spreads work over processes.

@@ -1,4 +1,4 @@
-"""Parses clock times like 1:02:03.5, as tables, subtitles and the tags of video files write them."""
+"""Parses clock times like 1:02:03.5, as CSV files, subtitles and the tags of video files write them."""
 
 import re
 

@@ -1,7 +1,7 @@
 """File operations that are safe against a kill, and that tolerate the limits of network file systems.
 
 Files and folders are written under a temporary name, flushed, and then renamed. So a kill at any instant leaves the old
-version or the new one, and never a part. The module also has locks, and reads users' text files with plain errors.
+version or the new one, and never a half-written one. The module also has file locks, and reads users' text files.
 """
 
 import errno
@@ -122,8 +122,8 @@ def has_locks(folder: Path) -> bool:
 def lock(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
     """Returns a lock between processes on the file `path`. A negative `timeout` waits for ever.
 
-    Where the file system has no locks, the result does nothing. filelock would use a marker file there, which would
-    outlive a killed process and block the resume of its run.
+    Where the file system has no locks, it returns a context manager that does nothing. The filelock library would fall
+    back to a marker file there, which would outlive a killed process and keep its run from being resumed.
     """
     return filelock.FileLock(path, timeout) if has_locks(path.parent) else nullcontext()
 
@@ -144,10 +144,11 @@ def write_file(path: Path, content: bytes) -> None:
 def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
     """Yields a temporary folder to fill. It becomes `path` when the block ends, or is deleted if the block raises.
 
-    With `replace`, whatever `path` held before is deleted. If `path` is a folder that must stay where it is, the new
-    files are moved into it one by one instead, which is not atomic.
+    With `replace`, whatever `path` held before is deleted just before the rename. If `path` is a folder that cannot be
+    renamed over, such as a mount point, the new files are moved into it one by one instead, which is not atomic.
     """
     fills_in_place = _must_stay_in_place(path)
+    # The temporary folder lies inside `path` if that is filled in place, and otherwise beside it.
     temporary = _make_temporary_path(path / "new" if fills_in_place else path)
     try:
         temporary.mkdir(parents=True)

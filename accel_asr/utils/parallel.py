@@ -28,7 +28,8 @@ _PARENT_POLL_SECONDS = 0.2
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# The function that a pool worker applies to its items. It is set only in the workers.
+# The function that a pool worker applies to its items. It is set only in the workers, which inherit it through the
+# fork. Passing it to `pool.submit` instead would pickle it.
 _worker_function: Callable[[Any], Any]
 
 
@@ -78,6 +79,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> G
     """
     iterator = iter(items)
     processes = min(machine_cores(), _MAX_PROCESSES)
+    # `items` may have no length, so read just enough of it to tell whether there are more than `_MAX_SERIAL_ITEMS`.
     first_items = list(itertools.islice(iterator, _MAX_SERIAL_ITEMS + 1))
     all_items = itertools.chain(first_items, iterator)
     if len(first_items) <= _MAX_SERIAL_ITEMS or processes == 1:

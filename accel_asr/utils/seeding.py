@@ -19,14 +19,14 @@ class Stream(IntEnum):
     """
 
     WEIGHTS = 0  # the initial weights
-    PLAN = 1  # grouping one pool of rows into batches
+    PLAN = 1  # grouping a pool of rows, which is a portion of an epoch, into batches
     COLLATE = 2  # loading, augmenting and collating a micro-batch
     FORWARD = 3  # dropout and masking in a training step
-    FIT = 4  # choosing the rows that a model is fitted to before training, as for feature statistics
+    FIT = 4  # choosing the rows that are inspected before training, for feature statistics or language detection
     VALIDATE = 5  # validation and decoding
     ORDER = 6  # shuffling the order of the data
-    MIX = 7  # choosing each epoch's rows from a manifest with a fractional weight
-    DRY_RUN = 8  # the dry-run passes before training
+    MIX = 7  # choosing each epoch's rows from a manifest whose weight, such as 0.5, is not a whole number
+    DRY_RUN = 8  # the forward and backward passes on noise that test the setup before training
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:

@@ -3,10 +3,10 @@
 Start with `audio_io.py`, whose `measure`, `decode` and `load` are what the rest of the package calls. Under them, an
 utterance's audio passes through these modules in order:
 
-- `sources.py` opens its bytes: a file, a member of a shard, or the output of a command.
+- `sources.py` opens its bytes: a file, a member of a shard (such as a tar file), or the output of a command.
 - `containers/` parses the headers, to find files that were joined and lengths that are wrong.
-- `decoders.py` chooses a reader: libsndfile's (`reader.py`), FFmpeg's (`ffmpeg.py`), or one over several parts
-  (`joined.py`).
+- `decoders.py` chooses a reader: libsndfile's (`reader.py`), FFmpeg's (`ffmpeg.py`), or one that reads
+  several joined files as one recording (`joined.py`).
 - `levels.py` detects silence and wrong scales in the samples, and mixes the channels.
 
 Beside those:

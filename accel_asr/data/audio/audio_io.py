@@ -3,6 +3,8 @@
 `measure` reads the header, `decode` returns the samples as they are, and `load` returns a mono wave at a model's rate.
 All three raise `AudioError` for a bad file. A frame is one sample of each channel. A quirk is something unusual about
 a file that the readers handle and that users are told of, such as channels that cancel (see `quirks.py`).
+A recording is all the audio of a file, and an utterance is either a whole recording or a segment of one. A probe is a
+short run of frames that is decoded as a spot check.
 """
 
 import logging
@@ -25,13 +27,15 @@ from accel_asr.data.utterance import ALL_ZEROS, MISSING, UNREADABLE, DataError, 
 
 logger = logging.getLogger(__name__)
 
-# The search for quirks decodes a long recording in pieces of at most this length, and probes it further before that.
+# The search for quirks decodes a long utterance in pieces of at most this length, which bounds its memory.
 _MAX_PIECE_SECONDS = 60
-_EXTRA_PROBE_POSITIONS = (1 / 2, 1 / 4, 3 / 4, 3 / 8, 5 / 8)  # as shares of the length
+# Decoding all the pieces is slow, so such an utterance is first probed at these fractions of its length.
+_EXTRA_PROBE_POSITIONS = (1 / 2, 1 / 4, 3 / 4, 3 / 8, 5 / 8)
 _EXTRA_PROBE_SECONDS = 1.0
-# A probe with several channels is ordinary if it is loud enough to be speech, and its channels clearly do not cancel.
+# A probe shows that the channels do not cancel if it is loud enough to be speech, and its coherence is high enough (see
+# `levels.measure_coherence`). Channels cancel only below 0.3. A probe between 0.3 and 0.7 settles nothing.
 _MIN_SPEECH_PEAK = 0.03
-_MIN_ORDINARY_COHERENCE = 0.7
+_MIN_NON_CANCELLING_COHERENCE = 0.7
 
 
 class AudioInfo(NamedTuple):
@@ -40,9 +44,11 @@ class AudioInfo(NamedTuple):
     seconds: float
     rate: int = 0  # the sample rate; it and `channels` are 0 if the length was taken from the manifest
     channels: int = 0
-    size: int = 0  # the bytes of the file, or of its member in a shard
+    size: int = 0  # in bytes: the size of the file, or of the utterance's member in a shard such as a tar file
     fingerprint: int = 0  # a hash of the audio (see `fingerprint.py`); 0 if none was taken
-    stamp: int = 0  # a hash of the file's path, size and times when the fingerprint was taken
+    # A hash of the file's path, size and modification times when the fingerprint was taken. While it stays the same,
+    # the fingerprint need not be taken again.
+    stamp: int = 0
     quirks: int = 0  # `Quirk` flags
 
 
@@ -60,7 +66,7 @@ def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
     """Returns the length and the format of an utterance's audio, from the file's header.
 
     With `with_fingerprint` it also decodes a few short probes, for the fingerprint and for the quirks that only the
-    samples show.
+    samples show. If the probes do not rule those quirks out, it decodes the whole utterance.
     """
     stamp = sources.compute_stamp(utterance) if with_fingerprint else 0
     with _OpenRecording(utterance) as (reader, content):
@@ -74,7 +80,7 @@ def measure(utterance: Utterance, with_fingerprint: bool = False) -> AudioInfo:
                 fingerprint = compute_fingerprint(reader, content, segment, utterance.channel, probes)
                 quirks = _find_sample_quirks(utterance, reader, segment, probes)
             except (soundfile.LibsndfileError, UndecodableError, AudioError) as error:
-                # Damage behind the header is reported later, when the audio is decoded for use.
+                # Damage after the header is reported later, when the audio is decoded for use.
                 logger.debug("%s has a valid header, but probing its samples failed: %r", utterance.name, error)
         quirks = int(quirks | reader.quirks)
         return AudioInfo(seconds, reader.sample_rate, reader.channels, content.size, fingerprint, stamp, quirks)
@@ -118,7 +124,7 @@ def split_into_pieces(utterance: Utterance, seconds: float, max_seconds: float) 
 
 def make_missing_error(utterance: Utterance) -> AudioError:
     """Returns the error for an utterance whose file does not exist. It says where the file was looked for."""
-    # The hints about `data.audio_root` do not apply to the path of a shard.
+    # The hints about `data.audio_root` do not apply to the path of a shard. Only a shard's member has a `span`.
     manifest = utterance.manifest if utterance.span is None else None
     return AudioError(utterance.fault(format_not_found(utterance.source, utterance.root, manifest), MISSING))
 
@@ -134,7 +140,8 @@ class _OpenRecording:
     """A context manager that opens an utterance's recording, and gives its reader and its undecoded bytes.
 
     It turns the failures that a bad file causes, in opening or inside the block, into an `AudioError`. It is a class
-    because a generator with `contextmanager` would add a tenth to the time of measuring a file.
+    because a generator with `contextmanager` would add a tenth to the time of measuring a file. `will_seek` says that
+    the caller is going to decode a segment, which affects the choice of decoder.
     """
 
     def __init__(self, utterance: Utterance, will_seek: bool = False) -> None:
@@ -224,22 +231,24 @@ def _cut_piece(utterance: Utterance, start_seconds: float, seconds: float) -> Ut
 def _find_sample_quirks(utterance: Utterance, reader: Reader, segment: Segment, lossless_probes: list[Wave]) -> int:
     """Returns the quirks that only decoded samples show, such as silence or channels that cancel.
 
-    One ordinary probe usually rules them out. The whole utterance is decoded only if no probe does.
+    One probe usually rules them out. The whole utterance is decoded only if no probe does, or if the file may have a
+    quirk that probes cannot rule out. `lossless_probes` are those of the fingerprint; a lossy file has none.
     """
     if not segment.frames:
         return 0
     seconds = segment.frames / reader.sample_rate
+    # Floats beyond [-1, 1] may be integers that were stored without being divided (`Quirk.INTEGER_SCALE`).
     may_be_misscaled = reader.is_float and any(levels.measure_peak(probe) > 1 for probe in lossless_probes)
     if may_be_misscaled or reader.may_hide_quirks(segment.start, segment.frames):
         return _find_quirks_in_all_samples(utterance, seconds)
 
     for probe in lossless_probes or _read_lossy_probes(utterance, reader, segment):
-        if _is_ordinary_probe(probe):
+        if _rules_out_silence_and_cancelling(probe):
             return 0
     if seconds > _MAX_PIECE_SECONDS:
-        for share in _EXTRA_PROBE_POSITIONS:
-            decoded = _decode_with_quirks(_cut_piece(utterance, seconds * share, _EXTRA_PROBE_SECONDS))
-            if _is_ordinary_probe(decoded.samples) and not decoded.quirks:
+        for fraction in _EXTRA_PROBE_POSITIONS:
+            decoded = _decode_with_quirks(_cut_piece(utterance, seconds * fraction, _EXTRA_PROBE_SECONDS))
+            if _rules_out_silence_and_cancelling(decoded.samples) and not decoded.quirks:
                 return 0
     return _find_quirks_in_all_samples(utterance, seconds)
 
@@ -253,24 +262,26 @@ def _read_lossy_probes(utterance: Utterance, reader: Reader, segment: Segment) -
     for max_frames in (PROBE_FRAMES, reader.sample_rate):
         frames = min(max_frames, segment.frames)
         if segment.start:
-            # `reader` was not opened for seeking.
+            # `reader` was not opened with `will_seek`, so the file is opened again to reach the segment.
             yield _decode_with_quirks(_cut_piece(utterance, 0, frames / reader.sample_rate)).samples
         else:
             # Each probe starts at 0 again, because libsndfile prints errors when it continues a read in an MP3.
             yield levels.pick_channel(reader.read(0, frames), utterance.channel)
 
 
-def _is_ordinary_probe(probe: Wave) -> bool:
+def _rules_out_silence_and_cancelling(probe: Wave) -> bool:
     """Returns whether a probe shows that its utterance is not silent, and that its channels do not cancel."""
     if levels.is_silent(probe):
         return False
     if probe.shape[1] == 1:
         return True
     # Channels that cancel during speech need not do so in its pauses, so a quiet probe proves nothing.
-    return levels.measure_peak(probe) > _MIN_SPEECH_PEAK and levels.measure_coherence(probe) > _MIN_ORDINARY_COHERENCE
+    is_loud_enough = levels.measure_peak(probe) > _MIN_SPEECH_PEAK
+    return is_loud_enough and levels.measure_coherence(probe) > _MIN_NON_CANCELLING_COHERENCE
 
 
 def _find_quirks_in_all_samples(utterance: Utterance, seconds: float) -> int:
+    """Decodes the whole utterance, which lasts `seconds`, piece by piece, and returns its `Quirk` flags."""
     quirks = 0
     is_silent = True
     for piece in split_into_pieces(utterance, seconds, _MAX_PIECE_SECONDS):

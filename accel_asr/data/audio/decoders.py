@@ -1,8 +1,11 @@
 """Chooses the reader for an utterance's audio.
 
-An ordinary file goes to libsndfile, or to FFmpeg if libsndfile cannot read it. Any other file is first split into
-parts by `containers`: it may be several files joined end to end, or have a header that states the wrong length.
-Everywhere here, `will_seek` says that the caller is going to decode a segment, and not the whole file.
+A file whose header covers all its audio goes to libsndfile, or to FFmpeg if libsndfile cannot read it. Any other file
+may be several files joined end to end, or have a header that states the wrong length. `containers` first splits it into
+parts, which are ranges of bytes that a decoder can read by themselves.
+
+Everywhere here, `will_seek` says that the caller is going to decode a segment, and not the whole file. A quirk is a
+flag that tells the user what was unusual about the file (see `quirks.py`).
 """
 
 import io
@@ -31,7 +34,7 @@ logger = logging.getLogger(__name__)
 _TRUNCATED_WAV_LOG = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
 # A program that writes a WAV into a pipe cannot go back to fill in the size. It states 0, or at least this much.
 _MIN_PLACEHOLDER_BYTES = 2**30 - 2**16
-_MAX_EMPTY_WAV_BYTES = 1000
+_MAX_EMPTY_WAV_BYTES = 1000  # a WAV that states no samples is believed if the whole file is no larger than this
 
 
 @dataclass
@@ -57,19 +60,19 @@ def open_reader(utterance: Utterance, source: Source, will_seek: bool) -> Reader
     Raises `UndecodableError`, `OSError` or `soundfile.LibsndfileError`.
     """
     content = source.content
-    if containers.is_ordinary(content):
-        reader = _open_file(source.file, content, will_seek, is_ordinary=True)
+    if containers.header_covers_all_audio(content):
+        reader = _open_file(source.file, content, will_seek, is_header_verified=True)
         if not reader.must_count_packets:
             return reader
-        # FFmpeg has found MP3 or AAC packets behind junk, as in a recording of a broadcast. The quick check took them
-        # for an unknown format, so they are split like any other packets.
+        # FFmpeg has found MP3 or AAC packets after junk, as in a recording of a broadcast. The quick check took them
+        # for an unknown format, so the file is split into parts after all, like any other MP3 that states no length.
         source.file.seek(0)
 
     cache = _get_parts_cache(content.cache_key) if content.cache_key else _PartsCache()
     if cache.parts is None:
         cache.parts = containers.split_into_parts(content)
     parts = cache.parts
-    if not parts:
+    if not parts:  # no parser knows the format, so it is left to the decoders
         return _open_file(source.file, content, will_seek)
     if len(parts) == 1:
         if parts[0].has_wrong_length:
@@ -80,40 +83,43 @@ def open_reader(utterance: Utterance, source: Source, will_seek: bool) -> Reader
         logger.debug("%s has %d parts, which are read as one recording.", utterance.name, len(parts))
         cache.timeline = Timeline([_measure_part(content, part) for part in parts])
     if _contains_segment(cache.timeline.parts[0], utterance) and not parts[0].has_wrong_length:
-        return _open_part(content, parts[0], will_seek)  # the join does not affect this segment, so it has no quirk
+        # The segment lies within the first part, so it is read without `JoinedReader` and its quirk.
+        return _open_part(content, parts[0], will_seek)
     return JoinedReader(cache.timeline, lambda index: _open_part(content, parts[index], will_seek))
 
 
 def _open_file(
-    file: IO[bytes], content: ByteView, will_seek: bool, is_ordinary: bool = False, counted_samples: int = 0
+    file: IO[bytes], content: ByteView, will_seek: bool, is_header_verified: bool = False, counted_samples: int = 0
 ) -> Reader:
     """Returns a reader for a single file, as its header describes it.
 
-    `file` and `content` are the same bytes. `is_ordinary` says that the header is known to be right. `counted_samples`
-    is the length of an MP3 according to its frame headers, if they were counted.
+    `file` and `content` are the same bytes. `is_header_verified` says that the header is known to be right.
+    `counted_samples` is the length of an MP3 according to its frame headers, or 0 if they were not counted.
     """
     try:
+        # Given a descriptor, libsndfile reads the file itself instead of calling back into Python.
         sound_file = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else file, closefd=False)
     except soundfile.LibsndfileError:
         return FFmpegReader(file, content.cache_key)
-    if is_ordinary and not will_seek:  # this is the usual case, and looking up `sound_file.format` is slow
+    if is_header_verified and not will_seek:  # this is the usual case, and looking up `sound_file.format` is slow
         return SoundFileReader(sound_file, content.cache_key)
 
     file_format = sound_file.format
-    if file_format == "WAV" and not is_ordinary:
+    if file_format == "WAV" and not is_header_verified:
         if not sound_file.frames and content.size > _MAX_EMPTY_WAV_BYTES:  # its size was never filled in
             return FFmpegReader(file, content.cache_key)
         _check_wav_is_complete(sound_file)
 
     if file_format == "MP3":
         # For an MP3 without a Xing or Info table, libsndfile guesses the length and reads no further than its guess.
-        # FFmpeg's count is slow, so it is asked only if the guess is some way off the count of the frame headers.
-        tolerance = TOLERANCE_SECONDS * sound_file.samplerate
-        is_guess_doubtful = abs(counted_samples - sound_file.frames) > tolerance / 2
-        if is_guess_doubtful and not is_ordinary and not mpeg.has_table(content):
-            libsndfile_position = file.tell()
+        # FFmpeg takes over if its own count differs from that guess by more than the tolerance. Counting is slow, so
+        # FFmpeg is asked only if `counted_samples` already differs from the guess by half the tolerance.
+        tolerance_frames = TOLERANCE_SECONDS * sound_file.samplerate
+        is_guess_doubtful = abs(counted_samples - sound_file.frames) > tolerance_frames / 2
+        if is_guess_doubtful and not is_header_verified and not mpeg.has_xing_table(content):
+            libsndfile_position = file.tell()  # both decoders read from the same open file
             ffmpeg_reader = FFmpegReader(file, content.cache_key)
-            if abs(ffmpeg_reader.frames - sound_file.frames) > tolerance:
+            if abs(ffmpeg_reader.frames - sound_file.frames) > tolerance_frames:
                 return ffmpeg_reader
             file.seek(libsndfile_position)
         if will_seek:  # libsndfile seeks in an MP3 by decoding from the start, and prints errors when it arrives
@@ -127,6 +133,7 @@ def _check_wav_is_complete(sound_file: soundfile.SoundFile) -> None:
     if match is None:
         return
     bytes_per_second, stated_bytes, true_bytes = map(int, match.groups())
+    # A placeholder size also exceeds the true size, but no audio is missing from such a file.
     if true_bytes + TOLERANCE_SECONDS * bytes_per_second < stated_bytes < _MIN_PLACEHOLDER_BYTES:
         raise OSError(0, "it is cut short, and holds less audio than its header says")
 
@@ -173,7 +180,8 @@ def _open_with_corrected_length(utterance: Utterance, source: Source, part: Part
     if uncorrected.frames == corrected.frames:  # the decoders find the true length of some formats by themselves
         return uncorrected
     if _contains_segment(uncorrected, utterance) and _contains_segment(corrected, utterance):
-        return corrected
+        return corrected  # no quirk, since the segment is the same with or without the correction
+    # A trailer is tags or padding after the samples, which the decoder would have read as audio.
     has_trailer = uncorrected.frames > corrected.frames and part.end < source.content.size
     corrected.quirks |= Quirk.TRAILER if has_trailer else Quirk.UNDERSTATED
     return corrected

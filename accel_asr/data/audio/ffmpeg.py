@@ -2,7 +2,9 @@
 
 In this file a frame is one sample of each channel, and a position is a count of frames. A packet is a unit of
 compressed audio, and decodes to a block of frames (which PyAV calls an `AudioFrame`). Timestamps count ticks, whose
-length each stream defines.
+length each stream defines. Bare packets are those of an MP3 or AAC file, which has no container around them. Preroll is
+the audio that is decoded before a wanted position and then dropped. `quirks` are flags that tell the user what was
+unusual about a file (see `quirks.py`).
 """
 
 import io
@@ -32,7 +34,7 @@ _SEEKABLE_FORMATS = {"mov", "matroska", "ogg", "wav", "asf", "avi", "wv"}  # the
 _BARE_PACKET_FORMATS = {"mp3", "aac"}  # no container surrounds their packets, so decoding can start at any packet
 _TIMESTAMPED_FORMATS = {"mov", "matroska"}  # each packet has its own timestamp, so the sound can have gaps
 
-# How the names of codecs start.
+# These are prefixes of FFmpeg's names for codecs.
 _VARIABLE_FORMAT_CODECS = ("mp2", "mp3", "ac3", "eac3", "dca")  # each packet has its own sample rate and channels
 _FLOAT_CODECS = ("pcm_f", "wavpack")
 
@@ -43,9 +45,9 @@ _MAX_PADDING_SECONDS = 0.1  # an encoder adds up to this much at either end
 _MIN_DELAY_SECONDS = 0.05  # encoders alone put less than this between the start of the picture and of the sound
 _MIN_GAP_SECONDS = 0.1  # a recorder's timestamps jitter by less than this
 
-# For `FFmpegReader._may_have_gaps`.
-_MIN_PACKET_INTERVALS = 3
-_MAX_REGULAR_INTERVAL = 1.5  # as a multiple of the median interval between packets
+# `FFmpegReader._may_have_gaps` estimates the length of a packet from the intervals between the packets' timestamps.
+_MIN_PACKET_INTERVALS = 3  # with fewer it makes no estimate, and assumes a gap
+_MAX_REGULAR_INTERVAL = 1.5  # an interval of more than this many times the median is left out of the estimate
 
 Planes = list[Wave]  # one array of samples for each channel
 PlacedBlock = tuple[int, Planes]  # the position of a block's first frame, and its samples
@@ -56,7 +58,8 @@ class _Scan:
     """What a pass through a whole file has found."""
 
     frames: int = 0
-    # Only for bare packets: rows of a position and the byte offset of the packet there. The last row is the file's end.
+    # The shape is (points, 2). Each row is a position, and the byte offset of the packet that starts there. The last
+    # row is the end of the file. Only files of bare packets have seek points.
     seek_points: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 2), np.int64))
 
 
@@ -99,7 +102,8 @@ class FFmpegReader(Reader):
             self._tick_seconds = float(stream.time_base or 0)
             self._start_seconds = (stream.start_time or 0) * self._tick_seconds  # the sound's first timestamp
             self._delay_frames = round(_find_sound_delay(container, self._start_seconds) * self.sample_rate)
-            # PyAV's `stream.frames` counts packets. The product is 0 if the header lacks either number.
+            # PyAV's `stream.frames` counts packets, and `frame_size` is the frames in each. Either is 0 if the header
+            # lacks it.
             self._frames_in_packets = stream.frames * stream.codec_context.frame_size
             if self._format in _SEEKABLE_FORMATS:
                 self._stated_frames = round(self._read_stated_seconds(container, stream) * self.sample_rate)
@@ -135,7 +139,7 @@ class FFmpegReader(Reader):
         encoder's padding. So a header that understates the length loses nothing.
         """
         reads_to_end = start + frames >= self.frames
-        start -= self._delay_frames
+        start -= self._delay_frames  # negative before the sound starts, where `_collect_pieces` puts silence
         end = start + frames
         from_seconds = start / self.sample_rate - _PREROLL_SECONDS
         if from_seconds > 0 and self._format in _BARE_PACKET_FORMATS:
@@ -155,13 +159,13 @@ class FFmpegReader(Reader):
     def _collect_pieces(self, blocks: Iterable[PlacedBlock], start: int, end: int, reads_to_end: bool) -> list[Planes]:
         """Returns consecutive pieces of audio from position `start` on, with silence in the gaps between the blocks.
 
-        It stops at the first block that reaches `end`, unless `reads_to_end` is set.
+        It stops at the first block that reaches `end`, unless `reads_to_end` is set. A gap is noted in `self.quirks`.
         """
         pieces: list[Planes] = []
         filled_until = start
         for block_start, planes in blocks:
             if block_start > filled_until:
-                gap_end = min(block_start, max(end, filled_until))
+                gap_end = min(block_start, max(end, filled_until))  # no silence is made beyond `end`
                 silence = np.zeros(gap_end - filled_until, np.float32)
                 pieces.append([silence] * self.channels)
                 self.quirks |= Quirk.SHIFTED
@@ -221,6 +225,7 @@ class FFmpegReader(Reader):
         return _Scan(frames, np.array(seek_points, np.int64))
 
     def _scan_by_decoding(self, container: InputContainer, stream: av.AudioStream) -> _Scan:
+        """Finds the length of the sound by decoding all of it."""
         # Decoding notes quirks, but those of the whole file need not apply to the segment that this reader is for.
         quirks_before = self.quirks
         blocks = self._place_blocks(container.decode(stream), stream, position=0)
@@ -232,7 +237,7 @@ class FFmpegReader(Reader):
         """Returns whether the timestamps of these frames may have a gap. It reads packets, but decodes none."""
         if self._format not in _TIMESTAMPED_FORMATS:
             return False
-        tolerance_seconds = _MIN_GAP_SECONDS / 2
+        tolerance_seconds = _MIN_GAP_SECONDS / 2  # so this errs towards True, which only costs the caller a decode
         if 0 < self._stated_frames <= self._frames_in_packets + tolerance_seconds * self.sample_rate:
             return False  # the packets fill the whole stated length
 
@@ -260,7 +265,9 @@ class FFmpegReader(Reader):
     def _decode_from(self, from_seconds: float) -> Iterator[PlacedBlock]:
         """Yields the decoded blocks from about `from_seconds` into the sound on."""
         with _open_audio_stream(self._file) as (container, stream):
-            if self._format == "nistsphere":  # SPHERE is always decoded from its start
+            # SPHERE gets here only if libsndfile cannot read it, as when it is compressed. None of its packets is
+            # skipped: all are decoded, and the caller drops the blocks before the position that it wants.
+            if self._format == "nistsphere":
                 from_seconds = 0
             packets = self._demux_from(container, stream, from_seconds)
             blocks = (block for packet in packets for block in packet.decode())
@@ -274,6 +281,7 @@ class FFmpegReader(Reader):
         positions, byte_offsets = self._scan_file().seek_points.T
         # The packets start with the encoder's delay, which the seek points count but which is not part of the audio.
         encoder_delay = round(self._start_seconds * self.sample_rate)
+        # Find the last seek point at or before `from_seconds`, and the first one at or after `end`.
         first = int(np.searchsorted(positions, from_seconds * self.sample_rate, "right")) - 1
         last = len(positions) - 1
         if end is not None:
@@ -302,6 +310,7 @@ class FFmpegReader(Reader):
         if from_seconds <= 0:
             yield from container.demux(stream)
             return
+        # A seek lands at or before `first_tick`, and some formats cannot seek. So earlier packets are skipped below.
         first_tick = int((from_seconds + self._start_seconds) / self._tick_seconds)
         if self._format in _SEEKABLE_FORMATS:
             container.seek(first_tick, stream=stream)
@@ -351,6 +360,7 @@ class FFmpegReader(Reader):
                     if origin_seconds is None:
                         origin_seconds = timestamp - position / self.sample_rate
                     if timestamp - origin_seconds > position / self.sample_rate + _MIN_GAP_SECONDS:
+                        # The block is due later than the audio so far ends, so the position jumps over the gap.
                         position = round((timestamp - origin_seconds) * self.sample_rate)
                         self.quirks |= Quirk.SHIFTED
                 converted_blocks = resampler.resample(block) if needs_conversion else [block]

@@ -1,7 +1,8 @@
 """Computes the fingerprint of an utterance: a hash of its length and of a few places in its audio.
 
-A fingerprint is cheap, and shows whether two utterances have the same audio, or whether a file was replaced. Indexes
-store fingerprints and checkpoints store digests of them, so nothing that goes into the hash may change.
+A fingerprint is cheap, and shows whether two utterances have the same audio, or whether a file was replaced. A
+manifest's index (its cached table of rows) stores fingerprints, and checkpoints store digests of them. So nothing that
+goes into the hash may change.
 """
 
 import hashlib
@@ -21,7 +22,10 @@ _LOSSLESS_SUBTYPES = (*INTEGER_SUBTYPES, *FLOAT_SUBTYPES)
 
 
 def read_lossless_probes(reader: Reader, segment: Segment, channel: int | None) -> list[Wave]:
-    """Returns probes from a quarter and from half of the way through the segment. A lossy file gives an empty list."""
+    """Returns probes from a quarter and from half of the way through the segment.
+
+    The list is empty for a lossy file, and for any file that libsndfile does not read directly, which has no `subtype`.
+    """
     if not reader.subtype.startswith(_LOSSLESS_SUBTYPES):
         return []
     start, frames = segment
@@ -33,7 +37,8 @@ def read_lossless_probes(reader: Reader, segment: Segment, channel: int | None) 
     probes = [read_probe(frames // 4, PROBE_FRAMES), read_probe(frames // 2, PROBE_FRAMES)]
     if any(probe.any() for probe in probes):
         return probes
-    # Zeros would not tell clips apart, such as short words that are padded to one length. So all of it is read.
+    # Both probes are all zeros, which would not tell clips apart, such as short words that are padded to one length. So
+    # the segment is read from its start instead, as one long probe.
     return [read_probe(0, _MAX_PROBE_FRAMES)]
 
 
@@ -51,7 +56,8 @@ def compute_fingerprint(
             digest.update(probe.tobytes())
     else:
         digest.update(f"{segment.start} {channel}".encode())
-        # Tags come first in a file and vary in size, so the blocks lie at doubling distances from its end.
+        # The hashed blocks start 4, 8, 16, ... KiB before the end of the file. They are counted from the end because
+        # tags come first in a file and vary in size. A file that is smaller than one block is hashed whole.
         distance = _HASHED_BLOCK_BYTES
         while distance <= max(content.size, _HASHED_BLOCK_BYTES):
             digest.update(content.read(max(content.size - distance, 0), _HASHED_BLOCK_BYTES))

@@ -30,7 +30,7 @@ class PartInfo(NamedTuple):
 
 
 class Timeline:
-    """Places the parts one after another, at the highest sample rate and with the most channels that any of them has.
+    """Places the parts one after another, at the highest sample rate and with the highest channel count among them.
 
     `starts` holds the first frame of each part, and then the total number of frames.
     """
@@ -61,11 +61,12 @@ class JoinedReader(Reader):
         return True  # any part may have quirks of its own
 
     def read_unscaled(self, start: int, frames: int) -> Wave:
+        """Returns samples as (frames, channels). The reader of each part has already scaled its own."""
         part_starts = self._timeline.starts
         end = min(start + frames, self.frames)
         samples = np.zeros((end - start, self.channels), np.float32)
         first_part = bisect.bisect_right(part_starts, start) - 1
-        end_part = bisect.bisect_left(part_starts, end)
+        end_part = bisect.bisect_left(part_starts, end)  # exclusive
         for index in range(first_part, end_part):
             overlap_start = max(start, part_starts[index])
             overlap_frames = min(end, part_starts[index + 1]) - overlap_start
@@ -86,16 +87,17 @@ class JoinedReader(Reader):
     def _read_resampled(self, part: Reader, start: int, frames: int) -> Wave:
         """Returns samples of one part at the timeline's rate. `start` and `frames` count at that rate too."""
         if part.sample_rate == self.sample_rate:
-            return part.read(start, frames)[:frames]
+            return part.read(start, frames)[:frames]  # FFmpeg may return more at the end of a part
 
         # Once in every period, a sample of each rate falls on the same instant. Reading starts at such an instant, so
-        # that a segment gets the same samples as it has in the whole recording.
+        # that a segment gets the same samples as it has in the whole recording. From 16,000 to 44,100 Hz, for example,
+        # there are 100 periods a second, each of 160 input frames and 441 output frames.
         periods_per_second = math.gcd(part.sample_rate, self.sample_rate)
         output_period = self.sample_rate // periods_per_second
         input_period = part.sample_rate // periods_per_second
         margin = round(_RESAMPLING_MARGIN_SECONDS * self.sample_rate)
         skipped_periods = max(start - margin, 0) // output_period
-        lead_in = start - skipped_periods * output_period
+        lead_in = start - skipped_periods * output_period  # output frames before `start`, which are dropped
 
         input_start = skipped_periods * input_period
         input_frames = math.ceil((lead_in + frames + margin) * part.sample_rate / self.sample_rate)

@@ -49,9 +49,9 @@ def find_lengths(
 ) -> list[AudioInfo | Fault]:
     """Returns the length or the fault of each utterance, in order.
 
-    With `trust`, an utterance that has a "duration" is not opened, and gets no fingerprint. A few such utterances are
-    measured first, and if any of those is wrong, all the utterances are measured. With `limit`, audio that is longer
-    than `MAX_AUDIO_SECONDS` is a fault.
+    With `trust`, the manifest's "duration" is believed: an utterance that has one is not opened, and gets no
+    fingerprint (the hash of its audio). A few such utterances are measured first, and if any of those is wrong, all the
+    utterances are measured. With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault.
     """
     uses_durations = trust and _passes_spot_checks(utterances)
 
@@ -60,6 +60,7 @@ def find_lengths(
         lengths = []
         for row in rows:
             utterance = utterances[row]
+            # A duration above the maximum is not believed, so only a measured length can make a row too long.
             if uses_durations and utterance.duration and utterance.duration <= MAX_AUDIO_SECONDS:
                 lengths.append(_take_declared_length(utterance, utterance.duration, file_sizes))
             else:
@@ -88,7 +89,7 @@ def _take_declared_length(utterance: Utterance, seconds: float, file_sizes: _Fil
 
     `file_sizes` is a cache that this function fills, because many utterances may share one recording or shard.
     """
-    if utterance.is_command:
+    if utterance.is_command:  # a shell command writes the audio, so there is no file to look at
         return AudioInfo(seconds)
     file_key = (utterance.root, utterance.source)
     file_size = file_sizes.get(file_key)
@@ -100,5 +101,5 @@ def _take_declared_length(utterance: Utterance, seconds: float, file_sizes: _Fil
         file_sizes[file_key] = file_size
     if utterance.span is None:
         return AudioInfo(seconds, size=file_size)
-    _, member_size = utterance.span
+    _, member_size = utterance.span  # the audio is a range of bytes in a shard, such as a tar file
     return AudioInfo(seconds, size=member_size)

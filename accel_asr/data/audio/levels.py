@@ -15,17 +15,18 @@ Wave = NDArray[np.float32]
 MAX_UNIT_SCALE_PEAK = 16.0
 
 _INTEGER_FULL_SCALES = (2.0**15, 2.0**23, 2.0**31)  # for 16, 24 and 32 bits
-_MAX_SCALED_PEAK = 2.0
-_MIN_OUT_OF_RANGE_SHARE = 0.01  # a few clicks must not set the scale
+_MAX_SCALED_PEAK = 2.0  # the first of those scales that brings the peak down to this is chosen
+# This fraction of the nonzero samples must lie beyond [-1, 1], so that a few clicks cannot set the scale.
+_MIN_OUT_OF_RANGE_FRACTION = 0.01
 
 _SILENCE_AMPLITUDE = 1e-7  # less than one step of 24 bits; Opus decodes silence to numbers like 1e-34
 _ALAW_SILENCE_LEVEL = 8 / 32768  # A-law has no code for 0, so its silence is this constant
 
-# Channels cancel below this coherence. That is a correlation of -0.7 between channels of equal level, or opposite
-# channels whose gains differ by less than 7.7 dB.
+# Channels cancel if `measure_coherence` is below this. That is a correlation of -0.7 between channels of equal level,
+# or opposite channels whose gains differ by less than 7.7 dB.
 _MAX_CANCELLING_COHERENCE = 0.3
-# The frames that a covariance is estimated from, as shares of a clip's length. Multiples of the golden ratio are spread
-# evenly, but have no fixed spacing that a tone could keep in step with.
+# The frames that a covariance is estimated from, as fractions of a clip's length. The fractional parts of multiples of
+# the golden ratio are spread evenly over [0, 1), but have no fixed spacing that a tone could keep in step with.
 _COVARIANCE_POSITIONS = np.sort(np.arange(4096) * (5**0.5 - 1) / 2 % 1)
 
 
@@ -40,7 +41,7 @@ def is_clearly_in_range(samples: Wave) -> bool:
     """Returns whether the samples are finite, and far too quiet to be on an integer scale. It takes one quick pass."""
     values = samples.ravel("K")  # in the order of memory, which avoids a copy
     energy = np.vdot(values, values)
-    return bool(energy < len(values) / 10)
+    return bool(energy < len(values) / 10)  # the mean square is below 0.1; this is False for NaN and infinity
 
 
 def is_silent(samples: Wave) -> bool:
@@ -50,13 +51,15 @@ def is_silent(samples: Wave) -> bool:
     middle_sample = samples.item(samples.size // 2)
     if abs(middle_sample) > _ALAW_SILENCE_LEVEL:  # this settles nearly every clip without a pass over it
         return False
+    # Silence is a constant, which is 0 or as small as A-law's. `ptp` is the maximum minus the minimum.
     return measure_peak(samples) <= _ALAW_SILENCE_LEVEL and float(np.ptp(samples)) < _SILENCE_AMPLITUDE
 
 
 def measure_coherence(samples: Wave) -> float:
     """Returns the power of the channels' sum divided by the sum of their powers.
 
-    It is 0 if the channels cancel, 1 if they are unrelated or silent, and more if they are alike.
+    It is 0 if the channels cancel, 1 if they are unrelated or silent, and up to the number of channels if they are
+    identical. It is one number for the whole signal, and not the spectral coherence of signal processing.
     """
     if not len(samples):
         return 1.0
@@ -78,7 +81,7 @@ def _estimate_covariance(samples: Wave) -> NDArray[np.float64]:
     else:
         channels = samples.T.astype(np.float64, order="C")
     channels -= channels.mean(axis=1, keepdims=True)
-    return np.einsum("af,bf->ab", channels, channels)
+    return np.einsum("af,bf->ab", channels, channels)  # channels @ channels.T
 
 
 def pick_channel(samples: Wave, channel: int | None) -> Wave:
@@ -116,9 +119,9 @@ def find_full_scale(blocks: Iterable[Wave]) -> float:
         peak = max(peak, float(magnitudes.max(initial=0)))
         out_of_range_count += int(np.count_nonzero(magnitudes > 1))
         nonzero_count += int(np.count_nonzero(magnitudes))
-    if peak <= MAX_UNIT_SCALE_PEAK or out_of_range_count < _MIN_OUT_OF_RANGE_SHARE * nonzero_count:
+    if peak <= MAX_UNIT_SCALE_PEAK or out_of_range_count < _MIN_OUT_OF_RANGE_FRACTION * nonzero_count:
         return 1.0
     for full_scale in _INTEGER_FULL_SCALES:
         if peak <= _MAX_SCALED_PEAK * full_scale:
             return full_scale
-    return peak
+    return peak  # too loud even for 32 bits

@@ -14,23 +14,26 @@ from numpy.typing import NDArray
 from accel_asr.data.audio import vad
 from accel_asr.data.audio.levels import Wave
 
-# The share of the results that are of each type. The rest is background noise without a crowd.
-_SILENCE_SHARE = 0.1
-_PAUSE_SHARE = 0.2
-_CROWD_SHARE = 0.35
+# The probability of each type of result: silence, the pauses of a real clip, or a crowd (babble) over background noise.
+# The remaining results are background noise alone.
+_SILENCE_PROBABILITY = 0.1
+_PAUSE_PROBABILITY = 0.2
+_CROWD_PROBABILITY = 0.35
 
 _EXTRA_SOUND_PROBABILITY = 0.35  # of adding clicks to noise, and again of adding tones
 _MURMUR_PROBABILITY = 0.35  # that a layer of background noise has the spectrum of a voice
+# The RMS level of the finished noise is drawn from this range, in dB relative to full scale.
 _MIN_LEVEL_DB = -60.0
 _MAX_LEVEL_DB = -12.0
-_MIN_RMS = 1e-12
+_MIN_RMS = 1e-12  # avoids a division by zero
+# The spectrum of coloured noise gets one random gain for each of these octaves.
 _LOWEST_OCTAVE_HZ = 50
 _OCTAVES = 10
 
 _LOUDNESS_FRAMES_PER_SECOND = 50  # loudness is measured over 20 ms
 _MIN_PAUSE_SECONDS = 0.2
 _SPEECH_MARGIN_SECONDS = 0.2  # left out between a pause and the detected speech beside it
-_MAX_PAUSE_LOUDNESS = 0.1  # for the loudest 20 ms of a pause, as a share of the loudest 20 ms of its clip
+_MAX_PAUSE_LOUDNESS = 0.1  # for the loudest 20 ms of a pause, as a fraction of the loudest 20 ms of its clip
 
 Signal = NDArray[np.float64]
 
@@ -41,17 +44,19 @@ def synthesize(clips: Sequence[Wave], length: int, sample_rate: int, rng: Genera
     The `clips` are real speech at `sample_rate`. The result may use their pauses, their spectrum or their voices.
     """
     clip = clips[int(rng.integers(len(clips)))]
+    # One draw picks the type. From 0 upwards, its ranges are silence, pauses, background noise alone, and a crowd.
     type_draw = rng.random()
-    if type_draw < _SILENCE_SHARE or length < sample_rate // _LOUDNESS_FRAMES_PER_SECOND:
+    is_shorter_than_20_ms = length < sample_rate // _LOUDNESS_FRAMES_PER_SECOND
+    if type_draw < _SILENCE_PROBABILITY or is_shorter_than_20_ms:
         return np.zeros(length, np.float32)
-    if type_draw < _SILENCE_SHARE + _PAUSE_SHARE:
+    if type_draw < _SILENCE_PROBABILITY + _PAUSE_PROBABILITY:
         pauses = extract_pauses(clip, sample_rate)
         if len(pauses):  # a clip without pauses gives noise instead
             missing_samples = max(length - len(pauses), 0)
-            return np.pad(pauses, (0, missing_samples), "symmetric")[:length]
+            return np.pad(pauses, (0, missing_samples), "symmetric")[:length]  # repeats them, mirrored
 
     noise = _make_background(clip, length, sample_rate, rng)
-    if type_draw >= 1 - _CROWD_SHARE:
+    if type_draw >= 1 - _CROWD_PROBABILITY:
         crowd = _make_crowd(clips, length, sample_rate, rng)
         background_gain = 10 ** rng.uniform(-1.5, -0.3)  # -30 to -6 dB
         noise = crowd + noise * background_gain
@@ -104,9 +109,9 @@ def _draw_event_count(seconds: float, max_log_rate: float, rng: Generator) -> in
     return 1 + round(seconds * events_per_second)
 
 
-def _make_random_curve(length: int, turns: int, rng: Generator) -> Signal:
-    """Returns a curve of `turns` straight lines between points that are drawn from a standard normal distribution."""
-    return np.interp(np.linspace(0, turns, length), np.arange(turns + 1), rng.normal(size=turns + 1))
+def _make_random_curve(length: int, line_count: int, rng: Generator) -> Signal:
+    """Returns a curve of `line_count` straight lines between points drawn from a standard normal distribution."""
+    return np.interp(np.linspace(0, line_count, length), np.arange(line_count + 1), rng.normal(size=line_count + 1))
 
 
 def _make_background(clip: Wave, length: int, sample_rate: int, rng: Generator) -> Signal:
@@ -121,10 +126,11 @@ def _make_background(clip: Wave, length: int, sample_rate: int, rng: Generator) 
             bumps_db = np.interp(octaves, np.arange(_OCTAVES), rng.normal(0, 5, _OCTAVES))
             slope_db_per_octave = rng.uniform(-8, 1)
             magnitudes = 10 ** ((slope_db_per_octave * octaves + bumps_db) / 20)
+        # Random phases turn the magnitudes into noise with that spectrum.
         layer = np.fft.irfft(magnitudes * np.exp(2j * np.pi * rng.random(len(magnitudes))))[:length]
-        turns = _draw_event_count(length / sample_rate, max_log_rate=1, rng=rng)
+        line_count = _draw_event_count(length / sample_rate, max_log_rate=1, rng=rng)
         swell_depth = rng.random()
-        envelope = np.exp(swell_depth * _make_random_curve(length, turns, rng))
+        envelope = np.exp(swell_depth * _make_random_curve(length, line_count, rng))
         total += _normalize_power(layer * envelope)
     return _normalize_power(total)
 
@@ -138,6 +144,7 @@ def _make_crowd(clips: Sequence[Wave], length: int, sample_rate: int, rng: Gener
             continue
         first_position = rng.integers(len(clip))
         speed = rng.uniform(0.75, 1.15)
+        # The positions run backwards through the clip, and wrap around at its start.
         positions = (first_position - np.arange(length) * speed) % len(clip)
         voice = np.interp(positions, np.arange(len(clip)), clip)
         gain = rng.uniform(0.3, 1)
@@ -174,12 +181,12 @@ def _make_clicks(length: int, sample_rate: int, rng: Generator) -> Signal:
 
 def _make_tones(length: int, sample_rate: int, rng: Generator) -> Signal:
     """Returns a hum, beeps or chirps: a tone of three harmonics, whose pitch may drift and which fades in and out."""
-    turns = _draw_event_count(length / sample_rate, max_log_rate=1.2, rng=rng)
+    line_count = _draw_event_count(length / sample_rate, max_log_rate=1.2, rng=rng)
     base_pitch_hz = 10 ** rng.uniform(1.7, 3.6)  # 50 Hz to 4 kHz
     drift_depth = rng.choice([0, 0.05, 0.3])
-    pitch_hz = base_pitch_hz * np.exp(drift_depth * _make_random_curve(length, turns, rng))
+    pitch_hz = base_pitch_hz * np.exp(drift_depth * _make_random_curve(length, line_count, rng))
     phase = 2 * np.pi * np.cumsum(pitch_hz) / sample_rate
     tone = np.sum([np.sin(harmonic * phase) * rng.random() / harmonic for harmonic in (1, 2, 3)], axis=0)
-    fading = _make_random_curve(length, turns, rng)
+    fading = _make_random_curve(length, line_count, rng)
     steadiness = rng.uniform(-0.5, 3)  # the higher it is, the more of the time the tone is fully on
     return tone * (fading + steadiness).clip(0, 1)

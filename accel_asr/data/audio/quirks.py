@@ -7,14 +7,17 @@ from enum import IntFlag
 
 
 class Quirk(IntFlag):
-    """What is unusual about an utterance's audio. An index stores these for each row, so the values must not change."""
+    """What is unusual about an utterance's audio.
+
+    A manifest's index (its cached table of rows) stores these flags on the disk, so the values must not change.
+    """
 
     JOINED = 1  # several files were joined end to end
     UNDERSTATED = 2  # the header states less audio than the file holds
     FORMAT_CHANGES = 4  # the sample rate or the number of channels changes within the file
     CHANNELS_CANCEL = 8  # the channels are out of phase, so their mix is nearly silent
     INTEGER_SCALE = 16  # float samples range up to 32768 or more, instead of up to 1
-    SHIFTED = 32  # the sound starts after the picture, or its timestamps have gaps
+    SHIFTED = 32  # a video's sound starts after its picture, or the sound's timestamps have gaps
     SILENT = 64  # every sample is zero
     TRAILER = 128  # tags or padding follow the samples, and the decoder would read them as audio
 

@@ -1,7 +1,8 @@
 """Defines `Reader`, the interface of every audio decoder, and implements it with libsndfile.
 
 Positions and lengths are in frames, where a frame is one sample of each channel. `Reader` itself handles files on an
-integer scale, whose float samples range up to 32768 or more instead of up to 1.
+integer scale, whose float samples range up to 32768 or more instead of up to 1. A quirk is a flag that tells the user
+what was unusual about a file, such as that scale (see `quirks.py`).
 """
 
 import logging
@@ -20,12 +21,13 @@ from accel_asr.data.audio.quirks import Quirk
 
 logger = logging.getLogger(__name__)
 
-# How libsndfile's names for the sample encodings start.
+# These are prefixes of libsndfile's names for the sample encodings, such as "PCM_16".
 INTEGER_SUBTYPES = ("PCM", "ULAW", "ALAW")
 FLOAT_SUBTYPES = ("FLOAT", "DOUBLE")
 
-# A float file is read whole to find its scale only if one of a few short probes peaks above this.
-_MAX_ORDINARY_PROBE_PEAK = 2
+# A float file is read whole to find its scale if one of a few short excerpts, or probes, peaks above this. A probe may
+# miss the loud passages, so this is lower than `levels.MAX_UNIT_SCALE_PEAK`, which the whole recording must exceed.
+_MAX_UNSUSPICIOUS_PROBE_PEAK = 2
 _SCALE_PROBES = 8
 _SCALE_PROBE_FRAMES = 1024
 _SCALE_BLOCK_FRAMES = 1 << 20
@@ -46,7 +48,7 @@ class Segment(NamedTuple):
 class _ScaleCache:
     """What is known so far about the scale of one recording."""
 
-    is_probed: bool = False
+    is_probed: bool = False  # set by the first reader, so that the probes are not repeated for each segment
     full_scale: float | None = None  # None until the whole recording has been read
 
 
@@ -64,7 +66,7 @@ class Reader(ABC):
     frames: int
     quirks = 0  # the `Quirk` flags that are known so far; reading may add more
     subtype = ""  # libsndfile's name for the sample encoding; empty for other decoders
-    must_count_packets = False  # true of MP3 or AAC packets whose length nothing states
+    must_count_packets = False  # True for MP3 or AAC that states no length, so that `frames` takes a pass through it
     _cache_key = 0  # the `cache_key` of the recording's `ByteView`; 0 turns caching off
 
     @abstractmethod
@@ -80,13 +82,20 @@ class Reader(ABC):
         return self.subtype in FLOAT_SUBTYPES
 
     def may_hide_quirks(self, start: int, frames: int) -> bool:
-        """Returns whether decoding all of these frames might reveal a quirk that a few probes would miss."""
+        """Returns whether decoding all of these frames might reveal a quirk that a few probes would miss.
+
+        Here that is a segment of a recording on an integer scale, whose own probes may be quiet. The first call for a
+        float recording reads from the file, and may read all of it.
+        """
         return self.is_float and frames < self.frames and self._find_recording_scale(saw_loud_samples=False) > 1
 
     def read(self, start: int, frames: int) -> Wave:
-        """Returns samples as (frames, channels), with 1 as the full scale. Raises `NonFiniteSamplesError`."""
+        """Returns samples as (frames, channels), with 1 as the full scale. Raises `NonFiniteSamplesError`.
+
+        Samples on an integer scale are divided down, which is noted in `self.quirks`.
+        """
         samples = self.read_unscaled(start, frames)
-        if self.subtype.startswith(INTEGER_SUBTYPES):
+        if self.subtype.startswith(INTEGER_SUBTYPES):  # libsndfile has scaled these to [-1, 1]
             return samples
 
         is_too_loud = False
@@ -97,7 +106,7 @@ class Reader(ABC):
             is_too_loud = peak > levels.MAX_UNIT_SCALE_PEAK
 
         full_scale = 1.0
-        if frames >= self.frames:
+        if frames >= self.frames:  # these samples are the whole recording
             if is_too_loud:
                 full_scale = levels.find_full_scale([samples])
         elif is_too_loud or self.is_float:
@@ -124,10 +133,10 @@ class Reader(ABC):
         return cache.full_scale or 1.0
 
     def _has_loud_probe(self) -> bool:
-        """Cuts the recording into equal parts, and returns whether the middle of any of them is too loud."""
+        """Cuts the recording into equal spans, and returns whether a probe at the middle of any of them is loud."""
         for index in range(_SCALE_PROBES):
             start = self.frames * (2 * index + 1) // (2 * _SCALE_PROBES)
-            if levels.measure_peak(self.read_unscaled(start, _SCALE_PROBE_FRAMES)) > _MAX_ORDINARY_PROBE_PEAK:
+            if levels.measure_peak(self.read_unscaled(start, _SCALE_PROBE_FRAMES)) > _MAX_UNSUSPICIOUS_PROBE_PEAK:
                 return True
         return False
 

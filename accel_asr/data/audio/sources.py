@@ -1,4 +1,8 @@
-"""Opens the bytes of an utterance's audio: a file, a range of bytes in a shard, or the output of a shell command."""
+"""Opens the bytes of an utterance's audio: a file, a range of bytes in a shard, or the output of a shell command.
+
+A shard is a file that holds many clips, such as a tar file. Each clip is a member of it, and `Utterance.span` gives the
+member's first byte and its size.
+"""
 
 import hashlib
 import io
@@ -138,9 +142,10 @@ def open_bytes(utterance: Utterance) -> Iterator[IO[bytes]]:
 
 
 def compute_stamp(utterance: Utterance) -> int:
-    """Returns the file's stamp: a hash of its path, size and times, which changes whenever its bytes do.
+    """Returns the file's stamp: a hash of its path, size, mtime and ctime, which changes whenever its bytes do.
 
-    It is 0 for a command or a missing file. Indexes store stamps, so the way they are computed must not change.
+    It is 0 for a command or a missing file. Unlike `ByteView.cache_key`, it is the same in every process. A manifest's
+    index (its cached table of rows) stores stamps on the disk, so the way they are computed must not change.
     """
     if utterance.is_command:
         return 0
@@ -152,7 +157,7 @@ def compute_stamp(utterance: Utterance) -> int:
     return int.from_bytes(hashlib.sha256(identity.encode()).digest()[:_STAMP_BYTES])
 
 
-@lru_cache(maxsize=2)  # the segments of one recording are measured one after another
+@lru_cache(maxsize=2)  # the segments of one recording are measured in a row, and so share one run of its command
 def _run_command(command: str, folder: Path) -> bytes:
     """Runs a shell command in `folder`, and returns its standard output. Raises `OSError` if the command fails."""
     result = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)

@@ -85,7 +85,7 @@ def find_speech_in_waves(waves: Sequence[Wave]) -> list[list[TimeRange]]:
         batch[row, : len(wave)] = wave
 
     # In a forked process, torch hangs with more than one thread. Importing silero-vad also sets one thread, and does
-    # not set the number back, so the model is loaded inside this block.
+    # not restore the previous count, so the model is loaded inside this block.
     previous_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -120,14 +120,15 @@ def _split_into_chunks(clips: Sequence[tuple[Utterance, float]]) -> list[_Chunk]
 
 def _find_speech_ranges(is_speech: np.ndarray, wave_seconds: float) -> list[TimeRange]:
     """Turns one boolean for each frame into time ranges. Very short speech is dropped, and short pauses are bridged."""
-    # The value changes at the first frame of each run of speech, and again behind its last.
+    # The value changes at the first frame of each run of speech, and again after its last. So [0, 1, 1, 0, 1] gives
+    # the runs [[1, 3], [4, 5]], whose ends are exclusive.
     runs = np.flatnonzero(np.diff(is_speech, prepend=False, append=False)).reshape(-1, 2)
     merged_runs: list[tuple[int, int]] = []
     for start, end in runs.tolist():
         if end - start < _MIN_SPEECH_FRAMES:
             continue
         if merged_runs and start - merged_runs[-1][1] <= _MAX_BRIDGED_PAUSE_FRAMES:
-            start, _ = merged_runs.pop()
+            start, _ = merged_runs.pop()  # this run extends the previous one
         merged_runs.append((start, end))
     # The frames go on into the padding of the batch, so the ranges are cut at the end of the wave.
     ranges = [(start * _FRAME_SECONDS, min(end * _FRAME_SECONDS, wave_seconds)) for start, end in merged_runs]

@@ -4,11 +4,13 @@ Decoders silently stop short on two kinds of file: several files that were joine
 whose header understates its length. This package finds both without decoding any audio. Start with the two functions
 below. `common.py` has what the parsers share, and every other module parses one family of formats with two functions:
 
-- `is_ordinary(content, head)` is a quick check that reads a few places. It is true of nearly every file that is a
-  single file with a correct header.
-- `find_first_part(content)` may read everything. It returns the `Part` for the file that `content` starts with.
+- `header_covers_all_audio(content, head)` is a quick check that reads a few places. `head` is the first bytes of
+  `content`. True means that the file can go straight to a decoder. False means only that it needs the slow check.
+- `find_first_part(content)` is the slow check, and may read everything. It returns the `Part`, or range of bytes, of
+  the file that `content` starts with.
 
-To add a format, write such a module, and add it to `_PARSERS` below and to `common.SIGNATURES`.
+To add a format, write such a module, and add it to `_PARSERS` below and to `common.SIGNATURES`, which holds the magic
+bytes that each format starts with.
 """
 
 import re
@@ -19,19 +21,21 @@ from accel_asr.data.audio.containers.common import HEAD_BYTES, ID3V2_START, SIGN
 from accel_asr.data.audio.sources import ByteView
 
 _PARSERS = {"pcm": pcm, "flac": flac, "ogg": ogg, "mp4": mp4, "matroska": matroska, "mpeg": mpeg}
+# MPEG (MP3 and AAC) is not in `SIGNATURES`, whose patterns are long enough to prove that a file starts. It has only a
+# two-byte sync word, which any data holds by chance, so a search must confirm a match with `mpeg.has_frames_at`.
 _FILE_STARTS = SIGNATURES | {"mpeg": mpeg.FRAME_SYNC}
-# This has one group for each format, named like its parser.
+# This pattern has one group for each format, named like its key in `_PARSERS`.
 _NAMED_FILE_START = re.compile(
     b"|".join(b"(?P<%s>%s)" % (name.encode(), pattern) for name, pattern in _FILE_STARTS.items()), re.DOTALL
 )
 _FILE_OR_TAG_START = re.compile(b"|".join([*_FILE_STARTS.values(), ID3V2_START]), re.DOTALL)
 
 
-def is_ordinary(content: ByteView) -> bool:
+def header_covers_all_audio(content: ByteView) -> bool:
     """Returns whether this is a single file whose header covers all its audio, judging from a few places.
 
-    A format that has no parser here also counts as ordinary. Unknown bytes behind an ID3 tag do not, since MP3 frames
-    may follow them.
+    It returns True for a format that has no parser here, which is left to the decoder. But it returns False for unknown
+    bytes after an ID3 tag, since MP3 frames may follow them.
     """
     head = content.read(0, HEAD_BYTES)
     has_tag = head.startswith(b"ID3")
@@ -41,7 +45,7 @@ def is_ordinary(content: ByteView) -> bool:
     parser = _find_parser(head)
     if parser is None:
         return not has_tag
-    return parser.is_ordinary(content, head)
+    return parser.header_covers_all_audio(content, head)
 
 
 def split_into_parts(content: ByteView) -> list[Part]:
@@ -55,6 +59,7 @@ def split_into_parts(content: ByteView) -> list[Part]:
         start, parser = next_file
         part = parser.find_first_part(content.slice(start, content.size))
         position = start + max(part.end, 1)  # always advance, even past an empty part
+        # The parser counted from `start`, and the result counts from the start of `content`.
         parts.append(part._replace(start=start + part.start, end=position))
     return parts
 
@@ -71,12 +76,11 @@ def _find_next_file(content: ByteView, position: int) -> tuple[int, ModuleType] 
     while (start := next(candidates, None)) is not None:
         tag_end = skip_id3v2_tags(content, start)
         if tag_end > start:
-            # A cover picture in a tag may hold any bytes, so the search starts again behind the tag.
+            # A cover picture in a tag may hold any bytes, so the search starts again after the tag.
             candidates = content.search(_FILE_OR_TAG_START, tag_end)
             continue
         parser = _find_parser(content.read(start, HEAD_BYTES))
-        # MPEG's sync word is so short that it occurs by chance, so it needs confirming.
-        if parser is mpeg and not mpeg.has_frames_at(content, start):
+        if parser is mpeg and not mpeg.has_frames_at(content, start):  # the sync word occurred by chance
             continue
         if parser is not None:
             return start, parser

@@ -12,7 +12,8 @@ TOLERANCE_SECONDS = 0.1
 HEAD_BYTES = 512
 
 # Regular expressions for the first bytes of a file, by the name of its parser. Each is long enough not to occur in
-# audio by chance. Compile them with re.DOTALL, since a dot means any byte.
+# audio by chance. MP3 and AAC have no such signature, so they are not listed (see `mpeg.FRAME_SYNC`). Compile the
+# expressions with re.DOTALL, so that a dot matches any byte.
 SIGNATURES = {
     "pcm": b"|".join(
         [
@@ -41,8 +42,8 @@ APE_MARKER = b"APETAGEX"
 
 # An ID3v2 header is "ID3", a major and a minor version, flags, and the size of the tag's body in four bytes.
 _ID3V2_HEADER_BYTES = 10
-_ID3V2_MAJOR_VERSION = 3
-_ID3V2_FLAGS = 5
+_ID3V2_MAJOR_VERSION_OFFSET = 3
+_ID3V2_FLAGS_OFFSET = 5
 _ID3V2_SIZE = slice(6, 10)
 _ID3V2_MAX_VERSION = 4
 _ID3V2_FOOTER_FLAG = 0x10
@@ -63,24 +64,24 @@ class Part(NamedTuple):
     end: int
     # True if a decoder that is given the file as it is may stop before or after the end of the audio.
     has_wrong_length: bool = False
-    # Bytes to read in place of the part's first bytes, with the length put right. Empty if none are needed.
+    # Bytes to read in place of the part's first bytes, which state the correct length. Empty if none are needed.
     corrected_header: bytes = b""
-    # The samples per channel, for MP3 or AAC that has no header to give its length. Otherwise 0.
+    # For MP3 or AAC that states no length, or a wrong one: the samples per channel, counted from the frames. Else 0.
     counted_samples: int = 0
 
 
 def skip_id3v2_tags(content: ByteView, position: int) -> int:
-    """Returns the position behind the ID3v2 tags that start at `position`, or `position` itself if none does."""
+    """Returns the position after the ID3v2 tags that start at `position`, or `position` itself if none does."""
     while True:
         header = content.read(position, _ID3V2_HEADER_BYTES)
         if len(header) < _ID3V2_HEADER_BYTES or not header.startswith(b"ID3"):
             return position
         # Each byte of the size holds seven bits, and its top bit is clear.
         size = header[_ID3V2_SIZE]
-        if header[_ID3V2_MAJOR_VERSION] > _ID3V2_MAX_VERSION or not size.isascii():
+        if header[_ID3V2_MAJOR_VERSION_OFFSET] > _ID3V2_MAX_VERSION or not size.isascii():
             return position
         position += _ID3V2_HEADER_BYTES + (size[0] << 21 | size[1] << 14 | size[2] << 7 | size[3])
-        if header[_ID3V2_FLAGS] & _ID3V2_FOOTER_FLAG:
+        if header[_ID3V2_FLAGS_OFFSET] & _ID3V2_FOOTER_FLAG:
             position += _ID3V2_FOOTER_BYTES
 
 

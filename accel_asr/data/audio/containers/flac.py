@@ -45,11 +45,12 @@ _CRC_POLYNOMIAL = 0x107
 
 _FRAME_SEARCH_BYTES = (1 << 13, 1 << 16)  # how far to look back for a frame, at the first and the second try
 _MAX_FRAME_BYTES = 1 << 20
-_MAX_SIGNATURE_SEARCH_BYTES = 1 << 20  # a larger file is left to `find_first_part`, whose result is cached
+_MAX_SIGNATURE_SEARCH_BYTES = 1 << 20  # a larger file is left to `find_first_part`, whose caller caches the result
 
-# `_may_be_joined` compares the frame at this share of the bytes with the same share of the samples.
-_PROBED_SHARE = 0.72
-_MAX_SHARE_DEVIATION = 0.15
+# In a single file, the frame at this fraction of the bytes holds about the same fraction of the samples, give or take
+# the deviation below. `_may_be_joined` tests that.
+_PROBED_FRACTION = 0.72
+_MAX_FRACTION_DEVIATION = 0.15
 
 
 def _compute_crc_of_byte(value: int) -> int:
@@ -70,7 +71,7 @@ class _Frame(NamedTuple):
     end_sample: int  # exclusive
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether this is a single file whose last frame ends at the stated number of samples."""
     stated_samples = _read_stated_samples(head)
     last_frame = _find_frame_before(content, content.size, head)
@@ -89,8 +90,10 @@ def find_first_part(content: ByteView) -> Part:
     head = content.read(0, HEAD_BYTES)
     end = find_next_signature(content, _skip_metadata(content))
     tail_start = max(end - _MAX_FRAME_BYTES, 0)
-    true_samples = _find_last_sample(content.read(tail_start, end - tail_start), head)
+    true_samples = _find_end_sample(content.read(tail_start, end - tail_start), head)
     stated_samples = _read_stated_samples(head)
+    # A file with fewer samples than stated is cut short, which decoding reports. A number at or above the limit would
+    # not fit into the header.
     if true_samples <= stated_samples or true_samples >= _TOTAL_SAMPLES_LIMIT:
         return Part(0, end)
     # Adding the difference keeps the field's top four bits, which belong to the bit depth.
@@ -106,8 +109,9 @@ def _read_stated_samples(head: bytes) -> int:
 def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
     """Returns whether these may be several files of the same length, which the last frame cannot tell from one file.
 
-    With two or three such files, the frame at `_PROBED_SHARE` of the bytes is far from that share of the samples. More
-    than three take more bytes than the stated samples would without compression.
+    Each joined file counts its samples from 0. So the frame at 72% of the bytes is at about 44% of the stated samples
+    if there are two files, and at 16% if there are three. More than three files are recognised by their size instead:
+    they take more bytes than the stated samples would without compression.
     """
     fields = int.from_bytes(head[_CHANNELS_AND_DEPTH])
     channels = (fields >> 9 & 0b111) + 1
@@ -115,12 +119,12 @@ def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
     uncompressed_bytes = stated_samples * channels * bit_depth // 8
     if content.size > uncompressed_bytes:
         return True
-    frame = _find_frame_before(content, int(content.size * _PROBED_SHARE), head)
+    frame = _find_frame_before(content, int(content.size * _PROBED_FRACTION), head)
     if frame is None:
         return True
-    min_share = frame.first_sample / stated_samples - _MAX_SHARE_DEVIATION
-    max_share = frame.end_sample / stated_samples + _MAX_SHARE_DEVIATION
-    return not min_share < _PROBED_SHARE < max_share
+    min_fraction = frame.first_sample / stated_samples - _MAX_FRACTION_DEVIATION
+    max_fraction = frame.end_sample / stated_samples + _MAX_FRACTION_DEVIATION
+    return not min_fraction < _PROBED_FRACTION < max_fraction
 
 
 def _skip_metadata(content: ByteView) -> int:
@@ -133,7 +137,7 @@ def _skip_metadata(content: ByteView) -> int:
     return position
 
 
-def _find_last_sample(tail: bytes, head: bytes) -> int:
+def _find_end_sample(tail: bytes, head: bytes) -> int:
     """Returns the sample at which the last frame in `tail` ends, or 0 if no frame is found.
 
     Compressed audio looks like a frame header now and then. So a frame counts only if it starts where an earlier frame
@@ -142,10 +146,10 @@ def _find_last_sample(tail: bytes, head: bytes) -> int:
     end_by_first_sample: dict[int, int] = {}
     for sync in (_FIXED_SIZE_SYNC, _VARIABLE_SIZE_SYNC):
         for frame in _iterate_frames_backwards(tail, head, sync):
-            if frame.end_sample in end_by_first_sample:
+            if frame.end_sample in end_by_first_sample:  # a later frame starts where this one ends, so it is real
                 return end_by_first_sample[frame.end_sample]
             end_by_first_sample[frame.first_sample] = frame.end_sample
-    return end_by_first_sample.get(0, 0)
+    return end_by_first_sample.get(0, 0)  # the only frame of a very short file has no earlier frame to confirm it
 
 
 def _find_frame_before(content: ByteView, position: int, head: bytes) -> _Frame | None:
@@ -172,13 +176,13 @@ def _iterate_frames_backwards(data: bytes, head: bytes, sync: bytes) -> Iterator
 
 def _parse_frame_header(header: bytes, head: bytes) -> _Frame | None:
     """Returns the frame that starts with `header`, or None if its number is malformed or its CRC is wrong."""
-    header = header.ljust(_MAX_FRAME_HEADER_BYTES)
+    header = header.ljust(_MAX_FRAME_HEADER_BYTES)  # near the end of the data, fewer bytes may be left
 
     # The number is coded as UTF-8 codes a character. The leading ones of the first byte give the number of bytes, and
     # each later byte holds six bits.
     first_byte = header[_NUMBER_OFFSET]
     leading_ones = 8 - (first_byte ^ 0xFF).bit_length()
-    if leading_ones in (1, 8):
+    if leading_ones in (1, 8):  # 10xxxxxx only continues a number, and 11111111 is not used
         return None
     number = first_byte & (0x7F >> leading_ones)
     number_end = _NUMBER_OFFSET + (leading_ones or 1)
@@ -188,6 +192,7 @@ def _parse_frame_header(header: bytes, head: bytes) -> _Frame | None:
     size_code = header[_CODES_OFFSET] >> 4
     rate_code = header[_CODES_OFFSET] & 0x0F
     size_end = number_end + _EXTRA_BYTES_BY_SIZE_CODE.get(size_code, 0)
+    # The codes 6 and 7 mean that the extra bytes hold the block size minus 1.
     block_size = _BLOCK_SIZE_BY_CODE[size_code] or int.from_bytes(header[number_end:size_end]) + 1
 
     # The CRC of some bytes followed by their own CRC is 0.

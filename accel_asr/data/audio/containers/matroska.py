@@ -15,7 +15,7 @@ _ID_BYTES = 4
 _MAX_SIZE_BYTES = 8
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether the Segment reaches the end of `content`, so that no other file can follow it."""
     return _read_stated_end(head) >= content.size
 
@@ -23,7 +23,7 @@ def is_ordinary(content: ByteView, head: bytes) -> bool:
 def find_first_part(content: ByteView) -> Part:
     """Returns the file that `content` starts with. It ends where the next Matroska file starts."""
     stated_end = _read_stated_end(content.read(0, HEAD_BYTES))
-    later_files = content.search(_SIGNATURE, max(stated_end, 1))
+    later_files = content.search(_SIGNATURE, max(stated_end, 1))  # position 0 holds this file's own signature
     return Part(0, next(later_files, content.size))
 
 
@@ -35,8 +35,8 @@ def _read_stated_end(head: bytes) -> int:
         size_field = head[position : position + _MAX_SIZE_BYTES]
         if not size_field or not size_field[0]:
             return 0
-        # The field has one byte more than it has leading zero bits. Behind those and a one bit, seven bits for each
-        # byte hold the size. If all of those are ones, the size is unknown.
+        # The size is a variable-length integer: 1xxxxxxx has one byte, 01xxxxxx xxxxxxxx has two, and so on. The x
+        # bits, seven for each byte, hold the value. If they are all ones, the size is unknown.
         leading_zeros = 8 - size_field[0].bit_length()
         size_bytes = leading_zeros + 1
         all_ones = (1 << 7 * size_bytes) - 1

@@ -15,21 +15,21 @@ _HAS_LARGE_SIZE = 1
 _MIN_BOX_BYTES = 8
 _MAX_HEADER_BYTES = 16
 
-_MAX_QUICK_CHECK_BOXES = 16  # a fragmented file has thousands
+_MAX_QUICK_CHECK_BOXES = 16  # a fragmented MP4 has thousands, which are left to `find_first_part`
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether the first few boxes reach the end of `content`. `head`, its first bytes, is not needed."""
     return _skip_boxes(content, _MAX_QUICK_CHECK_BOXES) == content.size
 
 
 def find_first_part(content: ByteView) -> Part:
     """Returns the file that `content` starts with."""
-    return Part(0, _skip_boxes(content, max_boxes=content.size))
+    return Part(0, _skip_boxes(content, max_boxes=content.size))  # no limit: a file has fewer boxes than bytes
 
 
 def _skip_boxes(content: ByteView, max_boxes: int) -> int:
-    """Returns the position behind the first file's boxes, or behind the first `max_boxes` of them."""
+    """Returns the position after the first file's boxes, or after the first `max_boxes` of them."""
     position = 0
     for _ in range(max_boxes):
         header = content.read(position, _MAX_HEADER_BYTES)

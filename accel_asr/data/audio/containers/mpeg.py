@@ -1,10 +1,11 @@
 """Finds where a run of MP3 or AAC (ADTS) frames ends, and how many samples it holds.
 
 These formats have no container. A file is just a sequence of frames, and each frame's header gives its own size, sample
-rate and channels. So one file ends, and another starts, where that format changes or where a tag or a table comes.
+rate and channels. So one file ends, and another starts, where that format changes, or at a tag (ID3 or APE metadata),
+or at a table.
 
-The table is the Xing or Info table that an MP3 may have in its first frame. That frame holds no audio, and states the
-number of frames and bytes in the file.
+"Table" always means the Xing or Info table, also called the Xing header, that an MP3 may have in its first frame. That
+frame holds no audio, and states the number of frames and bytes in the file.
 """
 
 import re
@@ -104,7 +105,7 @@ class _Table(NamedTuple):
     has_constant_bit_rate: bool
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether this is a single MP3 whose table covers all of it. `head` is the first bytes of `content`.
 
     Nothing but a table can show that quickly, so this is never true of AAC or of an MP3 without one.
@@ -113,11 +114,14 @@ def is_ordinary(content: ByteView, head: bytes) -> bool:
     if first_frame is None:
         return False
     table = _parse_table(head, first_frame)
-    if table is None or not table.byte_count or content.size > table.byte_count + ID3V1_BYTES:
+    if table is None or not table.byte_count:
+        return False
+    if content.size > table.byte_count + ID3V1_BYTES:  # more follows the stated bytes than one closing ID3v1 tag
         return False
 
     # The stated number of frames must be able to fill the stated number of bytes.
     if table.has_constant_bit_rate:
+        # The second frame is the first with audio, and at a constant bit rate all the others are as large.
         second_frame = _parse_frame_header(content.read(first_frame.size, _PARSED_HEADER_BYTES))
         max_frame_bytes = second_frame.size + 1 if second_frame else 0  # some frames have a byte of padding
     else:
@@ -136,21 +140,24 @@ def find_first_part(content: ByteView) -> Part:
     """Returns the run of frames that `content` starts with. Its samples are counted unless it has a correct table."""
     head = content.read(0, HEAD_BYTES)
     first_frame = _parse_frame_header(head)
-    assert first_frame is not None
+    assert first_frame is not None  # the caller has confirmed it with `has_frames_at`
     table = _parse_table(head, first_frame)
+    no_limit = content.size  # a file has fewer frames than bytes
     if table is None:
-        end, frame_count = _walk_frames(content, 0, first_frame, max_frames=content.size)
+        end, frame_count = _walk_frames(content, 0, first_frame, max_frames=no_limit)
         return Part(0, end, counted_samples=frame_count * first_frame.samples)
 
     audio_start = first_frame.size
-    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=table.frame_count or content.size)
+    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=table.frame_count or no_limit)
+    # The table is correct if about as many frames as it states are there, and the same file does not go on after them.
     has_stated_frames = 0 < table.frame_count - _TABLE_SLACK_FRAMES <= frame_count
     if has_stated_frames and not _continues_same_file(content, end, first_frame):
         return Part(0, end)
 
-    # The table is wrong, so the part leaves it out. If the file has fewer frames than stated, it is just cut short.
-    # Then the length is not marked as wrong, so that the decoder still reads the table and the loss is reported.
-    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=content.size)
+    # The table is wrong, so the part starts after it. A file with fewer frames than stated is just cut short, and does
+    # not get `has_wrong_length`. Unless it is joined to others, it is then decoded with its table, and the missing
+    # audio is reported as an error.
+    end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=no_limit)
     return Part(
         audio_start,
         end,
@@ -174,8 +181,8 @@ def has_frames_at(content: ByteView, position: int) -> bool:
     return len(format_ids) == 1
 
 
-def has_table(content: ByteView) -> bool:
-    """Returns whether an MP3 file has the name of a table in the first bytes behind its tags."""
+def has_xing_table(content: ByteView) -> bool:
+    """Returns whether an MP3 file has the name of a table in the first bytes after its tags."""
     frame_start = content.read(skip_id3v2_tags(content, 0), _FRAME_START_BYTES)
     return any(name in frame_start for name in _TABLE_NAMES)
 
@@ -193,14 +200,14 @@ def _parse_frame_header(header: bytes) -> _Frame | None:
     if size < _AAC_HEADER_BYTES or sample_rate_code > _MAX_AAC_SAMPLE_RATE_CODE:
         return None
     format_id = -1 - (fields >> 16 & _AAC_FORMAT_BITS)  # negative, so that it equals no MP3's
-    return _Frame(size, _AAC_FRAME_SAMPLES, format_id, 0)
+    return _Frame(size, _AAC_FRAME_SAMPLES, format_id, table_offset=0)
 
 
 @lru_cache(maxsize=4096)
 def _parse_mp3_header(byte_1: int, byte_2: int, is_mono: bool) -> _Frame | None:
     """Returns the frame of MPEG layer 2 or 3 that has these header fields, or None if they are not valid."""
     version = byte_1 >> 3 & 0b11
-    layer = 4 - (byte_1 >> 1 & 0b11)
+    layer = 4 - (byte_1 >> 1 & 0b11)  # the field holds 1 for layer 3, and 2 for layer 2
     bit_rate_code = byte_2 >> 4
     sample_rate_code = byte_2 >> 2 & 0b11
     padding_bytes = byte_2 >> 1 & 1
@@ -259,7 +266,7 @@ def _continues_same_file(content: ByteView, position: int, first_frame: _Frame) 
     """Returns whether the frame at `position` belongs to the same MP3 file as the frames before it.
 
     An MP3 frame may keep some of its data in earlier frames (the bit reservoir), but the first frame of a file cannot.
-    The side information starts with how far back that data begins.
+    The first field of the side information says how far back that data begins, so it is 0 in a file's first frame.
     """
     frame_start = content.read(position, _FRAME_START_BYTES).ljust(_FRAME_START_BYTES, b"\0")
     frame = _parse_frame_header(frame_start)
@@ -283,6 +290,7 @@ def _walk_frames(content: ByteView, position: int, first_frame: _Frame, max_fram
     end = position
     last_frame_start = position
     while frame_count < max_frames:
+        # Step through one block in memory. The extra bytes complete the header and the table of its last frame.
         block = content.read(position, _READ_BLOCK_BYTES + _FRAME_START_BYTES)
         offset = 0
         while offset < _READ_BLOCK_BYTES and frame_count < max_frames:
@@ -295,20 +303,22 @@ def _walk_frames(content: ByteView, position: int, first_frame: _Frame, max_fram
             offset += frame.size
             frame_count += 1
 
-        if offset > 0:
+        if offset > 0:  # the block held frames, so read the next block from where they end
             end = min(position + offset, content.size)
             position = end
         elif position == content.size:
             break
-        else:
+        else:  # no frame of this format is at `position`
             position, is_same_run = _resynchronize(content, last_frame_start, position, first_frame)
             if not is_same_run:
-                return min(end, position), frame_count
+                return min(end, position), frame_count  # `position` is the lower one if the last frame was cut off
     return end, frame_count
 
 
-def _resynchronize(content: ByteView, last_frame_start: int, expected: int, first_frame: _Frame) -> tuple[int, bool]:
-    """Finds the next frame, tag or file, after no frame like `first_frame` was at the `expected` position.
+def _resynchronize(
+    content: ByteView, last_frame_start: int, expected_position: int, first_frame: _Frame
+) -> tuple[int, bool]:
+    """Finds the next frame, tag or file, after no frame like `first_frame` was at `expected_position`.
 
     Returns its position, and whether the same run of frames goes on there. The last frame may have been cut off, so
     the search starts inside it.
@@ -328,7 +338,8 @@ def _resynchronize(content: ByteView, last_frame_start: int, expected: int, firs
         frame = _parse_frame_header(candidate)
         if frame is None or not has_frames_at(content, start):
             continue
-        has_closing_tag = content.read(expected, len(APE_MARKER)).startswith((ID3V1_MARKER, APE_MARKER))
+        # Frames go on at `start`. After a tag that closes an MP3 they are another file, even if their format is equal.
+        has_closing_tag = content.read(expected_position, len(APE_MARKER)).startswith((ID3V1_MARKER, APE_MARKER))
         if has_closing_tag and not first_frame.is_aac:
             return start, False
         return start, frame.format_id == first_frame.format_id

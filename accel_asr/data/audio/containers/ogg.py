@@ -14,9 +14,10 @@ _FIRST_PAGE_START = _PAGE_START + b"\x02"  # with the flag for the first page of
 _PAGE_START_PATTERN = re.compile(_PAGE_START)
 
 # The fields of a page's header. The header is followed by one byte for the size of each segment, then by the segments.
+# A segment is Ogg's word for a run of up to 255 bytes of the page's body.
 _SERIAL_NUMBER = slice(14, 18)
 _PAGE_NUMBER = slice(18, 22)
-_SEGMENT_COUNT = 26
+_SEGMENT_COUNT_OFFSET = 26
 _HEADER_BYTES = 27
 _MAX_SEGMENTS = 255
 _MAX_SEGMENT_BYTES = 255
@@ -27,7 +28,7 @@ _MAX_SEARCHED_BYTES = 1 << 15  # up to this size, searching every byte is faster
 _MIN_PAGE_NUMBER_GROWTH = 1.5  # twice as far into one stream, the page number is about double
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether this is a single stream, judging from a few pages. `head` is the first bytes of `content`.
 
     Joined streams may share a serial number, but each numbers its pages from 0. So this compares the pages at the end,
@@ -44,9 +45,10 @@ def is_ordinary(content: ByteView, head: bytes) -> bool:
         if not _has_page_number_grown(header, later_header):
             return False
         if position < _MAX_SEARCHED_BYTES:
+            # What is left before `position` is small enough to search byte by byte.
             return not _has_second_stream(content, position + _HEADER_BYTES)
         later_header = header
-    return False
+    return False  # a page has another serial number than the first page, or no page was found
 
 
 def find_first_part(content: ByteView) -> Part:
@@ -62,7 +64,7 @@ def find_first_part(content: ByteView) -> Part:
             return Part(0, position)
         follows_data = not is_first_page
 
-        segment_sizes = page[_HEADER_BYTES : _HEADER_BYTES + page[_SEGMENT_COUNT]]
+        segment_sizes = page[_HEADER_BYTES : _HEADER_BYTES + page[_SEGMENT_COUNT_OFFSET]]
         next_page = position + _HEADER_BYTES + len(segment_sizes) + sum(segment_sizes)
         if content.read(next_page, len(_PAGE_START)) != _PAGE_START:  # a tag follows, or this page was cut off
             next_page = next(content.search(_PAGE_START_PATTERN, position + 1), next_page)
@@ -86,7 +88,7 @@ def _find_page_header_before(content: ByteView, position: int) -> bytes:
     """Returns the header of the last page that starts before `position`, or empty bytes if there is none."""
     for search_bytes in (_USUAL_PAGE_BYTES, _MAX_PAGE_BYTES):
         data = content.read(max(position - search_bytes, 0), min(search_bytes, position) + _HEADER_BYTES)
-        # Only a page whose whole header lies inside `data` counts.
+        # Only a page whose whole header lies inside `data` counts. The negative end of the search ensures that.
         start = data.rfind(_PAGE_START, 0, len(_PAGE_START) - _HEADER_BYTES)
         if start >= 0:
             return data[start : start + _HEADER_BYTES]

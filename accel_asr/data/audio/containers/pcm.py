@@ -1,7 +1,7 @@
 """Finds where the samples of an uncompressed file end: WAV, RF64, Wave64, AIFF, AU, CAF or NIST SPHERE.
 
 The header states the size of the samples, but a recorder that crashed leaves that size too small. So this module looks
-at the bytes behind the stated end. They are more audio only if they are not metadata, text, padding or another file.
+at the bytes after the stated end. They are more audio only if they are not metadata, text, padding or another file.
 Metadata is tags and chunks, where a chunk is a name, a size and a body. `pcm_headers.py` parses the headers.
 """
 
@@ -33,34 +33,35 @@ _METADATA_CHUNK_NAME = re.compile(
     rb"|MARK|INST|COMT|NAME|AUTH|ANNO|APPL|info|free"
 )
 _METADATA_START = re.compile(b"|".join([_METADATA_CHUNK_NAME.pattern, ID3V2_START, APE_MARKER, ID3V1_MARKER]))
-_MAX_METADATA_BYTES = 1 << 24
+_MAX_METADATA_BYTES = 1 << 24  # the largest believable metadata chunk, and how far from the end one is looked for
 _DATA_CHUNK_NAME = b"data"
 
 _INSPECTED_BLOCK_BYTES = 1 << 16
 _TEXT_BYTES = bytes(range(32, 127)) + b"\t\r\n"
-_TEXT_BYTES_PER_OTHER_BYTE = 50  # a text may have a few letters beyond ASCII
+_TEXT_BYTES_PER_OTHER_BYTE = 50  # in a text, one byte in this many may be other than ASCII, as for an accented letter
 
-# For `_looks_compressed`.
+# `_looks_compressed` makes at most this many histograms, one for each byte of a frame (one sample of each channel).
 _MAX_INSPECTED_FRAME_BYTES = 24
+# A histogram is flat if the standard deviation of its counts is at most this fraction of their mean, beyond chance.
 _MAX_RELATIVE_SPREAD = 0.2
 
 
-def is_ordinary(content: ByteView, head: bytes) -> bool:
+def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether the stated samples reach the end of the file, or are followed only by known metadata chunks.
 
-    `head` is the first bytes of `content`. A header that is not understood counts as ordinary, and is left to the
-    decoder.
+    `head` is the first bytes of `content`. It returns True for a header that is not understood, which is left to
+    the decoder.
     """
     header = parse_header(content, head)
     if header is None:
         return True
     stated_end = header.data_start + header.data_size
     if not header.data_size or stated_end > content.size:
-        return False
+        return False  # the size was never filled in, or the file is cut short
     if content.size - stated_end <= TOLERANCE_SECONDS * header.bytes_per_second:
         return True
     if header.size_field is None:
-        return False  # the decoder would read whatever follows as audio
+        return False  # the decoder ignores this format's stated size, and would read whatever follows as audio
 
     alignment = header.layout.alignment
     padding = -header.data_size % alignment
@@ -68,7 +69,7 @@ def is_ordinary(content: ByteView, head: bytes) -> bool:
         if not _METADATA_CHUNK_NAME.match(chunk.name):
             return False
         remaining_bytes = content.size - chunk.body_start - chunk.body_size
-        if 0 <= remaining_bytes < alignment:
+        if 0 <= remaining_bytes < alignment:  # this is the last chunk, and at most its padding follows
             return True
     return False
 
@@ -76,7 +77,7 @@ def is_ordinary(content: ByteView, head: bytes) -> bool:
 def find_first_part(content: ByteView) -> Part:
     """Returns the file that `content` starts with, with a corrected header if it holds more audio than it states.
 
-    Raises `UndecodableError` if the bytes behind the stated end may or may not be audio.
+    Raises `UndecodableError` if the bytes after the stated end may or may not be audio.
     """
     header = parse_header(content, content.read(0, HEAD_BYTES))
     if header is None:
@@ -91,7 +92,7 @@ def find_first_part(content: ByteView) -> Part:
     cut_at_stated_end = Part(0, stated_end, has_wrong_length=True)
 
     metadata_end = _skip_metadata(content, stated_end, header.layout)
-    if metadata_end is not None:
+    if metadata_end is not None:  # only metadata or another file follows the samples, so the stated size is right
         if decoder_ignores_size and metadata_end > stated_end:
             return cut_at_stated_end
         return Part(0, metadata_end)
@@ -100,16 +101,17 @@ def find_first_part(content: ByteView) -> Part:
     content = content.slice(0, find_next_signature(content, stated_end))
     audio_end = _find_closing_metadata(content, stated_end, header.layout)
     surplus = content.slice(stated_end, audio_end)
-    if header.data_size:  # behind a header that states no samples, any surplus is audio
+    if header.data_size:  # after a header that states no samples, any surplus is audio
         if surplus.size <= TOLERANCE_SECONDS * header.bytes_per_second or _is_padding_or_text(surplus):
             return cut_at_stated_end if decoder_ignores_size else Part(0, content.size)
-        # A byte of padding may precede the name.
+        # The `+ 1` allows for a byte of padding before the chunk's name.
         has_second_data_chunk = _DATA_CHUNK_NAME in surplus.read(0, len(_DATA_CHUNK_NAME) + 1)
         if has_second_data_chunk or _looks_compressed(surplus, header.bytes_per_frame):
             raise UndecodableError(
                 f"it holds {surplus.size:,} bytes more than its header says, which may or may not be audio. "
                 "Save it again with a program that plays it correctly"
             )
+    # The surplus is more audio.
     return Part(0, audio_end, has_wrong_length=True, corrected_header=_correct_header(content, header, surplus.size))
 
 
@@ -130,7 +132,7 @@ def _correct_header(content: ByteView, header: PcmHeader, surplus_bytes: int) ->
 
 
 def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int | None:
-    """Returns the position behind the chunks and tags that start at `position`, or None if those bytes may be audio.
+    """Returns the position after the chunks and tags that start at `position`, or None if those bytes may be audio.
 
     Samples can look like a chunk by chance. So the bytes count as metadata only if they lead exactly to the end of the
     file, to another file or to a closing tag, or if they include an ID3v2 tag or a chunk with a known name.
@@ -144,6 +146,7 @@ def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int
             position += padding
             upcoming = upcoming[padding:]
 
+        # The metadata ends with `content`, or where another file starts. MP3 and AAC files have no signature.
         if not upcoming or ANY_SIGNATURE.match(upcoming) or mpeg.has_frames_at(content, position):
             return min(position, content.size)
         if upcoming.startswith(ID3V1_MARKER) and _is_end_of_file(content, position + ID3V1_BYTES):
@@ -156,6 +159,7 @@ def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int
             has_known_metadata = True
             continue
 
+        # What remains is a chunk, or audio. A second "data" chunk is not metadata either.
         header_bytes = layout.name_bytes + layout.size_bytes
         size_field = upcoming[layout.name_bytes : header_bytes]
         body_size = int.from_bytes(size_field, layout.byte_order) - layout.header_bytes_in_size

@@ -39,7 +39,8 @@ class PcmHeader(NamedTuple):
     bytes_per_second: float
     bytes_per_frame: int  # a frame is one sample of each channel
     layout: ChunkLayout
-    # The bytes of the file that hold `data_size`. It is None for the formats in which libsndfile ignores that size.
+    # The bytes of the file that hold `data_size`. It is None for Wave64 and SPHERE, in which libsndfile ignores that
+    # size and reads to the end of the file.
     size_field: slice | None
 
 
@@ -67,7 +68,8 @@ _AIFF_FRACTION_BITS = 63
 # AU's header: marker (skipped), start of the samples, their size, encoding, sample rate, channels.
 _AU_FIELDS = {"little": struct.Struct("<4x5I"), "big": struct.Struct(">4x5I")}
 _AU_DATA_SIZE = slice(8, 12)
-_AU_SAMPLE_BYTES_BY_ENCODING = {3: 2, 4: 3, 5: 4, 6: 4, 7: 8}  # integers of 16, 24 and 32 bits, float, double
+# These are integers of 16, 24 and 32 bits, float and double. Any other encoding, such as mu-law, counts as one byte.
+_AU_SAMPLE_BYTES_BY_ENCODING = {3: 2, 4: 3, 5: 4, 6: 4, 7: 8}
 
 # CAF's "desc" chunk, which comes first: sample rate, codec and flags (both skipped), bytes per frame.
 _CAF_FORMAT_FIELDS = struct.Struct(">d8xI")
@@ -92,7 +94,7 @@ def iterate_chunks(content: ByteView, head: bytes, position: int, layout: ChunkL
     byte_order, name_bytes, size_bytes, alignment, header_bytes_in_size = layout
     for _ in range(MAX_CHUNKS):
         body_start = position + name_bytes + size_bytes
-        # `head` saves a read from the file wherever it reaches.
+        # A chunk's header that lies within `head` is taken from there, which saves a read from the file.
         header = head[position:body_start] if body_start <= len(head) else content.read(position, body_start - position)
         if not header:
             return
@@ -167,11 +169,11 @@ def _parse_sphere_header(content: ByteView, head: bytes) -> PcmHeader:
     fields = {name: int(value) for name, value in _SPHERE_FIELD.findall(text)}
     bytes_per_frame = fields[b"sample_n_bytes"] * fields[b"channel_count"]
     return PcmHeader(
-        data_start=abs(int(head[_SPHERE_HEADER_SIZE])),
+        data_start=abs(int(head[_SPHERE_HEADER_SIZE])),  # a damaged header must not give a negative position
         data_size=fields[b"sample_count"] * bytes_per_frame,
         bytes_per_second=fields[b"sample_rate"] * bytes_per_frame,
         bytes_per_frame=bytes_per_frame,
-        layout=_LITTLE_ENDIAN,
+        layout=_LITTLE_ENDIAN,  # SPHERE has no chunks, so this applies only to any that follow the samples
         size_field=None,
     )
 
