@@ -10,13 +10,13 @@ from accel_asr.errors import RunError, Stopped, UserError
 if TYPE_CHECKING:
     from accel_asr.api import Model, Transcript, load_job, load_model, train
 
-# Every way into the package passes here, before any module that needs POSIX signals or file locks.
+# Any use of the package runs this file first, so this check precedes the modules that need POSIX signals or file locks.
 if sys.platform == "win32":
     sys.exit("accel-asr does not run on Windows itself. Use it in WSL: https://learn.microsoft.com/windows/wsl/install")
 
-# Otherwise ONNX Runtime, which the export and the demo use, reports to its maker from a thread of its own.
+# Otherwise ONNX Runtime, which the export and the demo use, sends telemetry from a background thread.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Lets a Mac's CPU run what its GPU lacks, such as the CTC loss. torch reads this once, when it is imported.
+# Ops that an Apple GPU lacks, such as the CTC loss, then run on the CPU. torch reads this once, when it is imported.
 if sys.platform == "darwin":
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 

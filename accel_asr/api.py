@@ -24,7 +24,7 @@ from accel_asr.training.start import train_job
 
 Settings = Mapping[str, Any] | None  # keys of a job with new values, as in `{"train.epochs": 60}`
 
-_INT16_SCALE = 32768
+_INT16_SCALE = 32768  # dividing by this brings int16 samples into the range from -1 to 1
 
 
 def load_job(path: str | Path, settings: Settings = None) -> Job:
@@ -33,11 +33,15 @@ def load_job(path: str | Path, settings: Settings = None) -> Job:
 
 
 def train(job: Job | str | Path) -> Path:
-    """Trains a job or a job file, or continues the run that it began. Returns the run's folder."""
-    # pydantic does not validate a changed copy of a job, so a job object is read again as if it were a file.
+    """Trains a job or a job file, or continues the run that it began. Returns the run's folder.
+
+    Raises `Stopped` if a signal, the stop file or `train.max_hours` ends training early.
+    """
+    # The caller may have changed the job with `model_copy`, which pydantic does not validate. So a job object is
+    # turned into TOML and read again. No file is opened for it: `JOB_FILE` only stands in for its path.
     source = JobSource(Path(JOB_FILE), text=to_toml(job)) if isinstance(job, Job) else JobSource(Path(job))
     validated = resolve_job(source)
-    with StopMonitor(exits=False) as stop_monitor:
+    with StopMonitor(exits=False) as stop_monitor:  # so that Ctrl-C never kills the caller's process, as in a notebook
         exit_code = train_job(validated, source.user_keys, StartFlags(), stop_monitor)
     if exit_code != 0:
         raise Stopped(f"{validated.output_dir} was stopped and saved. Train the same job to continue it.")
@@ -72,10 +76,13 @@ class Model:
 
 
 def load_model(name: str | Path, settings: Settings = None) -> Model:
-    """Loads a checkpoint, an average, a run's result or a pretrained model. `settings` are as for `--set`."""
+    """Loads a checkpoint, an average of checkpoints, a run's best model, or a pretrained model.
+
+    `settings` replace keys of the model's job, as `--set` does.
+    """
     overrides = _to_overrides(settings)
     with closing(decoding_ranks(overrides)) as ranks:
-        return Model(Recognizer.load(str(name), overrides, None, ranks, Purpose.TRANSCRIBE))
+        return Model(Recognizer.load(str(name), overrides, base=None, ranks=ranks, purpose=Purpose.TRANSCRIBE))
 
 
 def _check_samples(audio: np.ndarray, sample_rate: int | None) -> None:

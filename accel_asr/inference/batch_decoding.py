@@ -25,23 +25,26 @@ logger = logging.getLogger(__name__)
 class DecodedBatch:
     """The outcome of a micro-batch, or of a part of one that had to be halved."""
 
-    index: int  # the micro-batch's number in the plan
-    hypotheses: dict[int, str | Transcript] = field(default_factory=dict)  # by row
+    index: int  # the micro-batch's index in the batch plan; its halves have the same index
+    hypotheses: dict[int, str | Transcript] = field(default_factory=dict)  # keyed by the row's index in the corpus
     failures: list[str] = field(default_factory=list)  # a message for each row whose audio could not be read
-    sums: dict[str, float] = field(default_factory=dict)  # of the loss and the metrics; see `loss_sums.py`
-    too_large: str = ""  # names an utterance that does not fit in memory even on its own
+    sums: dict[str, float] = field(default_factory=dict)  # the summed loss and metrics; see `loss_sums.py`
+    # The key and length of an utterance that does not fit in memory even on its own. It is empty if all have fitted.
+    oversized_utterance: str = ""
 
 
 @dataclass(frozen=True)
 class BatchDecoder:
+    """Decodes on one rank, and never communicates with the others."""
+
     family: Family
     model: nn.Module
     dataset: Batches  # loads and collates the halves of a micro-batch
     settings: DecodeSection
     device: torch.device
     half_type: torch.dtype | None  # the type to autocast to, or None for fp32
-    with_loss: bool
-    in_training: bool  # if so, the engine has fixed the model's precision, and an overflow cannot be retried
+    with_loss: bool  # whether to compute the loss too, which takes another forward pass
+    in_training: bool  # if True, the training engine has fixed the model's precision, so an overflow is not retried
 
     def decode(self, batch: Batch) -> list[DecodedBatch]:
         """Decodes a micro-batch that is still on the host. Returns one outcome, or several if it was halved."""
@@ -51,7 +54,9 @@ class BatchDecoder:
             return [DecodedBatch(index, failures=batch.failures)]
         try:
             return [self._decode_retrying_overflow(batch)]
-        except (RuntimeError, MemoryError, TypeError) as error:
+        except (RuntimeError, MemoryError, TypeError) as error:  # an Apple GPU raises TypeError for float64
+            # cuDNN reports a missing kernel for a batch that is too large, but also if it is badly installed. So for
+            # a single row, that error is raised as it is.
             may_fit_in_halves = is_out_of_memory(error) or (is_missing_kernel(error) and len(rows) > 1)
             if not may_fit_in_halves:
                 explain_unsupported_mps_op(error)
@@ -62,17 +67,21 @@ class BatchDecoder:
         torch.cuda.empty_cache()
         if len(rows) == 1:
             key = self.dataset.corpus.utterances[rows[0]].key
-            return [DecodedBatch(index, too_large=f"{key} ({batch.seconds:.1f} s)")]
+            return [DecodedBatch(index, oversized_utterance=f"{key} ({batch.seconds:.1f} s)")]
 
+        # The halves hold only the readable rows, so this first outcome carries the failures of the others.
         outcomes = [DecodedBatch(index, failures=batch.failures)]
         middle = len(rows) // 2
         for half in (rows[:middle], rows[middle:]):
-            if not outcomes[-1].too_large:
+            if not outcomes[-1].oversized_utterance:  # one such utterance fails the whole evaluation
                 outcomes += self.decode(self.dataset[replace(batch.plan, rows=half)])
         return outcomes
 
     def _decode_retrying_overflow(self, batch: Batch) -> DecodedBatch:
-        """A model that was trained in bf16 or fp32 may overflow fp16, and would then write nonsense."""
+        """Decodes the batch, and decodes it again in bf16 if an activation overflowed fp16.
+
+        That can happen to a model that was trained in bf16 or fp32, and its text would be nonsense.
+        """
         if self.half_type != torch.float16 or self.in_training:
             return self._decode(batch, self.half_type)
         with self._recording_finite_outputs() as finite_flags:
@@ -80,7 +89,8 @@ class BatchDecoder:
         if not finite_flags or torch.stack(finite_flags).all():
             return decoded
         logger.debug("Micro-batch %d overflowed fp16, so it is decoded in bf16", batch.plan.index)
-        return self._decode(batch, torch.bfloat16)  # fp32 could not use frozen weights that are held in half precision
+        # fp32 is no option: without autocast, a pass fails on frozen weights that were loaded in half precision.
+        return self._decode(batch, torch.bfloat16)
 
     @contextmanager
     def _recording_finite_outputs(self) -> Iterator[list[Tensor]]:
@@ -103,7 +113,8 @@ class BatchDecoder:
     @torch.no_grad()
     def _decode(self, batch: Batch, half_type: torch.dtype | None) -> DecodedBatch:
         batch = batch.to(self.device, non_blocking=self.device.type == "cuda")
-        seed_everything(0, Stream.VALIDATE, 0, batch.plan.index, self.device)
+        # Any randomness in the model then depends only on the micro-batch, and not on the rank or the job's seed.
+        seed_everything(seed=0, stream=Stream.VALIDATE, epoch=0, index=batch.plan.index, device=self.device)
         with torch.autocast(self.device.type, half_type, enabled=half_type is not None):
             hypotheses = self.family.decode(self.model, batch.inputs, self.settings)
             if len(hypotheses) != len(batch.rows):
@@ -111,7 +122,7 @@ class BatchDecoder:
                     f"The family's `decode` gave {len(hypotheses)} hypotheses for {len(batch.rows)} utterances."
                 )
             decoded = DecodedBatch(batch.plan.index, dict(zip(batch.rows, hypotheses, strict=True)), batch.failures)
-            if self.with_loss and batch.count:
+            if self.with_loss and batch.count:  # `count` is the number of targets that the loss is summed over
                 # `loss_inputs` is set if some rows have no loss, such as those whose text is too long for CTC.
                 output = self.model(**(batch.loss_inputs or batch.inputs))
                 sums = sums_from_output(output, batch.count, self.family.metrics)

@@ -1,7 +1,8 @@
 """Decodes a set of utterances on all ranks, and scores it.
 
 Each utterance is decoded once, and the result does not depend on which rank decoded it.
-Audio that is too long for the model is cut into pieces at its pauses, and their texts are joined again.
+A row is one utterance of the set. A row that is too long for the model is cut into pieces at its pauses, and the texts
+of the pieces are joined again before scoring.
 """
 
 from collections import Counter
@@ -34,7 +35,9 @@ from accel_asr.run_dir.hypotheses import Hypothesis
 
 SetKind = Literal["valid", "test"]
 
-_DEFAULT_PIECE_SECONDS = 30.0  # for a model whose job does not say how long its training audio was
+# Training replaces `decode.piece_seconds = "auto"` by a number, so this serves a model that was not trained here.
+_DEFAULT_PIECE_SECONDS = 30.0
+_MIN_AUTO_WHOLE_SECONDS = 30.0  # `decode.max_seconds = "auto"` is never lower than this
 _MIN_BATCHES_PER_WORKER = 4  # a loader worker that got fewer would not repay the time that it takes to start
 
 
@@ -57,12 +60,12 @@ class EvaluationResult:
 
     corpus: Corpus
     transcripts: list[Transcript]  # empty for audio that could not be read
-    languages: list[str | None]  # that each row was scored in
+    languages: list[str | None]  # each row's language, which the text normaliser was given for scoring
     unreadable: frozenset[int]  # the rows whose audio could not be read, which the scores leave out
     failures: list[str]  # a message for each failure to read
     scores: Scores
     decode: DecodeSection  # the settings that were used
-    empty_share: float  # of the rows with words in their reference, the share that got no text
+    empty_share: float  # the share of empty hypotheses, among the rows whose reference has words
 
     @property
     def hypotheses(self) -> list[str]:
@@ -96,12 +99,21 @@ class Evaluator:
     data: DataSection  # gives the size of a micro-batch, and the number of loader workers
     decode: DecodeSection
     ranks: Ranks
-    with_loss: bool = True
+    with_loss: bool = True  # whether to compute the loss too, which takes another forward pass
     half_type: torch.dtype | None = None  # the type to autocast to, or None for fp32
-    in_training: bool = False  # whether an engine holds the model
+    # True if the model is the one being trained. The training engine has then fixed its precision, so a micro-batch
+    # that overflows fp16 is not decoded again in bf16, as it otherwise would be.
+    in_training: bool = False
 
     def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = never_stop) -> EvaluationResult:
-        """Decodes and scores the corpus. It raises `InterruptedByStop` once `should_stop` returns true."""
+        """Decodes and scores the corpus.
+
+        `should_stop` may be a collective call, such as `StopMonitor.agreed_stop`, so every rank calls it equally often.
+        Once it returns true, all ranks raise `InterruptedByStop`.
+
+        If any rank runs out of memory on a single utterance, all ranks raise `TooLargeToDecode`. The training loop
+        relies on that: it catches the error and saves a checkpoint, which needs every rank.
+        """
 
         def raise_if_stopped() -> None:
             if should_stop():
@@ -111,10 +123,10 @@ class Evaluator:
         local_batches = self._decode_local_share(model, pieces, raise_if_stopped)
         batches = [batch for from_rank in self.ranks.all_gather(local_batches) for batch in from_rank]
         for batch in batches:
-            if batch.too_large:
+            if batch.oversized_utterance:
                 raise TooLargeToDecode(
-                    f"Out of memory while decoding {batch.too_large} on its own. Lower decode.max_seconds and "
-                    "decode.piece_seconds, decode greedily, or free some of the device's memory."
+                    f"Out of memory while decoding {batch.oversized_utterance} on its own. Lower decode.max_seconds "
+                    "and decode.piece_seconds, decode greedily, or free some of the device's memory."
                 )
         return self._score(batches, corpus, pieces)
 
@@ -133,25 +145,33 @@ class Evaluator:
         return results
 
     def _length_limits(self) -> tuple[float, float]:
-        """Returns the seconds of the longest audio that is decoded whole, and of a piece of any longer audio."""
+        """Returns two lengths in seconds: the longest audio that is decoded whole, and the longest piece of cut audio.
+
+        With "auto", audio is cut only if it is over twice as long as a piece, and over 30 s. For example, a model that
+        was trained on up to 20 s decodes 35 s whole, and cuts 45 s into pieces of up to 20 s.
+        """
         piece_seconds = self.decode.piece_seconds
         if piece_seconds == "auto":
             piece_seconds = _DEFAULT_PIECE_SECONDS
         whole_seconds = self.decode.max_seconds
         if whole_seconds == "auto":
-            whole_seconds = max(_DEFAULT_PIECE_SECONDS, 2 * piece_seconds)
-        whole_seconds = min(whole_seconds, self.family.most_seconds)
+            whole_seconds = max(_MIN_AUTO_WHOLE_SECONDS, 2 * piece_seconds)
+        whole_seconds = min(whole_seconds, self.family.most_seconds)  # the model's own limit, such as Whisper's 30 s
         return whole_seconds, min(piece_seconds, whole_seconds)
 
     def _decode_local_share(
         self, model: nn.Module, pieces: Pieces, raise_if_stopped: Callable[[], None]
     ) -> list[DecodedBatch]:
-        """Decodes this rank's micro-batches. The ranks take one each per round, and check for a stop before it."""
+        """Decodes this rank's micro-batches, in rounds. In each, all ranks check for a stop, and each decodes one."""
         ranks = self.ranks
         seconds = pieces.corpus.seconds
-        budget = BatchBudget.of(self.data, min_row_seconds=self.family.least_decoded_seconds(self.decode))
+        # Some models take as much memory for a short row as for a longer one, because they pad it. So each row counts
+        # for at least this many seconds of a micro-batch's budget. No row is left out for being shorter.
+        min_row_cost = self.family.least_decoded_seconds(self.decode)
+        budget = BatchBudget.of(self.data, min_row_seconds=min_row_cost)
         plan = BatchPlan(seconds, budget)
-        # Sorted by length, the micro-batches of a round take about as long, so no rank waits long for another.
+        # Any one epoch of the plan holds each row once, so the choice of epoch 0 is arbitrary. The micro-batches are
+        # sorted longest first, so that those of a round take about as long, and no rank waits long for another.
         planned_batches = sorted(plan.epoch(0), key=lambda batch: -seconds[batch.rows].max())
 
         dataset = ScoringBatches(pieces, self.family) if self.with_loss else Batches(pieces.corpus, self.family)
@@ -170,18 +190,21 @@ class Evaluator:
         with iterating(loader) as batches:
             for _ in range(0, len(planned_batches), ranks.world_size):
                 raise_if_stopped()
-                if decoded and decoded[-1].too_large:
-                    continue  # this rank has given up, but keeps meeting the others, so that all can save together
-                batch = next(batches, None)
+                if decoded and decoded[-1].oversized_utterance:
+                    # This rank decodes no more. It cannot leave the loop, since the other ranks would then wait for it
+                    # forever in `raise_if_stopped`. `run` raises the error on all ranks after the last round.
+                    continue
+                batch = next(batches, None)  # the last round may have too few micro-batches for all ranks
                 if batch is not None:
                     decoded += decoder.decode(batch)
         return decoded
 
     def _score(self, batches: Sequence[DecodedBatch], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
+        """Scores the micro-batches of all ranks. Their rows are those of `pieces.corpus`, and not of `corpus`."""
         hypotheses_by_piece: dict[int, str | Transcript] = {}
         failures = list(pieces.failures)
         loss_sums: Counter[str] = Counter()
-        for batch in sorted(batches, key=lambda batch: batch.index):  # so that sums do not depend on the ranks
+        for batch in sorted(batches, key=lambda batch: batch.index):  # floats then add up alike on any world size
             hypotheses_by_piece.update(batch.hypotheses)
             failures += batch.failures
             loss_sums.update(batch.sums)
@@ -198,7 +221,6 @@ class Evaluator:
                 scored_languages.append(languages[row])
         scores = means_from_sums(loss_sums, self.family.metrics)
         scores |= scoring.error_rates(scored_pairs, self.decode.normalize, scored_languages)
-        for_speech = [hypothesis for reference, hypothesis in scored_pairs if scoring.normalize(reference, "basic")]
         return EvaluationResult(
             corpus=corpus,
             transcripts=transcripts,
@@ -207,12 +229,18 @@ class Evaluator:
             failures=failures,
             scores={name: round_for_json(value) for name, value in scores.items()},
             decode=self.decode,
-            empty_share=for_speech.count("") / max(len(for_speech), 1),
+            empty_share=_empty_hypothesis_share(scored_pairs),
         )
 
 
+def _empty_hypothesis_share(pairs: Sequence[tuple[str, str]]) -> float:
+    """Returns the share of empty hypotheses. Pairs whose reference has no words do not count: empty is right there."""
+    hypotheses = [hypothesis for reference, hypothesis in pairs if scoring.normalize(reference, "basic")]
+    return hypotheses.count("") / max(len(hypotheses), 1)
+
+
 def _join_by_row(hypotheses: Mapping[int, str | Transcript], pieces: Pieces, row_count: int) -> list[Transcript]:
-    """Returns each row's transcript, from the hypotheses of its pieces."""
+    """Returns each row's transcript. `hypotheses` is keyed by piece, and `pieces.owners` gives each piece's row."""
     pieces_by_row: list[list[DecodedPiece]] = [[] for _ in range(row_count)]
     for piece in sorted(hypotheses):
         offset = pieces.corpus.utterances[piece].offset or 0.0

@@ -1,6 +1,9 @@
 """Finds and loads the model that a command's MODEL argument names.
 
-MODEL is a checkpoint, an average, a run (which means the run's result), or a pretrained model's folder or hub id.
+MODEL is a checkpoint, an average of checkpoints, a run's folder, or a pretrained model's folder or hub id. A run stands
+for its result, which is its average or its best checkpoint, whichever validates better.
+
+The rest of the code needs a job for every model. A checkpoint stores one, and a pretrained model gets a placeholder.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -57,7 +60,7 @@ _SETTABLE_KEYS = (
 )
 _MAX_LISTED_KEYS = 12
 _FULL_PRECISION = DecodingPrecision("fp32", tf32=False)
-_NO_MANIFEST = "-/-"  # every job must name training data, and that of a pretrained model has none
+_NO_MANIFEST = "-/-"  # fills the required `data.train` in a pretrained model's placeholder job, and is never read
 
 T = TypeVar("T")
 
@@ -73,7 +76,7 @@ class ResolvedModel:
 
 
 def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
-    """Calls `load` again if MODEL is a run in training that deletes the chosen checkpoint meanwhile.
+    """Returns `load()`. If MODEL is a run in training that deletes the checkpoint while it loads, it tries again.
 
     Several ranks could not agree on when to retry, so they try only once.
     """
@@ -89,7 +92,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
     """
     path = absolute(name)
     override_keys = list(dict(map(parse_override, overrides)))
-    names_a_hub = "model.hub" in override_keys
+    names_a_hub = "model.hub" in override_keys  # if so, MODEL is taken for an id on that hub unless the path exists
     if _is_pretrained(name, path, names_a_hub):
         checkpoint = None
         job = _pretrained_job(name, overrides, names_a_hub)
@@ -105,7 +108,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
         raise UserError(BEAM_WITH_GREEDY)
     if ranks.is_main:
         _warn_of_ineffective_overrides(model, override_keys)
-    if checkpoint is None and not model.family.bases:
+    if checkpoint is None and not model.family.bases:  # `bases` lists the pretrained models that give it weights
         raise UserError(f"{name} has no weights, such as a model.pt.")
     return model
 
@@ -119,8 +122,9 @@ def load_model(
 ) -> nn.Module:
     """Returns the model on the device, in eval mode. Without a checkpoint, it has the family's pretrained weights.
 
-    `base` is where the frozen tensors that the checkpoint leaves out are now, if they have moved.
-    For half precision, those tensors are held in half precision, as they were in training.
+    A checkpoint may leave out frozen tensors (`checkpoint.exclude`), which are then loaded from where it says they are.
+    `base` is the value of `--base`, which gives their new place if they have moved. If `precision` is fp16 or bf16,
+    they are held in that type, as they were in training.
     """
     choose_kernels(device, precision.tf32)
     model = family.build()
@@ -159,6 +163,7 @@ def _checkpoint_job(checkpoint: Checkpoint, overrides: Sequence[str], named_run:
     if named_run is not None and named_run.job_file.is_file():
         run_source = migrate(JobSource(named_run.job_file, overrides))
         source = source.with_section("decode", run_source.table["decode"])
+    # A stored job can make us run code, such as that in `model.code_dir`. This raises unless `--set` has allowed it.
     consent.require(source, source.overrides, consent.FOR_THE_MODEL, checkpoint.run.path if checkpoint.run else None)
     return resolve_job(source)
 
@@ -174,9 +179,10 @@ def _refuse_unsettable_keys(model: ResolvedModel, override_keys: Collection[str]
 
 
 def _restore_assets(model: ResolvedModel, ranks: Ranks) -> None:
+    """Loads the assets, which are files such as the vocabulary, into `model.family`. All ranks call this together."""
     if model.checkpoint is not None:
         assets = model.checkpoint.assets
-    else:  # fitted to no data, a family takes all of its assets from the pretrained model
+    else:  # `fit` derives assets from training data. Given an empty corpus, it takes them from the pretrained model.
         assets = ranks.on_main(lambda: model.family.fit(Corpus([], np.zeros(0)), 0, {}))
     restore_assets(model.family, assets, model.job)
 

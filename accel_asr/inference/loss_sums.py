@@ -17,7 +17,8 @@ def count_key(name: str) -> str:
 def sums_from_output(output: Output, target_count: int, metrics: Sequence[str]) -> dict[str, Any]:
     """Flattens a model's output into entries such as `loss`, `loss/count`, `acc` and `acc/count`.
 
-    `metrics` are the names that the family has declared. Tensors stay on their device.
+    `output.loss` is a sum over `target_count` targets, such as tokens. `metrics` are the names of the other metrics
+    that the model's family has declared. Tensors stay on their device.
     """
     if undeclared := output.metrics.keys() - set(metrics):
         raise RunError(

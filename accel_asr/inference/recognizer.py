@@ -47,11 +47,14 @@ class Purpose(Enum):
 
     EVALUATE = auto()
     TRANSCRIBE = auto()
-    TRANSCRIBE_WITH_TIMES = auto()
+    TRANSCRIBE_WITH_TIMES = auto()  # the output needs the times of segments, as subtitles do
 
 
 def decoding_ranks(overrides: Sequence[str]) -> Ranks:
-    """Joins the ranks on this machine's best device, or on the one that `--set` names. The job's own is ignored."""
+    """Forms the process group on this machine's best device, or on the one that `--set train.device` names.
+
+    The `train.device` in the model's own job is ignored.
+    """
     return Ranks(device_setting(overrides))
 
 
@@ -70,7 +73,7 @@ def with_cpu_batch_limit(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Jo
 class Recognizer:
     """All ranks call each method together, and share the decoding."""
 
-    name: str
+    name: str  # the checkpoint's path, or the pretrained model's name
     model: nn.Module
     evaluator: Evaluator
     override_keys: Collection[str]  # the keys that `--set` has given
@@ -79,7 +82,10 @@ class Recognizer:
     def load(
         cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, purpose: Purpose
     ) -> "Recognizer":
-        """Loads a command's MODEL. `overrides` are the values of `--set`, and `base` is that of `--base`."""
+        """Loads the checkpoint, run or pretrained model that `name` gives. `overrides` are the values of `--set`.
+
+        `base` is the value of `--base`: the new place of the frozen tensors that a checkpoint leaves out, if any.
+        """
 
         def load_once() -> Recognizer:
             resolved = open_model(name, overrides, ranks)
@@ -87,6 +93,7 @@ class Recognizer:
             job = with_cpu_batch_limit(resolved.job, ranks, overrides)
             decode = job.decode
             is_pretrained = resolved.checkpoint is None
+            # A checkpoint keeps its job's setting, since Whisper forgets timestamps if it is fine-tuned without them.
             if purpose is Purpose.TRANSCRIBE_WITH_TIMES and is_pretrained and isinstance(family, BuiltinFamily):
                 decode = family.with_timestamps(decode)
             precision = DecodingPrecision.of(job, ranks.device)
@@ -109,7 +116,7 @@ class Recognizer:
     def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
         """Scores a manifest, and returns the fields of `evaluate --json`. Only the main rank gets all of them.
 
-        With `whole`, a recording with subtitles is scored in one piece, and not window by window.
+        A recording with subtitles normally gives several rows, each a stretch of it. With `whole`, it is a single row.
         """
         ranks = self.evaluator.ranks
         rows = Indexer(ranks, self._data_settings_for(manifest)).scored_rows(absolute(manifest), whole)
@@ -129,13 +136,17 @@ class Recognizer:
         return fields | break_down_errors(scored, result.decode.normalize)
 
     def _data_settings_for(self, manifest: Path) -> DataSection:
-        """Returns the job's [data] section without what may not suit this manifest, unless `--set` has given it."""
+        """Returns the job's [data] section for reading this manifest.
+
+        Keys that are unsafe, or that may not suit the manifest, are reset. A key that `--set` has given is kept.
+        """
         settings = self.evaluator.data
         # The model may be someone else's, so its job may neither run commands nor choose where files are written.
         resets: dict[str, Any] = {"allow_pipes": False, "cache_dir": None}
         train_manifests = [corpus.path for corpus in settings.corpora]
         job_manifests = [*train_manifests, *settings.valid.values(), *settings.test.values()]
-        # The job's audio root and columns hold for manifests beside its own. Others may mean other audio by a name.
+        # The job's audio root, columns and encoding apply only to manifests in the same folders as its own. In any
+        # other manifest, a path such as "clips/1.wav" may mean a different file from the one under the job's root.
         if manifest.resolve().parent not in {path.resolve().parent for path in job_manifests}:
             resets |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
         update = {key: value for key, value in resets.items() if f"data.{key}" not in self.override_keys}
@@ -143,7 +154,7 @@ class Recognizer:
 
     def _decode(self, corpus: Corpus) -> EvaluationResult:
         """Decodes the corpus. Unlike in validation, any unreadable audio is an error."""
-        self.evaluator.family.check(corpus)
+        self.evaluator.family.check(corpus)  # raises if the model cannot take this data
         result = self.evaluator.run(self.model, corpus)
         if result.failures:
             raise UserError("\n".join(result.failures[:_MAX_SHOWN_FAILURES]))
@@ -165,11 +176,12 @@ def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: Decodin
 def _measure_files(utterances: Sequence[Utterance]) -> Corpus:
     """Returns the files with their lengths. It warns of odd files, and raises for the first that cannot be read."""
     seconds = []
+    # Every file is opened (`trust=False`), and none is refused for its length (`limit=False`).
     measured = find_lengths(utterances, trust=False, limit=False, with_fingerprints=True)
     for utterance, info in zip(utterances, measured, strict=True):
         if isinstance(info, Fault):
             raise DataError(info)
-        for quirk in Quirk(info.quirks):
+        for quirk in Quirk(info.quirks):  # bit flags for oddities, such as a header with a wrong length
             show_warning(f"{utterance.name} {WARNINGS[quirk]}.")
         seconds.append(info.seconds)
     return Corpus(utterances, np.array(seconds))

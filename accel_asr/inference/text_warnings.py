@@ -13,7 +13,7 @@ _SAMPLED_ROWS = 2000  # a wrong encoding garbles a whole file, so a sample is en
 
 def wordless_set_warnings(job: Job, valid: Mapping[str, Corpus], test: Mapping[str, Corpus]) -> Iterator[str]:
     """Yields a warning for each validation or test set whose references are empty, or only tags and punctuation."""
-    ranking_set = next(iter(valid.values()), None)
+    ranking_set = next(iter(valid.values()), None)  # the scores on the first validation set rank the checkpoints
     for title, sets, manifests in (("validation", valid, job.data.valid), ("test", test, job.data.test)):
         for name, corpus in sets.items():
             if scoring.has_words((utterance.target for utterance in corpus.utterances), job.decode.normalize):
@@ -31,8 +31,9 @@ def garbled_text_warnings(job: Job, sets: Iterable[Corpus]) -> Iterator[str]:
     """Yields a warning for each set with a transcript such as "Ã©tÃ©", which is UTF-8 read in another encoding."""
     encoding = job.data.encoding
     for corpus in sets:
-        for utterance in corpus.utterances[:: len(corpus) // _SAMPLED_ROWS + 1]:
-            if intended_text(utterance.target, encoding):
+        stride = len(corpus) // _SAMPLED_ROWS + 1  # at least 1, and large enough to take at most that many rows
+        for utterance in corpus.utterances[::stride]:
+            if intended_text(utterance.target, encoding):  # it returns None unless the text is garbled
                 warning = f"{utterance.place}: the transcript looks like UTF-8 that was read in another encoding."
                 if encoding != "utf-8":
                     warning += f' data.encoding = "{encoding}" applies to every file of the job, so save all in one.'

@@ -44,6 +44,7 @@ class RunningStatistics:
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        """Encloses all passes of a step, and updates the statistics at its end. All ranks enter this together."""
         self._before_step = [buffer.clone() for buffer in self._buffers()]
         self._changes = []
         yield
@@ -51,7 +52,8 @@ class RunningStatistics:
             return
         self._restore_buffers()
         changes = self._gather(torch.stack(self._changes)[None])  # (ranks, passes, values)
-        # The ranks take turns at the micro-batches, so one process would run every rank's first pass first.
+        # Micro-batches are dealt out in turn: of two ranks, rank 0 gets 0 and 2, and rank 1 gets 1 and 3. Ordering by
+        # pass and then by rank gives 0, 1, 2, 3, as one process would run them.
         changes = changes.transpose(0, 1).flatten(0, 1)
         sizes = [buffer.numel() for buffer in self._before_step]
         for change in changes:
@@ -59,7 +61,7 @@ class RunningStatistics:
 
     @contextmanager
     def forward_pass(self, is_real: bool) -> Iterator[None]:
-        """`is_real` is False for a filler, whose change is dropped."""
+        """Encloses one forward pass, and records its change. `is_real` is False for a filler, whose change is zero."""
         self._restore_buffers()
         yield
         if self._norms:
@@ -71,19 +73,23 @@ class RunningStatistics:
         """Updates the buffers as one recorded pass would have, had it started from their present values.
 
         A pass computes `running += rate * (batch_statistic - running)`. Its recorded change therefore gives the
-        batch's statistic, which is then applied in the same way.
+        batch's statistic, which is then applied in the same way. For example, at a rate of 0.1, a mean that went from 2
+        to 2.3 shows a batch mean of 5. If earlier replays have moved the mean to 3, it now becomes 3.2.
+
+        `change` has a tensor for each buffer, in the order of `_buffers`.
         """
         buffers = self._buffers()
         for layer, norm in enumerate(self._norms):
             first = layer * len(_BUFFER_NAMES)
             mean_index, variance_index, count_index = range(first, first + len(_BUFFER_NAMES))
-            calls = change[count_index][0]  # how often the pass ran this layer
+            calls = change[count_index][0]  # how often the pass ran this layer; 0 for a filler
             buffers[count_index] += calls.long()
             if norm.momentum is None:  # the layer keeps a plain mean of all batches, so its rate falls over time
                 recorded_rate = calls / (self._before_step[count_index] + calls).clamp_min(1)
                 current_rate = calls / buffers[count_index].clamp_min(1)
-            else:
+            else:  # the combined rate of `calls` updates, which is the momentum itself for a single call
                 recorded_rate = current_rate = 1 - (1 - norm.momentum) ** calls
+            # With no calls, both rates are 0. The clamps then avoid 0 / 0, and the buffers stay as they are.
             for index in (mean_index, variance_index):
                 batch_statistic = self._before_step[index] + change[index] / recorded_rate.clamp_min(1e-12)
                 buffers[index] += current_rate * (batch_statistic - buffers[index])

@@ -23,14 +23,14 @@ from accel_asr.training.setup.model import build_new_model
 
 @dataclass(frozen=True)
 class CheckpointScorer:
-    """Each method loads a model, decodes with it on all ranks, and frees it again."""
+    """Each method loads a model, decodes with it, and frees it again. All ranks call each method together."""
 
     job: Job
-    family: Family  # with its assets restored
+    family: Family  # it must have loaded its assets, such as the vocabulary
     ranks: Ranks
     reporter: Reporter
     should_stop: Callable[[], object] = never_stop
-    base_path: Path | None = None  # the value of `--base`
+    base_path: Path | None = None  # `--base`: the new place of the frozen tensors that checkpoints leave out
 
     @property
     def run_dir(self) -> RunDir:
@@ -45,7 +45,10 @@ class CheckpointScorer:
         return self._evaluator(decode).run_sets(model, sets, kind, self.should_stop)
 
     def score_base(self, corpus: Corpus, decode: DecodeSection) -> Scores:
-        """Rebuilds the model that the run began with, and returns its scores. They are empty if its source is gone."""
+        """Rebuilds the base, which here means the model before the run's first step, and returns its scores.
+
+        They are empty if any rank cannot rebuild it, for example because `model.init_from` no longer exists.
+        """
         model = None
         local_error = None
         try:
@@ -53,7 +56,7 @@ class CheckpointScorer:
             model = build_new_model(self.job, self.family, warm_start).module
         except UserError as error:
             local_error = str(error)
-        if message := self.ranks.first_truthy(local_error):
+        if message := self.ranks.first_truthy(local_error):  # all ranks give up if one does, since they decode together
             self.reporter.warn(f"The base cannot be validated again, so the result is not compared with it. {message}")
             return {}
         assert model is not None

@@ -21,8 +21,8 @@ class SkippedStep:
     """This rank's micro-batches in a step that was skipped because its gradient was not finite."""
 
     step: int
-    rows: list[list[int]]  # each micro-batch's utterances, as row numbers in the training corpus
-    losses: list[float]  # of each micro-batch
+    rows: list[list[int]]  # each micro-batch's utterances, as indices into the training corpus
+    losses: list[float]  # each micro-batch's loss
     loss_scale: float  # the fp16 loss scale after the step, or 0 if the loss is not scaled
 
 
@@ -30,7 +30,7 @@ class SkippedStep:
 class FaultLimits:
     max_unreadable: int  # `data.max_unreadable`
     max_skipped_steps: int  # `train.max_skipped_steps`
-    epoch_utterances: int  # if all of these are unreadable, the epoch was empty
+    epoch_utterances: int  # the number of utterances in an epoch; it is an error if all are unreadable
 
 
 @dataclass
@@ -48,7 +48,7 @@ class FaultMonitor:
     _streak_keys: dict[str, None] = field(default_factory=dict)
 
     def record_unreadable(self, micro_batches: Sequence[Batch], state: State) -> None:
-        """Warns of each utterance of this step whose audio could not be decoded."""
+        """Warns of this step's unreadable utterances, counts them in `state`, and raises if the epoch has too many."""
         local_failures = [failure for batch in micro_batches for failure in batch.failures]
         failures = [failure for from_rank in self.ranks.all_gather(local_failures) for failure in from_rank]
         for failure in failures:
@@ -63,18 +63,22 @@ class FaultMonitor:
             raise UserError(f"Epoch {state.epoch} was empty: no utterance could be read. The last: {failures[-1]}")
 
     def record_skipped_step(self, skipped: SkippedStep, state: State) -> None:
-        """Warns of a skipped step and names its utterances. `state` may already be a few steps further."""
+        """Warns of a skipped step, counts it in `state`, and raises after too many in a row.
+
+        A step's results are read with a delay, so `state.step` may be a few steps past `skipped.step`.
+        """
         local_batches = list(zip(skipped.rows, skipped.losses, strict=True))
         batches = [batch for from_rank in self.ranks.all_gather(local_batches) for batch in from_rank]
         with_bad_loss = [rows for rows, loss in batches if not math.isfinite(loss)]
         if not with_bad_loss and skipped.loss_scale >= 1:
-            # This is the usual way in which fp16 finds its loss scale, so it does not count as a fault.
+            # The losses are finite, and only the scaled gradient overflowed. That is how fp16 finds its loss scale, so
+            # it is no fault. A scale below 1 does not enlarge the gradient, so it cannot explain an overflow.
             self.reporter.note(
                 f"Step {skipped.step} overflowed and was skipped. The loss scale is now {skipped.loss_scale:g}."
             )
             return
 
-        suspects = with_bad_loss or [rows for rows, _ in batches]
+        suspects = with_bad_loss or [rows for rows, _ in batches]  # a bad gradient cannot be traced to one micro-batch
         keys = [self.corpus.utterances[row].key for rows in suspects for row in rows]
         self._warn_of_skipped_step(skipped.step, "loss" if with_bad_loss else "gradient", keys)
 
@@ -96,9 +100,9 @@ class FaultMonitor:
 
 def divergence_error(step: int, skipped_in_a_row: int, detail: str) -> RunError:
     """Returns the error for a run whose last steps, up to `step`, were all skipped."""
-    streak_start = max(step - skipped_in_a_row, 1)
+    last_update = max(step - skipped_in_a_row, 1)  # the last step that changed the weights, and may have ruined them
     return RunError(
         f"For {format_count(skipped_in_a_row, 'step')} in a row, the loss or the gradient was not finite. {detail} "
-        f"Check the data, or resume a checkpoint from before step {streak_start} with a lower optim.lr or another "
+        f"Check the data, or resume a checkpoint from before step {last_update} with a lower optim.lr or another "
         "train.precision. To resume any checkpoint but the newest, add --set output_dir=NEW."
     )

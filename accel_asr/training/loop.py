@@ -39,7 +39,7 @@ class Loop:
     loader: Iterable[Batch]  # yields this rank's micro-batches, through all epochs
     accumulator: MetricAccumulator
     faults: FaultMonitor
-    results: StepResults
+    results: StepResults  # a queue of the steps whose loss and gradient norm have not been read from the device yet
     batch_norm: RunningStatistics
     validator: Validator
     saver: Saver
@@ -50,12 +50,12 @@ class Loop:
         """Trains until the run is over or is told to stop, and saves. Returns `StopReason.NO` if the run is over."""
         state = self.state
         stop = StopReason.NO
-        if state.step == 0 and self.progress.train.valid_at_start:
+        if state.step == 0 and self.progress.train.valid_at_start:  # the "base" is the model before the first step
             if not self.validator.score_base(state, self.should_stop_ignoring_time_limit):
                 return self.stop_monitor.agreed_stop()
         elif state.validation_due:  # the previous session was stopped during this validation
             self.validate_and_save(self.should_stop_ignoring_time_limit)
-            if state.validation_due:
+            if state.validation_due:  # it was stopped again
                 stop = self.stop_monitor.agreed_stop()
 
         with host.gc_frozen(), iterating(self.loader) as batches:
@@ -64,9 +64,9 @@ class Loop:
                 self.progress.advance(state)
                 micro_batches = self.train_step(batches, lr)
 
-                epoch = self.progress.finished_epoch(state)
-                stop, is_save_due = self.synchronize_ranks(micro_batches, epoch)
-                self.report(lr, epoch)
+                finished_epoch = self.progress.finished_epoch(state)  # None in the middle of an epoch
+                stop, is_save_due = self.synchronize_ranks(micro_batches, finished_epoch)
+                self.report(lr, finished_epoch)
                 if self.progress.should_validate(state):
                     self.validate_and_save(self.stop_monitor.agreed_stop)
                     stop = self.stop_monitor.agreed_stop()
@@ -79,7 +79,7 @@ class Loop:
 
     def should_stop_ignoring_time_limit(self) -> bool:
         """Lets a session's opening validation outlast `train.max_hours`, or short sessions would never get past it."""
-        return self.stop_monitor.agreed_stop() > StopReason.MAX_HOURS
+        return self.stop_monitor.agreed_stop() > StopReason.MAX_HOURS  # every other reason has a higher value
 
     def train_step(self, batches: Iterator[Batch], lr: float) -> list[Batch]:
         """Takes one optimizer step over this rank's next `accumulate` micro-batches, and returns them."""
@@ -104,6 +104,7 @@ class Loop:
         accelerator = self.engine.accelerator
         model = self.engine.model
         device = self.engine.device
+        # `batch.count` is the number of targets, such as tokens, that the micro-batch's loss is a sum over.
         local_targets = torch.full((1,), sum(batch.count for batch in micro_batches), device=device)
         step_targets = accelerator.gather(local_targets).sum().clamp_min(1)
         # Every engine averages over ranks and micro-batches. This undoes both, and divides by the targets instead.
@@ -130,7 +131,7 @@ class Loop:
         )
         stop, (is_save_due, has_skipped_step, has_unreadable_audio) = self.stop_monitor.agree(local_flags)
         if has_skipped_step:
-            self.results.count_all()
+            self.results.count_all()  # reports the skipped step, which all ranks must do together
         if has_unreadable_audio:
             self.faults.record_unreadable(micro_batches, self.state)
         return stop, is_save_due
@@ -145,10 +146,10 @@ class Loop:
             self.update_totals()
         if is_log_due:
             fields = train_fields(state.unlogged, self.accumulator.metrics)
-            if position.slices > 1:
+            if position.slices > 1:  # `data.slices` has an epoch visit the corpus in several parts
                 fields["slice"] = position.slice
             if loss_scale := self.engine.loss_scale:
-                fields["loss_scale"] = loss_scale[0]
+                fields["loss_scale"] = loss_scale[0]  # a pair: the fp16 scale, and the steps since it changed
             self.reporter.event("train", state.step, {"epoch": state.epoch, "lr": lr, **fields})
             state.unlogged = {}
         if finished_epoch:
@@ -165,10 +166,10 @@ class Loop:
         self.state.validation_due = True
         try:
             self.validator.validate(self.state, should_stop)
-        except (UserError, TooLargeToDecode):  # saving takes all ranks, and all of them raise these two errors
+        except (UserError, TooLargeToDecode):  # saving needs every rank, and all ranks raise these two together
             self.save()
             raise
-        except (RunError, RuntimeError, MemoryError) as error:
+        except (RunError, RuntimeError, MemoryError) as error:  # one of several ranks may raise these alone
             if self.engine.ranks.world_size == 1 and (isinstance(error, RunError) or is_out_of_memory(error)):
                 self.save()
             raise

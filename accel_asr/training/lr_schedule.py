@@ -14,7 +14,7 @@ _MAX_AUTO_WARMUP_STEPS = 10_000
 
 
 def warmup_length(settings: OptimSection, total_steps: int) -> int:
-    """Returns the number of warm-up steps. "auto" means a tenth of the run."""
+    """Returns the number of warm-up steps. "auto" means a tenth of the run, but at most 10,000 steps."""
     if settings.warmup_steps == "auto":
         return min(total_steps // 10, _MAX_AUTO_WARMUP_STEPS)
     return settings.warmup_steps
@@ -31,7 +31,9 @@ def learning_rate(settings: OptimSection, step: float, total_steps: int) -> floa
         floor = _TRI_STAGE_FLOOR if settings.schedule == "tri-stage" else 0.0
         return settings.lr * (floor + (1 - floor) * step / warmup)
 
-    decay_share = min(max(step - 1 - warmup, 0) / max(total_steps - warmup, 1), 1.0)  # goes from 0 to 1
+    # The share of the decay that was over before this step. With the `- 1`, it is 0 on the first step after the
+    # warm-up, and stays below 1 on the last step, whose rate would otherwise be zero.
+    decay_share = min(max(step - 1 - warmup, 0) / max(total_steps - warmup, 1), 1.0)
     match settings.schedule:
         case "cosine":
             return settings.lr * (1 + math.cos(math.pi * decay_share)) / 2

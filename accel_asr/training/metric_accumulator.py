@@ -13,12 +13,12 @@ from accel_asr.inference.loss_sums import count_key, means_from_sums
 _STEP_STATISTICS = (
     "utterances",
     "audio_seconds",
-    "padded_seconds",  # of audio, with its padding
-    "seconds",  # spent in steps
+    "padded_seconds",  # the seconds of audio, including its padding
+    "seconds",  # the wall-clock time that was spent in steps
     "wait",  # the part of those seconds that was spent waiting for the data loader
-    "steps",  # that updated the weights
-    "skipped",  # steps whose gradient was not finite
-    "grad_norm",
+    "steps",  # the number of steps that updated the weights
+    "skipped",  # the number of steps that were skipped, because their gradient was not finite
+    "grad_norm",  # summed over the steps that updated the weights
 )
 
 
@@ -32,7 +32,7 @@ class MetricAccumulator:
         self._names = list(_STEP_STATISTICS)
         for name in ("loss", *metrics):
             self._names += [name, count_key(name)]
-        # Python's floats add fp32 numbers almost exactly, so the result does not depend on when they are drained.
+        # Python's floats are fp64, and add fp32 numbers almost exactly. So it does not matter when `drain` is called.
         self._sums: dict[str, float] = defaultdict(float)
 
     def add(self, sums: Mapping[str, float]) -> None:
@@ -46,12 +46,12 @@ class MetricAccumulator:
             )
 
     def add_time(self, seconds: float, data_wait: float = 0.0) -> None:
-        """The ranks work at the same time, so their times are averaged and not summed."""
+        """Adds wall-clock time. The ranks work in parallel, so it is divided such that `drain` gives their mean."""
         self.add({"seconds": seconds / self._ranks.world_size, "wait": data_wait / self._ranks.world_size})
 
     def add_step(self, grad_norm: float) -> None:
-        """Counts a step as taken, or as skipped if its norm is not finite. Only the main rank counts it."""
-        if not self._ranks.is_main:
+        """Counts a step as taken, or as skipped if its gradient norm is not finite."""
+        if not self._ranks.is_main:  # all ranks have the same norm, and `drain` would count the step once for each
             return
         if math.isfinite(grad_norm):
             self.add({"steps": 1, "grad_norm": grad_norm})

@@ -2,6 +2,7 @@
 
 The counters themselves are in the checkpoint's `State`. Its `position` is the number of the current epoch's
 micro-batches that have been trained on, and its `epoch_batches` is the number of micro-batches in an epoch.
+Both count over all ranks. Epochs are numbered from 1.
 """
 
 import math
@@ -43,14 +44,14 @@ class TrainingProgress:
     batches_per_step: int  # micro-batches in a step, over all ranks
 
     def advance(self, state: State) -> None:
-        """Moves the counters past the next step."""
+        """Moves the counters past the step that is about to be taken. An epoch's last step may be a smaller one."""
         state.epoch, state.position = _next_position(state)
         if state.position == 0:
             state.epoch_totals = {}
             state.unreadable = 0
         state.position = min(state.position + self.batches_per_step, state.epoch_batches)
         state.step += 1
-        state.scores = {}
+        state.scores = {}  # these were the validation scores of the previous step
 
     def finished_epoch(self, state: State) -> int | None:
         """Returns the epoch that the last step completed, or None in the middle of an epoch."""
@@ -83,7 +84,7 @@ class TrainingProgress:
     def _steps_until(self, state: State, position: int) -> int:
         return math.ceil((position - state.position) / self.batches_per_step)
 
-    def display_position(self, state: State, slice_number: int, slices: int, slice_end: int) -> ProgressPosition:
+    def display_position(self, state: State, slice_number: int, slice_count: int, slice_end: int) -> ProgressPosition:
         """Returns what the progress bar shows.
 
         An epoch visits a large corpus in several slices. `slice_end` is the position at which the current one ends.
@@ -92,7 +93,7 @@ class TrainingProgress:
         left_in_slice = min(self._steps_until(state, slice_end), left_in_run)
         left_in_epoch = min(self._steps_until(state, state.epoch_batches), left_in_run)
         return ProgressPosition(
-            state.step, state.epoch, slice_number, slices, left_in_slice, left_in_epoch, left_in_run
+            state.step, state.epoch, slice_number, slice_count, left_in_slice, left_in_epoch, left_in_run
         )
 
     def is_over(self, state: State) -> bool:

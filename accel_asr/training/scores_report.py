@@ -22,7 +22,7 @@ def report_scores(
     results: Mapping[str, EvaluationResult],
     weight_steps: Sequence[int] | None = None,
 ) -> None:
-    """Writes one line for each set. `weight_steps` are the checkpoints that the scored weights came from.
+    """Writes one line for each set. `weight_steps` are the steps of the checkpoints that the weights came from.
 
     Call this only when all sets are decoded, so that an interrupted validation leaves no lines and can be repeated.
     """
@@ -42,4 +42,4 @@ def report_scores(
             fields["steps"] = weight_steps
         reporter.event(event, step, fields)
         if event in ("valid", "test"):
-            reporter.hypotheses(event, name, partial(result.hypothesis_rows, step))
+            reporter.hypotheses(event, name, partial(result.hypothesis_rows, step))  # kept for `accel-asr report`

@@ -1,4 +1,7 @@
-"""One session of a run: prepare, train, and then either stop or average and test."""
+"""Runs one session: it prepares, trains, and then either stops or averages the best checkpoints and tests the result.
+
+A run is everything that is trained into one output folder. A session is one launch of `train` or `resume` on it.
+"""
 
 import contextlib
 import shlex
@@ -32,13 +35,14 @@ def run_session(
     """Trains until the run is finished or stopped, and returns the exit code. All ranks call this together."""
     run, model = prepare_run(start, flags, ranks, cleanup)
     ranks.on_main(lambda: remove_leftovers(run.run_dir))
+    # Until here, a request to stop ends the process at once. From here on, it waits for a checkpoint.
     stop_monitor.arm(ranks, run.run_dir.stop_file, run.plan.job.train)
     reporter = _begin(run, model, stop_monitor)
     try:
         stop = _train(run, model, reporter, stop_monitor)
         if not stop:
             _refuse_non_finite_weights(run, model)
-            # The result is loaded from disk, and needs the memory that training held.
+            # The models that are scored next are loaded from disk, and need the memory that training held.
             del model
             run.engine.release()
             stop = _finish(run, reporter, stop_monitor)
@@ -69,6 +73,7 @@ def _begin(run: PreparedRun, model: BuiltModel, stop_monitor: StopMonitor) -> Re
 
 
 def _train(run: PreparedRun, model: BuiltModel, reporter: Reporter, stop_monitor: StopMonitor) -> StopReason:
+    """Builds the loop and runs it. Returns why it was stopped, or `StopReason.NO` (which is false) if it ended."""
     job = run.plan.job
     engine = run.engine
     has_steps_left = not run.plan.progress.is_over(run.state)
@@ -92,7 +97,11 @@ def _train(run: PreparedRun, model: BuiltModel, reporter: Reporter, stop_monitor
 
 
 def _score_base_again_if_needed(run: PreparedRun, reporter: Reporter) -> None:
-    """A resume that changes the validation discards the scores of the untrained model. This replaces them."""
+    """Scores the base, which is the model before the first step, if a resume has discarded its scores.
+
+    A resume does that when the validation set or the scoring has changed. It then also restarts the ranking of the
+    checkpoints, and `state.ranked_after` holds the step at which it did.
+    """
     job = run.plan.job
     were_discarded = job.train.valid_at_start and run.state.ranked_after > 0 and not run.state.first_scores
     if were_discarded and run.data.ranking_set is not None:
@@ -113,14 +122,16 @@ def _refuse_non_finite_weights(run: PreparedRun, model: BuiltModel) -> None:
 
 
 def _finish(run: PreparedRun, reporter: Reporter, stop_monitor: StopMonitor) -> StopReason:
+    """Averages the best checkpoints and tests the result. Returns why that was stopped, or `StopReason.NO`."""
     job = run.plan.job
-    if run.plan.progress.steps_left(run.state):
+    if run.plan.progress.steps_left(run.state):  # only early stopping ends a run that has steps left
         patience = format_count(job.train.patience, "validation")
         reporter.say(f"Ending early: no gain in {job.checkpoint.metric} for {patience} (train.patience).")
 
     # A session that has taken no step ignores `train.max_hours`, or short sessions could never finish the run.
     checkpoint = run.start.checkpoint
     has_taken_steps = checkpoint is None or run.state.step > checkpoint.state.step
+    # The reasons are ordered: NO < MAX_HOURS < all others.
     highest_ignored_reason = StopReason.NO if has_taken_steps else StopReason.MAX_HOURS
 
     def should_stop() -> bool:

@@ -1,4 +1,4 @@
-"""The entry points of `train` and `resume`: they join the ranks, decide what to train, and run one session."""
+"""The entry points of `train` and `resume`: they form the process group, decide what to train, and train it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -25,11 +25,11 @@ def train(source: JobSource, flags: StartFlags, stop_monitor: StopMonitor) -> in
 
 
 def train_job(job: Job, user_keys: Sequence[str], flags: StartFlags, stop_monitor: StopMonitor) -> int:
-    """Trains a validated job, and returns the exit code. `user_keys` are the keys that were not left at a default."""
+    """Trains a validated job, and returns the exit code. `user_keys` are the keys that the user has set."""
     run = RunDir(job.output_dir)
     device: str = job.train.device
     if DEVICE not in user_keys and run.checkpoint_steps():  # an earlier resume may have chosen a device
-        device = device_setting([], run.job_file)
+        device = device_setting(overrides=[], job_file=run.job_file)
     return _start(lambda cleanup: plan_train(job, user_keys, device, cleanup), device, flags, stop_monitor)
 
 
@@ -46,9 +46,14 @@ def resume(path: Path, overrides: Sequence[str], flags: StartFlags, stop_monitor
 def _start(
     make_plan: Callable[[ExitStack], StartPlan], device: str, flags: StartFlags, stop_monitor: StopMonitor
 ) -> int:
-    """`make_plan` runs on the main rank only. It locks the run's folder until the stack that it is given closes."""
+    """Plans a session and runs it, unless the run is finished. Returns the exit code.
+
+    `make_plan` runs on the main rank only. It locks the run's folder until the stack that it is given closes.
+    """
     with closing(Ranks(device)) as ranks, ExitStack() as cleanup:
         start = ranks.on_main(lambda: make_plan(cleanup))
+        # Even a finished run gets a session for these two flags, so that they are not silently ignored. The session
+        # loads the frozen tensors that `--base` points to, and refuses `--exclude` if no steps are left.
         if start.is_finished and not (flags.exclude or flags.base):
             if ranks.is_main:
                 show(_already_finished_message(start))

@@ -1,8 +1,8 @@
 """Reads each step's losses and gradient norm from the device without making the loop wait for them.
 
 Calling `.item()` after every step would leave a GPU with no queued work. So the numbers are copied to the host in
-the background, and are counted a few steps later. The device itself skips a step whose gradient is not finite,
-so that decision does not wait for the host either.
+the background. A few steps later the step is counted, which means that it is added to the metrics or reported as
+skipped. The device itself skips a step whose gradient is not finite, so that decision does not wait for the host.
 """
 
 import math
@@ -32,9 +32,9 @@ class _PendingStep:
     """A step whose numbers may still be on their way to the host. Each list has an entry for each micro-batch."""
 
     step: int
-    rows: list[list[int]]  # the utterances, as row numbers in the training corpus
+    rows: list[list[int]]  # the utterances, as indices into the training corpus
     has_targets: list[bool]  # False for a filler, which only keeps a rank in step with the others
-    sum_names: list[list[str]]
+    sum_names: list[list[str]]  # such as ["loss", "loss/count", "acc", "acc/count"]
     scalars: PendingScalars  # the gradient norm, the loss scale, and then all sums in the order of `sum_names`
 
     def read(self) -> _StepValues:
@@ -76,7 +76,8 @@ class StepResults:
     def count_arrived(self) -> None:
         """Counts the steps whose numbers have arrived, without waiting and without talking to other ranks.
 
-        It stops at a skipped step, because reporting one takes all ranks.
+        It stops at a skipped step and sets `has_skipped_step`, because all ranks must report such a step together.
+        The loop then has every rank call `count_all`.
         """
         while self._pending and self._pending[0].scalars.have_arrived:
             values = self._pending[0].read()

@@ -13,12 +13,15 @@ from accel_asr.training.scores_report import report_scores
 
 @dataclass(frozen=True)
 class Validator:
-    """All ranks call each method together. Decoding is abandoned as soon as `should_stop` returns true."""
+    """All ranks call each method together.
+
+    Decoding is abandoned as soon as `should_stop` returns true. It must give the same answer on every rank.
+    """
 
     engine: Engine
     reporter: Reporter
     valid_evaluator: Evaluator
-    valid_sets: Mapping[str, Corpus]  # the first of them ranks the checkpoints
+    valid_sets: Mapping[str, Corpus]  # the scores on the first set decide which checkpoints are the best
     test_evaluator: Evaluator  # may use a slower and better decoding method
     test_sets: Mapping[str, Corpus]
 
@@ -36,7 +39,8 @@ class Validator:
     def score_base(self, state: State, should_stop: Callable[[], object]) -> bool:
         """Scores the base, which is the model before the first step. Returns False if a stop interrupted that.
 
-        The run's result is compared with these scores. They take no part in the ranking of checkpoints.
+        Its validation scores go into `state.first_scores`. The run's final model is compared with them, but they take
+        no part in the ranking of checkpoints.
         """
         try:
             state.first_scores = self._score_valid_sets(0, should_stop)
@@ -50,7 +54,7 @@ class Validator:
         return True
 
     def _score_valid_sets(self, step: int, should_stop: Callable[[], object]) -> Scores:
-        """Scores and reports every validation set. Returns the scores of the first, or none if there is no set."""
+        """Scores and reports every validation set. Returns the scores of the first, which are empty without a set."""
         if not self.valid_sets:
             return {}
         with self.engine.whole_model() as model:

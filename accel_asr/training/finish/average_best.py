@@ -1,6 +1,9 @@
 """Does the work of the `average-best` command: it averages a run's checkpoints, and validates the average.
 
 The run may be training meanwhile, and may prune a checkpoint at any moment. So its folder is read with retries.
+
+A run's result is the model that other commands load when they are given the run's folder. It is the run's average or
+its best checkpoint, whichever validates better, so a new average can change it.
 """
 
 from collections.abc import Sequence
@@ -49,11 +52,11 @@ class AverageRequest:
     """The arguments of `average-best`. None stands for the default."""
 
     run: Path  # a run's folder, or its job file
-    count: int | None
-    metric: str | None
+    count: int | None  # how many checkpoints to average
+    metric: str | None  # the validation score that chooses them
     last: bool  # whether to take the latest checkpoints, and not the best
-    target: Path | None
-    base: Path | None  # where the frozen tensors that the checkpoints leave out are now
+    target: Path | None  # the folder to write; by default it is the run's own `average` folder
+    base: Path | None  # the new place of the frozen tensors that the checkpoints leave out, if they have moved
     overrides: Sequence[str]  # the values of `--set`
 
     @property
@@ -73,7 +76,7 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
     run = find_run(request.run)
     written = ranks.on_main(lambda: _write(run, request, warn))
     checkpoint = written.checkpoint
-    if checkpoint.state.validation_due:
+    if checkpoint.state.validation_due:  # False if there is no validation set, or if this same average has scores
         try:
             checkpoint = _validate(written, run, request, ranks, warn)
         except RunError as error:
@@ -85,7 +88,7 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
         lines.append(f"It validates at {format_scores(checkpoint.state.scores)}")
     result = ranks.on_main(lambda: retry_if_pruned(run, lambda: _peek_at_result(run)))
     lines.append(f"The run's result is {result.checkpoint.path}")
-    if result.lost_to_base:
+    if result.lost_to_base:  # it validates no better than the model did before training
         lines.append(result.lost_to_base_message)
     return "\n".join(lines)
 
@@ -104,6 +107,8 @@ def _peek_at_result(run: RunDir) -> RunResult:
 
 
 def _write(run: RunDir, request: AverageRequest, warn: Warn) -> Average:
+    """Chooses the checkpoints, and writes their average. Only the main rank runs this."""
+    # This raises unless the folder is free, or holds only an earlier average, which may be replaced.
     target = outputs.claim_folder(request.target or run.average, average.unchanged_files, average_of=run).path
     settings = retry_if_pruned(run, lambda: read_checkpoint_settings(run))
     count = request.count or settings.average_best or _DEFAULT_COUNT
@@ -126,9 +131,10 @@ def _write(run: RunDir, request: AverageRequest, warn: Warn) -> Average:
 
 
 def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: Warn) -> None:
-    """Keeps an earlier average that is the run's result, unless the new one averages the same checkpoints.
+    """Moves an earlier average out of the way if it is the run's result, so that the new one does not overwrite it.
 
     The new average may turn out worse, and the checkpoints of the earlier one may have been pruned.
+    Nothing is moved if both average the same checkpoints, or if the run's `average` is a symbolic link.
     """
     state = _peek_at_result(run).checkpoint.state
     new_steps = sorted(checkpoint.state.step for checkpoint in checkpoints)
@@ -162,6 +168,7 @@ def _read_unchanged_validation_sets(written: Average, job: Job, indexer: Indexer
     name = next(iter(sets), None)
     if name is None or not written.was_ranked_on(name, sets[name].digest, rows[name].audio_digest):
         raise UserError("The validation data has changed since its checkpoints were scored.")
+    # An earlier release may have read other samples from the same files, which the digests cannot show.
     if written.checkpoint.state.reading != READING_VERSION:
         lines = describe_reread_rows(rows[name], has_other_digest=False, is_training=False)
         if lines:

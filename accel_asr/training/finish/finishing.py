@@ -28,7 +28,10 @@ from accel_asr.training.setup.data import RunData
 
 
 def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor: StopMonitor) -> StopReason:
-    """Returns `StopReason.NO`, or the reason of a stop that interrupted it. All ranks call this together."""
+    """Averages, chooses the result and tests it. All ranks call this together.
+
+    Returns `StopReason.NO`, or the reason for a stop that interrupted the work. `step` is the run's last step.
+    """
     ranks = scorer.ranks
     reporter = scorer.reporter
     run = scorer.run_dir
@@ -51,7 +54,7 @@ def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor:
     if ranks.is_main:
         for line in _compare_with_base(result, run, step):
             reporter.say(line)
-        if result.lost_to_base:
+        if result.lost_to_base:  # it validates no better than the base
             advice = "`export` refuses the run. Try a lower optim.lr, or more data."
             reporter.warn(f"{result.lost_to_base_message} {advice}")
     return StopReason.NO
@@ -72,6 +75,7 @@ def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter
 
 
 def _choose_checkpoints(run: RunDir, settings: CheckpointSection, warn: Warn) -> list[Checkpoint]:
+    """Returns the checkpoints to average. There are none if averaging is off, or if none has a score to rank it by."""
     count = settings.average_best
     if settings.keep_best > 0:  # only this many of the best are sure to be on disk
         count = min(count, settings.keep_best)
@@ -82,10 +86,13 @@ def _choose_checkpoints(run: RunDir, settings: CheckpointSection, warn: Warn) ->
 
 def _validate_average(written: Average, scorer: CheckpointScorer, data: RunData, step: int) -> None:
     state = written.checkpoint.state
-    if not state.validation_due:  # an earlier session has validated these same weights, so its lines are repeated
+    # An earlier session may have validated these same weights. Its scores are then written to the metrics again.
+    if not state.validation_due:
         for line in state.validations:
             scorer.reporter.event("average", step, {**line, "steps": state.averaged})
         return
+    # The average's scores will be compared with those of the checkpoints. So it stays without scores if the first
+    # validation set is no longer the one that they were scored on.
     name = next(iter(data.valid), "")
     key = f"valid/{name}"
     if written.was_ranked_on(name, data.digests.get(key), data.audio_digests.get(key)):
@@ -104,6 +111,7 @@ def _compare_with_base(result: RunResult, run: RunDir, step: int) -> Iterator[st
 
 
 def _describe_change(title: str, metric: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    """Yields one sentence that compares the two scores, or none if the result has no score."""
     if after.get(metric) is None:
         return
     final_score = format_score(metric, after[metric])

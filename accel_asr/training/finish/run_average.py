@@ -1,6 +1,7 @@
 """Writes the average of some checkpoints and validates it, at the end of training and for `average-best`.
 
-An average becomes the run's result only if it validates at least as well as the best single checkpoint.
+An average becomes the run's result only if it validates at least as well as the best single checkpoint. The result is
+the model that other commands load when they are given the run's folder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -51,13 +52,17 @@ class Average:
         key = f"valid/{set_name}"
         if key not in state.data or state.data[key] != digest:
             return False
-        return key not in state.audio or state.audio[key] == audio_digest  # format 1 may lack the audio's digest
+        # `state.data` has a digest of the rows, and `state.audio` one of the audio, which an older checkpoint may lack.
+        return key not in state.audio or state.audio[key] == audio_digest
 
 
 def write_average(
     checkpoints: Sequence[Checkpoint], metric: str | None, target: Path, max_shard_bytes: int, base: Path | None
 ) -> Average:
-    """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did."""
+    """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did.
+
+    `base` is the value of `--base`: the new place of the frozen tensors that the checkpoints leave out, if any.
+    """
     newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
     decode = JobSource(newest.job_file).table["decode"]
     validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
@@ -65,7 +70,10 @@ def write_average(
 
 
 def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[str, Corpus], step: int) -> Checkpoint:
-    """Scores the average in the way that its checkpoints were scored. Returns it with those scores stored in it."""
+    """Scores the average with the decoding settings that its checkpoints were scored with. All ranks call this.
+
+    It stores the scores in the average's folder, and returns the updated average.
+    """
     checkpoint = written.checkpoint
     settings = scorer.job.decode.model_copy(update=written.validation_keys)
     decode = decode_settings(settings, scorer.family, validating=True)
@@ -82,9 +90,12 @@ def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[s
 def _rescore_rivals_if_outdated(
     state: State, scorer: CheckpointScorer, sets: Mapping[str, Corpus], decode: DecodeSection
 ) -> None:
-    """Scores the best checkpoint and the base again if an earlier release scored them, since scoring has changed.
+    """Scores the two models that the average is compared with again, if an earlier release scored them.
 
-    The new scores go into the average's `state`, where they decide whether the average is the run's result.
+    They are the best checkpoint, and the base, which is the model before the first step. Error rates are computed
+    differently now (see `scoring.VERSION`), so their stored rates cannot be compared with the average's.
+
+    This changes `state`, which is the average's: it sets `best_checkpoint`, and the base's `first_scores`.
     """
     is_outdated, best = scorer.ranks.on_main(lambda: _find_outdated_best(scorer.run_dir))
     if not is_outdated:
@@ -104,9 +115,12 @@ def _rescore_rivals_if_outdated(
 
 
 def _find_outdated_best(run: RunDir) -> tuple[bool, Checkpoint | None]:
-    """Returns whether an earlier release ranked the run, and if so its best checkpoint by an error rate, if any."""
+    """Returns whether an earlier release scored the run's newest checkpoint, and the checkpoint to score again.
+
+    That is the best one. It is None if the scores are up to date, or if the run is not ranked by an error rate.
+    """
     checkpoints = retry_if_pruned(run, lambda: comparable_checkpoints(run, ignore_warning))
-    if not checkpoints or checkpoints[0].state.scoring == scoring.VERSION:
+    if not checkpoints or checkpoints[0].state.scoring == scoring.VERSION:  # the newest comes first
         return False, None
     metric = read_checkpoint_settings(run).metric
     if metric not in scoring.RATES:  # the loss and the accuracy are computed as they were

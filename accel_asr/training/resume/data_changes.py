@@ -5,6 +5,7 @@ stores a digest of the batching settings. Two kinds of change matter:
 
 - With other training rows or other batches, the position in the epoch is meaningless, so the epoch starts again.
 - With another first validation set, new scores cannot be compared with old ones, so the ranking starts again.
+  The ranking orders the checkpoints by their scores on that set, and decides which are kept and averaged.
 """
 
 from collections.abc import Collection, Mapping
@@ -46,11 +47,13 @@ _SCORING_KEYS = ("decode.valid_method", "decode.normalize")
 class DataChanges:
     """How the data differs from the checkpoint's. Nothing differs in a new run."""
 
-    training: str = ""  # what has changed in training, as a sentence's subject; empty if nothing has
-    ranking_set: bool = False  # whether the first validation set has changed
-    scoring_keys: bool = False  # whether the resume has changed how validation decodes or normalises
+    # What has changed in the training data or its batches, in words, such as "The training data (train.jsonl)".
+    training_change: str = ""  # empty if nothing has
+    has_new_ranking_set: bool = False  # whether the first validation set has changed
+    has_new_scoring_keys: bool = False  # whether the resume has changed how validation decodes or normalises
     other_sets: tuple[str, ...] = ()  # the keys of the other validation and test sets that have changed
-    reread_rows: Mapping[str, list[str]] = field(default_factory=dict)  # see `reading_changes.find_reread_rows`
+    # For each set's key, message lines that name the rows which this release reads differently from an earlier one.
+    reread_rows: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 def find_data_changes(
@@ -60,16 +63,16 @@ def find_data_changes(
     if state.step == 0:
         return DataChanges()
     old = _join_digests(state.data, state.audio)
-    # A checkpoint of format 1 may hold no digests of its audio. Then only the rows can be compared.
+    # An older checkpoint may hold no digests of its audio. Then only the rows can be compared.
     new = _join_digests(data.digests, data.audio_digests if state.audio else {})
 
     old_ranking_key = _ranking_key(old)
     is_ranking_set_replaced = old_ranking_key in old and old[old_ranking_key] != new.get(_ranking_key(new))
     other_keys = (old.keys() & new.keys()) - {"train", "plan", old_ranking_key}
     return DataChanges(
-        training=_describe_training_changes(job, old, new, changed_keys),
-        ranking_set=is_ranking_set_replaced or old_ranking_key in reread_rows,
-        scoring_keys=any(key in changed_keys for key in _SCORING_KEYS),
+        training_change=_describe_training_changes(job, old, new, changed_keys),
+        has_new_ranking_set=is_ranking_set_replaced or old_ranking_key in reread_rows,
+        has_new_scoring_keys=any(key in changed_keys for key in _SCORING_KEYS),
         other_sets=tuple(key for key in sorted(other_keys) if old[key] != new[key]),
         reread_rows=reread_rows,
     )
@@ -77,14 +80,15 @@ def find_data_changes(
 
 def refuse_data_changes(job: Job, changes: DataChanges) -> None:
     """Raises `UserError` for the changes that need `--allow-data-change`."""
-    if not (changes.training or changes.ranking_set or "train" in changes.reread_rows):
+    if not (changes.training_change or changes.has_new_ranking_set or "train" in changes.reread_rows):
         return
     causes = []
     restarted = []
-    if changes.training:
-        causes.append(f"{changes.training} changed since the checkpoint, so its place in the epoch means nothing.")
+    if changes.training_change:
+        subject = changes.training_change
+        causes.append(f"{subject} changed since the checkpoint, so its place in the epoch means nothing.")
         restarted.append("the epoch")
-    if changes.ranking_set:
+    if changes.has_new_ranking_set:
         without_manifest = "held out" if job.data.hold_out else "now none"
         manifest = next(iter(job.data.valid.values()), without_manifest)
         causes.append(f"The validation data ({manifest}) changed since the checkpoint, so scores would not compare.")
@@ -106,12 +110,12 @@ def apply_data_changes(job: Job, data: RunData, state: State, changes: DataChang
     warnings = []
     if changes.reread_rows:
         warnings.append(_describe_reread_rows(changes.reread_rows))
-    if changes.training:
+    if changes.training_change:
         consequence = _restart_epoch(state, len(data.batch_plan))
-        warnings.append(f"{changes.training} changed, so {consequence}.")
-    if changes.ranking_set or (changes.scoring_keys and _has_scores_to_discard(job, data, state)):
+        warnings.append(f"{changes.training_change} changed, so {consequence}.")
+    if changes.has_new_ranking_set or (changes.has_new_scoring_keys and _has_scores_to_discard(job, data, state)):
         restart_ranking(state)
-        state.first_scores = {}
+        state.first_scores = {}  # the scores of the model before the first step
         warnings.append("Validation changed, so the ranking starts afresh. Earlier checkpoints are left alone.")
     warnings += [f"The {_set_title(key)} changed since the checkpoint." for key in changes.other_sets]
 
@@ -130,16 +134,22 @@ def restart_ranking(state: State) -> None:
 
 
 def _has_scores_to_discard(job: Job, data: RunData, state: State) -> bool:
-    """A run that has stopped early keeps its scores, because it would train on without them."""
+    """Returns whether the run has validation scores that may be discarded.
+
+    A run that early stopping has ended keeps them. Only they show that it is over, so without them it would train on.
+    """
     if not (state.history or state.first_scores):
         return False
     return not is_out_of_patience(state.history, ranking_metric(job, data), job.train.patience)
 
 
 def _restart_epoch(state: State, epoch_batches: int) -> str:
-    """Moves the position to the start of the epoch, unless the epoch is complete. Returns what that means."""
+    """Moves the position to the start of the epoch, unless the epoch is complete. Returns words for the warning.
+
+    `epoch_batches` is the number of micro-batches in an epoch of the new data. The state still has the old number.
+    """
     if state.position == state.epoch_batches:
-        state.position = epoch_batches
+        state.position = epoch_batches  # so that the epoch still counts as complete
         return f"epoch {state.epoch + 1} is planned anew"
     state.position = 0
     state.epoch_totals = {}
@@ -148,6 +158,7 @@ def _restart_epoch(state: State, epoch_batches: int) -> str:
 
 
 def _join_digests(row_digests: Mapping[str, str], audio_digests: Mapping[str, str]) -> dict[str, str]:
+    """Returns one string for each set, which changes if either its rows or its audio change."""
     return {key: digest + audio_digests.get(key, "") for key, digest in row_digests.items()}
 
 

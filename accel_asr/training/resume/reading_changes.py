@@ -1,7 +1,8 @@
 """Finds the rows that this release reads differently from the release that wrote a checkpoint.
 
 A fix to a reader can give the same files other samples, times or text. A resume must not train on those silently.
-The data's digests cannot show other samples, so this module looks for the kinds of file that were fixed.
+A checkpoint's digests of the data cannot show that a file now decodes to other samples. So this module looks for the
+kinds of file that the fixes concern. These are marked as quirks: oddities such as a header with a wrong length.
 """
 
 from contextlib import closing
@@ -34,7 +35,8 @@ _MAX_NAMED_ROWS = 20  # for each cause
 def find_reread_rows(data: RunData, state: State) -> dict[str, list[str]]:
     """Returns, for each set that has rows which are read differently, the lines of a message that names them.
 
-    The keys are those of `RunData.named_sets`.
+    The keys are "train", "valid/NAME" and "test/NAME". If an earlier release wrote the checkpoint, this may open every
+    audio file of the run.
     """
     if state.reading == READING_VERSION or state.step == 0:
         return {}
@@ -56,7 +58,8 @@ def describe_reread_rows(rows: Rows, *, has_other_digest: bool, is_training: boo
 
     A set's digest covers texts, times and lengths. So changes to those are looked for only if the digest differs.
     """
-    quirks = _read_all_quirks(rows)  # a quirk is an oddity of an audio file, such as a header with a wrong length
+    quirks = _read_all_quirks(rows)  # the `Quirk` bits of each row
+    # Maps the description of each cause to a boolean array that marks the rows which it affects.
     masks = {cause: (quirks & quirk) > 0 for quirk, cause in DESCRIPTIONS.items() if quirk is not Quirk.SILENT}
     if is_training:  # training leaves out silent audio that has a transcript, while a scored set keeps it
         has_text = (rows.column("flags") & Flag.EMPTY) == 0
@@ -64,13 +67,14 @@ def describe_reread_rows(rows: Rows, *, has_other_digest: bool, is_training: boo
 
     by_cause = LeftOut()  # used only to count and name rows for each cause
     if has_other_digest:
+        # The manifest readers set `REVISED` on each row that they now parse differently.
         masks[_NEW_MANIFEST_RULE] = (rows.column("marks") & ReadFlag.REVISED) > 0
         for index in rows.indexes:
             for fault, _ in index.faults():
-                if fault.kind == UNTIMED:
+                if fault.kind == UNTIMED:  # a subtitle block without times; it is a fault and no row, so it has no mask
                     by_cause.add_fault(fault)
     for cause, mask in masks.items():
-        by_cause.add_rows(cause, rows, np.flatnonzero(mask), lambda row: "")
+        by_cause.add_rows(cause, rows, np.flatnonzero(mask), lambda row: "")  # a row's name gets no further detail
 
     lines = []
     for cause, count in by_cause.counts.items():
@@ -82,10 +86,14 @@ def describe_reread_rows(rows: Rows, *, has_other_digest: bool, is_training: boo
 
 
 def _read_all_quirks(rows: Rows) -> NDArray[np.uint16]:
-    """Returns every row's quirks. An index has opened only some of its audio files, so this opens the others."""
+    """Returns every row's quirks.
+
+    The index, which caches what is known of a manifest's rows, has them only for the files that were opened to build
+    it. The other rows have a fingerprint of 0, and their files are opened here.
+    """
     quirks = rows.column("quirks").copy()
     unopened = np.flatnonzero(rows.column("fingerprint") == 0)
-    if len(unopened) > PART_ROWS:
+    if len(unopened) > PART_ROWS:  # more than one chunk of work, so the user may have to wait
         show_progress(
             f"An earlier release read this run's data. Looking into {len(unopened):,} utterances, once, for changes."
         )

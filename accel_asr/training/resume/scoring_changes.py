@@ -1,7 +1,11 @@
 """Adapts a run that an earlier release scored, so that old and new error rates are never ranked together.
 
 `scoring.VERSION` names the way in which text is normalised and scored, and each checkpoint records the version that
-made its scores. The ranking starts again only if the differences between the versions can affect this run.
+made its scores. The ranking orders the checkpoints by their scores on the first validation set, and decides which are
+kept and averaged. It starts again only if the differences between the versions can affect this run.
+
+In the state, `history` holds the run's validations, `scores` those of the current step, and `first_scores` those of the
+model before the first step. "Rates" are the error rates: WER, CER and MER.
 """
 
 import unicodedata
@@ -21,7 +25,7 @@ from accel_asr.training.setup.plan import RunPlan
 
 def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: State, old_run: RunDir) -> list[str]:
     """Updates the state for this release's scoring, and returns warnings. `old_run` is the checkpoint's run."""
-    if data.ranking_set is None or not (state.history or state.first_scores):
+    if data.ranking_set is None or not (state.history or state.first_scores):  # there are no old scores to rank
         state.scoring = scoring.VERSION
         return []
     metric = plan.job.checkpoint.metric
@@ -30,6 +34,7 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
 
     if state.scoring == scoring.VERSION:
         # An earlier resume may have dropped the old error rates while another score, such as the loss, ranked the run.
+        # If `checkpoint.metric` has since become an error rate, those validations have nothing to be ranked by.
         lacks_rates = any(has_no_rates(validation.scores) for validation in state.history)
         if metric in scoring.RATES and has_words and lacks_rates:
             return [_restart(state, f"Earlier checkpoints have no {metric.upper()} to compare.")]
@@ -41,14 +46,15 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
     if has_ended and state.scores:
         return []
 
-    change: str | None = "references with no word give no error rate"
     if has_words:
         change = _find_relevant_change(normalizer, family, data, state, old_run)
+    else:
+        change = "references with no word give no error rate"
     state.scoring = scoring.VERSION
-    if change is None:
+    if change is None:  # both versions give this run the same scores, so the old ones count as new
         return []
 
-    state.oldest_comparable_scoring = scoring.VERSION
+    state.oldest_comparable_scoring = scoring.VERSION  # the error rates in older checkpoints are ignored from now on
     reason = f"An earlier release scored this run, and scoring has changed since: {change}."
     if metric in scoring.RATES:
         return [_restart(state, reason)]
@@ -72,7 +78,8 @@ def _find_relevant_change(normalizer: str, family: Family, data: RunData, state:
     assert data.ranking_set is not None
     references = data.ranking_set.utterances
     texts = [utterance.target for utterance in references]
-    # Hypotheses hold the characters of the training text, and those of a pretrained model may hold others.
+    # Hypotheses are normalised too. They can hold any character of the training text, and a pretrained model can write
+    # others, for which the latest hypotheses are searched.
     texts += [utterance.target for utterance in data.train.sample()]
     texts += [row.hypothesis for row in latest_hypotheses(old_run, state)]
     all_text = unicodedata.normalize("NFC", " ".join(texts))

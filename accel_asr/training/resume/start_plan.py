@@ -29,15 +29,16 @@ from accel_asr.run_dir.lock import hold_lock
 from accel_asr.run_dir.startup import refuse_linked_logs
 from accel_asr.run_dir.status import RunRecord, read_record
 
-_DATA_PATH_KEYS = ("train", "valid", "test", "audio_root")  # of [data]
+_DATA_PATH_KEYS = ("train", "valid", "test", "audio_root")  # the keys of [data] that say where the data is
 
 
 @dataclass(frozen=True)
 class StartFlags:
     """The flags of `train` and `resume` that are not keys of the job."""
 
-    base: Path | None = None  # where the frozen tensors that the checkpoint leaves out are now
-    exclude: Sequence[str] = ()  # patterns of tensors that get the values of a new run, once
+    base: Path | None = None  # the new place of the frozen tensors that the checkpoint leaves out, if they have moved
+    # Name patterns of tensors that this resume resets to their initial values. It is unrelated to `checkpoint.exclude`.
+    exclude: Sequence[str] = ()
     allow_data_change: bool = False
 
 
@@ -71,7 +72,7 @@ def plan_train(job: Job, user_keys: Sequence[str], device: str, cleanup: ExitSta
     cleanup.enter_context(hold_lock(run))
     record = read_record(run)
     new_run = StartPlan(job, RunRecord(began_with=to_toml(job), given=list(user_keys)))
-    if record is None:
+    if record is None:  # no run has begun in this folder, or its record is lost
         or_resume = f", or run: {_resume_command(job)}" if run.checkpoint_steps() else "."
         outputs.claim_run_folder(run, f"Choose another output_dir{or_resume}")
         return new_run
@@ -85,7 +86,8 @@ def plan_train(job: Job, user_keys: Sequence[str], device: str, cleanup: ExitSta
         raise UserError(f"{run} holds a run that began with another job. {error} Choose another output_dir.") from None
     _require_same_job(job, first_job, latest_job, [*user_keys, *record.given])
 
-    # The user has named this job, and so allows the code that it runs.
+    # A stored job may run code, such as that in `model.code_dir`, only if an override allows it. The user has named
+    # this job themselves, so those overrides are supplied for them.
     overrides = [*consent.overrides(flat_settings(job)), f"{DEVICE}={device}"]
     return _plan_continuation(run, record, None, overrides, _data_paths_to_use(job, first_job, latest_job))
 
@@ -97,10 +99,10 @@ def plan_resume(path: Path, overrides: Sequence[str], cleanup: ExitStack) -> Sta
     output_dir = _output_dir_override(overrides)
     if output_dir is not None and (run is None or output_dir.resolve() != run.path.resolve()):
         return _plan_branch(named_checkpoint, run, RunDir(output_dir), overrides, cleanup)
-    if run is None:
+    if run is None:  # the checkpoint was copied out of its run
         raise UserError(f"{path} lies in no run's folder. Give it one with --set output_dir=NEW.")
     cleanup.enter_context(hold_lock(run))
-    return _plan_continuation(run, read_record(run), named_checkpoint, overrides, {})
+    return _plan_continuation(run, read_record(run), named_checkpoint, overrides, data_paths={})
 
 
 def _require_same_job(job: Job, first_job: Job, latest_job: Job, user_keys: Sequence[str]) -> None:
@@ -119,7 +121,8 @@ def _require_same_job(job: Job, first_job: Job, latest_job: Job, user_keys: Sequ
 def _data_paths_to_use(job: Job, first_job: Job, latest_job: Job) -> dict[str, Any]:
     """Returns the data paths of `job` that replace the stored ones, so that a copied project reads its own data.
 
-    A path that a resume has pointed somewhere else is not replaced.
+    A path is not replaced if a resume has changed it with `--set`, and `job` does not name that same new path.
+    `first_job` is the job that the run began with, and `latest_job` includes the overrides of all resumes.
     """
     set_by_a_resume = differences(first_job, latest_job).keys() & differences(latest_job, job).keys()
     return {key: getattr(job.data, key) for key in _DATA_PATH_KEYS if f"data.{key}" not in set_by_a_resume}
@@ -145,6 +148,7 @@ def _plan_continuation(
     record = record or _new_record(stored)
 
     has_ended = record.status == "finished" and (checkpoint is None or checkpoint.state.step == record.step)
+    # An override of any key but the device may give the run more to do, so it gets a session.
     is_finished = has_ended and differences(stored, job).keys() <= {DEVICE}
     if checkpoint is None and record.step > 0 and not is_finished:
         raise UserError(
@@ -170,6 +174,7 @@ def _plan_branch(
         raise UserError(f"{old_run} has no checkpoint to branch off from.")
     cleanup.enter_context(hold_lock(new_run))
 
+    # If the user named a run, its latest job is continued. If they named a checkpoint, the job in that checkpoint is.
     if named_checkpoint is None and old_run is not None:
         stored = _read_run_job(old_run, None, checkpoint, overrides)
     else:
@@ -248,12 +253,14 @@ def _find_changed_keys(checkpoint: Checkpoint | None, job: Job, overrides: Seque
     if checkpoint is None:
         return []
     saved_job = stored_job.read_job_for_comparison(checkpoint.job_file, None, job)
-    # Paths are compared relative to the run's folder, so a branch's job is put in the checkpoint's place first.
+    # Paths are compared relative to `output_dir`, which differs for a branch. So for the comparison, the job is given
+    # the folder of the checkpoint's run.
     checkpoint_folder = checkpoint.run.path if checkpoint.run else saved_job.output_dir
     job_in_place = job.model_copy(update={"output_dir": checkpoint_folder})
     stored_job.refuse_fixed_changes(saved_job, job_in_place, checkpoint.path)
     changed_keys = list(differences(saved_job, job_in_place))
-    # On another number of ranks, even the same `train.accumulate` asks for a new step size.
+    # `train.accumulate` counts per rank, so on another number of ranks even its old value means a new step size.
+    # Giving it with `--set` therefore always counts as a change.
     if "train.accumulate" in dict(map(parse_override, overrides)):
         changed_keys.append("train.accumulate")
     return changed_keys

@@ -1,6 +1,6 @@
 """Checks that a job's micro-batches fit in memory, or finds the largest `data.batch_seconds` that does.
 
-The budget is the most seconds of padded audio in a micro-batch. All ranks call these functions together.
+The budget is the maximum seconds of padded audio in a micro-batch. All ranks call these functions together.
 """
 
 import math
@@ -32,6 +32,7 @@ class Budget(NamedTuple):
 def require_batches_to_fit(probe: MemoryProbe) -> None:
     """Raises `UserError` on all ranks if the job's largest micro-batches do not fit on one of them."""
     plan = probe.data.batch_plan
+    # Each of these three gives None, or a message on what does not fit. The first message ends the checks.
     with probe.filled_device(reserve_share=0.0) as model_failure:
         local_failure = model_failure or probe.estimate(plan) or probe.run(plan)
     if failure := probe.engine.ranks.first_truthy(local_failure):
@@ -49,7 +50,8 @@ def find_largest_budget(probe: MemoryProbe, batches_per_step: int) -> Budget:
     lowest, highest = _budget_range(probe, batches_per_step)
     seconds = highest
     with probe.filled_device(_reserve_share(probe)) as local_failure:
-        # The estimate narrows the range first, so that no real pass is large enough to have the process killed.
+        # A host that runs out of memory kills the process. So the search runs twice: first on estimates, and then with
+        # real passes, up to the budget that the estimates allow. A failure is a message on what does not fit.
         for check in (probe.estimate, probe.run):
             check_budget = partial(_check_budget, probe, check)
             local_failure = local_failure or check_budget(lowest)
@@ -65,12 +67,16 @@ def find_largest_budget(probe: MemoryProbe, batches_per_step: int) -> Budget:
 
 
 def _budget_range(probe: MemoryProbe, batches_per_step: int) -> tuple[int, int]:
-    """Returns the budget that holds just the longest utterance, and the one that leaves the fewest steps allowed."""
+    """Returns the lowest and the highest budget to try, in seconds.
+
+    The lowest just holds the longest utterance, as slowed down by speed perturbation. The highest still leaves an epoch
+    about `MIN_STEPS_PER_EPOCH` steps.
+    """
     seconds = probe.data.train.seconds
-    least_seconds = probe.family.least_seconds  # shorter audio is padded to this
+    min_seconds = probe.family.least_seconds  # shorter audio is padded to this
     longest_seconds = seconds.max() / slowest_speed(probe.job.augment.active_speeds)
-    lowest = math.ceil(max(longest_seconds, least_seconds))
-    epoch_seconds = probe.data.batch_plan.utterances * seconds.clip(least_seconds).mean()
+    lowest = math.ceil(max(longest_seconds, min_seconds))
+    epoch_seconds = probe.data.batch_plan.utterances * seconds.clip(min_seconds).mean()
     highest = min(int(epoch_seconds / (MIN_STEPS_PER_EPOCH * batches_per_step)), _MAX_BUDGET_SECONDS)
     return lowest, max(highest, lowest)
 
@@ -82,13 +88,15 @@ def _reserve_share(probe: MemoryProbe) -> float:
 
 
 def _check_budget(probe: MemoryProbe, check: Callable[[BatchPlan], str | None], seconds: int) -> str | None:
+    """Plans the micro-batches for this budget, and returns why `check` finds that they do not fit, or None."""
     return check(probe.data.with_batch_seconds(float(seconds), probe.job, probe.family).batch_plan)
 
 
 def _search(fails: Callable[[int], object], lowest: int, highest: int) -> int:
     """Returns the largest budget in the range that does not fail. `lowest` is known to pass.
 
-    It doubles upwards and then bisects. Starting at the top could exhaust the host, where the audio is made.
+    It doubles the budget until one fails, and then bisects by the geometric mean, to within 5% or one second.
+    Starting at the top could exhaust the host's memory, since a pass makes its audio there even for a GPU.
     """
     passing = lowest
     upper = min(2 * passing, highest)

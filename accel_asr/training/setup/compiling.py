@@ -1,6 +1,7 @@
 """Decides what `train.compile` means on this engine and device, and warms the compiler up.
 
-A job runs on any machine. Where compiling or CUDA graphs are not possible, it takes the slower path and says why.
+Only the model's repeated blocks, such as its encoder layers, are compiled. The same job must run on any machine. So
+where compiling or CUDA graphs are not possible, training takes the slower path and says why.
 """
 
 import time
@@ -23,7 +24,7 @@ from accel_asr.job import Job, TrainSection
 from accel_asr.models.family import Family
 from accel_asr.training.setup import dry_run
 
-_MAX_CUDA_GRAPH_SHAPES = 16
+_MAX_CUDA_GRAPH_SHAPES = 16  # each shape of micro-batch needs CUDA graphs of its own
 _SHORT_AUDIO_SECONDS = 1.0
 
 
@@ -39,7 +40,7 @@ def padded_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.devic
 
     The answer does not depend on the engine, so that all engines give the same result.
     """
-    if not family.has_few_shapes:
+    if not family.has_few_shapes:  # the family cannot pad its inputs to a given shape
         return None
     if job.train.compile == "graphs":
         return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, _MAX_CUDA_GRAPH_SHAPES)
@@ -51,7 +52,8 @@ def padded_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.devic
 def is_compiling_worthwhile(family: Family, engine: Engine, audio_hours: float) -> bool:
     """Returns whether "auto" should compile a run that has this much audio left to train on.
 
-    The run's size decides, and no timing, so that the same job always takes the same path.
+    It decides by the run's size and measures no speed, so that the same job always takes the same path.
+    All ranks call this together.
     """
     if engine.device.type != "cpu" or engine.precision != "fp32":
         return False  # a gain has been measured only on a CPU in fp32
@@ -64,6 +66,7 @@ def choose_compiling(
     """Returns what this session compiles. `is_worthwhile` is the run's answer for `train.compile = "auto"`."""
     wanted = settings.compile
     if wanted == "auto":
+        # `is_worthwhile` may have been stored by an earlier session on a CPU, so the device is checked again.
         wanted = is_worthwhile and engine.device.type == "cpu"
     if not wanted:
         return CompileChoice()
@@ -108,7 +111,7 @@ def warm_up_compiler(
 ) -> float:
     """Compiles the blocks in dry-run passes, before the first step. Returns the seconds that this took."""
     started = time.perf_counter()
-    largest = worst_cases[0]
+    largest = worst_cases[0]  # the micro-batch with the most audio in total
     batches = [largest]
     if engine.device.type == "cuda":  # short and long audio use different attention kernels, and so different code
         batches.append(max(worst_cases, key=lambda batch: batch.seconds))
@@ -116,8 +119,9 @@ def warm_up_compiler(
     for batch in batches:
         batch = replace(batch, rows=max(batch.rows, 2))  # torch would compile a size of 1 as a constant
         inputs = dry_run.noise_inputs(batch, job, family, engine.device, shapes)
-        sizes = str([value.shape for value in inputs.values() if isinstance(value, Tensor)])
-        engine.compiler.warm_up(partial(_dry_run_pass, engine, inputs), sizes)
+        # The tag keeps torch's cache on disk from returning code that another job compiled for other sizes.
+        cache_tag = str([value.shape for value in inputs.values() if isinstance(value, Tensor)])
+        engine.compiler.warm_up(partial(_dry_run_pass, engine, inputs), cache_tag)
     engine.clear_gradients()
     return time.perf_counter() - started
 

@@ -1,4 +1,7 @@
-"""Reads a job's manifests, leaves out the rows that cannot be trained on, and plans the micro-batches."""
+"""Reads a job's manifests, leaves out the rows that cannot be trained on, and plans the micro-batches.
+
+A row is one utterance. Each manifest is read through an index, which is a cache on disk of its parsed rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
@@ -22,7 +25,7 @@ from accel_asr.models.family import Family
 from accel_asr.models.resolution import restore_assets
 from accel_asr.training.setup.selection_cache import json_digest, load_or_select, selection_folder
 
-_MIN_CACHED_ROWS = 50_000  # fewer rows are checked against the model in a second
+_MIN_CACHED_ROWS = 50_000  # the selection of fewer rows is not cached, since checking them takes about a second
 
 T = TypeVar("T")
 
@@ -46,9 +49,9 @@ class RunData:
     assets: Mapping[str, bytes]
     batch_plan: BatchPlan
     row_ranges: list[RowRange]  # where each manifest or shard lies in `train`
-    worst_case: WorstCaseBatches
+    worst_case: WorstCaseBatches  # finds the micro-batches that need the most memory
     # A resume compares these digests with the checkpoint's. Their keys are "train", "valid/NAME" and "test/NAME".
-    digests: dict[str, str]  # of the rows; the key "plan" has that of the batching settings
+    digests: dict[str, str]  # hashes of each set's rows, and under the key "plan" a hash of the batching settings
     audio_digests: dict[str, str]
 
     @property
@@ -73,6 +76,7 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
     all_train_rows = indexer.training_rows()
     valid_rows = {name: indexer.scored_rows(path) for name, path in job.data.valid.items()}
     test_rows = {name: indexer.scored_rows(path) for name, path in job.data.test.items()}
+    # Each validation or test set is one manifest, and so has exactly one index.
     scored_rows = Rows([rows.indexes[0] for rows in (*valid_rows.values(), *test_rows.values())])
 
     selector = _RowSelector(job, family, indexer, all_train_rows, scored_rows)
@@ -84,11 +88,11 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
     selection = selector.select(assets, ranks)
 
     if job.data.hold_out:
-        valid_rows["valid"] = selection.held
+        valid_rows["valid"] = selection.held  # the rows that were held out of the training manifests
     valid = {name: Corpus.of(rows) for name, rows in valid_rows.items()}
     test = {name: Corpus.of(rows) for name, rows in test_rows.items()}
     for corpus in (*valid.values(), *test.values()):
-        family.check(corpus)
+        family.check(corpus)  # raises if the model cannot take this data
 
     ranges = row_ranges(selection.rows, [manifest.weight for manifest in job.data.corpora])
     batch_plan, plan_digest = _plan_batches(job, family, selection.train, ranges)
@@ -116,19 +120,24 @@ def read_validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, R
     """Returns only the validation sets. The training data is read only if they are held out of it."""
     if not settings.hold_out:
         return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
+    # Rows that share audio with a test set are dropped before the hold-out is chosen, so the test sets affect it.
     test_rows = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
     return {"valid": Selection.before_model_checks(indexer.training_rows(), test_rows, settings).held}
 
 
 @dataclass(frozen=True)
 class _RowSelector:
-    """Chooses the training rows in two passes, since a family is fitted to the data before it can check a row."""
+    """Chooses the training rows in two passes.
+
+    The first needs no model. The family then derives its assets, such as the vocabulary, from the rows that are left.
+    Only with those can it say which rows the model cannot train on, and the second pass leaves these out.
+    """
 
     job: Job
     family: Family
     indexer: Indexer
     train_rows: Rows
-    scored_rows: Rows  # of the validation and test sets, whose audio is kept out of training
+    scored_rows: Rows  # the rows of the validation and test sets, whose audio is kept out of training
 
     @cached_property
     def _first_pass(self) -> Selection:
@@ -152,6 +161,7 @@ class _RowSelector:
         else:
             folder = selection_folder(self.job, self.family, assets, self.train_rows, self.scored_rows)
             # The main rank fills the cache first, so that the ranks which share its disk only have to load it.
+            # `on_main` sends the function's result to all ranks, so it returns the digest and not the whole selection.
             ranks.on_main(lambda: load_or_select(folder, self.train_rows, self._second_pass).digest)
             selection = load_or_select(folder, self.train_rows, self._second_pass)
         selection.left_out.refuse_too_many(len(selection.rows), self.job.data.max_left_out)
@@ -170,7 +180,8 @@ def _plan_batches(job: Job, family: Family, train: Corpus, ranges: list[RowRange
     speeds = job.augment.active_speeds
     budget = BatchBudget.of(settings, speeds, family.least_seconds)
     batch_plan = BatchPlan(train.seconds, budget, job.seed, ranges, settings.slices)
-    # Checkpoints store this digest, so its inputs must stay as they are.
+    # Checkpoints store this digest, and a resume takes any other value for changed batches. So its inputs must stay as
+    # they are, including the rule that the slices and ranges are added only if the job uses slices, weights or shards.
     inputs: list[object] = [settings.batch_seconds, settings.batch_size, speeds]
     if settings.slices > 1 or any(row_range.weight != 1 or row_range.is_shard for row_range in ranges):
         inputs += [settings.slices, *map(astuple, ranges)]

@@ -20,7 +20,7 @@ from accel_asr.models.family import Family
 from accel_asr.utils import torch_private
 from accel_asr.utils.seeding import Stream, seed_everything
 
-_NOISE_DEVIATION = 0.01
+_NOISE_STD = 0.01
 _BLOCK_NUMBER = re.compile(r"\.\d+\.")  # as in "encoder.layers.3.attention"
 
 
@@ -33,10 +33,10 @@ def noise_inputs(
     """
     slowed_seconds = batch.seconds / slowest_speed(job.augment.active_speeds)
     seconds = max(min(slowed_seconds, family.most_seconds), batch.seconds)
-    if family.problem(batch.longest_transcript, seconds):
+    if family.problem(batch.longest_transcript, seconds):  # the model could not train on the slowed utterance
         seconds = batch.seconds
     seed_everything(job.seed, Stream.DRY_RUN, device=device)
-    noise = np.random.normal(0, _NOISE_DEVIATION, round(seconds * family.sample_rate)).astype(np.float32)
+    noise = np.random.normal(0, _NOISE_STD, round(seconds * family.sample_rate)).astype(np.float32)
     inputs = family.collate_largest(batch.utterances, [noise.copy() for _ in range(batch.rows)])
     if shapes is not None:
         inputs = shapes.pad(family, inputs, len(noise), batch.rows)
@@ -63,7 +63,8 @@ def stand_in_weights(model: nn.Module, device: torch.device, dtypes: Mapping[str
 
     All blocks share a copy of the first block's weights, and each gradient is dropped as soon as it is computed.
     The activations have their real size, so they can be measured even for a model that fits only when it is sharded.
-    `dtypes` names the parameters that training will hold in half precision. Yields the bytes of the copies.
+    `dtypes` names the parameters that training will hold in half precision. It yields the size of the copies in bytes,
+    and gives the model its own weights back at the end.
     """
     originals = {name: (parameter, parameter.data) for name, parameter in model.named_parameters()}
     copies: dict[object, Tensor] = {}

@@ -31,7 +31,9 @@ def load_into_engine(run: PreparedRun, model: BuiltModel) -> None:
     """Moves the model to the device, gives it an optimizer, and lets the engine wrap or shard both."""
     engine = run.engine
     module = model.module
-    if engine.frozen_dtype is not None:  # no checkpoint holds these tensors, so rounding them loses nothing
+    # The frozen tensors that checkpoints leave out may be held in half precision. They are never saved from this
+    # model again, so the rounding reaches no file.
+    if engine.frozen_dtype is not None:
         cast_to_half(module, set(model.excluded_names), engine.frozen_dtype)
     if engine.device.type == "cpu":
         host.reuse_freed_memory()
@@ -72,7 +74,10 @@ def build_loop(
 
 
 def _build_training_loader(run: PreparedRun, shapes: PaddedShapes | None) -> Iterable[Batch]:
-    """Returns a loader that starts at the state's position."""
+    """Returns a loader that starts where the checkpoint left off, and gives each rank its share of the micro-batches.
+
+    If a step has too few for all ranks, it is filled up with fillers: copies whose loss counts for nothing.
+    """
     job = run.plan.job
     batch_plan = run.data.batch_plan
     device = run.engine.device
@@ -105,7 +110,8 @@ def _saver_config(run: PreparedRun) -> SaverConfig:
     if run.start.checkpoint is None:
         return config
     saved = run.start.checkpoint.state
+    # `data` and `audio` hold digests of each set's rows and audio. An older checkpoint may have none of the audio.
     has_other_data = run.state.data != saved.data or (bool(saved.audio) and run.state.audio != saved.audio)
-    # `--exclude` and `--allow-data-change` are saved at once, so that the next resume does not need the flag again.
+    # After `--exclude` or a change of data, the first step is saved, so that the next resume needs no flag again.
     needs_save = bool(run.flags.exclude) or has_other_data
     return replace(config, resumed_step=run.state.step, save_after_first_step=needs_save)

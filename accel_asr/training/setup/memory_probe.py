@@ -42,9 +42,10 @@ class MemoryProbe:
     engine: Engine
     save_copy_bytes: int  # the host memory that saving in the background will take
 
-    _static_bytes: int = field(default=0, init=False)  # of the weights, their gradients and the optimizer's state
+    _static_bytes: int = field(default=0, init=False)  # the size of the weights, gradients and optimizer state
     _activation_limit: float = field(default=0.0, init=False)  # the bytes that are left for activations
-    _peak_activation_bytes: int = field(default=0, init=False)  # of the last plan that `run` has passed
+    _peak_activation_bytes: int = field(default=0, init=False)  # measured for the last plan that fitted in `run`
+    # The measured activation bytes of small micro-batches, by their (seconds, rows).
     _activation_bytes_cache: dict[tuple[float, int], int] = field(default_factory=dict, init=False)
 
     @property
@@ -76,7 +77,8 @@ class MemoryProbe:
                 self.engine.checkpointing_blocks(self.family.blocks(module)),
                 dry_run.stand_in_weights(module, device, dtypes) as stand_in_bytes,
             ):
-                # On a GPU, one large tensor takes the place of everything that is not an activation.
+                # `stand_in_weights` puts only one of the repeated blocks on the device. On a GPU, one large tensor
+                # takes the place of the other weights, the gradients, the optimizer's state and the reserve.
                 placeholder_bytes = 0
                 if device.type == "cuda":
                     placeholder_bytes = max(int(free - self._activation_limit) - stand_in_bytes, 0)
@@ -125,7 +127,7 @@ class MemoryProbe:
         device = self.engine.device
         free = memory.free_bytes(device)
         free += sum(parameter.nbytes for parameter in self.model.module.parameters() if parameter.device == device)
-        if device.type != "cuda":
+        if device.type != "cuda":  # the model is in host memory, so each rank leaves its share of the copy for saving
             free -= self.save_copy_bytes // launcher.local_world_size()
         return free
 
@@ -145,7 +147,8 @@ class MemoryProbe:
         if shapes is None or not shapes.adds_rows:
             return batches
         largest = max(shapes.shapes, key=lambda shape: shape.size)
-        # The dry run slows this audio down again, which brings it to one sample short of the shape.
+        # `noise_inputs` divides these seconds by the slowest speed, so they are multiplied by it here. The noise then
+        # is one sample shorter than the shape, so that rounding cannot make it too long for that shape.
         seconds = (largest.samples - 1) / self.family.sample_rate * slowest_speed(self.job.augment.active_speeds)
         return [*batches, replace(batches[0], rows=largest.rows, seconds=seconds)]
 
@@ -156,7 +159,7 @@ class MemoryProbe:
 
     def _extrapolate_activation_bytes(self, batch: WorstCaseBatch) -> int | None:
         """Returns the batch's activation bytes, from passes on one row and on two. None if that is not possible."""
-        if batch.rows <= 2:
+        if batch.rows <= 2:  # measuring two rows would be as risky as running the batch itself
             return None
         try:
             one_row = self._measure_activation_bytes(replace(batch, rows=1))
@@ -177,10 +180,10 @@ class MemoryProbe:
         try:
             self._forward(batch, shapes).backward()
             return None
-        except (RuntimeError, MemoryError, TypeError) as error:
+        except (RuntimeError, MemoryError, TypeError) as error:  # an Apple GPU raises TypeError for float64
             if is_out_of_memory(error):
                 failure = "does not fit"
-            elif is_missing_kernel(error):
+            elif is_missing_kernel(error):  # cuDNN says this of a batch that is too large for its kernels
                 failure = f"fails in cuDNN ({str(error).splitlines()[0]})"
             else:
                 explain_unsupported_mps_op(error)

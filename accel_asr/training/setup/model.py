@@ -2,6 +2,9 @@
 
 Frozen tensors that `checkpoint.exclude` names are left out of checkpoints. Together they are called the base.
 The run stores them once in a folder of their own, unless they are pinned: a hub has them at a fixed revision.
+
+A warm start is a new run that takes its first weights from `model.init_from`. The flag `resume --exclude` is unrelated
+to `checkpoint.exclude`: it resets tensors to their initial values, which this file calls restarting them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -39,7 +42,7 @@ class BuiltModel:
     origin: str  # where the weights came from, for the summary
     saved_names: list[str]  # the tensors that checkpoints hold
     excluded_names: list[str]  # the tensors of the base
-    pinned_names: list[str]  # those of them that a hub has
+    pinned_names: list[str]  # the tensors of the base that a hub has, so that the run need not store them
     _optimizer_state: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -48,7 +51,10 @@ class BuiltModel:
         return sorted(set(self.excluded_names) - set(self.pinned_names))
 
     def take_optimizer_state(self) -> Mapping[str, Tensor]:
-        """Returns the checkpoint's optimizer state, once. Its open files would keep a pruned checkpoint on disk."""
+        """Returns the checkpoint's optimizer state, and drops this object's reference to it.
+
+        That state holds the checkpoint's files open, which would keep their disk space in use after it is pruned.
+        """
         optimizer_state = self._optimizer_state
         self._optimizer_state = {}
         return optimizer_state
@@ -63,7 +69,10 @@ class BuiltModel:
         return saved_bytes + state_tensors_per_parameter(settings) * trained_bytes
 
     def describe_base(self, job: Job, from_checkpoint: Excluded | None) -> Excluded | None:
-        """Returns the record of the base that checkpoints store, or None if they leave nothing out."""
+        """Returns the record of the base that checkpoints store, or None if they leave nothing out.
+
+        A resumed run passes its checkpoint's record as `from_checkpoint`, and only the folder in it is updated.
+        """
         folder = str(RunDir(job.output_dir).base)
         if from_checkpoint is not None:
             return from_checkpoint.model_copy(update={"base": folder})
@@ -131,7 +140,7 @@ def _build_and_freeze(job: Job, family: Family) -> tuple[nn.Module, set[str]]:
 def _select_excluded(job: Job, module: nn.Module, frozen: set[str]) -> list[str]:
     """Returns the names of the tensors that `checkpoint.exclude` matches. All of them must be frozen."""
     exclude_patterns = job.checkpoint.exclude
-    if exclude_patterns == [tensors.FROZEN_PARTS]:
+    if exclude_patterns == [tensors.FROZEN_PARTS]:  # "auto", which stands for every part that is wholly frozen
         exclude_patterns = tensors.frozen_parts(module, frozen)
     excluded = tensors.select_without_adapters(exclude_patterns, module, "checkpoint.exclude")
     if trained := sorted(excluded - frozen):
@@ -152,17 +161,23 @@ def _saved_names(module: nn.Module, excluded: Sequence[str]) -> list[str]:
 def _reset_restarted_tensors(
     family: Family, module: nn.Module, frozen: set[str], restart_patterns: Sequence[str]
 ) -> set[str]:
-    """Gives the model the weights of a new run. Returns the tensors that must keep them when the checkpoint loads."""
-    aliases = tensors.map_stored_names(module)
+    """Loads any pretrained weights into the random model, and returns the names of the tensors to restart.
+
+    The caller loads the checkpoint into all other tensors, so only these keep the values of a new run.
+    """
+    aliases = tensors.map_stored_names(module)  # maps each name of a tied tensor to the one name that it is stored by
     pretrained = family.pretrained_weights()
     if pretrained:
         load_pretrained(module, pretrained)
     pretrained_names = {name for name in aliases if tensors.name_without_lora(name) in pretrained}
 
     restarted = patterns.select(restart_patterns, aliases, "--exclude")
-    if any(map(tensors.is_adapter, restarted)):  # to restart a part with LoRA is to restart only its adapters
+    # Matching a frozen tensor is an error, except in two cases, where such tensors are simply not restarted.
+    # First, a part with LoRA has frozen weights around its adapters, and only the adapters are meant.
+    if any(map(tensors.is_adapter, restarted)):
         restarted -= frozen
-    if restarted - frozen:  # a trainable pretrained part may hold constants, such as fixed position embeddings
+    # Second, a trainable pretrained part may hold constants, such as fixed position embeddings.
+    if restarted - frozen:
         restarted -= frozen & pretrained_names
     if restarted_but_frozen := sorted(restarted & frozen):
         raise UserError(
@@ -173,7 +188,8 @@ def _reset_restarted_tensors(
 
 def _find_pinned(job: Job, family: Family, module: nn.Module, excluded: Sequence[str]) -> list[str]:
     """Returns the excluded tensors that a hub has. Values are compared, since a warm start may have replaced some."""
-    # Reading a pinned base later runs the family's code without asking, so a user's own family cannot have one.
+    # Fetching pinned tensors later runs the family's code without the user's consent. So only the built-in families,
+    # which `FAMILIES` lists, can have them.
     if not excluded or job.model.family not in FAMILIES:
         return []
     on_hub = family.pretrained_weights(pinned_only=True)

@@ -23,7 +23,7 @@ _MAX_STEPS_BETWEEN_LOG_LINES = 50
 
 @dataclass(frozen=True)
 class RunPlan:
-    job: Job  # with a value for each key in `RESOLVED_AT_FIRST_START`
+    job: Job  # with a value for each key in `RESOLVED_AT_FIRST_LAUNCH`
     step_shape: StepShape  # how many micro-batches a step has, and how many ranks share them
 
     @property
@@ -49,8 +49,10 @@ def ranking_metric(job: Job, data: RunData) -> str:
     """Returns the score that ranks checkpoints. "auto" means CER in a script without spaces, and WER otherwise."""
     if job.checkpoint.metric != "auto":
         return job.checkpoint.metric
+    # The ranking set is the first validation set.
     utterances = (data.train if data.ranking_set is None else data.ranking_set).utterances
-    sample = utterances[:: len(utterances) // _SAMPLED_TRANSCRIPTS + 1]
+    stride = len(utterances) // _SAMPLED_TRANSCRIPTS + 1  # at least 1, and large enough to take at most that many
+    sample = utterances[::stride]
     return "cer" if scoring.is_unspaced(" ".join(utterance.target for utterance in sample)) else "wer"
 
 

@@ -1,6 +1,9 @@
 """Builds and checks everything that a session needs, before anything is written to the run's folder.
 
 So a mistake in the job, the data or the flags leaves the folder as it was. All ranks run this together.
+
+A session is one launch of `train` or `resume`. Its `State` holds the counters and scores that a checkpoint stores. The
+"ranking" orders the checkpoints by validation score, and restarting it forgets the validations so far.
 """
 
 import logging
@@ -60,7 +63,7 @@ class PreparedRun:
     engine: Engine
     device_use: DeviceUse
     saves_in_background: bool
-    index_names: list[str]  # of the cached manifest indexes that the data is read through
+    index_names: list[str]  # the names of the indexes, which cache the parsed manifests, that the data is read through
     # These are shown once the run's log is open.
     notes: list[str]
     warnings: list[str]
@@ -76,7 +79,7 @@ def prepare_run(
     """Returns the session's parts and its model. The engine stays open until `cleanup` closes."""
     job = start.job
     flags = _with_unsaved_restart(flags, start)
-    require_shared(RunDir(job.output_dir), ranks)
+    require_shared(RunDir(job.output_dir), ranks)  # every rank must see the same folder
     ranks.on_main(lambda: check_trackers(job.log.trackers))
     set_threads(job.train)
     state = start.checkpoint.state.model_copy(deep=True) if start.checkpoint else State()
@@ -93,7 +96,9 @@ def prepare_run(
     indexer = setup.open_indexer()
     data = build_data(job, setup.family, indexer, ranks, assets)
     is_budget_auto = job.data.batch_seconds == "auto"
-    if not is_budget_auto:  # checked now, so that a refusal does not wait for a large model to load
+    # Comparing the data with the checkpoint's needs the final batch plan. With a fixed batch size, that exists now, so
+    # a refusal need not wait for a large model to load. With "auto", the comparison follows the memory probe below.
+    if not is_budget_auto:
         setup.adapt_state_to_data(data)
 
     model = setup.build_model(warm_start)
@@ -137,7 +142,11 @@ def prepare_run(
 
 
 def _with_unsaved_restart(flags: StartFlags, start: StartPlan) -> StartFlags:
-    """Repeats an earlier `--exclude` from this same checkpoint, whose session was killed before it could save."""
+    """Returns the flags, with the `--exclude` of an earlier resume from this same checkpoint if there was one.
+
+    That flag resets tensors to their initial values. If its session was killed before it could save, the reset is in
+    no checkpoint, and must be repeated.
+    """
     if start.checkpoint is None or flags.exclude:
         return flags
     return replace(flags, exclude=start.record.restarts.get(start.checkpoint.state.step, ()))
@@ -165,12 +174,14 @@ class _Setup:
         return warm_start
 
     def initial_assets(self, warm_start: WarmStart | None) -> InitialAssets:
+        """Returns the family's files, such as its vocabulary, that come from the checkpoint or `model.init_from`."""
         if self.start.checkpoint is not None:
             return InitialAssets(self.start.checkpoint.assets, are_complete=True)
         inherited = warm_start.kept_assets(self.family.asset_tensors) if warm_start else {}
         return InitialAssets(inherited, are_complete=False)
 
     def open_indexer(self) -> Indexer:
+        """Returns the reader of manifests. It prefers the cached indexes that the checkpoint's run has used."""
         checkpoint_run = self.start.checkpoint.run if self.start.checkpoint else None
         used_before = read_index_names(checkpoint_run) if checkpoint_run else ()
         return Indexer(self.ranks, self.start.job.data, used_before)
@@ -196,7 +207,7 @@ class _Setup:
 
     def background_save_bytes(self, model: BuiltModel, engine: Engine) -> int:
         """Returns the host memory for the copy that is saved in the background, or 0 if saves must pause training."""
-        if engine.sharded:
+        if engine.sharded:  # under FSDP or ZeRO, all ranks take part in a save
             return 0
         size = model.checkpoint_bytes(self.start.job.optim)
         if self.ranks.on_main(lambda: fits_a_host_copy(size)):
@@ -217,7 +228,7 @@ class _Setup:
         if self.flags.exclude:
             if checkpoint is None:
                 raise UserError("--exclude has no effect: the run has no checkpoint yet.")
-            data_changes.restart_ranking(self.state)
+            data_changes.restart_ranking(self.state)  # the earlier scores belong to weights that are now partly reset
 
         old_run = checkpoint.run if checkpoint and checkpoint.run else RunDir(plan.job.output_dir)
         self.warnings.extend(apply_scoring_changes(plan, self.family, data, self.state, old_run))
@@ -231,14 +242,16 @@ class _Setup:
             raise UserError("--exclude would leave those parts untrained. Lengthen the run with --set.")
         if data.valid and not self.state.scores:  # every run ends with a validation of its last step
             self.state.validation_due = True
-        if self.state.scores and not self.state.history:  # the ranking was restarted, and nothing will fill it
+        # The last step has scores but the history is empty, so the ranking was restarted, and no validation follows.
+        if self.state.scores and not self.state.history:
             self.warnings.append(
                 "The run is over, so nothing is validated anew, and its result goes by the old scores. "
                 "Lengthen it with --set, or score it with `accel-asr evaluate`."
             )
 
     def warn_of_ineffective_keys(self, data: RunData, model: BuiltModel, inherited_assets: Collection[str]) -> None:
-        job = self.start.job  # and not the plan's job, in which "auto" has been replaced
+        """Warns of keys that the user has set, but that have no effect on this run."""
+        job = self.start.job  # the plan's job would not do, since its "auto" values have been replaced
         launch = LaunchFacts(
             excludes_tensors=bool(model.excluded_names),
             steps=schedule_length(job.train, self.state),

@@ -25,6 +25,8 @@ from accel_asr.utils import disk
 def write_run_files(run: PreparedRun, model: BuiltModel) -> None:
     """Marks the run as running, and stores its job, its index names and the frozen tensors that checkpoints omit."""
     start = run.start
+    # `resume --exclude` resets tensors to their initial values. Its patterns are recorded by step, so that the next
+    # resume repeats the reset if this session is killed before it saves.
     restarts = dict(start.record.restarts)
     if run.flags.exclude:
         restarts[run.state.step] = list(run.flags.exclude)
@@ -33,11 +35,12 @@ def write_run_files(run: PreparedRun, model: BuiltModel) -> None:
     disk.write_file(run.run_dir.job_file, to_toml(run.plan.job).encode())
     if start.is_branch and start.checkpoint is not None:
         branch_from(start.checkpoint, run.run_dir)
-    write_index_names(run.run_dir, run.index_names)
+    write_index_names(run.run_dir, run.index_names)  # so that a resume reads the same cached manifest indexes
     _write_base(run, model)
 
 
 def _write_base(run: PreparedRun, model: BuiltModel) -> None:
+    """Writes the frozen tensors that checkpoints leave out into the run's `base` folder, unless they are there."""
     names = model.base_folder_names
     if not names:
         return
@@ -52,8 +55,9 @@ def open_reporter(run: PreparedRun) -> MainReporter:
     """Removes the metrics that were logged after the checkpoint, which this session logs again, and opens the logs."""
     job = run.plan.job
     state = run.state
-    kept_events = {"start"}
-    # A finished run that is now lengthened keeps its final scores. In any other run they are about to be redone.
+    kept_events = {"start"}  # the kinds of line that stay even if they were logged after the checkpoint
+    # A run that ended at this very step, and now has more steps to take, keeps the final scores of that earlier end.
+    # Any other run either has no such lines, or is about to write them again.
     if run.start.record.step == state.step and not run.plan.progress.is_over(state):
         kept_events |= {"average", "test"}
     line_count = truncate_metrics(run.run_dir, state.metrics_lines, kept_events)
@@ -75,12 +79,12 @@ def _best_score(state: State, metric: str) -> BestScore | None:
 
 
 def set_aside_outdated_files(run: PreparedRun, reporter: Reporter) -> None:
-    """Moves damaged checkpoints and an average that further training will outdate, and tells the user."""
+    """Moves aside any damaged checkpoints, and an average that further training will outdate. It tells the user."""
     start = run.start
     step = run.state.step
     for path, fault in start.damaged.items():
         moved = ""
-        if not start.is_branch:  # a branch leaves the run that it came from untouched
+        if not start.is_branch:  # a branch continues in a new folder, and leaves the run that it came from untouched
             moved = f" That checkpoint was set aside as {move_damaged_aside(run.run_dir, path)}."
         reporter.warn(f"{fault}{moved} The run goes on from step {step}.")
     if start.record.step > step and not start.damaged:

@@ -22,9 +22,10 @@ def json_digest(value: object) -> str:
 
 
 def selection_folder(job: Job, family: Family, assets: Mapping[str, bytes], train: Rows, scored: Rows) -> Path:
-    """Returns the folder for this selection, inside the training data's index.
+    """Returns the folder for this selection, inside the index (the cache on disk) of the first training manifest.
 
-    Its name is a digest of everything that the selection can depend on, including the family's source code.
+    Its name is a digest of everything that the selection can depend on, including the family's source code and its
+    `assets`, which are files such as the vocabulary.
     `scored` holds the validation and test rows, whose audio is kept out of training.
     """
     family_classes = [cls for cls in type(family).__mro__ if issubclass(cls, Family)]
@@ -46,6 +47,6 @@ def load_or_select(folder: Path, train: Rows, select: Callable[[], Selection]) -
         if selection is None:
             show_progress(f"Checking {len(train):,} utterances against the model. Later starts will not need to.")
             select().save(folder)
-            selection = Selection.load(folder, train)  # this one stays on disk, and takes no memory
+            selection = Selection.load(folder, train)  # a loaded selection stays on disk, and takes no memory
     assert selection is not None
     return selection

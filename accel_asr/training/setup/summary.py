@@ -38,7 +38,7 @@ def report_summary(run: PreparedRun, model: BuiltModel, reporter: Reporter) -> N
         ("Disk", _describe_disk_use(run, model)),
     ]
     reporter.say("\n".join(format_labelled(label, text) for label, text in lines))
-    if run.state.step == 0:
+    if run.state.step == 0:  # `reporter.note` writes only to the log file, while `say` also prints
         _log_left_out_rows(run, reporter)
         reporter.note(f"Model structure:\n{model.module}")
     for note in run.notes:
@@ -94,11 +94,12 @@ def _training_data_lines(run: PreparedRun) -> Iterator[_Line]:
     rows = _rows_of(train)
     yield "Train", _describe_size(train)
     if any(manifest.weight != 1 for manifest in settings.corpora):
+        # `rows.bounds` holds the index of each manifest's first row, and then the number of all rows.
         for manifest, (start, end) in zip(settings.corpora, itertools.pairwise(rows.bounds), strict=True):
             yield "", f"{format_count(end - start, 'utterance')} of {manifest.path}, at a weight of {manifest.weight:g}"
     for remark in rows.remarks():
         yield "", remark
-    if left_out.unchecked:
+    if left_out.unchecked:  # training rows that may be copies of validation or test audio, and are trained on anyway
         suspects = f"{left_out.unchecked:,} more have the length and the transcript of a scored row, in another file"
         yield "", f"{suspects}; `accel-asr check` compares their samples"
     if settings.budget_seconds:
@@ -135,7 +136,10 @@ def _overlap_remarks(scored: Corpus, train: Corpus) -> Iterator[str]:
 
 
 def _untrainable_row_remarks(scored: Corpus, family: Family) -> Iterator[str]:
-    """Counts the rows that training would leave out. A scored set keeps them, so that its scores stay comparable."""
+    """Counts the rows of a validation or test set that the model could not train on.
+
+    They are scored anyway, so that every model is scored on the same rows.
+    """
     problems = (family.problem(utterance, seconds) for utterance, seconds in scored)
     counts = Counter((problem.reason, problem.has_loss) for problem in problems if problem)
     for (reason, has_loss), count in counts.items():
@@ -186,7 +190,7 @@ def _describe_disk_use(run: PreparedRun, model: BuiltModel) -> str:
         text += f", up to {decimal(checkpoint_bytes * count)} for {count}"
         if checkpoint_bytes * count > free_bytes:
             text += ", which is MORE than is free"
-    if model.base_folder_names:
+    if model.base_folder_names:  # the frozen tensors that checkpoints leave out, and that the run stores once
         tensors = stored_tensors(model.module)
         base_bytes = sum(tensors[name].nbytes for name in model.base_folder_names)
         text += f"; {decimal(base_bytes)} once, in {run.run_dir.base.name}/"
@@ -198,6 +202,6 @@ def _describe_size(corpus: Corpus) -> str:
 
 
 def _rows_of(corpus: Corpus) -> Rows:
-    """Returns the index rows behind a set. Every set of a run is read through an index."""
+    """Returns a set's utterances as `Rows`. A run reads every set through an index, which caches its manifest."""
     assert isinstance(corpus.utterances, Rows)
     return corpus.utterances
