@@ -31,11 +31,11 @@ def autocast_type(x: Tensor) -> torch.dtype:
 def additive_mask(frame_mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns a (batch, 1, 1, frames) mask to add to attention scores: 0 for a real frame, and -inf for padding.
 
-    `frame_mask` is (batch, frames), and true for real frames. torch would repeat this conversion in every layer.
+    `frame_mask` is (batch, frames), and true for real frames. Given that, torch would convert it in every layer.
     """
     frames = frame_mask.shape[1]
     if frame_mask.is_cuda:
-        frame_mask = F.pad(frame_mask, (0, -frames % _MASK_ALIGNMENT))
+        frame_mask = F.pad(frame_mask, (0, -frames % _MASK_ALIGNMENT))  # up to the next multiple
     mask = torch.zeros_like(frame_mask, dtype=dtype).masked_fill_(~frame_mask, -torch.inf)
     return mask[:, None, None, :frames]  # a view, so its rows stay aligned
 
@@ -44,7 +44,9 @@ class KeyPadding(NamedTuple):
     """Tells attention which keys are padding. Exactly one of the two fields is set."""
 
     mask: Tensor | None = None  # from `additive_mask`
-    boundaries: Tensor | None = None  # (2 * batch + 1,): where each sequence starts in the flattened batch
+    # For the flash kernel: (2 * batch + 1,) offsets into the flattened batch, where each row's speech and padding
+    # start. Two rows of 5 frames, of which 3 and 4 are speech, give [0, 3, 5, 9, 10].
+    boundaries: Tensor | None = None
 
     @classmethod
     def of(cls, frame_mask: Tensor, head_size: int, dtype: torch.dtype) -> "KeyPadding":
@@ -67,7 +69,7 @@ def _can_use_flash(frame_mask: Tensor, head_size: int, dtype: torch.dtype) -> bo
         and frame_mask.shape[1] >= _MIN_FLASH_FRAMES
         and dtype in (torch.bfloat16, torch.float16)
         and head_size in _FLASH_HEAD_SIZES
-        and torch.version.hip is None
+        and torch.version.hip is None  # not an AMD GPU
         and torch.backends.cuda.is_flash_attention_available()
         and torch.backends.cuda.flash_sdp_enabled()
         and torch.cuda.get_device_capability(frame_mask.device) >= _MIN_FLASH_CAPABILITY

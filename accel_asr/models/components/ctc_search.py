@@ -22,6 +22,8 @@ _MAX_LOG_PROB_GAP = 12.0
 
 
 class Hypothesis(NamedTuple):
+    """A candidate transcript, without blanks, and the log of the summed probability of its alignments."""
+
     tokens: Tokens
     log_prob: float
 
@@ -70,16 +72,20 @@ def _search_utterance(frame_scores: list[list[float]], frame_tokens: list[list[i
     prefixes: _Prefixes = [((), _PrefixScore(ends_in_blank=0.0))]
     for scores, tokens in zip(frame_scores, frame_tokens, strict=True):
         extended = _extend_by_frame(prefixes, scores, tokens)
-        if extended:
+        if extended:  # a frame that leads to no prefix is skipped, so that the beam is never empty
             prefixes = heapq.nlargest(beam, extended.items(), key=lambda item: item[1].total())
     return [Hypothesis(prefix, score.total()) for prefix, score in prefixes]
 
 
 def _extend_by_frame(prefixes: _Prefixes, scores: list[float], tokens: list[int]) -> dict[Tokens, _PrefixScore]:
-    """Returns every prefix that one more frame can lead to, with its score."""
+    """Returns every prefix that one more frame can lead to, with its score.
+
+    `tokens` are the best tokens of that frame, best first, and `scores` are their log-probabilities.
+    """
     extended: dict[Tokens, _PrefixScore] = defaultdict(_PrefixScore)
 
     def add_token_ending(prefix: Tokens, log_prob_before: float, score: float) -> None:
+        """Adds to `prefix` the alignments that had `log_prob_before`, and now emit a token with `score`."""
         if log_prob_before != _LOG_ZERO:
             after = extended[prefix]
             after.ends_in_token = _log_add(after.ends_in_token, log_prob_before + score)
@@ -91,6 +97,7 @@ def _extend_by_frame(prefixes: _Prefixes, scores: list[float], tokens: list[int]
             if token == BLANK:
                 total = before.total()
                 if total != _LOG_ZERO:
+                    # A prefix gains a blank ending in only this one way, so there is no earlier value to add to.
                     extended[prefix].ends_in_blank = total + score
             elif prefix and token == prefix[-1]:
                 # A repeated token merges with the last one, unless a blank lies between them.

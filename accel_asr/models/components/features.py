@@ -45,6 +45,7 @@ def _hertz_to_mel(hertz: Tensor) -> Tensor:
 def _make_mel_filters(bins: int, sample_rate: int, fft_size: int) -> Tensor:
     """Returns triangular filters that are evenly spaced on the mel scale, as (fft_size / 2 + 1, bins) weights."""
     low, high = _hertz_to_mel(torch.tensor([_MIN_MEL_HZ, sample_rate / 2], dtype=torch.float64)).tolist()
+    # The two outer points are not centres: they are where the first and the last triangle fall to zero.
     centres = torch.linspace(low, high, bins + 2, dtype=torch.float64)[1:-1]
     spacing = (high - low) / (bins + 1)
     fft_mels = _hertz_to_mel(torch.fft.rfftfreq(fft_size, 1 / sample_rate, dtype=torch.float64))
@@ -71,6 +72,7 @@ class FilterBank(nn.Module):
         self.frame_samples = len(fft_window)
         self.hop_samples = hop_samples
         self.fft_size = 1 << (self.frame_samples - 1).bit_length()  # rounded up to a power of two
+        # Scaling the window has the same effect as scaling every wave to 16-bit values.
         self.register_buffer("fft_window", fft_window * PCM_SCALE, persistent=False)
         self.register_buffer("mel_filters", _make_mel_filters(bins, sample_rate, self.fft_size), persistent=False)
 
@@ -82,6 +84,7 @@ class FilterBank(nn.Module):
         with torch.autocast(waves.device.type, enabled=False):
             frames = waves.unfold(-1, self.frame_samples, self.hop_samples)
             frames = frames - frames.mean(-1, keepdim=True)
+            # Pre-emphasis. As in Kaldi, a frame's first sample counts as its own predecessor.
             previous_samples = torch.cat([frames[..., :1], frames[..., :-1]], -1)
             frames.sub_(previous_samples, alpha=_PREEMPHASIS).mul_(self.fft_window)
             spectrum = torch.fft.rfft(frames, self.fft_size)

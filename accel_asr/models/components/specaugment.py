@@ -37,6 +37,7 @@ def _draw_mask(range_count: int, max_widths: Tensor, lengths: Tensor, size: int)
     A range is from 0 to `max_widths[row]` wide, and lies within the first `lengths[row]` positions.
     """
     width_draws, start_draws = torch.rand(2, len(lengths), range_count, 1, device=lengths.device)
+    # The draws lie in [0, 1), so floor(draw * (n + 1)) is a uniform integer from 0 to n inclusive.
     widths = (width_draws * (max_widths.floor()[:, None, None] + 1)).floor()  # (batch, ranges, 1)
     starts = (start_draws * (lengths[:, None, None] - widths + 1)).floor()
     positions = torch.arange(size, device=lengths.device)

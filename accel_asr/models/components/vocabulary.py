@@ -31,7 +31,7 @@ _LOG_ERRORS_ONLY = 2
 
 
 class Vocabulary:
-    """Converts between text and token ids."""
+    """Converts between text and token ids. Text that spells a special token, such as `<blank>`, never gets its id."""
 
     def __init__(self, assets: Mapping[str, bytes]) -> None:
         self.tokens: list[str] = json.loads(assets[TOKENS_FILE])
@@ -103,7 +103,7 @@ def train_sentencepiece(
         max_sentence_length=_MAX_SENTENCE_BYTES,
         num_threads=1,
         minloglevel=_LOG_ERRORS_ONLY,
-        **{"bos_id": -1, "eos_id": -1, **settings},
+        **{"bos_id": -1, "eos_id": -1, **settings},  # no start or end token of its own, unless `settings` has them
     )
     return model.getvalue()
 
@@ -132,7 +132,7 @@ def read_vocabulary(path: Path) -> dict[str, bytes]:
     if not isinstance(entries, list):
         raise UserError(f"{path}: this should hold a JSON list of characters.")
 
-    characters = {" "}
+    characters = {" "}  # the space is always a token, whether or not the file lists it
     for line_number, entry in enumerate(entries, 1):
         if entry in ("", "<space>", *_SPECIAL_TOKENS):
             continue

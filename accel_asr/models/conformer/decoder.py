@@ -19,7 +19,7 @@ class DecoderBlock(nn.Module):
         self.dropout = nn.Dropout(options.dropout)
 
     def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:
-        x = x + self.dropout(self.attention(x))
+        x = x + self.dropout(self.attention(x))  # with no padding given, attention is causal
         x = x + self.dropout(self.cross_attention(x, encoded, padding))
         return x + self.dropout(self.feed_forward(x))
 
@@ -51,9 +51,10 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, encoded: Tensor, frame_mask: Tensor, last_only: bool = False) -> Tensor:
         """Returns logits for the token that follows each of `tokens`, as (rows, length, vocabulary size).
 
-        `tokens` is (rows, length), with one row for each utterance or several consecutive ones. `encoded` is the
-        encoder's output, (batch, frames, width), and `frame_mask` is true for its real frames. With `last_only`, the
-        result is (rows, vocabulary size), for the last position alone.
+        `tokens` is (rows, length). In training, each utterance has one row. In a search, it has one row for each of its
+        hypotheses, and those rows are consecutive. `encoded` is the encoder's output, (batch, frames, width), and
+        `frame_mask` is true for the frames that are not padding. With `last_only`, the result is (rows, vocabulary
+        size), for the last position alone.
         """
         x = self.dropout(_add_positions(self.embedding(tokens)))
         # The encoder's rotary positions are only relative, and the decoder has to know which frames come first.

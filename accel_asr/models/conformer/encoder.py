@@ -16,7 +16,7 @@ from accel_asr.models.conformer.layers import FeedForward, SelfAttention
 from accel_asr.models.conformer.options import ConformerOptions
 from accel_asr.models.conformer.positions import rotary_table
 
-Count = TypeVar("Count", int, Tensor)
+Count = TypeVar("Count", int, Tensor)  # one number of frames, or a tensor with one for each row
 
 _INITIAL_BRANCH_SCALE = 0.1
 
@@ -33,7 +33,7 @@ class Encoder(nn.Module):
 
     @staticmethod
     def output_frames(frames: Count, options: ConformerOptions) -> Count:
-        """Returns the number of output frames for that many input frames.
+        """Returns the number of output frames for that many input frames, rounded up.
 
         It is static because the trainer calls it before building the model, to find rows that are too short for CTC.
         """
@@ -45,15 +45,16 @@ class Subsampling(nn.Module):
 
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__()
+        # With this many zero frames at each end, the convolutions give exactly `Encoder.output_frames` frames.
         self.pad_frames = options.subsampling - 1
         channels = 1
         bins = options.mel_bins
         layers: list[nn.Module] = []
-        halvings = options.subsampling.bit_length() - 1  # its base-2 logarithm
+        halvings = options.subsampling.bit_length() - 1  # log2(subsampling)
         for _ in range(halvings):
             layers += [nn.Conv2d(channels, options.subsampling_channels, kernel_size=3, stride=2), nn.ReLU()]
             channels = options.subsampling_channels
-            bins = (bins - 1) // 2
+            bins = (bins - 1) // 2  # what a kernel of 3 and a stride of 2 leave, without padding
         self.convolutions = nn.Sequential(*layers)
         self.output = nn.Linear(channels * bins, options.width)
         # torch's default initialisation shrinks the signal in each layer, until the blocks' biases outweigh it.
@@ -64,8 +65,9 @@ class Subsampling(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Maps (batch, frames, mel_bins) to (batch, output frames, width)."""
-        # Only the input is padded. If each convolution padded, the longest row would end in zeros where a shorter
-        # row ends in the previous layer's output for padding, and results would depend on the batch.
+        # Only the input is padded, and not each convolution's. After the first layer, the frames that follow a short
+        # row are no longer zero. Padding there would put zeros after the longest row only, so an utterance's output
+        # would depend on whether it is the longest of its batch.
         x = F.pad(features, (0, 0, self.pad_frames, self.pad_frames))
         x = x[..., None].permute(0, 3, 1, 2)  # (batch, 1, frames, bins), with the channels last in memory
         x = self.convolutions(x)
@@ -89,6 +91,7 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor, frame_mask: Tensor) -> Tensor:
         x = F.glu(self.gate(self.norm(x))) * frame_mask[..., None]  # so that padding does not leak into real frames
+        # `is_compiling` is also true during an ONNX export, which keeps the real convolution.
         if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             x = self._convolve_by_shifting(x)
         else:
@@ -148,9 +151,10 @@ class EncoderBlocks(nn.ModuleList):
     """Runs the blocks in order. Because this list has a `forward`, the trainer can replay it as one CUDA graph."""
 
     def forward(self, x: Tensor, frame_mask: Tensor, padding: KeyPadding, rotary: Tensor, with_middle: bool) -> Tensor:
-        for number, block in enumerate(self, 1):
+        """Returns the last block's output. `with_middle` appends the middle block's, along the batch dimension."""
+        for depth, block in enumerate(self, 1):
             x = block(x, frame_mask, padding, rotary)
-            if number == len(self) // 2:
+            if depth == len(self) // 2:
                 middle_output = x
         return torch.cat([x, middle_output]) if with_middle else x
 

@@ -26,11 +26,13 @@ logger = logging.getLogger(__name__)
 
 _ONNX_FILE = "model.onnx"
 _MAX_PROBABILITY_ERROR = 0.01
-# The rows of the batch that the model is traced with, and of those that the export is checked on, in samples.
+# A batch of noise is described by the length of each of its rows, in samples. The model is traced with one such batch,
+# and the export is then checked on two others.
 _TRACED_LENGTHS = (16_000, 12_345)
 _CHECKED_LENGTHS = [(3_000,), (40_000, 7_777, 21_000)]
 
-# The example in the model card. It computes `text` from the variables `folder` and `wave`.
+# The source code of the example in the model card. It computes `text` from the reader's variables `folder` and `wave`.
+# The text is printed as it is, so `{folder}` is filled in only when the reader runs the example.
 _USAGE_CODE = """\
 import itertools, json, pathlib, numpy, onnxruntime
 
@@ -44,7 +46,7 @@ text = "".join(tokens[token] for token in best if token > 2).replace("▁", " ")
 
 
 class _CtcModel(nn.Module):
-    """The exported module. It also does what `collate` does in training: it adds silence, and counts the frames."""
+    """The exported module. It also adds silence and counts frames, as `ConformerFamily.collate` does in training."""
 
     def __init__(self, network: Network, pad_samples: int) -> None:
         super().__init__()
@@ -58,7 +60,7 @@ class _CtcModel(nn.Module):
         """
         padded_lengths = lengths + 2 * self.pad_samples
         frames = ((padded_lengths - features.FRAME_SAMPLES) // features.HOP_SAMPLES + 1).clamp_min(1)
-        # One more frame of zeros lets the filter bank take a wave of any length.
+        # The filter bank fails on a wave that is shorter than one frame, so a frame's worth of zeros is appended.
         waves = F.pad(waves, (self.pad_samples, self.pad_samples + features.FRAME_SAMPLES))
         encoded, frame_mask = self.network.encode(waves, frames)
         return self.network.ctc_log_probs(encoded), frame_mask.sum(1)

@@ -37,7 +37,7 @@ from accel_asr.utils.text import format_count, format_list
 STATISTICS_FILE = "features.json"
 
 _VOCABULARY_TENSORS = ("ctc", "decoder.embedding", "decoder.output")  # these have one row for each token
-_DECODER_LENGTH_MULTIPLE = 16  # GPU kernels are fastest on multiples of 8, and a larger step gives fewer shapes
+_DECODER_LENGTH_MULTIPLE = 16  # GPU kernels are fastest on multiples of 8, and 16 gives fewer distinct shapes
 _FP32_BYTES = 4
 
 
@@ -76,7 +76,9 @@ class ConformerFamily(BuiltinFamily):
         self.encoder_class: type[Encoder] = ConformerEncoder
         if options.encoder is not None:
             self.encoder_class = import_class(options.encoder, Encoder, options.code_dir, "model.encoder")
-        self.has_few_shapes = options.encoder is None  # extra padding might change what a user's encoder computes
+        # This lets the trainer pad batches to a few fixed shapes with `widen`. A user's encoder is not padded so, since
+        # the extra padding might change what it computes.
+        self.has_few_shapes = options.encoder is None
         self.pad_samples = round(options.pad_seconds * self.sample_rate)  # of silence, at each end of every wave
 
     # ---- The job's keys
@@ -95,7 +97,10 @@ class ConformerFamily(BuiltinFamily):
         return LateSuggestions({}, suggestions.notes_on_data(context))
 
     def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
-        """Yields, for each key that can be without effect, whether it is so in this job, and the reason to give."""
+        """Yields rules that warn of job keys with no effect. Each has the keys, its condition, and the reason to give.
+
+        `is_resized` limits a rule to a dimension that differs from the default of `model.size`.
+        """
         options = self.options
         has_no_decoder = options.ctc_weight == 1
         no_decoder = "with model.ctc_weight = 1, which builds no decoder"
@@ -117,7 +122,10 @@ class ConformerFamily(BuiltinFamily):
     # ---- Assets
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Returns the feature statistics and the vocabulary, apart from what `kept` brings from `model.init_from`."""
+        """Returns the feature statistics and the vocabulary, as assets.
+
+        `kept` holds the assets of the checkpoint in `model.init_from`. Those are not made again, and not returned.
+        """
         options = self.options
         assets = {}
         if STATISTICS_FILE not in kept:
@@ -133,11 +141,12 @@ class ConformerFamily(BuiltinFamily):
         return assets
 
     def _check_inherited_vocabulary(self, inherited: Mapping[str, bytes]) -> None:
-        """Raises `UserError` if the job asks for a vocabulary that the weights of `model.init_from` were not for."""
+        """Raises `UserError` if the job asks for another vocabulary than the one of `model.init_from`."""
         if self.options.vocabulary_file is not None:
             wanted = vocabulary.read_vocabulary(self.options.vocabulary_file)
             conflicts = any(inherited.get(name) != content for name, content in wanted.items())
         else:
+            # "char" is the default, so it is not taken as a request: it accepts inherited subwords too.
             conflicts = self.options.vocabulary != "char" and vocabulary.PIECES_FILE not in inherited
         if conflicts:
             raise UserError(
@@ -158,6 +167,7 @@ class ConformerFamily(BuiltinFamily):
         return max(1, features.frame_count(samples + 2 * self.pad_samples))
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        """Returns why training must leave the utterance out, or None if it can be trained on."""
         samples = round(seconds * self.sample_rate)
         if samples < features.FRAME_SAMPLES:
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
@@ -174,7 +184,7 @@ class ConformerFamily(BuiltinFamily):
             return Problem(
                 f"with characters outside the vocabulary ({self._describe_vocabulary_source()})",
                 format_list(f'"{token}"' for token in self.vocabulary.find_unknown(utterance.target)),
-                has_loss=True,
+                has_loss=True,  # validation can still compute its loss, with <unk> in the label
             )
         return None
 
@@ -228,12 +238,13 @@ class ConformerFamily(BuiltinFamily):
         }
 
     def count(self, inputs: Inputs) -> int:
+        """Returns the number of targets that the batch's loss is summed over."""
         return inputs["lengths"].count_targets()
 
     def widen(self, inputs: Inputs, samples: int) -> Inputs:
-        """Pads the waves as if the longest had `samples` samples, and the labels to a round length."""
+        """Pads the waves as if the longest had `samples` samples, and the decoder's length to a multiple of 16."""
         missing_samples = max(samples + 2 * self.pad_samples - inputs["waves"].shape[1], 0)
-        decoder_length = inputs["labels"].shape[1] + 1  # with the boundary token
+        decoder_length = inputs["labels"].shape[1] + 1  # the decoder's input has a start token before the label
         missing_tokens = -decoder_length % _DECODER_LENGTH_MULTIPLE
         return {
             **inputs,
@@ -244,10 +255,11 @@ class ConformerFamily(BuiltinFamily):
     def add_rows(self, inputs: Inputs, count: int) -> Inputs:
         """Asks the network for `count` empty rows, and pads the decoder's length to a power of two.
 
-        Each decoder length needs a CUDA graph of its own, so there must be few of them.
+        The trainer adds rows to reach a batch size for which it has recorded a CUDA graph. Each decoder length also
+        needs a graph of its own, so there must be few lengths.
         """
         label_length = inputs["labels"].shape[1]
-        decoder_length = 1 << label_length.bit_length()  # the first power of two with room for the boundary token
+        decoder_length = 1 << label_length.bit_length()  # the smallest power of two with room for the start token
         labels = F.pad(inputs["labels"], (0, decoder_length - 1 - label_length), value=PADDING)
         return {**inputs, "spare_rows": count, "labels": labels}
 

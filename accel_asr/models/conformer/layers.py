@@ -43,7 +43,7 @@ class CrossAttention(nn.Module):
         self.heads = heads
         self.norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)  # no bias, as in `SelfAttention`
         self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:

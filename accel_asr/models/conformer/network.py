@@ -27,8 +27,8 @@ _BLANK_ODDS_FOR_SUBWORDS = 7.0
 class Lengths(NamedTuple):
     """The length of each row of a batch. They are lists, because torch's CTC loss reads them on the CPU."""
 
-    output_frames: list[int]
-    labels: list[int]
+    output_frames: list[int]  # the number of frames in each row of the encoder's output
+    labels: list[int]  # the number of tokens in each row's label
 
     def count_targets(self) -> int:
         """Returns the number of tokens plus one end token for each row, so that an empty transcript counts too."""
@@ -39,6 +39,7 @@ def make_decoder_inputs_and_targets(labels: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the decoder's inputs and targets for teacher forcing, from padded (batch, length) labels.
 
     Both are (batch, length + 1). An input starts with the sentence boundary token, and a target ends with it.
+    The label [7, 8, PADDING] gives the input [BOUNDARY, 7, 8, PADDING] and the target [7, 8, BOUNDARY, PADDING].
     """
     label_lengths = (labels != PADDING).sum(1, keepdim=True)
     inputs = F.pad(labels, (1, 0), value=BOUNDARY)
@@ -84,8 +85,8 @@ class Network(nn.Module):
         """Returns the encoder's output, (rows, output frames, width), and a mask that is true for its real frames.
 
         `waves` is (batch, samples), and `frames` has each row's number of feature frames. `spare_rows` empty rows are
-        added after the batch. `with_middle` then doubles the rows of the output, but not those of the mask: the second
-        half is the output of the encoder's middle block.
+        appended to the batch, for CUDA graphs (see `forward`). With `with_middle`, the output has twice as many rows as
+        the mask: its second half is the output of the encoder's middle block, for the intermediate CTC loss.
         """
         features = self.features(waves, frames)
         if self.training and self.augment.enabled:
@@ -112,7 +113,7 @@ class Network(nn.Module):
         ctc_weight = self.options.ctc_weight
         middle_share = self.options.intermediate_ctc if self.training else 0.0
         encoded, frame_mask = self.encode(waves, frames, middle_share > 0, spare_rows)
-        rows = len(frame_mask)
+        rows = len(frame_mask)  # the batch and its spare rows; any further rows of `encoded` are the middle block's
         target_count = lengths.count_targets()
         metrics: dict[str, tuple[Tensor, Tensor | int]] = {}
 
@@ -127,6 +128,7 @@ class Network(nn.Module):
         # last, which makes it the first of the backward pass, so the GPU's queue runs empty once and not twice.
         ctc_terms = []
         if self.ctc is not None:
+            # The first loss is that of the last block. A second one, if there is one, is that of the middle block.
             ctc_losses = [
                 _ctc_loss(log_probs, labels, lengths) for log_probs in self.ctc_log_probs(encoded).split(rows)
             ]

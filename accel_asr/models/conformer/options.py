@@ -10,7 +10,7 @@ from accel_asr.job.schema import Beam, Fraction, Layers, Share, VocabularySize, 
 
 
 class Dimensions(NamedTuple):
-    """The keys whose defaults `model.size` decides."""
+    """The network's dimensions. Each is a key of [model], whose default depends on `model.size`."""
 
     width: int
     heads: int
@@ -30,7 +30,10 @@ SIZES = {
 
 
 def read_size_name(model_table: Mapping[str, Any]) -> str:
-    """Returns the key of `SIZES` for a [model] table that is not yet validated. An invalid size is reported later."""
+    """Returns the key of `SIZES` for a [model] table that is not yet validated. It is `tiny` for an invalid size.
+
+    Validation reports an invalid size afterwards.
+    """
     name = str(model_table.get("size")).lower()
     return name if name in SIZES else "tiny"
 
@@ -70,7 +73,7 @@ class ConformerOptions(ModelSection):
     @model_validator(mode="before")
     @classmethod
     def _fill_in_dimensions(cls, table: dict[str, Any]) -> dict[str, Any]:
-        """Gives each dimension that the job does not set the value for its size."""
+        """Fills in the dimensions that the job does not set, from `SIZES`."""
         return {**SIZES[read_size_name(table)]._asdict(), **table}
 
     @model_validator(mode="after")

@@ -47,7 +47,8 @@ def sinusoid_table(length: int, width: int, device: torch.device) -> Tensor:
 def rotary_table(length: int, head_size: int, device: torch.device) -> Tensor:
     """Returns the (length, 2, head_size) table for `apply_rotary`.
 
-    At each position, row 0 multiplies a vector, and row 1 multiplies the same vector with its halves swapped.
+    RoPE turns a vector with the halves (a, b) into (a, b) * (cos, cos) + (b, a) * (-sin, sin). At each position, the
+    table's row 0 is (cos, cos), and its row 1 is (-sin, sin).
     """
     angles = _compute_angles(length, head_size, device)
     cos = angles.cos()
@@ -58,4 +59,4 @@ def rotary_table(length: int, head_size: int, device: torch.device) -> Tensor:
 def apply_rotary(x: Tensor, table: Tensor) -> Tensor:
     """Returns queries or keys, (batch, length, heads, head size), rotated by their positions (RoPE)."""
     cos, signed_sin = table.chunk(2, 1)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)  # the roll swaps the two halves

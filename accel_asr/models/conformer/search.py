@@ -51,7 +51,8 @@ def attention_beam(decoder: Decoder, encoded: Tensor, frame_mask: Tensor, beam: 
     batch = len(encoded)
     device = encoded.device
     max_lengths = (frame_mask.sum(1) + _MAX_EXTRA_TOKENS).repeat_interleave(beam)  # (batch * beam,)
-    first_rows = beam * torch.arange(batch, device=device)[:, None]  # (batch, 1)
+    first_rows = beam * torch.arange(batch, device=device)[:, None]  # (batch, 1): where each utterance's rows start
+    # The BOUNDARY token both starts and ends a hypothesis.
     tokens = torch.full((batch * beam, 1), BOUNDARY, device=device)
     has_ended = torch.zeros(batch * beam, dtype=torch.bool, device=device)
     scores = torch.full((batch, beam), -math.inf, device=device)
@@ -69,6 +70,7 @@ def attention_beam(decoder: Decoder, encoded: Tensor, frame_mask: Tensor, beam: 
         log_probs[:, BOUNDARY] = end_log_probs
         log_probs[:, BLANK] = -math.inf
 
+        # An extension is a hypothesis and a next token. Its index is hypothesis * vocabulary_size + token.
         extension_scores = (scores.view(-1, 1) + log_probs).view(batch, beam * vocabulary_size)
         scores, best_extensions = extension_scores.topk(beam)
         parent_rows = (best_extensions // vocabulary_size + first_rows).flatten()

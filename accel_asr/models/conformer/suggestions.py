@@ -16,7 +16,8 @@ _MIN_FROM_SCRATCH_HOURS = 5
 _SAMPLED_UTTERANCES = 5000
 _FFT_WINDOW_SECONDS = 0.025
 _FRAMES_PER_SECOND = 100
-# A cheaper setting is chosen if it leaves at most this share of the utterances more too short than the best one does.
+# Each setting leaves some share of the utterances too short for CTC. A cheaper setting is preferred if its share
+# exceeds the smallest share by at most this.
 _TOLERATED_SHARE = 0.005
 
 
@@ -25,7 +26,7 @@ class _FrameSetting(NamedTuple):
 
     subsampling: int
     pad_seconds: float
-    keys: CommentedKeys
+    keys: CommentedKeys  # what `init` writes into the job for it: each key with its value and a comment
 
 
 _TOO_FEW_FRAMES = "some clips would have fewer frames than characters"
@@ -43,6 +44,7 @@ def suggest_model_keys(context: InitContext) -> CommentedKeys:
     stride = len(context.corpus) // _SAMPLED_UTTERANCES + 1
     sample = Corpus(context.corpus.utterances[::stride], context.corpus.seconds[::stride])
     text = " ".join(utterance.target for utterance in sample.utterances)
+    # A script without spaces, such as Chinese, keeps characters. Only characters get the check for enough frames.
     if context.hours >= _MIN_SUBWORD_HOURS and not scoring.is_unspaced(text):
         return keys | {"model.vocabulary": ("unigram", "subwords")}
     return keys | _suggest_frame_keys(sample)
@@ -56,7 +58,10 @@ def notes_on_data(context: InitContext) -> list[str]:
 
 
 def _suggest_frame_keys(sample: Corpus) -> CommentedKeys:
-    """Returns the keys of the cheapest setting that gives CTC enough frames for nearly as many clips as any does."""
+    """Returns the keys of the cheapest setting that gives nearly as many clips enough frames as the best one does.
+
+    CTC needs at least one encoder frame for each character.
+    """
     needed_frames = np.array([min_ctc_frames(utterance.target) for utterance in sample.utterances])
     too_short_shares = []
     for setting in _FRAME_SETTINGS:

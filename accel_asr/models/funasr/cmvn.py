@@ -32,6 +32,7 @@ def _parse_layer(text: str, layer: str) -> list[float]:
 def format_cmvn(cmvn: Cmvn) -> bytes:
     """Returns the content of an `am.mvn`."""
     width = len(cmvn.shift)
+    # A Splice layer with the one offset 0 changes nothing, and LearnRateCoef is unused. Both are the usual layout.
     lines = ["<Nnet>", f"<Splice> {width} {width}", "[ 0 ]"]
     for layer, numbers in (("AddShift", cmvn.shift), ("Rescale", cmvn.scale)):
         lines.append(f"<{layer}> {width} {width}")

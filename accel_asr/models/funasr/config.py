@@ -1,7 +1,10 @@
 """Reads FunASR's YAML configs into nested dicts, and accesses their values by dotted keys such as `encoder_conf.x`.
 
-A config describes both a model and FunASR's way of training it. Only the *model keys* are used here, because the job
-describes the training. A key such as `encoder` names a class, and `encoder_conf` holds that class's arguments.
+A config describes both a model and FunASR's way of training it. Only the keys that describe the model, its *model
+keys*, are used, because this project's job file describes the training. A key such as `encoder` names a class, and
+`encoder_conf` holds that class's arguments.
+
+Other modules import this one as `config_utils`, since `config` is their name for the dict.
 """
 
 import json
@@ -30,6 +33,7 @@ _TOP_LEVEL_MODEL_KEY = re.compile(
 # These keys of `dataset_conf` count as model keys, because FunASR also reads them when it decodes.
 _DATASET_MODEL_KEYS = ("do_think", "sys_prompt", "ctc_tokenizer", "ctc_tokenizer_conf")
 
+# The keys that set a model's size are known by their endings. Some count layers (depth), and the rest are widths.
 _SIZE_KEY = re.compile(r"(blocks|layers?|units|output_size|_dim|kernel_size)$")
 _DEPTH_KEY_ENDINGS = ("blocks", "layers", "n_layer")
 _MAX_DEPTH = 1000
@@ -61,6 +65,7 @@ def read_config(path: Path) -> Config:
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{path}: this is not a valid config ({cause}).") from None
+    # OmegaConf reads plain text as one key without a value.
     if not isinstance(config, dict) or all(value is None for value in config.values()):
         raise UserError(f'{path}: this is not a config, which has keys such as "model: Paraformer".')
     # Checkpoints store the config as JSON. This round trip gives a new run the same values as a resumed one.

@@ -3,6 +3,10 @@
 `models/family.py` says what each overridden member is for. The family's *assets*, which every checkpoint stores, are
 the model's config and the files that it names. What differs between the models is left to an `Architecture`, which is
 known only once `restore` has read the config.
+
+*Config* always means FunASR's YAML description of the model, and never the job. A *stack* is one frame of the
+encoder's input: several filter-bank frames that the front end has joined. Fun-ASR-Nano, or Nano, is the one model in
+which a language model (`llm`) writes the text.
 """
 
 import json
@@ -24,9 +28,10 @@ from accel_asr.job import AugmentSection, DecodeSection, Job
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Exporter
 from accel_asr.models.funasr import building, export, files, fitting, funasr_private, library
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr.architectures import ARCHITECTURES, find_architecture
 from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend, FrontendSettings
 from accel_asr.models.funasr.network import FUNASR_METRIC_NAMES, Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
@@ -57,6 +62,7 @@ class FunasrFamily(BuiltinFamily):
     Options = FunasrOptions
     Decode = FunasrDecoding
     decoding_options = ("hub", "trust_remote_code", "itn", "prompt")
+    # For each asset, the tensors that mean nothing without it. It comes from `model.init_from` together with them.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         # No tensor depends on these two, so they come from the job's own model and never from `model.init_from`.
         files.DESCRIPTION: (),
@@ -75,9 +81,11 @@ class FunasrFamily(BuiltinFamily):
         super().__init__(options, augment)
         self._place = str(options.pretrained)  # names the model in error messages
         self._architecture: Architecture | None = None
-        # From `build`: each tensor name before LoRA is added, and the first name of the same tensor if it is tied.
+        # `build` fills this before it adds LoRA. It maps each tensor's name to the name that checkpoints store it
+        # under. The two differ only for tied weights, which are stored once, under their first name.
         self._stored_names: dict[str, str] = {}
-        self._unused_weights: list[str] = []  # from `pretrained_weights`: those that the network has no tensor for
+        # `pretrained_weights` fills this with the names in model.pt for which the network has no tensor.
+        self._unused_weights: list[str] = []
 
     @property
     def architecture(self) -> Architecture:
@@ -91,7 +99,7 @@ class FunasrFamily(BuiltinFamily):
         is_config_alone = str(model.get("pretrained")).lower().endswith(CONFIG_SUFFIXES)
         is_from_scratch = is_config_alone and "init_from" not in model
         return {
-            "augment.speeds": [1.0],
+            "augment.speeds": [1.0],  # no speed perturbation
             "optim.lr": _LR_FROM_SCRATCH if is_from_scratch else _LR_FOR_FINE_TUNING,
             "train.valid_at_start": not is_from_scratch,
             "checkpoint.exclude": [tensors.FROZEN_PARTS],
@@ -100,10 +108,10 @@ class FunasrFamily(BuiltinFamily):
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:
         keys = suggest_max_seconds(context) | suggest_fine_tuning(context, "model.pretrained", _DEFAULT_MODEL)
-        source, _ = keys["model.pretrained"]
+        source, _ = keys["model.pretrained"]  # the value, and its comment in the job file
         if isinstance(source, str):  # a hub id; a local model is a Path
             keys["model.hub"] = ("ms", "it is downloaded from ModelScope; hf is Hugging Face")
-        elif source.is_file():
+        elif source.is_file():  # a config alone, without weights
             keys["model.pretrained"] = (source, "the network, with random weights")
             keys["train.epochs"] = (typical_epochs(context).from_scratch, "")
         return keys
@@ -118,6 +126,7 @@ class FunasrFamily(BuiltinFamily):
         return f"{self.options.pretrained} is downloaded when training starts."
 
     def source_key_rules(self, is_fitted: bool) -> Iterator[Rule]:
+        """Yields rules that warn of keys with no effect. `is_fitted` says whether `restore` has loaded the assets."""
         source = self.options.pretrained
         if is_fitted:
             lacks_code = files.REMOTE_CODE not in self.assets
@@ -130,13 +139,13 @@ class FunasrFamily(BuiltinFamily):
         yield Rule("model.trust_remote_code", lacks_code, "since the model has no model.py")
 
     def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
-        """Yields, for each key that can be without effect, whether it is so in this job, and the reason to give."""
+        """Yields rules that warn of job keys with no effect. Each has the keys, its condition, and the reason."""
         specaugment_keys = "model.config.specaug model.config.specaug_conf"
         yield Rule(specaugment_keys, not job.augment.enabled, "with augment.enabled = false")
         overridden_keys = " ".join(f"model.config.{key}" for key in building.OVERRIDDEN_KEYS)
         yield Rule(overridden_keys, True, "since the job's own keys decide that")
         if facts is not None:
-            is_inherited = not {files.TOKEN_LIST, files.SENTENCEPIECE}.isdisjoint(facts.inherited_assets)
+            is_inherited = any(name in facts.inherited_assets for name in (files.TOKEN_LIST, files.SENTENCEPIECE))
             yield Rule("model.vocabulary_size", is_inherited, VOCABULARY_IS_INHERITED)
             has_llm = self.config.get("tokenizer") == "HuggingfaceTokenizer"
             yield Rule("model.allow_unknown", has_llm, "since a language model can write any text")
@@ -158,7 +167,7 @@ class FunasrFamily(BuiltinFamily):
         notes = [f"FunASR's {self.config['model']}; of its config, only the keys of the model are read"]
         if not self._has_weights and self.options.init_from is None:
             notes.append("it has no model.pt, so it starts from random weights")
-        if configs.get(self.config, "llm_conf.use_lora") and not self.options.lora:
+        if config_utils.get(self.config, "llm_conf.use_lora") and not self.options.lora:
             notes.append("llm_conf.use_lora adds no adapters here; model.lora does")
         notes += self.architecture.notes()
         if self._unused_weights:
@@ -169,40 +178,46 @@ class FunasrFamily(BuiltinFamily):
     # ---- Assets
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Returns the assets of a new run. `kept` holds those that come from the checkpoint in `model.init_from`."""
         return fitting.fit_assets(self.options, corpus, seed, kept)
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
-        """Reads the config from the assets, and builds the tokenizer and the architecture."""
+        """Reads the config from the assets, and builds the tokenizer and the architecture.
+
+        With `model.trust_remote_code`, it also runs the `model.py` that came with the model.
+        """
         description = json.loads(assets[files.DESCRIPTION])
         self.assets = assets
-        self.config: configs.Config = description["config"]
+        self.config: Config = description["config"]
         self._identity: dict[str, str] = description["about"]  # the `name` and perhaps the `revision` of the model
         self._has_weights: bool = description["has_weights"]
-        self.origin = self._pinned_name or self._place
+        self.origin = self._pinned_name or self._place  # names the weights in the run's summary
 
         if self.options.trust_remote_code and files.REMOTE_CODE in assets:
             library.run_remote_code(assets[files.REMOTE_CODE], self._place)
         architecture_class = find_architecture(self.config, self._place)
-        with files.config_with_files(self.config, assets) as config:
-            tokenizer = building.build_tokenizer(config, self._place)
+        with files.config_with_files(self.config, assets) as config_with_paths:
+            tokenizer = building.build_tokenizer(config_with_paths, self._place)
         self._architecture = architecture_class(self.config, tokenizer, self.options, self._place)
 
-        self._frontend = FrontendSettings.from_config(self.config, self._place)
-        self.sample_rate = self._frontend.fs
-        self._min_samples = self._frontend.min_samples(self._architecture.min_stacks())
-        config_items = configs.leaves(self.config)
+        self._frontend_settings = FrontendSettings.from_config(self.config, self._place)
+        self.sample_rate = self._frontend_settings.fs
+        self._min_samples = self._frontend_settings.min_samples(self._architecture.min_stacks())
+        config_items = config_utils.leaves(self.config)
         self.skips_parameters = any(value for key, value in config_items if key.endswith(_LAYER_DROP_KEYS))
         self._refuse_keys_of_other_architectures("model", self.options)
 
     # ---- The network and its first weights
 
     def build(self) -> Network:
-        with files.config_with_files(self.config, self.assets) as config:
-            input_size = self._frontend.stack_width
-            funasr_model = building.build_funasr_model(config, self.architecture.tokenizer, input_size, self._place)
+        with files.config_with_files(self.config, self.assets) as config_with_paths:
+            input_size = self._frontend_settings.stack_width
+            funasr_model = building.build_funasr_model(
+                config_with_paths, self.architecture.tokenizer, input_size, self._place
+            )
         if not self.augment.enabled and hasattr(funasr_model, "specaug"):
-            funasr_model.specaug = None
-        frontend = Frontend(self._frontend, self.assets.get(files.CMVN))
+            funasr_model.specaug = None  # FunASR's models apply SpecAugment themselves, unless this is None
+        frontend = Frontend(self._frontend_settings, self.assets.get(files.CMVN))
         network = self.architecture.build_network(funasr_model, frontend)
         self._stored_names = tensors.map_stored_names(network)
         if self.options.batch_norm == "fixed":
@@ -211,7 +226,7 @@ class FunasrFamily(BuiltinFamily):
         return network.train()
 
     def _add_lora(self, network: Network) -> None:
-        """If the job has `model.lora`, freezes the parts that it names and adds adapters to them."""
+        """If the job has `model.lora`, freezes the top-level modules that it names and adds adapters to them."""
         settings = self.options.lora
         if not settings:
             return
@@ -224,7 +239,10 @@ class FunasrFamily(BuiltinFamily):
         lora.add_adapters(network, self.blocks(network), parts, settings)
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """Returns the repeated layers, without those of Nano's `ctc_decoder`, which no forward pass here runs."""
+        """Returns the repeated layers, without those of Nano's `ctc_decoder`, which no forward pass here runs.
+
+        The trainer shards and compiles these one by one. The method recurses, so `model` may be any submodule.
+        """
         if funasr_private.is_block_list(model):
             return list(model.children())
         if isinstance(model, Network):
@@ -241,10 +259,16 @@ class FunasrFamily(BuiltinFamily):
 
     @property
     def bases(self) -> list[Mapping[str, str]]:
+        """The name and revision of the pretrained model that training starts from, if it has weights."""
         return [self._identity] if self._has_weights else []
 
     def pretrained_weights(self, pinned_only: bool = False) -> dict[str, Tensor]:
-        """Returns the weights in the model's `model.pt`. Unless `pinned_only` is set, call `build` first."""
+        """Returns the weights in the model's `model.pt`. Unless `pinned_only` is set, call `build` first.
+
+        With `pinned_only`, it returns weights only if they can be downloaded again from a fixed commit, which lets
+        checkpoints leave frozen tensors out without keeping a copy.
+        """
+        # A model with its own code is never pinned, since reading such a checkpoint would run that code unasked.
         if pinned_only and (self._pinned_name is None or self.options.trust_remote_code):
             return {}
         origin = Origin.open(self._pinned_name or self.options.pretrained, self.options.hub, self.options.config)
@@ -254,7 +278,8 @@ class FunasrFamily(BuiltinFamily):
 
         stored_names = self._stored_names
         used_weights = {stored_names[name]: tensor for name, tensor in weights.items() if name in stored_names}
-        missing = [name for name in dict.fromkeys(stored_names.values()) if name not in used_weights]
+        needed_names = dict.fromkeys(stored_names.values())  # each once, in the model's order
+        missing = [name for name in needed_names if name not in used_weights]
         if origin.weights_path and missing:
             raise UserError(
                 f"{origin.weights_path} lacks weights that fit its config, which would stay random: "
@@ -267,10 +292,13 @@ class FunasrFamily(BuiltinFamily):
     # ---- Micro-batches and decoding
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
+        """Returns why training must leave the utterance out, or None if it can be trained on."""
         samples = round(seconds * self.sample_rate)
-        if samples < self._frontend.frame_samples:
-            return Problem(f"shorter than one {self._frontend.frame_length} ms frame", f"{seconds * 1000:.0f} ms")
-        return self.architecture.find_problem(utterance, self._frontend.count_stacks(samples))
+        if samples < self._frontend_settings.frame_samples:
+            return Problem(
+                f"shorter than one {self._frontend_settings.frame_length} ms frame", f"{seconds * 1000:.0f} ms"
+            )
+        return self.architecture.find_problem(utterance, self._frontend_settings.count_stacks(samples))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         """Returns the network's inputs. A wave that is too short for the encoder is lengthened with silence."""
@@ -278,15 +306,16 @@ class FunasrFamily(BuiltinFamily):
         padded_waves = np.zeros((len(waves), max(sample_counts)), np.float32)
         for row, wave in enumerate(waves):
             padded_waves[row, : len(wave)] = wave
-        stacks = [self._frontend.count_stacks(samples) for samples in sample_counts]
+        stacks = [self._frontend_settings.count_stacks(samples) for samples in sample_counts]
         return {
             "waves": torch.from_numpy(padded_waves),
-            "frames": torch.tensor([self._frontend.count_frames(samples) for samples in sample_counts]),
+            "frames": torch.tensor([self._frontend_settings.count_frames(samples) for samples in sample_counts]),
             "seconds": [samples / self.sample_rate for samples in sample_counts],
             **self.architecture.collate(utterances, stacks),
         }
 
     def count(self, inputs: Inputs) -> int:
+        """Returns the number of tokens or utterances that the batch's loss is summed over."""
         return inputs["count"]
 
     @property

@@ -2,6 +2,8 @@
 
 *Assets* are a dict from a file's name to its bytes, which every checkpoint stores, so that a run does not depend on
 the model's original folder. FunASR's classes take only paths, so the assets are unpacked into a folder for them.
+
+CharTokenizer and SentencepiecesTokenizer are two of FunASR's tokenizer classes. Only Fun-ASR-Nano has a language model.
 """
 
 import contextlib
@@ -16,8 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_asr.errors import UserError
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr.cmvn import format_cmvn, parse_cmvn
+from accel_asr.models.funasr.config import Config
 from accel_asr.utils import disk
 
 # The names of the assets.
@@ -45,13 +48,13 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _read_clean_text(path: Path) -> bytes:
-    """Returns a text file without a byte-order mark or empty lines. FunASR misreads the one and fails on the other."""
+    """Returns a text file without a byte-order mark or empty lines. FunASR misreads a mark, and fails on such lines."""
     return "".join(f"{line}\n" for line in _read_lines(path)).encode()
 
 
 def _read_token_list(path: Path) -> bytes:
     """Returns a JSON list of tokens, or a text file with one token on each line, as `tokens.json`."""
-    tokens = configs.read_json(path) if path.suffix.lower() == ".json" else _read_lines(path)
+    tokens = config_utils.read_json(path) if path.suffix.lower() == ".json" else _read_lines(path)
     if not (isinstance(tokens, list) and tokens and all(isinstance(token, str) for token in tokens)):
         raise UserError(f"{path}: this should hold a list of tokens.")
     most_common_token, count = Counter(tokens).most_common(1)[0]
@@ -93,25 +96,27 @@ class FileKey:
 
     asset: str  # the name under which checkpoints store it
     read: Callable[[Path], bytes] = Path.read_bytes  # checks the file, and returns the asset's content
-    default_names: tuple[str, ...] = ()  # looked for beside a config that does not set the key
-    tokenizer: str | None = None  # if set, only a config with this tokenizer needs the file
+    default_names: tuple[str, ...] = ()  # the file names to try in the config's folder if the key is not set
+    tokenizer: str | None = None  # if set, `default_names` are tried only for a config with this tokenizer class
 
-    def is_needed_by(self, config: configs.Config) -> bool:
+    def is_needed_by(self, config: Config) -> bool:
         return self.tokenizer is None or self.tokenizer == config.get("tokenizer")
 
 
 FILE_KEYS = {
     "tokenizer_conf.token_list": FileKey(TOKEN_LIST, _read_token_list, (TOKEN_LIST, "tokens.txt"), "CharTokenizer"),
     "tokenizer_conf.seg_dict_file": FileKey(WORD_PIECES, _read_clean_text, (WORD_PIECES,), "CharTokenizer"),
-    "tokenizer_conf.seg_dict": FileKey(WORD_PIECES, _read_clean_text),
+    "tokenizer_conf.seg_dict": FileKey(WORD_PIECES, _read_clean_text),  # FunASR accepts both names for this key
     "tokenizer_conf.non_linguistic_symbols": FileKey("symbols.txt", _read_clean_text),
     "tokenizer_conf.bpemodel": FileKey(
         SENTENCEPIECE, default_names=(SENTENCEPIECE,), tokenizer="SentencepiecesTokenizer"
     ),
+    # In these two keys, `init_param_path` is the folder of a language model in the Hugging Face format.
     "tokenizer_conf.init_param_path": FileKey(LLM_TOKENIZER, _zip_llm_tokenizer),
     "llm_conf.init_param_path": FileKey(LLM_CONFIG, _zip_llm_config),
     "frontend_conf.cmvn_file": FileKey(CMVN, _read_cmvn, (CMVN,)),
     "normalize_conf.stats_file": FileKey("statistics.npz"),
+    # These two are the vocabulary of Fun-ASR-Nano's CTC branch, which is not trained but is kept for the export.
     "ctc_tokenizer_conf.vocab_path": FileKey("ctc.tiktoken"),
     "dataset_conf.ctc_tokenizer_conf.vocab_path": FileKey("ctc_dataset.tiktoken"),
 }
@@ -120,7 +125,7 @@ FILE_KEYS = {
 def unpack_assets(assets: Mapping[str, bytes], folder: Path) -> dict[str, str]:
     """Writes the assets that a config can name into the folder. Returns the name of each there, by its config key.
 
-    If two keys share an asset, only the first is returned.
+    An example is `{"frontend_conf.cmvn_file": "am.mvn"}`. If two keys share an asset, only the first is returned.
     """
     names = {}
     unpacked = set()
@@ -139,10 +144,10 @@ def unpack_assets(assets: Mapping[str, bytes], folder: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def config_with_files(config: configs.Config, assets: Mapping[str, bytes]) -> Iterator[configs.Config]:
+def config_with_files(config: Config, assets: Mapping[str, bytes]) -> Iterator[Config]:
     """Unpacks the assets into a temporary folder, and yields a copy of the config that names the files there."""
     config = copy.deepcopy(config)
     with tempfile.TemporaryDirectory() as folder:
         for key, name in unpack_assets(assets, Path(folder)).items():
-            configs.put(config, key, str(Path(folder, name)))
+            config_utils.put(config, key, str(Path(folder, name)))
         yield config

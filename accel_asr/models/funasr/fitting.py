@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.errors import UserError
 from accel_asr.models.components.features import load_sample_waves
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr import files, library, tokens
 from accel_asr.models.funasr.architectures import find_architecture
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import FrontendSettings, measure_cmvn
 from accel_asr.models.funasr.options import FunasrOptions
 from accel_asr.models.funasr.origin import Origin
@@ -33,11 +34,12 @@ def fit_assets(options: FunasrOptions, corpus: Corpus, seed: int, inherited: Map
     """Returns the assets for the job's model. What is in `inherited` is not made again from the data."""
     origin = Origin.open(options.pretrained, options.hub, options.config)
     place = str(origin.config_path)
-    configs.check_size_limits(origin.config, place)
+    config_utils.check_size_limits(origin.config, place)
 
     assets = {}
     code_path = origin.config_path.with_name(files.REMOTE_CODE)
     if options.trust_remote_code and code_path.is_file():
+        # The model's own model.py may register the classes that its config names, so it has to run first.
         assets[files.REMOTE_CODE] = code_path.read_bytes()
         library.run_remote_code(assets[files.REMOTE_CODE], place)
     find_architecture(origin.config, place)  # refuses an unsupported model before any of its files is read
@@ -46,15 +48,17 @@ def fit_assets(options: FunasrOptions, corpus: Corpus, seed: int, inherited: Map
     assets |= model_files
     _check_same_tokens(assets, inherited, place)
 
+    # Build the tokenizer's files if the model has none. A language model's tokenizer is never built.
     available = {*assets, *inherited}
     tokenizer_asset = _ASSET_BY_TOKENIZER.get(config.get("tokenizer", ""))
-    has_inline_tokens = bool(configs.get(config, "tokenizer_conf.token_list"))
-    is_resized = options.vocabulary_size != FunasrOptions.model_fields["vocabulary_size"].default
+    has_inline_tokens = bool(config_utils.get(config, "tokenizer_conf.token_list"))  # listed in the config itself
+    sets_vocabulary_size = options.vocabulary_size != FunasrOptions.model_fields["vocabulary_size"].default
     if tokenizer_asset and tokenizer_asset not in available and not has_inline_tokens:
         assets |= _build_tokenizer_files(origin, options, corpus, tokenizer_asset)
-    elif is_resized and tokenizer_asset not in inherited:
+    elif sets_vocabulary_size and tokenizer_asset not in inherited:  # with inherited tokens, it is only a warning
         raise UserError(f"model.vocabulary_size has no effect: {place} has its tokens. Remove it.")
 
+    # Measure feature statistics (CMVN) only for random weights: trained ones expect the features they were trained on.
     settings = FrontendSettings.from_config(config, place)
     is_normalized = files.CMVN in available or config.get("normalize") is not None
     if _has_random_weights(origin, options) and not is_normalized and len(corpus):
@@ -70,15 +74,15 @@ def _has_random_weights(origin: Origin, options: FunasrOptions) -> bool:
     return origin.weights_path is None and options.init_from is None
 
 
-def _read_model_files(origin: Origin) -> tuple[configs.Config, dict[str, bytes]]:
+def _read_model_files(origin: Origin) -> tuple[Config, dict[str, bytes]]:
     """Returns the config without its file paths, and the content of those files as assets."""
     config = copy.deepcopy(origin.config)
     file_keys = files.FILE_KEYS
     if _lacks_timestamp_weights(origin):
         logger.debug("%s has no CTC branch, so the config's is dropped", origin.weights_path)
         for key in _TIMESTAMP_KEYS:
-            configs.drop(config, key)
-            configs.drop(config, f"dataset_conf.{key}")
+            config_utils.drop(config, key)
+            config_utils.drop(config, f"dataset_conf.{key}")
         file_keys = {key: file_key for key, file_key in file_keys.items() if "ctc_tokenizer" not in key}
 
     assets = {}
@@ -86,15 +90,15 @@ def _read_model_files(origin: Origin) -> tuple[configs.Config, dict[str, bytes]]
         path = origin.find_file(key)
         if path is not None:
             assets[file_key.asset] = file_key.read(path)
-        if isinstance(configs.get(config, key), str):
-            configs.drop(config, key)
+        if isinstance(config_utils.get(config, key), str):  # a path; other values are content, such as a token list
+            config_utils.drop(config, key)
     return config, assets
 
 
 def _lacks_timestamp_weights(origin: Origin) -> bool:
-    """Returns whether the config has Nano's CTC branch but the weights do not.
+    """Returns whether the config has Fun-ASR-Nano's CTC branch but the weights do not. It reads the weights file.
 
-    One published Fun-ASR-Nano is like that. FunASR too then goes on without the branch.
+    One published Fun-ASR-Nano is like that. FunASR also drops the branch in that case.
     """
     if origin.weights_path is None or origin.config.get("ctc_decoder") is None:
         return False
@@ -102,7 +106,7 @@ def _lacks_timestamp_weights(origin: Origin) -> bool:
 
 
 def _check_same_tokens(assets: Mapping[str, bytes], inherited: Mapping[str, bytes], place: str) -> None:
-    """Raises `UserError` if the model's tokens differ from those that the weights of `model.init_from` were for."""
+    """Raises `UserError` if the model's tokens differ from those that `model.init_from` was trained with."""
     for name in _ASSET_BY_TOKENIZER.values():
         if name in assets and name in inherited and assets[name] != inherited[name]:
             raise UserError(
@@ -122,7 +126,7 @@ def _build_tokenizer_files(origin: Origin, options: FunasrOptions, corpus: Corpu
 
     if asset == files.TOKEN_LIST:
         texts = (utterance.target for utterance in corpus.utterances)  # every word needs an entry, so not a sample
-        unknown_token = configs.get(origin.config, "tokenizer_conf.unk_symbol", "<unk>")
+        unknown_token = config_utils.get(origin.config, "tokenizer_conf.unk_symbol", "<unk>")
         return tokens.build_char_tokenizer_files(texts, options.vocabulary_size, unknown_token)
     sample = corpus.sample()
     tags = find_architecture(origin.config, place).list_tags(sample, options)

@@ -1,4 +1,4 @@
-"""Computes the features of FunASR's WavFrontend for a whole batch, on the model's device.
+"""Computes the same features as WavFrontend, FunASR's feature extractor, for a whole batch on the model's device.
 
 There are three stages: Kaldi's log-mel filter bank, frame stacking, and normalisation by the statistics in `am.mvn`.
 Stacking, which FunASR calls low frame rate (LFR), joins `lfr_m` neighbouring frames into one *stack*, and does so at
@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.errors import UserError
 from accel_asr.models.components.features import PCM_SCALE, FilterBank, length_mask, measure_mean_and_deviation
-from accel_asr.models.funasr import config as configs
 from accel_asr.models.funasr.cmvn import Cmvn, format_cmvn, parse_cmvn
+from accel_asr.models.funasr.config import Config
 
 _POVEY_EXPONENT = 0.85  # Kaldi's "povey" window is a Hann window raised to this power
 
@@ -34,10 +34,10 @@ class FrontendSettings(BaseModel):
     lfr_n: PositiveInt = 1  # frames from one stack to the next
     dither: NonNegativeFloat = 1.0  # the deviation of added noise, in 16-bit sample values
     snip_edges: Literal[True] = True  # only frames that lie wholly inside the audio are computed
-    upsacle_samples: bool = True  # FunASR's spelling: whether samples are scaled to 16-bit values
+    upsacle_samples: bool = True  # whether samples are scaled to 16-bit values; the misspelling is FunASR's
 
     @classmethod
-    def from_config(cls, config: configs.Config, place: str) -> "FrontendSettings":
+    def from_config(cls, config: Config, place: str) -> "FrontendSettings":
         """Returns the config's settings. `place` names the config in an error message."""
         if config.get("frontend") not in ("WavFrontend", "wav_frontend"):
             raise UserError(f'{place}: the frontend is "{config.get("frontend")}", and only WavFrontend is supported.')
@@ -93,8 +93,11 @@ class Frontend(nn.Module):
         cmvn = parse_cmvn(cmvn_file.decode()) if cmvn_file else Cmvn(shift=[0.0] * width, scale=[1.0] * width)
         if len(cmvn.shift) < width:
             raise UserError(f"am.mvn has {len(cmvn.shift)} means, but frontend_conf makes {width} features a frame.")
+        # As in FunASR, any further numbers in the file are ignored.
         self.register_buffer("shift", torch.tensor(cmvn.shift[:width]), persistent=False)
         self.register_buffer("scale", torch.tensor(cmvn.scale[:width]), persistent=False)
+        # About a second of noise, which `_add_dither` repeats. With the one extra sample, its period is not a
+        # whole number of frame shifts, so frames that are a second apart do not get the same noise.
         fixed_noise = torch.randn(settings.fs + 1, generator=torch.Generator().manual_seed(0))
         self.register_buffer("fixed_noise", fixed_noise, persistent=False)
 
@@ -116,7 +119,7 @@ class Frontend(nn.Module):
         return (features + self.shift) * self.scale * stack_mask, stacks
 
     def _add_dither(self, waves: Tensor) -> Tensor:
-        """Adds faint noise. FunASR does so in decoding too, where fixed noise is used so that results repeat."""
+        """Adds faint noise. FunASR adds random noise in decoding too. Here, that noise is fixed, so results repeat."""
         if self.training:
             noise = torch.randn_like(waves)
         else:
@@ -125,7 +128,10 @@ class Frontend(nn.Module):
         return waves.add(noise, alpha=self.settings.dither / PCM_SCALE)
 
     def _stack_frames(self, features: Tensor, frames: Tensor) -> Tensor:
-        """Maps (batch, frames, n_mels) to (batch, stacks, stack width). A row's edge frames repeat beyond its ends."""
+        """Maps (batch, frames, n_mels) to (batch, stacks, stack width). A row's edge frames repeat beyond its ends.
+
+        With `lfr_m` = 3 and `lfr_n` = 2, a row of 5 frames gives stacks of the frames (0, 0, 1), (1, 2, 3), (3, 4, 4).
+        """
         stack_size = self.settings.lfr_m
         device = features.device
         centres = torch.arange(0, features.shape[1], self.settings.lfr_n, device=device)

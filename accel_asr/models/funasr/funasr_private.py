@@ -21,14 +21,15 @@ from accel_asr.errors import import_extra
 # It returns the tokens' embeddings (batch, tokens, width), and the accumulated weight at each frame (batch, frames).
 CifFunction = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
-_CIF_FUNCTION_NAMES = ("cif", "cif_v1")  # of CifPredictor and of CifPredictorV2
+_CIF_FUNCTION_NAMES = ("cif", "cif_v1")  # the functions that FunASR's CifPredictor and CifPredictorV2 call
 
 
 @functools.cache
 def import_funasr() -> Any:
     """Imports FunASR without its side effects, and returns its registry of classes.
 
-    The import loads every model in the package, which prints and warns, and it configures the root logger.
+    The import loads every model in the package, which prints and warns, and it configures the root logger. All of that
+    is hidden or undone. The one lasting change is a filter for two warnings that FunASR's forward passes cause.
     """
     root_handlers = list(logging.root.handlers)
     root_level = logging.root.level
@@ -96,6 +97,7 @@ def take_beam_search(model: Any, beam: int) -> Any:
     tensors second names.
     """
     without_ctc = {"decoding_ctc_weight": 0.0} if model.ctc is None else {}
+    # FunASR reads the token list only for its length and for debug logs, so empty strings will do.
     model.init_beam_search(token_list=[""] * model.vocab_size, beam_size=beam, **without_ctc)
     search = model.beam_search
     model.beam_search = None
@@ -108,12 +110,18 @@ def find_ctc_output_layer(model: Any) -> nn.Module | None:
 
 
 def language_queries(sensevoice: Any) -> Mapping[str, int]:
-    """Returns the row of SenseVoice's query embedding for each language, and for `auto`."""
+    """Returns the row of SenseVoice's query embedding for each language, and for `auto`.
+
+    SenseVoice puts learnt embeddings, its *queries*, before the audio, to tell the encoder what to write.
+    """
     return sensevoice.lid_dict
 
 
 def itn_queries(sensevoice: Any) -> Mapping[str, int]:
-    """Returns the row of SenseVoice's query embedding for the tags `withitn` and `woitn`."""
+    """Returns the row of SenseVoice's query embedding for the tags `withitn` and `woitn`.
+
+    They mean with and without inverse text normalisation (ITN), that is, punctuation and numerals.
+    """
     return sensevoice.textnorm_dict
 
 

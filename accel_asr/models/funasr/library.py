@@ -1,6 +1,6 @@
 """Finds FunASR's classes by the names in a config, and turns the exceptions that a bad config causes into messages.
 
-Throughout this package, `place` is the config or the model's name, with which an error message starts.
+Throughout this package, `place` is the config's path or the model's name. An error message starts with it.
 """
 
 import contextlib

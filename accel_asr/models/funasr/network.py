@@ -11,10 +11,10 @@ from accel_asr.models.funasr.frontend import Frontend
 # For each of our metrics, its name in the statistics that FunASR's models return.
 FUNASR_METRIC_NAMES = {
     "acc": "acc",
-    "tag_acc": "acc_rich",
+    "tag_acc": "acc_rich",  # SenseVoice's accuracy on its tags of language, emotion, event and text normalisation
     "ctc_loss": "loss_ctc",
     "attention_loss": "loss_att",
-    "predictor_loss": "loss_pre",
+    "predictor_loss": "loss_pre",  # Paraformer's error in predicting the number of tokens
 }
 
 
@@ -34,7 +34,7 @@ class Network(nn.Module):
         vars(self)["funasr_model"] = funasr_model  # a plain assignment would register it as a submodule
 
     def train(self, mode: bool = True) -> "Network":
-        self.funasr_model.training = mode
+        self.funasr_model.training = mode  # it is not a submodule, so `train` reaches its children but not itself
         return super().train(mode)
 
     def forward(self, waves: Tensor, frames: Tensor, **inputs: Any) -> Output:
@@ -44,7 +44,7 @@ class Network(nn.Module):
         `Architecture.collate` returns: the padded labels in `text`, their `lengths`, and `count`. FunASR's losses
         are means over `count` tokens or utterances.
         """
-        features, stacks = self.frontend(waves, frames)
+        features, stacks = self.frontend(waves, frames)  # `stacks` has each row's length after frame stacking
         mean_loss, statistics, _ = self.funasr_model(features, stacks, inputs["text"], inputs["lengths"])
         metrics = {}
         for name in self.metrics:

@@ -9,7 +9,10 @@ from accel_asr.models.pretrained.options import Lora
 
 
 class FunasrOptions(ModelSection):
-    """The job's [model] section. A key that names SenseVoice or Fun-ASR-Nano is refused for the other models."""
+    """The job's [model] section. "Config" below means FunASR's YAML description of the model.
+
+    A key whose description starts with "SenseVoice" or "Nano" (Fun-ASR-Nano) is refused for the other models.
+    """
 
     pretrained: ModelSource = key(..., "A model's folder, a hub id, or a `config.yaml` alone, for random weights.")
     hub: Literal["ms", "hf"] | None = key(None, "Where a hub id is downloaded from: ms (ModelScope) or hf.")

@@ -2,6 +2,7 @@
 
 That key names a model's folder, a repository on ModelScope or Hugging Face, or a YAML config alone, which gives random
 weights. A published folder also has `configuration.json`, which lists its files by the config keys that they belong to.
+An example is `frontend_conf.cmvn_file` for `am.mvn`. ModelScope, `ms`, is the hub on which FunASR publishes its models.
 """
 
 import logging
@@ -12,23 +13,24 @@ from typing import Any
 
 from accel_asr.errors import UserError, first_line, import_extra
 from accel_asr.job.values import absolute
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr import funasr_private
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.files import FILE_KEYS
 from accel_asr.models.pretrained.source import Source
 
 logger = logging.getLogger(__name__)
 
 CONFIG_SUFFIXES = (".yaml", ".yml")
-# The end of the message that refuses a SeACo-Paraformer. The model's name goes before it.
+# The end of the message that refuses SeACo-Paraformer, a variant that favours given hotwords. Its name goes before it.
 SEACO_REFUSAL = (
     "is the SeACo variant, which trains only its hotword parts. Take the plain Paraformer: "
     'model.pretrained = "iic/speech_paraformer-large_asr_nat-zh-cn-16k-common-vocab8404-pytorch", model.hub = "ms".'
 )
 
-_SETTING = "model.pretrained"
+_SETTING = "model.pretrained"  # the job key that error messages name
 _SKIPPED_DOWNLOADS = ["example/*", "fig/*", "image/*", "*.onnx"]
-_WEIGHTS_KEY = "init_param"  # in configuration.json
+_WEIGHTS_KEY = "init_param"  # the key under which configuration.json names the weights file
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Origin:
     """A FunASR model on the local disk."""
 
     config_path: Path
-    config: configs.Config  # only the keys that describe the model, with the job's changes
-    weights_path: Path | None
+    config: Config  # only the keys that describe the model, with the job's changes
+    weights_path: Path | None  # None if the model starts from random weights
     identity: dict[str, str]  # the model's `name` and, if it is from Hugging Face, its `revision`
     listed_files: Mapping[str, str]  # the file names in configuration.json, by config key
     is_download: bool
@@ -62,8 +64,8 @@ class Origin:
         config_path = _find_config(path, listed_files)
         weights_path = _find_weights(path, listed_files, config_path, is_download) if path.is_dir() else None
         logger.debug("The FunASR config is %s, and the weights are %s", config_path, weights_path or "random")
-        config = _select_model_keys(configs.read_config(config_path), changes)
-        changed_keys = dict(configs.leaves(changes))  # a file that the job names replaces the listed one
+        config = _select_model_keys(config_utils.read_config(config_path), changes)
+        changed_keys = dict(config_utils.leaves(changes))  # a file that the job names replaces the listed one
         listed_files = {key: file for key, file in listed_files.items() if key not in changed_keys}
         return cls(config_path, config, weights_path, identity, listed_files, is_download)
 
@@ -72,13 +74,14 @@ class Origin:
 
         Raises `UserError` if the model names one that does not exist.
         """
-        value = configs.get(self.config, key)
+        value = config_utils.get(self.config, key)
         if value is not None and not isinstance(value, str):
             return None  # the config holds the content itself, such as a list of tokens
         candidates = self._list_candidates(key, value)
         for candidate in candidates:
             if candidate.exists():
                 return candidate
+        # The file must exist if the config or configuration.json names it. A default name is only a guess.
         if candidates and (value or self.listed_files):
             raise UserError(f"{self.config_path}: {key} is {candidates[0]}, which does not exist.")
         return None
@@ -90,11 +93,12 @@ class Origin:
         if key in self.listed_files:
             candidates.append(folder / self.listed_files[key])
         if value:
-            path = value.replace("\\", "/")
+            path = value.replace("\\", "/")  # the config may have been written on Windows
             from_current_folder = absolute(path, Path.cwd())
             # The last candidate is for a config that was moved, together with its files, after it was written.
             candidates += [absolute(path, folder), from_current_folder, folder / from_current_folder.name]
         elif not self.listed_files and FILE_KEYS[key].is_needed_by(self.config):
+            # Usual names are guessed only if there is no configuration.json that lists the model's files.
             candidates += [folder / name for name in FILE_KEYS[key].default_names]
         if self.is_download:  # a downloaded config must not be able to pull the user's own files into a checkpoint
             candidates = [path for path in candidates if path.is_relative_to(folder) and ".." not in path.parts]
@@ -106,14 +110,14 @@ def _read_listed_files(folder: Path) -> dict[str, str]:
     path = folder / "configuration.json"
     if not path.is_file():
         return {}
-    content = configs.read_json(path)
+    content = config_utils.read_json(path)
     listing = content.get("file_path_metas") if isinstance(content, dict) else None
     if not isinstance(listing, dict):
         return {}
     # Published models list files that they do not have, and FunASR ignores those. Missing weights are reported later.
     return {
         key: name
-        for key, name in configs.leaves(listing)
+        for key, name in config_utils.leaves(listing)
         if isinstance(name, str) and (key == _WEIGHTS_KEY or (folder / name).exists())
     }
 
@@ -132,7 +136,10 @@ def _find_config(path: Path, listed_files: Mapping[str, str]) -> Path:
 
 
 def _find_weights(folder: Path, listed_files: Mapping[str, str], config_path: Path, is_download: bool) -> Path | None:
-    """Returns the folder's weights file. Only a local folder that lists none may be without one."""
+    """Returns the folder's weights file. It returns None only for a local folder that names no weights.
+
+    A download, or a folder whose configuration.json names a weights file, must have that file.
+    """
     path = folder / listed_files.get(_WEIGHTS_KEY, "model.pt")
     if path.is_file():
         return path
@@ -141,16 +148,16 @@ def _find_weights(folder: Path, listed_files: Mapping[str, str], config_path: Pa
     return None
 
 
-def _select_model_keys(config: configs.Config, changes: Mapping[str, Any]) -> configs.Config:
+def _select_model_keys(config: Config, changes: Mapping[str, Any]) -> Config:
     """Returns the keys of the config that describe the model, with the job's changes applied."""
-    model_config: configs.Config = {}
-    for key, value in configs.leaves(config):
-        if configs.is_model_key(key):
-            configs.put(model_config, key, value)
-    for key, value in configs.leaves(changes):
-        if not configs.is_model_key(key):
+    model_config: Config = {}
+    for key, value in config_utils.leaves(config):
+        if config_utils.is_model_key(key):
+            config_utils.put(model_config, key, value)
+    for key, value in config_utils.leaves(changes):
+        if not config_utils.is_model_key(key):
             raise UserError(f"model.config: {key} is not a key of the network. Training is set in the job itself.")
-        configs.put(model_config, key, value)
+        config_utils.put(model_config, key, value)
     return model_config
 
 

@@ -16,11 +16,12 @@ _SPECIAL_TOKENS = ["<blank>", "<s>", "</s>"]  # FunASR's models expect these at 
 def build_char_tokenizer_files(texts: Iterable[str], max_subwords: int, unknown_token: str) -> dict[str, bytes]:
     """Returns the files of a CharTokenizer.
 
-    For a script without spaces, such as Chinese, each character is a token. But CharTokenizer drops spaces, so text
-    with other words also needs a `seg_dict`, which spells each word in subwords that mark where it ends.
+    CharTokenizer is FunASR's tokenizer for a plain list of tokens. For a script without spaces, such as Chinese, each
+    character is a token. But CharTokenizer drops spaces, so a script with spaces, such as English, also needs a
+    `seg_dict`. That file spells each word in subwords that mark where the word ends, in lines like `word wo@@ rd`.
     """
     words = {word for text in texts for word in text.split()}
-    # With a `seg_dict`, CharTokenizer lowers the text's case.
+    # These words need a `seg_dict`. With one, CharTokenizer lowercases all text, so the tokens are in lower case too.
     spaced_words = sorted({word.lower() for word in words if not any(map(scoring.is_unspaced, word))})
     characters = {character for word in words for character in (word.lower() if spaced_words else word)}
     spellings = {character: [character] for character in characters}

@@ -1,6 +1,7 @@
 """Finds the files that hold a model's weights, in a folder with the layout of the Hugging Face Hub.
 
 The weights are one file, such as `model.safetensors`, or the shards that `model.safetensors.index.json` names.
+An *index* is that JSON file, whose `weight_map` gives the shard in which each tensor is stored.
 Shards may have any names, and a file that the index does not name is not part of the model.
 """
 
@@ -39,7 +40,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def indexed_files(index: Path) -> list[Path]:
-    """Returns the paths of the shards in an index file. Raises `UserError` if any is missing or two disagree."""
+    """Returns the paths of the shards in an index file. Raises `UserError` if any is missing or two conflict."""
     names = shard_names(index)
     missing = [name for name in names if not (index.parent / name).is_file()]
     if missing:
@@ -53,7 +54,10 @@ def indexed_files(index: Path) -> list[Path]:
 
 
 def weight_files(folder: Path, name: str = SAFETENSORS) -> list[Path]:
-    """Returns the folder's file of that name, or else the shards of that file's index, or else an empty list."""
+    """Returns the folder's file of that name, or else the shards of that file's index, or else an empty list.
+
+    Raises `UserError` if the folder has both the file and shards, since either could be the outdated one.
+    """
     single_file = folder / name
     index = folder / f"{name}{INDEX_SUFFIX}"
     if not index.is_file():

@@ -1,8 +1,8 @@
 """Reads the tensors of a `torch.save` file, such as FunASR's `model.pt`, without running any code from it.
 
 Such a file is a pickle, which may name any Python class or function to call. torch's `weights_only` loader refuses
-all of those, even the harmless settings that trainers save beside the weights. Here, objects of a few known types are
-replaced by a placeholder, and a file with any other type is refused.
+nearly all classes, even those of the harmless settings that trainers save beside the weights. Here, objects of a few
+known types are replaced by a placeholder, and a file with any other type is refused.
 """
 
 import logging
@@ -72,12 +72,15 @@ def _unwrap(content: Any) -> Any:
 
 
 def _load_without_code(path: Path) -> Any:
-    is_zip = zipfile.is_zipfile(path)  # files from before torch 1.6 are not, and can be neither inspected nor mapped
+    """Returns the file's content, with a `_Placeholder` for each object of a metadata type."""
+    # A file from before torch 1.6 is not a zip archive. torch can neither list its types nor memory-map it.
+    is_zip = zipfile.is_zipfile(path)
     try:
         type_names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         refused = sorted(name for name in type_names if not _METADATA_TYPES.fullmatch(name))
         if refused:
             raise UserError(f"{path} holds code besides its weights ({format_list(refused)}), so it is not read.")
+        # Each pair makes torch use `_Placeholder` wherever the pickle names that type.
         with torch.serialization.safe_globals([(_Placeholder, name) for name in type_names]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except (pickle.UnpicklingError, RuntimeError, ValueError, EOFError, IndexError, KeyError, TypeError) as error:

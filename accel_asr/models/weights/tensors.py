@@ -1,6 +1,7 @@
 """Names, selects, freezes and casts a model's tensors: its parameters and its persistent buffers.
 
-Tied weights have several names. Checkpoints hold such a tensor once, under its first name, its *stored name*.
+Tied weights have several names. Checkpoints hold such a tensor once, under its first name in `state_dict`, which is
+called its *stored name*.
 A *part* is a top-level module, such as `encoder`. A *pattern* is a user's way to select tensors by the start of their
 names, as in `model.freeze` (see `utils/patterns.py`).
 """
@@ -37,7 +38,10 @@ def is_adapter(name: str) -> bool:
 
 
 def name_without_lora(name: str) -> str:
-    """Returns the name that the tensor has in the same model without LoRA, which moves it into `base_layer`."""
+    """Returns the name that the tensor has in the same model without LoRA, which renames what it adapts.
+
+    For example, `encoder.query.base_layer.weight` becomes `encoder.query.weight`.
+    """
     return name.replace(".base_layer.", ".")
 
 
@@ -75,10 +79,11 @@ def freeze(model: nn.Module, name_patterns: Sequence[str]) -> set[str]:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("model.freeze leaves nothing to train.")
 
+    # Add what was frozen apart from the patterns, such as the weights under LoRA adapters.
     for name, tensor in tensors.items():
         if tensor.requires_grad:
             continue
-        # A buffer has no gradient, but its module may still update it.
+        # A buffer never has a gradient. It counts as frozen only if its module no longer updates it.
         if isinstance(tensor, nn.Parameter) or has_fixed_statistics(_find_owner(model, name)):
             frozen_names.add(name)
     return frozen_names
@@ -92,7 +97,7 @@ def _find_owner(model: nn.Module, tensor_name: str) -> nn.Module:
 def fix_statistics(module: nn.Module) -> None:
     """Keeps the module in evaluation mode for good, so that its running statistics never change.
 
-    This takes a hook, because `model.train()` after each validation would undo a plain `eval()`.
+    It uses a forward hook, because `model.train()` after each validation would undo a plain `eval()`.
     """
     module.register_forward_pre_hook(_leave_training_mode)
 

@@ -11,7 +11,8 @@ from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.origin import SEACO_REFUSAL
 from accel_asr.utils.text import format_list
 
-# By the name of FunASR's model class, as in a config's `model` key.
+# The keys are the names of FunASR's model classes, as in a config's `model` key. The last five differ in their layers,
+# but all have a CTC head and an attention decoder, so one `Architecture` serves them.
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "Paraformer": Paraformer,
     "SenseVoiceSmall": SenseVoice,
@@ -29,12 +30,14 @@ def find_architecture(config: Config, place: str) -> type[Architecture]:
     name = config.get("model")
     if name is None:
         raise UserError(f'{place}: this has no "model" key, such as "model: Paraformer".')
-    if name == "SeacoParaformer":
+    if name == "SeacoParaformer":  # a Paraformer with extra layers that favour a user's hotwords
         raise UserError(f"{place}: this {SEACO_REFUSAL}")
     # A class from a user's model.py counts as the nearest of FunASR's classes that it derives from. FunASR's own
     # subclasses, such as ParaformerStreaming, do not count as their parents, because they take other inputs.
     model_class = library.find_class("model", name, place)
+    # Every model derives from torch's `Module`, so the search finds a class even if none is FunASR's.
     library_class = next(base for base in model_class.__mro__ if base.__module__.startswith(("funasr.", "torch.")))
+    # The config's own name is tried second. It matches, for example, a model.py that defines a supported model anew.
     for class_name in (library_class.__name__, name):
         if class_name in ARCHITECTURES:
             return ARCHITECTURES[class_name]

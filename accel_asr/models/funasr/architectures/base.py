@@ -1,6 +1,7 @@
 """`Architecture`, the base class for what differs between FunASR's models: their labels, metrics and decoding.
 
 A *stack* is one frame of the encoder's input: several filter-bank frames that the front end has joined.
+In a FunASR config, a key such as `encoder` names a class, and `encoder_conf` holds that class's arguments.
 """
 
 from abc import ABC, abstractmethod
@@ -16,8 +17,9 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.vocabulary import min_ctc_frames
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr import funasr_private
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
@@ -33,7 +35,7 @@ _SUBSAMPLING_CONVOLUTIONS = {
     "conv2d8": [(3, 2), (3, 2), (3, 2)],
 }
 _ENCODERS_THAT_MASK_PADDING = ("SANMEncoder", "SenseVoiceEncoderSmall")
-_DEFAULT_CTC_WEIGHT = 0.5  # FunASR's
+_DEFAULT_CTC_WEIGHT = 0.5  # FunASR's default for CTC's share of the loss
 _MAX_QUOTED_CHARACTERS = 40
 
 
@@ -45,22 +47,23 @@ class Architecture(ABC):
     """
 
     methods: ClassVar[tuple[str, ...]] = ("greedy",)  # the values of `decode.method`, best first
-    lora_parts: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the parts that can take LoRA adapters
+    lora_parts: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the top-level modules that can take LoRA
     exclusive_job_keys: ClassVar[tuple[str, ...]] = ()  # the job keys that no other architecture reads
     encoder_key: ClassVar[str] = "encoder"  # the config key that names the encoder's class
     end_token_count = 1  # how many tokens the model's loss appends to each label
 
-    def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+    def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
         self.config = config
         self.tokenizer = tokenizer
         self.options = options
-        self.ctc_weight = configs.get(config, "model_conf.ctc_weight", _DEFAULT_CTC_WEIGHT)
+        self.ctc_weight = config_utils.get(config, "model_conf.ctc_weight", _DEFAULT_CTC_WEIGHT)
 
         encoder = config.get(self.encoder_key)
         self._convolutions: list[tuple[int, int]] = []
         if encoder != "SenseVoiceEncoderSmall":  # that encoder ignores `input_layer`, and never subsamples
-            input_layer = configs.get(config, f"{self.encoder_key}_conf.input_layer") or "conv2d"
-            self._convolutions = _SUBSAMPLING_CONVOLUTIONS.get(input_layer, [])
+            input_layer = config_utils.get(config, f"{self.encoder_key}_conf.input_layer") or "conv2d"
+            self._convolutions = _SUBSAMPLING_CONVOLUTIONS.get(input_layer, [])  # other layers do not subsample
+        # Whether a row's output is the same however much padding its batch gives it.
         self._ignores_padding = encoder in _ENCODERS_THAT_MASK_PADDING and not self._convolutions
 
     @classmethod
@@ -102,6 +105,7 @@ class Architecture(ABC):
         return stacks
 
     def encode_transcript(self, utterance: Utterance) -> list[int]:
+        """Returns the utterance's label: the token ids of its transcript."""
         return self.tokenizer.encode(utterance.target)
 
     def find_problem(self, utterance: Utterance, stacks: int) -> Problem | None:
@@ -112,6 +116,7 @@ class Architecture(ABC):
         if frames < needed_frames:
             detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
             return Problem("too short for the model to align the text (see frontend_conf.lfr_n)", detail)
+        # Only a Paraformer can be without an end token. Its config key `predictor_bias` turns that token on.
         if not label and not self.end_token_count:
             return Problem("with an empty transcript, which needs model_conf.predictor_bias")
 
@@ -131,12 +136,14 @@ class Architecture(ABC):
         return self._collate_labels([self.encode_transcript(utterance) for utterance in utterances])
 
     def _collate_labels(self, labels: Sequence[Sequence[int]]) -> Inputs:
+        """Returns the padded labels under FunASR's name for them, `text`, with their `lengths` and `count`."""
         lengths = [len(label) for label in labels]
-        if configs.get(self.config, "model_conf.length_normalized_loss"):
+        # With this key, FunASR divides its loss by the number of tokens, and otherwise by the number of utterances.
+        if config_utils.get(self.config, "model_conf.length_normalized_loss"):
             count = sum(lengths) + self.end_token_count * len(labels)
         else:
             count = len(labels)
-        padding = configs.get(self.config, "model_conf.ignore_id", -1)
+        padding = config_utils.get(self.config, "model_conf.ignore_id", -1)
         return {"text": pad_rows(labels, padding).long(), "lengths": torch.tensor(lengths), "count": count}
 
     @abstractmethod
@@ -157,6 +164,7 @@ class Architecture(ABC):
         else:
             rows = []
             for row, length in enumerate(stacks.tolist()):
+                # Indexing with a list keeps the batch dimension, so this is a batch of one row without padding.
                 output = encode(features[[row], :length], stacks[[row]])[0]
                 rows.append(_last_layer(output)[0])
             encoded = pad_sequence(rows, batch_first=True)

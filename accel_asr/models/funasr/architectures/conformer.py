@@ -27,11 +27,13 @@ class Conformer(Architecture):
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
+        # `stacks` has each row's length in stacks, which are groups of filter-bank frames that the front end joins.
         features, stacks = network.frontend(inputs["waves"], inputs["frames"])
         encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
         if settings.method == "greedy" and model.ctc is not None:
             hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist())
             return [self._decode_tokens(token_ids, model) for token_ids in hypotheses]
+        # FunASR's search takes the `beam` best tokens at each step, so the beam cannot exceed the vocabulary.
         beam = min(settings.beam, model.vocab_size) if settings.method == "beam" else 1
         return self._decode_with_beam(model, encoded, lengths.tolist(), beam)
 
@@ -41,7 +43,8 @@ class Conformer(Architecture):
         ctc_layer = funasr_private.find_ctc_output_layer(model)
         texts = []
         with ExitStack() as hooks:
-            # The search reads CTC's scores with NumPy, which has no bf16. Only a GPU's autocast makes them fp32.
+            # The search reads CTC's log-probabilities with NumPy, which has no bf16. On a GPU, autocast computes them
+            # in fp32 anyway, but on a CPU it does not, so a hook casts the logits.
             if ctc_layer is not None:
                 hooks.enter_context(ctc_layer.register_forward_hook(lambda layer, inputs, logits: logits.float()))
             for row, length in zip(encoded, lengths, strict=True):

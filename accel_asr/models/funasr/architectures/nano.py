@@ -19,25 +19,27 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained import causal_lm, tokens
 
+# In a manifest row's "messages", this marks where the audio goes in the user's turn.
 _SPEECH_PLACEHOLDER = re.compile(r"<\|startofspeech\|>.*?<\|endofspeech\|>", re.DOTALL)
 _DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 _END_OF_TURN = "<|im_end|>"
 _EMPTY_THINKING = "<think>\n\n</think>\n\n"  # tells Qwen3 to answer without reasoning first
 _SILENCE_MARK = "/sil"  # the model writes this for silence
 
-# With `use_low_frame_rate`, the chat gets one speech embedding for this many stacks. They are the adaptor's first
-# outputs, which have attended to all of the speech.
+# With the config key `use_low_frame_rate`, the chat gets only one speech embedding for this many stacks. As in FunASR,
+# the adaptor's first outputs are used and the rest are dropped. Those first outputs have attended to all of the speech.
 _STACKS_PER_LOW_RATE_TOKEN = 8
 _MAX_DECODED_TOKENS = 512
 _MAX_TRANSCRIPT_TOKENS = 1024
-_NOT_SPEECH = -1  # in `speech_indexes`
+_NOT_SPEECH = -1  # marks a position of the chat that holds a text token, in `inputs["speech_indexes"]`
 
 
 @dataclass
@@ -47,7 +49,7 @@ class _Chat:
     system_prompt: str
     before_speech: str  # in the user's turn
     after_speech: str = ""
-    answer_prefix: str = ""  # text with which the answer already starts, and which is not scored
+    answer_prefix: str = ""  # given text that starts the answer; it is part of the prompt, so it has no loss
 
 
 def _read_chat(utterance: Utterance, default_prompt: str) -> _Chat:
@@ -108,13 +110,13 @@ class Nano(Architecture):
     exclusive_job_keys = ("model.prompt",)
     encoder_key = "audio_encoder"
 
-    def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+    def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
         super().__init__(config, tokenizer, options, place)
         if config.get("tokenizer") != "HuggingfaceTokenizer" or _END_OF_TURN not in tokenizer.get_vocab():
             raise UserError(f"{place}: Nano needs a HuggingfaceTokenizer that has the token {_END_OF_TURN}.")
         self._end_id = tokenizer.convert_tokens_to_ids(_END_OF_TURN)
-        self._adaptor_stride = configs.get(config, "audio_adaptor_conf.downsample_rate", 2)
-        self._is_low_rate = configs.get(config, "audio_adaptor_conf.use_low_frame_rate", False)
+        self._adaptor_stride = config_utils.get(config, "audio_adaptor_conf.downsample_rate", 2)
+        self._is_low_rate = config_utils.get(config, "audio_adaptor_conf.use_low_frame_rate", False)
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -131,6 +133,7 @@ class Nano(Architecture):
         return self.tokenizer.encode(utterance.target, split_special_tokens=True, verbose=False)
 
     def find_problem(self, utterance: Utterance, stacks: int) -> Problem | None:
+        """Checks only the transcript's length. There is no CTC to align, and the tokenizer can write any text."""
         length = len(self.encode_transcript(utterance))
         if length > _MAX_TRANSCRIPT_TOKENS:
             return Problem(f"with a transcript of over {_MAX_TRANSCRIPT_TOKENS} tokens", f"{length} tokens")
@@ -140,10 +143,10 @@ class Nano(Architecture):
         """Returns the token ids before the speech, and those between the speech and the transcript."""
         chat = _read_chat(utterance, self.options.prompt)
         before = f"<|im_start|>user\n{chat.before_speech}"
-        if configs.get(self.config, "dataset_conf.sys_prompt", True):
+        if config_utils.get(self.config, "dataset_conf.sys_prompt", True):  # whether the chat has a system turn
             before = f"<|im_start|>system\n{chat.system_prompt}{_END_OF_TURN}\n{before}"
         after = f"{chat.after_speech}{_END_OF_TURN}\n<|im_start|>assistant\n"
-        if not configs.get(self.config, "dataset_conf.do_think", True):
+        if not config_utils.get(self.config, "dataset_conf.do_think", True):
             after += _EMPTY_THINKING
         ids_after = self.tokenizer.encode(after)
         if chat.answer_prefix:
@@ -157,6 +160,12 @@ class Nano(Architecture):
         return min(wanted, adaptor_outputs)
 
     def collate(self, utterances: Sequence[Utterance], stacks: Sequence[int]) -> Inputs:
+        """Returns the inputs for each row's chat, which is its prompt, with room for the speech, and then its label.
+
+        With 2 tokens before the speech, 3 positions of speech and 2 tokens after it, a row of `speech_indexes` is
+        [-1, -1, 0, 1, 2, -1, -1]. `targets` holds the tokens that have a loss, and `places` their indexes in the
+        flattened batch.
+        """
         token_rows = []
         target_rows = []
         speech_rows = []
@@ -167,7 +176,7 @@ class Nano(Architecture):
             speech_length = self._count_speech_positions(utterance_stacks)
             prompt = before + [self._end_id] * speech_length + after  # any token will do where the speech goes
             token_rows.append(prompt + label)
-            # Each position predicts the next token, so the prompt's last position has the label's first token.
+            # Each position predicts the next token, so the prompt's last position has the label's first as its target.
             target_rows.append([tokens.UNSCORED] * (len(prompt) - 1) + label + [self._end_id])
             speech_rows.append(
                 [_NOT_SPEECH] * len(before) + list(range(speech_length)) + [_NOT_SPEECH] * len(after + label)
@@ -178,7 +187,7 @@ class Nano(Architecture):
             "tokens": tokens.pad_rows(token_rows, self._end_id),
             "speech_indexes": tokens.pad_rows(speech_rows, _NOT_SPEECH),
             **scored,
-            # FunASR's loss for Nano is a mean over the tokens, although it reports the number of rows as its weight.
+            # FunASR's loss for Nano is a mean over the tokens, although its `forward` returns the number of rows.
             "count": len(scored["targets"]),
             "prompt_lengths": prompt_lengths,
         }

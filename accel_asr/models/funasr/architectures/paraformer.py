@@ -14,16 +14,17 @@ from torch.nn import functional as F
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.family import Output
-from accel_asr.models.funasr import config as configs
+from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr import funasr_private
 from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.funasr_private import CifFunction
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 
 # For the loss, FunASR scales a row's weights to sum to exactly its number of tokens, so rounding alone decides whether
-# the last token fires. Multiplying the weights by this makes it fire always.
+# the last token fires. With the weights multiplied by this, it always fires.
 _WEIGHT_SCALE_FOR_LOSS = 1.00001
 
 
@@ -35,6 +36,7 @@ def _run_cif_safely(
     `cif` fails if the batch's last row never fires, as with silence. So a row that fires once is appended to the
     batch, and removed from the results.
     """
+    # Append one row to both tensors. Its first frame has the weight 1, so it fires there.
     weights = F.pad(weights.float() * weight_scale, (0, 0, 0, 1))
     weights[-1, 0] = 1
     encoded = F.pad(encoded.float(), (0, 0, 0, 0, 0, 1))
@@ -48,7 +50,7 @@ def _use_safe_cif(weight_scale: float = 1.0) -> contextlib.AbstractContextManage
 
 
 class ParaformerNetwork(Network):
-    """Computes FunASR's own loss, with a CIF that takes silent rows and does not depend on rounding."""
+    """Computes FunASR's own loss, with a CIF that accepts silent rows and does not depend on rounding."""
 
     def forward(self, waves: Tensor, frames: Tensor, **inputs: Any) -> Output:
         with _use_safe_cif(_WEIGHT_SCALE_FOR_LOSS):
@@ -58,10 +60,10 @@ class ParaformerNetwork(Network):
 class Paraformer(Architecture):
     """Decodes in one pass, by taking the best token at each position that the predictor fires."""
 
-    def __init__(self, config: configs.Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
+    def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
         super().__init__(config, tokenizer, options, place)
         # Despite its name, this key is 1 if the model appends an end token to each label, and otherwise 0.
-        self.end_token_count = configs.get(config, "model_conf.predictor_bias", 0)
+        self.end_token_count = config_utils.get(config, "model_conf.predictor_bias", 0)
         if self.ctc_weight == 1:
             raise UserError(f"{place}: model_conf.ctc_weight is 1, which leaves a Paraformer no decoder.")
 
@@ -70,19 +72,21 @@ class Paraformer(Architecture):
         return (*super().metrics, "predictor_loss")
 
     def build_network(self, funasr_model: Any, frontend: Frontend) -> Network:
-        # The decoder's token embedding is read only by the sampler, which mixes true tokens in during training.
-        # With the sampler off, the embedding would be a trainable parameter that never gets a gradient.
+        # The decoder's token embedding is read only by the glancing sampler, which in training replaces some of
+        # the predictor's embeddings with those of the true tokens. With the sampler off (`sampling_ratio` is 0), the
+        # embedding would be a trainable parameter that never gets a gradient.
         if not funasr_model.sampling_ratio and funasr_model.decoder.embed is not None:
             funasr_model.decoder.embed.requires_grad_(False)
         return ParaformerNetwork(funasr_model, frontend, self.metrics)
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
+        # `stacks` has each row's length in stacks, which are groups of filter-bank frames that the front end joins.
         features, stacks = network.frontend(inputs["waves"], inputs["frames"])
         encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
         with _use_safe_cif():
             embeddings, token_counts = model.calc_predictor(encoded, lengths)[:2]  # (batch, tokens, width), (batch,)
-        token_counts = token_counts.round().long()
+        token_counts = token_counts.round().long()  # the predictor's counts are floats
         max_tokens = int(token_counts.max())
         if max_tokens == 0:
             return [""] * len(token_counts)

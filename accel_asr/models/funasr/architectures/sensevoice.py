@@ -2,7 +2,8 @@
 
 The tags give the language, the emotion, the audio event, and whether the text has inverse text normalisation (ITN),
 that is, punctuation and numerals. Four learnt *query* embeddings go before the encoder's input, one for each tag.
-The first and the last query tell the model which language and which style to write.
+The first and the last query tell the model which language to write, and whether to write it with ITN.
+A *stack* is one frame of the encoder's input: several filter-bank frames that the front end has joined.
 """
 
 import re
@@ -34,6 +35,7 @@ class Tags(NamedTuple):
     itn: str
 
 
+# For each tag, the field of a manifest row that gives it, and the job key that gives it for rows without that field.
 _MANIFEST_FIELDS = Tags("text_language", "emo_target", "event_target", "with_or_wo_itn")
 _JOB_KEYS_OF_DEFAULTS = Tags("model.language", "model.emotion", "model.event", "model.itn")
 
@@ -48,7 +50,7 @@ def _strip_brackets(tag: object) -> str:
 
 
 def _read_default_tags(options: FunasrOptions) -> Tags:
-    """Returns the job's tags for the rows that have none."""
+    """Returns the tags that the job sets for manifest rows which lack their own."""
     return Tags(
         language=_strip_brackets(options.language),
         emotion=_strip_brackets(options.emotion),
@@ -64,7 +66,7 @@ def _read_tags(utterance: Utterance, defaults: Tags) -> Tags:
     tags = Tags(
         *(_strip_brackets(value) if value else default for value, default in zip(values, defaults, strict=True))
     )
-    has_region = tags.language[2:3] in ("-", "_")  # as in en-GB
+    has_region = tags.language[2:3] in ("-", "_")  # as in en-GB, whose tag is just `en`
     if has_region:
         return tags._replace(language=re.split("[-_]", tags.language)[0])
     return tags
@@ -78,12 +80,12 @@ class SenseVoice(Architecture):
 
     def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
         super().__init__(config, tokenizer, options, place)
-        self.ctc_weight = 1.0
+        self.ctc_weight = 1.0  # SenseVoice has no decoder, whatever the config says
         sentencepiece = funasr_private.find_sentencepiece(tokenizer)
         if sentencepiece is None:
             raise UserError(f"{place}: SenseVoice needs the SentencepiecesTokenizer, which holds its tags.")
 
-        self._tag_ids: dict[str, int] = {}  # by the tag in lower case
+        self._tag_ids: dict[str, int] = {}  # maps each tag, in lower case and without brackets, to its token id
         for token_id in range(tokenizer.get_vocab_size()):
             piece = sentencepiece.id_to_piece(token_id)
             if _TAG_PATTERN.fullmatch(piece):
