@@ -1,6 +1,7 @@
 """The checks of `accel-asr check` that go beyond file headers: audio that fails to decode, and audio that occurs twice.
 
-A set is the rows of the training data, or of one validation or test set.
+A row is one utterance, and a set is the rows of the training data, or of one validation or test set. A scored set is a
+validation or test set.
 """
 
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ def _decode_chunk(corpus: Corpus, rows: range) -> list[int | Fault]:
 
 def _decode_row(utterance: Utterance, seconds: float) -> int | Fault:
     hash_or_fault = overlap.hash_samples(utterance, seconds)
-    is_all_zeros = hash_or_fault == 0 and seconds > 0
+    is_all_zeros = hash_or_fault == 0 and seconds > 0  # audio with no samples has the hash 0 too
     if is_all_zeros and utterance.target:
         return audio_io.make_all_zeros_fault(utterance)
     return hash_or_fault
@@ -66,12 +67,12 @@ def _decode_row(utterance: Utterance, seconds: float) -> int | Fault:
 
 def shared_audio(train: HashedRows, scored: HashedRows) -> Iterator[tuple[Utterance, Utterance]]:
     """Yields each utterance of `scored` that overlaps a training utterance or is a copy of one, with that utterance."""
-    train_row_of: dict[int, int] = {}  # by scored row
+    train_row_of: dict[int, int] = {}  # maps a scored row to a training row that has its audio
     for scored_row, train_row in enumerate(overlap.shared_audio(scored.rows, train.rows).twins.tolist()):
         if train_row != overlap.NONE:
             train_row_of[scored_row] = train_row
 
-    # That search decodes only likely copies. The hashes of all samples may show more.
+    # `overlap.shared_audio` decodes only the likely copies. `decode_all` has hashed every row, which may show more.
     train_row_by_hash = {
         sample_hash: train_row for train_row, sample_hash in _find_among(train.sample_hashes, scored.sample_hashes)
     }
@@ -99,7 +100,7 @@ def find_copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
 
 def find_repeated_audio(rows: Rows) -> Iterator[tuple[int, Utterance]]:
     """Yields each row that has the file, offset, channel and length of an earlier row, with that earlier utterance."""
-    locations = rows.column("audio")
+    locations = rows.column("audio")  # a hash of each row's file, offset and channel
     seconds = rows.column("seconds")
     first_rows: dict[tuple[int, int], int] = {}
     for row, location in _find_among(locations, repeated_values(locations)):

@@ -3,7 +3,8 @@
 import re
 
 _COMMON_WRONG_ENCODINGS = ("cp1252", "latin-1")  # other programs read UTF-8 as one of these, and then save the result
-# Correct text can form valid UTF-8 by chance, when such a mark follows a letter. The last two characters of „Spaß“ do.
+# When one of these marks follows a letter, correct text can look garbled by chance. For example, the cp1252 bytes of
+# the last two characters of „Spaß“ are valid UTF-8. Such marks are therefore not taken as evidence.
 _PUNCTUATION_AFTER_A_LETTER = re.compile(r"(?<=\w)[‘’“”«»‹›…–—]")
 
 
@@ -22,7 +23,8 @@ def intended_text(text: str, encoding: str) -> str | None:
             continue
         # The text gets shorter only if several of its characters form one character of UTF-8.
         has_utf8_sequences = len(without_chance_matches) < len(text)
-        # Up to half may stay broken. The second byte of "à" reads as a no-break space, which often becomes a plain one.
+        # Up to half of the non-ASCII characters may be beyond repair. For example, the second byte of "à" reads as a
+        # no-break space, and programs often replace that with a plain space.
         broken_count = intended.count("\N{REPLACEMENT CHARACTER}")
         non_ascii_count = sum(not character.isascii() for character in intended)
         if has_utf8_sequences and 2 * broken_count <= non_ascii_count:

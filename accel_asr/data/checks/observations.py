@@ -1,4 +1,7 @@
-"""The observations of `accel-asr check`: things that are probably mistakes, but do not stop a row from being used."""
+"""The observations of `accel-asr check`: things that are probably mistakes, but do not stop a row from being used.
+
+A row is one utterance of a manifest.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +32,7 @@ class Tally:
     """How many rows or files one observation applies to, with the first few as examples."""
 
     count: int = 0
-    first: list[Example] = field(default_factory=list)
+    first: list[Example] = field(default_factory=list)  # the first MAX_EXAMPLES of them
 
     def add(self, utterance: Utterance, detail: str) -> None:
         self.count += 1
@@ -52,5 +55,5 @@ class Observations:
     bracketed_notes: Tally = field(default_factory=Tally)  # such as "[laughs]"
     short_transcripts: Tally = field(default_factory=Tally)  # far too little text for the length of the audio
     copied_audio: Tally = field(default_factory=Tally)  # the same samples as an earlier row, from another place
-    unnamed_audio: Tally = field(default_factory=Tally)  # audio files that no row names
+    unnamed_audio: Tally = field(default_factory=Tally)  # audio files that no row refers to
     by_character: dict[str, Tally] = field(default_factory=dict)  # for each rare character, the rows that have it

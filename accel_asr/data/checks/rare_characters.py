@@ -10,12 +10,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 
-# A share is a share of all characters of the corpus, unless its name says otherwise.
+# A share is a fraction of all characters of the corpus, unless its name says otherwise. A row is one transcript.
 _SMALL_SHARE = 0.05
-# A group is rare if it has a small share, and is in no more than this many rows or this share of the rows.
+# A group is rare if it has less than _SMALL_SHARE, and occurs in few rows: at most 3, or at most 0.5% of all rows.
 _FEW_ROWS = 3
 _FEW_ROWS_SHARE = 0.005
-# A script is rare if it has less than this share, or if it has a small share and fewer than this many letters.
+# A script is rare if it has less than 1%. In a tiny corpus a single stray letter exceeds that, so a script is also rare
+# if it has less than _SMALL_SHARE and its letters occur fewer than 5 times in all.
 _RARE_SCRIPT_SHARE = 0.01
 _FEW_LETTERS = 5
 # A single character is rare if it has less than this share, and is not in everyday use.
@@ -35,7 +36,7 @@ class CharacterCounts:
     """Counts the characters of transcripts, and tells which of them are rare."""
 
     rows: int = 0
-    occurrences: Counter[str] = field(default_factory=Counter)  # of each character
+    occurrences: Counter[str] = field(default_factory=Counter)  # how often each character occurs
     rows_by_group: Counter[str] = field(default_factory=Counter)  # how many transcripts have a character of each group
 
     def add(self, text: str) -> None:
@@ -66,7 +67,7 @@ class CharacterCounts:
                 return False
             if _is_never_spoken(character):
                 return True
-            if character == "'":  # it is part of the spelling, unless the corpus nearly always uses the curly one
+            if character == "'":  # an apostrophe is normal spelling, unless the corpus nearly always uses the curly one
                 return self.occurrences["'"] < _SMALL_SHARE * self.occurrences["’"]
             script = _find_script(character)
             if script and occurrences_by_script[script] < rare_script_limit:
@@ -96,6 +97,7 @@ def _find_script(character: str) -> str | None:
 
 @cache
 def _find_group(character: str) -> str:
+    """Returns the name of the group that a character is counted with. The module's docstring lists the groups."""
     if character in _COMMON_PUNCTUATION:
         return "punctuation"
     if character.isascii() and character.isalpha():

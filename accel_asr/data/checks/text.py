@@ -1,7 +1,7 @@
 """Searches a corpus's transcripts for garbled text, rare characters, digits, notes in brackets, and too little text.
 
-A first pass goes through all rows. Which characters are rare is known only after that, so a second pass finds the rows
-that have them. Both work on chunks of rows in several processes.
+A first pass goes through all rows (utterances). Which characters are rare is known only after that, so a second pass
+finds the rows that have them. Both passes work on chunks of rows in several processes.
 """
 
 import re
@@ -29,11 +29,13 @@ _NOTE = re.compile("|".join(f"{re.escape(pair[0])}[^{re.escape(pair)}]*{re.escap
 _DIGITS = re.compile(r"\d+")
 _EXCERPT_CONTEXT = 30  # characters that an example shows on each side of what was found
 
-# The length of a text is counted in letters. A kana, Han or Hangul character is a syllable, and counts as several.
+# The length of a text is counted in "letters". Every character is one, even a space, except that a kana, Han or Hangul
+# character stands for a whole syllable and counts as several.
 _SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 _LETTERS_PER_SYLLABLE = 3
 
-# A transcript is too short if its audio lasts over four times what the corpus's usual pace needs, plus a pause.
+# A transcript is too short if its audio lasts longer than one pause plus four times what its text needs at the usual
+# pace. The usual pace is the corpus's median of letters per second.
 _MAX_SLOWDOWN = 4
 _PAUSE_SECONDS = 2.0
 _MIN_LETTERS_PER_SECOND = 5.0  # a floor for the usual pace, in case most of the transcripts are too short
@@ -93,6 +95,7 @@ def _scan_chunk(encoding: str, corpus: Corpus, rows: range) -> _ChunkFindings:
         text = utterance.target
         intended = intended_text(text, encoding)
         if intended:
+            # Up to their first non-ASCII character the two texts are equal, so one position serves for both.
             position = next(position for position, character in enumerate(text) if not character.isascii())
             findings.garbled.add(utterance, f"{_quote_around(text, position)} for {_quote_around(intended, position)}")
         note = _NOTE.search(text)
@@ -110,7 +113,8 @@ def _scan_chunk(encoding: str, corpus: Corpus, rows: range) -> _ChunkFindings:
 
 def _count_letters(text: str) -> int:
     syllables = 0 if text.isascii() else len(_SYLLABLE.findall(text))
-    return len(text) + (_LETTERS_PER_SYLLABLE - 1) * syllables
+    other_characters = len(text) - syllables
+    return other_characters + _LETTERS_PER_SYLLABLE * syllables
 
 
 def _measure_transcribed_seconds(utterance: Utterance, seconds: float) -> float:

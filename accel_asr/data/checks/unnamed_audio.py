@@ -1,4 +1,6 @@
-"""Finds audio files that no row of a manifest names, and that were therefore probably forgotten.
+"""Finds audio files that no manifest names (refers to), and that were therefore probably forgotten.
+
+A row is a usable utterance of a manifest, and a fault describes a line that gave no row. Both can name audio files.
 
 It lists only the folders that directly hold audio which a row does name, and not their subfolders. Paths are handled as
 strings and compared by their hashes, because there may be millions and pathlib is slow.
@@ -31,7 +33,7 @@ _resolve_folder = lru_cache(maxsize=4096)(os.path.realpath)
 class _NamedFiles(NamedTuple):
     """The audio files that some rows name."""
 
-    folders: set[str]  # that hold them, with links resolved
+    folders: set[str]  # the folders that hold the files, with symbolic links resolved
     path_hashes: Hashes
 
 
@@ -54,6 +56,7 @@ def unnamed_audio(rows: Rows, manifest_paths: Sequence[Path], options: ManifestO
 
 def _collect_from_indexes(rows: Rows) -> list[_NamedFiles]:
     """Returns the files that the rows name, and those of the manifests' lines that were unusable and gave no row."""
+    # Many rows may be segments of one file, so only one row is read for each. "recording" is a hash of the file's path.
     _, first_row_of_each_file = np.unique(rows.column("recording"), return_index=True)
     recordings = rows.take(np.sort(first_row_of_each_file))
     chunks = chunk_ranges(len(recordings), PART_ROWS)
@@ -64,7 +67,10 @@ def _collect_from_indexes(rows: Rows) -> list[_NamedFiles]:
 
 
 def _collect_from_manifest(path: Path, options: ManifestOptions) -> list[_NamedFiles]:
-    """Returns the files that a manifest names. It runs none of the manifest's commands, and does not join its cues."""
+    """Returns the files that a manifest names.
+
+    Only the paths are needed, so it runs none of the manifest's shell commands, and does not join subtitles into rows.
+    """
     reading = ReadContext(replace(options, allow_pipes=False, joining=Joining(False)))
     with closing(parallel_map(_collect_from_part, manifests.read_parts(path, reading))) as results:
         return list(results)
@@ -94,14 +100,15 @@ def _collect_files(entries: Iterable[Row]) -> _NamedFiles:
 def _find_audio_paths(entry: Row) -> list[str]:
     """Returns the paths of the audio files that an utterance or a fault names."""
     if isinstance(entry, Fault):
-        if entry.row is not None:
+        if entry.row is not None:  # the line could be parsed into an utterance
             return _find_audio_paths(entry.row)
-        # The fault may be about an audio file that has no transcript beside it. That file is not reported twice.
+        # The fault may be about an audio file that has no transcript beside it. That file is reported as a fault
+        # already, so it counts as named here.
         return [str(entry.file)] if _has_audio_suffix(str(entry.file)) else []
     if entry.span is not None:  # the audio is inside an archive
         return []
     sources = [entry.source]
-    if entry.is_command:
+    if entry.is_command:  # a shell command as in Kaldi's wav.scp, such as "flac -dc a.flac |"
         words = [word.strip("'\"") for word in entry.source.split()]
         sources = [word for word in words if _has_audio_suffix(word)]
     return [os.path.join(entry.root, source) for source in sources]  # noqa: PTH118
@@ -139,7 +146,8 @@ def _find_other_splits(manifest_paths: Sequence[Path]) -> list[Path]:
     for path in manifest_paths:
         selection = selecting.parse_split_path(path)  # "all.csv#test" selects one split, and all.csv has the others
         if selection:
-            splits.append(selection[0])
+            manifest_with_all_splits = selection[0]
+            splits.append(manifest_with_all_splits)
     for folder in dict.fromkeys(path.parent for path in manifest_paths):
         splits += [path for path in _list_splits(folder) if _names_audio_files(path)]
     return [path for path in dict.fromkeys(splits) if path not in manifest_paths]

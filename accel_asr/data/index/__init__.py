@@ -7,10 +7,12 @@ Terms:
 
 - An *index* is a folder with the parsed form of one manifest: its utterances in one file, and one array (a *column*)
   for each fact that is needed about all of them at once, such as their lengths. An index never changes once built.
-- A *row* is one utterance of an index, or its number. A line of the manifest that gives no usable utterance is not a
-  row, but a *fault*.
+- A *row* is one utterance of an index. A variable called `row` usually holds its position, counted from 0. A line of
+  the manifest that gives no usable utterance is not a row, but a *fault*.
 - A *corpus* is a list of utterances with their lengths. It is what model families and the batch plan are given.
-- A *shard* is a tar file that holds the audio of many rows.
+- A *container* is a file that stores many complete audio files, each as a range of bytes. A *shard* is a container
+  that is a tar file.
+- A *cue* is a piece of a transcript with a start and an end time, such as one subtitle.
 - A *fingerprint* is a quick hash of a few places in a row's audio. A *stamp* is a value that changes whenever a file
   does, and is mostly computed from its size and times.
 

@@ -1,8 +1,9 @@
 """Builds the index of a manifest, which is its parsed form on disk (`manifest_index.py` describes the files).
 
 The calling process splits the manifest into parts of a few thousand lines. Worker processes parse the parts and
-measure their audio, and the calling process writes the results in order. A line that gives no usable utterance is
-recorded as a `Fault`.
+measure their audio, and the calling process writes the results in order. Each usable utterance becomes a row of the
+index, and a line that gives none is recorded as a `Fault`. A cue is a piece of a transcript with a start and an end
+time, such as one subtitle.
 
 The functions that run for each row set the speed of indexing, so they avoid pathlib and enums.
 """
@@ -56,8 +57,8 @@ class _Task:
     """One part of the manifest, with what a worker process is to do for it."""
 
     part: Part
-    trust_duration: bool
-    with_fingerprints: bool
+    trust_duration: bool  # whether a row may take its length from the manifest, without its audio being opened
+    with_fingerprints: bool  # whether to compute a quick hash of each row's audio
     finds_speech: bool  # whether to search the audio for speech that the text does not cover
 
 
@@ -78,11 +79,13 @@ def build_index(
         with closing(parallel_map(_index_part, tasks)) as parts:
             for part in parts:
                 _write_faults(writer, part, collect_all_faults)
+                # Give up on a file that is probably no manifest: it has very many faults, and no more rows than faults.
                 if collect_all_faults and writer.fault_count >= max(MAX_FAULTS, writer.row_count):
                     writer.add_stop_notice(Fault(source.path, 0, TOO_MANY_FAULTS))
                     break
                 # Exactly the first ALWAYS_MEASURED rows keep a fingerprint, wherever the parts happen to end.
-                part.columns["fingerprint"][max(ALWAYS_MEASURED - writer.row_count, 0) :] = 0
+                fingerprints_to_keep = max(ALWAYS_MEASURED - writer.row_count, 0)
+                part.columns["fingerprint"][fingerprints_to_keep:] = 0
                 writer.add_rows(part)
                 if time.monotonic() > last_report + _PROGRESS_INTERVAL_SECONDS:
                     report_progress(f"Indexing {source.path}: {writer.row_count:,} utterances so far")
@@ -108,10 +111,10 @@ def _write_faults(writer: IndexWriter, part: IndexedPart, collect_all_faults: bo
     """Writes the faults of a part. Raises `DataError` at the first fatal one, unless `collect_all_faults` is set."""
     has_no_rows_yet = not writer.row_count and not part.encoded_rows
     for fault, utterance in part.faults:
-        if fault.kind == UNCOVERED:
+        if fault.kind == UNCOVERED:  # speech between two cues, which is listed apart from the unusable lines
             writer.add_uncovered_speech(fault)
             continue
-        is_manifest_broken = fault.kind is None
+        is_manifest_broken = fault.kind is None  # only a fault whose row can safely be left out has a kind
         is_all_audio_missing = (
             fault.kind == MISSING and has_no_rows_yet and writer.fault_count >= _MAX_FAULTS_BEFORE_FIRST_ROW
         )
@@ -128,7 +131,8 @@ def _index_part(task: _Task) -> IndexedPart:
         if isinstance(entry, Utterance):
             utterances.append(entry)
         else:
-            # A cue past the end of its recording may be due to truncated audio, so it counts as an audio fault.
+            # A fault is stored with its utterance if the audio may be the cause, so that a later run can test whether
+            # the audio was fixed. A cue past the end of its recording is such a fault: the file may be truncated.
             part.faults.append((entry, entry.row if entry.kind == OUT_OF_RANGE else None))
     part.uncovered_seconds = sum(fault.speech_seconds for fault, _ in part.faults)
 
@@ -150,25 +154,28 @@ def _index_part(task: _Task) -> IndexedPart:
 
 
 def _encode_rows(part: IndexedPart, rows: list[Utterance], audio_infos: list[AudioInfo]) -> None:
-    """Fills in the part's encoded rows, its columns and its origins."""
+    """Sets `encoded_rows`, `columns` and `origins` of the part. An origin is a manifest file with its audio root."""
     encoded_rows = []
     records = []
-    origin_numbers: dict[tuple[Path | None, Path], int] = {}
+    origin_positions: dict[tuple[Path | None, Path], int] = {}
     end = 0
     for utterance, audio in zip(rows, audio_infos, strict=True):
         encoded = encode_row(utterance)
         encoded_rows.append(encoded)
         end += len(encoded)
-        origin = origin_numbers.setdefault((utterance.manifest, utterance.root), len(origin_numbers))
+        origin = origin_positions.setdefault((utterance.manifest, utterance.root), len(origin_positions))
         records.append(_make_record(utterance, audio, end, origin))
     table = np.array(records, dtype=list(COLUMNS.items()))
     part.encoded_rows = b"".join(encoded_rows)
     part.columns = {name: table[name].copy() for name in COLUMNS}
-    part.origins = [(str(manifest), str(root)) for manifest, root in origin_numbers]
+    part.origins = [(str(manifest), str(root)) for manifest, root in origin_positions]
 
 
 def _make_record(utterance: Utterance, audio: AudioInfo, end: int, origin: int) -> tuple[float, ...]:
-    """Returns one row's value for each column, in the order of `COLUMNS`."""
+    """Returns one row's value for each column, in the order of `COLUMNS`.
+
+    `end` is where the row's bytes end among the part's encoded rows, and `origin` is a position in the part's origins.
+    """
     path, recording_hash = _locate_recording(utterance.root, utterance.source)
     offset = utterance.offset or 0.0
     offset_centiseconds = round(offset * 100)
@@ -223,35 +230,35 @@ def _compute_flags(utterance: Utterance, audio: AudioInfo) -> int:
     if utterance.offset is None:
         flags |= _FLAG_BITS["UNTIMED"]
     if utterance.span is not None:
-        flags |= _FLAG_BITS["PART_OF_A_FILE"]
+        flags |= _FLAG_BITS["IN_CONTAINER"]
         if utterance.source.lower().endswith(".tar"):
             flags |= _FLAG_BITS["IN_SHARD"]
     return flags
 
 
 def _record_traits(part: IndexedPart, rows: list[Utterance]) -> None:
-    """Records the names of the rows' extra fields, and the first row with each trait.
+    """Records in `part` the names of the rows' extra fields, and the first row that has each trait.
 
-    The traits are each character, each language, and each mix of timed or not with empty or not. `Corpus.sample`
-    includes these rows, so that a vocabulary which is built from a sample misses nothing.
+    A trait is a character, a language, or one of the four combinations of having cues and having an empty transcript.
+    `Corpus.sample` includes these rows, so that a vocabulary which is built from a sample misses nothing.
     """
     first_row_with = part.first_row_with
     seen_characters: set[str] = set()
-    for number, utterance in enumerate(rows):
+    for position, utterance in enumerate(rows):
         if not seen_characters.issuperset(utterance.target):
             for character in set(utterance.target) - seen_characters:
-                first_row_with[character] = number
+                first_row_with[character] = position
             seen_characters.update(utterance.target)
-        first_row_with.setdefault(f"language {utterance.language}", number)
-        first_row_with.setdefault(f"timed {CUES in utterance.extra}, silent {not utterance.target}", number)
+        first_row_with.setdefault(f"language {utterance.language}", position)
+        first_row_with.setdefault(f"timed {CUES in utterance.extra}, silent {not utterance.target}", position)
         part.extra_fields.update(dict.fromkeys(utterance.extra))
 
 
 def _flag_uncovered_speech(part: IndexedPart, rows: list[Utterance], audio_infos: list[AudioInfo]) -> None:
-    """Flags the rows whose audio holds speech that their text does not cover, and records where it is."""
+    """Searches for speech that the rows' text does not cover, and adds it to the flags and the faults of `part`."""
     clips = {
-        number: (utterance, audio_infos[number].seconds)
-        for number, utterance in enumerate(rows)
+        position: (utterance, audio_infos[position].seconds)
+        for position, utterance in enumerate(rows)
         if needs_speech_search(utterance)
     }
     for uncovered in find_uncovered_rows(clips):

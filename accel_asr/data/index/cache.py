@@ -3,6 +3,8 @@
 Each index is a folder named `index-KEY-SUFFIX`. The key is a hash of the manifest's path and of the options that it is
 read with, and the suffix is random. An index is never changed: when the data changes, a new one is built under the same
 key, so a running job can go on reading the old one. Outdated and long unused indexes are deleted, unless they are open.
+
+An index has one row for each usable utterance, and a fault for each line of the manifest that gave no row.
 """
 
 import contextlib
@@ -71,6 +73,7 @@ def open_index_for_run(
     key = _compute_key(source)
     with disk.lock(cache / f"index-{key}.lock"):
         folders = list(cache.glob(f"index-{key}-*"))
+        # The indexes that this run has used are tried first, and otherwise the most recently opened one is.
         folders.sort(key=lambda folder: (folder.name in used_names, folder.stat().st_mtime))
         for folder in reversed(folders):
             index = _reuse_or_delete(folder, source.options, is_resume=folder.name in used_names)
@@ -96,7 +99,8 @@ def scratch_index(
 ) -> Iterator[Index]:
     """Builds a temporary index for `check`, which measures every row and records every fault without raising it."""
     source = IndexSource(path, options, trust_duration=False)
-    # With the key reversed, no run finds this index, but it is still cleaned up if the process is killed.
+    # No run may reuse this index, so its key is reversed. The name still matches `_INDEX_FOLDER_NAME`, so if this
+    # process is killed, `_delete_long_unused` removes the folder in time.
     folder = cache / _make_folder_name(_compute_key(source)[::-1])
     try:
         yield build_index(source, folder, report_progress, collect_all_faults=True)
@@ -118,11 +122,13 @@ def open_existing(folder: Path, options: ManifestOptions) -> Index | None:
 def _compute_key(source: IndexSource) -> str:
     """Returns the key in the name of an index's folder. Runs store those names, so the key must not change.
 
-    It omits the limits for joining subtitle cues into rows, so that data without cues is not indexed again when they
-    change. An index that did join cues records them itself, under `CUES_STAMP`.
+    Neighbouring cues (timed lines of subtitles) are joined into one row, within limits such as a maximum length. The
+    key omits those limits, so that data without cues is not indexed again when a limit changes. An index that did join
+    cues stores the limits in its metadata, under `CUES_STAMP`, and `_reuse_or_delete` compares them.
     """
     joining = source.options.joining
-    options = replace(source.options, joining=Joining(joining.which, finds_speech=joining.finds_speech))
+    with_default_limits = Joining(joining.which, finds_speech=joining.finds_speech)
+    options = replace(source.options, joining=with_default_limits)
     description = ascii([VERSION, __version__, source.path, astuple(options), source.trust_duration])
     return hashlib.sha256(description.encode()).hexdigest()[:_KEY_LENGTH]
 
@@ -132,12 +138,13 @@ def _make_folder_name(key: str) -> str:
 
 
 def _reuse_or_delete(folder: Path, options: ManifestOptions, is_resume: bool) -> Index | None:
-    """Returns the index in a folder if this job can use it. If no job can, it deletes the folder."""
+    """Returns the index in a folder if this job can use it, or else None. If no job can, it deletes the folder."""
     index = open_existing(folder, options)
     if index is None:
         _delete_unless_open(folder)
         return None
 
+    # A stamp is a text that changes whenever a file does. The entry under CUES_STAMP is the only one for no file.
     file_stamps = dict(index.about.stamps)
     indexed_joining = file_stamps.pop(CUES_STAMP, None)
     if indexed_joining is not None and indexed_joining != repr(options.joining):
@@ -160,7 +167,10 @@ def _reuse_or_delete(folder: Path, options: ManifestOptions, is_resume: bool) ->
 
 
 def _raise_if_unusable(index: Index) -> None:
-    """Raises `DataError` if a new index has repeated keys, rows that lack their times, or no rows at all."""
+    """Raises `DataError` if a new index has repeated utterance keys, segments without their times, or no rows at all.
+
+    Each of the loops below raises the first fault that it finds.
+    """
     for _, fault in itertools.chain(index.repeated_keys(), untimed_rows(index)):
         raise DataError(fault)
     if not len(index):

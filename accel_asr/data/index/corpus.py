@@ -30,7 +30,7 @@ class Corpus:
 
     @classmethod
     def of(cls, rows: Rows) -> "Corpus":
-        """Returns the corpus of indexed rows, with the lengths that their indexes have."""
+        """Returns the corpus of rows from indexes (parsed manifests on disk), which already hold the lengths."""
         return cls(rows, rows.column("seconds"))
 
     @classmethod
@@ -66,7 +66,8 @@ class Corpus:
     def digest(self) -> str:
         """A hash of the lengths and the rows, which a resume compares with the checkpoint's to notice changed data.
 
-        It does not depend on where the audio files lie, or on the format of the manifest.
+        It does not depend on where the audio files lie, or on the format of the manifest. The first access reads every
+        utterance. `Selection.filtered_by_model` computes the same value in its own pass, and the two must agree.
         """
         digest = hashlib.sha256(self.seconds.astype("<f8").tobytes())
         for utterance in self.utterances:

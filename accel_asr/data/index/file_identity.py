@@ -1,6 +1,7 @@
 """Gives each row an ID for its audio file, so that two sets of rows can be compared file by file.
 
-At first the ID is a hash of the file's path. `merge_copies` then gives one ID to all files that have the same bytes.
+A row is one utterance of an index, which is a parsed manifest on disk. At first a file's ID is a hash of its path.
+`merge_copies` then gives one ID to all files that have the same bytes.
 """
 
 import hashlib
@@ -28,30 +29,37 @@ class RowFiles:
 
     @classmethod
     def by_path(cls, rows: Rows) -> "RowFiles":
-        """Identifies the files by their paths. Each member of a tar file counts as a file of its own."""
-        # The "recording" column hashes the path, and the "audio" column also the member's range of bytes.
-        return cls(rows, np.where(rows.has_flag(Flag.PART_OF_A_FILE), rows.column("audio"), rows.column("recording")))
+        """Identifies the files by their paths. Each member of a container, such as a tar file, counts as a file."""
+        path_hashes = rows.column("recording")
+        member_hashes = rows.column("audio")  # these cover the row's byte range, offset and channel besides the path
+        return cls(rows, np.where(rows.has_flag(Flag.IN_CONTAINER), member_hashes, path_hashes))
 
     def pick_row_per_file(self, mask: NDArray[np.bool_]) -> RowNumbers:
         """Returns the first row of each file among the rows of the mask, in the order of the files' IDs."""
-        numbers = np.flatnonzero(mask)
-        _, first_positions = np.unique(self.file_ids[numbers], return_index=True)
-        return numbers[first_positions]
+        masked_rows = np.flatnonzero(mask)
+        _, first_positions = np.unique(self.file_ids[masked_rows], return_index=True)
+        return masked_rows[first_positions]
 
     def with_new_ids(self, picked_rows: RowNumbers, new_ids: Hashes) -> "RowFiles":
-        """Returns a copy in which the files of `picked_rows`, ordered as by `pick_row_per_file`, have the new IDs."""
+        """Returns a copy in which every row that shares a file with `picked_rows[i]` has the ID `new_ids[i]`.
+
+        `picked_rows` must be in the order of their files' IDs, as `pick_row_per_file` returns them.
+        """
         old_ids = self.file_ids[picked_rows]
         positions = find_sorted(self.file_ids, old_ids)
-        return RowFiles(self.rows, np.where(old_ids[positions] == self.file_ids, new_ids[positions], self.file_ids))
+        gets_new_id = old_ids[positions] == self.file_ids
+        return RowFiles(self.rows, np.where(gets_new_id, new_ids[positions], self.file_ids))
 
 
 def merge_copies(left: RowFiles, right: RowFiles) -> tuple[RowFiles, RowFiles] | None:
     """Returns both sets with one ID for files that have the same bytes, or None if neither has a copy from the other.
 
-    The candidates are narrowed down by size, then by a quick hash, and only the rest are read whole.
+    It reads audio files. The candidates are narrowed down by their size, then by a hash of a few bytes, and only those
+    that remain are read whole.
     """
     left_sizes = left.rows.column("size")
     right_sizes = right.rows.column("size")
+    # From here on, each candidate file is represented by one of its rows.
     left_rows = left.pick_row_per_file(isin_nonzero(left_sizes, right_sizes))
     right_rows = right.pick_row_per_file(isin_nonzero(right_sizes, left_sizes[left_rows]))
 
@@ -74,7 +82,7 @@ def merge_copies(left: RowFiles, right: RowFiles) -> tuple[RowFiles, RowFiles] |
 
 def _find_copied_hashes(left_hashes: Hashes, left_ids: Hashes, right_hashes: Hashes, right_ids: Hashes) -> Hashes:
     """Returns the content hashes that occur on both sides, and that belong to more than one file ID."""
-    hashes_and_ids = np.stack([np.append(left_hashes, right_hashes), np.append(left_ids, right_ids)])
+    hashes_and_ids = np.stack([np.append(left_hashes, right_hashes), np.append(left_ids, right_ids)])  # [2, n]
     # A file that both sets name is not a copy of itself, so each pair of a hash and an ID counts once.
     hash_of_each_file = np.unique(hashes_and_ids, axis=1)[0]
     repeated = repeated_values(hash_of_each_file)

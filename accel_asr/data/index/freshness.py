@@ -1,11 +1,13 @@
 """Tells whether the audio files still match a cached index, which is the parsed and measured form of a manifest.
 
 A new run needs an index that matches the files as they are. A resumed run is more lenient: it keeps its index if files
-have come or gone, because other rows would change its order of batches.
+have come or gone, because a new index would have other rows (utterances), and that would change the order of batches.
 
-Both look at every row of a small index, and at a sample of a large one. They compare two things that the index may have
-for a row: its stamp, a hash of the file's name, size and times, and its fingerprint, a hash of a few places in the
-audio. Each is 0 if the index has none.
+Both checks look at every row of a small index, and at a sample of a large one. They compare two hashes that the index
+may have for a row, each of which is 0 if it was not computed:
+
+- The *stamp* covers the name, size and times of the audio file. Comparing it does not read the audio.
+- The *fingerprint* covers a few places in the audio itself.
 """
 
 import itertools
@@ -20,7 +22,7 @@ from accel_asr.data.index.building import ALWAYS_MEASURED
 from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.utterance import Fault, Utterance
 
-_SAMPLED_ROWS = 500  # of a large index
+_SAMPLED_ROWS = 500  # about this many rows are compared in an index that has more than ALWAYS_MEASURED
 
 
 class _AudioState(Enum):
@@ -33,8 +35,9 @@ class _AudioState(Enum):
 
 def is_valid_for_new_run(index: Index) -> bool:
     """Returns whether no audio was fixed, removed or touched since the index was built, as far as a sample shows."""
+    # Retry the utterances that were left out because of their audio. If one can be read now, the index lacks a row.
     with_audio_faults = (utterance for _, utterance in index.faults() if utterance)
-    retried = find_lengths(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), False)
+    retried = find_lengths(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), trust=False)
     if any(isinstance(measurement, AudioInfo) for measurement in retried):
         return False
 
@@ -58,6 +61,7 @@ def is_valid_for_resume(index: Index) -> bool:
     if rows and not any(utterance.path.exists() for utterance in rows.values()):
         return False
 
+    # A copied or touched file has a new stamp but the same audio, so here a new stamp only leads to a closer look.
     possibly_changed = {}
     for row, utterance in rows.items():
         indexed_stamp = index.columns["stamp"].item(row)
@@ -73,7 +77,7 @@ def is_valid_for_resume(index: Index) -> bool:
 
 
 def _sample_rows(index: Index) -> dict[int, Utterance]:
-    """Returns the rows to compare, by number. It omits rows whose audio comes from a shell command."""
+    """Returns the rows to compare, by position. It omits rows whose audio comes from a shell command."""
     stride = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SAMPLED_ROWS
     rows = {}
     for row in range(0, len(index), stride):
@@ -85,12 +89,13 @@ def _sample_rows(index: Index) -> dict[int, Utterance]:
 
 def _compare_audio(index: Index, rows: dict[int, Utterance]) -> Iterator[_AudioState]:
     """Measures the audio of these rows again, and yields the state of each."""
-    measurements = find_lengths(list(rows.values()), False, with_fingerprints=True)
+    measurements = find_lengths(list(rows.values()), trust=False, with_fingerprints=True)
     for (row, utterance), measurement in zip(rows.items(), measurements, strict=True):
         yield _compare_row(index, row, utterance, measurement)
 
 
 def _compare_row(index: Index, row: int, utterance: Utterance, measurement: AudioInfo | Fault) -> _AudioState:
+    """Compares a new measurement of a row with the index. If measuring failed, it opens the file once more."""
     if not isinstance(measurement, AudioInfo):
         # If the file can be read but no longer holds the row's segment or channel, it is another recording.
         whole_file = measure_or_fault(replace(utterance, offset=None, channel=None), limit=False)

@@ -1,4 +1,4 @@
-"""Computes and searches the 64-bit hashes by which an index compares keys, speakers, files and audio."""
+"""Computes and searches the 64-bit hashes by which an index (a parsed manifest) compares keys, files and audio."""
 
 import hashlib
 from collections.abc import Callable
@@ -25,13 +25,13 @@ def hash_of(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:HASH_BYTES])
 
 
-def hash_in_parallel(hash_row: Callable[[int], int], row_numbers: NDArray[np.integer[Any]]) -> Hashes:
-    """Returns `hash_row(number)` for each of the row numbers, computed in several processes."""
+def hash_in_parallel(hash_row: Callable[[int], int], rows: NDArray[np.integer[Any]]) -> Hashes:
+    """Returns `hash_row(row)` for each position in `rows`, computed in several processes."""
 
     def hash_chunk(chunk: range) -> list[int]:
-        return [hash_row(number) for number in row_numbers[chunk.start : chunk.stop].tolist()]
+        return [hash_row(row) for row in rows[chunk.start : chunk.stop].tolist()]
 
-    with closing(parallel_map(hash_chunk, chunk_ranges(len(row_numbers), _ROWS_PER_TASK))) as chunks:
+    with closing(parallel_map(hash_chunk, chunk_ranges(len(rows), _ROWS_PER_TASK))) as chunks:
         return np.array([value for chunk in chunks for value in chunk], np.uint64)
 
 
@@ -44,8 +44,9 @@ def repeated_values(values: Hashes) -> Hashes:
 def find_sorted(values: Hashes, sorted_values: Hashes) -> NDArray[np.intp]:
     """Returns the position of each value in `sorted_values`, which must not be empty.
 
-    A value that is not there gets a valid position too, so the caller must compare.
+    A value that is not there gets a valid position too, so the caller must compare it with the value at that position.
     """
+    # Without the last element, a value above all others gets the last position, and not one past the end.
     return np.searchsorted(sorted_values[:-1], values)
 
 

@@ -1,6 +1,7 @@
 """Writes the files of a new index, from parts of a manifest that worker processes have already parsed and measured.
 
-An index is the parsed form of one manifest. `manifest_index.py` describes its files and its columns.
+An index is the parsed form of one manifest. It has a row for each usable utterance, a fault for each line that gave no
+row, and columns, which are arrays with one value for each row. `manifest_index.py` describes its files and columns.
 """
 
 import json
@@ -30,17 +31,18 @@ from accel_asr.utils import disk
 
 @dataclass
 class IndexedPart:
-    """Some consecutive rows of a manifest, ready to be written. Row numbers and positions count from its start."""
+    """Some consecutive rows of a manifest, ready to be written. Rows and bytes count from the part's start."""
 
-    encoded_rows: bytes = b""
+    encoded_rows: bytes = b""  # the JSON of each row, one directly after another
     columns: dict[str, NDArray[Any]] = field(default_factory=dict)
     # Pairs of a manifest file and its root folder. The "origin" column has positions in this list.
     origins: list[tuple[str, str]] = field(default_factory=list)
     # What is wrong with the lines that gave no row, each with its utterance if the cause is the audio.
     faults: list[tuple[Fault, Utterance | None]] = field(default_factory=list)
-    uncovered_seconds: float = 0.0  # of speech that no text covers
+    uncovered_seconds: float = 0.0  # the total length of the speech that no text covers
     extra_fields: dict[str, None] = field(default_factory=dict)  # an ordered set of the keys of `Utterance.extra`
-    first_row_with: dict[str, int] = field(default_factory=dict)  # for each trait, such as a character or a language
+    # For each trait of an utterance, such as a character or a language, the first row that has it.
+    first_row_with: dict[str, int] = field(default_factory=dict)
 
 
 class IndexWriter:
@@ -53,7 +55,7 @@ class IndexWriter:
         self._folder = folder
         self._files = {name: open_files.enter_context((folder / name).open("wb")) for name in DATA_FILES}
         self._metadata = IndexMetadata(manifest=str(manifest))
-        self._origin_numbers: dict[tuple[str, str], int] = {}
+        self._origin_ids: dict[tuple[str, str], int] = {}  # each origin's position in `IndexMetadata.origins`
         self._first_row_with: dict[str, int] = {}
         self._extra_fields: dict[str, None] = {}
 
@@ -66,7 +68,7 @@ class IndexWriter:
         return self._metadata.faults
 
     def add_fault(self, fault: Fault, utterance: Utterance | None) -> None:
-        """Records a line of the manifest that gave no row."""
+        """Records a line of the manifest that gave no row, with its utterance if the cause is the audio."""
         self._files[FAULTS_FILE].write(encode_fault(fault, utterance))
         self._metadata.faults += 1
 
@@ -75,15 +77,16 @@ class IndexWriter:
         self._files[FAULTS_FILE].write(encode_fault(notice))
 
     def add_uncovered_speech(self, gap: Fault) -> None:
-        """Records a gap between subtitle cues that holds speech."""
+        """Records a gap between two cues (timed lines of subtitles) that holds speech."""
         self._files[UNCOVERED_FILE].write(encode_fault(gap))
 
     def add_rows(self, part: IndexedPart) -> None:
-        """Appends the rows of a part, and renumbers what counts from its start. It does not write the part's faults."""
+        """Appends the rows of a part. It does not write the part's faults."""
         metadata = self._metadata
-        origin_numbers = [self._origin_numbers.setdefault(origin, len(self._origin_numbers)) for origin in part.origins]
+        # The "origin" and "end" columns count within the part. Convert them to count within the whole index.
+        origin_ids = [self._origin_ids.setdefault(origin, len(self._origin_ids)) for origin in part.origins]
         columns = dict(part.columns)
-        columns["origin"] = np.array(origin_numbers, COLUMNS["origin"])[columns["origin"]]
+        columns["origin"] = np.array(origin_ids, COLUMNS["origin"])[columns["origin"]]
         columns["end"] = columns["end"] + np.uint64(metadata.size)
         for name, values in columns.items():
             self._files[COLUMN_FILES[name]].write(values.astype(COLUMNS[name], copy=False).tobytes())
@@ -97,13 +100,16 @@ class IndexWriter:
         metadata.size += len(part.encoded_rows)
 
     def finish(self, stamps: dict[str, str]) -> None:
-        """Flushes the files to disk, and then writes the metadata. `stamps` identify the manifest's files as read."""
+        """Flushes the files to disk, and then writes the metadata.
+
+        For each file that the rows were read from, `stamps` has a text that changes when the file does.
+        """
         metadata = self._metadata
         for name, file in self._files.items():
             file.close()
             disk.sync(self._folder / name)
             metadata.checksums[name] = file_checksum(self._folder / name)
-        metadata.origins = list(self._origin_numbers)
+        metadata.origins = list(self._origin_ids)
         metadata.extra = list(self._extra_fields)
         metadata.representative_rows = sorted(set(self._first_row_with.values()))
         metadata.stamps = stamps

@@ -16,10 +16,11 @@ from accel_asr.utils.text import format_count
 
 
 class Indexer:
-    """Gives every rank the rows of the training, validation and test manifests. All ranks must make the same calls.
+    """Gives every rank the rows (utterances) of the training, validation and test manifests.
 
     The main rank finds or builds each index, and the other ranks open it. A machine that does not share the main rank's
-    cache folder builds an equal index in its own.
+    cache folder builds an equal index in its own. Opening an index is a collective operation, so all ranks must make
+    the same calls in the same order.
 
     `used_before` has the names of the indexes that earlier launches of a resumed run used. Those are preferred, so that
     the run keeps its rows.
@@ -34,7 +35,7 @@ class Indexer:
 
     @property
     def opened_names(self) -> list[str]:
-        """The names of the indexes that any rank has opened so far."""
+        """The names of the indexes that any rank has opened so far. A run stores them, as the next `used_before`."""
         return list(self._opened_names)
 
     def training_rows(self) -> Rows:
@@ -46,9 +47,12 @@ class Indexer:
         return Rows(indexes)
 
     def scored_rows(self, path: Path, whole: bool = False) -> Rows:
-        """Returns the rows of a validation or test manifest. With `whole`, each subtitled recording is a single row.
+        """Returns the rows of a validation or test manifest.
 
-        Raises `UserError` if any line is unusable, because scores on a set that lacks rows would not be comparable.
+        A recording with subtitles is normally split into several rows. With `whole`, it is a single row.
+
+        Raises `UserError` if any line is unusable, because an error rate on the remaining rows could not be compared
+        with one on the full set.
         """
         options = ManifestOptions.of(self._settings, whole=whole)
         index = self._open(IndexSource(path, options, trust_duration=False))
@@ -60,7 +64,7 @@ class Indexer:
     def _open(self, source: IndexSource) -> Index:
         name = self._ranks.on_main(lambda: self._find_or_build(source).folder.name)
         index = cache.open_existing(self.cache / name, source.options)
-        if index is None:
+        if index is None:  # this machine has a cache folder of its own
             index = self._find_or_build(source)
         self._opened_names += self._ranks.all_gather(index.folder.name)
         return index

@@ -3,7 +3,7 @@
     rows.bin         each utterance (a row) as JSON, one directly after another
     COLUMN.bin       for each entry of `COLUMNS`, a plain array with one value for each row
     faults.jsonl     the lines of the manifest that gave no row, each with the reason
-    uncovered.jsonl  the gaps between subtitle cues that hold speech
+    uncovered.jsonl  the gaps between cues (timed lines of subtitles) that hold speech
     index.json       the `IndexMetadata`
 
 Every process reads these files in place, so the size of a corpus does not add to the memory of ranks and workers.
@@ -29,7 +29,8 @@ from accel_asr.data.index.row_encoding import decode_fault, decode_row
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils import disk
 
-# It is hashed into the names of cached indexes. Raise it when the files change, or when a manifest gives other rows.
+# The version of the index format, which is hashed into the names of cached indexes. Increase it when the format of the
+# files changes, or when the same manifest would now give different rows.
 VERSION = 5
 
 METADATA_FILE = "index.json"
@@ -42,23 +43,23 @@ ALL_CHANNELS = -1  # in the "channel" column: the row picks no channel
 # The name and the NumPy type of each column.
 COLUMNS = {
     "end": "<u8",  # where the row's bytes end in ROWS_FILE
-    "origin": "<u4",  # a position in `IndexMetadata.origins`
-    "seconds": "<f8",
+    "origin": "<u4",  # which manifest file the row came from, as a position in `IndexMetadata.origins`
+    "seconds": "<f8",  # the length of the row's audio
     "rate": "<u4",  # the sample rate, or 0 if the manifest's duration was trusted and the file was not opened
     "flags": "<u2",  # `Flag` bits
     "marks": "u1",  # `ReadFlag` bits: how the row was read from the manifest
     "quirks": "<u2",  # `Quirk` bits: what is unusual about the audio file, as far as it was read
     "offset": "<f8",  # where the row starts in its file, in seconds
-    "channel": "<i4",
-    "size": "<u8",  # the bytes of the audio file, or of the row's member of a shard (a tar file of audio)
-    # The remaining columns are hashes.
-    "key": "<u8",
-    "speaker": "<u8",  # 0 if the row has none
-    "recording": "<u8",  # of the path of the audio file
-    "audio": "<u8",  # of that path together with the row's byte range, offset and channel
-    "text": "<u4",  # of the transcript in lower case
-    "fingerprint": "<u8",  # of a few places in the audio. It is 0 if none was computed.
-    "stamp": "<u8",  # of the file's name, size and times when the fingerprint was computed
+    "channel": "<i4",  # the channel that the row picks, or ALL_CHANNELS
+    "size": "<u8",  # the size in bytes of the audio file, or of the row's member of a container such as a tar file
+    # The remaining columns are hashes. They let rows be compared without being read.
+    "key": "<u8",  # a hash of the utterance's key (its ID)
+    "speaker": "<u8",  # a hash of the speaker, or 0 if the row has none
+    "recording": "<u8",  # a hash of the path of the audio file
+    "audio": "<u8",  # a hash of that path together with the row's byte range, offset and channel
+    "text": "<u4",  # a hash of the transcript in lower case
+    "fingerprint": "<u8",  # a hash of a few places in the audio, or 0 if none was computed
+    "stamp": "<u8",  # a hash of the file's name, size and times when the fingerprint was computed
 }
 COLUMN_FILES = {name: f"{name}.bin" for name in COLUMNS}
 DATA_FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *COLUMN_FILES.values()]
@@ -73,12 +74,12 @@ class Flag(IntFlag):
     MIXED = 1  # the file has several channels and the row picks none, so they are mixed
     MISDECLARED = 2  # the manifest's duration differs from the measured one
     EMPTY = 4  # the transcript is empty
-    IN_SHARD = 8  # the audio is a member of a tar file
+    IN_SHARD = 8  # the audio is a member of a tar file. Such a row also has IN_CONTAINER.
     OWN_KEY = 16  # the manifest gave the key, so it must be unique there
-    PART_OF_A_FILE = 32  # the audio is a range of bytes (`Utterance.span`) in a file that holds many
+    IN_CONTAINER = 32  # the audio is a byte range (`Utterance.span`) in a file that stores many audio files
     EMPTY_OVER_SPEECH = 64  # the transcript is empty, but the audio holds speech
     CUES_SKIP_SPEECH = 128  # the row lists its own timed cues, and there is speech outside them
-    UNTIMED = 256  # the row has no offset
+    UNTIMED = 256  # the row has no offset, so it is the whole of its audio file
 
 
 class IndexMetadata(BaseModel):
@@ -86,16 +87,17 @@ class IndexMetadata(BaseModel):
 
     manifest: str
     rows: int = 0
-    size: int = 0  # the bytes of ROWS_FILE
-    faults: int = 0
-    uncovered_seconds: float = 0.0  # of speech that lies between cues, or that has an empty transcript
+    size: int = 0  # the size of ROWS_FILE in bytes
+    faults: int = 0  # how many lines of the manifest gave no row
+    uncovered_seconds: float = 0.0  # the total length of speech between cues, and in rows with an empty transcript
     # Pairs of a manifest file and the folder that its relative paths start at. A manifest may list other manifests.
     origins: list[tuple[str, str]] = []
     extra: list[str] = []  # the names of the rows' fields that only a model family reads
-    # Rows that together have every character, every language, and every mix of timed or not with empty or not.
+    # Rows that together have every character, every language, and every combination of having cues and having an empty
+    # transcript. The alias is the field's name in index.json.
     representative_rows: list[int] = Field(default=[], alias="witnesses")
     stamps: dict[str, str] = {}  # for each file that the rows were read from, a text that changes when the file does
-    checksums: dict[str, int] = {}  # of each of DATA_FILES
+    checksums: dict[str, int] = {}  # the CRC-32 of each of DATA_FILES
 
 
 class Index:
@@ -132,12 +134,12 @@ class Index:
         except OSError:
             return False
 
-    def row(self, number: int) -> Utterance:
-        """Returns one utterance. It is read and not memory-mapped, so that an epoch's rows do not pile up in memory."""
+    def row(self, position: int) -> Utterance:
+        """Reads one utterance from disk. The file is not memory-mapped, so that an epoch's rows do not pile up."""
         ends = self.columns["end"]
-        start = ends.item(number - 1) if number else 0
-        content = os.pread(self._rows_descriptor, ends.item(number) - start, start)
-        manifest, root = self._origins[self.columns["origin"].item(number)]
+        start = ends.item(position - 1) if position else 0
+        content = os.pread(self._rows_descriptor, ends.item(position) - start, start)
+        manifest, root = self._origins[self.columns["origin"].item(position)]
         return decode_row(content, manifest, root, self._allow_pipes)
 
     @cached_property
@@ -158,19 +160,20 @@ class Index:
                 yield decode_fault(line, self._allow_pipes)
 
     def repeated_keys(self) -> Iterator[tuple[int, Fault]]:
-        """Yields the number of each row that repeats the key of an earlier row of its manifest file, with a fault."""
-        # The hashes narrow the search down, so that only the rows which probably share a key are read.
+        """Yields the position of each row that repeats an earlier row's key in its manifest file, with a fault."""
+        # The hashes narrow the search down, so that only the rows which probably share a key are read. The origin is
+        # mixed into them, because two different manifest files may use the same key.
         hashes = self.columns["key"] + self.columns["origin"] * _ORIGIN_MULTIPLIER
         has_own_key = (self.columns["flags"] & Flag.OWN_KEY) > 0
         is_candidate = has_own_key & isin_sorted(hashes, repeated_values(hashes[has_own_key]))
         first_lines: dict[tuple[Path | None, str], int] = {}
-        for number in np.flatnonzero(is_candidate).tolist():
-            utterance = self.row(number)
+        for position in np.flatnonzero(is_candidate).tolist():
+            utterance = self.row(position)
             manifest_and_key = (utterance.manifest, utterance.key)
             if manifest_and_key in first_lines:
                 first_line = first_lines[manifest_and_key]
                 message = f'the key "{utterance.key}" is also on line {first_line}. Keys must differ.'
-                yield number, Fault(utterance.manifest, utterance.line, message)
+                yield position, Fault(utterance.manifest, utterance.line, message)
             else:
                 first_lines[manifest_and_key] = utterance.line
 

@@ -1,6 +1,7 @@
 """Finds the rows of one set whose audio is also in another set, so that a model is not trained on what it is scored on.
 
-A row of the other set that has the same audio is called the row's twin. There are three searches, the cheapest first:
+A row is one utterance of an index, which is a parsed manifest on disk. A row of the other set that has the same audio
+is called the row's twin. There are three searches, the cheapest first:
 
 1. Both rows name the same file, and their time ranges overlap.
 2. Their files are copies with the same bytes, and their time ranges overlap.
@@ -26,11 +27,11 @@ from accel_asr.data.index.rows import Rows
 from accel_asr.data.index.time_overlap import TOLERANCE_MS, mark_time_overlaps, to_milliseconds
 from accel_asr.data.utterance import Fault, Utterance
 
-NONE = -1  # in place of a twin
+NONE = -1  # in an array of twins: the row has no twin
 
-_MAX_EXTRA_FINGERPRINTS = 10_000  # for each set: how many fingerprints are computed that its index lacks
+_MAX_EXTRA_FINGERPRINTS = 10_000  # at most this many fingerprints that an index lacks are computed for each set
 _DECODED_PIECE_SECONDS = 600  # long audio is hashed in pieces, which bounds the memory
-_MILLISECOND_BITS = 30  # enough for the length of any row
+_MILLISECOND_BITS = 30  # these bits hold the length of any row in milliseconds
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class SharedAudio:
     """The result of comparing a set of rows with another."""
 
     twins: NDArray[np.int64]  # for each row, a row of the other set that has its audio, or NONE
-    unchecked: int = 0  # rows that may be copies by their length and transcript, but were too many to decode
+    unchecked: int = 0  # how many rows may be copies by their length and transcript, but were too many to decode
 
 
 def shared_audio(rows: Rows, others: Rows) -> SharedAudio:
@@ -47,6 +48,7 @@ def shared_audio(rows: Rows, others: Rows) -> SharedAudio:
     if not len(rows) or not len(others):
         return SharedAudio(twins)
 
+    # Each of the three searches fills in `twins` in place, for the rows that have no twin yet.
     files = RowFiles.by_path(rows)
     other_files = RowFiles.by_path(others)
     mark_time_overlaps(twins, twins == NONE, files, other_files)
@@ -56,7 +58,8 @@ def shared_audio(rows: Rows, others: Rows) -> SharedAudio:
         mark_time_overlaps(twins, twins == NONE, *merged)
     unchecked = _mark_equal_samples(twins, rows, others)
 
-    # Two files of digital silence have the same bytes, but neither is a copy of the other.
+    # Two files of digital silence have the same bytes, but neither is a copy of the other. So a row with an empty
+    # transcript loses a twin in another file if its samples are all zero.
     may_be_silence = (twins != NONE) & ~has_twin_in_same_file & rows.has_flag(Flag.EMPTY)
     for row in np.flatnonzero(may_be_silence).tolist():
         if _hash_row_samples(rows, row) == 0:
@@ -101,7 +104,7 @@ def _mark_equal_samples(twins: NDArray[np.int64], rows: Rows, others: Rows) -> i
     # A fingerprint covers only a few places, so the candidates are decoded whole.
     other_hashes = hash_in_parallel(partial(_hash_row_samples, others), other_candidates)
     other_row_by_hash = dict(zip(other_hashes.tolist(), other_candidates.tolist(), strict=True))
-    other_row_by_hash.pop(0, None)
+    other_row_by_hash.pop(0, None)  # silent or undecodable audio is no row's twin
     hashes = hash_in_parallel(partial(_hash_row_samples, rows), candidates)
     twins[candidates] = [other_row_by_hash.get(sample_hash, NONE) for sample_hash in hashes.tolist()]
     return unchecked + others_unchecked
@@ -114,11 +117,12 @@ def _gather_fingerprints(rows: Rows, is_wanted: NDArray[np.bool_], others: Rows)
     `others` has the same transcript and about the same length.
     """
     fingerprints = rows.column("fingerprint").copy()
-    has_same_text = isin_sorted(rows.column("text"), np.unique(others.column("text")))
+    has_same_text = isin_sorted(rows.column("text"), np.unique(others.column("text")))  # the column holds hashes
     candidates = np.flatnonzero(is_wanted & (fingerprints == 0) & has_same_text)
     if not len(candidates):
         return fingerprints, 0
 
+    # Keep the candidates for which `others` has a key within the tolerance: the same text, and nearly the same length.
     other_keys = np.sort(_pack_text_and_length(others))
     keys = _pack_text_and_length(rows.take(candidates))
     first_match = np.searchsorted(other_keys, keys - TOLERANCE_MS)
@@ -131,7 +135,7 @@ def _gather_fingerprints(rows: Rows, is_wanted: NDArray[np.bool_], others: Rows)
 
 
 def _pack_text_and_length(rows: Rows) -> NDArray[np.int64]:
-    """Returns one number for each row: the hash of its text in the high bits, and its milliseconds in the low bits."""
+    """Returns a sort key for each row: the hash of its text in the high bits, and its length in ms in the low bits."""
     return (rows.column("text").astype(np.int64) << _MILLISECOND_BITS) + to_milliseconds(rows.column("seconds"))
 
 

@@ -37,8 +37,8 @@ def encode_row(utterance: Utterance) -> bytes:
 def decode_row(content: bytes, manifest: Path, root: Path, allow_pipes: bool) -> Utterance:
     """Returns the utterance that `encode_row` encoded.
 
-    Its source is treated as a shell command only if `allow_pipes` is set. The index alone is not trusted to allow
-    that, since it may have come with someone else's run.
+    A source may be a shell command that writes the audio, as in Kaldi's wav.scp. It is treated as one only if the job
+    sets `allow_pipes`. The stored flag alone is not trusted, since the index may have come with someone else's run.
     """
     fields, _ = _DECODER.raw_decode(content.decode(errors="surrogatepass"))
     key, source, target, offset, duration, channel, language, speaker, extra, line, span, is_command, has_own_key = (
@@ -77,9 +77,9 @@ def encode_fault(fault: Fault, utterance: Utterance | None = None) -> bytes:
 
 def decode_fault(content: bytes, allow_pipes: bool) -> tuple[Fault, Utterance | None]:
     """Returns the fault and the utterance that `encode_fault` encoded."""
-    file_name, line, message, category, stored_utterance = json.loads(content)
+    file_name, line, message, kind, stored_utterance = json.loads(content)
     manifest = Path(file_name)
-    fault = Fault(manifest, line, message, category)
+    fault = Fault(manifest, line, message, kind)
     if stored_utterance is None:
         return fault, None
     row_json, root = stored_utterance

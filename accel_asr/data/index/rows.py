@@ -1,7 +1,8 @@
 """`Rows`, a list of utterances that stay in their indexes on disk until one is asked for.
 
 An index is the parsed form of one manifest. Besides the utterances (its rows), it has columns: arrays with one fact
-about each row, such as its length. `manifest_index.py` lists them.
+about each row, such as its length. `manifest_index.py` lists them. A cue is a piece of a transcript with a start and an
+end time, such as one subtitle.
 """
 
 import bisect
@@ -21,7 +22,7 @@ from accel_asr.data.manifests.reading import CUES_STAMP
 from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
 
-RowNumbers = NDArray[np.integer[Any]]
+RowNumbers = NDArray[np.integer[Any]]  # positions of rows, counted from 0
 
 _MAX_LISTED_FIELDS = 8
 
@@ -29,18 +30,19 @@ _MAX_LISTED_FIELDS = 8
 class Rows(Sequence[Utterance]):
     """All rows of several indexes, one index after another, or a subset of those rows.
 
-    `numbers` selects the subset. It counts through all of the indexes, and must be in ascending order. Wherever a
-    method takes or returns a row, it means a position in this sequence, and not one of those numbers.
+    `global_rows` selects the subset, and must be in ascending order. A global row counts through all of the indexes:
+    if the first index has 100 rows, then global row 102 is row 2 of the second. Wherever a method takes or returns a
+    row, it means a position in this sequence, and not a global row.
     """
 
-    def __init__(self, indexes: Sequence[Index], numbers: RowNumbers | None = None) -> None:
+    def __init__(self, indexes: Sequence[Index], global_rows: RowNumbers | None = None) -> None:
         self.indexes = indexes
-        self.numbers = numbers
-        # The number of each index's first row, followed by the total.
+        self.global_rows = global_rows
+        # The global row at which each index starts, followed by the total.
         self._index_starts = [0, *itertools.accumulate(map(len, indexes))]
 
     def __len__(self) -> int:
-        return self._index_starts[-1] if self.numbers is None else len(self.numbers)
+        return self._index_starts[-1] if self.global_rows is None else len(self.global_rows)
 
     @overload
     def __getitem__(self, row: int) -> Utterance: ...
@@ -52,29 +54,31 @@ class Rows(Sequence[Utterance]):
         # Indexing a range resolves negative positions, and raises IndexError past the end.
         if isinstance(row, slice):
             return [self[position] for position in range(len(self))[row]]
-        number = range(len(self))[row] if self.numbers is None else self.numbers.item(row)
-        index_number = bisect.bisect(self._index_starts, number) - 1
-        return self.indexes[index_number].row(number - self._index_starts[index_number])
+        global_row = range(len(self))[row] if self.global_rows is None else self.global_rows.item(row)
+        which_index = bisect.bisect(self._index_starts, global_row) - 1
+        return self.indexes[which_index].row(global_row - self._index_starts[which_index])
 
     def take(self, rows: RowNumbers) -> "Rows":
         """Returns the subset at these positions, which must be in ascending order."""
-        return Rows(self.indexes, rows if self.numbers is None else self.numbers[rows])
+        return Rows(self.indexes, rows if self.global_rows is None else self.global_rows[rows])
 
     @property
     def bounds(self) -> list[int]:
         """The position at which each index's rows start, followed by where the last one's end."""
-        if self.numbers is None:
+        if self.global_rows is None:
             return self._index_starts
-        # With another dtype, NumPy would convert the whole of `numbers` first.
-        return np.searchsorted(self.numbers, np.array(self._index_starts, self.numbers.dtype)).tolist()
+        # With another dtype, NumPy would convert the whole of `global_rows` first.
+        return np.searchsorted(self.global_rows, np.array(self._index_starts, self.global_rows.dtype)).tolist()
 
     def column(self, name: str) -> NDArray[Any]:
         """Returns the value of one column for each row. The result may be the index's own read-only array."""
         pieces = []
-        for index_number, (first, end) in enumerate(itertools.pairwise(self.bounds)):
-            values = self.indexes[index_number].columns[name]
-            if self.numbers is not None and end - first != len(values):
-                values = values[self.numbers[first:end] - self._index_starts[index_number]]
+        for which_index, (first, end) in enumerate(itertools.pairwise(self.bounds)):
+            values = self.indexes[which_index].columns[name]
+            if self.global_rows is not None and end - first != len(
+                values
+            ):  # if all rows are selected, no copy is needed
+                values = values[self.global_rows[first:end] - self._index_starts[which_index]]
             pieces.append(values)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
@@ -84,28 +88,30 @@ class Rows(Sequence[Utterance]):
 
     def byte_sizes(self) -> NDArray[np.uint64]:
         """Returns the number of bytes that each row takes in its index. Most of them are its transcript."""
-        numbers = np.arange(len(self)) if self.numbers is None else self.numbers.astype(np.int64)
-        # A row starts where the one before it ends, except that the first of each index starts at 0.
-        has_previous = ~np.isin(numbers, self._index_starts)
-        previous_rows = Rows(self.indexes, numbers[has_previous] - 1)
+        global_rows = np.arange(len(self)) if self.global_rows is None else self.global_rows.astype(np.int64)
+        # The "end" column says where each row's bytes end. A row starts where the one before it in the index ends,
+        # whether or not that one is in the subset. The first row of each index starts at 0.
+        has_previous = ~np.isin(global_rows, self._index_starts)
+        previous_rows = Rows(self.indexes, global_rows[has_previous] - 1)
         sizes = self.column("end").copy()
         sizes[has_previous] -= previous_rows.column("end")
         return sizes
 
     def representative_rows(self) -> list[Utterance]:
         """Returns utterances that together have every character and language of the indexes, whatever the subset."""
-        return [index.row(number) for index in self.indexes for number in index.about.representative_rows]
+        return [index.row(row) for index in self.indexes for row in index.about.representative_rows]
 
     def shared_with(self, other: "Rows") -> RowNumbers:
         """Returns the rows that have the same file, offset and channel as a row of `other`.
 
         It is faster if `other` is the smaller set. To find partial overlaps and copies too, use `overlap.shared_audio`.
         """
+        # The "audio" column is a hash of the file, the offset and the channel.
         return np.flatnonzero(isin_sorted(self.column("audio"), np.unique(other.column("audio"))))
 
     @property
     def has_cues(self) -> bool:
-        """Whether any row of the indexes has cues, which are pieces of its text with their times."""
+        """Whether any row of the indexes has cues, whatever the subset."""
         return CUES in self._extra_fields
 
     @property
@@ -118,14 +124,15 @@ class Rows(Sequence[Utterance]):
 
     @property
     def uncovered_seconds(self) -> float:
-        """The speech that lies between cues or has an empty transcript, in the whole indexes, whatever the subset."""
+        """The seconds of speech between cues or in rows with an empty transcript, whatever the subset."""
         return sum(index.about.uncovered_seconds for index in self.indexes)
 
     @property
     def audio_digest(self) -> str:
         """A hash that changes when audio is replaced. `Corpus.digest` changes only if the new audio has another length.
 
-        It covers the rows that have a fingerprint, which are the first of each manifest. Checkpoints store it.
+        It covers the rows that have a fingerprint (a quick hash of their audio), which are the first rows of each
+        manifest. Checkpoints store it.
         """
         fingerprints = self.column("fingerprint")
         return hashlib.sha256(fingerprints[fingerprints != 0].tobytes()).hexdigest()
@@ -143,9 +150,10 @@ class Rows(Sequence[Utterance]):
             if len(affected):
                 yield f"{len(affected):,} {description}, such as {self[int(affected[0])].place}"
 
+        # Rows whose channels cancel each other out already got a line of their own above.
         mixed = np.count_nonzero(self.has_flag(Flag.MIXED) & ~self._has_quirk(Quirk.CHANNELS_CANCEL))
         if mixed:
-            were_all_files_opened = self.column("rate").all()
+            were_all_files_opened = self.column("rate").all()  # the sample rate is 0 for a file that was not opened
             count = f"{mixed:,}" if were_all_files_opened else f"{mixed:,} or more"
             yield f'{count} with several channels, which are mixed; "channel" in the manifest picks one'
 

@@ -1,6 +1,7 @@
 """Finds the rows of one set that overlap in time with a row of another set, in the same file and channel.
 
-The files are laid end to end on one timeline, far apart, so that one sorted search covers all of them at once.
+A row is one utterance, and so a segment of an audio file. The files are laid end to end on one timeline, far apart, so
+that one sorted search covers all of them at once.
 """
 
 from typing import NamedTuple
@@ -31,7 +32,10 @@ class _Segments(NamedTuple):
 def mark_time_overlaps(
     twins: NDArray[np.int64], is_unmatched: NDArray[np.bool_], left: RowFiles, right: RowFiles
 ) -> None:
-    """For each row of `left` in the mask `is_unmatched` that overlaps a row of `right`, sets `twins` to that row."""
+    """Finds a twin for each row of `left` in the mask `is_unmatched`: a row of `right` that overlaps it.
+
+    It writes the results into `twins`, which has one entry for each row of `left`. Other entries stay as they are.
+    """
     left_rows = np.flatnonzero(is_unmatched & isin_nonzero(left.file_ids, right.file_ids))
     if not len(left_rows):
         return
@@ -40,7 +44,8 @@ def mark_time_overlaps(
     searched = _place_on_timeline(left, left_rows, common_files)
     targets = _place_on_timeline(right, right_rows, common_files)
 
-    # Rounded times make neighbours seem to overlap a little, so each searched segment is trimmed at both ends.
+    # Rounded times make neighbours seem to overlap a little, so each searched segment is trimmed at both ends. A very
+    # short one shrinks to its midpoint.
     trim = np.minimum(TOLERANCE_MS, (searched.ends - searched.starts) // 2)
     starts = searched.starts + trim
     ends = searched.ends - trim
@@ -48,27 +53,35 @@ def mark_time_overlaps(
     for channel in np.unique(targets.channels).tolist():
         in_channel = np.flatnonzero(targets.channels == channel)
         by_start = in_channel[np.argsort(targets.starts[in_channel])]
-        # For each target in that order: the latest end among the targets up to it, and which target has that end.
-        target_ends = targets.ends[by_start]
-        latest_end = np.maximum.accumulate(target_ends)
-        latest_target = np.maximum.accumulate(np.where(target_ends == latest_end, np.arange(len(by_start)), 0))
+        latest_end, latest_target = _accumulate_max(targets.ends[by_start])
 
         # A segment overlaps a target if, of the targets that start before its end, one ends after its start.
-        last_started = np.searchsorted(targets.starts[by_start], ends) - 1
+        last_started = np.searchsorted(targets.starts[by_start], ends) - 1  # -1 if no target starts before the end
         overlaps = (last_started >= 0) & (latest_end[last_started] > starts)
-        if channel != ALL_CHANNELS:
+        if channel != ALL_CHANNELS:  # a row that picks no channel mixes them all, and so overlaps a row of any channel
             overlaps &= (searched.channels == channel) | (searched.channels == ALL_CHANNELS)
-        twins[searched.rows[overlaps]] = targets.rows[by_start[latest_target[last_started[overlaps]]]]
+        overlapped_targets = by_start[latest_target[last_started[overlaps]]]
+        twins[searched.rows[overlaps]] = targets.rows[overlapped_targets]
+
+
+def _accumulate_max(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.intp]]:
+    """Returns the running maximum of the values, and the position of the value that each maximum comes from.
+
+    For [5, 3, 8, 6], it returns [5, 5, 8, 8] and [0, 0, 2, 2].
+    """
+    running_max = np.maximum.accumulate(values)
+    positions = np.maximum.accumulate(np.where(values == running_max, np.arange(len(values)), 0))
+    return running_max, positions
 
 
 def to_milliseconds(seconds: NDArray[np.float64]) -> NDArray[np.int64]:
     return np.round(seconds * 1000).astype(np.int64)
 
 
-def _place_on_timeline(row_files: RowFiles, numbers: RowNumbers, sorted_file_ids: Hashes) -> _Segments:
-    """Returns the segments of the rows with these numbers, on a timeline that has the files in the given order."""
-    rows = row_files.rows.take(numbers)
-    file_starts = np.searchsorted(sorted_file_ids, row_files.file_ids[numbers]) * _FILE_SPACING_MS
+def _place_on_timeline(row_files: RowFiles, positions: RowNumbers, sorted_file_ids: Hashes) -> _Segments:
+    """Returns the segments of the rows at these positions, on a timeline that has the files in the given order."""
+    rows = row_files.rows.take(positions)
+    file_starts = np.searchsorted(sorted_file_ids, row_files.file_ids[positions]) * _FILE_SPACING_MS
     starts = file_starts + to_milliseconds(rows.column("offset"))
     ends = starts + to_milliseconds(rows.column("seconds"))
-    return _Segments(numbers, starts, ends, rows.column("channel"))
+    return _Segments(positions, starts, ends, rows.column("channel"))

@@ -1,7 +1,8 @@
 """Finds the rows whose audio holds speech that their text does not cover. They would teach a model to skip speech.
 
-A voice activity detector searches two types of row: those with an empty transcript, and those that list their own cues
-(pieces of text with a start and an end), between which there should be only pauses.
+A row is one utterance of a manifest. A voice activity detector searches two types of row: those with an empty
+transcript, and those that list their own cues (pieces of text with a start and an end), between which there should be
+only pauses.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from accel_asr.data.manifests import gaps
 from accel_asr.data.manifests.cues import CUES, read_cues
 from accel_asr.data.utterance import Fault, Utterance
 
-# By row number, an utterance and its length in seconds.
+# Maps the position of a row to its utterance and its length in seconds.
 ClipsByRow = Mapping[int, tuple[Utterance, float]]
 
 
@@ -77,6 +78,6 @@ def _read_cue_times(utterance: Utterance, seconds: float) -> gaps.SubtitledRecor
         return None
     # Cues are timed from the row's start, and the search from the file's start.
     offset = utterance.offset or 0.0
-    before_the_row = (0.0, offset)
+    before_the_row = (0.0, offset)  # this audio belongs to other rows, so it is passed as if a cue covered it
     with_text = [(offset + start, offset + end) for start, end, text in cues if text]
     return gaps.SubtitledRecording(utterance, [before_the_row, *with_text], offset + seconds)

@@ -5,7 +5,7 @@ run resumes exactly with any number of ranks and workers.
 
 Terms:
 
-- A *corpus* is a list of utterances with their lengths, and a *row* is the number of one utterance in it. A corpus
+- A *corpus* is a list of utterances with their lengths, and a *row* is the position of one utterance in it. A corpus
   usually reads its utterances from an *index*, the parsed form of a manifest on disk (see `accel_asr.data.index`).
 - A *micro-batch* is the rows of one forward pass on one rank. An optimizer step takes a fixed number of them.
 - A *bucket* is a narrow range of lengths. A micro-batch takes rows from one bucket or from neighbouring ones, so it
@@ -14,7 +14,8 @@ Terms:
 - A *pool* is a set of rows that are bucketed and shuffled together. A micro-batch never mixes pools. Each slice has
   one pool for ordinary audio files, and one for each run of neighbouring rows in a *shard* (a tar file of audio).
 - A *filler* is a copy of a micro-batch that runs with zero weight, on a rank that has no micro-batch of its own left
-  in a step.
+  in a step. Every rank must run the same number of passes, or the others would wait for it.
+- A *model family* is the code that adapts one type of model, such as Whisper (see `accel_asr.models`).
 
 Start at `plan.py`. The modules, in the order in which data passes through them:
 

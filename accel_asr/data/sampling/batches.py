@@ -1,5 +1,8 @@
 """Turns a planned micro-batch into tensors: decodes the audio of its rows, and has the model family collate them.
 
+A micro-batch is the rows of one forward pass on one rank, and a row is the position of an utterance in the corpus. A
+model family is the code that adapts one type of model, such as Whisper.
+
 This is the code that loader workers run. A file that cannot be read does not raise an error here. Its row is dropped,
 and the message travels with the batch, so that the trainer decides what to do.
 """
@@ -28,7 +31,8 @@ Inputs = dict[str, Any]
 # An utterance with its decoded samples.
 Clip = tuple[Utterance, audio_io.Wave]
 
-# Audio may be this much longer than its index says, which only adds padding. More could exhaust the memory.
+# Micro-batches are planned with the lengths in the index (the parsed manifest). The decoded audio may be longer by this
+# ratio plus these seconds, which only adds padding. Longer audio could exhaust the memory, so its row is dropped.
 _MAX_LENGTH_RATIO = 1.2
 _MAX_EXTRA_SECONDS = 0.5
 
@@ -50,7 +54,10 @@ class Collator(Padder, Protocol):
         """Returns the model's inputs for these utterances."""
 
     def draw(self, utterance: Utterance, wave: audio_io.Wave, stretch: float) -> Clip:
-        """Returns the clip to train on, perhaps changed at random. Its speed made it `stretch` times as long."""
+        """Returns the clip to train on, which the family may change at random, as for augmentation.
+
+        Speed perturbation has already made the wave `stretch` times as long as the recording.
+        """
 
     def count(self, inputs: Inputs) -> int:
         """Returns the number of targets, such as tokens, that the loss of these inputs is a sum over."""
@@ -68,7 +75,7 @@ class Batch:
     inputs: Inputs
     count: int  # the number of targets that the loss is a sum over
     rows: list[int] = field(default_factory=list)  # the rows that could be loaded, in the order of `inputs`
-    seconds: float = 0.0  # of audio, without padding
+    seconds: float = 0.0  # the total length of the audio, without padding
     padded_seconds: float = 0.0
     failures: list[str] = field(default_factory=list)  # a message for each row that could not be loaded
     loss_inputs: Inputs | None = None  # in validation, if only some rows have a loss: the inputs of those rows
@@ -102,7 +109,7 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, micro_batch: MicroBatch) -> Batch:
         # Seeding from the position makes the result the same in any worker, and after a resume.
         seed_everything(self.seed, Stream.COLLATE, micro_batch.epoch, micro_batch.index)
-        rows = []  # a list, because a manifest of weight 2 may put the same row here twice
+        rows = []  # the same row may occur twice, if its manifest has a weight above 1
         clips = []
         failures = []
         for row in micro_batch.rows:
@@ -166,7 +173,7 @@ class TrainingBatches(Batches):
     def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
         sample_rate = self.family.sample_rate
         wave = audio_io.load(utterance, sample_rate, speed, needs_sound=bool(utterance.target))
-        seconds = len(wave) * speed / sample_rate
+        seconds = len(wave) * speed / sample_rate  # the length before speed perturbation
         if seconds > _MAX_LENGTH_RATIO * indexed_seconds + _MAX_EXTRA_SECONDS:
             cause = (
                 f'lasts {seconds:.2f} s, but its "duration" or its header at the start said {indexed_seconds:.2f} s.'
@@ -187,7 +194,7 @@ class TrainingBatches(Batches):
             return batch
         samples = max(len(wave) for _, wave in clips)
         batch = replace(batch, inputs=self._shapes.pad(self.family, batch.inputs, samples, len(clips)))
-        if batch.plan.filler:
+        if batch.plan.filler:  # its seconds must stay zero
             return batch
         padded_seconds = self._shapes.fit(samples, len(clips)).size / self.family.sample_rate
         return replace(batch, padded_seconds=max(batch.padded_seconds, padded_seconds))
@@ -205,6 +212,7 @@ class ScoringBatches(Batches):
         self._rows_without_transcript = pieces.partial
 
     def _finish_batch(self, batch: Batch, clips: list[Clip]) -> Batch:
+        """If only some rows have a loss, collates those a second time. `inputs` keeps all rows, for decoding."""
         clips_with_loss = [clip for row, clip in zip(batch.rows, clips, strict=True) if self._has_loss(row, clip)]
         if len(clips_with_loss) == len(clips):
             return batch

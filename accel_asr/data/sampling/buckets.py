@@ -13,12 +13,12 @@ _EDGE_RATIO = 1.1
 _RATIO_STEPS = 150  # the last edge is over 24 hours
 _BUCKET_EDGES = np.cumprod([_FIRST_EDGE_SECONDS] + [_EDGE_RATIO] * _RATIO_STEPS)
 
-BUCKET_COUNT = len(_BUCKET_EDGES) + 1  # fits in a uint8
+BUCKET_COUNT = len(_BUCKET_EDGES) + 1  # one bucket lies above the last edge. A bucket's index must fit in a uint8.
 CHUNK_ROWS = 1 << 20  # callers bucket this many rows at a time, which bounds the size of temporary arrays
 
 
 def find_buckets(seconds: NDArray[np.float64]) -> NDArray[np.intp]:
-    """Returns the number of the bucket that each length falls in. Longer audio has a higher number."""
+    """Returns the index of the bucket that each length falls in. Longer audio has a higher index."""
     return np.searchsorted(_BUCKET_EDGES, seconds)
 
 
@@ -35,9 +35,12 @@ def cut_by_seconds(
     For each bucket, `bucket_sizes` gives its number of rows and `padded_seconds` the length that they are padded to.
     A micro-batch takes as many rows as fit in `max_seconds`, and at least one. The rows that are left over at the end
     of a bucket share a micro-batch with the first rows of the next.
+
+    For example, take 7 rows of 2 s, 4 rows of 2.5 s and a maximum of 10 s. The result is [0, 5, 9, 11]: five short
+    rows, then two short and two long ones, and then the last two long ones.
     """
     cuts = [0]
-    end = 0  # of the rows seen so far
+    end = 0  # the number of rows in the buckets seen so far
     for bucket in np.flatnonzero(bucket_sizes).tolist():
         row_seconds = max(padded_seconds.item(bucket), _FIRST_EDGE_SECONDS)
         batch_size = max(1, int(max_seconds / row_seconds))
@@ -45,6 +48,7 @@ def cut_by_seconds(
         if leftover_rows >= batch_size:  # at this bucket's length, they would leave no room for another row
             cuts.append(end)
         end += bucket_sizes.item(bucket)
+        # Cut after each full micro-batch. The `+ 1` includes one that ends exactly where the bucket does.
         cuts.extend(range(cuts[-1] + batch_size, end + 1, batch_size))
     if cuts[-1] != end:
         cuts.append(end)

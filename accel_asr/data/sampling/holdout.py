@@ -1,6 +1,7 @@
 """Chooses the share of the training data that `data.hold_out` sets aside for validation.
 
-The choice goes by hashes of the keys, speakers or recordings, so it depends on neither the seed nor the order of rows.
+A row is one utterance. The rows are chosen in the order of the hashes of their keys (utterance IDs), speakers or
+recordings, so the choice depends on neither the seed nor the order of the manifest.
 """
 
 import numpy as np
@@ -31,15 +32,17 @@ def choose_held_out(rows: Rows, share: float, by: str) -> NDArray[np.bool_]:
     groups, sizes = np.unique(group_of_each_row, return_counts=True)  # in the order of their hashes
     if len(groups) < 2:
         raise UserError(f'data.hold_out_by is "{by}", but the training data has only one {by}. Use "utterance".')
-    max_size = max(_MAX_GROUP_RATIO * wanted_rows, sizes.min())
+    max_size = max(_MAX_GROUP_RATIO * wanted_rows, sizes.min())  # the smallest group is always allowed
     candidates = np.flatnonzero(sizes <= max_size)
     candidates = candidates[: len(groups) - 1]  # at least one group is left to train on
+    # Take groups up to and including the one at which the running total of rows reaches `wanted_rows`.
     groups_needed = np.searchsorted(np.cumsum(sizes[candidates]), wanted_rows) + 1
     return np.isin(group_of_each_row, groups[candidates[:groups_needed]])
 
 
 def _read_groups(rows: Rows, by: str) -> NDArray[np.uint64]:
     """Returns a hash of each row's speaker or recording. Raises `UserError` if that is not known for every row."""
+    # For a row in a shard (a tar file of audio), the "recording" column identifies the shard and not the recording.
     if by == "recording" and rows.has_flag(Flag.IN_SHARD).any():
         raise UserError('Shards do not tell recordings apart, so data.hold_out_by cannot be "recording".')
     hashes = rows.column(by)

@@ -1,4 +1,7 @@
-"""Counts the utterances that are left out of training, by reason, and stops a run that would lose too many."""
+"""Counts the rows (utterances) that are left out of training, by reason, and stops a run that would lose too many.
+
+Scored audio is the audio of the validation and test sets.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,9 +29,10 @@ class LeftOut(BaseModel):
     A reason is a phrase that follows a count, as in "3 with missing audio".
     """
 
-    counts: dict[str, int] = {}  # by reason
-    names: dict[str, list[str]] = {}  # by reason: the file, the line and the details of the first utterances
-    unchecked: int = 0  # rows that were kept without checking whether they copy scored audio in another format
+    counts: dict[str, int] = {}  # for each reason, how many utterances were left out
+    # For each reason, a description of each of the first utterances: its file, its line and the details.
+    names: dict[str, list[str]] = {}
+    unchecked: int = 0  # how many rows were not checked for being copies of scored audio in another format
 
     def add(self, reason: str, name: str) -> None:
         self.counts[reason] = self.counts.get(reason, 0) + 1
@@ -46,12 +50,12 @@ class LeftOut(BaseModel):
             details += f", {problem.detail}"
         self.add(problem.reason, f"{utterance.place} ({details})")
 
-    def add_rows(self, reason: str, rows: Rows, numbers: RowNumbers, format_detail: Callable[[int], str]) -> None:
-        """Counts the rows with these numbers under one reason. Only those that are named are read from disk."""
-        total = self.counts.get(reason, 0) + len(numbers)
-        for row in numbers[:_MAX_NAMES_PER_REASON].tolist():
+    def add_rows(self, reason: str, rows: Rows, positions: RowNumbers, format_detail: Callable[[int], str]) -> None:
+        """Counts the rows at these positions under one reason. Only the first, which go into `names`, are read."""
+        total = self.counts.get(reason, 0) + len(positions)
+        for row in positions[:_MAX_NAMES_PER_REASON].tolist():
             self.add_problem(rows[row], Problem(reason, format_detail(row)))
-        if total:
+        if total:  # the loop has counted only the rows that it read
             self.counts[reason] = total
 
     def lines(self) -> list[str]:
@@ -62,7 +66,8 @@ class LeftOut(BaseModel):
         """Raises `UserError` if no row is kept, or if more are left out than `limit` allows.
 
         `kept` is the number of rows that remain, and `limit` is `data.max_left_out`: a share, or "auto". Rows whose
-        audio is also scored do not count towards the limit. They are not lost, and it is common to list them twice.
+        audio is also scored do not count towards the limit. They are still used for scoring, and it is common for a
+        training manifest to list them too.
         """
         if not kept:
             message = self._list_reasons("No training utterance is left, so an epoch would be empty:")

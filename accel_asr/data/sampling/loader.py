@@ -1,5 +1,7 @@
 """Builds the `DataLoader` that loads micro-batches, and starts, watches and ends its worker processes.
 
+A micro-batch is the utterances of one forward pass on one rank, and a plan lists the micro-batches in order.
+
 Get a loader from `build_loader`, and always read it inside `with iterating(loader)`.
 """
 
@@ -42,7 +44,7 @@ def worker_count(settings: DataSection, device: torch.device, cores: int) -> int
         return settings.workers
     if device.type == "cpu":
         return 0  # a worker would take a core from the model, which needs it more
-    return max(1, min(cores - 1, _MAX_AUTO_WORKERS))
+    return max(1, min(cores - 1, _MAX_AUTO_WORKERS))  # one core is left for the trainer itself
 
 
 def largest_batch_bytes(plan: BatchPlan, sample_rate: int) -> int:
@@ -80,6 +82,7 @@ def build_loader(
     return DataLoader(
         batches,
         batch_sampler=_PlanSampler(plan),
+        # Each item of `batches` is already collated, so the list of one item only needs to be unwrapped.
         collate_fn=_pickle_only_item if workers else itemgetter(0),
         num_workers=workers,
         multiprocessing_context=_START_METHOD if workers else None,
@@ -121,8 +124,8 @@ def _choose_prefetch_factor(workers: int, batch_bytes: int) -> int:
 def iterating(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
     """Gives an iterator over the loader, and kills the loader's workers when the block ends.
 
-    They must be killed because they ignore the SIGTERM that Python sends them at exit. If a worker dies while the block
-    runs, a `RunError` says so.
+    The workers must be killed because they ignore the SIGTERM that Python sends them at exit. If one dies while the
+    block runs, a `RunError` says so.
     """
     workers = _WorkerProcesses()
     with ExitStack() as cleanup, closing(workers.iterate(loader, cleanup)) as batches:
@@ -147,7 +150,7 @@ class _WorkerProcesses:
     def iterate(self, loader: Iterable[Batch], cleanup: ExitStack) -> Generator[Batch, None, None]:
         """Yields the loader's batches. Once the workers have started, closing `cleanup` kills them."""
         earlier_children = set(multiprocessing.active_children())
-        # Workers inherit the blocked signals, which protects them until they have set their own handlers.
+        # Workers inherit the blocked stop signals, so none can kill them before they have set their own handlers.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             batches = iter(loader)

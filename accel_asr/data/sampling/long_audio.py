@@ -16,8 +16,9 @@ _FRAME_SECONDS = 0.01
 # Loudness is averaged over this many frames. That is longer than the closure of a stop consonant, so that a real pause
 # comes out quieter.
 _SMOOTHING_FRAMES = 30
-_LOOKAHEAD_SECONDS = 0.2  # read past the longest piece, so that the last possible cuts have audio on both sides
-_MIN_PIECE_SHARE = 1 / 3  # of the maximum length of a piece
+# This much audio is read past the maximum length of a piece, so that the last possible cuts have audio on both sides.
+_LOOKAHEAD_SECONDS = 0.2
+_MIN_PIECE_SHARE = 1 / 3  # each piece but the last has at least this share of the maximum length
 _MIN_LAST_PIECE_SECONDS = 0.5
 
 
@@ -27,7 +28,7 @@ class Pieces:
 
     corpus: Corpus  # one row for each piece, in order. An utterance that is short enough is one piece.
     owners: list[int]  # for each piece, the row of the original corpus that it comes from
-    partial: frozenset[int]  # the pieces that are only a part of an utterance, and so have no transcript
+    partial: frozenset[int]  # the rows of `corpus` that were cut from an utterance, and so have no transcript
     failures: list[str]  # a message for each long recording that could not be read, and so has no pieces
 
     @classmethod
@@ -74,6 +75,7 @@ def _cut_at_pauses(utterance: Utterance, seconds: float, max_seconds: float) -> 
     while end - start > max_seconds:
         ahead = replace(utterance, offset=start, duration=min(max_seconds + _LOOKAHEAD_SECONDS, end - start))
         earliest_cut = max_seconds * _MIN_PIECE_SHARE
+        # The cut is rounded to a frame, so one frame of margin keeps the piece within `max_seconds`.
         latest_cut = min(max_seconds - _FRAME_SECONDS, end - start - _MIN_LAST_PIECE_SECONDS)
         length = _find_quietest_time(audio_io.load(ahead, sample_rate), sample_rate, earliest_cut, latest_cut)
         pieces.append((start, length))
@@ -90,12 +92,12 @@ def _find_quietest_time(wave: audio_io.Wave, sample_rate: int, earliest: float, 
     frame_samples = round(_FRAME_SECONDS * sample_rate)
     frame_count = len(wave) // frame_samples
     frames = wave[: frame_count * frame_samples].reshape(-1, frame_samples)
-    weights = np.hanning(_SMOOTHING_FRAMES + 1)
+    weights = np.hanning(_SMOOTHING_FRAMES + 1)  # an odd length centres the weights on a frame
     # Near either end, some weights fall outside the audio. Dividing by the rest keeps the ends from seeming quiet.
     weight_inside = np.convolve(np.ones(frame_count), weights, "same")
     loudness = np.convolve(frames.std(axis=1, dtype=np.float64), weights, "same") / weight_inside
     first_frame = min(round(earliest * sample_rate / frame_samples), frame_count - 1)
     last_frame = min(round(latest * sample_rate / frame_samples), frame_count - 1)
-    backwards = loudness[first_frame : last_frame + 1][::-1]
+    backwards = loudness[first_frame : last_frame + 1][::-1]  # reversed, because argmin returns the first minimum
     quietest_frame = last_frame - int(backwards.argmin())
     return quietest_frame * frame_samples / sample_rate

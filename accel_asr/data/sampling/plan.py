@@ -1,11 +1,17 @@
 """The batch plan: which rows of the corpus form each micro-batch of an epoch, and how optimizer steps take them.
 
-A micro-batch is the rows of one forward pass on one rank. An epoch is built in three levels:
+A row is the position of an utterance in the corpus, and a micro-batch is the rows of one forward pass on one rank.
 
-1. It visits the slices, which are fixed parts of the corpus, in a random order.
-2. A slice consists of pools, which are fixed sets of rows (see `pools.py`). Their micro-batches are interleaved.
-3. The rows of a pool are sorted into buckets of similar length, shuffled within each bucket, and cut into
-   micro-batches. The micro-batches are then shuffled too.
+In the simplest case, an epoch is built like this. The rows are sorted into *buckets*, which are narrow ranges of
+lengths, and are shuffled within each bucket. That list is cut into micro-batches, and the micro-batches are shuffled.
+
+Two more levels serve large corpora. `pools.py` makes both divisions, and they are the same in every epoch:
+
+- A *pool* is a set of rows to which the steps above are applied on their own. Ordinary audio files form one pool.
+  Audio that is packed in a *shard* (a tar file) forms many small pools, so that reads stay close together. The
+  micro-batches of the pools are then interleaved.
+- A *slice* is one of the `data.slices` parts of the corpus, with pools of its own. An epoch visits the slices one after
+  another, in a random order.
 
 The plan depends on the lengths, the pools, the budget, the seed and the epoch, and never on ranks or workers. A
 checkpoint holds only a position in the plan, so a change to this algorithm or to the order of its random draws changes
@@ -38,7 +44,9 @@ class MicroBatch:
     index: int  # its position in the epoch, from 0
     rows: list[int]
     speed: float = 1.0  # the factor of speed perturbation
-    filler: bool = False  # a copy that runs forward and backward with zero weight, so that no rank waits for this one
+    # A filler is a copy of another micro-batch, whose loss gets zero weight. A rank that has no micro-batch left in a
+    # step runs one, because the other ranks would otherwise wait for its gradients.
+    filler: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class StepShape:
 class BatchBudget:
     """How much one micro-batch may hold, and how much of that an utterance takes up."""
 
-    max_seconds: float | None = None  # of audio, padding included
+    max_seconds: float | None = None  # the total length of its audio, padding included
     max_rows: int | None = None  # a fixed batch size, which takes the place of `max_seconds`
     speeds: Sequence[float] = (1.0,)  # the factors of speed perturbation. Each micro-batch gets one of them.
     min_row_seconds: float = 0.0  # the model pads shorter audio to this length, so no row takes up less
@@ -79,7 +87,7 @@ class SliceProgress(NamedTuple):
 
     number: int  # in the order in which this epoch visits the slices, from 1
     total: int  # the number of slices
-    end: int  # the position in the epoch at which this slice ends
+    end: int  # how many micro-batches of the epoch are done when this slice ends
 
 
 class BatchPlan:
@@ -94,7 +102,9 @@ class BatchPlan:
 
     utterances: int  # in one epoch. A row of weight 2 counts twice.
     longest_seconds: NDArray[np.float64]  # for each bucket, the length of its longest utterance
-    max_rows: NDArray[np.int64]  # for each bucket, the size of the largest micro-batch whose highest bucket it is
+    # For each bucket, the number of rows of the largest micro-batch whose longest row is in that bucket, or 0 if there
+    # is none. Together with `longest_seconds`, this bounds the padded size of every micro-batch.
+    max_rows: NDArray[np.int64]
 
     def __init__(
         self,
@@ -133,17 +143,15 @@ class BatchPlan:
         cuts = self._find_cuts(sample)
         self._batches_in_pool[pool_number] = len(cuts) - 1
         self.utterances += len(sample.rows)
-        np.maximum(self.longest_seconds, sample.longest_seconds, out=self.longest_seconds)
-        bucket_ends = np.cumsum(np.bincount(sample.buckets))
-        highest_bucket_of_each_batch = np.searchsorted(bucket_ends, cuts[1:])
-        np.maximum.at(self.max_rows, highest_bucket_of_each_batch, np.diff(cuts))
+        self.longest_seconds = np.maximum(self.longest_seconds, sample.longest_seconds)
+        self.max_rows = np.maximum(self.max_rows, _find_max_rows_by_bucket(sample.buckets, cuts))
 
     def __len__(self) -> int:
         return int(self._batches_in_slice.sum())
 
     @property
     def max_padded_seconds(self) -> float:
-        """The most audio that any micro-batch holds, with padding and before speed perturbation."""
+        """The maximum seconds of audio in any micro-batch, with padding and before speed perturbation."""
         row_seconds = self.longest_seconds.clip(self._budget.min_row_seconds)
         return float((self.max_rows * row_seconds).max())
 
@@ -164,13 +172,17 @@ class BatchPlan:
             batches = self.epoch(current_epoch, start)
             while step := list(itertools.islice(batches, shape.batches)):
                 yield from step
-                # A copy from the same step cannot make the gradient non-finite unless the original does so too.
+                # A zero weight does not cancel a NaN, so a bad filler could spoil the gradient of a good step. A copy
+                # from the same step is safe: it gives a NaN only where the original spoils that step anyway.
                 filler = replace(step[0], filler=True)
                 yield from itertools.repeat(filler, shape.slots - len(step))
             start = 0
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[MicroBatch]:
         """Yields the micro-batches of one epoch, from position `start` on.
+
+        Training counts its epochs from 1. Evaluation needs only a single pass over rows of weight 1, in any order, and
+        asks for epoch 0.
 
         Only the pools in use are held in memory, and a pool that ends before `start` is never shuffled.
         """
@@ -191,7 +203,7 @@ class BatchPlan:
     def _iterate_slice(self, slice_number: int, epoch: int, skipped: int) -> Iterator[tuple[list[int], float]]:
         """Yields the rows and the speed of each micro-batch of a slice, after the first `skipped`."""
         pool_order = self._interleave_pools(slice_number, epoch)
-        batches_taken = np.bincount(pool_order[:skipped], minlength=len(self._pools))  # from each pool
+        batches_taken = np.bincount(pool_order[:skipped], minlength=len(self._pools))  # so far, from each pool
         open_pools: dict[int, Iterator[tuple[list[int], float]]] = {}
         for pool_number in map(int, pool_order[skipped:]):
             if pool_number not in open_pools:
@@ -205,41 +217,42 @@ class BatchPlan:
     def _interleave_pools(self, slice_number: int, epoch: int) -> NDArray[np.intp]:
         """Returns the number of the pool that each micro-batch of a slice comes from, in training order.
 
-        Each micro-batch gets a random time between 0 and 1, and they are sorted by it. Those of the pool that is not
-        in shards are spread over the whole range. The shard pools are shuffled, and then read a few at a time.
+        Each micro-batch gets a random sort key between 0 and 1. The keys of the pool of ordinary audio files are spread
+        over that whole range. The shard pools are shuffled, and get keys such that only a few are read at a time.
         """
+        # `_order_slices` seeds its generator with 0 in the last place, so the slices use 1 and up.
         random = generator(self._seed, Stream.ORDER, epoch, slice_number + 1)
         pools = self._pools_of_slice[slice_number]
         is_shard = np.array([self._pools[number].is_shard for number in pools])
-        unpacked_pools = pools[~is_shard]  # one at most
+        plain_file_pools = pools[~is_shard]  # a slice has at most one
         shard_pools = pools[is_shard]
         shard_pools = shard_pools[_random_permutation(random, len(shard_pools))]
 
-        shard_times = _draw_shard_times(random, self._batches_in_pool[shard_pools])
-        unpacked_times = random.random(self._batches_in_pool[unpacked_pools].sum())
-        times = np.concatenate([shard_times, unpacked_times])
-        pools = np.concatenate([shard_pools, unpacked_pools])
+        shard_keys = _draw_shard_sort_keys(random, self._batches_in_pool[shard_pools])
+        plain_file_keys = random.random(self._batches_in_pool[plain_file_pools].sum())
+        sort_keys = np.concatenate([shard_keys, plain_file_keys])
+        pools = np.concatenate([shard_pools, plain_file_pools])
         pool_of_each_batch = np.repeat(pools, self._batches_in_pool[pools])
-        return pool_of_each_batch[np.argsort(times, kind="stable")]
+        return pool_of_each_batch[np.argsort(sort_keys, kind="stable")]
 
     def _iterate_pool(self, pool_number: int, epoch: int, skipped: int) -> Iterator[tuple[list[int], float]]:
         """Yields the rows and the speed of each micro-batch of a pool, after the first `skipped`."""
         pool = self._pools[pool_number]
         random = generator(self._seed, Stream.PLAN, epoch, pool_number)
         sample = sample_pool(pool, self._seconds, self._seed, epoch)
-        # By bucket, and at random within a bucket.
+        # Sort the rows by bucket, and at random within a bucket. `lexsort` sorts by its last key first.
         rows = sample.rows[np.lexsort((random.random(len(sample.rows)), sample.buckets))]
         cuts = self._find_cuts(sample)
         del sample  # this generator lives as long as the pool is in use, and would keep the arrays in memory
         batch_order = _random_permutation(random, len(cuts) - 1)
         speeds = self._budget.speeds
         speed_choices = (random.random(len(batch_order)) * len(speeds)).astype(int)
-        for turn in range(skipped, len(batch_order)):
-            batch_number = batch_order[turn]
+        for position in range(skipped, len(batch_order)):
+            batch_number = batch_order[position]
             batch_rows = rows[cuts[batch_number] : cuts[batch_number + 1]].tolist()
             if pool.is_shard:
                 batch_rows.sort()  # so that the shard is read forwards
-            yield batch_rows, speeds[speed_choices[turn]]
+            yield batch_rows, speeds[speed_choices[position]]
 
     def _find_cuts(self, sample: PoolSample) -> NDArray[np.int64]:
         """Returns where each micro-batch starts among the rows sorted by bucket, followed by where the last ends."""
@@ -261,11 +274,28 @@ def slowest_speed(speeds: Sequence[float]) -> float:
     return min(1.0, *speeds)
 
 
-def _draw_shard_times(random: np.random.Generator, batches_in_pool: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Returns a time between 0 and 1 for each micro-batch of some shard pools, pool after pool.
+def _find_max_rows_by_bucket(buckets: NDArray[np.uint8], cuts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Returns, for each bucket, the number of rows of the largest micro-batch whose longest row is in that bucket.
+
+    `buckets` has the bucket of each row, and `cuts` has the edges of the micro-batches among the rows sorted by bucket.
+    For example, the buckets [0, 0, 0, 2, 2, 2, 2] and the cuts [0, 2, 5, 7] give the micro-batches [0, 0], [0, 2, 2]
+    and [2, 2]. The result is 2 for bucket 0, 3 for bucket 2, and 0 for all others.
+    """
+    bucket_ends = np.cumsum(np.bincount(buckets))  # in the example, [3, 3, 7]
+    batch_ends = cuts[1:]  # [2, 5, 7]
+    batch_sizes = np.diff(cuts)  # [2, 3, 2]
+    bucket_of_last_row = np.searchsorted(bucket_ends, batch_ends)  # [0, 2, 2]
+    max_rows = np.zeros(BUCKET_COUNT, np.int64)
+    np.maximum.at(max_rows, bucket_of_last_row, batch_sizes)
+    return max_rows
+
+
+def _draw_shard_sort_keys(random: np.random.Generator, batches_in_pool: NDArray[np.int64]) -> NDArray[np.float64]:
+    """Returns a sort key between 0 and 1 for each micro-batch of some shard pools, pool after pool.
 
     The pools form groups of `_MAX_OPEN_SHARD_POOLS`. Each group gets an interval of its own, in proportion to its
-    number of micro-batches, and their times are random within that interval.
+    number of micro-batches, and its keys are random within that interval. With five equal pools, the first four get
+    keys below 0.8 and the fifth gets the keys from 0.8 on, so it is opened only when the others are finished.
     """
     total = batches_in_pool.sum()
     pool_starts = np.cumsum([0, *batches_in_pool])

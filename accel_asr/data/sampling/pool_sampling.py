@@ -1,8 +1,10 @@
 """Applies the manifests' weights: chooses which rows of a pool an epoch uses, and how many times.
 
-A pool is a set of rows that are shuffled together, and a bucket is a narrow range of lengths. A weight of 2 uses each
-row twice in an epoch. A weight of 0.5 uses half of the rows, and the other half in the next epoch. The random draws
-are part of the checkpoint format.
+A row is the position of an utterance in the corpus, and a pool is a set of rows that are shuffled together. A bucket is
+a narrow range of lengths. A weight of 2 uses each row twice in an epoch. A weight of 0.5 uses half of the rows, and the
+other half in the next epoch.
+
+A checkpoint stores only a position in the resulting order, so changing the random draws would break resuming.
 """
 
 import math
@@ -20,7 +22,7 @@ from accel_asr.utils.seeding import Stream, generator
 class PoolSample:
     """The rows that a pool gives to one epoch.
 
-    Only `rows` may change with the epoch. The other fields do not, so every epoch has as many micro-batches.
+    Only `rows` may change with the epoch. The other fields do not, so all epochs have equally many micro-batches.
     """
 
     rows: NDArray[np.uint32]
@@ -59,14 +61,20 @@ def _sample_fraction(
 
     The rows are sorted by bucket and divided into as many groups as rows are wanted. Each epoch takes the next row of
     every group. After a cycle of epochs in which every row has had its turn, the groups are drawn again.
+
+    For example, 0.3 of 10 rows gives groups of 3, 3 and 4 rows, and a cycle of 4 epochs. In the fourth, the two smaller
+    groups start again with their first row.
     """
     group_count = max(round(len(rows) * fraction), 1)
     group_edges = np.arange(group_count + 1) * len(rows) // group_count
     epochs_per_cycle = math.ceil(len(rows) / group_count)
-    cycle, turn = divmod(epoch - 1, epochs_per_cycle)
-    random = generator(seed, Stream.MIX, cycle, int(rows[0]))
+    cycle, turn = divmod(epoch - 1, epochs_per_cycle)  # epochs count from 1
+    random = generator(seed, Stream.MIX, cycle, int(rows[0]))  # the first row gives each set of rows its own seed
     order = np.lexsort((random.random(len(rows)), buckets))  # by bucket, and at random within a bucket
-    chosen = order[group_edges[:-1] + turn % np.diff(group_edges)]
-    # A row is batched in the highest bucket of its group, which is the same whichever row has its turn.
+    group_starts = group_edges[:-1]
+    group_sizes = np.diff(group_edges)
+    chosen = order[group_starts + turn % group_sizes]
+    # A row is batched in the highest bucket of its group, which is the same whichever row has its turn. That keeps the
+    # sizes of the buckets, and so the number of micro-batches, the same in every epoch.
     last_of_each_group = order[group_edges[1:] - 1]
     return rows[chosen], buckets[last_of_each_group]

@@ -9,7 +9,7 @@ from accel_asr.job import DataSection
 
 @dataclass(frozen=True)
 class Problem:
-    """Why an utterance is left out of training. A model family returns one from its `problem` method.
+    """Why an utterance is left out of training. `Family.problem` returns one if the model cannot take it.
 
     Utterances are counted by `reason`, so it is the same text for all that have this problem. It must read well after
     a count, as in "3 longer than data.max_seconds = 30", and should name the setting that is responsible.

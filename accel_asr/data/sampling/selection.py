@@ -1,8 +1,8 @@
 """Selects the rows of the training manifests that a run trains on, and those that it holds out for validation.
 
-Selection has two stages. The first needs only the indexes (the parsed manifests on disk) and the job's `[data]`
-section. The second asks the model family about each remaining row. That is slow for a large corpus, so the result can
-be saved and loaded.
+A row is one utterance. Selection has two stages. The first needs only the indexes (the parsed manifests on disk) and
+the job's `[data]` section. The second asks the model family (the code that adapts one type of model, such as Whisper)
+about each remaining row. That is slow for a large corpus, so the result can be saved and loaded.
 """
 
 import hashlib
@@ -53,7 +53,8 @@ class Selection:
     rows: Rows  # the same object as `train.utterances`, under its exact type
     held: Rows  # held out for validation by `data.hold_out`
     left_out: LeftOut
-    digest: str = ""  # equal to `train.digest`. It is empty until `filtered_by_model` has run.
+    # The value of `train.digest`, a hash by which a resume notices changed data. `filtered_by_model` fills it in.
+    digest: str = ""
 
     @classmethod
     def before_model_checks(cls, all_rows: Rows, scored: Rows, settings: DataSection) -> "Selection":
@@ -73,12 +74,13 @@ class Selection:
         rows = _drop_rows(rows, rows.has_flag(Flag.EMPTY_OVER_SPEECH), EMPTY_OVER_SPEECH, left_out)
         rows = _drop_rows(rows, rows.has_flag(Flag.CUES_SKIP_SPEECH), CUES_SKIP_SPEECH, left_out)
 
+        # The rows that were dropped above cannot be held out. The filters after this block apply only to training rows.
         held = all_rows.take(np.zeros(0, np.uint32))
         if settings.hold_out and len(rows):
             is_held = choose_held_out(rows, settings.hold_out, settings.hold_out_by)
-            held = rows.take(_row_numbers(is_held))
-            rows = rows.take(_row_numbers(~is_held))
-            if not settings.allow_overlap:
+            held = rows.take(_positions_of(is_held))
+            rows = rows.take(_positions_of(~is_held))
+            if not settings.allow_overlap:  # the held rows are scored too, and a training row may share their audio
                 rows = _drop_scored_audio(rows, held, left_out)
 
         rows = _drop_rows(rows, rows.all_zeros, ALL_ZEROS, left_out)
@@ -104,7 +106,7 @@ class Selection:
                 for row, problem in problems.items():
                     keep[row] = False
                     left_out.add_problem(self.rows[row], problem)
-            rows = self.rows if keep.all() else self.rows.take(_row_numbers(keep))
+            rows = self.rows if keep.all() else self.rows.take(_positions_of(keep))
             train = Corpus.of(rows)
             digest = hashlib.sha256(np.ascontiguousarray(train.seconds, _SECONDS_DTYPE).data)
             spool.seek(0)
@@ -114,10 +116,11 @@ class Selection:
 
     def save(self, folder: Path) -> None:
         """Writes the selection to a folder, in place of any that is there."""
-        assert self.rows.numbers is not None and self.held.numbers is not None
+        # Both came from `Rows.take`, so `global_rows` has their positions among all rows of the manifests.
+        assert self.rows.global_rows is not None and self.held.global_rows is not None
         with disk.new_folder(folder, replace=True) as new_folder:
-            self.rows.numbers.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _TRAIN_ROWS_FILE)
-            self.held.numbers.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _HELD_ROWS_FILE)
+            self.rows.global_rows.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _TRAIN_ROWS_FILE)
+            self.held.global_rows.astype(_ROW_DTYPE, copy=False).tofile(new_folder / _HELD_ROWS_FILE)
             self.train.seconds.astype(_SECONDS_DTYPE, copy=False).tofile(new_folder / _SECONDS_FILE)
             metadata = [self.digest, _compute_checksums(new_folder), self.left_out.model_dump()]
             (new_folder / _METADATA_FILE).write_text(json.dumps(metadata))
@@ -143,7 +146,7 @@ def _compute_checksums(folder: Path) -> list[int]:
     return [file_checksum(folder / name) for name in (_TRAIN_ROWS_FILE, _HELD_ROWS_FILE, _SECONDS_FILE)]
 
 
-def _row_numbers(mask: NDArray[np.bool_]) -> RowNumbers:
+def _positions_of(mask: NDArray[np.bool_]) -> RowNumbers:
     """Returns the positions at which the mask is true, in 32 bits to save memory."""
     return np.flatnonzero(mask).astype(np.uint32)
 
@@ -159,7 +162,7 @@ def _drop_rows(
     if not is_dropped.any():
         return rows
     left_out.add_rows(reason, rows, np.flatnonzero(is_dropped), format_detail)
-    return rows.take(_row_numbers(~is_dropped))
+    return rows.take(_positions_of(~is_dropped))
 
 
 def _drop_scored_audio(rows: Rows, scored: Rows, left_out: LeftOut) -> Rows:
@@ -181,12 +184,12 @@ def _drop_outside_length_limits(rows: Rows, settings: DataSection, left_out: Lef
     is_too_long = seconds > settings.max_seconds
     is_too_short = (seconds < settings.min_seconds) & ~is_too_long
     for is_outside in (is_too_long, is_too_short):
-        numbers = np.flatnonzero(is_outside)
-        if len(numbers):
-            problem = length_problem(settings, seconds[numbers[0]])  # all of these rows have the same reason
+        positions = np.flatnonzero(is_outside)
+        if len(positions):
+            problem = length_problem(settings, seconds[positions[0]])  # all of these rows have the same reason
             assert problem is not None
-            left_out.add_rows(problem.reason, rows, numbers, lambda row: f"{seconds[row]:.2f} s")
-    return rows.take(_row_numbers(~(is_too_long | is_too_short)))
+            left_out.add_rows(problem.reason, rows, positions, lambda row: f"{seconds[row]:.2f} s")
+    return rows.take(_positions_of(~(is_too_long | is_too_short)))
 
 
 def _check_chunk(corpus: Corpus, find_problem: ProblemFinder, rows: range) -> tuple[dict[int, Problem], bytes]:

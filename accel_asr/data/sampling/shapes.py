@@ -2,6 +2,9 @@
 
 cuDNN and cuFFT choose their algorithms anew for each shape, and a CUDA graph is valid for one shape only, so few shapes
 are faster than many. The shapes are derived from the batch plan. They do not change which rows a micro-batch has.
+
+A micro-batch is the rows (utterances) of one forward pass, and the batch plan says which rows each one has. The plan
+groups rows into buckets, which are narrow ranges of lengths.
 """
 
 import math
@@ -20,7 +23,7 @@ _GROWTH_STEP = 1.01  # each attempt at merging shapes allows this much more padd
 class Shape(NamedTuple):
     """The size of a micro-batch's padded audio. Shapes sort by `samples`."""
 
-    samples: int  # in each row
+    samples: int  # the number of audio samples in each row
     rows: int
 
     @property
@@ -54,7 +57,8 @@ class PaddedShapes:
         With `max_shapes`, similar shapes are merged until no more than that are left, and rows are padded too.
         """
         shapes = set()
-        for bucket in np.flatnonzero(plan.max_rows):
+        for bucket in np.flatnonzero(plan.max_rows):  # the buckets that hold the longest row of some micro-batch
+            # If all speeds are above 1, `slowest_speed` adds 1, at which a row that does not fit its speed is played.
             for speed in {*speeds, slowest_speed(speeds)}:
                 samples = math.ceil(plan.longest_seconds[bucket] / speed * sample_rate)
                 shapes.add(Shape(samples + _SPARE_SAMPLES, int(plan.max_rows[bucket])))
@@ -80,7 +84,10 @@ class PaddedShapes:
 
 
 def _merge_shapes(shapes: Sequence[Shape], max_shapes: int) -> list[Shape]:
-    """Merges neighbours among sorted shapes until at most `max_shapes` are left, keeping the worst padding small."""
+    """Merges neighbours among sorted shapes until at most `max_shapes` are left, keeping the worst padding small.
+
+    It allows no extra padding at first, and a little more in each attempt, until few enough shapes are left.
+    """
     max_growth = 1.0
     while True:
         merged = _merge_neighbours(shapes, max_growth)
@@ -92,7 +99,7 @@ def _merge_shapes(shapes: Sequence[Shape], max_shapes: int) -> list[Shape]:
 def _merge_neighbours(shapes: Sequence[Shape], max_growth: float) -> list[Shape]:
     """Merges neighbours as long as the result is at most `max_growth` times as large as any shape that it replaces."""
     merged: list[Shape] = []
-    smallest_size = 0  # among the shapes that `merged[-1]` replaces
+    smallest_size = 0  # the minimum size among the shapes that `merged[-1]` replaces
     for shape in shapes:
         if merged:
             joined = Shape(shape.samples, max(shape.rows, merged[-1].rows))

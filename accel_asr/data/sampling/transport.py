@@ -21,7 +21,7 @@ from torch import Tensor
 from accel_asr.data.sampling.batches import Batch
 from accel_asr.utils import torch_private
 
-RESERVED_BYTES = 32_000_000  # of shared memory, left free for NCCL and for the locks of other loaders
+RESERVED_BYTES = 32_000_000  # this much shared memory is left free for NCCL and for the locks of other loaders
 
 _SHARED_MEMORY = Path("/dev/shm")
 # Each lock of a loader's queues takes one page of shared memory.
@@ -31,7 +31,7 @@ _MAX_LOCKS_PER_WORKER = 4
 
 @dataclass(frozen=True)
 class PickledBatch:
-    """A `Batch` that is already pickled. Unpickling this object gives the `Batch`, so the trainer never sees it."""
+    """A `Batch` that is already pickled. Unpickling this wrapper gives the `Batch` itself, as the trainer expects."""
 
     content: bytes
 
