@@ -17,6 +17,7 @@ from rich.filesize import decimal
 
 from accel_asr.cli.init.dataset_layout import DatasetLayout, set_name
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.index.rows import Rows
 from accel_asr.engine import memory
 from accel_asr.engine.devices import choose_device_type
@@ -113,7 +114,7 @@ def _choose_hold_out_unit(rows: Rows) -> str:
     """
     recording_count = len(np.unique(rows.column("recording")))  # this column holds a hash of the audio file's path
     # A span is a range of bytes in a container such as a tar shard. Such rows share a file without being one recording.
-    is_packed = bool(rows[0].span)
+    is_packed = bool(rows[0].span) or rows.has_flag(Flag.IN_SHARD).any()
     if rows.has_cues and not is_packed and recording_count >= _MIN_RECORDINGS_WITH_CUES:
         return "recording"
     speakers = rows.column("speaker")  # a hash of each row's speaker, or 0 if the row names none

@@ -126,7 +126,7 @@ def _refuse_several_splits(folder: Path, paths_by_split: dict[str | None, Path])
 
 def _refuse_several_manifests(folder: Path, best_manifests: list[Path], all_manifests: list[Path]) -> None:
     """Raises `DataError` unless the manifests are one data set: its shards, or the same name in several formats."""
-    is_sharded = best_manifests[0].suffix in tree.SHARD_SUFFIXES
+    is_sharded = tree.has_shard_suffix(best_manifests[0])
     if is_sharded or folder.name == "sharded_manifests":  # NeMo writes one manifest there for each tar.
         return
     others = [path for path in all_manifests if path not in best_manifests and not tree.has_shard_suffix(path)]

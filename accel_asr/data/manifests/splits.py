@@ -129,7 +129,7 @@ def _scan_rows_for_splits(data: Path, options: ManifestOptions) -> set[str | Non
 
 def _is_folder_without_manifest(path: Path) -> bool:
     """Returns whether the path is a folder with no file, such as metadata.csv, that describes all of it."""
-    return path.is_dir() and not any((path / name).exists() for name in tree.FOLDER_MANIFESTS)
+    return path.is_dir() and not any(child.name.lower() in tree.FOLDER_MANIFESTS for child in path.iterdir())
 
 
 def _has_split_field(path: Path, options: ManifestOptions) -> bool:
@@ -141,7 +141,7 @@ def _has_split_field(path: Path, options: ManifestOptions) -> bool:
 
 def _collapse_shards(paths: list[Path]) -> list[Path]:
     """Replaces numbered shards with patterns such as train-*.parquet, unless those would match other files too."""
-    names = [_SHARD_NUMBER.sub("*", path.name) if path.suffix in tree.SHARD_SUFFIXES else path.name for path in paths]
+    names = [_SHARD_NUMBER.sub("*", path.name) if tree.has_shard_suffix(path) else path.name for path in paths]
     patterns = [paths[0].with_name(name) for name in dict.fromkeys(names)]
     matches: set[Path] = set()
     for pattern in patterns:

@@ -119,6 +119,12 @@ def test_files_joined_end_to_end_are_read_whole(encoder, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("count", range(2, 13))
+def test_many_joined_flac_files_of_one_length_are_read_whole_however_well_they_compress(count):
+    quiet_hum = 0.001 * tone(100)
+    assert audio_io.measure(saved(written(quiet_hum, "FLAC") * count)).seconds == pytest.approx(2 * count)
+
+
 @pytest.mark.parametrize("encoder", ["mp3", "bare mp3", "aac", "vorbis", "WAV", "FLAC"])
 @pytest.mark.parametrize(
     "formats", [[(44_100, 1), (48_000, 1)], [(16_000, 1), (16_000, 2), (16_000, 1)], [(32_000, 2), (8000, 1)]]

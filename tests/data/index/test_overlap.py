@@ -79,7 +79,7 @@ SEGMENT = st.tuples(st.sampled_from("abc"), st.integers(0, 15), st.integers(1, 4
 def test_overlaps_are_those_that_comparing_every_pair_finds(train, scored):
     """The recording c is a renamed copy of a. Times are in half seconds."""
 
-    def overlap(first, other):
+    def share_audio(first, other):
         is_same_track = first[0].replace("c", "a") == other[0].replace("c", "a") and {first[3], other[3]} != {0, 1}
         return is_same_track and max(first[1], other[1]) < min(first[1] + first[2], other[1] + other[2])
 
@@ -95,7 +95,9 @@ def test_overlaps_are_those_that_comparing_every_pair_finds(train, scored):
         ]
         twins = overlap.shared_audio(*sets).twins.tolist()
     for segment, twin in zip(train, twins, strict=True):
-        assert not any(overlap(segment, other) for other in scored) if twin < 0 else overlap(segment, scored[twin])
+        assert (
+            not any(share_audio(segment, other) for other in scored) if twin < 0 else share_audio(segment, scored[twin])
+        )
 
 
 def test_a_large_corpus_reads_only_the_rows_that_may_be_copies(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ the number of samples. Each frame's header says which samples the frame holds, s
 Samples are counted per channel. `head` is always the first bytes of the file.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _LAST_METADATA_FLAG = 0x80
 # The fields of STREAMINFO, by their position in the file. A block size is the number of samples in a frame.
 _MIN_BLOCK_SIZE = slice(8, 10)
 _MAX_BLOCK_SIZE = slice(10, 12)
+_MAX_FRAME_SIZE = slice(15, 18)  # in bytes, or 0 if the encoder did not record it
 _CHANNELS_AND_DEPTH = slice(20, 22)  # 4 bits of the rate, 3 for channels - 1, 5 for bit depth - 1, 4 of the total
 _TOTAL_SAMPLES = slice(21, 26)  # the low 36 bits of these five bytes
 _TOTAL_SAMPLES_LIMIT = 1 << 36
@@ -111,13 +113,13 @@ def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
 
     Each joined file counts its samples from 0. So the frame at 72% of the bytes is at about 44% of the stated samples
     if there are two files, and at 16% if there are three. More than three files are recognised by their size instead:
-    they take more bytes than the stated samples would without compression.
+    they take more bytes than the stated samples would without compression, or in frames of the stated largest size.
     """
     fields = int.from_bytes(head[_CHANNELS_AND_DEPTH])
     channels = (fields >> 9 & 0b111) + 1
     bit_depth = (fields >> 4 & 0b11111) + 1
     uncompressed_bytes = stated_samples * channels * bit_depth // 8
-    if content.size > uncompressed_bytes:
+    if content.size > uncompressed_bytes or _exceeds_stated_frames(content, head, stated_samples):
         return True
     frame = _find_frame_before(content, int(content.size * _PROBED_FRACTION), head)
     if frame is None:
@@ -125,6 +127,17 @@ def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
     min_fraction = frame.first_sample / stated_samples - _MAX_FRACTION_DEVIATION
     max_fraction = frame.end_sample / stated_samples + _MAX_FRACTION_DEVIATION
     return not min_fraction < _PROBED_FRACTION < max_fraction
+
+
+def _exceeds_stated_frames(content: ByteView, head: bytes, stated_samples: int) -> bool:
+    """Returns whether the audio takes more bytes than the stated samples could, with every frame at its largest."""
+    max_frame_bytes = int.from_bytes(head[_MAX_FRAME_SIZE])
+    min_block_size = int.from_bytes(head[_MIN_BLOCK_SIZE])
+    if not max_frame_bytes or not min_block_size:
+        return False
+    max_audio_bytes = math.ceil(stated_samples / min_block_size) * max_frame_bytes
+    # The first test spares most files the reading of their metadata.
+    return content.size > max_audio_bytes and content.size - _skip_metadata(content) > max_audio_bytes
 
 
 def _skip_metadata(content: ByteView) -> int:
