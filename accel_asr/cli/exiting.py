@@ -74,7 +74,7 @@ def _report_lost_rank(caught: BaseException) -> int:
     diagnostics.log_traceback(caught)
     show(
         f"Error: rank {launcher.global_rank()} lost another rank, which died or failed. "
-        "The run continues from its last checkpoint.",
+        "The run can resume from its last checkpoint.",
         error=True,
     )
     return RunError.exit_code

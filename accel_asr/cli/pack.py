@@ -9,15 +9,7 @@ import typer
 from accel_asr.cli.arguments import Manifest, Overrides, Verbose
 from accel_asr.engine import launcher
 from accel_asr.errors import UserError
-from accel_asr.job.schema import MANIFEST_READING_KEYS
 from accel_asr.utils.terminal import show, show_progress
-from accel_asr.utils.text import format_list
-
-# The only keys of a job that packing reads.
-_SETTABLE_KEYS = (
-    *MANIFEST_READING_KEYS,
-    "data.max_left_out",
-)
 
 
 def pack(
@@ -42,6 +34,7 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     from accel_asr.data.index.rows import Rows
     from accel_asr.data.manifests.reading import ManifestOptions
     from accel_asr.job.placeholder import placeholder_job
+    from accel_asr.job.schema import MANIFEST_READING_KEYS
     from accel_asr.job.values import absolute
     from accel_asr.models.resolution import resolve_job
     from accel_asr.run_dir.outputs import claim_folder
@@ -49,9 +42,10 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     manifest = absolute(manifest)
     folder = claim_folder(absolute(output)).path
     source = placeholder_job({"train": str(manifest)}, overrides)
+    settable_keys = (*MANIFEST_READING_KEYS, "data.max_left_out")  # packing reads no other key of a job
     for name in source.overrides:
-        if name not in _SETTABLE_KEYS:
-            settable = format_list(_SETTABLE_KEYS, len(_SETTABLE_KEYS))
+        if name not in settable_keys:
+            settable = ", ".join(settable_keys)
             raise UserError(f"--set {name} has no effect on packing. You can set {settable}.")
     settings = resolve_job(source).data
 

@@ -172,7 +172,7 @@ class StopMonitor:
         elif not self._exits:
             raise KeyboardInterrupt
         elif self._is_armed:
-            _exit_at_once("Stopped at once. The run continues from its last checkpoint.", EXIT_STOPPED)
+            _exit_at_once("Stopped at once. The run can resume from its last checkpoint.", EXIT_STOPPED)
 
     def _poll(self) -> None:
         """Checks every reason to stop that is not a signal, until the monitor is closed. This runs in a thread."""
@@ -196,7 +196,7 @@ class StopMonitor:
         # A second Ctrl-C ends the launcher, but never reaches the ranks, which run in sessions of their own. So after
         # a first Ctrl-C, the launcher's exit is taken for the second.
         if self._has_seen_ctrl_c or now - self._launcher_gone_at > _MAX_SECONDS_WITHOUT_LAUNCHER:
-            _exit_at_once("The launcher is gone. The run continues from its last checkpoint.", EXIT_STOPPED)
+            _exit_at_once("The launcher is gone. The run can resume from its last checkpoint.", EXIT_STOPPED)
         self._request_stop(StopReason.LAUNCHER_GONE)
 
     def _check_for_stall(self, now: float) -> None:
@@ -207,6 +207,6 @@ class StopMonitor:
         if now - met_at > self._stall_minutes * _SECONDS_PER_MINUTE:
             _exit_at_once(
                 f"Error: rank {launcher.global_rank()} has not heard from all ranks for train.stall_minutes = "
-                f"{self._stall_minutes:g}, so one has stalled. The run continues from its last checkpoint.",
+                f"{self._stall_minutes:g}, so one has stalled. The run can resume from its last checkpoint.",
                 RunError.exit_code,
             )

@@ -34,7 +34,7 @@ class RunningStatistics:
         """Returns the three buffers of each layer.
 
         They are reached through `data`, because autograd would otherwise reject a change before the backward pass.
-        That is safe, since a training pass never reads them.
+        That is safe, since in training mode neither a layer's output nor its gradient depends on them.
         """
         return [norm.get_buffer(name).data for norm in self._norms for name in _BUFFER_NAMES]
 
@@ -82,7 +82,7 @@ class RunningStatistics:
         for layer, norm in enumerate(self._norms):
             first = layer * len(_BUFFER_NAMES)
             mean_index, variance_index, count_index = range(first, first + len(_BUFFER_NAMES))
-            calls = change[count_index][0]  # how often the pass ran this layer; 0 for a filler
+            calls = change[count_index][0]  # (1,) to a scalar: how often the pass ran this layer; 0 for a filler
             buffers[count_index] += calls.long()
             if norm.momentum is None:  # the layer keeps a plain mean of all batches, so its rate falls over time
                 recorded_rate = calls / (self._before_step[count_index] + calls).clamp_min(1)

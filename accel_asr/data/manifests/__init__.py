@@ -30,7 +30,7 @@ To add a format:
    `fields.parse_row`. `formats/jsonl.py` is a short example.
 2. Add its line to `FORMATS` in `formats/__init__.py`.
 3. If a folder that holds such a file should be read as that file, add the name's pattern to `MANIFEST_PATTERNS` in
-   tree.py.
+   tree.py. A file with a fixed name that describes its whole folder, as metadata.csv does, goes in `FOLDER_MANIFESTS`.
 4. If such files may be named in a list of manifests, add the suffix to `_LISTED_MANIFEST` below.
 5. If the files hold the audio themselves, and a corpus has many of them, add the suffix to `SHARD_SUFFIXES` in tree.py.
    Otherwise a folder of them is refused as holding several manifests.

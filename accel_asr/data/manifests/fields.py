@@ -39,7 +39,8 @@ _CHANNEL_NAME = re.compile(r"left|right|ch(\d{1,3})")
 _WORD = re.compile(r"[^\W\d].{2,}")  # three or more characters that start with a letter
 _CHAT_AUDIO = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
 _MINUS_ONE = re.compile(r"\s*-1(\.0*)?\s*")
-_PLAIN_SECONDS = re.compile(r"(0|[1-9]\d{0,5})(\.\d+)?|0\d\.\d+")  # It matches no date and no telephone number.
+# Matches seconds such as 12, 12.5 or 03.25, but no date and no telephone number.
+_PLAIN_SECONDS = re.compile(r"(0|[1-9]\d{0,5})(\.\d+)?|0\d\.\d+")
 _SPEECHBRAIN_ROOT = re.compile(r"(\{data_(root|folder)\}|\$data_(root|folder))[/\\]+")  # as in {data_root}/a.wav
 # The keys of an audio object, as in {"audio": {"path": "a.wav"}}, that only describe the file itself.
 _AUDIO_FILE_KEYS = ("path", "bytes", "array", "sampling_rate", "sample_rate", "duration")
@@ -114,7 +115,8 @@ def _make_utterance(
         line=line,
         span=span,
         is_command=is_command,
-        # In Hugging Face data sets, which embed their audio, an id often names the sentence and so repeats.
+        # A key of the row's own must be unique. That is not asked of embedded audio (a `span`), since in Hugging Face
+        # data sets an id often names the sentence, and so repeats.
         has_own_key=bool(stated_key) and span is None,
         marks=marks,
     )
@@ -315,7 +317,9 @@ def _read_times(values: Values, columns: Mapping[str, str]) -> tuple[float | Non
 def _read_channel(values: Values, column: str, origin: Origin, extra: dict[str, Any]) -> int | None:
     """Returns the index of the audio channel to read, if the column gives one.
 
-    Outside JSON, a word such as "BBC" names a broadcaster instead. Then this adds the value to `extra`, in place.
+    A spreadsheet often has a "channel" column that names a broadcaster, such as "BBC". Such a word is no error: this
+    adds it to `extra`, in place. JSON manifests come from speech toolkits, where "channel" always means the audio
+    channel. There a word is a mistake, and reading on would silently mix all channels.
     """
     text = str(values[column])
     named_channel = parse_channel_name(text)

@@ -189,7 +189,7 @@ class _WorkerProcesses:
             if process.exitcode:
                 raise RunError(
                     f"A process that decodes audio died (exit code {process.exitcode}), most often for lack of memory. "
-                    "Lower data.workers; a run continues from its last checkpoint."
+                    "Lower data.workers. A run can resume from its last checkpoint."
                 ) from None
 
     def stop_watching(self) -> None:

@@ -65,6 +65,7 @@ def weight_files(folder: Path, name: str = SAFETENSORS) -> list[Path]:
     if not single_file.is_file():
         return indexed_files(index)
     # Saving a model over an older one can leave the older index, or the older single file, behind.
+    # An index that names only the single file itself is no conflict.
     if any(shard != name and (folder / shard).is_file() for shard in shard_names(index)):
         raise UserError(
             f"{folder} holds two sets of weights: {name}, and the shards of {index.name}. "

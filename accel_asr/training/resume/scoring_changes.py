@@ -32,9 +32,9 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
     normalizer = plan.job.decode.normalize
     has_words = scoring.has_words((utterance.target for utterance in data.ranking_set.utterances), normalizer)
 
-    if state.scoring == scoring.VERSION:
-        # An earlier resume may have dropped the old error rates while another score, such as the loss, ranked the run.
-        # If `checkpoint.metric` has since become an error rate, those validations have nothing to be ranked by.
+    if state.scoring == scoring.VERSION:  # `state.scoring` is the version that made the checkpoint's scores
+        # Only one case is left to handle. An earlier resume dropped the old error rates while the loss ranked the run,
+        # and this resume sets `checkpoint.metric` to an error rate. The old validations then cannot be ranked.
         lacks_rates = any(has_no_rates(validation.scores) for validation in state.history)
         if metric in scoring.RATES and has_words and lacks_rates:
             return [_restart(state, f"Earlier checkpoints have no {metric.upper()} to compare.")]
@@ -43,7 +43,7 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
     # A run that has ended validates nothing more, so all of its scores stay those of one version. But early stopping
     # does not count as an end if the references have no words: the error rate that it watched was meaningless.
     has_ended = plan.progress.is_over(state) if has_words else plan.progress.steps_left(state) == 0
-    if has_ended and state.scores:
+    if has_ended and state.scores:  # without scores, its last validation is still to come
         return []
 
     if has_words:
@@ -51,7 +51,7 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
     else:
         change = "references with no word give no error rate"
     state.scoring = scoring.VERSION
-    if change is None:  # both versions give this run the same scores, so the old ones count as new
+    if change is None:  # both versions give this run the same scores, so the old ones stay in the ranking
         return []
 
     state.oldest_comparable_scoring = scoring.VERSION  # the error rates in older checkpoints are ignored from now on
@@ -74,12 +74,13 @@ def _restart(state: State, reason: str) -> str:
 def _find_relevant_change(normalizer: str, family: Family, data: RunData, state: State, old_run: RunDir) -> str | None:
     """Describes a change since scoring version 1 that can give this run other error rates, or returns None."""
     if isinstance(family, BuiltinFamily) and family.decodes_token_by_token:
+        # Such a model can repeat a phrase up to its length limit. Version 1 scored that whole loop.
         return "repetition loops are cut from the hypotheses"
     assert data.ranking_set is not None
     references = data.ranking_set.utterances
     texts = [utterance.target for utterance in references]
-    # Hypotheses are normalised too. They can hold any character of the training text, and a pretrained model can write
-    # others, for which the latest hypotheses are searched.
+    # Hypotheses are normalised too. They can hold any character of the training text. A pretrained model can also
+    # write other characters, so its latest hypotheses are looked at as well.
     texts += [utterance.target for utterance in data.train.sample()]
     texts += [row.hypothesis for row in latest_hypotheses(old_run, state)]
     all_text = unicodedata.normalize("NFC", " ".join(texts))

@@ -1,7 +1,9 @@
 """Translates the options of a FunASR config that choose the network, its initial weights, and which parts train.
 
 An "option" is a setting of FunASR's config, and a "key" is a setting of a job. `Translator.take` reads an option and
-marks it as translated, and `Translator.put` sets a key.
+marks it as translated, and `peek` only reads it. `put` sets a key, unless the value is None or empty. Every option that
+is never taken is listed in the job file as untranslated. `explain` gives the reason for that, and
+`list_as_untranslated` also puts an option on that list.
 """
 
 from pathlib import Path
@@ -21,8 +23,8 @@ _OVERRULED_OPTIONS = {
 }
 _WHOLE_MODEL_COMMENT = "the network, its tokens and its weights"
 # For the options that get this comment, FunASR matches any prefix of a tensor's name. A job's pattern matches only
-# whole dot-separated components, so "enc" must become "enc*" to match "encoder.weight".
-_PATTERN_COMMENT = "a pattern matches at dots; end it in * to match any start"
+# whole dot-separated components, so the user must change "enc" to "enc*" if it should match "encoder.weight".
+_PATTERN_COMMENT = "a pattern matches whole parts of a name; end it in * to match any prefix"
 
 
 def translate_model(translator: Translator, pretrained: Path | str | None, is_model_folder: bool) -> None:
@@ -89,7 +91,7 @@ def _translate_named_model(translator: Translator) -> None:
 def _put_pretrained(translator: Translator, pretrained: Path | str) -> None:
     """Sets the pretrained model, and for a hub id also its hub. FunASR's default hub is ModelScope."""
     translator.put("model.pretrained", pretrained, _WHOLE_MODEL_COMMENT)
-    if isinstance(pretrained, str):
+    if isinstance(pretrained, str):  # a hub id; a local model is a `Path`
         hub = "hf" if translator.take("hub", str) in ("hf", "huggingface") else "ms"
         translator.put("model.hub", hub, "it is downloaded")
 
