@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 _USUAL_AUDIO_FOLDERS = ("clips", "wavs", "wav", "audio", "audios", "data")
-_MAX_SUBFOLDERS = 50
+_MAX_SUBFOLDERS = 50  # Bounds the search, since each missing file is looked for in each of these folders.
 
 # `Path.exists` raises on a name that is too long, and any text in a manifest may be tried as a path.
 path_exists = os.path.exists

@@ -34,7 +34,8 @@ LIST_FILE = "shards.list"
 LEFT_OUT_FILE = "left-out.txt"
 
 _SHARDS_PER_PROGRESS_LINE = 100
-# An extra field with one of these names is renamed, so that it is not read back as the standard field.
+# An extra field with one of these names is renamed, so that it is not read back as the standard field. "offset" is not
+# among them, since no offset is read for audio in a shard.
 _RESERVED_FIELDS = {"source", "target", "key", "duration", "channel", "language", "speaker"}
 # The formats that are copied without decoding. Each suffix has a regular expression for the file's first bytes.
 _SIGNATURES = {
@@ -144,7 +145,7 @@ def _write_shard(corpus: Corpus, shard: _Shard) -> tuple[list[str], list[Fault]]
                 "target": utterance.target,
                 **fields,
             }
-            # Encoding escapes any lone surrogate, which a UTF-8 file cannot hold.
+            # UTF-8 cannot hold a lone surrogate, as from an undecodable file name. This round trip escapes it.
             line = json.dumps(manifest_row, ensure_ascii=False).encode(errors="backslashreplace").decode()
             manifest_lines.append(line + "\n")
     return manifest_lines, faults
@@ -170,7 +171,7 @@ def _collect_fields(utterance: Utterance, seconds: float) -> dict[str, Any]:
 def _make_audio_file(utterance: Utterance) -> _AudioFile:
     """Copies a whole file of a common format as it is. Any other audio is encoded again, without loss."""
     samples, rate = audio_io.decode(utterance)  # Also for a file that is copied, so that damage is found.
-    if utterance.offset is None and utterance.channel is None:
+    if utterance.offset is None and utterance.channel is None:  # The utterance is the whole file.
         with sources.open_bytes(utterance) as file:
             content = file.read()
         for suffix, signature in _SIGNATURES.items():

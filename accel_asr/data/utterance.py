@@ -65,7 +65,8 @@ class DataError(UserError):
 class Utterance:
     """One row of a manifest: a transcript, and where to find its audio. It holds no samples.
 
-    This class is public. A model family gets utterances in `collate`, beside their waveforms.
+    This class is public. A model family (the code for one kind of model, such as Whisper) gets utterances in its
+    `collate`, beside their waveforms.
 
     Attributes:
         key: The utterance's id. If the manifest gives none, it is made from `source` and `offset`.
@@ -83,7 +84,8 @@ class Utterance:
         span: The first byte and the size of the audio, if `source` is a file of many clips, such as a tar shard.
         is_command: Whether `source` is a shell command that writes the audio, as in Kaldi's wav.scp.
         has_own_key: Whether the manifest gave the key. Such a key must be unique in that manifest.
-        is_joined: Whether the utterance was made by joining cues. It is False once the row is loaded from an index.
+        is_joined: Whether the utterance was made by joining cues. Indexing then need not search it for speech without
+            text, since the reader has done so. It is False once the row is loaded from an index.
         marks: The `ReadFlag` bits of the row. An index keeps them in a separate array, and not with the row.
     """
 

@@ -1,7 +1,7 @@
 """Writes utterances as a JSON Lines manifest in accel-asr's own format, for `check --clean`.
 
-The paths in it are absolute, so it reads the same from any folder. The rows come from indexes, which are the caches on
-disk of parsed manifests, with each row's measured length.
+The paths in it are absolute, so it reads the same from any folder. The rows come from indexes. An index is the cache on
+disk of a manifest's parsed rows, and also holds each row's measured length.
 """
 
 import io
@@ -21,7 +21,7 @@ from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.columns import SPAN_FIELD, normalize_name
 from accel_asr.data.utterance import Utterance
 
-# The standard fields of that format. An extra field with one of these names is renamed.
+# The format's standard fields. An extra field with such a name is renamed, so that it is not mistaken for one.
 _NATIVE_FIELDS = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
 
 
@@ -113,8 +113,9 @@ def _needs_copy(utterance: Utterance, index_folders: Collection[Path]) -> bool:
 def _choose_duration(utterance: Utterance, measured_seconds: float) -> float | None:
     """Returns the "duration" to write, which is normally the measured length.
 
-    In a row with an offset, the duration decides where the audio is cut. So such a row keeps the one that it had, even
-    None, unless that is wrong. The new manifest then gives exactly the same samples.
+    In a row with an offset, the duration decides where the audio is cut. Such a row keeps its stated duration, even
+    None, so that the new manifest gives exactly the same samples. Only a duration that the audio contradicts is
+    replaced.
     """
     if utterance.offset is not None and not has_wrong_duration(utterance, measured_seconds):
         return utterance.duration

@@ -28,7 +28,8 @@ To add a format:
    format, and otherwise the file's parts. Open files through `context`, so that the index is rebuilt when they change.
    Cut the rows into parts with `reading.make_parts`, and turn each row's values into an utterance with
    `fields.parse_row`. `formats/jsonl.py` is a short example.
-2. Add its line to `FORMATS` in `formats/__init__.py`.
+2. Add its line to `FORMATS` in `formats/__init__.py`. If its suffix is in `_REFUSED_SUFFIXES` below, as .zip and .xlsx
+   are, remove it there: those files are refused before any format is tried.
 3. If a folder that holds such a file should be read as that file, add the name's pattern to `MANIFEST_PATTERNS` in
    tree.py. A file with a fixed name that describes its whole folder, as metadata.csv does, goes in `FOLDER_MANIFESTS`.
 4. If such files may be named in a list of manifests, add the suffix to `_LISTED_MANIFEST` below.
@@ -53,9 +54,9 @@ from accel_asr.errors import reason
 logger = logging.getLogger(__name__)
 
 _MAX_LIST_DEPTH = 8  # How deeply lists of manifests may name further lists. Any deeper nesting is taken for a cycle.
-# The paths that a pattern matched are stamped under this prefix and the pattern.
+# A pattern's stamp is the list of paths that it matched. Its key starts with this, as in "pattern:data/train-*.tar".
 _PATTERN_STAMP_PREFIX = "pattern:"
-# A file whose first line matches this is a list of manifests or shards.
+# Matches a line such as "shards/000.tar". A file in no known format that starts with one is a list of manifests.
 _LISTED_MANIFEST = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)", re.IGNORECASE)
 # Files that people give as a manifest by mistake, with the message for each group of suffixes.
 _REFUSED_SUFFIXES = {
@@ -78,8 +79,8 @@ def read_parts(path: Path, context: ReadContext, list_depth: int = 0) -> Iterato
     """
     try:
         manifest_parts = _read_path(path, context, list_depth)
-        # These two settings join the timed rows of any format. With "auto", only the readers of subtitles and of
-        # tables join rows, and they do so themselves.
+        # True and "whole" join the rows that have an offset into longer utterances, in any format. With "auto", only
+        # subtitles and tables are joined, and their readers do that themselves.
         if context.options.joining.which in (True, "whole"):
             manifest_parts = joining.join_timed_rows(manifest_parts, context)
         for part in manifest_parts:
@@ -131,7 +132,7 @@ def _read_path(path: Path, context: ReadContext, list_depth: int) -> Iterator[Pa
         return _read_split(manifest, split, context, list_depth)
     if path.is_dir():
         return folders.read_folder(path, context, partial(read_parts, list_depth=list_depth))
-    if not path.is_file():
+    if not path.is_file():  # Such as a pipe. A manifest is read once to recognize its format, and again for its rows.
         raise DataError(Fault(path, 0, "this is not a plain file, so it cannot be read twice. Save it as one."))
     return _read_file(path, context, list_depth)
 
@@ -196,7 +197,7 @@ def _read_pattern(pattern: Path, context: ReadContext, list_depth: int) -> Itera
 
 
 def _expand_pattern(pattern: Path) -> list[Path]:
-    """Returns the paths that match, in order. Only the last name may hold a `*`, and `**` means the same as `*`."""
+    """Returns the paths that match, in order. Only `pattern.name` may hold a `*`. `**` means the same as `*`."""
     return sorted(pattern.parent.glob(re.sub(r"\*+", "*", pattern.name)))
 
 

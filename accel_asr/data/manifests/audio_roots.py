@@ -31,7 +31,7 @@ class AudioRoots:
         """Finds the roots for the training manifests and for the validation and test ones, which are `scored`.
 
         A scored manifest cannot override the shared root, so that root must be right for all of them. Raises
-        `UserError` if none is. Among those that are, the one that the fewest training manifests must override wins.
+        `UserError` if there is no such root. If there are several, the one that suits most training manifests wins.
         """
         root_of = {manifest: find_audio_root(manifest, options) for manifest in (*scored, *train)}
         distinct_roots = [root for root in dict.fromkeys(root_of.values()) if root is not None]
@@ -58,7 +58,7 @@ class AudioRoots:
             )
 
         shared = min(overriding_manifests, key=lambda root: len(overriding_manifests[root]))
-        # A manifest that needs no root must still override the shared one, with the root that it has by default.
+        # A root of None cannot be written as an override. Such a manifest gets its default root, spelled out.
         overrides = {
             manifest: root_of[manifest] or _read_first_utterances(manifest, options)[0].root
             for manifest in overriding_manifests[shared]
@@ -77,17 +77,19 @@ def find_audio_root(path: Path, options: ManifestOptions) -> Path | None:
     manifest = utterances[0].manifest or path
     if not any(path_exists(utterance.path) for utterance in utterances):
         return _find_root_with_most_files([utterance.source for utterance in utterances], manifest)
-    # The reader of tables finds a folder such as wavs/ beside the table by itself. The job should still name that
-    # folder, in case a second one appears. `root == manifest` is a folder that was given as the manifest.
+    # The audio was found. But the table reader may have guessed the root: it tries folders beside the table, such as
+    # wavs/. The job should name that folder, since the guess would fail once a second folder has the same files.
+    # If `root == manifest`, the manifest is itself a folder, and nothing was guessed.
     is_beside_manifest = root.parent == manifest.parent and root != manifest
     return root if is_beside_manifest else None
 
 
 def _find_root_of_manifest_list(path: Path, options: ManifestOptions) -> Path | None:
-    """Returns a root with which a file that gave no utterances gives some.
+    """For a file that gave no utterances, tries the likely roots and returns the first with which it gives some.
 
-    Such a file may be a list of shards or manifests, whose names start at the root too.
+    The file may be a list of shards or manifests. The names in such a list start at the root, as audio paths do.
     """
+    # A folder is no such list. Nor is a Kaldi file, which also gives no utterances here if its audio is all commands.
     if not path.is_file() or kaldi.find_wav_scp(path):
         return None
     for root in list_likely_roots(path):
@@ -106,7 +108,9 @@ def _find_root_with_most_files(sources: Sequence[str], manifest: Path) -> Path |
         return None
     best_roots = [root for root in found_by_root if len(found_by_root[root]) == max_count]
     is_beside_manifest = best_roots[0].parent == manifest.absolute().parent
-    if not is_beside_manifest:  # It is the nearest folder above the manifest, or else the working directory.
+    # `list_likely_roots` puts the folders above the manifest first, nearest first, and then the working directory. A
+    # tie among those is settled by that order.
+    if not is_beside_manifest:
         return best_roots[0]
 
     # Folders beside a manifest may hold different audio under the same names, as clean/ and noisy/ do.

@@ -18,8 +18,9 @@ from accel_asr.data.utterance import ReadFlag
 # The column in which a manifest that `pack` wrote gives the audio's first byte and size inside a tar shard.
 SPAN_FIELD = "tar_span"
 
-# For each field, the normalized names that mean it, separated by spaces. The first of them that a row has is read.
-# These are the names of accel-asr's own format: a JSON row that has both "source" and "target".
+# The next two tables give, for each field, the normalized names that mean it, separated by spaces. If a row has
+# several names of one field, the leftmost in the table is read.
+# This table is for accel-asr's own format: a JSON row that has both "source" and "target".
 _NATIVE_NAMES = {
     "source": "source",
     "target": "target",
@@ -30,7 +31,7 @@ _NATIVE_NAMES = {
     "language": "language textlanguage",
     "speaker": "speaker",
 }
-# These are the names for all other rows. "start(s)" also covers the likes of "Start [sec]": see `_TIME_IN_SECONDS`.
+# This table is for all other rows. "start(s)" also covers the likes of "Start [sec]": see `_TIME_IN_SECONDS`.
 _FOREIGN_NAMES = {
     **_NATIVE_NAMES,
     "source": "audiofilepath wav filename audio audiopath audiofile wavpath wavfilename wavfile path filepath file "
@@ -65,7 +66,7 @@ _RARE_TIME_NAMES = {
 }
 # These rare names may hold a date, a sender or a language instead of a time.
 _AMBIGUOUS_START_NAMES = ("startts", "begints", "tsstart", "starttimestamp", "from")
-# These names are taken for the transcript only if the row has none of the usual ones.
+# Matches names such as "normalizedtext" and "words". One is the transcript only if the row has none of the usual names.
 _FALLBACK_TEXT_NAME = re.compile(
     r"(raw|normali[sz]ed|original|clean|english)?(text|transcript(ion)?s?)|caption|words|wrd"
 )
@@ -75,7 +76,7 @@ _TIME_IN_SECONDS = re.compile(
 )
 # Names that look like a start or an end but are not read, such as "start_ms". Ignoring one would read the wrong audio.
 _UNREAD_START_NAME = re.compile(r"(start|begin|offset)(time)?([(\[].*|ms|msecs?|milli\w+|samples?|frames?)")
-_UNREAD_END_NAME = re.compile(r"^(end|stop|dur|length)")
+_UNREAD_END_NAME = re.compile(r"^(end|stop|dur|length)")  # as in "end_ms" or "duration_frames"
 
 # For each normalized name, the columns that have it, as the manifest spells them: {"audiopath": ["Audio Path"]}.
 # A name with more than one column is ambiguous.
@@ -144,9 +145,10 @@ def map_columns(
         marks |= ReadFlag.REVISED.value  # Version 0.1.0 read such a row differently.
 
     by_field = _pick_columns(candidates, spellings)
+    # Only a row that names an audio file can be cut wrongly. In the native format, unknown names are just extra fields.
     if "source" in by_field and not is_native:
         _check_time_columns(by_field, spellings)
-    # SenseVoice's models read "text_language" as it is written, so that column is also kept among the extra ones.
+    # "text_language" gives the field "language", but also stays an extra field: SenseVoice's models read it from there.
     consumed = {column for column in by_field.values() if normalize_name(column) != "textlanguage"} | {SPAN_FIELD}
     return ColumnMap(
         by_field=by_field,
@@ -212,7 +214,7 @@ def _find_rare_start(spellings: _Spellings) -> str | None:
 
 
 def _pick_columns(candidates: _Candidates, spellings: _Spellings) -> dict[str, str]:
-    """Returns the best column for each field that has one. Raises `ValueError` if two columns share its name."""
+    """Returns the best column for each field that has one. Raises `ValueError` if two tie, as "Text" and "text" do."""
     by_field = {}
     for field, names in candidates.items():
         best_name = next((name for name in names if name in spellings), None)

@@ -15,7 +15,7 @@ from accel_asr.data.utterance import Utterance
 # Keys of `Utterance.extra`. A manifest may also give the first two itself.
 CUES = "cues"  # The segment's cues, timed from the segment's start.
 PREVIOUS_CUES = "previous_cues"  # The cues of the segment before it, timed from that segment's start.
-# Set only on an utterance that is a whole recording, if its cues belong to several splits: ["dev", "train"].
+# The splits of a whole recording's cues, such as ["dev", "train"]. It is set only if they belong to more than one.
 MIXED_SPLITS = "split_marks"
 
 # Values of `Fault.kind`: why a cue is left out.
@@ -39,7 +39,7 @@ class Joining:
     which: Literal["auto", "whole", True, False] = "auto"
     seconds: float = 30.0  # The maximum length of a segment.
     gap_seconds: float = 10.0  # Cues that are further apart than this are not joined.
-    gap_share: float = 0.0  # The share of the gaps between segments that become segments with an empty transcript.
+    gap_share: float = 0.0  # The share of the silent gaps that are trained on, as segments with an empty transcript.
     finds_speech: bool = False  # Whether to detect speech between cues, and in clips with an empty transcript.
 
 

@@ -26,9 +26,10 @@ from accel_asr.utils.clock import clock_seconds
 from accel_asr.utils.text import format_list
 
 MAX_TRANSCRIPT_CHARACTERS = 500_000
-URL = re.compile(r"\w\w+://")  # One letter before the colon would be a Windows drive.
+URL = re.compile(r"\w\w+://")  # As in "s3://". One letter before the colon would be a Windows drive.
 
-_MAX_NUMBER = 1e9
+# These two are only sanity limits, far above any real value.
+_MAX_NUMBER = 1e9  # for a time in seconds, or a channel
 _MAX_BYTE_POSITION = 2**62
 _MAX_DURATION_MISMATCH_SECONDS = 0.1  # between a row's duration and its end minus its start
 _MAX_QUOTED_VALUE_CHARACTERS = 60
@@ -37,6 +38,7 @@ _MAX_LISTED_COLUMNS = 10
 
 _CHANNEL_NAME = re.compile(r"left|right|ch(\d{1,3})")
 _WORD = re.compile(r"[^\W\d].{2,}")  # three or more characters that start with a letter
+# Matches the audio's path in a FunASR prompt, as in "<|startofspeech|>!a.wav<|endofspeech|>".
 _CHAT_AUDIO = re.compile(r"<\|startofspeech\|>!?(.*?)<\|endofspeech\|>", re.DOTALL)
 _MINUS_ONE = re.compile(r"\s*-1(\.0*)?\s*")
 # Matches seconds such as 12, 12.5 or 03.25, but no date and no telephone number.
@@ -56,6 +58,7 @@ def parse_row(values: Values, origin: Origin, line: int, container: str = "", sp
     file that holds it as `container`, and the audio's byte range in that file as `span`.
     """
     try:
+        # A conversation that `pack` or `check --clean` wrote still has "messages", but its "source" and "target" rule.
         if "messages" in values and "target" not in values:
             values = _flatten_chat(values)
         if SPAN_FIELD in values:
@@ -71,7 +74,8 @@ def _make_packed_utterance(values: Values, origin: Origin, line: int) -> Utteran
     span = _parse_span(values[SPAN_FIELD])
     # `pack` puts the shards beside the manifest, so `data.audio_root` does not apply to them.
     utterance = _make_utterance(values, origin, line, origin.manifest.parent, shard_name, span)
-    # With embedded audio, a "source" column is not read and so becomes an extra field. But this one was read above.
+    # Given a span, `_make_utterance` ignores the "source" column and keeps it as an extra field. Here that column was
+    # used, as the shard's name, so it is no extra field.
     utterance.extra.pop("source", None)
     return utterance
 
@@ -115,7 +119,7 @@ def _make_utterance(
         line=line,
         span=span,
         is_command=is_command,
-        # A key of the row's own must be unique. That is not asked of embedded audio (a `span`), since in Hugging Face
+        # This flag makes a repeated key an error. Rows with embedded audio (a `span`) are exempt, since in Hugging Face
         # data sets an id often names the sentence, and so repeats.
         has_own_key=bool(stated_key) and span is None,
         marks=marks,
@@ -126,22 +130,28 @@ def _find_columns(values: Values, origin: Origin, has_embedded_audio: bool) -> t
     """Finds the column of each field. Raises `ValueError` if there is none for the audio or for the transcript.
 
     Returns the row with any audio object flattened, the meaning of that row's columns, and its `ReadFlag` bits.
+
+    `map_columns` sees only the columns' names, and for most rows one call is enough. In two cases the row's values
+    change the answer, and it is called again.
     """
-    chosen = origin.options.chosen_columns
+    chosen = origin.options.chosen_columns  # The job's `data.audio_column` and `data.text_column`.
     column_map = map_columns(tuple(values), chosen, has_embedded_audio, origin.is_json)
     marks = 0
 
+    # Case 1: the audio is an object, as in {"audio": {"path": "a.wav", "start_time": 2}}. Flattening it can add
+    # columns to the row, here "start_time", and those must be mapped too.
     if not has_embedded_audio and type(values.get(column_map.by_field.get("source", ""))) is dict:
         values, has_new_columns = _flatten_audio_object(values, column_map.by_field["source"])
         if has_new_columns:
-            # `is_json` is left out here. With it, a row that has "source" and "target" would count as accel-asr's own
-            # format, in which a new column such as "start_time" means nothing.
+            # `is_json` is left False on purpose. If it were True, a row with "source" and "target" would count as
+            # accel-asr's own format. That format has no "start_time", so the new column would be ignored.
             column_map = map_columns(tuple(values), chosen)
             marks = ReadFlag.REVISED.value  # Version 0.1.0 read such a row differently.
 
+    # Case 2: columns with rare names, such as "from" and "to", were taken for the start and the end, but their values
+    # show that they should not cut the audio. Mapping without the rare names makes those columns extra fields.
     if column_map.has_rare_time_names and not _probe_for_segment(values, column_map, origin):
-        # Those columns become extra fields. The other two arguments can keep their defaults, since rare names are
-        # never read from a row with embedded audio or from one in accel-asr's own format.
+        # `has_embedded_audio` and `is_json` are not needed: a row that either would affect never gets here.
         column_map = map_columns(tuple(values), chosen, use_rare_time_names=False)
 
     columns = column_map.by_field
@@ -180,7 +190,8 @@ def _flatten_audio_object(values: Values, audio_column: str) -> tuple[dict[str, 
     if audio.get(inner_columns.get("source")) is None and "array" in audio:
         raise ValueError(f'"{audio_column}" holds samples, which are read only from Parquet. Give the audio files.')
 
-    # To lift a value is to move it from the object up to the row. Without a start, a duration only describes the file.
+    # To lift a value is to move it from the object up to the row. Times are lifted only if the object has a start,
+    # since a duration without one is just the file's length.
     fields_to_lift = ["channel", "offset", "end", "duration"] if "offset" in inner_columns else ["channel"]
     outer_columns = map_columns(tuple(values)).by_field
     lifted = {}
@@ -214,9 +225,11 @@ def collect_unread_numbers(audio_column: str, audio: Values) -> dict[str, Any]:
 def _probe_for_segment(values: Values, column_map: ColumnMap, origin: Origin) -> bool:
     """Returns whether columns with rare names, such as "from" and "to", should cut the row's audio.
 
-    They should not if they hold no times. Nor should they if the file is as long as the segment, since it is then a
-    clip that is already cut, and the times say where it came from. To tell, this opens the audio file and measures it.
-    If the file cannot be measured, the answer is True.
+    The answer is False in two cases:
+
+    - The columns hold something other than times, such as dates or languages.
+    - The file is as long as the segment. It is then a clip that is already cut, and the times only say where it came
+      from. To tell, this opens the audio file. If that fails, the answer is True, and indexing reports the file later.
     """
     columns = column_map.by_field
     if column_map.has_ambiguous_start:
@@ -228,6 +241,7 @@ def _probe_for_segment(values: Values, column_map: ColumnMap, origin: Origin) ->
     if duration is None or "source" not in columns:
         return True
     source, is_command = _read_source(values, columns["source"], origin)
+    # The empty string is the key, which is not needed. `limit=False` lets a recording of any length be measured.
     whole_file = measure_or_fault(Utterance("", source, root=origin.root, is_command=is_command), limit=False)
     return isinstance(whole_file, Fault) or abs(whole_file.seconds - duration) > TOLERANCE_SECONDS
 
@@ -270,6 +284,7 @@ def _read_source(values: Values, column: str, origin: Origin) -> tuple[str, bool
     source = _read_text(values, column)
     if not source:
         raise _make_no_value_error(values, column)
+    # SpeechBrain starts its paths with a placeholder. Without it, the path starts at the root like any relative one.
     if source[0] in "{$":
         placeholder = _SPEECHBRAIN_ROOT.match(source)
         if placeholder:
@@ -283,7 +298,7 @@ def _read_source(values: Values, column: str, origin: Origin) -> tuple[str, bool
         return source[:-1].strip(), True
     if URL.match(source):
         raise ValueError(f"{source} is a URL, and nothing is fetched. Download the audio and give its path.")
-    if ".ark:" in source:
+    if ".ark:" in source:  # as in "wav.ark:1234"
         raise ValueError(f"{source} is a place in a Kaldi archive, which is not read. Give the audio files.")
     # A backslash is Windows' separator and "~" is the home folder, unless a file really has such a name.
     if ("\\" in source or source[0] == "~") and not path_exists(origin.root / source):
@@ -303,7 +318,7 @@ def _read_times(values: Values, columns: Mapping[str, str]) -> tuple[float | Non
     if _MINUS_ONE.fullmatch(str(values[end_column])):  # As in Kaldi, -1 means the end of the recording.
         return offset, None
     end = _read_number(values, end_column) or 0.0
-    duration = round(end - offset, 9)
+    duration = round(end - offset, 9)  # Removes float noise: 0.3 - 0.1 is 0.19999999999999998.
     if duration < 0:
         raise ValueError(f'"{end_column}" is {values[end_column]}, which is before the start, {offset:g}.')
     if stated_duration is not None and abs(stated_duration - duration) > _MAX_DURATION_MISMATCH_SECONDS:
@@ -319,7 +334,8 @@ def _read_channel(values: Values, column: str, origin: Origin, extra: dict[str, 
 
     A spreadsheet often has a "channel" column that names a broadcaster, such as "BBC". Such a word is no error: this
     adds it to `extra`, in place. JSON manifests come from speech toolkits, where "channel" always means the audio
-    channel. There a word is a mistake, and reading on would silently mix all channels.
+    channel. There a word is a mistake, and reading on would silently mix all channels. One or two letters, such as
+    "A" or "L", are an error in any format, since they may well mean an audio channel.
     """
     text = str(values[column])
     named_channel = parse_channel_name(text)

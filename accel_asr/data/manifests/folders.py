@@ -3,7 +3,7 @@
 In this order, a folder means:
 
 1. its folder manifest: a file with a name such as wav.scp or metadata.csv, which describes the whole folder;
-2. the data below it, in transcribed folders: those that have a folder manifest, or audio with transcripts beside it;
+2. all transcribed folders from it down. A transcribed folder has a folder manifest, or audio beside its transcripts;
 3. the manifest, or the shards, that lie directly in it.
 
 A folder that could mean several things is refused, since a wrong guess could train on the test set.
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _ROWS_TO_TRY = 10  # A file counts as a manifest if any of its first rows, up to this many, parses as an utterance.
 
-# Reads a manifest of any format. It is passed in, because the function that does so calls this module.
+# The type of `manifests.read_parts`, which reads any format. It is passed in, since importing it would make a cycle.
 ManifestReader = Callable[[Path, ReadContext], Iterator[Part]]
 
 
@@ -58,7 +58,7 @@ def read_folder(
     if transcribed_by_split:
         if not allows_several_splits:
             _refuse_several_splits(folder, transcribed_by_split)
-        if manifests:
+        if manifests:  # The manifest and the transcripts may describe different data, so the user must choose.
             message = (
                 f"it holds {manifests[0].name} and audio with transcripts beside it. Give that file, or move it out."
             )
@@ -110,6 +110,8 @@ def _is_manifest(path: Path, options: ManifestOptions, read_any: ManifestReader)
     """Parses the file's first rows to tell whether it lists utterances, and not, say, the corpus's speakers."""
     if tree.has_shard_suffix(path):
         return True
+    # A separate context keeps this trial's faults and stamps out of the real pass. With `needs_header`, a table without
+    # a header does not count, since its columns could only be guessed.
     scratch_context = ReadContext(replace(options.without_speech_detection(), needs_header=True))
     first_part = next(read_any(path, scratch_context), None)
     if first_part is None:
@@ -147,7 +149,7 @@ def _read_tree(top: Path, context: ReadContext, read_any: ManifestReader) -> Ite
                 subfolders.clear()
                 continue
             if any(map(sidecars.is_subtitle_file, files)):
-                context.stamp_joining_options()
+                context.stamp_joining_options()  # The cached rows now depend on how subtitles are joined, too.
                 if not context.options.subtitles:
                     files = [name for name in files if not sidecars.is_subtitle_file(name)]
             yield from sidecars.group_files(folder, files, is_leaf_folder=not subfolders)

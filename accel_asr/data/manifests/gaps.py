@@ -2,6 +2,7 @@
 
 A cue is one timed line of a transcript, such as a subtitle. Subtitles often skip some speech, and a model that is
 trained on such a gap learns to take speech for silence. All times here are seconds from the start of the audio file.
+The thresholds below are rules of thumb.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,9 @@ _CONTEXT_SECONDS = 0.3
 # Cue times are inexact, and the detector lags. Speech that runs at most this far past a cue belongs to that cue.
 _MAX_SPILL_SECONDS = 0.4
 _TOUCH_SECONDS = 0.05  # Speech that comes this close to a cue counts as running on from it.
-# An utterance beside a gap with speech may include a margin of that gap. The margin is at most the first of these
-# lengths, and it stays at least the second away from the speech.
+# An utterance beside a gap with speech may still include the silent edge of that gap, which is called the margin.
 _MAX_MARGIN_SECONDS = 0.4
-_MIN_DISTANCE_SECONDS = 0.2
+_MIN_DISTANCE_SECONDS = 0.2  # between the margin and the speech
 
 
 class SubtitledRecording(NamedTuple):

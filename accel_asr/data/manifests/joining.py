@@ -30,12 +30,14 @@ from accel_asr.data.manifests.cues import (
 from accel_asr.data.manifests.reading import RECORDING_WEIGHT, Part, ReadContext, Row, make_parts
 from accel_asr.data.utterance import Fault, Utterance
 
-# How much of the pause before its first cue, and after its last, a segment may include.
+# How much of the pause before its first cue, and after its last, a segment may include. Both are rules of thumb. With
+# a lead, a segment's first cue does not always start at time 0.
 _MAX_LEAD_SECONDS = 2.0
 _MAX_TAIL_SECONDS = 0.3
 # A segment's times are rounded to milliseconds. It stays this far below the maximum length, so that it still fits.
 _ROUNDING_MARGIN_SECONDS = 0.002
-# The limits on segments with an empty transcript, which are cut from the gaps between the others.
+# Segments with an empty transcript are cut from the gaps between the others, to teach a model what silence is. These
+# limits are rules of thumb. The second keeps one long gap from giving many such segments.
 _MIN_SILENT_SEGMENT_SECONDS = 1.0
 _MAX_SILENT_SEGMENTS_PER_GAP = 2
 # Extra fields that a model reads once for a whole utterance, such as SenseVoice's emotion and event tags. Cues that
@@ -84,7 +86,7 @@ def _group_by_recording(rows: Iterable[Row]) -> Iterator[list[Utterance] | Row]:
 
 
 def _weigh_group(group: list[Utterance] | Row) -> int:
-    """Returns how many rows a recording's cues, or a single other row, count as in a part."""
+    """Returns how many rows the group counts as when parts are cut. A recording is far more work than one row."""
     return RECORDING_WEIGHT if isinstance(group, list) else 1
 
 
@@ -109,6 +111,7 @@ def join_cues(rows: Sequence[Utterance], options: Joining) -> Iterator[Row]:
         return
 
     rows_by_start = sorted(rows, key=lambda row: row.offset or 0.0)
+    # A whole recording is not cut at its cues, so an overlap does it no harm.
     intervals, faults = _check_cues(rows_by_start, recording.seconds, may_overlap=options.which == "whole")
     yield from faults
     if options.which == "whole":  # One utterance for the whole recording, to score it.
@@ -131,7 +134,7 @@ def _check_cues(
 ) -> tuple[list[_Interval], list[Fault]]:
     """Finds the cues that are reversed, lie past the recording's end, or overlap. `rows` are sorted by their start.
 
-    Returns one interval for each row, which is blocked if the row is faulty, and the faults.
+    Returns the intervals, one for each row, and the faults. The interval of a faulty row is blocked.
     """
     intervals: list[_Interval] = []
     faults: dict[int, Fault] = {}  # by the index of the row
@@ -145,8 +148,9 @@ def _check_cues(
 
         if row.duration is not None and end <= start:
             faults[index] = row.fault(f"{message_start} which does not end after it starts.", REVERSED)
-            # The cue's speech follows its start or, if the two times are swapped, lies between them. Block both: from
-            # the stated end (but not inside the previous cue) until a little after the stated start.
+            # Either the two times are swapped, and the speech lies between them, or the end is wrong, and the speech
+            # follows the start. Block both places: from the stated end (but not inside the previous cue) until after
+            # the stated start. The speech's length is unknown, so `_MAX_LEAD_SECONDS` is only a guess at it.
             previous_end = intervals[-1].end if intervals else 0.0
             blocked_start = min(max(end, previous_end), start, recording_seconds)
             intervals.append(_Interval(blocked_start, start + _MAX_LEAD_SECONDS, None))
@@ -224,7 +228,7 @@ def _block_uncovered_speech(intervals: list[_Interval], recording: _Recording) -
 
 
 def _make_segments(intervals: Sequence[_Interval], recording: _Recording, options: Joining) -> Iterator[Utterance]:
-    """Yields a recording's segments in order of time, with those that are cut from the gaps between them."""
+    """Yields a recording's segments in order of time, including the silent ones that are cut from gaps."""
     groups = _group_intervals(intervals, options)
     next_starts = [group[0].start for group in groups[1:]] + [recording.seconds]
     used_until = 0.0  # The end of the audio that is already in a segment, or blocked.
@@ -276,7 +280,10 @@ def _can_extend(group: Sequence[_Interval], interval: _Interval, options: Joinin
 def _pad_with_pauses(
     group: Sequence[_Interval], used_until: float, next_start: float, max_seconds: float
 ) -> tuple[float, float]:
-    """Returns the start and the end of a group's segment, with as much of the pauses around it as fits."""
+    """Returns the start and the end of a group's segment, with as much of the pauses around it as fits.
+
+    The lead is the part that is taken from the pause before the group, and the tail is from the pause after it.
+    """
     start = group[0].start
     end = group[-1].end
     spare_seconds = max(max_seconds - (end - start) - _ROUNDING_MARGIN_SECONDS, 0)

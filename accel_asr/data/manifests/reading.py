@@ -39,8 +39,8 @@ CUES_STAMP = "cues:"
 _ABSENT_STAMP = "absent"
 _MAX_HASHED_BYTES = 1 << 20  # The stamp of a file up to this size is a hash of its content.
 _START_CHARACTERS = 1 << 14  # How much of a file's start is read to recognize its format.
-_MAX_LEADING_BLANKS = 1 << 20
-# A small gzip file can unpack to billions of blank lines. A file may have this many, and some more for each row.
+_MAX_LEADING_BLANKS = 1 << 20  # How much whitespace is skipped in search of that start, before the file is refused.
+# A small gzip file can unpack to billions of blank lines. A file may have the sum of these two allowances.
 _MAX_BLANK_LINES = 1_000_000
 _MAX_BLANK_LINES_PER_ROW = 10
 _CHARACTERS_PER_ROW = 2000  # A longer line counts as several rows, which bounds the memory that a part takes.
@@ -54,7 +54,7 @@ Item = TypeVar("Item")
 class ManifestOptions:
     """The settings that decide how a manifest is read. Most are the job's `data` keys of the same name.
 
-    The name of a cached index is a hash of these fields, in this order.
+    The name of a cached index is a hash of these fields, so reordering them would make every run index its data again.
     """
 
     audio_root: Path | None = None
@@ -160,7 +160,10 @@ class ReadContext:
         self.stamps[CUES_STAMP] = repr(self.options.joining)
 
     def stamp_file(self, path: Path) -> str:
-        """Records that the rows depend on this file, or on its absence. Returns the stamp from the first call."""
+        """Records that the rows depend on this file, or on its absence. Returns the file's stamp.
+
+        The first stamp is kept. So if the file changes during this pass, the next run sees that the index is stale.
+        """
         name = str(path)
         if name not in self.stamps:
             self.stamps[name] = compute_file_stamp(path)
@@ -190,9 +193,9 @@ class ReadContext:
         raise DataError(Fault(path, 1, f"the file starts with {_MAX_LEADING_BLANKS:,} blank characters. Remove them."))
 
     def add_fault(self, fault: Fault) -> None:
-        """Records a fault that could be on every line. Unlike appending to `faults`, this enforces `MAX_FAULTS`.
+        """Records a fault, and raises `DataError` at `MAX_FAULTS`. Use it for a fault that could be on every line.
 
-        Only a fault without a `kind`, which the user must fix, raises `DataError` at that limit.
+        A fault with a `kind` never raises. It only leaves one row out, so the rest of the manifest is still usable.
         """
         self.faults.append(fault)
         if fault.kind is None and len(self.faults) >= MAX_FAULTS:
@@ -229,13 +232,15 @@ class ReadContext:
 def open_text(path: Path, options: ManifestOptions, fault_kind: str | None = None) -> Iterator[IO[str]]:
     """Opens a text file, which may be gzipped, and turns any failure to read it into a `DataError`.
 
-    Bytes that cannot be decoded become surrogates, so that the caller can report their line. Give a `fault_kind` for a
-    file that concerns only one row, which can then be left out. Without one, the file is taken to be a manifest.
+    Bytes that cannot be decoded become surrogates, so that the caller can report their line. Give a `fault_kind` if the
+    file concerns only one row, as a transcript does. An unreadable file then just leaves that row out. Without a
+    `fault_kind`, the file is taken to be a manifest, and the user must fix it.
     """
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     encoding = "utf-8-sig" if options.encoding == "utf-8" else options.encoding  # "-sig" skips a byte-order mark.
     try:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            # An encoding such as cp1252 would decode most UTF-8 files without an error, but to garbled text.
             if not encoding.startswith("utf-8"):
                 first_bytes = file.buffer.peek(len(codecs.BOM_UTF8))  # type: ignore[attr-defined]
                 if first_bytes.startswith(codecs.BOM_UTF8):
@@ -256,7 +261,7 @@ def compute_file_stamp(path: Path) -> str:
     """
     try:
         status = path.stat()
-        if not path.is_file():
+        if not path.is_file():  # A folder or a pipe. It exists, so its stamp must differ from `_ABSENT_STAMP`.
             return "no file"
         if status.st_size <= _MAX_HASHED_BYTES:
             return hashlib.sha256(path.read_bytes()).hexdigest()
@@ -278,7 +283,8 @@ def make_parts(
     """Groups a manifest's unparsed items, such as its lines, into parts of about `PART_ROWS` rows.
 
     `parse` turns one item into its rows. It runs later, in a worker process, so it and the items must be picklable.
-    `weigh` says how many rows an item counts as. If `items` raises `DataError`, the items before it are yielded first.
+    `weigh` says how many rows an item counts as. If `items` raises `DataError`, the items before it are yielded first,
+    so that their faults are reported too.
     """
     chunk: list[Item] = []
     weight = 0

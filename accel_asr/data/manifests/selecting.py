@@ -25,11 +25,12 @@ def parse_split_path(path: Path) -> tuple[Path, str] | None:
 def select_rows(read_rows: Callable[[], Iterable[Row]], manifest: Path, split: str) -> Iterator[Row]:
     """Calls `read_rows`, which parses a chunk of `manifest`, and yields the rows that belong to `split`.
 
-    A row that is marked with an unknown split becomes a fault. That is yielded only for "train", so that a job which
-    reads all three splits reports it once.
+    A row that is marked with an unknown split becomes a fault. The fault is yielded only when `split` is "train", so
+    that a job which reads all three splits reports it once.
     """
     for row in read_rows():
-        if isinstance(row, Fault) and not row.kind:  # The row could not be parsed, so it might be of any split.
+        # A fault without a `kind` is an error that the user must fix. Its row might be of any split.
+        if isinstance(row, Fault) and not row.kind:
             yield row
         elif isinstance(row, Utterance) and MIXED_SPLITS in row.extra:
             # This is a whole recording, joined from timed rows of several splits. It is a fault in each of them.
@@ -44,7 +45,7 @@ def select_rows(read_rows: Callable[[], Iterable[Row]], manifest: Path, split: s
 
 
 def find_split_of_row(row: Row, manifest: Path) -> str | None:
-    """Returns the split that a row's fields name, or else that its audio's folders name, or else "train".
+    """Returns a row's split. Its fields decide first, then the names of its audio's folders. The default is "train".
 
     Returns None if the row is marked with an unknown word, such as "excluded", which may be meant to keep it out.
     """
@@ -57,8 +58,8 @@ def find_split_of_row(row: Row, manifest: Path) -> str | None:
     if named_splits:
         return named_splits[0]
     # `split_marks` are the values of the fields "split", "subset" and "set", and none of them names a known split.
-    # Under "split", that settles it. Under the other two, a word such as "clean" may mean something else, so the
-    # folders still decide.
+    # An unknown word in the field "split" is final. But "subset" and "set" may describe something else, with a word
+    # such as "clean", so the folders are still asked.
     if row.extra.get("split"):
         return None
     has_audio_file = not row.span and not row.is_command
@@ -80,7 +81,10 @@ def _recognize_splits(labels: Iterable[str]) -> list[str]:
 
 
 def _find_split_in_folders(path: Path, manifest: Path) -> str | None:
-    """Returns the split that the folders between the manifest and a file name. Those above the corpus do not count."""
+    """Returns the split that is named by a folder on the way from the manifest down to `path`.
+
+    Folders above the manifest do not count, so a corpus that is stored in /home/dev is no validation set.
+    """
     top = manifest if manifest.is_dir() else manifest.parent
     if not path.is_relative_to(top):
         return None

@@ -18,16 +18,16 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.utils.text import format_list
 
 _FIRST_ROWS = 20  # How many rows `read_first_rows` returns.
-_MAX_SCANNED_ROWS = 1_000_000
+_MAX_SCANNED_ROWS = 1_000_000  # Bounds the time of a scan. A split that only later rows name is not found.
 _MAX_LISTED_FILES = 12
-# The part that varies in a name such as train-00003-of-00010-9f2c.parquet.
+# Matches the part of a shard's name that varies, such as "00003-of-00010-9f2c" in train-00003-of-00010-9f2c.parquet.
 _SHARD_NUMBER = re.compile(r"\d{4,}(-of-\d+)?(-[0-9a-f]+)?(?=\.\w+$)")
 
 Splits = dict[str, list[Path]]  # The manifests of each split.
 
 
 def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]]:
-    """Returns the manifests of each split that `data` has, and notes for the user on data beside them that is unused.
+    """Returns the manifests of each split that `data` has, and notes that tell the user of any unused data.
 
     `data` is a corpus's folder or a manifest. The result always has a "train" entry.
     """
@@ -44,7 +44,7 @@ def find_splits(data: Path, options: ManifestOptions) -> tuple[Splits, list[str]
         if split != "train":
             splits[split] = _collapse_shards(paths)
     for path in _collapse_shards(named_splits["train"]):
-        # What the rows say of their split overrules the name of a file such as training_data.csv.
+        # A file such as training_data.csv may hold all the splits. If its rows have a split field, that field decides.
         inner_splits = _find_splits_inside(path, options) if _has_split_field(path, options) else {"train": [path]}
         for split, paths in inner_splits.items():
             splits.setdefault(split, []).extend(paths)
@@ -98,16 +98,18 @@ def _find_named_splits(data: Path) -> tuple[Path, Splits]:
 
 
 def _find_splits_inside(data: Path, options: ManifestOptions) -> Splits:
-    """Returns the splits inside one manifest or folder, which its rows or their audio's folders name.
+    """Returns the splits inside one manifest or folder. A row's split comes from its fields or its audio's folders.
 
-    Unless it has training rows and rows of some other sort, all of `data` is returned as the training split.
+    `data` is divided only if that leaves something to train on and something to keep out. Otherwise all of it is
+    returned as the training split, even if every row is marked "test".
     """
     found_splits: set[str | None] = set()  # None is for rows that are marked with an unknown word.
     if _is_folder_without_manifest(data):
         for folder in folders.find_transcribed_folders(data):
             found_splits.add(tree.find_split_in_path(folder.relative_to(data)) or "train")
-    if not found_splits and not tree.has_shard_suffix(data):
+    if not found_splits and not tree.has_shard_suffix(data):  # Shards are too slow to scan.
         found_splits = _scan_rows_for_splits(data, options)
+    # Rows with an unknown mark count here, because reading `data#train` is what reports them to the user.
     has_training_rows = "train" in found_splits or None in found_splits
     if len(found_splits) < 2 or not has_training_rows:
         return {"train": [data]}
@@ -134,7 +136,7 @@ def _is_folder_without_manifest(path: Path) -> bool:
 
 def _has_split_field(path: Path, options: ManifestOptions) -> bool:
     """Reads the manifest's first rows, and returns whether any has a "split", "subset" or "set" field."""
-    if tree.has_shard_suffix(path):
+    if tree.has_shard_suffix(path):  # Shards are never divided: see `_find_splits_inside`.
         return False
     return any(isinstance(row, Utterance) and row.split_marks for row in read_first_rows(path, options))
 
@@ -150,7 +152,7 @@ def _collapse_shards(paths: list[Path]) -> list[Path]:
 
 
 def _list_unused_data(folder: Path, splits: Splits) -> list[Path]:
-    """Returns the manifests in the folder, and then its subfolders with transcribed audio, that are in no split."""
+    """Returns what the folder holds that is in no split: first manifests, then subfolders with transcribed audio."""
     used = {path for paths in splits.values() for path in paths}
     others = [path for path in tree.list_children(folder) if path not in used]
     unused_manifests = [path for path in others if tree.has_manifest_name(path)]

@@ -17,7 +17,8 @@ AUDIO_SUFFIXES = (
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 TRANSCRIPT_SUFFIXES = (".txt", ".lab", *SUBTITLE_SUFFIXES)
 SHARD_SUFFIXES = (".parquet", ".tar")  # Shards hold the audio itself, and a corpus usually has many of them.
-# A file with one of these names is the manifest of its whole folder. If there are several, the first is read.
+# A file with one of these names is the manifest of its whole folder. If a folder has several such files, only the one
+# that stands highest in this list is read.
 FOLDER_MANIFESTS = (
     "wav.scp",
     "manifest.jsonl",
@@ -27,14 +28,17 @@ FOLDER_MANIFESTS = (
     "metadata.tsv",
     "tarred_audio_manifest.json",
 )
-# The names that a manifest may have. A folder often has the same data in several formats, so the best comes first.
+# The names that a manifest may have, with the preferred format first. A folder often has the same data in several
+# formats, and only one is read. `(?!.*word)` excludes every name that contains the word.
 MANIFEST_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r".*cuts.*\.jsonl?(\.gz)?",  # Lhotse's cuts
-        r"(?!.*recordings).*\.jsonl(\.gz)?",  # Lhotse's recordings have no text, and are read with its supervisions.
+        r".*cuts.*\.jsonl?(\.gz)?",  # Lhotse's cuts, such as cuts_train.jsonl.gz
+        # JSON Lines, except Lhotse's recordings.jsonl. That has no text, and is read along with its supervisions.
+        r"(?!.*recordings).*\.jsonl(\.gz)?",
         r".*\.(tsv|csv)(\.gz)?",
-        # The exceptions are files such as config.json, dataset_info.json and dataset_dict.json.
+        # JSON, or WeNet's data.list, which holds JSON rows or the names of shards. The excluded files hold no
+        # transcripts: recordings.json, config.json, dataset_info.json, dataset_dict.json and their like.
         r"(?!.*(recordings|config|_info|_dict)).*\.(json(\.gz)?|list)",
         r".*wav\.scp",
         r".*\.(parquet|tar)",
@@ -42,15 +46,17 @@ MANIFEST_PATTERNS = [
 ]
 
 SPLITS = ("train", "valid", "test")
-# The words that name each split. A name with the words of several, such as "train_test", belongs to the first here.
+
+# The words that name each split. If a name has the words of several splits, "test" wins over "valid", and "valid" over
+# "train". So a folder named "train_test" counts as test data, and is not trained on by mistake.
 _SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
     "valid": {"valid", "validation", "val", "dev", "development"},
     "train": {"train", "training", "fit"},
 }
 
-# An index, the cache of a manifest's parsed rows, stores a folder's `compute_tree_stamp` under this prefix and the
-# folder's path. It is built again when that hash changes.
+# A manifest's parsed rows are cached on disk, with a stamp for each input: a string that changes when the input does.
+# The stamp of a folder tree comes from `compute_tree_stamp`. Its key starts with this prefix, as in "tree:/data/clips".
 TREE_STAMP_PREFIX = "tree:"
 
 
@@ -63,7 +69,7 @@ class FolderListing(NamedTuple):
 
 
 def find_split_in_name(path: Path) -> str | None:
-    """Returns the split that the path's last name mentions, such as "valid" for dev-clean or devset.tsv."""
+    """Returns the split that `path.name` mentions, such as "valid" for dev-clean or devset.tsv."""
     # For example, "devset_2.tsv" gives "dev" and "tsv", and "traindata" gives "train".
     words = {word.removesuffix("set").removesuffix("data") for word in re.split("[^a-z]+", path.name.lower())}
     for split, split_words in _SPLIT_WORDS.items():
@@ -82,7 +88,7 @@ def find_split_in_path(folder: Path) -> str | None:
 
 
 def find_splits_by_name(folder: Path) -> dict[str, list[Path]]:
-    """Returns, for each split, the manifests in the folder that are named for it, or else such subfolders."""
+    """Returns, for each split, the folder's manifests that are named for it, or else the subfolders that are."""
     children = list_children(folder)
     paths_by_split = {}
     for split in SPLITS:
@@ -94,7 +100,7 @@ def find_splits_by_name(folder: Path) -> dict[str, list[Path]]:
 
 
 def select_best_manifests(paths: list[Path]) -> list[Path]:
-    """Returns the files that match the first of the `MANIFEST_PATTERNS` that any of them matches."""
+    """Returns the manifests among `paths` that have the most preferred format. `MANIFEST_PATTERNS` gives the order."""
     for pattern in MANIFEST_PATTERNS:
         matches = [path for path in paths if pattern.fullmatch(path.name) and path.is_file()]
         if matches:
@@ -133,7 +139,10 @@ def walk(top: Path) -> Iterator[FolderListing]:
 
 
 def compute_tree_stamp(top: Path) -> str:
-    """Returns a hash that changes when a data file below `top` is added or removed, or a transcript is edited."""
+    """Returns a hash that changes when a data file below `top` is added or removed, or a transcript is edited.
+
+    Only the names of other data files are hashed. A manifest or a shard gets a stamp of its own when it is read.
+    """
     data_suffixes = AUDIO_SUFFIXES + SHARD_SUFFIXES + FOLDER_MANIFESTS
     digest = hashlib.sha256()
     for folder, _, files in walk(top):
@@ -143,6 +152,8 @@ def compute_tree_stamp(top: Path) -> str:
                 if path.exists():  # It may be a broken link.
                     status = path.stat()
                     digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
+            # A manifest such as train.csv matters only directly in `top`. In subfolders, folders.py reads no
+            # manifests but the `FOLDER_MANIFESTS`.
             elif name.lower().endswith(data_suffixes) or (folder == top and has_manifest_name(folder / name)):
                 digest.update(os.fsencode(f"{folder}/{name}\0"))
     return digest.hexdigest()
