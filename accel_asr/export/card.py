@@ -18,7 +18,7 @@ _MAX_LISTED_STEPS = 20
 class Card:
     """The facts on a model card. `str(card)` gives the Markdown."""
 
-    family: str  # the value of `model.family`
+    family: str  # the kind of model, such as "whisper", as `model.family` names it
     format: str  # the value of `export --format`. The card gives it as the library that loads the export.
     bases: Sequence[Mapping[str, str]]  # the pretrained models, each with a name and, if from a hub, a revision
     languages: Sequence[str]
@@ -94,6 +94,9 @@ def _format_error_rate(percent: float | None) -> str:
 
 
 def _escape(value: object) -> str:
-    """Returns the value as one line of plain text. It may come from someone else's run, so it must not be markup."""
+    """Returns the value as one line of text, with a backslash before each character that Markdown would interpret.
+
+    The value may come from someone else's run, and must not be able to put links or HTML on the card.
+    """
     text = " ".join(printable(str(value)).split())
     return _MARKDOWN_CHARACTERS.sub(r"\\\g<0>", text)

@@ -19,6 +19,7 @@ def write_file_list(folder: Path, format_name: str) -> None:
     """Lists every file in the folder. Call this after all other files are written."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     checksums = {path.relative_to(folder).as_posix(): disk.sha256(path) for path in paths}
+    # "files" repeats the names in "checksums", because release 0.1.0 reads and writes only "files".
     listing = {"format": format_name, "files": list(checksums), "checksums": checksums}
     (folder / LIST_FILE).write_text(json.dumps(listing, indent=1))
 

@@ -1,4 +1,7 @@
-"""The `export` command: loads a model, lets its family write one format, and adds the model card and the file list."""
+"""The `export` command: loads a model, lets its family write one format, and adds the model card and the file list.
+
+A family is the code for one kind of model, such as Whisper.
+"""
 
 import contextlib
 import logging
@@ -34,7 +37,7 @@ def export_model(
     """Exports a model into the folder `target`, and returns the message for the user.
 
     `name` is the command's MODEL: a run, a checkpoint or a pretrained model. `overrides` are the values of `--set`.
-    `base` is where the frozen tensors that a checkpoint leaves out are, if they have moved.
+    A checkpoint may leave out its frozen tensors, which are stored elsewhere. If they have moved, `base` says where to.
     Under a launcher such as torchrun, every rank must call this, since the ranks resolve the model together. Only the
     main rank loads the weights and writes, and the others return an empty message.
     """
@@ -98,7 +101,7 @@ def _build_card(resolved: ResolvedModel, format_name: str, usage: str) -> Card:
     remarks: list[str] = []
     if isinstance(family, BuiltinFamily):
         languages = family.languages
-        remarks = family.card_remarks() if checkpoint else []
+        remarks = family.card_remarks() if checkpoint else []  # they describe training, which only a checkpoint had
     return Card(
         family=resolved.job.model.family,
         format=format_name,

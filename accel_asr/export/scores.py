@@ -1,4 +1,7 @@
-"""Finds the scores for an export's model card in the metrics of the run that the weights come from."""
+"""Finds the scores for an export's model card in the metrics of the run that the weights come from.
+
+A checkpoint's `weight_steps` are the training steps that its weights come from: one step, or several for an average.
+"""
 
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.run_dir.metrics import MetricsLine, find_base_line, read_metrics
@@ -18,9 +21,9 @@ def _find_validation_scores(checkpoint: Checkpoint, lines: list[MetricsLine]) ->
     validations = [line for line in lines if line["event"] == "valid"]
     scores = []
     before_training = [line for line in validations if line["step"] == 0]
-    # `state.first_scores` are the scores of the model before training. A resume that changes the validation data or the
-    # scoring drops them or measures them again. So the lines of step 0 can be compared with later ones only while they
-    # hold the same values as the state. (`<=` tests for a subset.)
+    # The lines of step 0 are out of date if a resume has changed the validation data or the scoring. Such a resume
+    # drops or replaces `state.first_scores`, the checkpoint's own copy of the scores before training. So the lines are
+    # shown only if they still hold the values of that copy. (`<=` tests for a subset.)
     if before_training and state.first_scores and state.first_scores.items() <= before_training[0].items():
         scores += before_training
     if state.validations:  # an average carries its own scores

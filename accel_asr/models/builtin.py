@@ -1,7 +1,8 @@
 """The base class of the families that ship with the package.
 
-It adds hooks that make warnings, `init` and model cards more helpful. They are internal, so they can change without
-breaking a user's family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
+A family is the code for one kind of model, and a job is the TOML file that configures a run. This class adds hooks that
+make warnings, `init` and model cards more helpful. The hooks are internal, so they can change without breaking a user's
+family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -75,8 +76,9 @@ class BuiltinFamily(Family):
 
     @classmethod
     def suggest_after_checks(cls, context: InitContext, fitted_family: Family | None, seed: int) -> LateSuggestions:
-        """Returns notes for the user, and the keys that are too costly to work out for a job that may be refused.
+        """Returns notes for the user, and the keys that are slow to work out, such as a detected language.
 
+        `init` calls this last, so that it wastes no time on a job that fails its checks.
         `fitted_family` is None if the pretrained model is unavailable.
         """
         return LateSuggestions({}, [])
@@ -87,7 +89,8 @@ class BuiltinFamily(Family):
     def decodes_token_by_token(self) -> bool:
         """Whether the family decodes autoregressively, and cuts repetition loops from its hypotheses.
 
-        Scoring version 1 did not cut them, so a resume asks this to tell whether its earlier error rates still hold.
+        An earlier release (scoring version 1) scored such loops whole. If this is true, a resume of a run from that
+        release cannot compare its new error rates with the earlier ones.
         """
         return False
 

@@ -1,6 +1,7 @@
 """Resolves the [data] section for commands that read a data set before there is a job for it.
 
-This module is in `models/`, and not in `job/`, because a model family supplies some of the defaults.
+A job is the TOML file that configures a run. This module is in `models/`, and not in `job/`, because some of a job's
+defaults come from its model family, which is the code for its kind of model.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from accel_asr.models.resolution import resolve_job
 def data_settings(data: Path, overrides: Sequence[str]) -> DataSection:
     """Returns the settings for reading `data`: the defaults, with the `--set data.*` overrides applied."""
     key_by_override = {override: parse_override(override)[0] for override in overrides}
-    # data.hold_out_by is refused without data.hold_out, which `init` has yet to choose.
+    # data.hold_out_by is left out, because it is refused without data.hold_out, and `init` chooses that key only later.
     data_overrides = [
         override for override, key in key_by_override.items() if key.startswith("data.") and key != "data.hold_out_by"
     ]

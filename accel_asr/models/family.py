@@ -91,14 +91,14 @@ class Family(ABC):
 
     # ---- Assets: files such as a vocabulary, which are made once and stored in every checkpoint
 
-    # Maps an asset's name to patterns of the tensors that mean nothing without that asset, as an output layer needs its
-    # vocabulary. A warm start inherits a listed asset only if it loads such a tensor. It inherits all unlisted ones.
+    # Maps an asset's name to patterns of the tensors that depend on it, as an output layer depends on the vocabulary.
+    # A warm start inherits a listed asset only if it loads one of those tensors. It always inherits an unlisted asset.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         """Derives the assets from the training data, and returns their contents by file name.
 
-        `kept` holds the assets that come from `model.init_from`. They take precedence, so they need not be made.
+        `kept` holds the assets that come from `model.init_from`. The run uses those, so `fit` need not make them.
         """
         return {}
 
@@ -135,7 +135,7 @@ class Family(ABC):
         """Returns the tensors that replace those of `build` in a new run.
 
         With `pinned_only`, it returns only the tensors that can be downloaded again from a fixed revision on a hub.
-        A run need not store those while they are frozen.
+        A run need not store such a tensor if it is frozen.
         """
         return {}
 
@@ -225,4 +225,6 @@ class Family(ABC):
     # ---- Exporting
 
     # Maps each value of `export --format` to the function that writes it. The first is the default.
+    # A format's name becomes the `library_name` on the model card, so name it after the library that loads it. The one
+    # exception is "hf", which becomes "transformers".
     exporters: ClassVar[Mapping[str, Exporter]] = {}

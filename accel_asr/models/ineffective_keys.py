@@ -1,8 +1,9 @@
 """Warns about keys that are valid but have no effect in their job, such as a beam size with greedy decoding.
 
-Such keys are not refused, since the job that an existing run has stored may have them, and that run must still resume.
+A job is the TOML file that configures a run. Such keys are not refused, since an existing run may have them in the job
+that it stored, and that run must still resume.
 Each `Rule` gives some keys, the condition under which they do nothing, and the cause. This module has the rules that
-hold for every model family, and built-in families add theirs.
+hold for every family (kind of model), and built-in families add theirs.
 A limit that is never reached, such as `train.max_hours`, gets no warning, because it still does what it says.
 """
 
@@ -26,7 +27,7 @@ from accel_asr.utils.text import format_count
 BEAM_WITH_GREEDY = "decode.beam has no effect on greedy decoding. Set decode.method to beam."
 
 # In a stored job these keys may differ from their defaults though the user never set them: the run's first launch
-# resolved them, or `migration.py` filled them in for a run of an earlier release.
+# resolved them, or a migration (see `migration.py`) filled them in for a run of an earlier version.
 _AUTOMATIC_KEYS = (
     *RESOLVED_AT_FIRST_LAUNCH,
     *("data.allow_overlap", "data.find_speech", "data.subtitles", "data.join", "augment.no_speech_share"),
@@ -154,6 +155,7 @@ def _training_rules(job: Job) -> list[Rule]:
     no_validation = "without data.valid or data.hold_out"
     no_scored_set = "without a validation set or a test set"
     is_auto_batched = job.data.batch_seconds == "auto"
+    # checkpoint.keep_best = 0 keeps every checkpoint, so that value has an effect even without validation.
     return [
         Rule("checkpoint.metric checkpoint.average_best decode.valid_method", not has_validation, no_validation),
         Rule("checkpoint.keep_best", not has_validation and job.checkpoint.keep_best > 0, no_validation),
@@ -211,7 +213,7 @@ def _data_rules(job: Job, facts: RunFacts) -> list[Rule]:
         is_relative_to_root = row.root == data.audio_root and not Path(row.source).is_absolute()
         return is_relative_to_root or row.path.is_relative_to(data.audio_root or "")
 
-    # `has_no_row` reads every row, so each condition first checks that its key is set.
+    # `has_no_row` is slow, since it reads every row. So a condition calls it only if its key differs from the default.
     return [
         Rule("data.max_gap_seconds data.gap_share", no_joined_cues, "on data with no cues to join"),
         Rule(
@@ -247,6 +249,7 @@ def _launch_rules(job: Job, launch: LaunchFacts) -> list[Rule]:
     run_length = job.train.epochs if interval.unit == "epoch" else launch.steps  # in the unit of `interval`
     validations = math.ceil(run_length / interval.count) if run_length and interval.count else 0  # 0 means unknown
     warmup = job.optim.warmup_steps
+    # train.patience ends a run after that many validations without improvement, so it needs more validations than that.
     return [
         Rule(
             "train.patience",

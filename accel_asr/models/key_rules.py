@@ -1,6 +1,7 @@
 """The form of a rule that finds job keys with no effect, and the facts about a run that such rules look at.
 
-`ineffective_keys.py` applies the rules. Each built-in family adds rules for its own keys.
+A job is the TOML file that configures a run. `ineffective_keys.py` applies the rules, and each built-in family (kind of
+model) adds rules for its own keys.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -13,7 +14,7 @@ from accel_asr.data.utterance import ReadFlag, Utterance
 # A `Rule.cause` that several families use.
 VOCABULARY_IS_INHERITED = "since the vocabulary comes with model.init_from"
 
-_MAX_SEARCHED_ROWS = 100_000
+_MAX_SEARCHED_ROWS = 100_000  # a rule of thumb: a warning is not worth reading more rows than this at every start
 
 
 class Rule(NamedTuple):
@@ -58,7 +59,10 @@ class RunFacts:
         return any((rows.column("marks") & flag).any() for rows in self.sets)
 
     def has_no_row(self, condition: Callable[[Utterance], object]) -> bool:
-        """Returns whether no row meets the condition. Data that would take too long to search gives False."""
+        """Returns whether no row meets the condition.
+
+        It returns False for data that would take too long to search, so that the rule gives no warning.
+        """
         if sum(map(len, self.sets)) > _MAX_SEARCHED_ROWS:
             return False
         return not any(condition(row) for rows in self.sets for row in rows)

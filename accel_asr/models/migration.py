@@ -1,7 +1,8 @@
 """Migrates the job that a run of an earlier release stored, by filling in the keys that the release lacked.
 
-A run stores its job with every key of its release. So a key that is missing was added later, and it gets the value
-that reproduces the earlier behaviour. No other code needs to know a job's age.
+A job is the TOML file that configures a run, and a run stores it with every key of its release. So a key that is
+missing was added later. It gets the value that reproduces the earlier behaviour, which may differ from today's default.
+No other code needs to know a job's age.
 """
 
 from accel_asr.job.source import JobSource
@@ -23,7 +24,8 @@ def migrate(source: JobSource) -> JobSource:
 def _had_half_precision_base(source: JobSource) -> bool:
     """Returns whether training held the frozen weights of a pretrained model (its base) in half precision.
 
-    Before the key `decode.precision` existed, only such a model was decoded in half precision.
+    Before the key `decode.precision` existed, only such a model was decoded in half precision. A bf16 or fp16 run holds
+    in that precision the frozen layers that its checkpoints leave out, so the exclusions show whether it had any.
     """
     family_row = find_row(source.table["model"].get("family"))
     if family_row is None or not family_row.is_pretrained:

@@ -65,7 +65,7 @@ FAMILY_LIBRARIES = ("transformers", "peft", "funasr")
 
 _TRANSFORMERS_CONFIG = "config.json"
 _FUNASR_CONFIG = "config.yaml"
-_CLASS_REFERENCE = re.compile(r"(?P<module>\w+(?:\.\w+)*):(?P<name>\w+)")
+_CLASS_REFERENCE = re.compile(r"(?P<module>\w+(?:\.\w+)*):(?P<name>\w+)")  # such as "my.module:MyFamily"
 
 
 def find_row(family: object) -> FamilyRow | None:
@@ -100,7 +100,7 @@ def import_class(reference: str, base: type[T], code_dir: Path | None, place: st
     if code_dir is not None and str(code_dir) not in sys.path:
         logger.debug("Adding %s to Python's path, to import %s.", code_dir, reference)
         sys.path.append(str(code_dir))
-        importlib.invalidate_caches()
+        importlib.invalidate_caches()  # or Python may miss a module that was written since it last listed the folder
     try:
         module = importlib.import_module(parts["module"])
     except ModuleNotFoundError as error:
@@ -140,7 +140,8 @@ def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = 
     `setting` says where the user gave the model, for error messages. `names_a_hub` says whether the user also set
     `model.hub`, a key that only FunASR's models have.
     """
-    # A transformers model is always a folder with a config.json. A single file, or a config.yaml, means FunASR.
+    # A local model is a `Path`, and a hub id is a `str`. A transformers model is always a folder with a config.json. A
+    # single file, or a config.yaml, means FunASR.
     if isinstance(source, Path) and (source.is_file() or (source / _FUNASR_CONFIG).is_file()):
         return "funasr"
     if isinstance(source, str) and names_a_hub:

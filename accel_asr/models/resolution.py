@@ -1,6 +1,7 @@
 """Validates a job against the keys of its model family, and creates that family.
 
-A job's schema depends on its family, which adds keys and defaults. So a job is resolved here and not in `job/`.
+A job is the TOML file that configures a run, and a family is the code for one kind of model. The family adds keys and
+defaults to the job's schema, so a job is resolved here and not in `job/`.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from accel_asr.utils.text import format_list
 
 DEFAULT_FAMILY: str = ModelSection.model_fields["family"].default
 
-_DEFAULT_BATCH_SECONDS = 60.0
+_DEFAULT_BATCH_SECONDS = 60.0  # of audio per micro-batch, for a family that has no default of its own
 _MAX_LISTED_CHOICES = 12
 
 
@@ -36,7 +37,7 @@ def resolve_job(source: JobSource) -> Job:
 
     defaults = {"data.batch_seconds": _DEFAULT_BATCH_SECONDS, **model_defaults(family_class, model)}
     job = source.validate(_job_schema(family_class), defaults)
-    if code_dir is not None:
+    if code_dir is not None:  # the job may have left it unset, and the run must find the code again
         job = replace_keys(job, "model", code_dir=code_dir)
     # The result is not needed. If the text normaliser needs a package that is not installed, this call fails at once
     # and not at the first validation.

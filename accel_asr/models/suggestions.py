@@ -1,6 +1,7 @@
 """What `accel-asr init` tells a family about the data, and the suggestions that several families share.
 
-`init` writes a short job for some data. It asks `Family.suggest` for the keys that depend on the model.
+A job is the TOML file that configures a run, and `init` writes a short one for some data. A family is the code for one
+kind of model, such as Whisper. `init` asks `Family.suggest` for the keys that depend on the model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,9 @@ from accel_asr.job.values import model_source
 CommentedKeys = dict[str, tuple[Any, str]]
 
 _DEFAULT_MAX_SECONDS = 30  # the default of data.max_seconds
-_MIN_JOINED_SECONDS = 15  # the lowest data.max_seconds that is suggested for data with cues
-_MAX_SUGGESTED_SECONDS = 120
+# The next three are rules of thumb. A higher data.max_seconds gives longer utterances, which need more memory.
+_MIN_JOINED_SECONDS = 15  # short cues, such as subtitles, are joined into utterances of up to this length
+_MAX_SUGGESTED_SECONDS = 120  # longer utterances are left out, however many there are
 _KEPT_QUANTILE = 0.99  # the share of the utterances that the suggested data.max_seconds keeps
 
 
@@ -33,7 +35,9 @@ class Epochs(NamedTuple):
     fine_tuning: int
 
 
-# Each key is the minimum number of hours of training data that its entry applies to.
+# Each key is the minimum number of hours of training data that its entry applies to. The values are starting points,
+# and were not tuned. More data gets fewer epochs, since each epoch has more steps. The exception is the rise from 40 to
+# 60 epochs at 5 hours, which is also where `init` moves from the tiny Conformer to the small one.
 _EPOCHS_BY_HOURS = {0: Epochs(40, 5), 5: Epochs(60, 4), 50: Epochs(50, 3), 2000: Epochs(15, 1), 20_000: Epochs(4, 1)}
 
 
@@ -42,7 +46,9 @@ class InitContext:
     """The data that `init` was given, and what the user chose on its command line."""
 
     corpus: Corpus  # the training data, with `utterances` and their `seconds`
-    scored_utterances: Sequence[Utterance]  # a few rows of the validation and test sets, with every language in them
+    # A few rows that together have every language and character of the validation and test sets. They let a family
+    # prepare for a language that is scored but not trained on.
+    scored_utterances: Sequence[Utterance]
     has_cues: bool  # whether training rows hold cues, which are timed lines such as those of subtitles
     pretrained: str | None  # the value of --pretrained
     settings: Mapping[str, Any]  # the values of --set, by dotted name. They replace whatever is suggested.
@@ -66,7 +72,8 @@ def typical_epochs(context: InitContext) -> Epochs:
 def suggest_max_seconds(context: InitContext) -> CommentedKeys:
     """Suggests `data.max_seconds` for a model that takes audio of any length. It is omitted if the default will do."""
     if context.has_cues:
-        # Cues are joined into utterances of up to this limit, and no cue is split. So the longest cue should fit.
+        # Cues are joined into utterances of up to this limit, and no cue is split. So the limit rises to fit the
+        # longest cue. It stops at the default, because one overlong cue would otherwise lengthen every utterance.
         cue_seconds = (end - start for utterance in context.sample for start, end, _ in read_cues(utterance) or [])
         limit = np.clip(np.ceil(max(cue_seconds, default=0)), _MIN_JOINED_SECONDS, _DEFAULT_MAX_SECONDS)
         return {"data.max_seconds": (int(limit), "cues are joined up to this")}
@@ -79,6 +86,7 @@ def suggest_max_seconds(context: InitContext) -> CommentedKeys:
 
 def suggest_fine_tuning(context: InitContext, key: str, default_model: str) -> CommentedKeys:
     """Suggests the pretrained model, as the value of `key`, and the number of epochs to fine-tune it for."""
+    # `model_source` gives a path or a hub id. With None as its folder, a relative path starts at the current folder.
     return {
         key: (model_source(str(context.pretrained or default_model), None), "a hub id or a folder"),
         "train.epochs": (typical_epochs(context).fine_tuning, ""),
@@ -86,7 +94,11 @@ def suggest_fine_tuning(context: InitContext, key: str, default_model: str) -> C
 
 
 def refuse_missing_model(name: object) -> None:
-    """Raises `UserError` if `name` is a path that does not exist. In the job file it could pass for a hub id."""
+    """Raises `UserError` if `name` is a local path that does not exist.
+
+    `init` must check this before it writes the job. It would write "./models/mine" as "models/mine", and a later
+    command would take that for a hub id and try to download it.
+    """
     if not name:
         return
     source = model_source(str(name), None)

@@ -1,8 +1,11 @@
 """The `ctc` family: fine-tuning wav2vec2, HuBERT, WavLM, w2v-BERT, Parakeet and other CTC models of transformers.
 
-`Family` in `models/family.py` documents the methods. Each checkpoint stores two assets, which are files that `fit`
-makes when the run begins. One is the pretrained model's description, with its config and its feature extractor. The
-other is the vocabulary. The network has two parts: `encoder`, and the output layer `ctc`, which is called the head.
+A family is the code for one kind of model, and `Family` in `models/family.py` documents its methods. A job is the TOML
+file that configures a run.
+
+Each checkpoint stores two assets, which are files that `fit` makes when the run begins. One is the pretrained model's
+description, with its config and its feature extractor. The other is the vocabulary.
+The network has two parts: `encoder`, and the output layer `ctc`, which is called the head.
 """
 
 import copy
@@ -64,6 +67,7 @@ class CtcFamily(PretrainedFamily):
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        # The numbers are rules of thumb. LoRA trains only small adapters, which usually take a higher learning rate.
         return super().defaults(model) | {
             "data.batch_seconds": 30.0,
             "optim.lr": 5e-4 if uses_lora(model) else 1e-4,
@@ -171,6 +175,8 @@ class CtcFamily(PretrainedFamily):
             return Problem("too short for CTC to align the text", detail)
         unknown = self.vocabulary.unknown_characters(utterance.target)
         if unknown:
+            # Unless the job said "keep", the vocabulary covers the data that it was made from. So this row is from
+            # other data, such as a validation set or rows that were added before a resume.
             keeps_vocabulary = self.options.vocabulary == "keep"
             hint = "see model.vocabulary, model.text_case" if keeps_vocabulary else "which was fixed when the run began"
             detail = format_list(f'"{character}"' for character in unknown)

@@ -32,6 +32,7 @@ def fit_vocabulary(source: Source, config: Any, options: CtcOptions, characters:
     `characters` holds the characters of the training transcripts. It is None if the model will only decode.
     """
     folder = source.folder()
+    # A model that was fine-tuned for CTC names a class such as "Wav2Vec2ForCTC". One that was only pretrained does not.
     has_head = any("ForCTC" in name for name in config.architectures or ())
     has_vocabulary = has_head and any((folder / name).exists() for name in _TOKENIZER_FILES)
     if not has_vocabulary and characters is None:
@@ -52,7 +53,7 @@ def _build_new_vocabulary(characters: str, case_setting: str) -> Vocabulary:
     """Returns a vocabulary with one token for each character."""
     case = "keep" if case_setting == "auto" else case_setting
     letters = sorted(set(normalize_text(characters, case)) - {" "})
-    tokens = dict.fromkeys([*_FIRST_NEW_TOKENS, *letters])
+    tokens = dict.fromkeys([*_FIRST_NEW_TOKENS, *letters])  # drops a second "|", if the text has that character
     token_ids = {token: token_id for token_id, token in enumerate(tokens)}
     tokenizer = _build_character_tokenizer(token_ids, bos_token=None, eos_token=None)
     return Vocabulary(tokenizer, case, HeadLayout(blank=0, rows=len(tokenizer), pretrained_rows=0))
@@ -68,6 +69,7 @@ def _adapt_pretrained_vocabulary(
     if wrote_lower_case:
         tokenizer.do_lower_case = False
     case = _find_case(tokenizer) if options.text_case == "auto" else options.text_case
+    # transformers uses the padding token as the CTC blank.
     head = HeadLayout(blank=config.pad_token_id, rows=config.vocab_size, pretrained_rows=config.vocab_size)
     vocabulary = Vocabulary(tokenizer, case, head)
     if options.vocabulary != "keep" and characters:
@@ -137,7 +139,7 @@ def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int)
     # `add_tokens` would start a new word after each added character. So the characters go into the subword model.
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     pieces = definition["model"]["vocab"]
-    if isinstance(pieces, list):  # a unigram model lists its pieces with their scores
+    if isinstance(pieces, list):  # a unigram model lists its pieces with their scores. The new ones count as rarest.
         lowest_score = min(score for _, score in pieces)
         new_tokens = sorted(token_ids, key=token_ids.__getitem__)[len(pieces) :]
         definition["model"]["vocab"] = pieces + [[token, lowest_score] for token in new_tokens]

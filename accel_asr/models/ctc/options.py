@@ -1,4 +1,4 @@
-"""The job keys of the `ctc` family."""
+"""The keys that a pretrained CTC model adds to a job, which is the TOML file that configures a run."""
 
 from typing import Literal
 

@@ -40,7 +40,7 @@ class Vocabulary:
         return Vocabulary, (self.tokenizer, self.case, self.head)
 
     def to_bytes(self) -> bytes:
-        """Returns the archive that checkpoints store."""
+        """Returns the zip archive that checkpoints store. Existing checkpoints fix the names of its keys."""
         metadata = {
             "case": self.case,
             "blank": self.head.blank,
@@ -82,6 +82,7 @@ class Vocabulary:
         return sorted(character for character in characters if not self._is_known(character))
 
     def _can_write(self, character: str) -> bool:
+        """Returns whether the character has tokens, all with a row in the head, and none the blank or unknown."""
         tokens = self.tokenizer.encode(character, add_special_tokens=False)
         if not tokens or max(tokens) >= self.head.rows:
             return False

@@ -1,4 +1,7 @@
-"""Builds a transformers model from its config, with the job's regularisation in place of the pretrained model's."""
+"""Builds a transformers model from its config, with the job's regularisation in place of the pretrained model's.
+
+The job is the TOML file that configures a run, and `options` is its [model] section.
+"""
 
 import copy
 from collections.abc import Iterable
@@ -23,10 +26,10 @@ def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions
         _apply_regularisation(sub_config, options)
     with no_init_weights(), transformers_silenced():
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        model.tie_weights()
+        model.tie_weights()  # `no_init_weights` skips the tying too
     for module in model.modules():
-        # Padding would pollute batch normalisation's running statistics. So would filler batches, which a rank with no
-        # data left runs so that it stays in step with the other ranks. The statistics are therefore frozen.
+        # Batch normalisation's running statistics are frozen, because padding and filler batches would pollute them.
+        # (A rank that has no data left runs filler batches to stay in step with the other ranks.)
         # The saved buffers of other layers are constants, so freezing them too changes nothing.
         if _is_layer_with_saved_buffers(module):
             fix_statistics(module)
@@ -52,7 +55,8 @@ def has_layerdrop(configs: Iterable[Any]) -> bool:
 def _apply_regularisation(config: Any, options: PretrainedOptions) -> None:
     """Writes the job's dropout and layerdrop into a config, and turns off transformers' own SpecAugment.
 
-    The pretrained dropout rates stay unless the job sets `model.dropout`. The pretrained layerdrop is always replaced.
+    The pretrained dropout rates stay unless the job sets `model.dropout`. The pretrained layerdrop is always replaced,
+    by default with 0, because FSDP and DeepSpeed cannot train a model that skips blocks.
     """
     for name, value in list(vars(config).items()):
         if _is_layerdrop(name):
@@ -74,7 +78,7 @@ def _setting_names(configs: Iterable[Any]) -> list[str]:
 
 
 def _is_dropout(name: str) -> bool:
-    return "dropout" in name or name.endswith("_pdrop")
+    return "dropout" in name or name.endswith("_pdrop")  # GPT-2's spelling, as in "attn_pdrop"
 
 
 def _is_layerdrop(name: str) -> bool:

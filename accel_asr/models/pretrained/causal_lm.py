@@ -54,6 +54,7 @@ def generate(llm: Any, embedded: Tensor, prompt_lengths: Sequence[int], settings
     ]
     mask = length_mask(torch.tensor(prompt_lengths, device=embedded.device), max_length).flip(1).long()
     llm.generation_config = settings  # otherwise the model's own config would supply whatever `settings` leaves unset
+    # Each rank decodes on its own. With `synced_gpus`, transformers would make the ranks wait for each other per token.
     with transformers_silenced():
         generated = llm.generate(
             inputs_embeds=torch.stack(prompts), attention_mask=mask, generation_config=settings, synced_gpus=False

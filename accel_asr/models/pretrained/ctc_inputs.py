@@ -34,6 +34,7 @@ class CtcCollator:
 
         @functools.cache
         def measure_frames(samples: int) -> int:
+            """Returns the frame count by running the feature extractor, which is too slow to do for every row."""
             noise = np.random.default_rng(0).normal(0, 0.1, samples).astype(np.float32)
             _, mask = self._extract(noise)
             return int(count_output_frames(model, mask.sum()[None]))
@@ -125,14 +126,14 @@ class CtcRunner(nn.Module):
             return self._spec_augment(arguments[0], inputs), *arguments[1:]
 
         # Samples have no frequency bands to mask, so the masks go between the convolutions and the transformer.
-        # transformers calls the transformer inside the encoder `encoder` too.
+        # The hook is on `encoder.encoder`, which is that transformer.
         with encoder.encoder.register_forward_pre_hook(mask_first_argument):
             return self._run(model, inputs["values"], inputs["mask"])
 
     def _spec_augment(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Masks features of shape (batch, frames, width), whatever their frame rate."""
         mask = inputs["mask"]
-        # The mask may count samples, so each row's unpadded share of it is converted to frames of `features`.
+        # The mask may have one entry per sample. So a row's length in frames is taken from the share of it that is set.
         lengths = (mask.sum(1) / mask.shape[1] * features.shape[1]).ceil()
         # `time_width` is rescaled to keep its duration. For frames of 20 ms, `time_scale` is 0.5.
         padded_seconds = max(inputs["frames"]) * self._frame_seconds

@@ -1,6 +1,7 @@
 """Loads the models of transformers' `AutoModelForCTC`, and finds their encoder and their head (output layer).
 
-The `ctc` family fine-tunes such a model. A speech LLM can take its encoder.
+The `ctc` family fine-tunes such a model. A speech LLM can take its encoder. A description is all of a pretrained model
+but its weights.
 """
 
 from collections.abc import Iterator
@@ -56,7 +57,10 @@ def find_parts(model: Any) -> CtcParts:
 
 
 def freeze_untrained_parameters(model: Any, train_feature_encoder: bool) -> None:
-    """Freezes the parameters that no forward pass uses and, unless asked not to, the convolutions over the samples."""
+    """Freezes the parameters that no forward pass uses, since they would never get a gradient.
+
+    Unless `train_feature_encoder` is set, it also freezes the convolutions over the samples, as is usual for wav2vec2.
+    """
     if not train_feature_encoder and hasattr(model, "freeze_feature_encoder"):
         model.freeze_feature_encoder()
     mask_embedding = getattr(find_parts(model).encoder, _MASK_EMBEDDING, None)
@@ -74,8 +78,8 @@ def encoder_tensors(loaded: LoadedModel) -> Iterator[tuple[str, Tensor]]:
     encoder = find_parts(loaded.model).encoder
     missing_embeddings = {name for name in loaded.missing if name.endswith(_MASK_EMBEDDING)}
     if missing_embeddings:
-        # A run does not store frozen tensors that it can load from the hub again. transformers gives a missing tensor
-        # random values, which a LoRA run would have to store. Zeros come out the same on every load.
+        # A run need not store a frozen tensor if loading the hub's model gives the same values again. transformers
+        # fills a missing tensor at random, so a LoRA run would have to store it. Zeros are the same on every load.
         encoder.masked_spec_embed.data.zero_()
     return LoadedModel(loaded.model, loaded.missing - missing_embeddings).pretrained_tensors({"encoder": encoder})
 

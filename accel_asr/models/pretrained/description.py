@@ -25,9 +25,9 @@ _COMPONENTS = ("config", "extractor", "tokenizer", "generation")
 
 @dataclass(frozen=True)
 class Description:
-    """The components of a pretrained model. Those that the model lacks, or that its family does not need, are None."""
+    """The components of a pretrained model. A component is None if the model lacks it or the run does not need it."""
 
-    # Has the model's "name" and, if it is from the hub, its "revision". A family may store other JSON values here.
+    # Has the model's "name" and, if it is from the hub, its "revision". It may hold other JSON values too.
     metadata: dict[str, Any] = field(default_factory=dict)
     config: Any = None
     extractor: Any = None  # the feature extractor
@@ -67,7 +67,7 @@ class Description:
             (folder / _METADATA_FILE).write_text(json.dumps(self.metadata))
             with zipfile.ZipFile(content, "w") as archive:
                 for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-                    entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # its date is fixed, not the file's
+                    entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())  # gets a fixed date, not the file's
                     archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
         return content.getvalue()
 

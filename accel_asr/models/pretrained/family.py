@@ -1,5 +1,6 @@
 """The base classes of the families that fine-tune transformers models: Whisper, CTC models and speech LLMs.
 
+A family is the code for one kind of model, and a job is the TOML file that configures a run.
 A job names each pretrained model in a key of [model], which is called a source key here. When a run begins, the family
 reads the model's `Description` (all but its weights), and every checkpoint stores it as the asset KEY.zip.
 An asset is a file that `fit` makes once and `restore` loads. `Family` in `models/family.py` documents those methods.
@@ -47,6 +48,7 @@ class PretrainedFamily(BuiltinFamily):
 
     @classmethod
     def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        # These are rules of thumb for fine-tuning. A run has few epochs and large checkpoints, so it keeps only a few.
         return {
             "optim.clip_norm": 1.0,
             "train.valid_at_start": True,
@@ -102,6 +104,7 @@ class PretrainedFamily(BuiltinFamily):
     # ---- The network
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
+        # In transformers, the repeated layers of a model derive from this class.
         return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     @property
@@ -133,7 +136,8 @@ class PretrainedFamily(BuiltinFamily):
     def why_unavailable(self) -> str | None:
         """Returns the error message if the hub cannot be reached, and raises any other error.
 
-        An unreachable hub should not stop `init`, since the machine that trains may be able to reach it.
+        An unreachable hub should not stop `init`, since the machine that trains may be able to reach it. A model that
+        the hub lacks is an error on every machine.
         """
         for key in self.source_keys:
             source = self.source(key)

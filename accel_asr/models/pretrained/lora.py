@@ -36,6 +36,7 @@ def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequenc
     peft = import_extra("peft", "pretrained")
     layer_names = _choose_layers(network, blocks, parts, settings)
     logger.debug("Adding LoRA adapters of rank %d to %d layers.", settings.rank, len(layer_names))
+    # `fan_in_fan_out` tells peft that the weights are stored transposed, as those of GPT-2's `Conv1D` are.
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,

@@ -1,5 +1,6 @@
 """The job keys that the pretrained families share, and helpers that read those keys before they are validated.
 
+A job is the TOML file that configures a run, and a family is the code for one kind of model.
 The helpers serve `Family.defaults`, which sees the [model] section as the user wrote it.
 """
 
@@ -75,7 +76,7 @@ def parse_names(value: object) -> list[str]:
 
 
 def find_covered_parts(value: object, parts: Iterable[str]) -> list[str]:
-    """Returns those of the `parts` whose every tensor is matched by a pattern in `value`, such as `model.freeze`.
+    """Returns the `parts` that a pattern covers whole. `value` holds the patterns, as `model.freeze` does.
 
     For example, `llm`, `llm.` and `llm.*` all cover the part "llm", but `llm.lm_head` does not.
     """
@@ -85,4 +86,4 @@ def find_covered_parts(value: object, parts: Iterable[str]) -> list[str]:
 
 def uses_lora(model: Mapping[str, Any]) -> bool:
     """Returns whether an unvalidated [model] section asks for LoRA."""
-    return model.get("lora", False) is not False
+    return model.get("lora", False) is not False  # an empty table asks for LoRA with its defaults

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The patterns of a model's small files: its config, its tokenizer and its feature extractor.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_SUBFOLDERS = ["*/*"]
+_SUBFOLDERS = ["*/*"]  # never downloaded, since a model is read only from the top of its repository
 # What transformers raises for a missing or damaged file.
 _READING_ERRORS = (
     *(OSError, ValueError, KeyError, TypeError, ImportError, SafetensorError),
@@ -183,7 +183,7 @@ class Source:
                 weights_only=True,
                 trust_remote_code=False,
                 use_kernels=False,  # by default, transformers may download kernels from the hub and run them
-                ignore_mismatched_sizes=True,
+                ignore_mismatched_sizes=True,  # such tensors are treated as missing, and are checked below
                 output_loading_info=True,
             )
         missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
@@ -240,4 +240,5 @@ def read_model_type(name: Path | str, setting: str) -> str:
 
 def is_refused_by_hub(error: RunError) -> bool:
     """Returns whether the hub answered that it lacks the model or the revision, as opposed to being unreachable."""
+    # `Source.snapshot` raises its own error in place of the hub's, which Python keeps as `__context__`.
     return isinstance(error.__context__, RepositoryNotFoundError | RevisionNotFoundError)

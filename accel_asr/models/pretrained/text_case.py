@@ -15,8 +15,8 @@ def convert_case(text: str, case: str) -> str:
 def choose_subword_case(setting: str, transcripts: Iterable[str]) -> str:
     """Resolves `model.text_case` for a model with a subword vocabulary.
 
-    "auto" lowers a corpus that is all in capitals. Such a model would spell capitals letter by letter, which it learns
-    slowly and badly.
+    "auto" lowers a corpus that is all in capitals. A subword tokenizer splits capitals nearly letter by letter, and the
+    model learns such sequences slowly and badly.
     """
     if setting != "auto":
         return setting

@@ -15,7 +15,7 @@ UNSCORED = -1
 # This is twice the token rate of fast speech in a writing system that is tokenized byte by byte.
 _MAX_TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 16  # allowed on top of that rate, so that very short audio has room too
-# A repetition counts as a loop only if it reaches both of these.
+# A repetition counts as a loop only if it reaches both of these. They are rules of thumb, which spare "no, no, no".
 _MIN_LOOP_REPEATS = 3
 _MIN_LOOP_TOKENS = 12
 
@@ -54,9 +54,9 @@ def token_loss(logits: Tensor, targets: Tensor) -> Output:
 def trim_hypothesis(tokens: Sequence[int], end: int, limit: int, first_timestamp: int | None = None) -> list[int]:
     """Returns the part of a decoder's output that is the hypothesis.
 
-    That is the output up to the token `end`. An output that does not end within `limit` tokens is cut there, and a
-    phrase that repeats up to that cut is kept only once. People repeat themselves too, so a repetition is kept
-    whole if the decoder got out of it by itself.
+    That is the output up to the token `end`. An output that does not end within `limit` tokens is cut there. If it was
+    repeating a phrase at the cut, the decoder was stuck in a loop, and the phrase is kept only once. An output that
+    ends by itself keeps its repetitions, since people repeat themselves too.
 
     Tokens from `first_timestamp` up are timestamps. They rise even in a loop, so they all count as the same token.
     """

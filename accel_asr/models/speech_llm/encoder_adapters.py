@@ -25,7 +25,7 @@ from accel_asr.models.whisper.attention import use_training_attention
 from accel_asr.models.whisper.encoder import EncoderWindow, LogMel, run_encoder
 
 # The window is the length that audio is padded to for Whisper's encoder: the full 30 s, or trimmed to the utterance.
-# A trimmed window has this much silence after the utterance.
+# A trimmed window has this much silence after the utterance, as it has by default when Whisper itself is fine-tuned.
 MARGIN_SECONDS = 1.0
 
 
@@ -68,7 +68,7 @@ def create_encoder_adapter(description: Description, options: SpeechLlmOptions) 
     """Returns the adapter for the encoder of the described model."""
     if description.config.model_type == "whisper":
         return WhisperEncoderAdapter(description, options)
-    if options.window == "full":
+    if options.window == "full":  # the default is "trimmed", so only this value shows that the user set the key
         raise UserError("model.window has no effect: the encoder is not a Whisper. Remove it.")
     return CtcEncoderAdapter(description, options)
 

@@ -18,7 +18,9 @@ from accel_asr.models.speech_llm.network import Network
 if TYPE_CHECKING:
     from accel_asr.models.speech_llm.family import SpeechLlmFamily
 
-_MAX_NEW_TOKENS = 400  # the default length limit in the exported language model's generation settings
+# The length limit in the exported language model's generation settings. It is a rule of thumb, enough for about 40 s of
+# ordinary speech. transformers' own default would cut a transcript much earlier.
+_MAX_NEW_TOKENS = 400
 
 _WHISPER_ENCODER_USAGE = """\
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
@@ -71,8 +73,9 @@ def write_hf(family: "SpeechLlmFamily", model: Network, folder: Path) -> str:
     }
     encoder_usage = _CTC_ENCODER_USAGE
     if isinstance(family.encoder_adapter, WhisperEncoderAdapter):
-        # The card's code pads the wave with this much silence, but never beyond Whisper's 30 s. For a model that was
-        # trained on the full window, `least_seconds` is those 30 s, so the padding always fills it. Otherwise it is 0.
+        # The card's code must pad the wave as training did. It appends this much silence, but stops at Whisper's 30 s.
+        # If training padded every wave to 30 s, `least_seconds` is 30, so the card's code does so too. Otherwise
+        # `least_seconds` is 0, and the wave gets the short margin that it had in training.
         settings["margin_seconds"] = family.least_seconds or MARGIN_SECONDS
         encoder_usage = _WHISPER_ENCODER_USAGE
     (folder / "speech_llm.json").write_text(json.dumps(settings))

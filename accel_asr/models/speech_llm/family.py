@@ -1,4 +1,7 @@
-"""The `speech-llm` family. `Family` in `models/family.py` documents the methods.
+"""The `speech-llm` family, which joins a speech encoder to a language model.
+
+A family is the code for one kind of model, and `Family` in `models/family.py` documents its methods. A job is the TOML
+file that configures a run.
 
 A projector turns the output of a pretrained speech encoder into embeddings, which are called speech tokens here. They
 go into the prompt of a pretrained causal language model, which then writes the transcript.
@@ -49,7 +52,7 @@ TEXT_FILE = "text.json"
 _LLM_CLASS = transformers.AutoModelForCausalLM
 _DEFAULT_ENCODER = "openai/whisper-small"
 _DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TEXT_TOKENS_PER_SECOND = 10  # for speech at an ordinary pace
+_TEXT_TOKENS_PER_SECOND = 10  # a generous estimate of a transcript's tokens, to work out how much audio fits
 
 
 class Prompt(NamedTuple):
@@ -95,16 +98,18 @@ class SpeechLlmFamily(AutoregressiveFamily):
             lora_table = model["lora"] if isinstance(model["lora"], dict) else {}
             frozen += parse_names(lora_table.get("parts")) or ["llm"]
         are_both_frozen = find_covered_parts(frozen, cls.adaptable_parts) == list(cls.adaptable_parts)
+        # The numbers are rules of thumb. With both models frozen, only the new projector and any adapters are trained.
+        # Those take a higher learning rate than pretrained weights do.
         return super().defaults(model) | {
             # On Whisper's full window every utterance counts as 30 s, so 240 s are eight utterances.
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 20.0,
             "optim.lr": 1e-3 if are_both_frozen else 1e-4,
-            "checkpoint.exclude": list(dict.fromkeys(frozen)),
+            "checkpoint.exclude": list(dict.fromkeys(frozen)),  # frozen tensors never change, so they are not saved
         }
 
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:
-        refuse_missing_model(context.settings.get("model.llm"))
+        refuse_missing_model(context.settings.get("model.llm"))  # `init` itself checks only `model.pretrained`
         return {
             **suggest_max_seconds(context),
             "model.encoder": (_DEFAULT_ENCODER, ""),
@@ -112,7 +117,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
         }
 
     def row_check_without_model(self) -> RowCheck | None:
-        """Applies Whisper's limit if the encoder's name suggests a Whisper."""
+        """Applies Whisper's 30 s limit if the encoder's name suggests a Whisper. Its config cannot be read here."""
         return check_published_window if "whisper" in str(self.options.encoder).lower() else None
 
     @property
@@ -160,6 +165,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
         self.max_positions = getattr(llm.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
         # The language model limits the audio too, since the prompt, the speech and the transcript must all fit in it.
+        # One second of audio is `sample_rate` samples.
         tokens_per_second = self._count_speech_tokens(self.sample_rate) + _TEXT_TOKENS_PER_SECOND
         llm_seconds = (self.max_positions - self.prompt.length) / tokens_per_second
         self.most_seconds = min(self.encoder_adapter.max_seconds, llm_seconds)
@@ -237,7 +243,8 @@ class SpeechLlmFamily(AutoregressiveFamily):
             speech_tokens = self._count_speech_tokens(len(wave))
             prompt = before + [self.end_token] * speech_tokens + after
             label = self._encode_transcript(utterance)
-            # `problem` keeps such a row out of training and out of the validation loss, but it is still decoded.
+            # `problem` keeps a row that is too long out of training and out of the validation loss. The row is still
+            # decoded, which needs no label, so its label is cut to fit.
             if len(prompt) + len(label) > self.max_positions:
                 label = label[: int(self.max_positions - len(prompt))]
             token_rows.append(prompt + label)

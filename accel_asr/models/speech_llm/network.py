@@ -58,8 +58,8 @@ class Network(nn.Module):
         encoded = self.encoder_runner(self.encoder, inputs["audio"])[:, : inputs["max_frames"]]
         speech = self.projector(encoded, inputs["frames"])
         text = self.llm.get_input_embeddings()(inputs["tokens"])
-        # The speech starts at the same position in every row, so padding lines it up with its placeholders.
-        # `is_speech` marks those, and the text embeddings fill all other positions.
+        # The speech starts at the same position in every row, so padding lines it up with its placeholder tokens.
+        # `is_speech` marks the placeholders, and the text embeddings fill all other positions.
         positions_before = inputs["speech_start"]
         positions_after = text.shape[1] - positions_before - speech.shape[1]
         speech = F.pad(speech, (0, 0, positions_before, positions_after)).to(text.dtype)

@@ -1,4 +1,4 @@
-"""The job keys of the `speech-llm` family."""
+"""The keys that a speech LLM adds to a job, which is the TOML file that configures a run."""
 
 from typing import Annotated, Literal
 
@@ -9,7 +9,7 @@ from accel_asr.job.values import ModelSource, Names
 from accel_asr.models.pretrained.options import PretrainedOptions
 
 AUDIO_PLACEHOLDER = "<audio>"
-DEFAULT_FREEZE = ["encoder", "llm"]
+DEFAULT_FREEZE = ["encoder", "llm"]  # so by default only the projector, which joins the two, is trained
 
 
 def _require_one_placeholder(prompt: str) -> str:

@@ -31,7 +31,7 @@ class TrainingAttention(WhisperAttention):
         query = self._split_heads(self.q_proj(hidden_states))
         key = self._split_heads(self.k_proj(source))
         value = self._split_heads(self.v_proj(source))
-        is_causal = self.is_causal and attention_mask is None
+        is_causal = self.is_causal and attention_mask is None  # as in transformers, a given mask is already causal
         attended = F.scaled_dot_product_attention(query, key, value, attention_mask, self.dropout, is_causal)
         return self.out_proj(attended.transpose(1, 2).flatten(2)), None
 

@@ -49,7 +49,8 @@ class Transcriber:
         codes = self._fill_in_languages(model, encoded, inputs["languages"])
         prefix_rows = [self.vocabulary.prefix(code, with_timestamps) for code in codes]
         prefixes = torch.tensor(prefix_rows, device=encoded.device)
-        # For a row of unknown language, `collate` put English into the decoder's inputs as a stand-in.
+        # For a row of unknown language, `collate` put English into the decoder's inputs as a stand-in. The validation
+        # loss should use the detected language instead.
         if self.vocabulary.is_multilingual:
             inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, _LANGUAGE_POSITION]
 
@@ -92,7 +93,7 @@ class Transcriber:
 
 
 def _timestamp_processors(vocabulary: Vocabulary, prefix_length: int) -> LogitsProcessorList:
-    """Returns the constraints of a search with timestamps: they rise, and they come in pairs around some text."""
+    """Returns the constraints that make timestamps rise and come in pairs around some text."""
     config = GenerationConfig(eos_token_id=vocabulary.end, no_timestamps_token_id=vocabulary.no_timestamps)
     return LogitsProcessorList(
         [_ForbidEndAfterStartTime(vocabulary, prefix_length), WhisperTimeStampLogitsProcessor(config, prefix_length)]

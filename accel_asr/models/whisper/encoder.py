@@ -121,9 +121,9 @@ def run_encoder(encoder: Any, features: Tensor, window_frames: Tensor | None = N
         attention_mask = additive_mask(is_in_window[:, 0, ::_STRIDE].contiguous(), autocast_type(features))
     hidden = F.gelu(encoder.conv2(hidden)).mT
     hidden = hidden + encoder.embed_positions(torch.arange(hidden.shape[1], device=hidden.device))
-    # `hidden` is transposed in memory. Each residual sum would inherit that layout, and each layer normalisation would
-    # copy it. It is made contiguous only after the dropout, because a dropout mask is drawn in memory order, and a
-    # resumed run of an earlier release must draw the same masks as that release would.
+    # `hidden` is transposed in memory, which would cost a copy in every layer normalisation. So it is made contiguous.
+    # That must come after the dropout, whose mask is drawn in memory order. Earlier releases drew it on the transposed
+    # layout, and their runs must get the same masks when they are resumed.
     hidden = F.dropout(hidden, encoder.dropout, encoder.training).contiguous()
     for layer in encoder.layers:
         if not is_layer_dropped(encoder):

@@ -36,12 +36,13 @@ class ExampleBuilder:
         """Returns why no example can be built from the utterance's text, or None if one can."""
         if special_token := SPECIAL_TOKEN.search(utterance.target):
             return Problem("with Whisper's special tokens in the text", special_token[0])
-        # The cues are read only to validate them.
+        # `read_cues` is called only because it raises for invalid cues. PREVIOUS_CUES are those that a prompt is from.
         try:
             read_cues(utterance, CUES)
             read_cues(utterance, PREVIOUS_CUES)
         except ValueError:
             return Problem(f'with "{CUES}" or "{PREVIOUS_CUES}" that are no rising list of a start, an end and a text')
+        # Only the shortest form must fit, since `build` drops the timestamps and the prompt if there is no room.
         length = len(self._build_without_timestamps(utterance, language_code).inputs)
         if length > self.max_length:
             return Problem(f"with more than the {self.max_length} tokens that Whisper takes", f"{length} tokens")
@@ -86,6 +87,7 @@ class ExampleBuilder:
         """Returns the token that follows the start token: the language, or <|nospeech|> for an empty transcript."""
         if not utterance.target:
             return self.vocabulary.no_speech
+        # An unknown language has no loss, since its token in the inputs is only a stand-in.
         return self.vocabulary.language_tokens[language_code] if language_code else UNSCORED
 
     def _add_prompt(self, example: Example, utterance: Utterance, with_timestamps: bool) -> Example:
@@ -93,6 +95,7 @@ class ExampleBuilder:
         # Runtimes give at most half of the decoder's length to a prompt, and <|startofprev|> takes one token of that.
         room = min(self.max_length // 2, self.max_length - len(example.inputs)) - 1
         all_cues = utterance.extra.get(PROMPT_FIELD) or []
+        # The tokenizer would turn text such as "<|endoftext|>" into that token, and `problem` does not check prompts.
         cues = [(start, end, text) for start, end, text in all_cues if not SPECIAL_TOKEN.search(text)]
         if room <= 0 or not cues:
             return example

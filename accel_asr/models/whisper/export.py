@@ -54,7 +54,7 @@ def write_hf(family: "WhisperFamily", model: Network, folder: Path) -> str:
     save_pretrained(folder, model.hf_model, family.description.extractor, family.description.tokenizer)
 
     arguments = ["return_timestamps=True"] if family.text_settings.trains_timestamps else []
-    # The pipeline would use a beam of 5 by default. The card's code decodes greedily.
+    # The pipeline would use a beam of 5. The card's code decodes greedily, as this package does by default.
     return format_pipeline_usage(*arguments, 'generate_kwargs={"num_beams": 1}')
 
 
@@ -66,7 +66,7 @@ def write_ctranslate2(family: "WhisperFamily", model: Network, folder: Path) -> 
     write_hf(family, model, hf_folder)
     with transformers_silenced():
         converters.TransformersConverter(str(hf_folder)).convert(str(converted_folder))
-    # The converter's `copy_files` option would copy the files' modes too, which some mounts refuse.
+    # The files are moved by hand. The converter's `copy_files` would copy their modes too, which some mounts refuse.
     for path in [*converted_folder.iterdir(), *(hf_folder / name for name in _FASTER_WHISPER_FILES)]:
         path.rename(folder / path.name)
     converted_folder.rmdir()
@@ -80,7 +80,7 @@ def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
     arguments = f"language={family.language!r}"
     if not family.text_settings.trains_timestamps:
         arguments += ", without_timestamps=True"
-        if family.vocabulary.end not in suppressed.at_start:
+        if family.vocabulary.end not in suppressed.at_start:  # training had examples with an empty transcript
             arguments += ", suppress_blank=False"  # lets the model end at once on audio without speech
 
     # Fine-tuning stops suppressing the tokens that occur in its transcripts. Only then must the code pass its own list.

@@ -1,4 +1,7 @@
-"""The `whisper` family. `Family` in `models/family.py` documents the methods.
+"""The `whisper` family, which fine-tunes Whisper.
+
+A family is the code for one kind of model, and `Family` in `models/family.py` documents its methods. A job is the TOML
+file that configures a run.
 
 Each checkpoint stores two assets, which are files that `fit` makes when the run begins. One is the description of the
 pretrained model (all but its weights). The other is `text.json`, with the run's letter case, languages and suppressed
@@ -87,11 +90,13 @@ class WhisperFamily(AutoregressiveFamily):
         defaults = super().defaults(model)
         freeze_patterns = parse_names(model.get("freeze"))
         frozen_parts = find_covered_parts(freeze_patterns, cls.adaptable_parts)
-        # A part that `model.freeze` covers gets no LoRA adapters by default. `default_lora_parts` sees to that if the
-        # part is named exactly, as "encoder". For a pattern such as "encoder.*", the parts are listed here instead.
+        # By default, LoRA leaves out a part (the encoder or the decoder) that `model.freeze` covers.
+        # `default_lora_parts` recognises only an exact name, such as "encoder". So for a pattern such as "encoder.*",
+        # the remaining parts are written into `model.lora.parts` here.
         is_frozen_by_pattern = any(part not in freeze_patterns for part in frozen_parts)
         if uses_lora(model) and is_frozen_by_pattern:
             defaults["model.lora.parts"] = [part for part in cls.adaptable_parts if part not in frozen_parts]
+        # The numbers are rules of thumb. LoRA trains only small adapters, which usually take a higher learning rate.
         return defaults | {
             # On the full window every utterance counts as 30 s, so 240 s are eight utterances.
             "data.batch_seconds": 240.0 if str(model.get("window")).lower() == "full" else 60.0,
@@ -110,7 +115,7 @@ class WhisperFamily(AutoregressiveFamily):
         yield Rule("model.timestamp_share model.prompt_share model.cut_share", not facts.has_cues, "without cues")
         lacks_timestamps = options.timestamp_share > 0 and not self.text_settings.trains_timestamps
         yield Rule("model.timestamp_share model.cut_share", lacks_timestamps, "since no timestamps are trained")
-        # A language that Whisper lacks borrows another's token, and goes by that language's code in `self.languages`.
+        # A language that Whisper lacks borrows the token of another, the lender. `self.languages` has lenders' codes.
         borrowed = {self.vocabulary.language_code(name, "model.borrow_language") for name in options.borrow_language}
         yield Rule("model.borrow_language", borrowed.isdisjoint(self.languages), "since no row is in such a language")
 
@@ -191,7 +196,7 @@ class WhisperFamily(AutoregressiveFamily):
         empty_label = [self.vocabulary.end]
         for utterance in utterances:
             yield self.vocabulary.encode(convert_case(utterance.target, case)) or empty_label
-        if utterances and self.augment.active_no_speech_share:
+        if utterances and self.augment.active_no_speech_share:  # `collate` will add examples with empty transcripts
             yield empty_label
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
@@ -200,7 +205,8 @@ class WhisperFamily(AutoregressiveFamily):
         settings = TextSettings.from_bytes(assets[TEXT_FILE])
         self.text_settings = settings
         self.language = settings.languages.default
-        # `model.language` overrules the stored default, since `evaluate` and `transcribe` may set it.
+        # `model.language` overrules the stored default, since `evaluate` and `transcribe` may set it. An English-only
+        # model cannot detect a language, so it always gets one.
         if self.options.language or not self.vocabulary.is_multilingual:
             self.language = self.vocabulary.language_code(self.options.language or "en", "model.language")
         max_length = self.description.config.max_target_positions
@@ -255,7 +261,7 @@ class WhisperFamily(AutoregressiveFamily):
     # ---- The data that the model takes
 
     def check(self, corpus: Corpus) -> None:
-        """Raises `UserError` if a row is in a language that this Whisper lacks. It names that language's first row."""
+        """Raises `UserError` if a row is in a language that this Whisper lacks. The error names the first such row."""
         # In reversed order, each language's first row is the last to be written into the dict.
         first_rows = {utterance.language: utterance for utterance in reversed(corpus.sample())}
         for utterance in first_rows.values():

@@ -19,8 +19,9 @@ from accel_asr.utils.seeding import Stream, generator
 
 logger = logging.getLogger(__name__)
 
-# Whisper often mistakes the language of a word or two. So more clips are loaded than will vote, and the
-# longest are chosen. All clips of at least `_LONG_ENOUGH_SECONDS` count as equally long.
+# Whisper often mistakes the language of a clip that has only a word or two. So more clips are loaded than will vote,
+# and the longest are chosen. All clips of at least `_LONG_ENOUGH_SECONDS` count as equally long, so the choice among
+# them stays random. The numbers are rules of thumb: each vote costs one pass of the encoder over a full 30 s.
 _LOADED_CLIPS = 48
 _VOTING_CLIPS = 12
 _LONG_ENOUGH_SECONDS = 3

@@ -14,7 +14,8 @@ from accel_asr.models.pretrained.transformers_private import mark_as_customised
 
 logger = logging.getLogger(__name__)
 
-# The tokenizers of the English-only models list the language tokens too, so only this size tells those models apart.
+# An English-only model's tokenizer lists the language tokens too. So if its settings do not say that the model is
+# English-only, just the size of its vocabulary shows it.
 _ENGLISH_ONLY_VOCABULARY_SIZE = 51_864
 
 

@@ -66,14 +66,14 @@ class Network(nn.Module):
         decoder = self.decoder
         if not decoder.training:
             return decoder(input_ids=tokens, encoder_hidden_states=encoded, use_cache=False).last_hidden_state
-        # transformers' forward pass waits for the GPU, to see whether several sequences are packed into one row.
-        # Training never packs them, so it runs the layers directly.
+        # transformers' forward pass checks whether several sequences are packed into one row, and that check makes the
+        # host wait for the GPU. This package never packs sequences, so training runs the layers directly.
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         hidden = decoder.embed_tokens(tokens) + decoder.embed_positions(tokens, position_ids=positions)
         hidden = F.dropout(hidden, decoder.dropout)
         for layer in decoder.layers:
             if not is_layer_dropped(decoder):
-                hidden = layer(hidden, None, encoded, use_cache=False)  # with no mask, self-attention is causal
+                hidden = layer(hidden, None, encoded, use_cache=False)  # None is the mask. Attention stays causal.
         return decoder.layer_norm(hidden)
 
     def language_probabilities(self, encoded: Tensor, start_token: int, language_tokens: Sequence[int]) -> Tensor:
@@ -98,7 +98,7 @@ class Network(nn.Module):
                 self.hf_model,
                 generation_config=settings,
                 logits_processor=processors,
-                synced_gpus=False,
+                synced_gpus=False,  # each rank decodes on its own, and must not wait for the others at every token
                 encoder_outputs=BaseModelOutput(encoded),
                 decoder_input_ids=prefixes,
             )

@@ -1,4 +1,4 @@
-"""The job keys of the `whisper` family.
+"""The keys that Whisper adds to a job, which is the TOML file that configures a run.
 
 The encoder window is the length that audio is padded to before the encoder reads it. Whisper was pretrained on a full
 window of 30 s, and a trimmed window trains faster. A cue is a timed line of a transcript, such as a subtitle.

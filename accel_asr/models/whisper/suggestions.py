@@ -1,4 +1,4 @@
-"""The keys that `accel-asr init` suggests for Whisper.
+"""The keys that `accel-asr init` suggests for Whisper when it writes a job, the TOML file that configures a run.
 
 Most of the work is the language. It comes from the manifest's rows where they name one. Otherwise the pretrained
 model detects it from some clips.
@@ -34,7 +34,7 @@ def suggest_keys(context: InitContext) -> CommentedKeys:
         is_subtitled = str(context.corpus.utterances[0].manifest).lower().endswith(SUBTITLE_SUFFIXES)
         keys["data.gap_share"] = (float(is_subtitled), "of the long gaps between cues, learnt as no speech")
         keys["model.window"] = ("full", "these windows are long, so trimming them saves little")
-        keys["data.batch_seconds"] = (60, "")
+        keys["data.batch_seconds"] = (60, "")  # two windows of 30 s, where the full window's default would be eight
     return keys | _suggest_language(context) | _suggest_borrowed_languages(context)
 
 
@@ -46,7 +46,11 @@ def utterances_to_detect(context: InitContext) -> list[Utterance]:
 
 
 def suggest_detected_language(votes: Mapping[str, int]) -> CommentedKeys:
-    """Returns `model.language`, given the number of clips per detected language. The clips must all agree."""
+    """Returns `model.language`, given the number of clips per detected language. The clips must all agree.
+
+    This is stricter than `train`, which accepts a majority but warns of it. Once the job names a language, `train`
+    detects nothing, and so could not warn.
+    """
     if len(votes) > 1:
         raise UserError(describe_disagreement(votes))
     return {"model.language": (next(iter(votes)), f"Whisper heard {format_votes(votes)}")}
@@ -77,7 +81,7 @@ def _suggest_language(context: InitContext) -> CommentedKeys:
 
 def _suggest_borrowed_languages(context: InitContext) -> CommentedKeys:
     """Suggests `model.borrow_language`, which gives a token to each language of the job that Whisper lacks."""
-    if any(key.startswith("model.borrow_language") for key in context.settings):
+    if any(key.startswith("model.borrow_language") for key in context.settings):  # the user has chosen the tokens
         return {}
     named = [
         *_training_languages(context),
@@ -88,7 +92,7 @@ def _suggest_borrowed_languages(context: InitContext) -> CommentedKeys:
     lacking = [language for language in languages if not whisper_has_language(language)]
     if not lacking:
         return {}
-    for language in lacking:
+    for language in lacking:  # a misspelt name must not be given a token as if it were a new language
         if not is_language(language):
             raise UserError(
                 f'"{language}" is not known as a language. Give its code, such as "de", '
@@ -96,6 +100,6 @@ def _suggest_borrowed_languages(context: InitContext) -> CommentedKeys:
             )
     names_in_use = {name for language in languages for name in candidate_names(language)}
     free_codes = (code for code in _SPARE_CODES if code not in names_in_use)
-    borrowed = {language: next(free_codes, "en") for language in lacking}
+    borrowed = {language: next(free_codes, "en") for language in lacking}  # "en" once the spare codes run out
     comment = "Whisper lacks it, so it takes another's token; a related one is best"
     return {"model.borrow_language": (borrowed, comment)}

@@ -43,6 +43,7 @@ class TextSettings:
     suppressed: SuppressedTokens
 
     def to_bytes(self) -> bytes:
+        """Returns the JSON. Some keys are named unlike the fields, because existing checkpoints fix their names."""
         stored = {
             "case": self.case,
             "language": self.languages.default,
@@ -50,7 +51,7 @@ class TextSettings:
             "heard": self.languages.detected_in,
             "votes": self.languages.votes,
             "timed": self.trains_timestamps,
-            "no_speech": True,  # every run trains <|nospeech|>, but release 0.1.0 does so only if this is set
+            "no_speech": True,  # only release 0.1.0 reads this. Without it, that release would not train <|nospeech|>.
             "suppress_tokens": self.suppressed.anywhere,
             "begin_suppress_tokens": self.suppressed.at_start,
         }
@@ -85,7 +86,7 @@ def choose_languages(
         (default,) = codes
     elif not unlabelled:  # the rows are in several languages, and each names its own
         return Languages(default=None, trained=sorted(codes))
-    elif len(codes) > 1:
+    elif len(codes) > 1:  # in a multilingual corpus, no single default is likely to fit the unlabelled rows
         raise UserError(f'{unlabelled[0].place} has no "language", while others have. Give it, or model.language.')
     elif not vocabulary.is_multilingual:
         default = "en"
@@ -110,7 +111,7 @@ def choose_suppressed_tokens(generation: Any, labels: Iterable[Sequence[int]]) -
     """Returns the tokens that the pretrained generation settings suppress, without those that training teaches.
 
     Whisper is normally kept from writing brackets, quotes and the like. `labels` holds the tokens of each training
-    transcript, and none of them may be empty.
+    transcript. No label may be empty, so an empty transcript is given as the end token.
     """
     first_tokens = set()
     all_tokens: set[int] = set()

@@ -4,7 +4,7 @@ A cue is a timed line of a transcript, such as a subtitle. The manifest reader j
 utterance. It stores them in the utterance's field `CUES`, and the cues that came before them in `PREVIOUS_CUES`.
 
 A runtime transcribes long audio in windows of 30 s. It prompts Whisper with the text so far, and its windows often
-end in the middle of a cue. Training shows Whisper both, so that it keeps working in such a runtime.
+end in the middle of a cue. Training imitates the prompts and the cuts, so that Whisper keeps working in such a runtime.
 """
 
 import random
@@ -22,9 +22,9 @@ from accel_asr.models.whisper.options import WhisperOptions
 PROMPT_FIELD = "\0prompt"
 
 # A wave that is cut off gets silence at its start, so that the cut falls on the end of the 30 s window. If that would
-# take more silence than this, the wave is not cut.
+# take more silence than this, the wave is not cut. The limit is a rule of thumb, which keeps the window mostly speech.
 _MAX_LEADING_SILENCE_SECONDS = 8.0
-# The cut lies within the middle 80% of the last cue.
+# The cut lies within the middle 80% of the last cue, so that some of the cue is heard and some is missing.
 _EARLIEST_CUT = 0.1
 _CUT_RANGE = 0.8
 

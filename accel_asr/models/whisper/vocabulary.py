@@ -20,7 +20,7 @@ from accel_asr.models.pretrained.tokens import UNSCORED
 from accel_asr.models.whisper.encoder import EncoderWindow
 from accel_asr.models.whisper.languages import candidate_names, normalize_language
 
-SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")
+SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")  # such as "<|endoftext|>" or "<|2.40|>"
 
 
 class Vocabulary:
@@ -49,7 +49,7 @@ class Vocabulary:
         self.language_tokens = {"en": UNSCORED}
         if self.is_multilingual:
             self.language_tokens = {name.strip("<|>"): token for name, token in generation.lang_to_id.items()}
-        # A lender must be a language that Whisper itself has, so no borrowed code is considered for it.
+        # The lender is the language whose token is taken over. Whisper itself must have it, hence `borrowed_codes={}`.
         self._borrowed_codes = {
             normalize_language(language): self._find_code(lender, "model.borrow_language", borrowed_codes={})
             for language, lender in borrowed_languages.items()
@@ -93,8 +93,8 @@ class Vocabulary:
     def encode_cues(self, cues: Sequence[Cue]) -> list[int]:
         """Returns the tokens of the cues, each between its two timestamps. The timestamps never go backwards.
 
-        A cue without text gets only its start. An empty list gives the single token <|0.00|>, since decoding with
-        timestamps forces the first token to be a timestamp.
+        A cue without text gets only its start, which is how Whisper marks a cue that the window's end cuts off.
+        An empty list gives the single token <|0.00|>, since decoding with timestamps forces the first token to be one.
         """
         if not cues:
             return [self.first_timestamp]
@@ -104,7 +104,7 @@ class Vocabulary:
             frame = self._round_to_frame(start, earliest=frame)
             tokens.append(self.first_timestamp + frame)
             if text:
-                frame = self._round_to_frame(end, earliest=frame + 1)
+                frame = self._round_to_frame(end, earliest=frame + 1)  # decoding forbids a cue of no length
                 tokens += [*self.encode(text), self.first_timestamp + frame]
         return tokens
 
