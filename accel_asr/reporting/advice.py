@@ -1,11 +1,11 @@
-"""Looks through a run's latest metrics for common problems, and says what to change in the job."""
+"""Looks through a run's latest metrics for common problems, and says which settings to change."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 RECENT_LINES = 3  # a problem is reported only once it has lasted for this many lines of metrics
 
-# Each of these is a share between 0 and 1, above which advice is given.
+# Advice is given above these shares. They are rules of thumb, and have no effect on training.
 _MAX_DATA_WAIT = 0.3  # of the training time
 _MAX_PADDING = 0.5  # of a micro-batch
 _MAX_SKIPPED = 0.1  # of the steps

@@ -31,6 +31,7 @@ def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
     duration_groups = list(result["by_length"].items())
     if len(duration_groups) > 1:
         yield "\n" + _format_groups("length", duration_groups)
+    # A speaker whose references have no words has the rate None, and is sorted as if it were 0.
     worst_speakers_first = sorted(result["by_speaker"].items(), key=lambda group: -(group[1][rate] or 0))
     if len(worst_speakers_first) > 1:
         yield "\n" + _format_groups("speaker", worst_speakers_first[:_MAX_SPEAKERS])

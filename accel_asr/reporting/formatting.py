@@ -8,12 +8,13 @@ from typing import Any
 
 from accel_asr.utils.text import format_count
 
-# The label and the number format of each standard metric, in the order in which they are shown.
+# The label and the number format of each standard metric, in the order in which they are shown. "acc" is an accuracy
+# between 0 and 1, which not every model has. The error rates are already in percent.
 METRIC_LABELS = {"loss": "loss", "acc": "acc", "wer": "WER", "cer": "CER", "mer": "MER"}
 _VALUE_FORMATS = {"loss": "{:.4f}", "acc": "{:.3f}", "wer": "{:.2f}%", "cer": "{:.2f}%", "mer": "{:.2f}%"}
 _DEFAULT_VALUE_FORMAT = "{:.4f}"
 
-# The end of a sentence whose subject is a data set.
+# The end of a sentence about a data set, as in f"The data {NO_WORDS}."
 NO_WORDS = "has no word in its references, so it has no WER, CER or MER"
 
 _LABEL_WIDTH = 12

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_WORST_UTTERANCES = 20
 _MAX_CONFUSIONS = 10  # in each table
+# Of a long utterance only the start is shown and played. The audio is embedded in the page, and would make it huge.
 _MAX_SHOWN_PAIRS = 400
 _MAX_AUDIO_SECONDS = 60
 _SAMPLE_RATE = 16_000
@@ -127,6 +128,7 @@ def _encode_mp3(utterance: Utterance, seconds: float) -> str:
     """Returns at most `_MAX_AUDIO_SECONDS` of the utterance as an MP3 in base64, or "" if it cannot be read."""
     duration = min(seconds, _MAX_AUDIO_SECONDS, utterance.duration or seconds)
     try:
+        # An offset of None means the whole file, whatever the duration, so it is replaced by 0.
         waveform = audio_io.load(replace(utterance, offset=utterance.offset or 0.0, duration=duration), _SAMPLE_RATE)
     except audio_io.AudioError as error:
         logger.debug("The report has no audio for %s: %s", utterance.key, error)

@@ -18,7 +18,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 _FIGURE_INCHES = (5.2, 2.7)
 _MAX_POINTS = 400  # in each curve
 _LOG_SCALE_RATIO = 20  # beyond this ratio of highest to lowest value, a linear axis would flatten the late steps
-# matplotlib gives every figure the same IDs, such as "axes_1". Nothing refers to them, and a page must not repeat one.
+# Matches attributes such as id="axes_1" and id="matplotlib.axis_2". They are removed, because matplotlib gives every
+# figure the same ones and a page must not repeat an ID. Nothing refers to them.
 _NUMBERED_ID = re.compile(r' id="\w+\.?\w*_\d+"')
 
 
@@ -36,6 +37,7 @@ def plot(curves: Sequence[Curve], allow_log_scale: bool, name: str) -> str:
 
     The plot has no title or legend. The page adds those, so that no text of the user's goes through matplotlib.
     """
+    # The font type "none" keeps labels as text instead of outlines. The salt goes into the IDs of clip paths.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name, "font.size": 9}):
         figure = Figure(_FIGURE_INCHES, layout="constrained")
         axes = figure.subplots()
@@ -52,7 +54,7 @@ def plot(curves: Sequence[Curve], allow_log_scale: bool, name: str) -> str:
 def _draw_curve(axes: Axes, curve: Curve) -> None:
     steps, values = _downsample(curve.points).T
     line_style = "--" if curve.is_validation else "-"
-    marker = "o" if curve.is_validation or len(steps) == 1 else ""
+    marker = "o" if curve.is_validation or len(steps) == 1 else ""  # a single point draws no line
     axes.plot(steps, values, line_style, color=curve.colour, marker=marker, markersize=3, linewidth=1.2)
 
 

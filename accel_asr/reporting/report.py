@@ -1,6 +1,7 @@
 """Writes the page of `accel-asr report`: one self-contained HTML file with the curves and errors of one or more runs.
 
-This module gathers the values, and the Jinja template `report.html` lays them out.
+This module gathers the values, and the Jinja template `report.html` lays them out. A run's job is its settings, and a
+family is a type of model, such as Whisper.
 """
 
 import itertools
@@ -70,7 +71,7 @@ def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -
         plots=list(_draw_charts(views, colours)),
         differences=_differing_settings(views),
     )
-    output.write(page.encode(errors="backslashreplace"))
+    output.write(page.encode(errors="backslashreplace"))  # a file name that is not UTF-8 would otherwise raise
     return f"Wrote the report of {format_count(len(views), 'run')} to {target}"
 
 
@@ -88,6 +89,7 @@ def _spell_out_control_characters(value: object) -> object:
 
 def _summarise_run(view: RunView, name: str, colour: str, with_audio: bool) -> _RunSummary:
     settings = view.settings
+    # The key that tells a family's models apart depends on the family. If it is a path, only its last part is shown.
     variant = settings.get("model.pretrained") or settings.get("model.llm") or settings.get("model.size") or ""
     return _RunSummary(
         name=name,
@@ -142,7 +144,7 @@ def _analyse_sets(view: RunView, with_audio: bool) -> dict[str, ErrorAnalysis]:
 
 def _draw_charts(views: Sequence[RunView], colours: Sequence[str]) -> Iterator[tuple[_Chart, str]]:
     """Yields each chart that has any points, with its SVG."""
-    # There is a chart for each error rate that ranks a run's checkpoints. A run that ranks by another metric gets WER.
+    # Each run asks for a chart of the error rate that ranks its checkpoints, or of the WER if it ranks by loss or acc.
     rates = dict.fromkeys(view.metric if view.metric in scoring.RATES else "wer" for view in views)
     charts = [
         _Chart("Loss", "training solid, validation dashed", "loss", from_training=True, from_validation=True),

@@ -178,7 +178,8 @@ class MainReporter(Reporter):
             write_hypotheses(self._run, event, set_name, rows)
         except OSError as error:  # only the HTML report needs them, so training goes on
             logger.debug("Cannot store the hypotheses of %s: %s", set_name, error)
-        # The live display shows a few evenly spaced hypotheses of the first validation set.
+        # The live display shows a few evenly spaced hypotheses of the first validation set. `_valid_lines` is not
+        # empty here, because the caller reports a set's scores with `event` before its hypotheses.
         if event == "valid" and set_name == self._valid_lines[0]["set"]:
             stride = max(len(rows) // _SAMPLE_COUNT, 1)
             self._content.samples = [(row.reference, row.hypothesis) for row in rows[::stride][:_SAMPLE_COUNT]]
@@ -229,10 +230,10 @@ def _format_scored_set(line: MetricsLine) -> str:
     """Returns a "valid", "test", "average" or "base" line as text: the set, the weights that ran, and their scores."""
     if line["event"] == "base":
         role = "test"
-        weights = "of the base"
+        weights = "of the base"  # the model that the run started from
     elif line["event"] == "average":
         role = "valid"
-        weights = "of the average"
+        weights = "of the average"  # the mean of several checkpoints' weights
     else:
         role = line["event"]
         weights = f"at step {line['step']}"

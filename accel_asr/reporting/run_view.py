@@ -65,14 +65,18 @@ class RunView:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The run's job with dotted keys, or an empty dict if the job file is lost."""
+        """The run's job (its settings) under keys such as "optim.lr", or an empty dict if the job file is lost."""
         if not self.run.job_file.exists():
             return {}
         return flatten(JobSource(self.run.job_file).table)
 
     @property
     def metric(self) -> str:
-        """The metric that ranks the run's checkpoints. "auto" depends on the data, which is not read, and gives WER."""
+        """The metric that ranks the run's checkpoints.
+
+        Training stores the job with "auto" already replaced by WER or CER, depending on the data. If the stored job
+        names no metric all the same, or is lost, WER is assumed, because the data is not read here.
+        """
         metric = str(self.settings.get("checkpoint.metric", "auto"))
         return "wer" if metric == "auto" else metric
 
@@ -102,7 +106,8 @@ class RunView:
     @property
     def step(self) -> int:
         """The last step that was logged or saved."""
-        # A "start" line marks a launch, and outlives a resume from an earlier step, so its step may have been undone.
+        # A resume from an earlier checkpoint removes the lines of later steps, but keeps the "start" lines that mark
+        # each launch. So a "start" line may have a step that the run has since undone.
         logged_steps = [line["step"] for line in self._metrics if line["event"] != "start"]
         saved_steps = [info["step"] for info in self.checkpoints]
         return max(logged_steps + saved_steps, default=0)
@@ -111,8 +116,8 @@ class RunView:
     def checkpoints(self) -> list[CheckpointInfo]:
         """All checkpoints, oldest first.
 
-        A run that was resumed under a newer release may hold error rates that were computed in an older way. In the
-        checkpoints since the ranking last restarted, those are replaced by None, so that they cannot win the ranking.
+        A run that was resumed under a newer release may hold error rates that were computed in an older way. Such rates
+        must not win the ranking, so they are replaced by None in the checkpoints since the ranking last restarted.
         """
         infos = []
         for step in self.run.checkpoint_steps():
@@ -148,7 +153,7 @@ class RunView:
             return None
 
     def outdated_test_note(self, test_line: MetricsLine) -> str:
-        """Returns a note to put after a test's scores if they are for other weights than the result, or else ""."""
+        """Returns a note to put after a test's scores if the result has changed since the test, or else ""."""
         # In a "test" line, "steps" lists the steps that the tested weights came from: one, or several for an average.
         if self.result is None or test_line["steps"] == self.result.checkpoint.state.weight_steps:
             return ""

@@ -1,7 +1,7 @@
 """Finds the utterances that a run's stored hypotheses belong to, so that the HTML report can embed their audio.
 
-The audio's paths come from the manifests in the run's job, never from the stored hypotheses. A run may come from
-someone else, whose hypotheses could then name any file on this machine. An utterance's "key" is its ID, and a
+The audio's paths come from the manifests in the run's job (its settings), never from the stored hypotheses. A run may
+come from someone else, whose hypotheses could then name any file on this machine. An utterance's "key" is its ID, and a
 manifest's "index" is its parsed form, which is built on first use and cached on the disk.
 """
 
@@ -63,8 +63,8 @@ def _open_indexes(settings: DataSection, event: str, set_name: str) -> list[Inde
         cache_folder = cache.cache_folder(settings.cache_dir if has_cache_dir else None)
         return cache.open_index(manifest, options, trust_duration, cache_folder, show_progress)
 
-    # `trust_duration` is part of an index's name in the cache. It has the values that training uses, which measures all
-    # validation and test audio, and may take the durations of training audio from the manifest.
+    # `trust_duration` is part of an index's name in the cache. Passing the same values as training finds the indexes
+    # that training built: False for validation and test sets, and the job's own setting for the training data.
     manifests = settings.valid if event == "valid" else settings.test
     if set_name in manifests:
         return [open_index(manifests[set_name], ManifestOptions.of(settings), trust_duration=False)]

@@ -76,7 +76,7 @@ def _next_command(view: RunView) -> str:
     """Returns the shell command that stops a live run, uses a finished one, or resumes any other."""
     if view.status.name == "running":
         return f"touch {shlex.quote(str(view.run.stop_file))}"
-    # `consent` adds the flags that a job needs if it runs the user's own code or shell commands.
+    # A run's settings may make it execute Python code or shell commands. `consent` adds the flags that permit that.
     if view.status.name == "finished":
         return consent.transcribe_command(view.run.path, view.settings)
     start_lines = view.events("start")

@@ -15,7 +15,7 @@ from rich.text import Text
 from accel_asr.reporting.formatting import METRIC_LABELS, format_score_value, shown_metrics
 from accel_asr.utils.text import printable
 
-_WIDTH_WITHOUT_TERMINAL = 200
+_WIDTH_WITHOUT_TERMINAL = 200  # for a pipe or a file, where rich's default of 80 would cut cells short
 
 
 def single_line(value: object, style: str = "") -> Text:

@@ -29,7 +29,7 @@ def draw_curve(title: str, points: Sequence[tuple[float, float]]) -> list[str]:
     last_step = max(steps)
     low = min(values)
     high = max(values)
-    value_range = (high - low) or 1
+    value_range = (high - low) or 1  # a flat curve would divide by zero
     scaled = [((step - first_step) / (last_step - first_step), (value - low) / value_range) for step, value in points]
 
     # The points are scaled to 0..1. plotille drops a point on a canvas's upper limits, so those lie just beyond 1.

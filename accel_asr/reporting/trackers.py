@@ -19,11 +19,12 @@ from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
 
-_SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
+_SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")  # found in names such as WANDB_API_KEY and HF_TOKEN
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match innocent text
 _MAX_LISTED_TRACKERS = 20
 _WANDB_ID_LENGTH = 12
-# By default W&B uploads the terminal's output, and the command line with any secret that it holds. These turn that off.
+# By default W&B uploads the terminal's output, the command line and the state of git, which may hold secrets.
+# The first three settings turn that off. The timeout keeps a login prompt from holding up training for ever.
 _WANDB_SETTINGS = {"console": "off", "x_disable_meta": True, "disable_git": True, "quiet": True, "login_timeout": 30}
 
 
@@ -33,7 +34,7 @@ class TrackerConfig:
 
     names: Sequence[str]  # the job's `log.trackers`
     step: int  # the step that training starts or resumes from
-    settings: Mapping[str, Any]  # the job, with dotted keys
+    settings: Mapping[str, Any]  # the job (the run's settings), under keys such as "optim.lr"
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -102,8 +103,8 @@ def _start_tracker(name: str, run: RunDir, config: TrackerConfig) -> Any:
 def _start_tensorboard(run: RunDir, step: int) -> Any:
     """Starts TensorBoard so that each step appears once, even when a resume repeats steps.
 
-    `purge_step` hides whatever was logged from `step` on. That includes `step` itself, which the resume does not
-    repeat, so its lines are logged again. The job's settings are not sent, since they would show as a run of their own.
+    `purge_step` hides whatever was logged at `step` or later. A resume repeats only the later steps, so the lines of
+    `step` itself are logged again here. The job's settings are not sent, since they would show as a run of their own.
     """
     tracker = tracking.TensorBoardTracker(run.tensorboard.name, run.path, purge_step=step)
     tracker.start()

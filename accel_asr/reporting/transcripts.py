@@ -13,7 +13,8 @@ from accel_asr.utils.text import printable
 
 Segment = tuple[float, float, str]  # the start and the end in seconds, and the text spoken between them
 
-_LOOKS_LIKE_MARKUP = re.compile(r"[<>]|&#?\w+;")  # a tag, the arrow of a time line, or an HTML entity
+# Finds a tag such as "<unk>", the "-->" between a subtitle's times, or an HTML entity such as "&amp;" or "&#39;".
+_LOOKS_LIKE_MARKUP = re.compile(r"[<>]|&#?\w+;")
 
 
 class Format(StrEnum):
@@ -33,6 +34,7 @@ def output_paths(recordings: Sequence[str], output_format: Format, folder: Path 
         return []
     suffix = "txt" if output_format == Format.TEXT else output_format
     paths = [folder / f"{Path(recording).stem}.{suffix}" for recording in recordings]
+    # Recordings such as a/call.wav and b/call.mp3 would overwrite each other's transcript.
     for path, count in Counter(paths).most_common(1):
         if count > 1:
             raise UserError(f"{path} would be two recordings' file. Transcribe them into different folders.")
@@ -54,7 +56,7 @@ def _format_subtitles(segments: Iterable[Segment], is_webvtt: bool) -> str:
     blocks = ["WEBVTT\n"] if is_webvtt else []
     decimal_mark = "." if is_webvtt else ","
     for number, (start, end, text) in enumerate(segments, 1):
-        text = " ".join(printable(text).split())
+        text = " ".join(printable(text).split())  # one line, since a blank line would end the subtitle
         # SubRip has no escapes of its own, so its text is escaped only where a player could misread it.
         if is_webvtt or _LOOKS_LIKE_MARKUP.search(text):
             text = html.escape(text, quote=False)

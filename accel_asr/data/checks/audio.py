@@ -66,7 +66,7 @@ def _decode_row(utterance: Utterance, seconds: float) -> int | Fault:
 
 
 def shared_audio(train: HashedRows, scored: HashedRows) -> Iterator[tuple[Utterance, Utterance]]:
-    """Yields each utterance of `scored` that overlaps a training utterance or is a copy of one, with that utterance."""
+    """Yields pairs of a scored utterance and a training utterance, where one overlaps the other or is a copy of it."""
     train_row_of: dict[int, int] = {}  # maps a scored row to a training row that has its audio
     for scored_row, train_row in enumerate(overlap.shared_audio(scored.rows, train.rows).twins.tolist()):
         if train_row != overlap.NONE:
@@ -87,7 +87,7 @@ def shared_audio(train: HashedRows, scored: HashedRows) -> Iterator[tuple[Uttera
 def find_copied_audio(hashed: HashedRows) -> Iterator[tuple[int, Utterance]]:
     """Yields each row that has the samples of an earlier row of its set, with that earlier utterance.
 
-    It omits rows that name the same file, offset and channel as the earlier one. `find_repeated_audio` finds those.
+    A row that names the same file, offset and channel as the earlier one is left to `find_repeated_audio`.
     """
     locations = hashed.rows.column("audio")  # a hash of each row's file, offset and channel
     repeated_hashes = repeated_values(hashed.sample_hashes[hashed.sample_hashes != 0])
@@ -104,7 +104,7 @@ def find_repeated_audio(rows: Rows) -> Iterator[tuple[int, Utterance]]:
     seconds = rows.column("seconds")
     first_rows: dict[tuple[int, int], int] = {}
     for row, location in _find_among(locations, repeated_values(locations)):
-        centiseconds = round(seconds[row] * 100)
+        centiseconds = round(seconds[row] * 100)  # two segments may start at the same place and end at different ones
         first_row = first_rows.setdefault((location, centiseconds), row)
         if first_row != row:
             yield row, rows[first_row]

@@ -21,7 +21,8 @@ def intended_text(text: str, encoding: str) -> str | None:
             without_chance_matches = _reread_as_utf8(_PUNCTUATION_AFTER_A_LETTER.sub(" ", text), wrong_encoding)
         except UnicodeError:
             continue
-        # The text gets shorter only if several of its characters form one character of UTF-8.
+        # Garbling turns one character into several, as "é" into "Ã©", so undoing it shortens the text. Correct text
+        # nearly always keeps its length, since its bytes seldom form a longer sequence of UTF-8 by chance.
         has_utf8_sequences = len(without_chance_matches) < len(text)
         # Up to half of the non-ASCII characters may be beyond repair. For example, the second byte of "à" reads as a
         # no-break space, and programs often replace that with a plain space.

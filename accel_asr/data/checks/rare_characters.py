@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 
+# All of these limits are rules of thumb. They only decide what `accel-asr check` points out, and leave no row out.
 # A share is a fraction of all characters of the corpus, unless its name says otherwise. A row is one transcript.
 _SMALL_SHARE = 0.05
 # A group is rare if it has less than _SMALL_SHARE, and occurs in few rows: at most 3, or at most 0.5% of all rows.
@@ -109,6 +110,7 @@ def _is_never_spoken(character: str) -> bool:
     """Returns whether it is a control or formatting character, or the mark that a failed decoding leaves."""
     if character == "\N{REPLACEMENT CHARACTER}":
         return True
+    # Unicode's categories "C..." are the control, formatting, private-use, surrogate and unassigned code points.
     return unicodedata.category(character).startswith("C") and character not in _JOINERS
 
 
@@ -118,4 +120,5 @@ def _is_in_everyday_use(character: str) -> bool:
         return character.isalpha() or character in _COMMON_PUNCTUATION
     if _find_script(character) != "CJK":
         return False
+    # With "ignore", a character that the encoding lacks gives no bytes.
     return any(character.encode(encoding, "ignore") for encoding in _EAST_ASIAN_ENCODINGS)

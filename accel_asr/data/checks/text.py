@@ -35,7 +35,8 @@ _SYLLABLE = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 _LETTERS_PER_SYLLABLE = 3
 
 # A transcript is too short if its audio lasts longer than one pause plus four times what its text needs at the usual
-# pace. The usual pace is the corpus's median of letters per second.
+# pace. The usual pace is the corpus's median of letters per second. The numbers are rules of thumb: at 15 letters a
+# second, a text of 30 letters is reported if its audio lasts over 10 s.
 _MAX_SLOWDOWN = 4
 _PAUSE_SECONDS = 2.0
 _MIN_LETTERS_PER_SECOND = 5.0  # a floor for the usual pace, in case most of the transcripts are too short
@@ -121,7 +122,7 @@ def _measure_transcribed_seconds(utterance: Utterance, seconds: float) -> float:
     """Returns the total length of the row's cues (pieces of text with their times), or `seconds` if it has none."""
     try:
         cues = read_cues(utterance)
-    except ValueError:  # a model family that uses the cues reports this row
+    except ValueError:  # malformed cues matter only to a model that trains on them, and its own check reports the row
         return seconds
     return sum(end - start for start, end, _ in cues) if cues else seconds
 

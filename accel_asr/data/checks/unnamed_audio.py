@@ -2,7 +2,7 @@
 
 A row is a usable utterance of a manifest, and a fault describes a line that gave no row. Both can name audio files.
 
-It lists only the folders that directly hold audio which a row does name, and not their subfolders. Paths are handled as
+A folder is searched only if a named file lies directly in it. Its subfolders are not searched. Paths are handled as
 strings and compared by their hashes, because there may be millions and pathlib is slow.
 """
 
@@ -69,7 +69,8 @@ def _collect_from_indexes(rows: Rows) -> list[_NamedFiles]:
 def _collect_from_manifest(path: Path, options: ManifestOptions) -> list[_NamedFiles]:
     """Returns the files that a manifest names.
 
-    Only the paths are needed, so it runs none of the manifest's shell commands, and does not join subtitles into rows.
+    Only the paths are needed. So it runs none of the manifest's shell commands, and `Joining(False)` turns off the
+    joining of subtitle lines into longer rows.
     """
     reading = ReadContext(replace(options, allow_pipes=False, joining=Joining(False)))
     with closing(parallel_map(_collect_from_part, manifests.read_parts(path, reading))) as results:
@@ -161,7 +162,10 @@ def _list_splits(folder: Path) -> Iterator[Path]:
 
 
 def _names_audio_files(split: Path) -> bool:
-    """Returns whether a split is a manifest that points to audio files, and not a folder or an archive of audio."""
+    """Returns whether a split is a manifest, or a folder with one, and so may name audio files that lie elsewhere.
+
+    A plain folder of audio and an archive hold their own files, so they are not worth reading.
+    """
     if split.is_dir():
         return any(os.access(split / name, os.R_OK) for name in tree.FOLDER_MANIFESTS)
     return split.suffix.lower() not in tree.SHARD_SUFFIXES

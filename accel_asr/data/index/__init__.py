@@ -9,7 +9,7 @@ Terms:
   for each fact that is needed about all of them at once, such as their lengths. An index never changes once built.
 - A *row* is one utterance of an index. A variable called `row` usually holds its position, counted from 0. A line of
   the manifest that gives no usable utterance is not a row, but a *fault*.
-- A *corpus* is a list of utterances with their lengths. It is what model families and the batch plan are given.
+- A *corpus* is a list of utterances with their lengths. Models and the code that forms batches take their data as one.
 - A *container* is a file that stores many complete audio files, each as a range of bytes. A *shard* is a container
   that is a tar file.
 - A *cue* is a piece of a transcript with a start and an end time, such as one subtitle.

@@ -36,7 +36,8 @@ from accel_asr.utils.parallel import parallel_map
 # their audio). That takes only seconds, and gives a small corpus exact lengths.
 ALWAYS_MEASURED = 10_000
 
-# If this many files are missing before one is found, the paths are wrong, and indexing stops with an error.
+# If this many lines fail before the first usable one, a further missing file is taken to mean that all paths are wrong.
+# Indexing then stops with an error, instead of trying millions of files. The number is a rule of thumb.
 _MAX_FAULTS_BEFORE_FIRST_ROW = 1000
 _PROGRESS_INTERVAL_SECONDS = 10
 
@@ -68,7 +69,7 @@ def build_index(
     """Builds an index in `folder`, which must not exist yet, and returns it opened.
 
     A fault that only costs a row is recorded in the index. A fault that means the manifest itself must be fixed raises
-    `DataError`, unless `collect_all_faults` is set.
+    `DataError`. With `collect_all_faults` it is recorded too, so that `accel-asr check` can list all faults at once.
     """
     folder.mkdir(parents=True)
     reading = ReadContext(source.options, folder)
@@ -178,7 +179,7 @@ def _make_record(utterance: Utterance, audio: AudioInfo, end: int, origin: int) 
     """
     path, recording_hash = _locate_recording(utterance.root, utterance.source)
     offset = utterance.offset or 0.0
-    offset_centiseconds = round(offset * 100)
+    offset_centiseconds = round(offset * 100)  # rounded, so that 1.23 and 1.2300001 count as the same place
     audio_hash = hash_of(f"{path} {utterance.span} {offset_centiseconds} {utterance.channel}")
     return (
         end,
@@ -217,7 +218,7 @@ _FLAG_BITS = {flag.name: flag.value for flag in Flag}  # plain integers, since a
 
 
 def _compute_flags(utterance: Utterance, audio: AudioInfo) -> int:
-    """Returns a row's `Flag` bits, except for those that need a search for speech."""
+    """Returns a row's `Flag` bits, except for the two that `_flag_uncovered_speech` sets."""
     flags = 0
     if utterance.has_own_key:
         flags |= _FLAG_BITS["OWN_KEY"]

@@ -66,9 +66,10 @@ def open_index(
 def open_index_for_run(
     source: IndexSource, cache: Path, report_progress: ProgressCallback, used_names: Collection[str]
 ) -> Index:
-    """Works like `open_index`, but prefers the index folders in `used_names`, which earlier launches of a run used.
+    """Works like `open_index`, but prefers the indexes that a resumed run used before. `used_names` has their folders.
 
-    The run keeps such an index even if audio files have come or gone since, so that its batch plan does not change.
+    The run keeps such an index even if audio files have come or gone since. A new index would have other rows, and the
+    run could not continue its order of batches.
     """
     key = _compute_key(source)
     with disk.lock(cache / f"index-{key}.lock"):
@@ -120,7 +121,10 @@ def open_existing(folder: Path, options: ManifestOptions) -> Index | None:
 
 
 def _compute_key(source: IndexSource) -> str:
-    """Returns the key in the name of an index's folder. Runs store those names, so the key must not change.
+    """Returns the key in the name of an index's folder.
+
+    A run stores the names of its indexes, and finds them again on a resume only if the key comes out the same. The key
+    includes the package's version, so each release builds its own indexes.
 
     Neighbouring cues (timed lines of subtitles) are joined into one row, within limits such as a maximum length. The
     key omits those limits, so that data without cues is not indexed again when a limit changes. An index that did join
@@ -138,13 +142,14 @@ def _make_folder_name(key: str) -> str:
 
 
 def _reuse_or_delete(folder: Path, options: ManifestOptions, is_resume: bool) -> Index | None:
-    """Returns the index in a folder if this job can use it, or else None. If no job can, it deletes the folder."""
+    """Returns the index in a folder if this run can use it, or else None. If no run can, it deletes the folder."""
     index = open_existing(folder, options)
     if index is None:
         _delete_unless_open(folder)
         return None
 
-    # A stamp is a text that changes whenever a file does. The entry under CUES_STAMP is the only one for no file.
+    # `stamps` maps each of the manifest's files to a text that changes whenever the file does. The entry CUES_STAMP is
+    # the exception: it holds the options with which subtitle cues were joined into rows, and is absent if none were.
     file_stamps = dict(index.about.stamps)
     indexed_joining = file_stamps.pop(CUES_STAMP, None)
     if indexed_joining is not None and indexed_joining != repr(options.joining):

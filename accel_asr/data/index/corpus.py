@@ -37,7 +37,7 @@ class Corpus:
     def measured(cls, utterances: Sequence[Utterance]) -> "Corpus":
         """Returns the corpus of utterances that have no index, with the lengths that their audio files have.
 
-        Raises `DataError` for the first file that cannot be read.
+        Raises `DataError` for the first file that cannot be read. Unlike indexing, it accepts audio of over 24 hours.
         """
         seconds = []
         for measurement in find_lengths(utterances, trust=False, limit=False):
@@ -59,7 +59,7 @@ class Corpus:
         """
         if len(self) <= _MAX_SAMPLE_ROWS or not isinstance(self.utterances, Rows):
             return list(self.utterances)
-        stride = len(self) // _MAX_SAMPLE_ROWS + 1
+        stride = len(self) // _MAX_SAMPLE_ROWS + 1  # the `+ 1` keeps the evenly spaced rows within the maximum
         return [*self.utterances[::stride], *self.utterances.representative_rows()]
 
     @cached_property
@@ -77,7 +77,8 @@ class Corpus:
 
 def encode_for_digest(utterance: Utterance) -> bytes:
     """Returns the bytes that a row adds to `Corpus.digest`. Checkpoints store digests, so these must not change."""
-    # A language that was taken from FunASR's "text_language" field is already hashed as a part of `extra`.
+    # A language that came from FunASR's "text_language" field is hashed only once, as a part of `extra`. Hashing it in
+    # both places would change the digests that existing checkpoints hold.
     language = None if utterance.language == utterance.extra.get("text_language") else utterance.language
     fields = [utterance.key, utterance.target, utterance.offset, utterance.channel, language, utterance.extra]
     return json.dumps(fields).encode()

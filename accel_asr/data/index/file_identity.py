@@ -31,7 +31,8 @@ class RowFiles:
     def by_path(cls, rows: Rows) -> "RowFiles":
         """Identifies the files by their paths. Each member of a container, such as a tar file, counts as a file."""
         path_hashes = rows.column("recording")
-        member_hashes = rows.column("audio")  # these cover the row's byte range, offset and channel besides the path
+        # All members of a container have its path. The "audio" hash also covers the byte range, so it tells them apart.
+        member_hashes = rows.column("audio")
         return cls(rows, np.where(rows.has_flag(Flag.IN_CONTAINER), member_hashes, path_hashes))
 
     def pick_row_per_file(self, mask: NDArray[np.bool_]) -> RowNumbers:
@@ -52,10 +53,10 @@ class RowFiles:
 
 
 def merge_copies(left: RowFiles, right: RowFiles) -> tuple[RowFiles, RowFiles] | None:
-    """Returns both sets with one ID for files that have the same bytes, or None if neither has a copy from the other.
+    """Returns both sets, changed so that a file in one and its byte-for-byte copy in the other have the same ID.
 
-    It reads audio files. The candidates are narrowed down by their size, then by a hash of a few bytes, and only those
-    that remain are read whole.
+    Returns None if there is no such pair. To read little audio, it narrows the candidates down by their size, and then
+    by a hash of a few bytes. Only the files that remain are read whole.
     """
     left_sizes = left.rows.column("size")
     right_sizes = right.rows.column("size")
@@ -90,7 +91,10 @@ def _find_copied_hashes(left_hashes: Hashes, left_ids: Hashes, right_hashes: Has
 
 
 def _hash_middle_of_file(rows: Rows, row: int) -> int:
-    """Returns a hash of the size of a row's file and of a few bytes from its middle, or 0 if it cannot be read."""
+    """Returns a hash of the size of a row's file and of a few bytes from its middle, or 0 if it cannot be read.
+
+    The start would tell less, since different recordings often begin with the same header and with silence.
+    """
     try:
         with sources.open_bytes(rows[row]) as file:
             size = file.seek(0, os.SEEK_END)

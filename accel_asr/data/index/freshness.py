@@ -36,12 +36,13 @@ class _AudioState(Enum):
 def is_valid_for_new_run(index: Index) -> bool:
     """Returns whether no audio was fixed, removed or touched since the index was built, as far as a sample shows."""
     # Retry the utterances that were left out because of their audio. If one can be read now, the index lacks a row.
+    # Only the first ALWAYS_MEASURED are retried, so that a start stays quick when very many files are missing.
     with_audio_faults = (utterance for _, utterance in index.faults() if utterance)
     retried = find_lengths(list(itertools.islice(with_audio_faults, ALWAYS_MEASURED)), trust=False)
     if any(isinstance(measurement, AudioInfo) for measurement in retried):
         return False
 
-    without_stamp = {}
+    without_stamp = {}  # only the first ALWAYS_MEASURED rows are sure to have one, so the others are measured again
     for row, utterance in _sample_rows(index).items():
         indexed_stamp = index.columns["stamp"].item(row)
         if not indexed_stamp:
@@ -54,8 +55,8 @@ def is_valid_for_new_run(index: Index) -> bool:
 def is_valid_for_resume(index: Index) -> bool:
     """Returns whether no audio was replaced since the index was built, as far as a sample shows.
 
-    Single files may be missing. If all are, as on a disk that is not mounted, it returns False, so that indexing runs
-    again and reports them.
+    Some files may be missing, since training skips a row that it cannot read. If all are missing, as on a disk that is
+    not mounted, it returns False, so that indexing runs again and reports them.
     """
     rows = _sample_rows(index)
     if rows and not any(utterance.path.exists() for utterance in rows.values()):
@@ -77,7 +78,7 @@ def is_valid_for_resume(index: Index) -> bool:
 
 
 def _sample_rows(index: Index) -> dict[int, Utterance]:
-    """Returns the rows to compare, by position. It omits rows whose audio comes from a shell command."""
+    """Returns the rows to compare, by position. A row whose audio comes from a shell command has no file to compare."""
     stride = 1 if len(index) <= ALWAYS_MEASURED else len(index) // _SAMPLED_ROWS
     rows = {}
     for row in range(0, len(index), stride):
@@ -98,11 +99,12 @@ def _compare_row(index: Index, row: int, utterance: Utterance, measurement: Audi
     """Compares a new measurement of a row with the index. If measuring failed, it opens the file once more."""
     if not isinstance(measurement, AudioInfo):
         # If the file can be read but no longer holds the row's segment or channel, it is another recording.
+        # `limit=False` keeps a file of over 24 hours from counting as unreadable.
         whole_file = measure_or_fault(replace(utterance, offset=None, channel=None), limit=False)
         return _AudioState.REPLACED if isinstance(whole_file, AudioInfo) else _AudioState.UNREADABLE
 
     indexed_fingerprint = index.columns["fingerprint"].item(row)
-    if indexed_fingerprint and not measurement.fingerprint:
+    if indexed_fingerprint and not measurement.fingerprint:  # the header could be read, but the samples could not
         return _AudioState.UNREADABLE
     if indexed_fingerprint and indexed_fingerprint != measurement.fingerprint:
         return _AudioState.REPLACED

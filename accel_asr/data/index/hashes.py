@@ -20,7 +20,8 @@ _ROWS_PER_TASK = 500
 def hash_of(text: str) -> int:
     """Returns a 64-bit hash of the text.
 
-    `data.hold_out` chooses rows in the order of these hashes, so this function is part of the checkpoint format.
+    It must not change. `data.hold_out` chooses validation rows in the order of these hashes, so with another hash a
+    resumed run would hold out other rows.
     """
     return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:HASH_BYTES])
 

@@ -1,4 +1,4 @@
-"""Opens the indexes of a job's manifests on all ranks. An index is the parsed form of one manifest, in the cache."""
+"""Opens the indexes of a run's manifests on all ranks. An index is the parsed form of one manifest, in the cache."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -56,7 +56,7 @@ class Indexer:
         """
         options = ManifestOptions.of(self._settings, whole=whole)
         index = self._open(IndexSource(path, options, trust_duration=False))
-        for fault, _ in index.faults():
+        for fault, _ in index.faults():  # raises at the first fault, if there is any
             count = format_count(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])

@@ -57,9 +57,9 @@ COLUMNS = {
     "speaker": "<u8",  # a hash of the speaker, or 0 if the row has none
     "recording": "<u8",  # a hash of the path of the audio file
     "audio": "<u8",  # a hash of that path together with the row's byte range, offset and channel
-    "text": "<u4",  # a hash of the transcript in lower case
+    "text": "<u4",  # a hash of the transcript in lower case. `overlap.py` packs its 32 bits into one key with a length.
     "fingerprint": "<u8",  # a hash of a few places in the audio, or 0 if none was computed
-    "stamp": "<u8",  # a hash of the file's name, size and times when the fingerprint was computed
+    "stamp": "<u8",  # a hash of the file's name, size and times when the fingerprint was computed, or else 0
 }
 COLUMN_FILES = {name: f"{name}.bin" for name in COLUMNS}
 DATA_FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *COLUMN_FILES.values()]
@@ -75,7 +75,7 @@ class Flag(IntFlag):
     MISDECLARED = 2  # the manifest's duration differs from the measured one
     EMPTY = 4  # the transcript is empty
     IN_SHARD = 8  # the audio is a member of a tar file. Such a row also has IN_CONTAINER.
-    OWN_KEY = 16  # the manifest gave the key, so it must be unique there
+    OWN_KEY = 16  # the key is from the manifest, and was not made up for the row. Only such keys must be unique.
     IN_CONTAINER = 32  # the audio is a byte range (`Utterance.span`) in a file that stores many audio files
     EMPTY_OVER_SPEECH = 64  # the transcript is empty, but the audio holds speech
     CUES_SKIP_SPEECH = 128  # the row lists its own timed cues, and there is speech outside them
@@ -92,9 +92,9 @@ class IndexMetadata(BaseModel):
     uncovered_seconds: float = 0.0  # the total length of speech between cues, and in rows with an empty transcript
     # Pairs of a manifest file and the folder that its relative paths start at. A manifest may list other manifests.
     origins: list[tuple[str, str]] = []
-    extra: list[str] = []  # the names of the rows' fields that only a model family reads
+    extra: list[str] = []  # the keys of `Utterance.extra` in all rows: fields that only the model's own code reads
     # Rows that together have every character, every language, and every combination of having cues and having an empty
-    # transcript. The alias is the field's name in index.json.
+    # transcript. `Corpus.sample` adds them to its sample. The alias is the field's name in index.json.
     representative_rows: list[int] = Field(default=[], alias="witnesses")
     stamps: dict[str, str] = {}  # for each file that the rows were read from, a text that changes when the file does
     checksums: dict[str, int] = {}  # the CRC-32 of each of DATA_FILES
@@ -135,7 +135,10 @@ class Index:
             return False
 
     def row(self, position: int) -> Utterance:
-        """Reads one utterance from disk. The file is not memory-mapped, so that an epoch's rows do not pile up."""
+        """Reads one utterance from disk.
+
+        The file is not memory-mapped, because every page that an epoch touches would then add to the process's memory.
+        """
         ends = self.columns["end"]
         start = ends.item(position - 1) if position else 0
         content = os.pread(self._rows_descriptor, ends.item(position) - start, start)
@@ -160,7 +163,7 @@ class Index:
                 yield decode_fault(line, self._allow_pipes)
 
     def repeated_keys(self) -> Iterator[tuple[int, Fault]]:
-        """Yields the position of each row that repeats an earlier row's key in its manifest file, with a fault."""
+        """Yields a position and a fault for each row whose key an earlier row of the same manifest file already has."""
         # The hashes narrow the search down, so that only the rows which probably share a key are read. The origin is
         # mixed into them, because two different manifest files may use the same key.
         hashes = self.columns["key"] + self.columns["origin"] * _ORIGIN_MULTIPLIER

@@ -29,9 +29,10 @@ from accel_asr.data.utterance import Fault, Utterance
 
 NONE = -1  # in an array of twins: the row has no twin
 
-_MAX_EXTRA_FINGERPRINTS = 10_000  # at most this many fingerprints that an index lacks are computed for each set
+# An index has fingerprints only for its first rows. To bound the time, at most this many more are computed for a set.
+_MAX_EXTRA_FINGERPRINTS = 10_000
 _DECODED_PIECE_SECONDS = 600  # long audio is hashed in pieces, which bounds the memory
-_MILLISECOND_BITS = 30  # these bits hold the length of any row in milliseconds
+_MILLISECOND_BITS = 30  # enough for 12 days, and no row of an index is longer than 24 hours
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def shared_audio(rows: Rows, others: Rows) -> SharedAudio:
         mark_time_overlaps(twins, twins == NONE, *merged)
     unchecked = _mark_equal_samples(twins, rows, others)
 
-    # Two files of digital silence have the same bytes, but neither is a copy of the other. So a row with an empty
-    # transcript loses a twin in another file if its samples are all zero.
+    # Two files of digital silence can have the same bytes without one being a copy of the other. So a match between
+    # different files is undone if the row has an empty transcript and its samples are all zero.
     may_be_silence = (twins != NONE) & ~has_twin_in_same_file & rows.has_flag(Flag.EMPTY)
     for row in np.flatnonzero(may_be_silence).tolist():
         if _hash_row_samples(rows, row) == 0:

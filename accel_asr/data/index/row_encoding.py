@@ -37,8 +37,8 @@ def encode_row(utterance: Utterance) -> bytes:
 def decode_row(content: bytes, manifest: Path, root: Path, allow_pipes: bool) -> Utterance:
     """Returns the utterance that `encode_row` encoded.
 
-    A source may be a shell command that writes the audio, as in Kaldi's wav.scp. It is treated as one only if the job
-    sets `allow_pipes`. The stored flag alone is not trusted, since the index may have come with someone else's run.
+    A source may be a shell command that writes the audio, as in Kaldi's wav.scp. It is treated as one only with
+    `allow_pipes`. The stored `is_command` alone is not trusted, since the index may have come with someone else's run.
     """
     fields, _ = _DECODER.raw_decode(content.decode(errors="surrogatepass"))
     key, source, target, offset, duration, channel, language, speaker, extra, line, span, is_command, has_own_key = (

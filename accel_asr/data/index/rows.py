@@ -75,9 +75,8 @@ class Rows(Sequence[Utterance]):
         pieces = []
         for which_index, (first, end) in enumerate(itertools.pairwise(self.bounds)):
             values = self.indexes[which_index].columns[name]
-            if self.global_rows is not None and end - first != len(
-                values
-            ):  # if all rows are selected, no copy is needed
+            # If all rows of this index are selected, its array is used without a copy.
+            if self.global_rows is not None and end - first != len(values):
                 values = values[self.global_rows[first:end] - self._index_starts[which_index]]
             pieces.append(values)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -98,7 +97,7 @@ class Rows(Sequence[Utterance]):
         return sizes
 
     def representative_rows(self) -> list[Utterance]:
-        """Returns utterances that together have every character and language of the indexes, whatever the subset."""
+        """Returns utterances that together have every character and language. They may lie outside the subset."""
         return [index.row(row) for index in self.indexes for row in index.about.representative_rows]
 
     def shared_with(self, other: "Rows") -> RowNumbers:
@@ -111,7 +110,7 @@ class Rows(Sequence[Utterance]):
 
     @property
     def has_cues(self) -> bool:
-        """Whether any row of the indexes has cues, whatever the subset."""
+        """Whether any row of the indexes has cues, even a row outside the subset."""
         return CUES in self._extra_fields
 
     @property
@@ -124,15 +123,15 @@ class Rows(Sequence[Utterance]):
 
     @property
     def uncovered_seconds(self) -> float:
-        """The seconds of speech between cues or in rows with an empty transcript, whatever the subset."""
+        """The seconds of speech between cues or under an empty transcript, in the whole indexes and not the subset."""
         return sum(index.about.uncovered_seconds for index in self.indexes)
 
     @property
     def audio_digest(self) -> str:
         """A hash that changes when audio is replaced. `Corpus.digest` changes only if the new audio has another length.
 
-        It covers the rows that have a fingerprint (a quick hash of their audio), which are the first rows of each
-        manifest. Checkpoints store it.
+        Checkpoints store it. It covers only the first rows of each manifest, because only those have a fingerprint (a
+        quick hash of their audio).
         """
         fingerprints = self.column("fingerprint")
         return hashlib.sha256(fingerprints[fingerprints != 0].tobytes()).hexdigest()
@@ -157,6 +156,7 @@ class Rows(Sequence[Utterance]):
             count = f"{mixed:,}" if were_all_files_opened else f"{mixed:,} or more"
             yield f'{count} with several channels, which are mixed; "channel" in the manifest picks one'
 
+        # An empty transcript over speech is not taken for silence. That speech is in `uncovered_seconds`.
         empty = np.count_nonzero(self.has_flag(Flag.EMPTY) & ~self.has_flag(Flag.EMPTY_OVER_SPEECH))
         if empty:
             yield f"{empty:,} with an empty transcript, which is taken to mean silence"
@@ -165,6 +165,7 @@ class Rows(Sequence[Utterance]):
         if self.uncovered_seconds:
             yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
 
+        # Cues are kept among the extra fields, but they are understood. A model's family is the code that adapts it.
         unread_fields = [name for name in self._extra_fields if name not in (CUES, PREVIOUS_CUES)]
         if unread_fields:
             names = format_list(unread_fields, _MAX_LISTED_FIELDS)

@@ -72,7 +72,7 @@ def _read_cue_times(utterance: Utterance, seconds: float) -> gaps.SubtitledRecor
     """Returns the row with the time ranges of its file that need no search, or None if it has no valid cues."""
     try:
         cues = read_cues(utterance)
-    except ValueError:  # a model family that uses the cues reports this row
+    except ValueError:  # malformed cues matter only to a model that trains on them, and its own check reports the row
         return None
     if cues is None:
         return None

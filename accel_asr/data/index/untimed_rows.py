@@ -1,9 +1,9 @@
 """Finds rows that describe segments of one long recording, but whose start and end times were not read.
 
 A row is one utterance of an index, which is a parsed manifest on disk. Its times are not read if the manifest has them
-in fields with unknown names, such as "debut" and "fin". Each such row would be trained on the whole recording with the
-text of only one segment. The sign is a file that has several different transcripts, and is long enough to hold them one
-after another.
+in fields with unknown names, such as "debut" and "fin". Such *unread fields* end up in `Utterance.extra`. Each of these
+rows would be trained on the whole recording with the text of only one segment. The sign is a file that has several
+different transcripts, and is long enough to hold them one after another.
 """
 
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ from accel_asr.data.manifests.columns import normalize_name
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils.text import format_list
 
-MAX_CHARACTERS_PER_SECOND = 40  # no speech is faster. Fast speech has 25.
+MAX_CHARACTERS_PER_SECOND = 40  # a generous bound on the pace of speech. Fast speech has about 25.
 
-# Two limits on a file's length divided by its number of rows. Below the first, the rows are never taken for segments.
-# Between the two, the file is more likely one clip that is listed several times, so its rows are taken for segments
-# only if they also have fields that look like times.
+# Two rules of thumb for a file's length divided by its number of rows. Below the first, the rows are never taken for
+# segments. Between the two, the file is more likely one clip that is listed several times, so its rows are taken for
+# segments only if they also have fields that look like times. From the second on, no such fields are needed.
 _MIN_SEGMENT_SECONDS = 0.2
 _USUAL_SEGMENT_SECONDS = 2.0
 _MAX_LISTED_COLUMNS = 10
@@ -62,7 +62,8 @@ def _find_candidate_files(index: Index) -> Iterator[NDArray[np.int64]]:
     files come in the order of their first rows.
     """
     columns = index.columns
-    # The rows in a container, such as a tar file, share its path although each has an audio file of its own.
+    # Two types of row are skipped. An empty transcript does not count as another text. The rows in a container, such
+    # as a tar file, share its path although each has an audio file of its own.
     rows = np.flatnonzero((columns["flags"] & (Flag.EMPTY | Flag.IN_CONTAINER)) == 0)
     is_untimed = (columns["flags"][rows] & Flag.UNTIMED) > 0
     if not is_untimed.any():
@@ -110,6 +111,7 @@ def _group_by_task(utterance_by_row: dict[int, Utterance]) -> list[dict[int, Utt
 
 def _look_like_segments(utterances: list[Utterance], file_seconds: float) -> bool:
     """Returns whether utterances of one file, of which at least one has no times, seem to be segments of it."""
+    # After the "basic" normalizer, texts that differ only in case or punctuation are the same.
     texts = {scoring.normalize(utterance.target, "basic") for utterance in utterances}
     if len(texts) == 1:
         return False

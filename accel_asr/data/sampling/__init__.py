@@ -1,7 +1,7 @@
 """Decides which utterances a run trains on and in which order, and loads them as tensors.
 
-The order is a pure function of the data, the job and the epoch. A checkpoint therefore stores only a position, and a
-run resumes exactly with any number of ranks and workers.
+The order is a pure function of the data, the job (the run's settings) and the epoch. A checkpoint therefore stores only
+a position, and a run resumes exactly with any number of ranks and workers.
 
 Terms:
 

@@ -31,12 +31,14 @@ Inputs = dict[str, Any]
 # An utterance with its decoded samples.
 Clip = tuple[Utterance, audio_io.Wave]
 
-# Micro-batches are planned with the lengths in the index (the parsed manifest). The decoded audio may be longer by this
-# ratio plus these seconds, which only adds padding. Longer audio could exhaust the memory, so its row is dropped.
+# Micro-batches are planned with the lengths in the index (the parsed manifest), and a "duration" or a header can be
+# wrong. Decoded audio may be longer than planned by this ratio plus these seconds, and then only adds padding. Still
+# longer audio could exhaust the memory, so its row is dropped. Both margins are rules of thumb.
 _MAX_LENGTH_RATIO = 1.2
 _MAX_EXTRA_SECONDS = 0.5
 
-# The noise that replaces a micro-batch with no readable file.
+# The noise that replaces a micro-batch with no readable file. It is collated with the first row's transcript, and is a
+# little longer than that row's audio, so it is neither empty nor shorter than the audio that the transcript came with.
 _NOISE_STD = 1e-3
 _NOISE_EXTRA_SECONDS = 0.1
 
@@ -172,6 +174,7 @@ class TrainingBatches(Batches):
 
     def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
         sample_rate = self.family.sample_rate
+        # `needs_sound` raises for a transcript over digital silence. Indexing looks for that only in the first rows.
         wave = audio_io.load(utterance, sample_rate, speed, needs_sound=bool(utterance.target))
         seconds = len(wave) * speed / sample_rate  # the length before speed perturbation
         if seconds > _MAX_LENGTH_RATIO * indexed_seconds + _MAX_EXTRA_SECONDS:
@@ -184,7 +187,7 @@ class TrainingBatches(Batches):
             speed = 1.0
             wave = audio_io.load(utterance, sample_rate)
             problem = self._find_problem(utterance, wave)
-            if problem:
+            if problem:  # the family accepted this row before training, at its indexed length
                 cause = f"has another length than when it was indexed, which makes it an utterance {problem.reason}."
                 raise audio_io.AudioError(utterance.fault(cause))
         return self.family.draw(utterance, wave, 1 / speed)
@@ -196,6 +199,7 @@ class TrainingBatches(Batches):
         batch = replace(batch, inputs=self._shapes.pad(self.family, batch.inputs, samples, len(clips)))
         if batch.plan.filler:  # its seconds must stay zero
             return batch
+        # The earlier value can be the larger one, since it counts the model's own padding to `least_seconds`.
         padded_seconds = self._shapes.fit(samples, len(clips)).size / self.family.sample_rate
         return replace(batch, padded_seconds=max(batch.padded_seconds, padded_seconds))
 
@@ -203,8 +207,8 @@ class TrainingBatches(Batches):
 class ScoringBatches(Batches):
     """Loads micro-batches for validation and tests, where every row is decoded but not every row has a loss.
 
-    A row has no loss if it is a piece of a longer recording, and so has no transcript of its own, or if the model
-    family finds a problem with it that rules a loss out.
+    A piece that was cut from a longer recording has no loss, because it has no transcript of its own. Nor has a row
+    that the model could not train on, unless the family's `Problem` for it sets `has_loss`.
     """
 
     def __init__(self, pieces: Pieces, family: Collator) -> None:

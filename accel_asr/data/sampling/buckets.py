@@ -42,6 +42,7 @@ def cut_by_seconds(
     cuts = [0]
     end = 0  # the number of rows in the buckets seen so far
     for bucket in np.flatnonzero(bucket_sizes).tolist():
+        # The first bucket reaches down to 0 s. The floor keeps its batch size finite.
         row_seconds = max(padded_seconds.item(bucket), _FIRST_EDGE_SECONDS)
         batch_size = max(1, int(max_seconds / row_seconds))
         leftover_rows = end - cuts[-1]

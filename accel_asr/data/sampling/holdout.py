@@ -1,7 +1,8 @@
 """Chooses the share of the training data that `data.hold_out` sets aside for validation.
 
 A row is one utterance. The rows are chosen in the order of the hashes of their keys (utterance IDs), speakers or
-recordings, so the choice depends on neither the seed nor the order of the manifest.
+recordings (the absolute paths of their audio files). So the choice depends on neither the seed nor the order of the
+manifest.
 """
 
 import numpy as np

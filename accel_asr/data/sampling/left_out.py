@@ -16,9 +16,10 @@ from accel_asr.errors import UserError
 # The reason for leaving out a training row whose audio the model is scored on.
 ALSO_SCORED = "with audio that is also in a validation or test set"
 
-_MAX_NAMES_PER_REASON = 10_000
+_MAX_NAMES_PER_REASON = 10_000  # further utterances are only counted, which bounds the memory
 
-# `data.max_left_out = "auto"` allows 20% of the rows, and always at least five.
+# `data.max_left_out = "auto"` allows 20% of the rows, as a rule of thumb. It always allows five rows, since in a tiny
+# corpus one or two are already over 20%.
 _AUTO_SHARE = 0.2
 _AUTO_MIN_ROWS = 5
 
@@ -41,17 +42,17 @@ class LeftOut(BaseModel):
 
     def add_fault(self, fault: Fault) -> None:
         """Counts a row that could not be read from its manifest, or whose audio could not be read."""
-        self.add(fault.kind or "", str(fault))
+        self.add(fault.kind or "", str(fault))  # a fault's `kind` is its reason, such as "with missing audio"
 
     def add_problem(self, utterance: Utterance, problem: Problem) -> None:
-        """Counts an utterance that was read, but does not suit the job or the model."""
+        """Counts an utterance that was read, but does not suit the run's settings or the model."""
         details = f"key {utterance.key}"
         if problem.detail:
             details += f", {problem.detail}"
         self.add(problem.reason, f"{utterance.place} ({details})")
 
     def add_rows(self, reason: str, rows: Rows, positions: RowNumbers, format_detail: Callable[[int], str]) -> None:
-        """Counts the rows at these positions under one reason. Only the first, which go into `names`, are read."""
+        """Counts the rows at these positions under one reason. It reads from disk only as many as `names` can hold."""
         total = self.counts.get(reason, 0) + len(positions)
         for row in positions[:_MAX_NAMES_PER_REASON].tolist():
             self.add_problem(rows[row], Problem(reason, format_detail(row)))
@@ -85,7 +86,7 @@ class LeftOut(BaseModel):
             max_lost = max_share * total
         if lost > max_lost:
             heading = f"{lost:,} of {total:,} utterances would be left out, which is over {max_share:.0%}:"
-            needed_share = math.ceil(100 * lost / total) / 100
+            needed_share = math.ceil(100 * lost / total) / 100  # rounded up, so that the suggested value is enough
             raise UserError(
                 f"{self._list_reasons(heading)}\n"
                 f"`accel-asr check` names them all. To go on without them, set data.max_left_out = {needed_share:g}."

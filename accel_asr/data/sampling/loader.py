@@ -29,7 +29,7 @@ from accel_asr.utils.parallel import STOP_SIGNALS, set_up_worker_process
 
 logger = logging.getLogger(__name__)
 
-_MAX_AUTO_WORKERS = 8
+_MAX_AUTO_WORKERS = 8  # a rule of thumb. A number in `data.workers` is not limited by it.
 _MAX_PREFETCH_FACTOR = 4  # micro-batches that each worker loads ahead
 _MAX_PREFETCH_BYTES = 2_000_000_000  # for all workers of a rank together
 _WORKER_EXIT_SECONDS = 5.0  # how long a killed worker may take to exit. A busy machine is slow to free a large process.
@@ -167,8 +167,11 @@ class _WorkerProcesses:
     def _replace_sigchld_handler(self, cleanup: ExitStack) -> None:
         """Reports a worker's death with a `RunError`, until `cleanup` is closed.
 
-        torch's own handler raises a bare error wherever the program is, even while it handles an earlier one. Only the
-        main thread may set a handler. On any other thread, the loader notices a death when it next waits for a batch.
+        The system sends SIGCHLD when a worker exits. torch's own handler for it raises a bare error wherever the
+        program is, even in the cleanup after an earlier error.
+
+        Only the main thread may set a handler. On any other thread, the loader notices a death when it next waits for
+        a batch.
         """
         if self._processes and threading.current_thread() is threading.main_thread():
             previous_handler = signal.signal(signal.SIGCHLD, lambda number, frame: self.raise_if_any_died())
@@ -179,6 +182,7 @@ class _WorkerProcesses:
         if not self._processes:
             return
         exited = connection.wait([process.sentinel for process in self._processes], _WORKER_EXIT_SECONDS)
+        # Wait for the code of each worker that is known to have ended. The others are only polled, as they may live on.
         for process in self._processes:
             process.join(timeout=None if process.sentinel in exited else 0)
 

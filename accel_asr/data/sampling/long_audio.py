@@ -13,13 +13,14 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.utterance import Utterance
 
 _FRAME_SECONDS = 0.01
-# Loudness is averaged over this many frames. That is longer than the closure of a stop consonant, so that a real pause
-# comes out quieter.
+# Loudness is averaged over this many frames, or 0.3 s. The short silence inside a "p" or a "t" fills only a part of
+# that, so a real pause comes out quieter.
 _SMOOTHING_FRAMES = 30
 # This much audio is read past the maximum length of a piece, so that the last possible cuts have audio on both sides.
 _LOOKAHEAD_SECONDS = 0.2
+# Two rules of thumb that keep a cut from leaving a tiny piece.
 _MIN_PIECE_SHARE = 1 / 3  # each piece but the last has at least this share of the maximum length
-_MIN_LAST_PIECE_SECONDS = 0.5
+_MIN_LAST_PIECE_SECONDS = 0.5  # no cut is closer than this to the end of the utterance
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Pieces:
 
 def _cut_at_pauses(utterance: Utterance, seconds: float, max_seconds: float) -> list[tuple[Utterance, float]]:
     """Returns consecutive pieces of at most `max_seconds` that cover the utterance, each with its length."""
-    sample_rate = audio_io.measure(utterance).rate
+    sample_rate = audio_io.measure(utterance).rate  # the file's own, since finding pauses needs no resampling
     start = utterance.offset or 0.0
     end = start + seconds
     pieces = []

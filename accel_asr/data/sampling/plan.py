@@ -33,7 +33,9 @@ from accel_asr.data.sampling.pools import Pool, RowRange, split_into_slices
 from accel_asr.job import DataSection
 from accel_asr.utils.seeding import Stream, generator
 
-_MAX_OPEN_SHARD_POOLS = 4  # pools of rows in a shard (a tar file of audio) that are read from at the same time
+# How many pools of rows in a shard (a tar file of audio) are read from at the same time. It is a compromise: more would
+# mix the data better, and fewer would keep the reads closer together.
+_MAX_OPEN_SHARD_POOLS = 4
 
 
 @dataclass(frozen=True)
@@ -220,7 +222,7 @@ class BatchPlan:
         Each micro-batch gets a random sort key between 0 and 1. The keys of the pool of ordinary audio files are spread
         over that whole range. The shard pools are shuffled, and get keys such that only a few are read at a time.
         """
-        # `_order_slices` seeds its generator with 0 in the last place, so the slices use 1 and up.
+        # The last argument defaults to 0, and `_order_slices` uses that generator. The `+ 1` gives slice 0 another one.
         random = generator(self._seed, Stream.ORDER, epoch, slice_number + 1)
         pools = self._pools_of_slice[slice_number]
         is_shard = np.array([self._pools[number].is_shard for number in pools])
@@ -307,5 +309,8 @@ def _draw_shard_sort_keys(random: np.random.Generator, batches_in_pool: NDArray[
 
 
 def _random_permutation(random: np.random.Generator, count: int) -> NDArray[np.intp]:
-    """Returns the numbers below `count` in random order. NumPy may change its own `permutation` between releases."""
+    """Returns the numbers below `count` in random order.
+
+    It avoids NumPy's `permutation`, whose result may change between releases. A resume needs the same order again.
+    """
     return np.argsort(random.random(count), kind="stable")

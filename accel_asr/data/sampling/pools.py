@@ -19,10 +19,13 @@ from numpy.typing import NDArray
 from accel_asr.data.index.manifest_index import Flag
 from accel_asr.data.index.rows import Rows
 
+# A compromise: a larger pool has more rows of similar length to batch together, and a smaller one keeps reads closer.
 _MAX_SHARD_POOL_ROWS = 2000
 
-# Rows that are not in shards are dealt to the slices in turn, in blocks of neighbouring rows. The blocks are sized so
-# that each slice gets about this many from each manifest, unless they would exceed the maximum size.
+# Rows that are not in shards are dealt to the slices in turn, in blocks of neighbouring rows. Each slice gets about
+# _BLOCKS_PER_SLICE blocks of a manifest, and so a sample from all over it. A very large manifest gives more blocks,
+# because none has more than _MAX_BLOCK_ROWS rows. Both numbers are rules of thumb, but the order of batches, and so
+# resuming, depends on them.
 _BLOCKS_PER_SLICE = 64
 _MAX_BLOCK_ROWS = 8192
 
@@ -106,7 +109,8 @@ def _split_by_shard(
     # The rows that are in a different shard from the row before them.
     changes = start + 1 + np.flatnonzero(shard_hashes[start + 1 : stop] != shard_hashes[start : stop - 1])
     shard_count = len(np.unique(shard_hashes[[start, *changes]]))
-    if len(changes) >= 2 * shard_count:  # on average, the manifest enters each shard more than twice
+    # As a rule of thumb, the rows jump back and forth if on average they enter each shard more than twice.
+    if len(changes) >= 2 * shard_count:
         return [manifest]
     edges = [start, *changes.tolist(), stop]
     return [RowRange(first, end, manifest.weight, bool(in_shard[first])) for first, end in itertools.pairwise(edges)]

@@ -1,8 +1,8 @@
 """Selects the rows of the training manifests that a run trains on, and those that it holds out for validation.
 
 A row is one utterance. Selection has two stages. The first needs only the indexes (the parsed manifests on disk) and
-the job's `[data]` section. The second asks the model family (the code that adapts one type of model, such as Whisper)
-about each remaining row. That is slow for a large corpus, so the result can be saved and loaded.
+the `[data]` settings. The second asks the model family (the code that adapts one type of model, such as Whisper) about
+each remaining row. That is slow for a large corpus, so the result can be saved and loaded.
 """
 
 import hashlib
@@ -74,8 +74,9 @@ class Selection:
         rows = _drop_rows(rows, rows.has_flag(Flag.EMPTY_OVER_SPEECH), EMPTY_OVER_SPEECH, left_out)
         rows = _drop_rows(rows, rows.has_flag(Flag.CUES_SKIP_SPEECH), CUES_SKIP_SPEECH, left_out)
 
-        # The rows that were dropped above cannot be held out. The filters after this block apply only to training rows.
-        held = all_rows.take(np.zeros(0, np.uint32))
+        # The rows that were dropped above cannot be held out. The filters after this block apply only to training rows:
+        # like any validation set, the held rows are scored even if they are too long, too short or all zeros.
+        held = all_rows.take(np.zeros(0, np.uint32))  # no rows
         if settings.hold_out and len(rows):
             is_held = choose_held_out(rows, settings.hold_out, settings.hold_out_by)
             held = rows.take(_positions_of(is_held))
@@ -88,7 +89,7 @@ class Selection:
         return cls(Corpus.of(rows), rows, held, left_out)
 
     def filtered_by_model(self, find_problem: ProblemFinder, scratch_dir: Path) -> "Selection":
-        """Runs the second stage, and returns a selection without the rows for which `find_problem` finds one.
+        """Runs the second stage, and returns a selection without the rows that `find_problem` objects to.
 
         The same pass computes the value of `Corpus.digest`, so that each row is read only once. That digest starts
         with the lengths of the kept rows, which are known only at the end. Until then, the rest of what it hashes
@@ -182,13 +183,14 @@ def _drop_outside_length_limits(rows: Rows, settings: DataSection, left_out: Lef
     """Returns the rows within `data.min_seconds` and `data.max_seconds`, and counts the others in `left_out`."""
     seconds = rows.column("seconds")
     is_too_long = seconds > settings.max_seconds
-    is_too_short = (seconds < settings.min_seconds) & ~is_too_long
+    is_too_short = (seconds < settings.min_seconds) & ~is_too_long  # no row counts twice, even if the limits cross
     for is_outside in (is_too_long, is_too_short):
         positions = np.flatnonzero(is_outside)
         if len(positions):
             problem = length_problem(settings, seconds[positions[0]])  # all of these rows have the same reason
             assert problem is not None
             left_out.add_rows(problem.reason, rows, positions, lambda row: f"{seconds[row]:.2f} s")
+    # `take` is called even if no row is dropped, because `Selection.save` needs the positions that it records.
     return rows.take(_positions_of(~(is_too_long | is_too_short)))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 
-_SPARE_SAMPLES = 160  # added to each shape, since resampling may round a length up
+_SPARE_SAMPLES = 160  # a margin of 10 ms at 16 kHz on each shape, since resampling may round a length up
 _GROWTH_STEP = 1.01  # each attempt at merging shapes allows this much more padding than the last
 
 
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
 
 class Padder(Protocol):
-    """The methods of a model family that pad its collated inputs."""
+    """The methods that pad collated inputs. They belong to the model family, the code that adapts one type of model."""
 
     def widen(self, inputs: dict[str, Any], samples: int) -> dict[str, Any]:
         """Returns the inputs with the audio of each row padded to `samples`."""
@@ -54,11 +54,14 @@ class PaddedShapes:
     ) -> "PaddedShapes":
         """Returns one shape for each combination of a length bucket of the plan and a speed.
 
-        With `max_shapes`, similar shapes are merged until no more than that are left, and rows are padded too.
+        `speeds` are the factors of speed perturbation. `max_shapes` is for CUDA graphs, since each shape needs a graph
+        of its own. Similar shapes are then merged until at most that many are left, and the number of rows is padded
+        too.
         """
         shapes = set()
         for bucket in np.flatnonzero(plan.max_rows):  # the buckets that hold the longest row of some micro-batch
-            # If all speeds are above 1, `slowest_speed` adds 1, at which a row that does not fit its speed is played.
+            # A row that does not suit the model at its drawn speed is played at speed 1. If all of `speeds` are faster,
+            # such a row needs a longer shape, and `slowest_speed` adds the speed 1 for it.
             for speed in {*speeds, slowest_speed(speeds)}:
                 samples = math.ceil(plan.longest_seconds[bucket] / speed * sample_rate)
                 shapes.add(Shape(samples + _SPARE_SAMPLES, int(plan.max_rows[bucket])))

@@ -24,7 +24,7 @@ from accel_asr.utils import torch_private
 RESERVED_BYTES = 32_000_000  # this much shared memory is left free for NCCL and for the locks of other loaders
 
 _SHARED_MEMORY = Path("/dev/shm")
-# Each lock of a loader's queues takes one page of shared memory.
+# Upper bounds on the number of locks in a loader's queues. Each lock takes one page of shared memory.
 _MAX_LOCKS_PER_LOADER = 16
 _MAX_LOCKS_PER_WORKER = 4
 

@@ -22,7 +22,10 @@ _NO_ROW = -1
 
 @dataclass(frozen=True)
 class WorstCaseBatch:
-    """A full micro-batch of one bucket. One row has the bucket's longest transcript, and the rest an ordinary one."""
+    """A full micro-batch of one bucket. One row has the bucket's longest transcript, and the rest an ordinary one.
+
+    One long transcript is enough to set the size of the tensors, because all rows are padded to it.
+    """
 
     rows: int
     seconds: float  # the length of the bucket's longest audio
