@@ -1,9 +1,11 @@
 """Averages the weights of several checkpoints, one tensor at a time.
 
-An average is stored like a checkpoint, but has no optimizer state, and lists its steps in `State.averaged`.
+An average is stored like a checkpoint, but has no optimizer state, and lists its steps in `State.averaged`. It is
+written first and validated afterwards, and `record_validation` then adds its scores.
 
-A checkpoint's "assets" are the model's small files, such as its vocabulary. Its "base" is the frozen tensors that
-`checkpoint.exclude` left out of it. They are stored elsewhere, and the `--base` flag says where if they have moved.
+Beside its weights, a checkpoint holds its "job", the TOML file of the run's settings, and its "assets", the model's
+small files such as a vocabulary. Its "base" is the frozen tensors that `checkpoint.exclude` left out of it. The base is
+stored elsewhere, and the `--base` flag says where if it has moved.
 """
 
 import itertools
@@ -36,7 +38,8 @@ _MAX_LISTED_METRICS = 12
 def choose_checkpoints(run: RunDir, count: int, metric: str | None, warn: Warn) -> list[Checkpoint]:
     """Returns up to `count` undamaged checkpoints: the best by `metric`, or the latest if `metric` is None.
 
-    If a resume has restarted the ranking, as new validation data does, the checkpoints before that are left out.
+    Scores on different validation data cannot be compared. So a resume with new validation data restarts the ranking
+    of the checkpoints, and those from before that resume are left out.
     """
     candidates = comparable_checkpoints(run, warn)
     if candidates and metric is not None:
@@ -54,6 +57,11 @@ def _require_metric(run: RunDir, checkpoints: Sequence[Checkpoint], metric: str)
     available = dict.fromkeys(name for scores in all_scores for name, value in scores.items() if value is not None)
     if metric in available:
         return
+    # The error rates (WER, CER and MER) are all None in two cases, which the scores alone do not tell apart:
+    # - The validation references have no words, so there is nothing to divide the errors by.
+    # - An earlier release scored the checkpoints, and a resume under this release found that the scoring has changed
+    #   in a way that affects this run. `comparable_checkpoints` then hides the old rates for good. The run can be
+    #   ranked by an error rate again once it has trained on and validated a new checkpoint.
     if metric in scoring.RATES and any(map(has_no_rates, all_scores)):
         raise UserError(
             f"{run} has no {metric.upper()} to rank its checkpoints by: its validation set has no word in its "
@@ -84,8 +92,8 @@ def write_average(
 ) -> Checkpoint:
     """Writes the average of the checkpoints in place of `target`, and returns it. `base` is the `--base` flag.
 
-    If the run has a validation set, the new average is marked `validation_due`. But if it is identical to a validated
-    average that it replaces, it keeps that one's scores.
+    If the run has a validation set, the new average is marked `validation_due`, and the caller is to validate it. That
+    work is spared if `target` already held the same average with scores: the new average then takes over those scores.
     """
     newest, *older = sorted(chosen, key=lambda checkpoint: -checkpoint.state.step)
     weights = [checkpoint.weights() for checkpoint in (newest, *older)]
@@ -113,34 +121,45 @@ def _model_signature(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> o
 
 
 def _verify_base(checkpoint: Checkpoint, base: Path | None) -> Excluded | None:
-    """Checks the tensors that the checkpoint leaves out, and returns their description with their present location."""
+    """Returns the checkpoint's record of its base, with the path at which that base is now. It is None with no base.
+
+    An average leaves out the same tensors as its checkpoints, so it would be useless if they could not be found.
+    """
     excluded = checkpoint.state.excluded
     if base is None and not (excluded and excluded.stored):  # nothing is left out, or all of it is on a model hub
         return excluded
-    weights_with_base(checkpoint, base)  # raises if the base is missing or wrong, which would make the average useless
+    # The tensors are not needed here, so the result is dropped. The call is made for its checks: it raises if the base
+    # is missing or has other values, or if `--base` was given for a checkpoint that has no use for it.
+    weights_with_base(checkpoint, base)
     assert excluded is not None
     return excluded.model_copy(update={"base": str(locate_base(checkpoint, base))})
 
 
 def _new_average_state(newest: State, chosen: Sequence[Checkpoint], excluded: Excluded | None) -> State:
-    """Returns the state of an average that has no scores yet. It takes its step and data from the newest checkpoint."""
+    """Returns the state of an average that has no scores yet. Most fields are those of the newest checkpoint."""
+    # `data` and `audio` are hashes of each data set's rows and sound, and `reading` is the version of the code that
+    # read them. With these three, `average-best` checks that it validates on the data that ranked the checkpoints.
     return State(
         step=newest.step,
         epoch=newest.epoch,
-        position=newest.position,
+        position=newest.position,  # micro-batches done in that epoch
         data=newest.data,
         audio=newest.audio,
         reading=newest.reading,
+        # Due if the run has a validation set. The keys of `data` are such as "train", "valid/dev" and "test/clean".
         validation_due=any(name.startswith("valid/") for name in newest.data),
-        first_scores=newest.first_scores,
-        scoring=newest.scoring,
+        first_scores=newest.first_scores,  # those of the model before training, which the average should beat
+        scoring=newest.scoring,  # the version of the error-rate computation that made `first_scores`
         excluded=excluded,
         averaged=sorted(checkpoint.state.step for checkpoint in chosen),
     )
 
 
 def _job_text_for_average(checkpoint: Checkpoint) -> str:
-    """Returns the checkpoint's job with the run's current [decode] section, which a later resume may have changed."""
+    """Returns the checkpoint's job, but with the [decode] section that the run's own job has now.
+
+    A resume may have changed that section since the checkpoint was saved, and the average should decode by the latest.
+    """
     job = tomlkit.parse(checkpoint.job_text)
     run = checkpoint.run
     if run is not None and run.job_file.exists():
@@ -151,9 +170,12 @@ def _job_text_for_average(checkpoint: Checkpoint) -> str:
 
 
 def _can_reuse_scores(replaced: State, average: Checkpoint) -> bool:
-    """Returns whether the replaced average has the same weights, assets and data as the new one, and has scores.
+    """Returns whether the scores of the replaced average also hold for the new one.
 
-    Those must have been computed by this release's version of the scoring.
+    The two must have the same weights, assets and data, and this release's version of the scoring must have made the
+    scores. Their jobs may differ. Two averages of the same steps differ there only in [decode], and validation takes
+    its decoding method and text normaliser from the averaged checkpoints, not from that section.
+    A change to any other key there, such as `beam`, is overlooked.
     """
     if not replaced.scores or replaced.scoring != scoring.VERSION:
         return False
@@ -179,7 +201,9 @@ def record_validation(average: Checkpoint, validated: State) -> Checkpoint:
             "validation_due": False,
         }
     )
-    if _read_average_state(average.path) == average.state:  # a live run may have replaced the average meanwhile
+    # Validation takes a while, and a run that is still training may have put another average in this folder meanwhile.
+    # These scores would be wrong for that one, so they are then returned without being written.
+    if _read_average_state(average.path) == average.state:
         average.rewrite_state(state)
     return Checkpoint(average.path, state)
 
@@ -194,7 +218,11 @@ def _read_average_state(path: Path) -> State | None:
 
 
 def unchanged_files(path: Path) -> list[Path]:
-    """Returns the files of the average at `path` that still match their checksums, and so are safe to replace."""
+    """Returns the files of the average at `path` that still match their checksums.
+
+    accel-asr wrote these and nobody has edited them, so replacing them destroys none of the user's own work. A folder
+    with any other file in it is not overwritten.
+    """
     state = _read_average_state(path)
     if state is None:
         return []

@@ -105,8 +105,8 @@ def _open_stored_tensors(location: Path) -> Mapping[str, Tensor]:
 def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
     """Returns those of the named tensors that the checkpoint's pretrained model has at its pinned hub revision."""
     source = JobSource(checkpoint.job_file)
-    # A job can name Python code of its own for the model, and `resolve_job` would run that code without the user's
-    # consent. accel-asr never writes pinned tensors for such a job, so no genuine checkpoint is refused here.
+    # The job (the run's settings) can name Python code of its own for the model, and `resolve_job` would run that code
+    # without the user's consent. accel-asr never pins tensors for such a job, so only a forged checkpoint is refused.
     names_own_code = bool(consent.overrides(flatten(source.table), consent.FOR_THE_MODEL))
     if names_own_code:
         raise UserError(f"{checkpoint.path} has a base on a hub, which only a built-in family can have.")

@@ -26,7 +26,8 @@ def comparable_checkpoints(run: RunDir, warn: Warn) -> list[Checkpoint]:
     if not checkpoints:
         return []
     newest = checkpoints[0]
-    # The error rates of a checkpoint are dropped if a scoring version below this one computed them.
+    # Error rates from a scoring version below `min_version` are dropped. Normally that limit is in the newest state,
+    # where a resume has raised it if a change in scoring affects this run. Meaningless rates go even without a resume.
     min_version = scoring.VERSION if _has_meaningless_rates(run, newest) else newest.state.oldest_comparable_scoring
     return [
         _checkpoint_without_rates(checkpoint) if checkpoint.state.scoring < min_version else checkpoint
@@ -55,8 +56,8 @@ def _checkpoint_without_rates(checkpoint: Checkpoint) -> Checkpoint:
 def _has_meaningless_rates(run: RunDir, newest: Checkpoint) -> bool:
     """Returns whether scoring version 1 gave error rates to a validation set whose references have no words.
 
-    With no reference words, that version divided the error count by 1, so every such WER is a multiple of 100%. Only if
-    all of the run's WERs look like that are the stored references read from the disk, to make sure.
+    With no reference words, that version divided the error count by 1, so every such WER is a multiple of 100%. That is
+    a cheap first test. If all of the run's WERs pass it, the stored references are read from the disk to make sure.
     """
     state = newest.state
     if state.scoring > 1 or not state.history:

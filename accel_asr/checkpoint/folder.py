@@ -1,7 +1,8 @@
 """Writes and opens the folder of one checkpoint. An average of checkpoints has the same format.
 
-The folder holds the weights, the optimizer's state, the job, `state.json` with a checksum of every other file, and
-the model family's assets: the small files that it needs beside the weights, such as a vocabulary.
+The folder holds the weights, the optimizer's state, the job (the run's settings), the assets, and `state.json` with
+a checksum of every other file. Assets are the small files that a model needs beside its weights, such as a vocabulary.
+The model's family, which is the class that adapts one type of model to the trainer, makes them in its `fit`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Finds the run or the model that a path on the command line refers to.
 
-These lookups only read. So they also accept a folder that merely holds checkpoints, which `resume` would not train in.
+These lookups only read, so they accept any folder that holds checkpoints. `resume` writes, and is stricter.
+A job file is the TOML file of a run's settings, and names the run's folder in `output_dir`.
 """
 
 import shlex
@@ -39,9 +40,9 @@ def _is_readable(run: RunDir) -> bool:
 def find_model(path: Path, warn: Warn, must_beat_base: bool = False) -> Checkpoint:
     """Returns the checkpoint or the average of checkpoints at `path`, after verifying its checksums.
 
-    For a run's folder, returns the run's result: its average or its best checkpoint, whichever validates better. If
-    that validates no better than the base (the model that the run started from), there is a warning, or with
-    `must_beat_base` an error.
+    For a run's folder, returns the run's result: its average or its best checkpoint, whichever validates better. The
+    base is the model that the run started from. A result that validates no better than the base gives a warning, or an
+    error if `must_beat_base` is set.
     """
     if is_checkpoint(path):
         return Checkpoint.open(path).verify()

@@ -30,7 +30,10 @@ def has_score(scores: Scores, metric: str) -> bool:
 
 
 def has_no_rates(scores: Scores) -> bool:
-    """Returns whether WER, CER and MER are all None, as they are for a set whose references have no words."""
+    """Returns whether WER, CER and MER are all present but None.
+
+    They are None if the references have no words, or if they were dropped as the work of an outdated scoring version.
+    """
     return all(rate in scores and scores[rate] is None for rate in RATES)
 
 
@@ -49,7 +52,7 @@ def best_first(validations: Iterable[Validation], metric: str) -> list[int]:
 def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
     """Returns how many validations have passed since the metric last improved. An equal score is no improvement.
 
-    A validation that lacks the metric because its references have no words is not counted.
+    If the metric is an error rate, a validation without any rates is not counted: it says nothing about the model.
     """
     best_cost = math.inf
     count = 0
@@ -78,8 +81,8 @@ def steps_to_prune(saved_steps: Sequence[int], state: State, settings: Checkpoin
     """
     if settings.keep_best == 0:  # which means "keep all"
         return []
-    # The latest steps were skipped for a non-finite loss or gradient. The weights may be ruined, and their checkpoints
-    # must not push out the last good ones.
+    # Nothing is pruned while steps are being skipped for a non-finite loss or gradient. The weights may be ruined, and
+    # checkpoints of them must not push out the last good ones.
     if state.skipped_in_a_row:
         return []
     steps = [step for step in saved_steps if state.ranked_after < step <= state.step]

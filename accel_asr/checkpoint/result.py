@@ -54,6 +54,7 @@ def find_result(run: RunDir, warn: Warn, verify: bool = True) -> RunResult:
     With `verify=False` only the `state.json` files are read, which is fast but misses damage to the weights.
     """
     newest_first = comparable_checkpoints(run, warn)
+    # A folder with only an average has nothing to rank, and may have no job to read the metric from.
     metric = read_checkpoint_settings(run).metric if newest_first else ""
     candidates = _order_candidates(newest_first, metric)
     try:
@@ -102,6 +103,8 @@ def _scores_comparable_with_average(average: State, best: State, newest: State, 
     """
     if average.best_checkpoint and average.best_checkpoint.step == best.step:
         return average.best_checkpoint.scores  # it was scored again, together with the average
+    # The version is that of `newest`, not of `best`. A resume leaves older rates in the ranking only if both versions
+    # score this run alike, so all ranked rates count as being of the newest checkpoint's version.
     if metric in scoring.RATES and average.scoring != newest.scoring:
         return {}
     return best.scores

@@ -28,7 +28,8 @@ from accel_asr.run_dir.layout import RunDir
 
 RETRY_SECONDS = 60  # after a failed save
 
-_MAX_HOST_SHARE = 1 / 3  # the share of free host memory that the copy for a background save may take
+# The share of free host memory that the copy for a background save may take. It is a rule of thumb.
+_MAX_HOST_SHARE = 1 / 3
 _POLL_SECONDS = 0.5
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -55,7 +56,8 @@ class SaverConfig:
     settings: CheckpointSection
     in_background: bool  # never under FSDP or ZeRO, where the main rank cannot read the tensors without the others
     resumed_step: int | None = None  # the step of the checkpoint that training resumes from
-    # Saves regardless of `checkpoint.every`, so that the next resume need not repeat `--allow-data-change` or the like.
+    # Set if this resume has changed something, such as the data. The change then reaches a checkpoint at once, whatever
+    # `checkpoint.every` says, so the next resume need not repeat `--allow-data-change` or the like.
     save_after_first_step: bool = False
 
 
@@ -194,7 +196,8 @@ class Saver:
     def _write(self, state: State, weights: NamedTensors, optimizer_state: NamedTensors) -> None:
         """Writes the checkpoint and prunes older ones.
 
-        If this step has a checkpoint already, its tensors are unchanged, so only its `state.json` is written again.
+        This step may have a checkpoint already, as when a resume finishes an interrupted validation. The tensors are
+        then unchanged, so only `state.json` is written again.
         """
         run = self._config.run
         settings = self._config.settings

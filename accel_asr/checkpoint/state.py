@@ -22,6 +22,7 @@ STATE_FILE = "state.json"
 # Scores by metric, such as "loss" or "wer". A score is None if it is not finite, or had nothing to count.
 Scores = dict[str, float | None]
 # A name with no path in it, so that a state from someone else cannot point outside its checkpoint.
+# "model.safetensors" matches, and "../secret" and ".hidden" do not.
 FileName = Annotated[str, StringConstraints(pattern=r"^[\w-][\w.-]*$")]
 
 
@@ -61,8 +62,8 @@ class State(BaseModel):
     epoch: int = 1
     position: int = 0  # micro-batches done in this epoch, over all ranks
     epoch_batches: int = 0  # micro-batches in this epoch
-    # The micro-batches in one optimizer step, over all ranks, as the job asked. A resume on a number of ranks that does
-    # not divide this may take steps of a rounded size, but leaves the field as it is.
+    # The micro-batches in one optimizer step, over all ranks, as the job asked. If a resume has a number of ranks that
+    # does not divide this, its steps may have a rounded size. The field still keeps the size that was asked for.
     batches_per_step: int = 1
     # `batches_per_step` as it was at the run's first step. The learning-rate schedule counts in steps of this size.
     schedule_batches_per_step: int = 1
@@ -74,7 +75,9 @@ class State(BaseModel):
     ranked_after: int = 0  # the step of that restart; checkpoints up to it are neither ranked nor pruned
     # Releases can differ in how they compute error rates. This is the `scoring.VERSION` that computed these scores.
     scoring: int = 1  # a state without the field has version 1
-    oldest_comparable_scoring: int = 1  # error rates of the run's checkpoints with a lower `scoring` are ignored
+    # The error rates of the run's checkpoints with a lower `scoring` than this are ignored. A resume under a newer
+    # release raises it if the changes in scoring can affect this run.
+    oldest_comparable_scoring: int = 1
     validation_due: bool = False  # a stop interrupted this step's validation, or an average has not been validated
 
     # Counters and choices that a resume carries on.
@@ -89,18 +92,21 @@ class State(BaseModel):
     # What a resume compares to notice changed data. Each dict has a hash for each set, such as "train" or "valid/dev".
     data: dict[str, str] = {}  # hashes of the utterances' IDs, transcripts and durations
     audio: dict[str, str] = {}  # hashes of small excerpts of the audio
-    reading: int = 1  # the version of the rules that read the data (`READING_VERSION`); 1 in a state without the field
+    # A later release may decode the same files to other samples, which no hash above can show. So this records the
+    # version of the code that read the data (`READING_VERSION`).
+    reading: int = 1  # a state without the field has version 1
 
     excluded: Excluded | None = None
 
     # Only an average of checkpoints has these.
     averaged: list[int] = []  # the steps that were averaged
     validations: list[dict[str, Any]] = []  # for each validation set, its name under "set" and its scores
-    # If an older `scoring` version ranked the checkpoints: new scores of the best one, to compare with the average's.
+    # If an older `scoring` version ranked the checkpoints, their error rates cannot be compared with the average's.
+    # The best checkpoint is then validated again, and this holds its new scores.
     best_checkpoint: Validation | None = None
 
     # The other files in the checkpoint's folder.
-    assets: list[FileName] = []  # those that belong to the model family, such as a vocabulary
+    assets: list[FileName] = []  # the model's own small files, such as a vocabulary
     checksums: dict[FileName, str] = {}  # the SHA-256 of each file
 
     @property

@@ -20,7 +20,7 @@ from accel_asr.utils import disk
 
 logger = logging.getLogger(__name__)
 
-_MAX_RETRIES = 50
+_MAX_RETRIES = 50  # arbitrary; it only ends the retries if a run keeps saving faster than it can be read
 
 Warn = Callable[[str], None]  # shows a warning to the user
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def checkpoints_in_ranking(run: RunDir, warn: Warn) -> list[Checkpoint]:
     """Returns the checkpoints since the ranking last restarted, newest first. Only their `state.json` is verified.
 
     A resume restarts the ranking when later scores cannot be compared with earlier ones, as with new validation data.
-    The newest checkpoint is always included, even if it was saved at the very step of that restart.
+    The newest checkpoint is included even if it was saved at the step of that restart, so that the run has a model.
     """
     checkpoints = []
     for step in reversed(run.checkpoint_steps()):
@@ -129,7 +129,7 @@ def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
     """
     copies = [checkpoint_job_file(run.checkpoint(step)) for step in reversed(run.checkpoint_steps())]
     job_file = next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
-    # The default metric, "auto", means WER or CER depending on the data's script. The data is not read here, so a job
-    # that names no metric gets WER.
+    # The default metric, "auto", means WER or CER depending on the data's script, and training stores its choice in
+    # the run's job. If the job names no metric all the same, WER is taken, since the data is not read here.
     source = JobSource(job_file).with_defaults({"checkpoint.metric": "wer"})
     return source.section("checkpoint", CheckpointSection)

@@ -31,7 +31,7 @@ from accel_asr.utils.text import format_count, format_list
 
 logger = logging.getLogger(__name__)
 
-_BARE_LORA_MATRIX = re.compile(r"\.lora_[AB]$")
+_BARE_LORA_MATRIX = re.compile(r"\.lora_[AB]$")  # matches the end of "llm.q_proj.lora_A"
 _MAX_LISTED_PARTS = 12
 
 
@@ -61,8 +61,8 @@ class WarmStart:
         """Yields a warning for each of these [model] keys that the user set to another value than the source had.
 
         `keys` are those that change what the weights compute but not their shapes, such as "heads" or "lora.alpha".
-        `user_keys` are the job keys that the user has set, such as "model.heads". If a key differs only because this
-        job has its default, the user has not chosen the difference, so this raises `UserError` instead.
+        `user_keys` are the keys that the user wrote in the job (the run's settings), such as "model.heads". A key that
+        differs only because this job left it at its default raises `UserError` instead: nobody chose that difference.
         """
         if not self._assets:  # the source is no checkpoint of ours, so it has no job to compare with
             return
@@ -73,6 +73,7 @@ class WarmStart:
             *table_names, name = key.split(".")
             old_table = _find_table(source_options, table_names)
             new_table = _find_table(job_options, table_names)
+            # A table is None if that job lacks it, as one without LoRA does. There is then nothing to compare.
             if old_table is None or new_table is None or old_table.get(name) == new_table.get(name):
                 continue
             fact = f"model.init_from was trained with model.{key} = {old_table.get(name, 'its default')}"
@@ -102,7 +103,7 @@ class WarmStart:
         # A tensor can have three names here: in the source, in the model, and in the model's checkpoints. The last,
         # its stored name, differs only for a tied weight, which is stored once under the first of its names.
         stored_name_of = map_stored_names(model)
-        # A pattern may also exclude tensors that only the source has.
+        # The patterns are matched against the source's names too, so that they can drop a part that the model lacks.
         all_names = {name: name for name in self._tensors} | stored_name_of
         excluded = patterns.select(exclude_patterns, all_names, "model.init_exclude")
 
@@ -139,6 +140,7 @@ def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
     if path.is_file():
         files = indexed_files(path) if path.name.endswith(INDEX_SUFFIX) else [path]
         return _SourceModel(path, Shards(files), _read_assets_beside(path))
+    # A checkpoint has such weight files too. It is left for the end, where its checksums and assets are read as well.
     if not is_checkpoint(path):
         if files := weight_files(path):
             return _SourceModel(path, Shards(files))
@@ -159,7 +161,10 @@ def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
 
 
 def _read_assets_beside(file: Path) -> dict[str, bytes]:
-    """Returns the assets of the checkpoint that the file belongs to, if any. Its weights mean nothing without them."""
+    """Returns the assets of the checkpoint that the file belongs to, if any.
+
+    A user may name just the weights file of a checkpoint, but those weights mean nothing without its vocabulary.
+    """
     if not is_checkpoint(file.parent):
         return {}
     checkpoint = Checkpoint.open(file.parent)

@@ -31,7 +31,8 @@ def autocast_type(x: Tensor) -> torch.dtype:
 def additive_mask(frame_mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns a (batch, 1, 1, frames) mask to add to attention scores: 0 for a real frame, and -inf for padding.
 
-    `frame_mask` is (batch, frames), and true for real frames. Given that, torch would convert it in every layer.
+    `frame_mask` is (batch, frames), and true for real frames. torch also accepts a boolean mask, but would convert it
+    to this form again in every layer.
     """
     frames = frame_mask.shape[1]
     if frame_mask.is_cuda:
@@ -94,5 +95,6 @@ def _attend_with_flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Te
 
     batch, length = query.shape[:2]
     query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
+    # The boundaries and the greatest sequence length are each given twice: for the queries, and for the keys.
     attended = varlen_attn(query, key, value, boundaries, boundaries, length, length)
     return attended.view(batch, length, -1)  # type: ignore[union-attr]

@@ -17,7 +17,8 @@ from accel_asr.models.components.vocabulary import BLANK
 Tokens = tuple[int, ...]
 
 _LOG_ZERO = -math.inf
-# Beam search skips a token whose log-probability is more than this below the best token of its frame.
+# To save time, beam search skips a token whose log-probability is more than this below the best token of its frame.
+# The value is a rule of thumb: such a token is over 160,000 times less likely than the best.
 _MAX_LOG_PROB_GAP = 12.0
 
 
@@ -72,7 +73,7 @@ def _search_utterance(frame_scores: list[list[float]], frame_tokens: list[list[i
     prefixes: _Prefixes = [((), _PrefixScore(ends_in_blank=0.0))]
     for scores, tokens in zip(frame_scores, frame_tokens, strict=True):
         extended = _extend_by_frame(prefixes, scores, tokens)
-        if extended:  # a frame that leads to no prefix is skipped, so that the beam is never empty
+        if extended:  # it is empty once every prefix has probability 0; the old ones then stay, to have a result
             prefixes = heapq.nlargest(beam, extended.items(), key=lambda item: item[1].total())
     return [Hypothesis(prefix, score.total()) for prefix, score in prefixes]
 

@@ -19,8 +19,8 @@ FRAME_SAMPLES = 400  # 25 ms
 HOP_SAMPLES = 160  # 10 ms
 PCM_SCALE = 32768  # Kaldi works on 16-bit sample values, and our waves lie between -1 and 1
 
-_PREEMPHASIS = 0.97
-_MIN_MEL_HZ = 20.0
+_PREEMPHASIS = 0.97  # Kaldi's default
+_MIN_MEL_HZ = 20.0  # Kaldi's default
 # This floor is about the energy of 16-bit rounding noise. Without it, digital silence and the empty upper bins of
 # telephone speech would be extreme outliers that dominate the mean and the deviation.
 _MIN_LOG_ENERGY = 0.0

@@ -84,7 +84,7 @@ def train_sentencepiece(
     """Trains a `unigram` or `bpe` SentencePiece model, and returns the content of its `.model` file.
 
     `max_size` includes our special tokens. A small corpus gets only as many pieces as its text supports. `settings` go
-    to SentencePiece's trainer, and `extra_special_tokens` is the number of tokens that they add.
+    to SentencePiece's trainer. If they add tokens, such as a start token, `extra_special_tokens` must say how many.
     """
     sentences = _normalize_sentences(texts)
     # The space counts even if no sentence has one, because SentencePiece always has its word-start mark.
@@ -98,8 +98,8 @@ def train_sentencepiece(
         model_type=model_type,
         vocab_size=max_size - len(_SPECIAL_TOKENS) + 1,  # SentencePiece counts its own <unk>, which ours replaces
         hard_vocab_limit=False,
-        character_coverage=1.0,
-        normalization_rule_name="identity",
+        character_coverage=1.0,  # by default, the rarest characters would become <unk>
+        normalization_rule_name="identity",  # by default, NFKC would rewrite characters such as "½"
         max_sentence_length=_MAX_SENTENCE_BYTES,
         num_threads=1,
         minloglevel=_LOG_ERRORS_ONLY,
@@ -134,7 +134,7 @@ def read_vocabulary(path: Path) -> dict[str, bytes]:
 
     characters = {" "}  # the space is always a token, whether or not the file lists it
     for line_number, entry in enumerate(entries, 1):
-        if entry in ("", "<space>", *_SPECIAL_TOKENS):
+        if entry in ("", "<space>", *_SPECIAL_TOKENS):  # an empty line, or a token that every vocabulary has anyway
             continue
         if isinstance(entry, str):
             entry = unicodedata.normalize("NFC", entry)

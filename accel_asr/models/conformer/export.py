@@ -25,14 +25,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ONNX_FILE = "model.onnx"
-_MAX_PROBABILITY_ERROR = 0.01
+_MAX_PROBABILITY_ERROR = 0.01  # a loose limit, meant to catch a wrong graph and not rounding
 # A batch of noise is described by the length of each of its rows, in samples. The model is traced with one such batch,
-# and the export is then checked on two others.
+# and the export is then checked on two others. The numbers are arbitrary, but give each batch another shape.
 _TRACED_LENGTHS = (16_000, 12_345)
 _CHECKED_LENGTHS = [(3_000,), (40_000, 7_777, 21_000)]
 
-# The source code of the example in the model card. It computes `text` from the reader's variables `folder` and `wave`.
-# The text is printed as it is, so `{folder}` is filled in only when the reader runs the example.
+# The usage example that goes, unchanged, into the export's README (its model card). The README tells its reader to
+# define `folder`, the export's path, and `wave`, an array of samples. The example then decodes greedily into `text`.
+# It keeps only ids above 2, because 0 to 2 are the special tokens <blank>, <unk> and <sos/eos>. "▁" is SentencePiece's
+# mark for the start of a word.
 _USAGE_CODE = """\
 import itertools, json, pathlib, numpy, onnxruntime
 
@@ -68,8 +70,12 @@ class _CtcModel(nn.Module):
 
 @torch.no_grad()
 def write_onnx(family: "ConformerFamily", model: Network, folder: Path) -> str:
-    """Writes `model.onnx` and `vocabulary.json` into the folder, and returns the example code for the model card."""
-    import_extra("onnxscript", "onnx")
+    """Writes `model.onnx` and `vocabulary.json` into the folder, and returns the example code for the model card.
+
+    `folder` is temporary: the caller moves it to the user's path on success, and deletes it if this raises. So a model
+    that is saved here but fails its check leaves nothing written.
+    """
+    import_extra("onnxscript", "onnx")  # torch's exporter needs it; if it is missing, this says what to install
     onnxruntime = import_extra("onnxruntime", "onnx")
     if model.ctc is None:
         raise UserError("The onnx format holds the CTC path, and this model has none (model.ctc_weight = 0).")
@@ -106,7 +112,8 @@ def _trace_and_save(ctc_model: _CtcModel, path: Path) -> None:
 def _check_same_output(ctc_model: _CtcModel, session: Any) -> None:
     """Raises `RunError` unless ONNX Runtime agrees with torch on batches of other shapes than the traced one.
 
-    Tracing can silently fix a length into the graph, above all in a user's own encoder.
+    Tracing can silently fix a length into the graph, above all in a user's own encoder. The file is saved by now, but
+    only in a temporary folder that the error discards, so the message can say that nothing is written.
     """
     for row_lengths in _CHECKED_LENGTHS:
         waves, lengths = _make_noise_batch(row_lengths)

@@ -1,6 +1,7 @@
 """`ConformerFamily`, which connects this project's own Conformer to the trainer.
 
-`models/family.py` says what each overridden member is for. The family's *assets*, which every checkpoint stores, are
+A *family* adapts one type of model to the trainer, and `models/family.py` says what each overridden member is for.
+The *job* is the user's TOML file of settings. This family's *assets*, the small files that every checkpoint stores, are
 its vocabulary and the statistics that normalise its features.
 """
 
@@ -46,6 +47,7 @@ class _TrainingDefaults(NamedTuple):
     lr: float
 
 
+# Rules of thumb: a larger model gets a lower learning rate and, up to a point, larger batches.
 _DEFAULTS_BY_SIZE = {
     "tiny": _TrainingDefaults(batch_seconds=30.0, lr=2e-3),
     "small": _TrainingDefaults(batch_seconds=100.0, lr=1.5e-3),
@@ -99,13 +101,14 @@ class ConformerFamily(BuiltinFamily):
     def training_key_rules(self, job: Job, facts: RunFacts | None) -> Iterator[Rule]:
         """Yields rules that warn of job keys with no effect. Each has the keys, its condition, and the reason to give.
 
-        `is_resized` limits a rule to a dimension that differs from the default of `model.size`.
+        `model.size` gives every dimension a value. So a dimension gets a warning only if it differs (`is_resized`).
         """
         options = self.options
         has_no_decoder = options.ctc_weight == 1
         no_decoder = "with model.ctc_weight = 1, which builds no decoder"
         yield Rule("model.label_smoothing", has_no_decoder, no_decoder)
         yield Rule("model.decoder_layers", has_no_decoder and options.is_resized("decoder_layers"), no_decoder)
+        # A user's own encoder may read `subsampling_channels` whatever the subsampling is.
         has_no_convolutions = options.subsampling == 1 and options.encoder is None
         yield Rule(
             "model.subsampling_channels",
@@ -124,7 +127,7 @@ class ConformerFamily(BuiltinFamily):
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         """Returns the feature statistics and the vocabulary, as assets.
 
-        `kept` holds the assets of the checkpoint in `model.init_from`. Those are not made again, and not returned.
+        `kept` holds the assets that come from the checkpoint in `model.init_from`. They are neither made nor returned.
         """
         options = self.options
         assets = {}
@@ -173,6 +176,7 @@ class ConformerFamily(BuiltinFamily):
             return Problem("shorter than one 25 ms frame", f"{seconds * 1000:.0f} ms")
         label = self.vocabulary.encode(utterance.target)
         needed_frames = vocabulary.min_ctc_frames(label)
+        # Attention needs one frame, even for an empty transcript. Only CTC needs more for a longer one.
         min_frames = max(needed_frames, 1) if self.options.ctc_weight > 0 else 1
         frames = self.encoder_class.output_frames(self._count_frames(samples), self.options)
         if frames < min_frames:
@@ -198,6 +202,7 @@ class ConformerFamily(BuiltinFamily):
     # ---- The network and its inputs
 
     def build(self) -> Network:
+        # A mistyped dimension could fill the memory until the process is killed, so it is refused before allocating.
         weight_bytes = _FP32_BYTES * self.options.min_parameter_count
         memory_bytes = psutil.virtual_memory().total
         if weight_bytes > memory_bytes:

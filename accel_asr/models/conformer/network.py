@@ -17,8 +17,9 @@ from accel_asr.models.family import Output
 
 PADDING = BLANK  # labels are padded with the blank, which no transcript holds
 
-# The odds of a blank against all other tokens in an untrained CTC head. A small vocabulary is taken for an alphabet,
-# whose letters fill more of the frames than subwords or Chinese characters do.
+# The odds of a blank against all other tokens in an untrained CTC head. They are rough guesses at the share of blank
+# frames, 60% and 88%, and only set where training starts. A small vocabulary is taken for an alphabet, whose letters
+# fill more of the frames than subwords or Chinese characters do.
 _ALPHABET_SIZE_LIMIT = 100
 _BLANK_ODDS_FOR_LETTERS = 1.5
 _BLANK_ODDS_FOR_SUBWORDS = 7.0
@@ -56,6 +57,7 @@ def _make_ctc_head(width: int, vocabulary_size: int) -> nn.Linear:
     blank_odds = _BLANK_ODDS_FOR_LETTERS if vocabulary_size < _ALPHABET_SIZE_LIMIT else _BLANK_ODDS_FOR_SUBWORDS
     with torch.no_grad():
         head.bias.zero_()
+        # Each other token has exp(0) = 1 in the softmax, so together they have about `vocabulary_size`.
         head.bias[BLANK] = math.log(blank_odds * vocabulary_size)
     return head
 
@@ -124,8 +126,9 @@ class Network(nn.Module):
             metrics["attention_loss"] = (attention_loss.detach(), target_count)
             metrics["acc"] = (correct, target_count)
 
-        # torch's CTC loss makes the CPU wait for the GPU, in both the forward and the backward pass. It is computed
-        # last, which makes it the first of the backward pass, so the GPU's queue runs empty once and not twice.
+        # torch's CTC loss makes the CPU wait for the GPU, in both the forward and the backward pass. As the last loss
+        # of the forward pass, it is also the first of the backward pass. The two waits then follow each other, so the
+        # GPU's queue runs empty only once.
         ctc_terms = []
         if self.ctc is not None:
             # The first loss is that of the last block. A second one, if there is one, is that of the middle block.

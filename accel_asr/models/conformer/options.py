@@ -21,6 +21,7 @@ class Dimensions(NamedTuple):
     subsampling_channels: int
 
 
+# The columns are width, heads, feed_forward, layers, decoder_layers, kernel and subsampling_channels.
 SIZES = {
     "tiny": Dimensions(96, 4, 256, 4, 1, 15, 32),
     "small": Dimensions(192, 4, 768, 10, 3, 15, 96),

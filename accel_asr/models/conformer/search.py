@@ -15,7 +15,8 @@ from accel_asr.models.components.vocabulary import BLANK, BOUNDARY
 from accel_asr.models.conformer.decoder import Decoder
 from accel_asr.models.conformer.network import PADDING, make_decoder_inputs_and_targets
 
-# Beam search ends a hypothesis that has this many more tokens than its utterance has frames.
+# A decoder may never write its end token. So beam search ends a hypothesis that has this many more tokens than its
+# utterance has frames. The margin is a rule of thumb, which leaves a very short clip room for its text.
 _MAX_EXTRA_TOKENS = 10
 
 
@@ -68,7 +69,7 @@ def attention_beam(decoder: Decoder, encoded: Tensor, frame_mask: Tensor, beam: 
         must_end = has_ended | (length > max_lengths)
         log_probs = log_probs.masked_fill(must_end[:, None], -math.inf)
         log_probs[:, BOUNDARY] = end_log_probs
-        log_probs[:, BLANK] = -math.inf
+        log_probs[:, BLANK] = -math.inf  # the decoder shares CTC's vocabulary, but no transcript holds a blank
 
         # An extension is a hypothesis and a next token. Its index is hypothesis * vocabulary_size + token.
         extension_scores = (scores.view(-1, 1) + log_probs).view(batch, beam * vocabulary_size)

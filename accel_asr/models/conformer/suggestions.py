@@ -9,15 +9,15 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 
-# Each size applies from that many hours of training data.
+# These limits in hours of training data are rules of thumb. Each size applies from its limit up to the next.
 _SIZE_BY_HOURS = {0: "tiny", 5: "small", 50: "base", 2000: "large"}
 _MIN_SUBWORD_HOURS = 50
 _MIN_FROM_SCRATCH_HOURS = 5
 _SAMPLED_UTTERANCES = 5000
 _FFT_WINDOW_SECONDS = 0.025
 _FRAMES_PER_SECOND = 100
-# Each setting leaves some share of the utterances too short for CTC. A cheaper setting is preferred if its share
-# exceeds the smallest share by at most this.
+# Each of `_FRAME_SETTINGS` leaves some utterances too short for CTC, and training drops those. A cheaper setting may
+# drop this share of the data more than the best setting does.
 _TOLERATED_SHARE = 0.005
 
 
@@ -44,7 +44,8 @@ def suggest_model_keys(context: InitContext) -> CommentedKeys:
     stride = len(context.corpus) // _SAMPLED_UTTERANCES + 1
     sample = Corpus(context.corpus.utterances[::stride], context.corpus.seconds[::stride])
     text = " ".join(utterance.target for utterance in sample.utterances)
-    # A script without spaces, such as Chinese, keeps characters. Only characters get the check for enough frames.
+    # A script without spaces, such as Chinese, keeps characters however much data there is. With subwords the frames
+    # are not checked: the labels are shorter, and their lengths are unknown until the vocabulary is trained.
     if context.hours >= _MIN_SUBWORD_HOURS and not scoring.is_unspaced(text):
         return keys | {"model.vocabulary": ("unigram", "subwords")}
     return keys | _suggest_frame_keys(sample)
@@ -58,9 +59,9 @@ def notes_on_data(context: InitContext) -> list[str]:
 
 
 def _suggest_frame_keys(sample: Corpus) -> CommentedKeys:
-    """Returns the keys of the cheapest setting that gives nearly as many clips enough frames as the best one does.
+    """Returns the keys of the cheapest setting under which hardly more clips are too short than under the best.
 
-    CTC needs at least one encoder frame for each character.
+    A clip is too short if it has fewer encoder frames than CTC needs, which is at least one for each character.
     """
     needed_frames = np.array([min_ctc_frames(utterance.target) for utterance in sample.utterances])
     too_short_shares = []

@@ -25,6 +25,7 @@ def parse_cmvn(text: str) -> Cmvn:
 
 def _parse_layer(text: str, layer: str) -> list[float]:
     """Returns the numbers in the first square brackets after the layer's name, or none if the layer is missing."""
+    # In "<Rescale> 2 2 <LearnRateCoef> 0 [ 0.5 0.25 ]", the group is " 0.5 0.25 ".
     match = re.search(rf"<{layer}>[^[]*\[([^]]*)\]", text)
     return [float(word) for word in match[1].split()] if match else []
 

@@ -26,6 +26,7 @@ MAX_CONFIG_BYTES = 1_000_000
 
 # A call of an OmegaConf resolver, such as ${oc.env:HOME}, outside a comment.
 _RESOLVER_CALL = re.compile(r"^[^#\n]*\$\{[^}\n]*:", re.MULTILINE)
+# Matches "encoder", "encoder_conf" and "input_size", but not "optim" or "train_conf".
 _TOP_LEVEL_MODEL_KEY = re.compile(
     r"(model|encoder|decoder|predictor|ctc|frontend|specaug|normalize|tokenizer|audio_encoder|audio_adaptor|llm"
     r"|ctc_decoder|ctc_tokenizer)(_conf)?|input_size|ctc_weight|ctc_vocab_size|detach_ctc_decoder"
@@ -33,7 +34,8 @@ _TOP_LEVEL_MODEL_KEY = re.compile(
 # These keys of `dataset_conf` count as model keys, because FunASR also reads them when it decodes.
 _DATASET_MODEL_KEYS = ("do_think", "sys_prompt", "ctc_tokenizer", "ctc_tokenizer_conf")
 
-# The keys that set a model's size are known by their endings. Some count layers (depth), and the rest are widths.
+# The keys that set a model's size are known by their endings, as in "num_blocks" and "linear_units". Some count layers
+# (depth), and the rest are widths. The two limits are arbitrary, and lie far above any published model.
 _SIZE_KEY = re.compile(r"(blocks|layers?|units|output_size|_dim|kernel_size)$")
 _DEPTH_KEY_ENDINGS = ("blocks", "layers", "n_layer")
 _MAX_DEPTH = 1000
@@ -65,7 +67,7 @@ def read_config(path: Path) -> Config:
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UserError(f"{path}: this is not a valid config ({cause}).") from None
-    # OmegaConf reads plain text as one key without a value.
+    # OmegaConf reads a file of plain text as one key whose value is None, so that is no config either.
     if not isinstance(config, dict) or all(value is None for value in config.values()):
         raise UserError(f'{path}: this is not a config, which has keys such as "model: Paraformer".')
     # Checkpoints store the config as JSON. This round trip gives a new run the same values as a resumed one.

@@ -23,8 +23,8 @@ from accel_asr.models.pretrained.lora import merge_adapters
 if TYPE_CHECKING:
     from accel_asr.models.funasr.family import FunasrFamily
 
-# A template, for `str.format`, of the example in the model card. The example computes `text` from the reader's
-# variables `folder` and `wave`.
+# A template, for `str.format`, of the usage example in the export's README (its model card). The README tells its
+# reader to define `folder`, the export's path, and `wave`, an array of samples.
 _USAGE_CODE = """\
 import funasr, torch
 
@@ -55,7 +55,7 @@ def write_funasr(family: "FunasrFamily", model: Network, folder: Path) -> str:
 def _write_config(family: "FunasrFamily", file_names: Mapping[str, str], path: Path) -> None:
     """Writes FunASR's YAML config. `file_names` maps a dotted config key to the exported file that it names."""
     exported = {**copy.deepcopy(family.config), **family.architecture.export_config()}
-    # If FunASR is given settings without this key, it takes their `model` for the name of a model to download.
+    # Without a `model_conf` key, FunASR would take the config's `model` for the name of a model to download.
     exported.setdefault("model_conf", {})
     # The adapters are already merged into the weights, so FunASR must not add new ones.
     config_utils.drop(exported, "llm_conf.use_lora")

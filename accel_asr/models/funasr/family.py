@@ -1,12 +1,12 @@
 """`FunasrFamily`, which connects the models of the FunASR toolkit to the trainer.
 
-`models/family.py` says what each overridden member is for. The family's *assets*, which every checkpoint stores, are
-the model's config and the files that it names. What differs between the models is left to an `Architecture`, which is
-known only once `restore` has read the config.
+A *family* adapts one type of model to the trainer, and `models/family.py` says what each overridden member is for.
+This family's *assets*, the small files that every checkpoint stores, are the model's config and the files that it
+names. What differs between the models is left to an `Architecture`, known only once `restore` has read the config.
 
-*Config* always means FunASR's YAML description of the model, and never the job. A *stack* is one frame of the
-encoder's input: several filter-bank frames that the front end has joined. Fun-ASR-Nano, or Nano, is the one model in
-which a language model (`llm`) writes the text.
+*Config* always means FunASR's YAML description of the model, and *job* the user's TOML file of settings. A *stack* is
+one frame of the encoder's input: several filter-bank frames that the front end has joined. Fun-ASR-Nano, or Nano, is
+the one model in which a language model (`llm`) writes the text.
 """
 
 import json
@@ -62,7 +62,8 @@ class FunasrFamily(BuiltinFamily):
     Options = FunasrOptions
     Decode = FunasrDecoding
     decoding_options = ("hub", "trust_remote_code", "itn", "prompt")
-    # For each asset, the tensors that mean nothing without it. It comes from `model.init_from` together with them.
+    # For each asset, the tensors that mean nothing without it. A new run takes an asset from `model.init_from` only if
+    # it also loads one of those tensors.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         # No tensor depends on these two, so they come from the job's own model and never from `model.init_from`.
         files.DESCRIPTION: (),
@@ -101,7 +102,7 @@ class FunasrFamily(BuiltinFamily):
         return {
             "augment.speeds": [1.0],  # no speed perturbation
             "optim.lr": _LR_FROM_SCRATCH if is_from_scratch else _LR_FOR_FINE_TUNING,
-            "train.valid_at_start": not is_from_scratch,
+            "train.valid_at_start": not is_from_scratch,  # gives the score that fine-tuning has to beat
             "checkpoint.exclude": [tensors.FROZEN_PARTS],
         }
 
@@ -204,6 +205,7 @@ class FunasrFamily(BuiltinFamily):
         self.sample_rate = self._frontend_settings.fs
         self._min_samples = self._frontend_settings.min_samples(self._architecture.min_stacks())
         config_items = config_utils.leaves(self.config)
+        # A skipped block gets no gradient in that step, which DDP has to be told to expect.
         self.skips_parameters = any(value for key, value in config_items if key.endswith(_LAYER_DROP_KEYS))
         self._refuse_keys_of_other_architectures("model", self.options)
 
@@ -265,8 +267,8 @@ class FunasrFamily(BuiltinFamily):
     def pretrained_weights(self, pinned_only: bool = False) -> dict[str, Tensor]:
         """Returns the weights in the model's `model.pt`. Unless `pinned_only` is set, call `build` first.
 
-        With `pinned_only`, it returns weights only if they can be downloaded again from a fixed commit, which lets
-        checkpoints leave frozen tensors out without keeping a copy.
+        With `pinned_only`, the result is empty unless the weights can be downloaded again from a fixed commit. A run
+        need not store its own copy of frozen tensors that are "pinned" in this way.
         """
         # A model with its own code is never pinned, since reading such a checkpoint would run that code unasked.
         if pinned_only and (self._pinned_name is None or self.options.trust_remote_code):
@@ -280,7 +282,7 @@ class FunasrFamily(BuiltinFamily):
         used_weights = {stored_names[name]: tensor for name, tensor in weights.items() if name in stored_names}
         needed_names = dict.fromkeys(stored_names.values())  # each once, in the model's order
         missing = [name for name in needed_names if name not in used_weights]
-        if origin.weights_path and missing:
+        if origin.weights_path and missing:  # with no weights file, the network is meant to start random
             raise UserError(
                 f"{origin.weights_path} lacks weights that fit its config, which would stay random: "
                 f"{format_list(missing)}. "

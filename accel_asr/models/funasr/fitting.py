@@ -2,6 +2,7 @@
 
 They are the model's config and the files that it names. If the model has no tokenizer files or no feature statistics,
 those are made from the training data. *Inherited* assets are those of the checkpoint in `model.init_from`.
+The corpus is empty when a pretrained model is opened only to decode with it, and nothing can be made then.
 """
 
 import copy
@@ -55,7 +56,7 @@ def fit_assets(options: FunasrOptions, corpus: Corpus, seed: int, inherited: Map
     sets_vocabulary_size = options.vocabulary_size != FunasrOptions.model_fields["vocabulary_size"].default
     if tokenizer_asset and tokenizer_asset not in available and not has_inline_tokens:
         assets |= _build_tokenizer_files(origin, options, corpus, tokenizer_asset)
-    elif sets_vocabulary_size and tokenizer_asset not in inherited:  # with inherited tokens, it is only a warning
+    elif sets_vocabulary_size and tokenizer_asset not in inherited:  # for inherited tokens, `training_key_rules` warns
         raise UserError(f"model.vocabulary_size has no effect: {place} has its tokens. Remove it.")
 
     # Measure feature statistics (CMVN) only for random weights: trained ones expect the features they were trained on.

@@ -41,7 +41,7 @@ def report_build_errors(component: str, place: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, RunError) or is_out_of_memory(error):
+        if isinstance(error, RunError) or is_out_of_memory(error):  # these already have their own messages
             raise
         logger.debug("FunASR failed to build the %s", component, exc_info=True)
         cause = str(error).strip().partition("\n")[0]
@@ -61,6 +61,6 @@ def run_remote_code(code: bytes, place: str) -> None:
         spec = importlib.util.spec_from_file_location("funasr_remote_code", path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
-        sys.modules[spec.name] = module
+        sys.modules[spec.name] = module  # FunASR's registry looks there for the source file of each class
         with report_build_errors("classes of model.py", place):
             spec.loader.exec_module(module)

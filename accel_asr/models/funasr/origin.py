@@ -29,7 +29,7 @@ SEACO_REFUSAL = (
 )
 
 _SETTING = "model.pretrained"  # the job key that error messages name
-_SKIPPED_DOWNLOADS = ["example/*", "fig/*", "image/*", "*.onnx"]
+_SKIPPED_DOWNLOADS = ["example/*", "fig/*", "image/*", "*.onnx"]  # demo audio, pictures and exports
 _WEIGHTS_KEY = "init_param"  # the key under which configuration.json names the weights file
 
 
@@ -114,7 +114,8 @@ def _read_listed_files(folder: Path) -> dict[str, str]:
     listing = content.get("file_path_metas") if isinstance(content, dict) else None
     if not isinstance(listing, dict):
         return {}
-    # Published models list files that they do not have, and FunASR ignores those. Missing weights are reported later.
+    # Some published models list files that they do not have. FunASR ignores such entries, and so does this. The entry
+    # for the weights is always kept, so that `_find_weights` reports a missing file in place of starting at random.
     return {
         key: name
         for key, name in config_utils.leaves(listing)
@@ -165,11 +166,12 @@ def _download(name: str, hub: str | None) -> tuple[Path, dict[str, str]]:
     """Downloads `repository` or `repository@revision`. Returns its folder, and the model's name and revision."""
     short_name, at_sign, revision = name.partition("@")
     repository = funasr_private.expand_model_name(short_name, hub)
-    if "seaco" in repository.lower():
+    if "seaco" in repository.lower():  # its config would be refused anyway, but only after a large download
         raise UserError(f"{_SETTING}: {name} {SEACO_REFUSAL}")
     if hub is None:
         raise UserError(f'{_SETTING}: {name} does not exist. To download it, set model.hub = "ms" or "hf".')
     if hub == "hf":
+        # None sets no filter, so every file but the skipped ones is downloaded.
         folder = Source(f"{repository}{at_sign}{revision}", _SETTING).snapshot(None, _SKIPPED_DOWNLOADS)
         return folder, {"name": repository, "revision": folder.name}  # the cache names a snapshot after its commit
     return download_from_modelscope(repository, revision or "master"), {"name": repository}

@@ -21,7 +21,8 @@ def build_char_tokenizer_files(texts: Iterable[str], max_subwords: int, unknown_
     `seg_dict`. That file spells each word in subwords that mark where the word ends, in lines like `word wo@@ rd`.
     """
     words = {word for text in texts for word in text.split()}
-    # These words need a `seg_dict`. With one, CharTokenizer lowercases all text, so the tokens are in lower case too.
+    # The words of scripts with spaces are those that need a `seg_dict`. Once it has that file, CharTokenizer lowercases
+    # all text, so every token must then be in lower case.
     spaced_words = sorted({word.lower() for word in words if not any(map(scoring.is_unspaced, word))})
     characters = {character for word in words for character in (word.lower() if spaced_words else word)}
     spellings = {character: [character] for character in characters}
@@ -38,6 +39,7 @@ def build_char_tokenizer_files(texts: Iterable[str], max_subwords: int, unknown_
 
 def _split_into_subwords(words: list[str], max_subwords: int) -> dict[str, list[str]]:
     """Trains BPE on the words, and returns the pieces of each, such as `["wo@@", "rd"]`."""
+    # Without `add_dummy_prefix`, the pieces get no word-start mark. FunASR uses the continuation mark instead.
     model = vocabulary.train_sentencepiece(words, "bpe", max_subwords, add_dummy_prefix=False)
     pieces_of_words = vocabulary.load_sentencepiece(model).encode(words, out_type=str)
     spellings = {}

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _PICKLE_NAME = re.compile(r".*\.(pt|pth)(\..+)?", re.IGNORECASE)  # FunASR also writes names such as model.pt.ep3
 _NAMES_IN_A_FOLDER = ("model.pt", "mp_rank_00_model_states.pt")  # FunASR's and DeepSpeed's
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")  # trainers nest the weights under these
-# The types of the settings and scores that trainers save beside the weights.
+# The types of the settings and scores that trainers save beside the weights, such as "omegaconf.dictconfig.DictConfig".
 _METADATA_TYPES = re.compile(
     r"(omegaconf|numpy|pathlib|deepspeed)\..*|argparse\.Namespace|typing\.Any|collections\.defaultdict"
     r"|builtins\.(dict|list|tuple|object|int|float|str|bool)"
@@ -48,6 +48,7 @@ def find_pickle(path: Path) -> Path | None:
             if (path / name).is_file():
                 return path / name
         return None
+    # The pattern alone would also match a converted file such as model.pt.safetensors.
     if path.is_file() and _PICKLE_NAME.fullmatch(path.name) and path.suffix != ".safetensors":
         return path
     return None

@@ -29,7 +29,7 @@ from accel_asr.utils.text import format_count, format_list
 # For each `input_layer` of an encoder, the kernel size and the stride of its subsampling convolutions over time.
 _SUBSAMPLING_CONVOLUTIONS = {
     "conv2d": [(3, 2), (3, 2)],
-    "conv2dpad": [(3, 2), (3, 2)],
+    "conv2dpad": [(3, 2), (3, 2)],  # it also pads its input, which is not counted, so it has a frame to spare
     "conv2d2": [(3, 2), (3, 1)],
     "conv2d6": [(3, 2), (5, 3)],
     "conv2d8": [(3, 2), (3, 2), (3, 2)],
@@ -125,6 +125,7 @@ class Architecture(ABC):
         if unknown_id in label and not self.options.allow_unknown:
             words = [word for word in utterance.target.split() if unknown_id in self.tokenizer.encode(word)]
             reason = "with text outside the vocabulary (model.allow_unknown = true trains on it as <unk>)"
+            # `has_loss` says that validation can still compute the row's loss, with <unk> in the label.
             return Problem(reason, format_list(f'"{word[:_MAX_QUOTED_CHARACTERS]}"' for word in words), has_loss=True)
         return None
 
@@ -159,6 +160,7 @@ class Architecture(ABC):
         does not depend on the other rows of its batch.
         """
         if self._ignores_padding:
+            # Some encoders return a third value, which is not needed.
             output, lengths = encode(features, stacks)[:2]
             encoded = _last_layer(output)
         else:

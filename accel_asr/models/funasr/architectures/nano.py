@@ -27,7 +27,8 @@ from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained import causal_lm, tokens
 
-# In a manifest row's "messages", this marks where the audio goes in the user's turn.
+# In a manifest row's "messages", this marks where the audio goes in the user's turn. An example is
+# "<|startofspeech|>!clip.wav<|endofspeech|>".
 _SPEECH_PLACEHOLDER = re.compile(r"<\|startofspeech\|>.*?<\|endofspeech\|>", re.DOTALL)
 _DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 _END_OF_TURN = "<|im_end|>"
@@ -37,8 +38,8 @@ _SILENCE_MARK = "/sil"  # the model writes this for silence
 # With the config key `use_low_frame_rate`, the chat gets only one speech embedding for this many stacks. As in FunASR,
 # the adaptor's first outputs are used and the rest are dropped. Those first outputs have attended to all of the speech.
 _STACKS_PER_LOW_RATE_TOKEN = 8
-_MAX_DECODED_TOKENS = 512
-_MAX_TRANSCRIPT_TOKENS = 1024
+_MAX_DECODED_TOKENS = 512  # FunASR's default limit in decoding
+_MAX_TRANSCRIPT_TOKENS = 1024  # FunASR's default limit in training, which is a separate setting there
 _NOT_SPEECH = -1  # marks a position of the chat that holds a text token, in `inputs["speech_indexes"]`
 
 
@@ -154,7 +155,7 @@ class Nano(Architecture):
         return self.tokenizer.encode(before), ids_after
 
     def _count_speech_positions(self, stacks: int) -> int:
-        """Returns how many positions of the chat the speech takes."""
+        """Returns how many positions of the chat the speech takes. Each needs an output of the adaptor to fill it."""
         wanted = math.ceil(stacks / _STACKS_PER_LOW_RATE_TOKEN) if self._is_low_rate else stacks
         adaptor_outputs = math.ceil(self.output_frames(stacks) / self._adaptor_stride)
         return min(wanted, adaptor_outputs)
