@@ -24,11 +24,12 @@ Verbose = Annotated[
         help="Print diagnostics, and the traceback of an error, on standard error.",
     ),
 ]
+# The "job" is the TOML file that holds all settings of a run.
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the job, such as train.epochs=60."),
 ]
-# Checkpoints may omit frozen tensors. The "base" is where those are read from, such as the pretrained model.
+# A checkpoint may omit the frozen tensors. They are then read from its "base", such as the pretrained model.
 Base = Annotated[
     Path | None,
     typer.Option(

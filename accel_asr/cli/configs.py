@@ -21,8 +21,8 @@ def configs(
 
     contents = {folder / f"{name}.yaml": text.encode() for name, text in CONFIGS.items()}
     unwritten = [path for path, content in contents.items() if not _has_content(path, content)]
-    # `claim_file` raises if a path holds a file of the user's. All paths are claimed before the first write, so that
-    # nothing is written if the user has changed any of the files.
+    # `claim_file` refuses to overwrite a file. Unchanged files were left out above, so the command can be repeated.
+    # All other paths are claimed before the first write, so nothing is written if the user has edited any of the files.
     outputs = [claim_file(path, hint="Give another folder.") for path in unwritten]
     for output in outputs:
         output.write(contents[output.user_path])

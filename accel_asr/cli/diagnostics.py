@@ -42,8 +42,8 @@ class _TerminalHandler(logging.Handler):
 def command_logging() -> Iterator[None]:
     """Silences the package's loggers for one command, unless `enable` is called, and restores them afterwards.
 
-    Meanwhile, records do not propagate to the root logger. A library or the user's own model code may have configured
-    that logger, which could then print records without `--verbose`, print them twice, or use standard output.
+    During the command, records do not propagate to the root logger, since a library or the user's model code may have
+    configured it. It could then print records without `--verbose`, print them twice, or print them on standard output.
     """
     level = _PACKAGE_LOGGER.level
     propagate = _PACKAGE_LOGGER.propagate
@@ -70,7 +70,7 @@ def enable() -> None:
 def log_traceback(error: BaseException) -> None:
     """Logs the traceback of the error that ends a command, with every error that led to it.
 
-    That includes a library's error which `raise ... from None` hides, since it is often what explains the failure.
+    Errors that `raise ... from None` hides are shown too, since a library's own error often explains the failure.
     """
     if not logger.isEnabledFor(logging.DEBUG):
         return

@@ -31,6 +31,7 @@ def evaluate(
     from accel_asr.run_dir.outputs import claim_file
 
     # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
+    # The file type "hypotheses" lets it replace the unchanged file of an earlier `evaluate`.
     hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
     with stdout_to_stderr():
         from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks

@@ -22,7 +22,7 @@ def pack(
     verbose: Verbose = False,
 ) -> None:
     """Write tar shards and DIR/manifest.jsonl, for disks that are slow to open many files."""
-    if launcher.global_rank() == 0:
+    if launcher.global_rank() == 0:  # under a launcher every rank runs this command, and one is enough
         show(_pack_manifest(manifest, output, shard_size, overrides or []))
 
 
@@ -41,6 +41,7 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
 
     manifest = absolute(manifest)
     folder = claim_folder(absolute(output)).path
+    # `pack` takes no job file. A minimal job stands in for one, so that --set is validated as it is in training.
     source = placeholder_job({"train": str(manifest)}, overrides)
     settable_keys = (*MANIFEST_READING_KEYS, "data.max_left_out")  # packing reads no other key of a job
     for name in source.overrides:
@@ -53,5 +54,5 @@ def _pack_manifest(manifest: Path, output: Path, shard_size: int, overrides: Seq
     trust_duration = True
     cache_folder = cache.cache_folder(settings.cache_dir)
     index = cache.open_index(manifest, ManifestOptions.of(settings), trust_duration, cache_folder, show_progress)
-    faults = [fault for fault, _ in index.faults()]
+    faults = [fault for fault, _ in index.faults()]  # one for each line that gave no row
     return packing.pack(Corpus.of(Rows([index])), faults, folder, shard_size, settings.max_left_out)

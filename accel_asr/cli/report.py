@@ -20,7 +20,7 @@ def report(
     verbose: Verbose = False,
 ) -> None:
     """Write one HTML page of curves, settings and errors, which works offline."""
-    if launcher.global_rank() != 0:
+    if launcher.global_rank() != 0:  # under a launcher every rank runs this command, and one is enough
         return
     from accel_asr.reporting.report import write_report
 

@@ -13,7 +13,7 @@ def status(run: Run = Path(), as_json: AsJson = False, verbose: Verbose = False)
 
     The run may still be training.
     """
-    if launcher.global_rank() != 0:
+    if launcher.global_rank() != 0:  # under a launcher every rank runs this command, and one is enough
         return
     from accel_asr.checkpoint.lookup import find_run
     from accel_asr.reporting.run_view import RunView

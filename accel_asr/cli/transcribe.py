@@ -40,7 +40,8 @@ def transcribe(
     from accel_asr.run_dir.outputs import claim_file
 
     output_format = _choose_format(requested_format, as_json)
-    # Only --format makes a model decode timestamps. With --json alone, it decodes as it does for plain text.
+    # Only --format asks a pretrained Whisper to decode timestamp tokens. With --json alone it decodes as it does for
+    # plain text, and the segments in the JSON are then the pieces into which the recording was cut.
     needs_timestamps = requested_format not in (None, Format.TEXT)
     # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
     # Without -o both lists are empty, and the transcripts are printed.

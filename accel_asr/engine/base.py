@@ -3,7 +3,7 @@
 An engine puts a model and its optimizer on the ranks, takes the optimizer steps, and reads and restores their state.
 The training loop uses every engine through this one interface. A *block* is one of a model's repeated parts, such as an
 encoder layer. Blocks are the units of compiling, of gradient checkpointing and of sharding. The *job* is the user's
-TOML file of settings, and the *launcher* is `accelerate launch` or `torchrun`, whose settings must not contradict it.
+TOML file of settings. The *launcher* is `accelerate launch` or `torchrun`, and must not contradict the job.
 """
 
 import functools
@@ -202,8 +202,8 @@ class Engine:
     @contextmanager
     def checkpointing_blocks(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
         """Applies the job's gradient checkpointing to a pass that runs before `prepare`, and then undoes it."""
-        # Checkpointing sets `forward` on the instance, which hides the class's method. To undo it, that attribute is
-        # removed, or put back to what it was in the rare block that already had one.
+        # Checkpointing sets `forward` on the instance, and so hides the class's method. Removing that attribute undoes
+        # it. A rare block already has a `forward` on its instance, and gets that one back.
         instance_forwards = [vars(block).get("forward") for block in blocks]
         try:
             self._apply_gradient_checkpointing(blocks)
@@ -229,12 +229,12 @@ class Engine:
             # On a CPU, Accelerate sets up neither loss scaling nor autocast for fp16, and would silently run in fp32.
             self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
             self.accelerator.native_amp = True
-        # DDP compares the strides of a convolution's dimensions of size 1, which mean nothing.
+        # A false alarm: the strides differ only in a convolution's dimensions of size 1, where a stride has no effect.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # Accelerate always passes it
         # Unless it looks for unused parameters, DDP reorders its buckets after a process's first step. That changes the
-        # order in which three or more ranks add their gradients, so a resumed run would differ in the last bit. Equal
-        # bits are promised on a CPU only.
+        # order in which three or more ranks add their gradients, so a resumed run would differ in the last bit. With
+        # two ranks the order cannot matter, and on a GPU equal bits are not promised.
         needs_fixed_buckets = self.ranks.on_cpu and self.ranks.world_size > 2
         # Persistent buffers, such as batch normalisation's statistics, are the ones that the ranks must agree on.
         saved_names = model.state_dict().keys()
@@ -286,7 +286,8 @@ class Engine:
         self.accelerator.unscale_gradients()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = self._gather(torch.nn.utils.get_total_norm(gradients))
-        # A fused optimizer changes nothing if `found_inf` is 1, and it divides the gradients by `grad_scale`.
+        # A fused optimizer changes nothing if `found_inf` is 1. It also divides the gradients by `grad_scale`, so a
+        # scale of norm / clip_norm clips them. The scale is at least 1, so that small gradients stay as they are.
         optimizer.found_inf = norm.isfinite().logical_not().float()
         if self._optim.clip_norm:
             optimizer.grad_scale = ((norm + _CLIP_EPSILON) / self._optim.clip_norm).clamp_min(1)
@@ -304,7 +305,7 @@ class Engine:
         norm = float(self._gather(self.accelerator.clip_grad_norm_(self.module.parameters(), max_norm)))
         if math.isfinite(norm):
             self.optimizer.step()  # Accelerate's wrapper also updates the loss scale
-        elif self.accelerator.scaler is not None:
+        elif self.accelerator.scaler is not None:  # the step is skipped, but an overflow must still lower the scale
             self.accelerator.scaler.update()
         return norm
 
@@ -321,11 +322,14 @@ class Engine:
         self.optimizer.zero_grad(set_to_none=False)
 
     def next_loss_scale(self) -> Tensor | float:
-        """Returns the next step's loss scale, or 0 if there is none. Unlike `loss_scale`, it never waits for a GPU."""
+        """Returns the next step's loss scale, or 0 if there is none. Unlike `loss_scale`, it never waits for a GPU.
+
+        The training loop asks after every step, to tell a harmless fp16 overflow from a step that has really failed.
+        """
         scaler = self.accelerator.scaler
         if scaler is None:
             return 0.0
-        return scaler.scale(torch.ones((), device=self.device))
+        return scaler.scale(torch.ones((), device=self.device))  # `get_scale` would read the value on the host
 
     # Reading and restoring the training state
 

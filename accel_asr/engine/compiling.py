@@ -26,7 +26,7 @@ def find_missing_compiler() -> str | None:
     compilers = torch_private.cpp_compiler_names()
     if any(shutil.which(name) for name in compilers):
         return None
-    return compilers[-1]
+    return compilers[-1]  # the one that $CXX names, or else the platform's usual one, such as g++
 
 
 def _merge_into_stacks(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
@@ -48,7 +48,7 @@ def _merge_into_stacks(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn
 
 
 def _keep_convolutions_eager(unit: nn.Module) -> None:
-    """Leaves convolutions out of the compiled code, since their backward pass would be compiled for one length only."""
+    """Leaves convolutions uncompiled, since torch would compile their backward pass anew for each input length."""
     for module in unit.modules():
         if isinstance(module, nn.Conv1d | nn.Conv2d):
             module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
@@ -65,12 +65,13 @@ class Compiler:
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device, cuda_graphs: bool) -> None:
         self._device = device
         self._stance = "default"  # for `torch.compiler.set_stance`: what to do with an input that needs new code
-        torch.compiler.reset()
+        torch.compiler.reset()  # forgets any code that this process has compiled for an earlier model
         torch_private.configure_compiler(_MAX_VARIANTS)
         options: dict[str, Any] = {"fallback_random": True}  # dropout draws the numbers that it would draw eagerly
         units = blocks
         if cuda_graphs:
             options["triton.cudagraphs"] = True
+            # torch warns if it records graphs for many input shapes, which is normal for speech.
             options["triton.cudagraph_dynamic_shape_warn_limit"] = None
             # Each forward pass tells torch that the graphs may now overwrite their outputs of the previous pass.
             model.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin())
@@ -101,7 +102,7 @@ class Compiler:
             logger.debug("torch.compile failed.", exc_info=True)
             cause = str(error).strip().partition("\n")[0]
             raise RunError(f"The model could not be compiled ({cause}). Set train.compile = false.") from None
-        # Code that was compiled later would be tuned to the batch that first needed it, which differs after a resume.
-        # Only a CPU promises equal bits, so a GPU may go on compiling.
+        # Code that is compiled later is tuned to the first batch that needs it, and after a resume that is another
+        # batch. So a CPU compiles no more. A GPU may go on, since equal bits are promised on a CPU only.
         if self._device.type == "cpu":
             self._stance = "eager_on_recompile"

@@ -23,7 +23,8 @@ class DecodingPrecision:
             return cls(requested, tf32=False)
         if requested != "auto":
             return cls(requested, job.train.tf32)
-        # A job that trains in fp32 or fp16 has chosen to avoid the default precision, so decoding avoids it as well.
+        # On a GPU, `auto` usually means bf16. A job that trains in fp32 or fp16 has chosen to avoid bf16, so decoding
+        # avoids it as well. On any other device, `auto` is always fp32.
         if device.type == "cuda" and job.train.precision in ("fp32", "fp16"):
             return cls(job.train.precision, job.train.tf32)
         return cls(fastest_precision(device), job.train.tf32)

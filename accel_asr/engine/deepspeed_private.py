@@ -75,7 +75,7 @@ def flat_partitions(optimizer: ZeroOptimizer, stage: int) -> list[Tensor]:
 def link_optimizer_state(optimizer: ZeroOptimizer, stage: int) -> None:
     """Links every parameter to its part of the flat optimizer state, so that DeepSpeed's getters and setters find it.
 
-    ZeRO-1 and ZeRO-2 link only once, after the first parameter group's first step, and so they miss the other groups.
+    ZeRO-1 and ZeRO-2 link only once, after the first parameter group's first step, when the other groups have no state.
     This makes them link again. ("hp" in their names stands for high precision, meaning the fp32 partitions.)
     ZeRO-3 needs no links.
     """

@@ -20,7 +20,7 @@ HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 _NVIDIA_SMI_TIMEOUT_SECONDS = 10
-_MIN_TRITON_CAPABILITY = (7, 0)
+_MIN_TRITON_CAPABILITY = (7, 0)  # the CUDA compute capability of a V100
 
 
 def choose_device_type(setting: str) -> str:
@@ -73,7 +73,8 @@ def _has_nvidia_driver() -> bool:
     """Returns whether an NVIDIA driver is loaded, without asking torch."""
     if _DRIVER_FILE.exists():
         return True
-    # WSL has a driver but not that file. A cluster's login node may have `nvidia-smi` but no driver, so it is run.
+    # WSL has a driver but not that file. Finding `nvidia-smi` is not enough either, since a cluster's login node may
+    # have the program and no driver. So the program is run.
     program = shutil.which("nvidia-smi")
     if program is None:
         return False
@@ -93,7 +94,7 @@ def _explain_missing_cuda() -> str:
         causes.append(f'CUDA_VISIBLE_DEVICES is "{visible}". Unset it, or name a GPU that `nvidia-smi -L` lists.')
     if torch.version.cuda is None:
         causes.append(f"torch {torch.__version__} has no CUDA. Install a CUDA build: https://pytorch.org/get-started.")
-    elif not causes:
+    elif not causes:  # this cause is only a guess, so it is given only if nothing else explains the missing GPU
         causes.append(
             f"torch is built for CUDA {torch.version.cuda}. If `nvidia-smi` shows an older version, update the driver "
             "or install a torch for that version. A container needs --gpus all."
@@ -110,7 +111,7 @@ def fastest_precision(device: torch.device) -> str:
 
 def emulated_bf16_warning(precision: str, device: torch.device, key: str) -> str | None:
     """Returns a warning if `precision` is bf16 on a GPU that only emulates it. `key` is the job key that set it."""
-    if precision != "bf16" or fastest_precision(device) != "fp16":
+    if precision != "bf16" or fastest_precision(device) != "fp16":  # fp16 is fastest only on a GPU without real bf16
         return None
     name = torch.cuda.get_device_name(device)
     return f'This GPU ({name}) has no bf16, so torch emulates it, which is slow. Set {key} = "fp16".'

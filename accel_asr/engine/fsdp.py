@@ -26,8 +26,8 @@ _RESHARD_VALUES = {
     "false": False,
     "full_shard": True,
     "shard_grad_op": False,
-    "1": True,
-    "2": False,
+    "1": True,  # FULL_SHARD
+    "2": False,  # SHARD_GRAD_OP
     "none": True,  # the launch configuration leaves it unset
 }
 # Accelerate's plugin gets to read only these FSDP_* variables. The others may hold settings for FSDP 1.
@@ -40,7 +40,7 @@ _FORWARDED_VARIABLES = (
 
 
 def _read_reshard_after_forward() -> bool:
-    """Returns whether the weights are sharded again after the forward pass, which they are unless the user says no."""
+    """Returns whether the weights are sharded again after the forward pass. They are, unless a variable says no."""
     reshard = True
     for variable in _RESHARD_VARIABLES:
         value = os.environ.get(variable, "true").lower()
@@ -90,7 +90,8 @@ class FsdpEngine(ShardedEngine):
         """Makes each repeated block a unit of sharding, and leaves half precision to autocast."""
         super()._configure_wrapping(model, blocks, skips_parameters)
         plugin = self.accelerator.state.fsdp_plugin
-        plugin.mixed_precision_policy = None  # it would also cast the input audio and the normalisation layers
+        # FSDP's own mixed precision would also cast the input audio and the normalisation layers.
+        plugin.mixed_precision_policy = None
         model_classes = {type(module).__name__ for module in model.modules()}
         missing_classes = set(plugin.transformer_cls_names_to_wrap or ()) - model_classes
         if missing_classes:

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from accel_asr.utils import torch_private
 
 # Layers are added to a group until its weights have this many elements. The backward pass delivers all gradients of a
-# group at once. DDP sends gradients in buckets of about this size, so it can still send them while that pass goes on.
+# group at once. This is about the size of one of DDP's buckets, so DDP can still send gradients during that pass.
 _GROUP_ELEMENTS = 6_000_000
 
 _CONVOLUTIONS: dict[type, Any] = {nn.Conv1d: F.conv1d, nn.Conv2d: F.conv2d}
@@ -66,8 +66,8 @@ class _WeightGroup:
         if not self.copies:
             with torch.no_grad():
                 self.copies = _cast_all(self._weights, self._dtype)
-        # The link is made at the group's first use, and not at the start of the pass. Autograd works from the newest
-        # node to the oldest, so it then finishes this group as soon as it is done with the group's layers.
+        # The link is made at the group's first use, since autograd works from the newest node to the oldest. A link
+        # from the start of the pass would hold this group's gradients back until the whole backward pass was done.
         if not self._linked_copies:
             linked = _LinkToWeights.apply(self, *self._weights)
             self._linked_copies = dict(zip(self._weights, linked, strict=True))
@@ -100,6 +100,7 @@ def _find_castable_weights(layer: nn.Module) -> list[Tensor]:
 
     Any other layer gives an empty list, and is left to autocast.
     """
+    # `HalfWeights._forward` calls `F.conv1d` or `F.conv2d` directly, and those can pad only with zeros.
     is_convolution = type(layer) in _CONVOLUTIONS and layer.padding_mode == "zeros"
     if type(layer) is not nn.Linear and not is_convolution:
         return []

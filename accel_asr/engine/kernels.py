@@ -10,8 +10,8 @@ def choose_kernels(device: torch.device, tf32: bool) -> None:
         return
     torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.allow_tf32 = tf32
-    # From the H100 on, torch prefers cuDNN's attention. That builds a plan for each new shape, which takes far longer
-    # than a step, and speech brings new shapes all the time. The other fused attention kernels need no plan.
+    # From the H100 on, torch prefers cuDNN's attention, which builds a plan for each new shape. One plan takes far
+    # longer than a step, and speech brings new shapes all the time. The other fused attention kernels need no plan.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
@@ -21,6 +21,6 @@ def make_repeatable(device: torch.device) -> None:
     Otherwise threads add up the gradient of a large table lookup, such as Whisper's position embedding, in any order.
     """
     if device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
-        torch.set_deterministic_debug_mode("warn")
+        torch.set_deterministic_debug_mode("warn")  # an op with no deterministic version warns, instead of raising
         # That mode would also fill each new tensor. This costs time, and only hides reads of unwritten memory.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

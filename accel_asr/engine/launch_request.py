@@ -1,7 +1,7 @@
 """Works out which engine the launcher (`accelerate launch` or `torchrun`) asks for, and on how many ranks.
 
-An engine is a way to run the model: one process, DDP, FSDP or DeepSpeed. Some mistakes in a launch give no error in
-Accelerate, but train in another way than the user meant, such as on one process instead of eight. They are refused.
+An engine is a way to run the model: one process, DDP, FSDP or DeepSpeed. Accelerate accepts some wrong launches, and
+then trains in another way than the user meant, such as on one process instead of eight. This module refuses them.
 """
 
 import itertools
@@ -91,7 +91,7 @@ def _read_requested_process_count() -> int:
     if not any("accelerate" in word for word in command_line[:_PROGRAM_WORDS]):
         return 1
     count: str | int | None = _find_option(command_line, "num_processes")
-    if count is None and "--cpu" not in command_line:
+    if count is None and "--cpu" not in command_line:  # with --cpu, the launcher ignores its default configuration
         count = accelerate_private.read_configured_process_count(_find_option(command_line, "config_file"))
     return int(count or 1)
 

@@ -43,6 +43,7 @@ def has_rank() -> bool:
 
 def global_rank() -> int:
     """Returns this process's rank among those of all machines."""
+    # A launcher sets both RANK and LOCAL_RANK. A RANK alone comes from something else, and is ignored.
     return int(os.environ.get("RANK", 0)) if has_rank() else 0
 
 
@@ -119,8 +120,8 @@ def read_user_thread_count() -> int | None:
     """Returns the OMP_NUM_THREADS that the user has set, or None if they have set none."""
     value = os.environ.get("OMP_NUM_THREADS", "")
     if value == "1" and is_launched():
-        # Launchers export 1 by default, which would leave all other cores unused. Whether the user asked for 1 shows
-        # in the launcher's own environment.
+        # Launchers export 1 by default, which would leave all other cores unused. If the user has set the 1, it is in
+        # the launcher's own environment too.
         try:
             value = psutil.Process(os.getppid()).environ().get("OMP_NUM_THREADS", "")
         except psutil.Error as error:

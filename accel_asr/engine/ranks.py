@@ -53,7 +53,8 @@ class Ranks:
         take itself for rank 0.
         """
         if self.on_cpu:
-            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Accelerate imports DeepSpeed under other engines too
+            # This tells DeepSpeed its device. Every engine needs it, since Accelerate imports DeepSpeed under them all.
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
         if self.request.engine == "deepspeed":
             return self._join_for_deepspeed()
         state = PartialState(cpu=self.on_cpu, timeout=_TIMEOUT)
@@ -110,7 +111,7 @@ class Ranks:
         outcome = _call_and_catch(work) if self.is_main else None
         if self._group is not None:
             message = [outcome]
-            dist.broadcast_object_list(message, 0, self._group)
+            dist.broadcast_object_list(message, 0, self._group)  # from rank 0
             outcome = message[0]
         if isinstance(outcome, RunError):
             raise outcome

@@ -40,6 +40,7 @@ class ShardedEngine(Engine):
         self, model: nn.Module, optimizer: torch.optim.Optimizer, blocks: Sequence[nn.Module], skips_parameters: bool
     ) -> None:
         """Makes the validation model, and then shards the model and the optimizer. See `Engine.prepare`."""
+        # The ranks exchange each parameter's shards or gradients. A rank that skipped one would leave the rest waiting.
         if skips_parameters:
             raise UserError(
                 f"This model skips parameters in some steps, which would deadlock {self.name}. Use DDP; or, if the "

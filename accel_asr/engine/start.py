@@ -29,9 +29,9 @@ def start_engine(ranks: Ranks, train: TrainSection, optim: OptimSection, accumul
 def set_threads(settings: TrainSection) -> None:
     """Sets torch's number of CPU threads from `train.threads`.
 
-    `auto` takes the user's OMP_NUM_THREADS, or else this rank's share of the cores, and never the single thread that
-    launchers default to. The count decides the order of sums, and so the last bit of a result, which should be the same
-    with and without a launcher. A rank on a GPU needs its cores too, if its optimizer is offloaded to the host.
+    `auto` takes the user's OMP_NUM_THREADS, or else this rank's share of the cores. It ignores the single thread that
+    launchers default to, since a job should give the same bits with and without a launcher, and the number of threads
+    decides the order of sums. A rank on a GPU gets its share too, since its optimizer may be offloaded to the host.
     """
     if settings.threads == "auto":
         threads = launcher.read_user_thread_count() or launcher.local_cores()

@@ -33,7 +33,11 @@ _STDERR = 2  # the file descriptor
 
 
 class StopReason(IntEnum):
-    """Why a run stops early. `NO` is false, and if the ranks have different reasons, the highest one wins."""
+    """Why a run stops early. `NO` is false, and if the ranks have different reasons, the highest one wins.
+
+    `MAX_HOURS` must be the lowest real reason, since some work ignores the time limit by testing `> MAX_HOURS`. The
+    order of the others decides only which one is reported. A signal's member is looked up by the signal's name.
+    """
 
     NO = 0
     MAX_HOURS = 1
@@ -97,7 +101,7 @@ class StopMonitor:
         if threading.current_thread() is threading.main_thread():  # no other thread may set signal handlers
             for number in STOP_SIGNALS:
                 is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-                if not is_under_nohup:
+                if not is_under_nohup:  # whoever uses `nohup` wants the run to outlive the terminal
                     self._previous_handlers[number] = signal.signal(number, self._on_signal)
         threading.Thread(target=self._poll, daemon=True).start()
         return self
@@ -112,13 +116,14 @@ class StopMonitor:
         self._ranks = ranks
         self._stop_file = stop_file
         self._max_hours = settings.max_hours
+        # A stall is a rank that keeps the others waiting, so a single process has none.
         self._stall_minutes = settings.stall_minutes if ranks.world_size > 1 else None
         self._is_armed = True
 
     def announce_with(self, show: Callable[[str], bool]) -> None:
-        """Offers the notice about a first Ctrl-C to `show`, such as a live display that a plain write would garble.
+        """Makes `show` print the notice about a first Ctrl-C, since a plain write would garble a live progress display.
 
-        If `show` returns False, the notice is written to stderr instead.
+        If `show` returns False, the notice is written to stderr after all.
         """
         self._announce = show
 

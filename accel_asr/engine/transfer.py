@@ -9,7 +9,7 @@ from torch import Tensor
 class PendingScalars:
     """Scalars whose copy to the host is queued on the GPU, after the work that computes them.
 
-    Floats and tensors that are not on a GPU may be mixed in. Those are read at once.
+    Floats and tensors that are not on a GPU may be mixed in, and are read at once.
     """
 
     def __init__(self, values: Sequence[Tensor | float]) -> None:

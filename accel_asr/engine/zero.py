@@ -63,6 +63,7 @@ class ZeroEngine(ShardedEngine):
     def memory_fractions(self) -> MemoryFractions:
         weight_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_param"))
         optimizer_shard = self._shard_fraction(zero_config.is_offloaded(self._config, "offload_optimizer"))
+        # Sharded gradients lie where the optimizer state does, so offloading that state moves them to the host too.
         gradients = optimizer_shard if self._stage >= _GRADIENT_SHARDING_STAGE else 1.0
         return MemoryFractions(
             weights=weight_shard if self._stage >= _WEIGHT_SHARDING_STAGE else 1.0,
@@ -93,7 +94,10 @@ class ZeroEngine(ShardedEngine):
             self._scaler = deepspeed_private.install_loss_scaler(self._zero_optimizer)
 
     def _configure_wrapping(self, model: nn.Module, blocks: Sequence[nn.Module], skips_parameters: bool) -> None:
-        """Under ZeRO-3, shards the weights early. DeepSpeed would otherwise first move all of them to the device."""
+        """Under ZeRO-3, shards the weights early. DeepSpeed would otherwise first move all of them to the device.
+
+        The base class's method is not called. It sets up DDP and torch's loss scaler, and DeepSpeed uses neither.
+        """
         if self._stage < _WEIGHT_SHARDING_STAGE:
             return
         zero_section = self._config["zero_optimization"]
@@ -101,6 +105,7 @@ class ZeroEngine(ShardedEngine):
         deepspeed.zero.Init(
             module=model,
             dtype=torch.float32,
+            # DeepSpeed refuses a configuration without a batch size. The 1 is only a placeholder.
             config_dict_or_path={"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero_section},
             remote_device="cpu" if offload.get("device") == "cpu" else None,
             pin_memory=offload.get("pin_memory", False),
@@ -154,7 +159,7 @@ class ZeroEngine(ShardedEngine):
         first_partition = deepspeed_private.flat_partitions(self._zero_optimizer, self._stage)[0]
         flat_state = self._torch_optimizer.state.get(first_partition, {})
         keys = sorted(key for key, value in flat_state.items() if value is not None)
-        if not keys:
+        if not keys:  # no step has been taken yet, or the optimizer keeps no state, as SGD without momentum
             return
         deepspeed_private.link_optimizer_state(self._zero_optimizer, self._stage)
         for name, parameter in self._trainable_parameters().items():
@@ -197,8 +202,8 @@ class ZeroEngine(ShardedEngine):
         if self._stage < _WEIGHT_SHARDING_STAGE:
             safe_set_full_optimizer_state(parameter, whole, key)
             return
-        # Under ZeRO-3 that setter fails if the number of ranks does not divide the size. So the shard is cut here, and
-        # padded as DeepSpeed pads the last ranks' shards.
+        # Under ZeRO-3, `safe_set_full_optimizer_state` fails if the number of ranks does not divide the tensor's size.
+        # So the shard is cut here, and padded as DeepSpeed pads the last ranks' shards.
         shard_size = self._local_shard(parameter).numel()
         start = self.ranks.rank * shard_size
         shard = whole.flatten()[start : start + shard_size]

@@ -25,7 +25,7 @@ OFFLOAD_SECTIONS = ("offload_optimizer", "offload_param")
 
 # The sections that turn on DeepSpeed's own half precision, each with the job's name for that precision.
 _PRECISION_SECTIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
-_DEFAULT_STAGE = 2
+_DEFAULT_STAGE = 2  # Accelerate's default, for a launch configuration that names no stage
 _REDUCE_BUCKET_ELEMENTS = 50_000_000  # DeepSpeed's default would set aside 2 GB for gradients, however small the model
 # The keys that a configuration must not set, each with the reason.
 _REFUSED_KEYS = {
@@ -106,7 +106,7 @@ def _require_json_objects(config: Config, place: str) -> None:
     zero_section = config.get("zero_optimization")
     if isinstance(zero_section, dict):
         for name in OFFLOAD_SECTIONS:
-            sections[name] = zero_section.get(name) or {}
+            sections[name] = zero_section.get(name) or {}  # DeepSpeed allows null here, for no offloading
     for name, section in sections.items():
         if not isinstance(section, dict):
             raise UserError(f'{place}: "{name}" should be a JSON object, in braces.')
@@ -150,7 +150,7 @@ def complete_config(config: Config, accumulate: int, clip_norm: float) -> Config
         # These would cast the weights. The engine uses autocast over fp32 weights, as the other engines do.
         "bf16": {"enabled": False},
         "fp16": {"enabled": False},
-        "train_batch_size": "auto",
+        "train_batch_size": "auto",  # Accelerate works it out from the next two numbers and the number of ranks
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires a number, though our micro-batches vary in size
         "gradient_accumulation_steps": accumulate,
         "gradient_clipping": clip_norm,
@@ -168,6 +168,7 @@ class _PluginWithoutTransformers(DeepSpeedPlugin):
 def build_plugin(config: Config) -> DeepSpeedPlugin:
     """Returns the plugin through which Accelerate passes a completed configuration to DeepSpeed."""
     logger.debug("DeepSpeed's configuration is %s.", config)
-    # Accelerate refuses a whole configuration beside the launcher's own settings, which this one already includes.
+    # Accelerate refuses a whole configuration if this variable lists DeepSpeed settings of the launcher's own. `config`
+    # already includes those settings, so the list is hidden.
     with patch_environment(accelerate_config_ds_fields=""):
         return _PluginWithoutTransformers(hf_ds_config=config, zero3_init_flag=False)

@@ -1,12 +1,12 @@
 """Runs the steps of `check` in order, and gathers what they find.
 
-It reads the manifests into sets, observes their text, fits the model's family to the training set, checks each row
+It reads the manifests into sets, looks for odd text, fits the model's family to the training set, checks each row
 against the family, and with `--clean` writes the usable rows.
 
 A row is one utterance of a manifest, and a fault is a problem with its file and line. A family is a kind of model,
 such as Conformer or Whisper. Fitting it derives its assets, such as the vocabulary, from the data, and trains nothing.
 Sets are named "train", "valid" and "test", or like "test noisy" if the job gives them names. A "scored" set is a
-validation or a test set.
+validation or a test set. The job is the TOML file of a run's settings, or a stand-in if only data is checked.
 """
 
 import logging
@@ -60,7 +60,7 @@ def check_data(path: Path, overrides: Sequence[str], decode_audio: bool, clean_p
         findings.warnings += ineffective_key_warnings(job, family, _run_facts(subject, sets))
 
         usable_sets = _check_rows(subject, sets, family, findings)
-        # A manifest that is checked on its own need not be training data, so it is reported under its path.
+        # A manifest that is checked on its own need not be training data, so its path is shown in place of "train".
         for name, rows in usable_sets.items():
             is_lone_manifest = len(usable_sets) == 1 and not subject.applies_model
             findings.sets[str(path) if is_lone_manifest else name] = measure_set(rows)
@@ -111,11 +111,13 @@ def _fit_family(job: Job, train_rows: Rows, findings: Findings) -> Family | None
         # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
         inherited_assets: Mapping[str, bytes] = {}
         if job.model.init_from:
+            # `None` stands for --base, which `check` does not have.
             inherited_assets = WarmStart(job.model, None, show_progress).kept_assets(family.asset_tensors)
         fitted_assets = family.fit(Corpus.of(rows), job.seed, inherited_assets)
         family.restore({**fitted_assets, **inherited_assets})
     except UserError as error:
         logger.debug("Fitting the family failed.", exc_info=True)
+        # A fault needs a place, so this one is put on the first training manifest. Line 0 means the whole file.
         findings.faults.append(Fault(job.data.corpora[0].path, 0, f"the model cannot be fitted to it: {error}"))
         return None
     for note in family.notes():
@@ -127,7 +129,7 @@ def _fit_family(job: Job, train_rows: Rows, findings: Findings) -> Family | None
 def _run_facts(subject: CheckSubject, sets: InspectedSets) -> RunFacts | None:
     """Returns the facts about the data that show which keys of the job have no effect, or None if they are unknown."""
     if any(len(index) == 0 for index in sets.indexes):
-        return None  # without any row of a manifest, we cannot tell which keys its rows would need
+        return None  # a manifest gave no rows, so nothing shows which keys its rows would need once it is fixed
     return RunFacts(subject.user_keys, [Rows(sets.indexes)])
 
 

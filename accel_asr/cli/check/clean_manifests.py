@@ -49,11 +49,12 @@ class CleanManifests:
 
         inputs = {manifest.resolve() for manifest in subject.all_manifests}
         for output in self._outputs.values():
-            if output.path in inputs:  # `claim_file` has not refused an input that is empty or missing
+            # `claim_file` has already refused most inputs, but it takes an empty or a missing file for a free path.
+            if output.path in inputs:
                 raise UserError(f"{output.user_path} is one of the manifests to check. {_HINT}")
 
     def write(self, usable_sets: Mapping[str, Rows]) -> list[str]:
-        """Writes those of each set's usable rows that have no fault at all. Returns notes for the user."""
+        """Writes each set's usable rows, except any that `check` would report again. Returns notes for the user."""
         clean_sets = {name: _without_faults(rows) for name, rows in usable_sets.items()}
         notes = self._write_files(clean_sets)
         dropped = sum(len(usable_sets[name]) - len(rows) for name, rows in clean_sets.items())
@@ -98,6 +99,7 @@ def _without_faults(rows: Rows) -> Rows:
     """Drops the rows that a run would use although `check` reports them, so a clean manifest passes its own check."""
     keep = np.ones(len(rows), bool)
     for row_fault in RowChecker().find_faults(rows):
+        # The one fault that keeps its row is a wrong "duration", since the new manifest gets the measured length.
         if row_fault.is_left_out:
             keep[row_fault.row] = False
     return _without_repetitions(rows.take(np.flatnonzero(keep)))
@@ -105,7 +107,7 @@ def _without_faults(rows: Rows) -> Rows:
 
 def _without_repetitions(rows: Rows) -> Rows:
     """Of several rows with the same audio, keeps the first if their transcripts agree, and none if they differ."""
-    originals = dict(find_repeated_audio(rows))  # for each repeating row, the utterance that it repeats
+    originals = dict(find_repeated_audio(rows))  # maps the position of each repeat to the earlier utterance
     # Where the same audio has several transcripts, the first is no likelier to be right than the others.
     conflicting = [row for row, original in originals.items() if rows[row].target != original.target]
     audio_ids = rows.column("audio")  # a hash of each row's file, offset and channel

@@ -29,7 +29,7 @@ def check(
 
     The exit code is 2 if there is a problem.
     """
-    if launcher.global_rank() != 0:
+    if launcher.global_rank() != 0:  # under a launcher every rank runs this command, and one is enough
         return
     with stdout_to_stderr():
         from accel_asr.cli.check.checker import check_data

@@ -11,7 +11,7 @@ from accel_asr.data.checks.observations import Observations
 from accel_asr.data.utterance import Fault
 from accel_asr.utils.text import format_count
 
-# It starts each printed warning. A model family also uses it to mark which of its `notes()` are warnings.
+# Starts each printed warning. A model family (a kind of model) also starts those `notes()` with it that are warnings.
 WARNING_PREFIX = "Warning: "
 
 

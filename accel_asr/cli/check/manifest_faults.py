@@ -34,8 +34,8 @@ def inspect_manifest(path: Path, index: Index, decode_audio: bool) -> InspectedM
     """Collects the faults of the manifest at `path`. Without `decode_audio`, it has only the index to go by."""
     rows = Rows([index])
     faults = [fault for fault, _ in index.faults()]
-    if len(index) == 0 and not index.about.faults:  # no line gave a row, and none was faulty either
-        faults.append(Fault(path, 0, "the manifest has no utterances."))
+    if len(index) == 0 and not index.about.faults:  # if lines were faulty, their faults already say why it is empty
+        faults.append(Fault(path, 0, "the manifest has no utterances."))  # line 0 means the whole file
 
     unusable: dict[int, Fault] = {}  # the one fault to report for each row that cannot be used
     if decode_audio:
@@ -49,15 +49,15 @@ def inspect_manifest(path: Path, index: Index, decode_audio: bool) -> InspectedM
     for row in np.flatnonzero(_has_text_over_zeros(hashed_rows, decode_audio)).tolist():
         unusable.setdefault(row, rows[row].fault("has a transcript, but its samples are all zero.", ALL_ZEROS))
     # These rows seem to transcribe only a part of their audio file, but do not say where that part starts.
-    # This fault replaces any other of the same row.
+    # A run refuses to start with this fault, so it replaces any other fault of the same row.
     unusable.update(untimed_rows(index))
     repeated_keys = dict(index.repeated_keys())
 
     faults += index.uncovered_speech()
     faults += unusable.values()
     faults += repeated_keys.values()
-    # A row with speech outside its cues (its timed lines of text) is unusable too. It needs no entry in `unusable`,
-    # since `uncovered_speech` has reported each such gap.
+    # A row with speech outside its cues (its timed lines of text) is unusable too. It needs no fault of its own,
+    # since `uncovered_speech` has already reported each stretch of such speech.
     is_usable = ~rows.has_flag(Flag.CUES_SKIP_SPEECH)
     is_usable[[*unusable, *repeated_keys]] = False
     return InspectedManifest(index, hashed_rows, is_usable, faults)

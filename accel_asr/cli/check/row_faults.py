@@ -18,7 +18,7 @@ from accel_asr.job import DataSection
 from accel_asr.models.family import Family
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
 
-# This is added to a clip's duration when its text is checked against it, so that a very short clip may hold a word.
+# A clip may hold MAX_CHARACTERS_PER_SECOND of text. It counts as this much longer, so a very short one can hold a word.
 _GRACE_SECONDS = 0.2
 
 # Kinds of fault. Each continues a count in the summary, as in '3 with a wrong "duration"'.
@@ -56,6 +56,7 @@ class RowChecker:
 
     def _check_row(self, row: int, utterance: Utterance, seconds: float) -> Iterator[RowFault]:
         if has_wrong_duration(utterance, seconds):
+            # The audio itself is readable, so the row stays usable.
             message = f'lasts {seconds:.2f} s, but its "duration" is {utterance.duration:g}.'
             yield RowFault(row, utterance.fault(message, _WRONG_DURATION), is_left_out=False)
 

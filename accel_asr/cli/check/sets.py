@@ -60,12 +60,15 @@ def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) ->
     for name, manifest in scored_manifests.items():
         sets[name] = _usable_rows([manifest])
 
+    # A "copy" has the samples of an earlier row under another name, and is only counted. A "repetition" names the very
+    # same segment of the same file, and is a fault.
     copies = Tally()
     for hashed_rows in sets.values():
         for row, original in find_copied_audio(hashed_rows):
             copies.add(hashed_rows.rows[row], f"the same samples as {original.place}")
         faults += _repetition_faults(hashed_rows.rows)
 
+    # Overlap is always reported. `data.allow_overlap` decides only whether the training rows stay in their set.
     for name in scored_manifests:
         faults += _overlap_faults(sets["train"], sets[name])
         sets["train"] = _without_overlap(sets["train"], sets[name], settings)
@@ -107,8 +110,8 @@ def _without_overlap(train: HashedRows, scored: HashedRows, settings: DataSectio
     """Returns the training rows whose audio is not in a validation or test set, or all if the job allows overlap."""
     if settings.allow_overlap:
         return train
-    # `twins` has, for each training row, a scored row with the same audio, or NONE. That search decodes only likely
-    # copies, so the hashes of all decoded samples may show more.
+    # `twins` has, for each training row, a scored row with the same audio, or NONE. This search, which a run makes too,
+    # decodes only likely copies. Without --quick, `check` has decoded every row, so its hashes may reveal more copies.
     overlaps = overlap.shared_audio(train.rows, scored.rows).twins != overlap.NONE
     has_hash = train.sample_hashes != 0  # the hash is 0 for a row that is silent or was not decoded
     is_copy = has_hash & np.isin(train.sample_hashes, scored.sample_hashes)

@@ -14,7 +14,7 @@ from accel_asr.utils.text import format_count
 
 _BIN_STARTS = (0, 1, 2, 5, 10, 15, 20, 30, 60)  # in seconds. The last bin has no end.
 _MAX_BAR_WIDTH = 30
-# Matches the remarks on a set that the printed report already has a line of its own for.
+# A remark with one of these phrases is not printed, since the report gives both figures in lines of their own.
 _REDUNDANT_REMARK = re.compile("empty transcript|no text covers")
 
 

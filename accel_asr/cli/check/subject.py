@@ -1,6 +1,7 @@
 """Works out what `check` was asked to check: a job file, a manifest or a folder.
 
 A manifest or a folder is wrapped in a minimal placeholder job, so that the rest of `check` only ever deals with a job.
+A job holds all settings of a run, and a row is one utterance of a manifest.
 """
 
 from collections.abc import Sequence
@@ -74,6 +75,6 @@ def _find_sets(data: Path, overrides: Sequence[str]) -> tuple[dict[str, object],
     paths_by_split, notes = splits.find_splits(data, options)
     data_keys: dict[str, object] = {"train": [str(path) for path in paths_by_split.pop("train")]}
     for split, paths in paths_by_split.items():
-        # A validation or test manifest that has no rows is skipped.
+        # The user did not name these manifests, so an empty one is skipped, as `init` skips it, and is not a fault.
         data_keys[split] = {path.name: str(path) for path in paths if splits.read_first_rows(path, options)}
     return data_keys, notes

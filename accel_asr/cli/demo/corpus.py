@@ -27,7 +27,7 @@ _PHRASES = (
     ("light", "fan", "heater", "radio", "alarm"),
     ("", "now", "please", "at six", "tonight"),
 )
-_LENGTH_SCALE_RANGE = (0.85, 1.1)
+_LENGTH_SCALE_RANGE = (0.85, 1.1)  # each sentence gets a random factor on its duration, to vary the speed
 _SENTENCES_PER_PROGRESS_LINE = 90
 
 

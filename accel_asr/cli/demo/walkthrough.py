@@ -67,7 +67,7 @@ def run_demo(folder: Path, stop_monitor: StopMonitor) -> int:
 def _ensure_job_file(folder: Path) -> Path:
     """Writes the demo's job unless it is there already, and returns its path. Another job in its place is refused."""
     job_file = folder / "job.toml"
-    first_line = JOB.encode().splitlines()[0]  # it identifies the job, even if the user has changed its settings
+    first_line = JOB.encode().splitlines()[0]  # marks the file as the demo's, even if the user has changed settings
     if not job_file.exists():
         outputs.claim_folder(folder, hint="Give the demo a new folder.")  # raises unless it is new or empty
         outputs.claim_file(job_file).write(JOB.encode())
@@ -82,6 +82,7 @@ def _show_transcripts(run: Path, manifest: Path) -> None:
     files = [str(utterance.path) for utterance in utterances]
     show(f"\n$ {shlex.join(['accel-asr', 'transcribe', str(run), files[0]])} ...")
     with closing(Ranks()) as ranks:
+        # `[]` and `None` stand for no --set and no --base.
         recognizer = Recognizer.load(str(run), [], None, ranks, Purpose.TRANSCRIBE)
         hypotheses = recognizer.transcribe(files).hypotheses
     for utterance, hypothesis in zip(utterances, hypotheses, strict=True):

@@ -26,7 +26,7 @@ def init(
     verbose: Verbose = False,
 ) -> None:
     """Write a short job that fits the data, or that translates a FunASR config."""
-    if launcher.global_rank() != 0:
+    if launcher.global_rank() != 0:  # under a launcher every rank runs this command, and one is enough
         return
     from accel_asr.cli.init.draft import write_job
 

@@ -23,7 +23,7 @@ from accel_asr.reporting.formatting import format_corpus_size
 
 logger = logging.getLogger(__name__)
 
-_MAX_TINY_CORPUS_ROWS = 100
+_MAX_TINY_CORPUS_ROWS = 100  # a rule of thumb: only up to this size is a failed job retried without a hold-out
 
 
 def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
@@ -31,13 +31,13 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
     user_settings = request.user_settings
     pretrained = user_settings.get("model.pretrained", request.pretrained)
     family_name = choose_family(request, pretrained)
-    refuse_missing_model(pretrained)
+    refuse_missing_model(pretrained)  # in the job file, a mistyped path could pass for a hub id
     family_class = import_chosen_family(family_name, request)
 
     layout = find_layout(request.data, data_settings(request.data, request.overrides), user_settings)
     train_rows = layout.train_rows
     corpus = Corpus.of(train_rows)
-    # These few utterances together have every character and language of the validation and test sets.
+    # "Scored" rows are those of the validation and test sets. These few have every character and language among them.
     scored_examples = layout.scored_rows.representative_rows()
     context = InitContext(corpus, scored_examples, train_rows.has_cues, pretrained, user_settings)
 

@@ -67,7 +67,7 @@ def find_layout(data: Path, settings: DataSection, user_keys: Collection[str]) -
             if split != "train" and path not in user_manifests and not splits.read_first_rows(path, options):
                 notes.append(f"{path} has no rows, so it is not used.")
                 continue
-            # As in a run, only training manifests may give the lengths. Scored audio is always measured.
+            # As in a run, only a training manifest's "duration" is believed. Scored audio is always measured.
             trust_duration = split == "train" and settings.trust_duration
             indexes[split][path] = cache.open_index(path, options, trust_duration, cache_folder, show_progress)
 
@@ -78,7 +78,7 @@ def find_layout(data: Path, settings: DataSection, user_keys: Collection[str]) -
 def set_name(path: Path) -> str:
     """Returns a short name for a manifest or a folder: "dev" for dev.jsonl, and also for Kaldi's dev_wav.scp."""
     stem = path.name.partition(".")[0].replace("wav", "")
-    return re.sub(r"[^\w-]+", "", stem).strip("_-") or "set"
+    return re.sub(r"[^\w-]+", "", stem).strip("_-") or "set"  # keeps letters, digits, "_" and "-". wav.scp gives "set".
 
 
 def _user_paths(settings: DataSection, user_keys: Collection[str]) -> PathsBySplit:
@@ -130,8 +130,9 @@ def _find_audio_roots(paths_by_split: PathsBySplit, settings: DataSection, user_
 def _drop_overlapping_train_sets(layout: DatasetLayout) -> DatasetLayout:
     """Drops the training manifests that share audio with another set. At least one always stays.
 
-    Corpora often come with a validation set cut from their training set, and with the training set both whole and
-    without that part. So a manifest that shares nothing with the scored sets is preferred, and then a larger one.
+    A corpus's validation set is often cut from its training set. The corpus may then have two training manifests: the
+    whole set, and the set without the validation rows. So a manifest that shares nothing with the scored sets is
+    preferred, and after that a larger one.
     """
     scored = [*layout.valid.values(), *layout.test.values()]
 

@@ -19,10 +19,12 @@ def choose_family(request: InitRequest, pretrained: str | None) -> str:
 
     `--set model.family` comes first, then --family, then the family that takes the pretrained model, then the default.
     """
+    # `match_keyword` turns "Whisper" into "whisper", and leaves the name of a user's class as it is.
     overridden_family = str(match_keyword(request.user_settings.get("model.family", ""), FAMILIES))
     if overridden_family:
         return overridden_family
     if request.family is None and pretrained is not None:
+        # With `None`, a relative path starts at the current folder. "--pretrained" names the option in any error.
         return family_for_pretrained(model_source(pretrained, None), "--pretrained")
 
     family = request.family or DEFAULT_FAMILY

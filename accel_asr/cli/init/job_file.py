@@ -32,7 +32,8 @@ def format_path(path: Path, job_folder: Path) -> str:
     """Returns how a job file spells an absolute path: relative if it lies near the job, so both can move together."""
     relative = os.path.relpath(path, job_folder)
     is_far = Path(relative).parts[:2] == ("..", "..")  # two or more folders up
-    # A ".." after a symbolic link leads elsewhere, and a leading "~" would be read as a home folder.
+    # The relative form must also lead back to the same file. It does not if its ".." climbs out of a symbolic link,
+    # or if it starts with "~", which a job reads as a home folder.
     if is_far or absolute(relative, job_folder).resolve() != path.resolve() or relative.startswith("~"):
         return str(path)
     return relative

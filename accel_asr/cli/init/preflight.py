@@ -39,7 +39,8 @@ from accel_asr.utils.terminal import show_progress
 
 logger = logging.getLogger(__name__)
 
-_MAX_LOADED_WEIGHT_BYTES = 2e9  # `init` often runs on a smaller machine than the training does
+# Larger pretrained weights are not loaded, since `init` often runs on a smaller machine than the training does.
+_MAX_LOADED_WEIGHT_BYTES = 2e9
 _MAX_DECODED_ROWS = 20  # in each set, at most this many rows are decoded to test that its audio is readable
 
 
@@ -84,8 +85,8 @@ def run_preflight(source: JobSource) -> PreflightResult:
         _refuse_undecodable_set(rows)
     cache_folder = cache.cache_folder(settings.cache_dir)
 
-    # The pretrained model may be unavailable here, as on a machine that is offline. The job is then accepted after
-    # only the checks that need no model, such as Whisper's limit on the length of the audio.
+    # The pretrained model may be unavailable here, as on a machine that is offline. The job then has to pass only the
+    # checks that need no model, such as Whisper's limit on the length of the audio.
     if isinstance(family, BuiltinFamily) and (unavailable_reason := family.why_unavailable()):
         if row_check := family.row_check_without_model():
             selection = selection.filtered_by_model(row_check, cache_folder)
@@ -94,10 +95,11 @@ def run_preflight(source: JobSource) -> PreflightResult:
         return PreflightResult(job, facts, selection.left_out, family=None, notes=[note])
 
     # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
-    warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None
+    warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None  # None: no --base
     inherited_assets: Mapping[str, bytes] = warm_start.kept_assets(family.asset_tensors) if warm_start else {}
     fitted_assets = family.fit(selection.train, job.seed, inherited_assets)
     restore_assets(family, {**fitted_assets, **inherited_assets}, job)
+    # `family.check` raises for rows that the model would misread. `family.problem` only has a training row left out.
     for rows in (selection.rows, selection.held, *scored_sets):
         family.check(Corpus.of(rows))
     selection = selection.filtered_by_model(family.problem, cache_folder)
@@ -152,7 +154,7 @@ def _advice(left_out: LeftOut) -> str:
     if not left_out.counts:  # no row was left out, so the hold-out must have taken them all
         return "All of it is held out for validation. Set data.hold_out = 0, or add data."
     most_common_reason = max(left_out.counts, key=lambda reason: left_out.counts[reason])
-    if most_common_reason.startswith("longer than"):
+    if most_common_reason.startswith("longer than"):  # the rows exceed data.max_seconds, or the model's own limit
         return (
             'Cut long recordings into utterances: give each a row with "start" and "end", '
             "or put a .srt or .vtt file beside the recording."

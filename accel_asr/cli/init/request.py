@@ -53,6 +53,7 @@ class InitRequest:
     def _merge_overrides(self, keys: CommentedKeys) -> CommentedKeys:
         """Returns the keys with the overrides applied. An overridden key loses its comment."""
         source = JobSource(self.job_path, self.overrides, text=format_job(keys, [], self.job_folder))
+        # This refuses an invalid job. It also gives the validated values, in which all paths are absolute.
         job = resolve_job(source)
         merged: CommentedKeys = {}
         for dotted, value in flatten(source.table).items():

@@ -3,7 +3,7 @@
 Each function returns `CommentedKeys`: a dict from a dotted key, such as `data.train`, to its value and the comment
 that goes beside it in the job file. The keys for the model come from its family's `suggest`.
 A row is one utterance of a manifest. `user_settings` holds the values of --set by dotted key, and the caller later
-applies those on top of the suggested keys.
+applies these values on top of the suggested keys. A family is a kind of model, such as Conformer or Whisper.
 """
 
 import itertools
@@ -24,12 +24,13 @@ from accel_asr.engine.devices import choose_device_type
 from accel_asr.job.placeholder import device_setting
 from accel_asr.models.suggestions import CommentedKeys
 
+# A rule of thumb: hold out a tenth of the rows, but at most about 3000, since each validation decodes them all.
 _HOLD_OUT_SHARE = 0.1
-_MAX_HELD_OUT_ROWS = 3000  # approximately, since the share is rounded
+_MAX_HELD_OUT_ROWS = 3000
 # A group is all rows of one speaker or of one recording. With fewer groups, holding one out takes much of the data.
 _MIN_HOLD_OUT_GROUPS = 3
 _MIN_RECORDINGS_WITH_CUES = 2  # the fewest that training accepts: one to hold out, and one to train on
-_ROWS_PER_SLICE = 5_000_000
+_ROWS_PER_SLICE = 5_000_000  # a rule of thumb. The memory for planning an epoch grows with the rows of a slice.
 
 
 def suggest_sets(layout: DatasetLayout, user_settings: Mapping[str, Any]) -> CommentedKeys:
@@ -106,8 +107,8 @@ def _choose_hold_out_unit(rows: Rows) -> str:
 
     The first of these rules that applies decides:
     1. Data with cues, which are timed lines of text such as subtitles, is split by recording. Its rows are segments of
-       long recordings, and this keeps the segments of one recording together, even if the rows name speakers. The rule
-       applies whenever a split is possible at all, so with two recordings a whole one of the two is held out.
+       long recordings, and the segments of one recording must stay together even if the rows name speakers. So this
+       rule needs only two recordings, where the next rules need three groups. One of the two is then held out whole.
     2. If every row names its speaker, and there are enough speakers, the data is split by speaker.
     3. If some rows share an audio file, and there are enough files, the data is split by recording.
     4. Otherwise single utterances are held out.
@@ -131,7 +132,7 @@ def suggest_slices(corpus: Corpus) -> CommentedKeys:
 
     A slice is a fixed part of the corpus. Training shuffles and batches one slice at a time.
     """
-    if len(corpus) <= 2 * _ROWS_PER_SLICE:
+    if len(corpus) <= 2 * _ROWS_PER_SLICE:  # slicing starts once there are enough rows for two full slices
         return {}
     return {"data.slices": (len(corpus) // _ROWS_PER_SLICE, "an epoch visits the corpus in parts, to save memory")}
 

@@ -1,7 +1,7 @@
 """Drafts the job that `init` writes for a FunASR training config, or for the folder of a FunASR model.
 
-The package `funasr_config` translates each option, which is a setting of the config, into keys of the job. It needs the
-optional `funasr` dependencies, so it is imported only when it is used.
+An "option" is a setting of the config, and a "key" is a setting of the job. The package `funasr_config` translates
+options into keys. That package needs the optional `funasr` dependencies, so it is imported only when it is used.
 """
 
 from pathlib import Path
@@ -30,12 +30,13 @@ def draft_translated_job(request: InitRequest, output_dir: str) -> JobDraft:
     """Returns the job for the request's config. Its heading lists every option that has no equivalent in a job."""
     if request.family and request.family.lower() != "funasr":
         raise UserError(f"{request.data} is FunASR's, so --family can only be funasr.")
-    import_extra("omegaconf", "funasr")
+    import_extra("omegaconf", "funasr")  # if it is not installed, this tells the user how to install it
     from accel_asr.cli.init.funasr_config import translate_config
 
+    # With `None`, a relative path starts at the current folder.
     pretrained = model_source(request.pretrained, None) if request.pretrained else None
     translation = translate_config(request.data, pretrained)
-    # A job needs `data.train`, so it has a placeholder unless the config replaces that.
+    # A job needs `data.train`, so "train.jsonl" stands in if the config names no training data.
     keys: CommentedKeys = {"output_dir": (output_dir, ""), "data.train": ("train.jsonl", ""), **translation.keys}
     if "data.batch_seconds" not in keys and "data.batch_size" not in keys:
         keys |= suggest_gpu_batches(request.overrides)
@@ -71,5 +72,6 @@ def _check_if_possible(source: JobSource, has_training_data: bool) -> list[str]:
 
 
 def _missing_inputs(job: Job) -> list[Path]:
+    """Returns the manifests and initial weights that do not exist. A config names no test set, so none is checked."""
     paths = [*(corpus.path for corpus in job.data.corpora), *job.data.valid.values(), job.model.init_from]
     return [path for path in paths if path and not path.exists()]

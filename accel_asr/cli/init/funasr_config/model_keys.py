@@ -2,8 +2,8 @@
 
 An "option" is a setting of FunASR's config, and a "key" is a setting of a job. `Translator.take` reads an option and
 marks it as translated, and `peek` only reads it. `put` sets a key, unless the value is None or empty. Every option that
-is never taken is listed in the job file as untranslated. `explain` gives the reason for that, and
-`list_as_untranslated` also puts an option on that list.
+is never taken is listed in the job file as untranslated, and `explain` gives the reason that is shown beside it.
+Options that describe the network are not listed, unless `list_as_untranslated` adds one.
 """
 
 from pathlib import Path
@@ -57,6 +57,7 @@ def translate_model(translator: Translator, pretrained: Path | str | None, is_mo
         translator.put("model.pretrained", translator.path, comment)
 
     translator.put("model.init_from", weights)
+    # This option runs code that comes with the model, so only the user may turn it on. It is never translated.
     if translator.peek("trust_remote_code"):
         translator.explain("trust_remote_code", "if you trust its model.py, set model.trust_remote_code yourself")
 
@@ -114,6 +115,7 @@ def translate_tensor_patterns(translator: Translator) -> None:
     else:
         for option in ("excludes", "scope_map"):
             translator.explain(option, "it applies to model.init_from, and there is none")
+    # FunASR matches `freeze_param` at dots, as a job does, so this key needs no `_PATTERN_COMMENT`.
     translator.put("model.freeze", _take_patterns(translator, "freeze_param"))
     unsaved = _take_patterns(translator, "train_conf.effective_save_name_excludes")
     translator.put("checkpoint.exclude", unsaved, _PATTERN_COMMENT)

@@ -2,7 +2,7 @@
 
 An "option" is a setting of FunASR's config, and a "key" is a setting of a job. `Translator.take` reads an option and
 marks it as translated, and `Translator.put` sets a key unless its value is None. The default that is passed to `take`
-is FunASR's own, so that the job trains as the config would where the two programs' defaults differ.
+is FunASR's own, since a job's default may differ, and the job should train as the config would.
 `peek` reads an option without marking it. Options that are never taken are listed for the user as untranslated, and
 `explain` gives the reason that is shown beside one.
 """
@@ -14,10 +14,10 @@ from accel_asr.cli.init.funasr_config.translator import Translator
 
 _FRAMES_PER_SECOND = 100  # FunASR measures audio in 10 ms frames
 _NANO = "FunASRNano"  # this model measures its input in tokens instead
-# The models for which FunASR's default of ranking checkpoints by accuracy is kept.
+# FunASR ranks checkpoints by `acc` by default. These models are known to report that metric. SenseVoice does not.
 _MODELS_WITH_ACCURACY = ("Paraformer", "Conformer", "Transformer", _NANO)
 
-# These two map FunASR's names to the job's.
+# These two map FunASR's names to the job's. Despite its name, fairseq_adam decays the weights as AdamW does.
 _OPTIMIZERS = {"adam": "adam", "fairseq_adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {
     "warmuplr": "inverse-sqrt",
@@ -73,6 +73,7 @@ def translate_optimizer(translator: Translator) -> None:
     translator.put("optim.name", _OPTIMIZERS[optimizer])
     _translate_schedule(translator, scheduler, default_lr=0.1 if optimizer == "sgd" else 1e-3)
 
+    # `optimizer` is FunASR's name. Only torch's AdamW has a decay by default, so fairseq_adam gets 0.
     weight_decay = translator.take("optim_conf.weight_decay", float, 0.01 if optimizer == "adamw" else 0.0)
     translator.put("optim.weight_decay", weight_decay, "here not on biases and norms" if weight_decay else "")
     if optimizer == "sgd":
@@ -106,7 +107,7 @@ def _translate_schedule(translator: Translator, scheduler: str, default_lr: floa
     comment = ""
     if scheduler == "noamlr":  # its `lr` is a factor on a curve that peaks at 1 / sqrt(model_size * warmup_steps)
         model_size = translator.take("scheduler_conf.model_size", float, 320)
-        lr /= math.sqrt(model_size * max(warmup_steps or 1, 1))
+        lr /= math.sqrt(model_size * max(warmup_steps or 1, 1))  # no warm-up counts as one step, not to divide by 0
         comment = "the peak of noamlr"
     translator.put("optim.lr", lr, comment)
     translator.put("optim.schedule", _SCHEDULES[scheduler])

@@ -15,7 +15,7 @@ from accel_asr.models.funasr.config import is_model_key, leaves, read_config
 from accel_asr.models.suggestions import CommentedKeys
 
 _MAX_QUOTED_CHARACTERS = 60
-_SECRET_OPTION = "wandb_token"
+_SECRET_OPTION = "wandb_token"  # a credential, whose value is never copied into the job file
 
 _ENGINE = "the launcher chooses the engine (see `accel-asr configs`)"
 _BATCHING = "sorting, batching and shuffling have no settings"
@@ -90,7 +90,7 @@ class Translator:
         value = self.take(option, str)
         if value is None:
             return None
-        value = value.replace("\\", "/")
+        value = value.replace("\\", "/")  # a backslash is read as Windows' separator
         in_current_folder = absolute(value)
         beside_config = absolute(value, self.path.parent)
         if not in_current_folder.exists() and beside_config.exists():
