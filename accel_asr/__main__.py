@@ -5,7 +5,8 @@ from pathlib import Path
 
 if __name__ == "__main__":
     # `python -m` puts the current folder first on the import path. That folder may be a run from someone else, whose
-    # files must not be imported in place of a library. It stays only if this package itself is imported from it.
+    # files must not be imported in place of a library. So the folder is taken off the path, unless this package itself
+    # lies in it. With `safe_path` (`python -P`), Python has not added the folder in the first place.
     package_parent = Path(__file__).resolve().parent.parent
     if not sys.flags.safe_path and Path(sys.path[0]).resolve() != package_parent:
         del sys.path[0]

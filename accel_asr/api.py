@@ -1,4 +1,7 @@
-"""The Python interface, which `accel_asr` exports. `docs/python.md` describes it."""
+"""The Python interface, which `accel_asr` exports. `docs/python.md` describes it.
+
+A job is the settings of a training run, as a job.toml gives them.
+"""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -62,7 +65,7 @@ class Model:
             return self.transcribe_files([audio], channel)[0]
         _check_samples(audio, sample_rate)
         samples = audio / _INT16_SCALE if audio.dtype.kind == "i" else audio
-        # Through a file, the samples are mixed, resampled and cut exactly as any other audio is.
+        # The samples are written to a file, so that they are mixed, resampled and cut exactly as any other audio is.
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "samples.wav")
             soundfile.write(path, samples, sample_rate, "FLOAT")

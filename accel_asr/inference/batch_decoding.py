@@ -1,4 +1,7 @@
-"""Decodes one micro-batch. It is halved if it does not fit in memory, and decoded again if fp16 overflows."""
+"""Decodes one micro-batch. It is halved if it does not fit in memory, and decoded again if fp16 overflows.
+
+A row is one utterance. The family is the code for one kind of model, such as Whisper, and it does the decoding itself.
+"""
 
 import gc
 import logging
@@ -69,7 +72,7 @@ class BatchDecoder:
             key = self.dataset.corpus.utterances[rows[0]].key
             return [DecodedBatch(index, oversized_utterance=f"{key} ({batch.seconds:.1f} s)")]
 
-        # The halves hold only the readable rows, so this first outcome carries the failures of the others.
+        # The halves hold only the readable rows, so this first outcome carries the messages about unreadable ones.
         outcomes = [DecodedBatch(index, failures=batch.failures)]
         middle = len(rows) // 2
         for half in (rows[:middle], rows[middle:]):
@@ -80,7 +83,7 @@ class BatchDecoder:
     def _decode_retrying_overflow(self, batch: Batch) -> DecodedBatch:
         """Decodes the batch, and decodes it again in bf16 if an activation overflowed fp16.
 
-        That can happen to a model that was trained in bf16 or fp32, and its text would be nonsense.
+        A model that was trained in bf16 or fp32 can exceed fp16's smaller range, which turns its text into nonsense.
         """
         if self.half_type != torch.float16 or self.in_training:
             return self._decode(batch, self.half_type)
@@ -96,7 +99,8 @@ class BatchDecoder:
     def _recording_finite_outputs(self) -> Iterator[list[Tensor]]:
         """Yields a list that records, for each output of some linear layers, whether it is finite.
 
-        Only the layers outside the repeated blocks are watched, since an overflow in a block spreads to them.
+        Only layers outside the repeated blocks, such as the output projection, are watched. That is enough, since an
+        infinity or a NaN from inside a block spreads to the layers that follow it.
         """
         finite_flags: list[Tensor] = []
         in_blocks = {module for block in self.family.blocks(self.model) for module in block.modules()}

@@ -35,7 +35,7 @@ from accel_asr.run_dir.hypotheses import Hypothesis
 
 SetKind = Literal["valid", "test"]
 
-# Training replaces `decode.piece_seconds = "auto"` by a number, so this serves a model that was not trained here.
+# The value of `decode.piece_seconds = "auto"` for a pretrained model. A trained model's job already holds a number.
 _DEFAULT_PIECE_SECONDS = 30.0
 _MIN_AUTO_WHOLE_SECONDS = 30.0  # `decode.max_seconds = "auto"` is never lower than this
 _MIN_BATCHES_PER_WORKER = 4  # a loader worker that got fewer would not repay the time that it takes to start
@@ -147,8 +147,8 @@ class Evaluator:
     def _length_limits(self) -> tuple[float, float]:
         """Returns two lengths in seconds: the longest audio that is decoded whole, and the longest piece of cut audio.
 
-        With "auto", audio is cut only if it is over twice as long as a piece, and over 30 s. For example, a model that
-        was trained on up to 20 s decodes 35 s whole, and cuts 45 s into pieces of up to 20 s.
+        "auto" is a rule of thumb: audio is cut only if it is over twice as long as a piece, and over 30 s. For example,
+        a model that was trained on up to 20 s decodes 35 s whole, and cuts 45 s into pieces of up to 20 s.
         """
         piece_seconds = self.decode.piece_seconds
         if piece_seconds == "auto":
@@ -165,8 +165,8 @@ class Evaluator:
         """Decodes this rank's micro-batches, in rounds. In each, all ranks check for a stop, and each decodes one."""
         ranks = self.ranks
         seconds = pieces.corpus.seconds
-        # Some models take as much memory for a short row as for a longer one, because they pad it. So each row counts
-        # for at least this many seconds of a micro-batch's budget. No row is left out for being shorter.
+        # Some models pad a short row, so it takes as much memory as a longer one. Each row therefore counts for at
+        # least this many seconds of the budget, which is the amount of audio that a micro-batch may hold.
         min_row_cost = self.family.least_decoded_seconds(self.decode)
         budget = BatchBudget.of(self.data, min_row_seconds=min_row_cost)
         plan = BatchPlan(seconds, budget)
@@ -200,11 +200,12 @@ class Evaluator:
         return decoded
 
     def _score(self, batches: Sequence[DecodedBatch], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
-        """Scores the micro-batches of all ranks. Their rows are those of `pieces.corpus`, and not of `corpus`."""
+        """Scores the micro-batches of all ranks. They hold pieces, so their row numbers index `pieces.corpus`."""
         hypotheses_by_piece: dict[int, str | Transcript] = {}
         failures = list(pieces.failures)
         loss_sums: Counter[str] = Counter()
-        for batch in sorted(batches, key=lambda batch: batch.index):  # floats then add up alike on any world size
+        # A sum of floats depends on their order. Sorting makes that order the same on any number of ranks.
+        for batch in sorted(batches, key=lambda batch: batch.index):
             hypotheses_by_piece.update(batch.hypotheses)
             failures += batch.failures
             loss_sums.update(batch.sums)
@@ -234,7 +235,7 @@ class Evaluator:
 
 
 def _empty_hypothesis_share(pairs: Sequence[tuple[str, str]]) -> float:
-    """Returns the share of empty hypotheses. Pairs whose reference has no words do not count: empty is right there."""
+    """Returns the share of empty hypotheses. A reference without words is left out, as an empty text matches it."""
     hypotheses = [hypothesis for reference, hypothesis in pairs if scoring.normalize(reference, "basic")]
     return hypotheses.count("") / max(len(hypotheses), 1)
 

@@ -3,7 +3,8 @@
 MODEL is a checkpoint, an average of checkpoints, a run's folder, or a pretrained model's folder or hub id. A run stands
 for its result, which is its average or its best checkpoint, whichever validates better.
 
-The rest of the code needs a job for every model. A checkpoint stores one, and a pretrained model gets a placeholder.
+The rest of the code needs a job (the settings of a job.toml) for every model. A checkpoint stores one, and a pretrained
+model gets a placeholder. The job names the model's family, which is the code for one kind of model, such as Whisper.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -76,7 +77,7 @@ class ResolvedModel:
 
 
 def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
-    """Returns `load()`. If MODEL is a run in training that deletes the checkpoint while it loads, it tries again.
+    """Returns `load()`, which is called again if MODEL is a live run that has pruned the checkpoint meanwhile.
 
     Several ranks could not agree on when to retry, so they try only once.
     """
@@ -122,9 +123,9 @@ def load_model(
 ) -> nn.Module:
     """Returns the model on the device, in eval mode. Without a checkpoint, it has the family's pretrained weights.
 
-    A checkpoint may leave out frozen tensors (`checkpoint.exclude`), which are then loaded from where it says they are.
-    `base` is the value of `--base`, which gives their new place if they have moved. If `precision` is fp16 or bf16,
-    they are held in that type, as they were in training.
+    A checkpoint may leave out frozen tensors (`checkpoint.exclude`), and then records where to load them from. If
+    those tensors have moved, `base` (the value of `--base`) gives their new place. If `precision` is fp16 or bf16, they
+    are held in that type, as they were in training.
     """
     choose_kernels(device, precision.tf32)
     model = family.build()
@@ -147,7 +148,7 @@ def _is_pretrained(name: str, path: Path, names_a_hub: bool) -> bool:
         return True
     # "runs/typo" looks like a hub id. It is taken for a mistyped path if the folder "runs" exists.
     looks_like_hub_id = "/" in name and not path.parent.exists()
-    return looks_like_hub_id and isinstance(model_source(name, None), str)
+    return looks_like_hub_id and isinstance(model_source(name, None), str)  # it gives a `Path` for all but a hub id
 
 
 def _pretrained_job(name: str, overrides: Sequence[str], names_a_hub: bool) -> Job:
@@ -170,7 +171,7 @@ def _checkpoint_job(checkpoint: Checkpoint, overrides: Sequence[str], named_run:
 
 def _refuse_unsettable_keys(model: ResolvedModel, override_keys: Collection[str]) -> None:
     settable = [*_SETTABLE_KEYS, *(f"model.{key}" for key in model.family.decoding_options)]
-    if model.checkpoint is None:
+    if model.checkpoint is None:  # a pretrained model's weights may be a pickle, while a checkpoint's never are
         settable.append("model.allow_pickle")
     for key in override_keys:
         if not any(matches(pattern, key) for pattern in settable):
@@ -182,7 +183,9 @@ def _restore_assets(model: ResolvedModel, ranks: Ranks) -> None:
     """Loads the assets, which are files such as the vocabulary, into `model.family`. All ranks call this together."""
     if model.checkpoint is not None:
         assets = model.checkpoint.assets
-    else:  # `fit` derives assets from training data. Given an empty corpus, it takes them from the pretrained model.
+    else:
+        # `fit(corpus, seed, inherited assets)` derives the assets from training data. Given an empty corpus, it takes
+        # them from the pretrained model.
         assets = ranks.on_main(lambda: model.family.fit(Corpus([], np.zeros(0)), 0, {}))
     restore_assets(model.family, assets, model.job)
 

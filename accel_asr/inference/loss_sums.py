@@ -18,7 +18,9 @@ def sums_from_output(output: Output, target_count: int, metrics: Sequence[str]) 
     """Flattens a model's output into entries such as `loss`, `loss/count`, `acc` and `acc/count`.
 
     `output.loss` is a sum over `target_count` targets, such as tokens. `metrics` are the names of the other metrics
-    that the model's family has declared. Tensors stay on their device.
+    that the model's family (its kind, such as Whisper) has declared. Tensors stay on their device.
+
+    Training adds up only the declared names. Any other metric would be lost silently, so it is an error.
     """
     if undeclared := output.metrics.keys() - set(metrics):
         raise RunError(
@@ -36,7 +38,11 @@ def _detach(value: Tensor | int) -> Tensor | int:
 
 
 def means_from_sums(sums: Mapping[str, float], metrics: Sequence[str]) -> dict[str, float | None]:
-    """Divides each sum by its count. A mean with no count is None. `loss` and `acc` are always in the result."""
+    """Divides each sum by its count. A mean with no count is None.
+
+    `acc`, the decoder's token accuracy, is always in the result, because docs/commands.md promises it in every `train`
+    and `valid` line of `metrics.jsonl`. It is None for a model that has no accuracy, such as a pure CTC model.
+    """
     means: dict[str, float | None] = {}
     for name in ("loss", "acc", *metrics):
         count = sums.get(count_key(name))

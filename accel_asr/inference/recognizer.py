@@ -33,7 +33,7 @@ from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors
 from accel_asr.utils.terminal import show_warning
 
-_MAX_CPU_BATCH_SECONDS = 240.0
+_MAX_CPU_BATCH_SECONDS = 240.0  # a rule of thumb; see `with_cpu_batch_limit`
 _MAX_SHOWN_FAILURES = 10
 # Patterns, separated by spaces, of the keys that `evaluate` reads and `transcribe` does not.
 _MANIFEST_KEYS = (
@@ -53,7 +53,7 @@ class Purpose(Enum):
 def decoding_ranks(overrides: Sequence[str]) -> Ranks:
     """Forms the process group on this machine's best device, or on the one that `--set train.device` names.
 
-    The `train.device` in the model's own job is ignored.
+    The `train.device` in the model's own job (its stored settings) is ignored: it describes the training machine.
     """
     return Ranks(device_setting(overrides))
 
@@ -93,7 +93,8 @@ class Recognizer:
             job = with_cpu_batch_limit(resolved.job, ranks, overrides)
             decode = job.decode
             is_pretrained = resolved.checkpoint is None
-            # A checkpoint keeps its job's setting, since Whisper forgets timestamps if it is fine-tuned without them.
+            # Timestamps are turned on only for a pretrained model. A checkpoint keeps its job's setting, since Whisper
+            # forgets how to write them if it is fine-tuned without them.
             if purpose is Purpose.TRANSCRIBE_WITH_TIMES and is_pretrained and isinstance(family, BuiltinFamily):
                 decode = family.with_timestamps(decode)
             precision = DecodingPrecision.of(job, ranks.device)
@@ -176,7 +177,8 @@ def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: Decodin
 def _measure_files(utterances: Sequence[Utterance]) -> Corpus:
     """Returns the files with their lengths. It warns of odd files, and raises for the first that cannot be read."""
     seconds = []
-    # Every file is opened (`trust=False`), and none is refused for its length (`limit=False`).
+    # Every file is opened (`trust=False`), and none is refused for its length (`limit=False`). The fingerprints are not
+    # used, but computing them decodes some samples, and some quirks show only in the samples.
     measured = find_lengths(utterances, trust=False, limit=False, with_fingerprints=True)
     for utterance, info in zip(utterances, measured, strict=True):
         if isinstance(info, Fault):

@@ -18,8 +18,9 @@ def wordless_set_warnings(job: Job, valid: Mapping[str, Corpus], test: Mapping[s
         for name, corpus in sets.items():
             if scoring.has_words((utterance.target for utterance in corpus.utterances), job.decode.normalize):
                 continue
+            # A validation set that `data.hold_out` has split off from the training data has no manifest.
             warning = f"The {title} set ({manifests.get(name, 'held out')}) {NO_WORDS}."
-            if corpus is ranking_set and job.checkpoint.metric in scoring.RATES:
+            if corpus is ranking_set and job.checkpoint.metric in scoring.RATES:  # an error rate needs reference words
                 warning += (
                     " No checkpoint is ranked or averaged, train.patience has no effect, and the latest checkpoint"
                     " is the result. To rank them, give a set with transcripts as the first of data.valid."

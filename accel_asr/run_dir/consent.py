@@ -1,8 +1,9 @@
 """Keeps a stored job from running code unless the user allows it with `--set`.
 
-A run or a model may come from someone else, and its job can make us import classes (`model.code_dir`), run a model's
-own Python file (`model.trust_remote_code`) or run shell commands in manifests (`data.allow_pipes`). The user consents
-by setting that key on the command line. The commands that we print for the user include those flags.
+A run or a model may come from someone else. Its job, which is the job.toml stored with it, can make us import classes
+(`model.code_dir`), run a model's own Python file (`model.trust_remote_code`) or run shell commands in manifests
+(`data.allow_pipes`). The user consents by setting that key on the command line. The commands that we print for the user
+include those flags.
 """
 
 import shlex
@@ -86,8 +87,8 @@ def require(source: JobSource, keys_set_by_user: Collection[str], keys: Collecti
     Call this before the job is resolved, since resolving imports its code.
     """
     settings = flatten(source.table)
-    # The message should name the folder that the code would come from. That is relative to the job file's folder, and
-    # by default is that folder itself.
+    # The message should name the folder that the code would come from. `model.code_dir` is relative to the job file's
+    # folder, and defaults to that folder.
     settings[CODE_DIR] = source.folder / str(settings.get(CODE_DIR, ""))
     missing = {
         key: permission

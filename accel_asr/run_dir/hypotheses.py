@@ -40,6 +40,7 @@ class Hypothesis(BaseModel):
 def format_hypothesis_line(key: str, reference: str, hypothesis: str) -> bytes:
     """Returns one line of the file that `evaluate --hyp` writes."""
     fields = {"key": key, "reference": reference, "hypothesis": hypothesis}
+    # A key may be a file name that is not valid UTF-8. Python holds such a name with surrogates, which must be escaped.
     return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
@@ -55,5 +56,5 @@ def read_hypotheses(run: RunDir, event: str, set_name: str) -> Iterator[Hypothes
     for line in read_complete_lines(run.hypotheses_file(event, set_name)):
         try:
             yield Hypothesis.model_validate(json.loads(line))
-        except (ValueError, RecursionError, ValidationError):
+        except (ValueError, RecursionError, ValidationError):  # very deeply nested JSON raises RecursionError
             continue  # a power cut can turn lines to zeros

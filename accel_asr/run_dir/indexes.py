@@ -17,7 +17,7 @@ def read_index_names(run: RunDir) -> list[str]:
     """Returns the names of the run's index folders in the cache, or an empty list if they cannot be read."""
     try:
         return json.loads(run.indexes_file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:  # very deeply nested JSON raises RecursionError
         logger.debug("Cannot read %s, so no index is preferred: %s", run.indexes_file, error)
         return []
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 JOB_FILE = "job.toml"  # each checkpoint holds a copy of its job under the same name
 
-_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")  # as in "step-00001200"
 _MAX_SET_NAME_LENGTH = 200  # keeps a file name under the usual limit of 255 bytes
 
 
@@ -23,7 +23,7 @@ class RunDir:
 
     @property
     def job_file(self) -> Path:
-        """The job with all defaults filled in, and with the `--set` overrides of every resume so far."""
+        """The run's settings, with all defaults filled in, and with the `--set` overrides of every resume so far."""
         return self.path / JOB_FILE
 
     @property
@@ -139,8 +139,8 @@ class RunDir:
     def is_run(self) -> bool:
         """Returns whether the folder belongs to a run, so that training may write to it and nothing else may.
 
-        A run that has lost its record is still a run. A user's project is not one, even if it keeps a copy of a
-        checkpoint in a `checkpoints` folder of its own: its other files must not be taken for a run's.
+        A run that has lost its record (run.json) is still a run. A user's project that keeps a copied checkpoint in a
+        `checkpoints` folder is not a run, or training could overwrite the project's own files.
         """
         # Other tools write a run.json too. Ours has the field `began_with`. Searching the bytes for it, without
         # parsing them, also recognises a record that was cut short.
@@ -151,7 +151,8 @@ class RunDir:
         if self.job_file.is_file():
             # A run's job file equals one of those copies byte for byte. A job file that a user wrote does not.
             return any(path.read_bytes() == self.job_file.read_bytes() for path in checkpoint_jobs)
-        # With no job file either, nothing shows that these files are a run's, so they are taken to be the user's.
+        # There is no job file either. A run.json, metrics or a log here may then be the user's, as nothing shows that
+        # a run wrote them. So the folder counts as a run only if it has checkpoints and none of those three files.
         has_unknown_files = any(path.exists() for path in (self.record_file, self.metrics_file, self.log_file))
         return bool(checkpoint_jobs) and not has_unknown_files
 

@@ -59,7 +59,8 @@ def _acquire(run: RunDir) -> contextlib.ExitStack:
         run.path.mkdir(parents=True, exist_ok=True)
         lock.enter_context(disk.lock(run.lock_file, _TIMEOUT_SECONDS))
         if not disk.has_locks(run.path):
-            run.lock_file.touch()  # `is_live` tries to lock this file, and so also learns that locks do not work
+            # Without this file, `is_live` would answer False. With it, locking fails there, and the record decides.
+            run.lock_file.touch()
             show_warning(f"The file system of {run} has no locks. Do not start this run twice at once.")
     except filelock.Timeout:
         raise UserError(

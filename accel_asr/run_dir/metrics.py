@@ -45,7 +45,7 @@ def truncate_metrics(run: RunDir, line_count: int, kept_events: Collection[str])
     kept = lines[:line_count]
     kept += [line for line in lines[line_count:] if _parse_line(line).get("event") in kept_events]
     content = b"".join(kept)
-    if path.exists() and path.stat().st_size != len(content):
+    if path.exists() and path.stat().st_size != len(content):  # lines are only dropped, so equal size means no change
         disk.write_file(path, content)
     return len(kept)
 
@@ -61,6 +61,6 @@ def _parse_line(line: bytes) -> MetricsLine:
     try:
         fields = json.loads(line)
         is_valid = isinstance(fields["event"], str) and isinstance(fields["step"], int)
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, RecursionError):  # very deeply nested JSON raises RecursionError
         return {}
     return fields if is_valid else {}

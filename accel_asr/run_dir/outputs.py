@@ -43,7 +43,7 @@ class OutputPath:
 
     @property
     def path(self) -> Path:
-        """The path that is written. A symbolic link is kept, and the output goes where it points."""
+        """The path that is written. If the user gave a symbolic link, this is its target, so the link survives."""
         return Path(os.path.realpath(self.user_path))
 
     def check(self) -> None:
@@ -71,9 +71,8 @@ class OutputPath:
     def _check_folder_content(self) -> None:
         folder = self.path
         all_user_files = _find_user_files(folder, self.find_replaceable(folder))
-        user_files = list(
-            itertools.islice(all_user_files, _MAX_LISTED_FILES + 1)
-        )  # the extra one shows if there are more
+        # One more file is taken than is listed, to learn whether the message needs "and more".
+        user_files = list(itertools.islice(all_user_files, _MAX_LISTED_FILES + 1))
         if not user_files:
             return
         names = format_list((file.relative_to(folder) for file in user_files[:_MAX_LISTED_FILES]), _MAX_LISTED_FILES)

@@ -42,7 +42,7 @@ def remove_leftovers(run: RunDir) -> None:
 def _process_start_time() -> float:
     """Returns when this process started, in seconds since the epoch."""
     start_time = psutil.Process().create_time()
-    if not hasattr(time, "CLOCK_BOOTTIME"):
+    if not hasattr(time, "CLOCK_BOOTTIME"):  # as on macOS
         return start_time
     # On Linux, psutil adds the process's start to a boot time that is rounded to whole seconds. That is too coarse to
     # compare with a file's time, so the rounded boot time is replaced with the exact one.

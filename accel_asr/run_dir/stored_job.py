@@ -1,7 +1,7 @@
 """Reads the jobs that are stored in a run and its checkpoints, and decides which of their keys a resume may change.
 
-A job can name Python classes and shell pipes. A stored job may come from someone else, so none of those is imported
-or run until the user has allowed it (see `consent.py`).
+A job is the settings of a run, as in a job.toml. It can name Python classes and shell pipes. A stored job may come from
+someone else, so nothing that it names is imported or run until the user has allowed that (see `consent.py`).
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,8 @@ from accel_asr.run_dir.consent import CODE_DIR
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils.text import format_list
 
-# A resume may not change a key that starts with one of these, since the checkpoint depends on its value.
+# A resume may not change a key that starts with one of these. The seed decides the order of the data, in which the
+# checkpoint stores a position. The others decide which tensors the checkpoint holds, and what they mean.
 _FIXED_KEY_PREFIXES = ("seed", "model.", "optim.name", "checkpoint.exclude")
 
 

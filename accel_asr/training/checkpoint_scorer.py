@@ -26,7 +26,7 @@ class CheckpointScorer:
     """Each method loads a model, decodes with it, and frees it again. All ranks call each method together."""
 
     job: Job
-    family: Family  # it must have loaded its assets, such as the vocabulary
+    family: Family  # the code for this kind of model; it must have loaded its assets, such as the vocabulary
     ranks: Ranks
     reporter: Reporter
     should_stop: Callable[[], object] = never_stop
@@ -52,6 +52,7 @@ class CheckpointScorer:
         model = None
         local_error = None
         try:
+            # The None is the flag `--base`, which would say where the frozen tensors of `model.init_from` have moved.
             warm_start = WarmStart(self.job.model, None, self.reporter.warn) if self.job.model.init_from else None
             model = build_new_model(self.job, self.family, warm_start).module
         except UserError as error:

@@ -72,7 +72,7 @@ class FaultMonitor:
         with_bad_loss = [rows for rows, loss in batches if not math.isfinite(loss)]
         if not with_bad_loss and skipped.loss_scale >= 1:
             # The losses are finite, and only the scaled gradient overflowed. That is how fp16 finds its loss scale, so
-            # it is no fault. A scale below 1 does not enlarge the gradient, so it cannot explain an overflow.
+            # it is no fault. A scale below 1 cannot explain an overflow, because it does not enlarge the gradient.
             self.reporter.note(
                 f"Step {skipped.step} overflowed and was skipped. The loss scale is now {skipped.loss_scale:g}."
             )
@@ -100,7 +100,8 @@ class FaultMonitor:
 
 def divergence_error(step: int, skipped_in_a_row: int, detail: str) -> RunError:
     """Returns the error for a run whose last steps, up to `step`, were all skipped."""
-    last_update = max(step - skipped_in_a_row, 1)  # the last step that changed the weights, and may have ruined them
+    # The last step that changed the weights may have ruined them. Steps count from 1, so the message never says 0.
+    last_update = max(step - skipped_in_a_row, 1)
     return RunError(
         f"For {format_count(skipped_in_a_row, 'step')} in a row, the loss or the gradient was not finite. {detail} "
         f"Check the data, or resume a checkpoint from before step {last_update} with a lower optim.lr or another "

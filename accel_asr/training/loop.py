@@ -53,7 +53,7 @@ class Loop:
         if state.step == 0 and self.progress.train.valid_at_start:  # the "base" is the model before the first step
             if not self.validator.score_base(state, self.should_stop_ignoring_time_limit):
                 return self.stop_monitor.agreed_stop()
-        elif state.validation_due:  # the previous session was stopped during this validation
+        elif state.validation_due:  # the previous launch was stopped during this validation
             self.validate_and_save(self.should_stop_ignoring_time_limit)
             if state.validation_due:  # it was stopped again
                 stop = self.stop_monitor.agreed_stop()
@@ -78,7 +78,7 @@ class Loop:
         return StopReason.NO if is_complete else stop
 
     def should_stop_ignoring_time_limit(self) -> bool:
-        """Lets a session's opening validation outlast `train.max_hours`, or short sessions would never get past it."""
+        """Lets the validation that opens a launch outlast `train.max_hours`, or short launches would never train."""
         return self.stop_monitor.agreed_stop() > StopReason.MAX_HOURS  # every other reason has a higher value
 
     def train_step(self, batches: Iterator[Batch], lr: float) -> list[Batch]:
@@ -112,6 +112,7 @@ class Loop:
 
         sums = []
         for batch in micro_batches:
+            # Dropout then depends only on the micro-batch, so it is the same on any rank and after a resume.
             seed_everything(self.seed, Stream.FORWARD, batch.plan.epoch, batch.plan.index, device)
             with accelerator.accumulate(model):
                 with self.batch_norm.forward_pass(is_real=bool(batch.rows)):
@@ -169,7 +170,9 @@ class Loop:
         except (UserError, TooLargeToDecode):  # saving needs every rank, and all ranks raise these two together
             self.save()
             raise
-        except (RunError, RuntimeError, MemoryError) as error:  # one of several ranks may raise these alone
+        except (RunError, RuntimeError, MemoryError) as error:
+            # One of several ranks may raise these alone, and then cannot save. A single process saves, except after an
+            # unknown error from torch, which may have left the device unusable.
             if self.engine.ranks.world_size == 1 and (isinstance(error, RunError) or is_out_of_memory(error)):
                 self.save()
             raise

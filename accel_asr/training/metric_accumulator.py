@@ -9,7 +9,7 @@ from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.ranks import Ranks
 from accel_asr.inference.loss_sums import count_key, means_from_sums
 
-# What is summed beside the loss and the family's metrics. Checkpoints store the sums under these names.
+# What is summed beside the loss and the model's metrics. Checkpoints store the sums under these names.
 _STEP_STATISTICS = (
     "utterances",
     "audio_seconds",
@@ -26,13 +26,14 @@ class MetricAccumulator:
     """Holds this rank's sums until `drain` adds up those of all ranks."""
 
     def __init__(self, metrics: Sequence[str], ranks: Ranks) -> None:
-        """`metrics` are the names of the family's own metrics, such as `acc`."""
+        """`metrics` are the names of the model's own metrics, such as `acc`."""
         self.metrics = metrics
         self._ranks = ranks
         self._names = list(_STEP_STATISTICS)
         for name in ("loss", *metrics):
             self._names += [name, count_key(name)]
-        # Python's floats are fp64, and add fp32 numbers almost exactly. So it does not matter when `drain` is called.
+        # Python's floats are fp64, and add fp32 numbers almost exactly. So an extra `drain`, as for a checkpoint, does
+        # not change the logged means.
         self._sums: dict[str, float] = defaultdict(float)
 
     def add(self, sums: Mapping[str, float]) -> None:
@@ -46,7 +47,7 @@ class MetricAccumulator:
             )
 
     def add_time(self, seconds: float, data_wait: float = 0.0) -> None:
-        """Adds wall-clock time. The ranks work in parallel, so it is divided such that `drain` gives their mean."""
+        """Adds wall-clock time. Ranks work in parallel, so each adds only its share, and `drain` gives their mean."""
         self.add({"seconds": seconds / self._ranks.world_size, "wait": data_wait / self._ranks.world_size})
 
     def add_step(self, grad_norm: float) -> None:

@@ -16,8 +16,9 @@ def build_optimizer(model: nn.Module, settings: OptimSection) -> torch.optim.Opt
         {"params": biases_and_norms, "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
+    # A fused optimizer can skip a non-finite step on the GPU, without making the host wait. So Adam is fused. SGD is
+    # not, because FSDP cannot run the fused SGD.
     if settings.name == "sgd":
-        # FSDP cannot run the fused SGD.
         return torch.optim.SGD(groups, lr=settings.lr, momentum=settings.momentum, foreach=True)
     adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
     return adam(groups, lr=settings.lr, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)

@@ -2,7 +2,8 @@
 
 The counters themselves are in the checkpoint's `State`. Its `position` is the number of the current epoch's
 micro-batches that have been trained on, and its `epoch_batches` is the number of micro-batches in an epoch.
-Both count over all ranks. Epochs are numbered from 1.
+Both count over all ranks. Epochs are numbered from 1. A run's length is either `train.steps` or `train.epochs`, and the
+other of the two is None.
 """
 
 import math
@@ -77,7 +78,7 @@ class TrainingProgress:
         if self.train.steps is not None:
             return max(self.train.steps - state.step, 0)
         later_epochs = (self.train.epochs or 0) - state.epoch
-        if later_epochs < 0:
+        if later_epochs < 0:  # a resume has lowered `train.epochs` below the current epoch
             return 0
         return self._steps_until(state, state.epoch_batches) + later_epochs * self.steps_per_epoch(state)
 

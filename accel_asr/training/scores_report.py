@@ -35,7 +35,8 @@ def report_scores(
             continue
 
         fields: dict[str, Any] = {"set": name, **result.fields}
-        if is_test:  # a `test` line is compared with a `base` line only if these two fields match
+        # A `test` line is compared with a `base` line only if the set's content and the scoring code are the same.
+        if is_test:
             fields["digest"] = result.corpus.digest[:_DIGEST_LENGTH]
             fields["scoring"] = scoring.VERSION
         if weight_steps is not None:

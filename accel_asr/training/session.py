@@ -35,7 +35,7 @@ def run_session(
     """Trains until the run is finished or stopped, and returns the exit code. All ranks call this together."""
     run, model = prepare_run(start, flags, ranks, cleanup)
     ranks.on_main(lambda: remove_leftovers(run.run_dir))
-    # Until here, a request to stop ends the process at once. From here on, it waits for a checkpoint.
+    # Until here, a request to stop ends the process at once. From here on, the run saves a checkpoint first.
     stop_monitor.arm(ranks, run.run_dir.stop_file, run.plan.job.train)
     reporter = _begin(run, model, stop_monitor)
     try:
@@ -99,8 +99,8 @@ def _train(run: PreparedRun, model: BuiltModel, reporter: Reporter, stop_monitor
 def _score_base_again_if_needed(run: PreparedRun, reporter: Reporter) -> None:
     """Scores the base, which is the model before the first step, if a resume has discarded its scores.
 
-    A resume does that when the validation set or the scoring has changed. It then also restarts the ranking of the
-    checkpoints, and `state.ranked_after` holds the step at which it did.
+    A resume discards them when the validation set or the scoring has changed. It then also restarts the ranking: the
+    checkpoints so far no longer compete for the best score. `state.ranked_after` is the step of that restart, or 0.
     """
     job = run.plan.job
     were_discarded = job.train.valid_at_start and run.state.ranked_after > 0 and not run.state.first_scores
@@ -115,7 +115,7 @@ def _refuse_non_finite_weights(run: PreparedRun, model: BuiltModel) -> None:
     if not run.state.skipped_in_a_row:
         return
     names = [name for name, parameter in model.module.named_parameters() if parameter.requires_grad]
-    # A sharded engine gathers each tensor from all ranks, so every rank must go through all of them.
+    # A sharded engine gathers each tensor from all ranks. So this is a list: no rank may stop at the first bad tensor.
     are_finite = [bool(tensor.isfinite().all()) for _, tensor in run.engine.weights(names)]
     if not all(are_finite):
         raise divergence_error(run.state.step, run.state.skipped_in_a_row, "Nor are the weights.")
@@ -159,7 +159,7 @@ def _record_end(run: PreparedRun, reporter: Reporter, stop: StopReason) -> None:
         when = f"and saved at step {step}" if step else "before the first step"
         resume = f"{launcher.restart_command()} {consent.resume_command(path, settings)}"
         reporter.say(f"Stopped by {stop} {when}. To continue:\n  {resume}")
-        if launcher.is_launched():
+        if launcher.is_launched():  # a launcher such as torchrun reports any exit code but 0 as a failure
             reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
     else:
         has_ended_early = run.plan.progress.steps_left(run.state) > 0

@@ -28,7 +28,8 @@ def train_job(job: Job, user_keys: Sequence[str], flags: StartFlags, stop_monito
     """Trains a validated job, and returns the exit code. `user_keys` are the keys that the user has set."""
     run = RunDir(job.output_dir)
     device: str = job.train.device
-    if DEVICE not in user_keys and run.checkpoint_steps():  # an earlier resume may have chosen a device
+    # If the user names no device, a run that continues keeps its stored one, which an earlier resume may have set.
+    if DEVICE not in user_keys and run.checkpoint_steps():
         device = device_setting(overrides=[], job_file=run.job_file)
     return _start(lambda cleanup: plan_train(job, user_keys, device, cleanup), device, flags, stop_monitor)
 
@@ -46,9 +47,9 @@ def resume(path: Path, overrides: Sequence[str], flags: StartFlags, stop_monitor
 def _start(
     make_plan: Callable[[ExitStack], StartPlan], device: str, flags: StartFlags, stop_monitor: StopMonitor
 ) -> int:
-    """Plans a session and runs it, unless the run is finished. Returns the exit code.
+    """Plans a session (one launch of training) and runs it, unless the run is finished. Returns the exit code.
 
-    `make_plan` runs on the main rank only. It locks the run's folder until the stack that it is given closes.
+    `make_plan` runs on the main rank only. It locks the run's folder, and leaves the unlocking to its `ExitStack`.
     """
     with closing(Ranks(device)) as ranks, ExitStack() as cleanup:
         start = ranks.on_main(lambda: make_plan(cleanup))

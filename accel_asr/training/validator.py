@@ -33,14 +33,14 @@ class Validator:
             return
         state.scores = scores
         state.validation_due = False
-        if scores:
+        if scores:  # they are empty if the run has no validation set
             state.history.append(Validation(step=state.step, scores=scores))
 
     def score_base(self, state: State, should_stop: Callable[[], object]) -> bool:
         """Scores the base, which is the model before the first step. Returns False if a stop interrupted that.
 
-        Its validation scores go into `state.first_scores`. The run's final model is compared with them, but they take
-        no part in the ranking of checkpoints.
+        The base's validation scores go into `state.first_scores`. They serve only to judge the run's final model, and
+        play no part in choosing the best checkpoint.
         """
         try:
             state.first_scores = self._score_valid_sets(0, should_stop)

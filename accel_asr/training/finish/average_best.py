@@ -134,7 +134,8 @@ def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: War
     """Moves an earlier average out of the way if it is the run's result, so that the new one does not overwrite it.
 
     The new average may turn out worse, and the checkpoints of the earlier one may have been pruned.
-    Nothing is moved if both average the same checkpoints, or if the run's `average` is a symbolic link.
+    Nothing is moved if both average the same checkpoints. Nor is a symbolic link moved: the new average is written to
+    the link's target, so moving the link would save nothing, and would leave the run without its `average`.
     """
     state = _peek_at_result(run).checkpoint.state
     new_steps = sorted(checkpoint.state.step for checkpoint in checkpoints)
@@ -162,13 +163,14 @@ def _read_job(run: RunDir, checkpoint: Checkpoint, overrides: Sequence[str]) -> 
 
 
 def _read_unchanged_validation_sets(written: Average, job: Job, indexer: Indexer) -> dict[str, Corpus]:
-    """Returns the validation sets. It raises if the first, which ranked the checkpoints, is not as it was then."""
+    """Returns the validation sets. It raises if the first set has changed since the checkpoints were scored on it."""
     rows = read_validation_rows(job.data, indexer)
     sets = {name: Corpus.of(set_rows) for name, set_rows in rows.items()}
     name = next(iter(sets), None)
     if name is None or not written.was_ranked_on(name, sets[name].digest, rows[name].audio_digest):
         raise UserError("The validation data has changed since its checkpoints were scored.")
-    # An earlier release may have read other samples from the same files, which the digests cannot show.
+    # An earlier release may have decoded the same audio files to other samples. The digests, which are hashes of the
+    # set, cannot show that.
     if written.checkpoint.state.reading != READING_VERSION:
         lines = describe_reread_rows(rows[name], has_other_digest=False, is_training=False)
         if lines:

@@ -41,6 +41,7 @@ def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor:
             written = ranks.on_main(lambda: _write_average(run, scorer.job.checkpoint, step, reporter))
             if written is not None:
                 _validate_average(written, scorer, data, step)
+        # Decoding checks for a stop, and each check turns stall detection on again. So it needs a second pause.
         with stop_monitor.stall_detection_paused():
             result = ranks.on_main(lambda: find_result(run, reporter.warn))
             reporter.say(f"The result is {result.checkpoint.path}")
@@ -61,7 +62,7 @@ def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor:
 
 
 def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter: Reporter) -> Average | None:
-    """Averages the best checkpoints, if any are ranked. An earlier average of other checkpoints is moved aside."""
+    """Averages the best checkpoints, if any have scores. An earlier average of other checkpoints is moved aside."""
     checkpoints = _choose_checkpoints(run, settings, reporter.warn)
     steps = [checkpoint.state.step for checkpoint in checkpoints]
     is_up_to_date = bool(steps) and average.is_average_of(run.average, steps)
@@ -69,6 +70,7 @@ def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter
         reporter.say(message)
     if not checkpoints:
         return None
+    # The last argument is the flag `--base`, which would say where the checkpoints' frozen tensors have moved.
     written = write_average(checkpoints, settings.metric, run.average, byte_count(settings.max_shard_size), None)
     reporter.say(written.describe())
     return written
@@ -86,13 +88,14 @@ def _choose_checkpoints(run: RunDir, settings: CheckpointSection, warn: Warn) ->
 
 def _validate_average(written: Average, scorer: CheckpointScorer, data: RunData, step: int) -> None:
     state = written.checkpoint.state
-    # An earlier session may have validated these same weights. Its scores are then written to the metrics again.
+    # These same weights may have been validated before. A resume removes the `average` lines that follow its checkpoint
+    # from the metrics, so they are written again from the stored scores.
     if not state.validation_due:
         for line in state.validations:
             scorer.reporter.event("average", step, {**line, "steps": state.averaged})
         return
-    # The average's scores will be compared with those of the checkpoints. So it stays without scores if the first
-    # validation set is no longer the one that they were scored on.
+    # The average will be compared with the checkpoints on the first validation set. If that set has changed since the
+    # checkpoints were scored, the comparison would be unfair, so the average is not scored.
     name = next(iter(data.valid), "")
     key = f"valid/{name}"
     if written.was_ranked_on(name, data.digests.get(key), data.audio_digests.get(key)):

@@ -92,8 +92,8 @@ def _rescore_rivals_if_outdated(
 ) -> None:
     """Scores the two models that the average is compared with again, if an earlier release scored them.
 
-    They are the best checkpoint, and the base, which is the model before the first step. Error rates are computed
-    differently now (see `scoring.VERSION`), so their stored rates cannot be compared with the average's.
+    The two are the best checkpoint, and the base, which is the model before the first step. This release computes
+    error rates differently (see `scoring.VERSION`), so their stored rates cannot be compared with the average's.
 
     This changes `state`, which is the average's: it sets `best_checkpoint`, and the base's `first_scores`.
     """
@@ -110,14 +110,15 @@ def _rescore_rivals_if_outdated(
     name, ranking_set = next(iter(sets.items()))
     result = scorer.score(best, {name: ranking_set}, "valid", decode)[name]
     state.best_checkpoint = Validation(step=best.state.step, scores=result.scores)
-    if state.first_scores:
+    if state.first_scores:  # empty if the run never scored its base
         state.first_scores = scorer.score_base(ranking_set, decode)
 
 
 def _find_outdated_best(run: RunDir) -> tuple[bool, Checkpoint | None]:
     """Returns whether an earlier release scored the run's newest checkpoint, and the checkpoint to score again.
 
-    That is the best one. It is None if the scores are up to date, or if the run is not ranked by an error rate.
+    The checkpoint to score is the best one. It is None if the scores are up to date, or if the run is not ranked by an
+    error rate.
     """
     checkpoints = retry_if_pruned(run, lambda: comparable_checkpoints(run, ignore_warning))
     if not checkpoints or checkpoints[0].state.scoring == scoring.VERSION:  # the newest comes first

@@ -1,7 +1,7 @@
 """Compares a resumed run's data with its checkpoint's, and adapts the state to a change that the user allows.
 
-A checkpoint stores a digest for each set, under the keys "train", "valid/NAME" and "test/NAME". Under "plan" it
-stores a digest of the batching settings. Two kinds of change matter:
+A checkpoint stores a digest (a hash) of each set, under the keys "train", "valid/NAME" and "test/NAME". Under "plan"
+it stores a digest of the batching settings. Two kinds of change matter:
 
 - With other training rows or other batches, the position in the epoch is meaningless, so the epoch starts again.
 - With another first validation set, new scores cannot be compared with old ones, so the ranking starts again.
@@ -22,7 +22,7 @@ from accel_asr.training.setup.data import RunData
 from accel_asr.training.setup.plan import ranking_metric
 from accel_asr.utils.text import format_list
 
-# Messages name those of these keys that the resume has changed, as the likely cause.
+# These two lists serve only the messages. If the resume has changed one of their keys, it is named as the likely cause.
 _BATCHING_KEYS = (
     "data.batch_seconds",
     "data.batch_size",
@@ -40,6 +40,7 @@ _SELECTION_KEYS = (
     "data.allow_overlap",
     "data.find_speech",
 )
+# A change to one of these restarts the ranking. It is no change of data, so it needs no `--allow-data-change`.
 _SCORING_KEYS = ("decode.valid_method", "decode.normalize")
 
 
@@ -67,6 +68,7 @@ def find_data_changes(
     new = _join_digests(data.digests, data.audio_digests if state.audio else {})
 
     old_ranking_key = _ranking_key(old)
+    # A run that had no validation set may gain one freely, since it has no old scores to compare with.
     is_ranking_set_replaced = old_ranking_key in old and old[old_ranking_key] != new.get(_ranking_key(new))
     other_keys = (old.keys() & new.keys()) - {"train", "plan", old_ranking_key}
     return DataChanges(
@@ -100,7 +102,7 @@ def refuse_data_changes(job: Job, changes: DataChanges) -> None:
         action = "go on with the rows as they are read now"
     resume = resume_command(job.output_dir, flat_settings(job))
     advice = f"{action}: accel-asr {resume} --allow-data-change (with the same --set, if any)"
-    if changes.reread_rows:  # the user has changed nothing that could be undone
+    if changes.reread_rows:  # the new release is the cause, so this message does not say "Undo the change"
         raise UserError("\n".join([_describe_reread_rows(changes.reread_rows), *causes, f"To {advice}"]))
     raise UserError(f"{' '.join(causes)} Undo the change, or {advice}")
 
@@ -136,7 +138,8 @@ def restart_ranking(state: State) -> None:
 def _has_scores_to_discard(job: Job, data: RunData, state: State) -> bool:
     """Returns whether the run has validation scores that may be discarded.
 
-    A run that early stopping has ended keeps them. Only they show that it is over, so without them it would train on.
+    A run that early stopping has ended keeps its scores. They are the only sign that the run is over, so discarding
+    them would make it train on.
     """
     if not (state.history or state.first_scores):
         return False

@@ -2,7 +2,8 @@
 
 A fix to a reader can give the same files other samples, times or text. A resume must not train on those silently.
 A checkpoint's digests of the data cannot show that a file now decodes to other samples. So this module looks for the
-kinds of file that the fixes concern. These are marked as quirks: oddities such as a header with a wrong length.
+kinds of file that the fixes concern. Measuring such a file gives it a quirk: a flag for an oddity, such as a header
+with a wrong length. A row is one utterance of a manifest.
 """
 
 from contextlib import closing
@@ -56,7 +57,8 @@ def find_reread_rows(data: RunData, state: State) -> dict[str, list[str]]:
 def describe_reread_rows(rows: Rows, *, has_other_digest: bool, is_training: bool) -> list[str]:
     """Returns lines that give each cause with its rows. There are none if the set is read as it was.
 
-    A set's digest covers texts, times and lengths. So changes to those are looked for only if the digest differs.
+    `has_other_digest` says whether the set's hash differs from the checkpoint's. That hash covers texts, times and
+    lengths, so a row can have been parsed differently only if it does.
     """
     quirks = _read_all_quirks(rows)  # the `Quirk` bits of each row
     # Maps the description of each cause to a boolean array that marks the rows which it affects.

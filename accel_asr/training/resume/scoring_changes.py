@@ -2,7 +2,8 @@
 
 `scoring.VERSION` names the way in which text is normalised and scored, and each checkpoint records the version that
 made its scores. The ranking orders the checkpoints by their scores on the first validation set, and decides which are
-kept and averaged. It starts again only if the differences between the versions can affect this run.
+kept and averaged. Restarting the ranking forgets the validations so far. That is done only if the differences between
+the versions can affect this run.
 
 In the state, `history` holds the run's validations, `scores` those of the current step, and `first_scores` those of the
 model before the first step. "Rates" are the error rates: WER, CER and MER.
@@ -40,8 +41,8 @@ def apply_scoring_changes(plan: RunPlan, family: Family, data: RunData, state: S
             return [_restart(state, f"Earlier checkpoints have no {metric.upper()} to compare.")]
         return []
 
-    # A run that has ended validates nothing more, so all of its scores stay those of one version. But early stopping
-    # does not count as an end if the references have no words: the error rate that it watched was meaningless.
+    # A run that has ended validates nothing more, so old and new scores cannot mix. If the references have no words,
+    # only the last step counts as an end: early stopping then watched an error rate that was meaningless.
     has_ended = plan.progress.is_over(state) if has_words else plan.progress.steps_left(state) == 0
     if has_ended and state.scores:  # without scores, its last validation is still to come
         return []

@@ -1,7 +1,8 @@
 """Decides what `train` or `resume` will do: which job it trains, in which folder, and from which checkpoint.
 
-There are three outcomes. A new run starts in a free folder. A run continues in its own folder. A branch copies
-a checkpoint into a new folder, which `resume --set output_dir=NEW` asks for, and continues there.
+A job is a run's settings, and a session is one launch of `train` or `resume`. There are three outcomes. A new run
+starts in a free folder. A run continues in its own folder. A branch copies a checkpoint into a new folder, and
+continues there. `resume --set output_dir=NEW` asks for a branch.
 
 Only the main rank runs this code. It locks the folder, and writes nothing else.
 """
@@ -108,7 +109,7 @@ def plan_resume(path: Path, overrides: Sequence[str], cleanup: ExitStack) -> Sta
 def _require_same_job(job: Job, first_job: Job, latest_job: Job, user_keys: Sequence[str]) -> None:
     """Raises unless `job` matches the job that the run began with, or that job as later resumes have changed it."""
     changes = stored_job.changes_in_user_keys(first_job, job, user_keys)
-    # The latest job holds the values that "auto" was resolved to, so an "auto" in `job` matches any of them.
+    # In the latest job, each "auto" has been resolved to a value. So a key that is "auto" in `job` is not compared.
     settings = flat_settings(job)
     explicit_keys = [key for key in user_keys if key not in RESOLVED_AT_FIRST_LAUNCH or settings[key] != "auto"]
     if changes and stored_job.changes_in_user_keys(latest_job, job, explicit_keys):
@@ -121,8 +122,8 @@ def _require_same_job(job: Job, first_job: Job, latest_job: Job, user_keys: Sequ
 def _data_paths_to_use(job: Job, first_job: Job, latest_job: Job) -> dict[str, Any]:
     """Returns the data paths of `job` that replace the stored ones, so that a copied project reads its own data.
 
-    A path is not replaced if a resume has changed it with `--set`, and `job` does not name that same new path.
-    `first_job` is the job that the run began with, and `latest_job` includes the overrides of all resumes.
+    The exception is a path that a resume has changed with `--set`. `job` may still name the old path, and must not
+    undo that change. `first_job` is the job that the run began with, and `latest_job` has the overrides of all resumes.
     """
     set_by_a_resume = differences(first_job, latest_job).keys() & differences(latest_job, job).keys()
     return {key: getattr(job.data, key) for key in _DATA_PATH_KEYS if f"data.{key}" not in set_by_a_resume}
@@ -277,7 +278,10 @@ def _output_dir_override(overrides: Sequence[str]) -> Path | None:
 
 
 def _new_record(job: Job) -> RunRecord:
-    """Returns the record of a run that did not start from a user's job file. Every key then counts as the user's."""
+    """Returns a record for a branch, or for a run that has lost its own.
+
+    It is not known which keys the user wrote, so all of them count as the user's.
+    """
     return RunRecord(began_with=to_toml(job), given=list(flat_settings(job)))
 
 

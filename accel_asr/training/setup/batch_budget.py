@@ -12,9 +12,9 @@ from accel_asr.data.sampling.plan import BatchPlan, slowest_speed
 from accel_asr.errors import UserError
 from accel_asr.training.setup.memory_probe import MemoryProbe
 
-MIN_STEPS_PER_EPOCH = 20  # with fewer steps a small corpus is learnt slowly, however fast each step is
+MIN_STEPS_PER_EPOCH = 20  # a rule of thumb: with fewer steps a small corpus is learnt slowly, however fast a step is
 
-# The share of the free memory that "auto" leaves unused.
+# The share of the free memory that "auto" leaves unused. These are safety margins, and not exact needs.
 _GPU_RESERVE = 0.1  # for fragmentation and communication buffers
 _CUDA_GRAPHS_RESERVE = 0.3  # validation cannot use the memory that CUDA graphs keep
 _HOST_RESERVE = 0.6  # also covers the peaks that the estimate for a host leaves out
@@ -32,7 +32,8 @@ class Budget(NamedTuple):
 def require_batches_to_fit(probe: MemoryProbe) -> None:
     """Raises `UserError` on all ranks if the job's largest micro-batches do not fit on one of them."""
     plan = probe.data.batch_plan
-    # Each of these three gives None, or a message on what does not fit. The first message ends the checks.
+    # No memory is held in reserve, so the user's own size is refused only if it does not fit at all. The model, the
+    # estimate and the real passes are checked in turn. Each gives None, or a message on what does not fit.
     with probe.filled_device(reserve_share=0.0) as model_failure:
         local_failure = model_failure or probe.estimate(plan) or probe.run(plan)
     if failure := probe.engine.ranks.first_truthy(local_failure):

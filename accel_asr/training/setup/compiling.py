@@ -44,7 +44,7 @@ def padded_shapes(job: Job, family: Family, plan: BatchPlan, device: torch.devic
         return None
     if job.train.compile == "graphs":
         return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, _MAX_CUDA_GRAPH_SHAPES)
-    if device.type == "cuda":
+    if device.type == "cuda":  # without CUDA graphs, the number of shapes has no limit (None)
         return PaddedShapes.of(plan, job.augment.active_speeds, family.sample_rate, None)
     return None
 
@@ -57,6 +57,7 @@ def is_compiling_worthwhile(family: Family, engine: Engine, audio_hours: float) 
     """
     if engine.device.type != "cpu" or engine.precision != "fp32":
         return False  # a gain has been measured only on a CPU in fp32
+    # `compile_hours` is the amount of audio from which the faster steps repay the time that compiling takes.
     return audio_hours >= family.compile_hours and not _why_not_compile(engine)
 
 

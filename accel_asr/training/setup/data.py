@@ -1,6 +1,7 @@
 """Reads a job's manifests, leaves out the rows that cannot be trained on, and plans the micro-batches.
 
-A row is one utterance. Each manifest is read through an index, which is a cache on disk of its parsed rows.
+A row is one utterance. Each manifest is read through an index, which is a cache on disk of its parsed rows. The family
+is the code for one kind of model, such as Whisper.
 """
 
 from collections.abc import Mapping
@@ -130,7 +131,7 @@ class _RowSelector:
     """Chooses the training rows in two passes.
 
     The first needs no model. The family then derives its assets, such as the vocabulary, from the rows that are left.
-    Only with those can it say which rows the model cannot train on, and the second pass leaves these out.
+    The second pass leaves out the rows that the model cannot train on, which the family can tell only with its assets.
     """
 
     job: Job
@@ -147,7 +148,7 @@ class _RowSelector:
         return selection
 
     def _second_pass(self) -> Selection:
-        self.family.check(self._first_pass.train)
+        self.family.check(self._first_pass.train)  # raises if the model cannot take this data at all
         return self._first_pass.filtered_by_model(self.family.problem, self.indexer.cache)
 
     def fit_assets(self, inherited: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ from accel_asr.job import Job
 from accel_asr.training.setup.batch_budget import MIN_STEPS_PER_EPOCH
 from accel_asr.utils.text import format_count
 
-_MOSTLY_EMPTY_SHARE = 1 / 3
+_MOSTLY_EMPTY_SHARE = 1 / 3  # a rule of thumb: if a step takes no more of the GPU than this, the user gets advice
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,6 @@ class DeviceUse:
             devices.unused_gpu_warning(self.job.train.device, self.device),
             devices.emulated_bf16_warning(train_precision, self.device, "train.precision"),
         ]
-        if self.job.data.test:
+        if self.job.data.test:  # validation during training uses `train.precision`, but the final test does not
             warnings.append(devices.emulated_bf16_warning(self.job.decode.precision, self.device, "decode.precision"))
         return [warning for warning in warnings if warning]

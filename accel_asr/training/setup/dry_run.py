@@ -32,6 +32,7 @@ def noise_inputs(
     The noise is as long as speed perturbation can make the audio, provided that the model accepts that length.
     """
     slowed_seconds = batch.seconds / slowest_speed(job.augment.active_speeds)
+    # The slowed length is capped at the model's limit, but the noise is never shorter than the original audio.
     seconds = max(min(slowed_seconds, family.most_seconds), batch.seconds)
     if family.problem(batch.longest_transcript, seconds):  # the model could not train on the slowed utterance
         seconds = batch.seconds
@@ -63,8 +64,9 @@ def stand_in_weights(model: nn.Module, device: torch.device, dtypes: Mapping[str
 
     All blocks share a copy of the first block's weights, and each gradient is dropped as soon as it is computed.
     The activations have their real size, so they can be measured even for a model that fits only when it is sharded.
-    `dtypes` names the parameters that training will hold in half precision. It yields the size of the copies in bytes,
-    and gives the model its own weights back at the end.
+    `dtypes` names the parameters that training will hold in half precision.
+
+    Yields the size of the copies in bytes. The model gets its own weights back at the end.
     """
     originals = {name: (parameter, parameter.data) for name, parameter in model.named_parameters()}
     copies: dict[object, Tensor] = {}

@@ -33,7 +33,7 @@ from accel_asr.training.setup.model import BuiltModel
 
 @dataclass
 class MemoryProbe:
-    """Call `estimate` and `run` inside `filled_device`. Each gives the reason why a plan does not fit, or None."""
+    """Call `estimate` and `run` inside `filled_device`. Each returns why a plan's batches do not fit, or None."""
 
     job: Job
     family: Family
@@ -127,7 +127,9 @@ class MemoryProbe:
         device = self.engine.device
         free = memory.free_bytes(device)
         free += sum(parameter.nbytes for parameter in self.model.module.parameters() if parameter.device == device)
-        if device.type != "cuda":  # the model is in host memory, so each rank leaves its share of the copy for saving
+        # Without a CUDA device, the model shares the host's memory with the copy that is saved in the background. The
+        # ranks of a machine each leave an equal part of the room for that copy.
+        if device.type != "cuda":
             free -= self.save_copy_bytes // launcher.local_world_size()
         return free
 
@@ -142,7 +144,11 @@ class MemoryProbe:
         return int(total)
 
     def _batches_to_run(self, plan: BatchPlan, shapes: PaddedShapes | None) -> list[WorstCaseBatch]:
-        """Returns the plan's worst cases, and the largest padded shape if CUDA graphs add rows beyond the budget."""
+        """Returns the plan's micro-batches that need the most memory.
+
+        CUDA graphs pad a micro-batch with extra rows, which can make it larger than any in the plan. So with them, the
+        largest padded shape is added.
+        """
         batches = self.data.worst_case.cases(plan)
         if shapes is None or not shapes.adds_rows:
             return batches

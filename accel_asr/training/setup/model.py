@@ -1,7 +1,8 @@
 """Builds a run's model, freezes its frozen parts, and loads its weights.
 
 Frozen tensors that `checkpoint.exclude` names are left out of checkpoints. Together they are called the base.
-The run stores them once in a folder of their own, unless they are pinned: a hub has them at a fixed revision.
+The run stores them once in a folder of their own, except for the pinned ones. A tensor is pinned if a model hub has it
+at a fixed revision, so that it can be downloaded again.
 
 A warm start is a new run that takes its first weights from `model.init_from`. The flag `resume --exclude` is unrelated
 to `checkpoint.exclude`: it resets tensors to their initial values, which this file calls restarting them.
@@ -163,7 +164,7 @@ def _reset_restarted_tensors(
 ) -> set[str]:
     """Loads any pretrained weights into the random model, and returns the names of the tensors to restart.
 
-    The caller loads the checkpoint into all other tensors, so only these keep the values of a new run.
+    The caller loads the checkpoint into all other tensors, so only the restarted ones keep the values of a new run.
     """
     aliases = tensors.map_stored_names(module)  # maps each name of a tied tensor to the one name that it is stored by
     pretrained = family.pretrained_weights()
@@ -188,8 +189,8 @@ def _reset_restarted_tensors(
 
 def _find_pinned(job: Job, family: Family, module: nn.Module, excluded: Sequence[str]) -> list[str]:
     """Returns the excluded tensors that a hub has. Values are compared, since a warm start may have replaced some."""
-    # Fetching pinned tensors later runs the family's code without the user's consent. So only the built-in families,
-    # which `FAMILIES` lists, can have them.
+    # Fetching pinned tensors later runs the code of the model's family (its kind, such as Whisper) without asking the
+    # user. That is safe only for the built-in families, which `FAMILIES` lists, so no other family has pinned tensors.
     if not excluded or job.model.family not in FAMILIES:
         return []
     on_hub = family.pretrained_weights(pinned_only=True)

@@ -15,6 +15,7 @@ from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup.data import RunData
 
 _SAMPLED_TRANSCRIPTS = 2000
+# The limits below are rules of thumb. They bound only what "auto" chooses, and not a value that the job gives.
 _MIN_PIECE_SECONDS = 5
 _MAX_PIECE_SECONDS = 30
 _MIN_LOG_LINES = 20  # in a whole run
@@ -49,7 +50,7 @@ def ranking_metric(job: Job, data: RunData) -> str:
     """Returns the score that ranks checkpoints. "auto" means CER in a script without spaces, and WER otherwise."""
     if job.checkpoint.metric != "auto":
         return job.checkpoint.metric
-    # The ranking set is the first validation set.
+    # The ranking set is the first validation set. Without one, the training text shows which script is used.
     utterances = (data.train if data.ranking_set is None else data.ranking_set).utterances
     stride = len(utterances) // _SAMPLED_TRANSCRIPTS + 1  # at least 1, and large enough to take at most that many
     sample = utterances[::stride]

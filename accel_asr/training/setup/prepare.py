@@ -3,7 +3,8 @@
 So a mistake in the job, the data or the flags leaves the folder as it was. All ranks run this together.
 
 A session is one launch of `train` or `resume`. Its `State` holds the counters and scores that a checkpoint stores. The
-"ranking" orders the checkpoints by validation score, and restarting it forgets the validations so far.
+"ranking" orders the checkpoints by validation score, and restarting it forgets the validations so far. The "family" is
+the code for one kind of model, such as Whisper.
 """
 
 import logging
@@ -242,7 +243,8 @@ class _Setup:
             raise UserError("--exclude would leave those parts untrained. Lengthen the run with --set.")
         if data.valid and not self.state.scores:  # every run ends with a validation of its last step
             self.state.validation_due = True
-        # The last step has scores but the history is empty, so the ranking was restarted, and no validation follows.
+        # Scores without a history mean that a resume has restarted the ranking. The run takes no more steps, so no
+        # new scores will replace the old ones.
         if self.state.scores and not self.state.history:
             self.warnings.append(
                 "The run is over, so nothing is validated anew, and its result goes by the old scores. "
@@ -272,7 +274,7 @@ class _Setup:
             self.warnings.append(warning)
 
     def choose_compiling(self, plan: RunPlan, data: RunData, model: BuiltModel, engine: Engine) -> CompileChoice:
-        """Decides whether to compile. What "auto" chooses is kept in the state, so a resume computes the same way."""
+        """Decides whether to compile. The state keeps what "auto" chose, so that a resume makes the same choice."""
         settings = plan.job.train
         if settings.compile == "auto" and (self.state.step == 0 or "train.compile" in self.start.changed_keys):
             epochs_left = plan.progress.steps_left(self.state) * plan.step_shape.batches / self.state.epoch_batches

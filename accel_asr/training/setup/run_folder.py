@@ -56,8 +56,8 @@ def open_reporter(run: PreparedRun) -> MainReporter:
     job = run.plan.job
     state = run.state
     kept_events = {"start"}  # the kinds of line that stay even if they were logged after the checkpoint
-    # A run that ended at this very step, and now has more steps to take, keeps the final scores of that earlier end.
-    # Any other run either has no such lines, or is about to write them again.
+    # A run writes its "average" and "test" lines after its last checkpoint. If a finished run has been lengthened, they
+    # stay, as the record of that earlier end. Any other run has no such lines, or is about to write them again.
     if run.start.record.step == state.step and not run.plan.progress.is_over(state):
         kept_events |= {"average", "test"}
     line_count = truncate_metrics(run.run_dir, state.metrics_lines, kept_events)
@@ -74,6 +74,7 @@ def _best_score(state: State, metric: str) -> BestScore | None:
     best_steps = best_first(state.history, metric)
     for validation in state.history:
         if best_steps and validation.step == best_steps[0]:
+            # A step in `best_steps` has a score, so the `or 0.0` only satisfies the type checker.
             return BestScore(validation.step, metric, validation.scores[metric] or 0.0)
     return None
 
@@ -87,7 +88,7 @@ def set_aside_outdated_files(run: PreparedRun, reporter: Reporter) -> None:
         if not start.is_branch:  # a branch continues in a new folder, and leaves the run that it came from untouched
             moved = f" That checkpoint was set aside as {move_damaged_aside(run.run_dir, path)}."
         reporter.warn(f"{fault}{moved} The run goes on from step {step}.")
-    if start.record.step > step and not start.damaged:
+    if start.record.step > step and not start.damaged:  # run.json names a newer checkpoint than any that was found
         reporter.warn(f"The checkpoint of step {start.record.step} is gone. The run goes on from {step}.")
     if not run.plan.progress.is_over(run.state) and (message := move_average_aside(run.run_dir, step)):
         reporter.say(message)

@@ -73,7 +73,7 @@ def _library_versions(engine_name: str) -> dict[str, str]:
     libraries = ["torch", "accelerate", "safetensors"]
     if engine_name == "deepspeed":
         libraries.append("deepspeed")
-    libraries += [name for name in FAMILY_LIBRARIES if name in sys.modules]
+    libraries += [name for name in FAMILY_LIBRARIES if name in sys.modules]  # optional ones, such as transformers
     versions = {"accel-asr": __version__, "python": platform.python_version()}
     return versions | {name: importlib.metadata.version(name) for name in libraries}
 
@@ -186,7 +186,8 @@ def _describe_disk_use(run: PreparedRun, model: BuiltModel) -> str:
         text += ", and all are kept"
     else:
         best_count = settings.keep_best if run.data.valid else 0
-        count = best_count + max(settings.keep_last, 1) + 1  # one more is on disk while it is being written
+        # The newest is kept even with `keep_last = 0`, and one more is on disk while it is being written.
+        count = best_count + max(settings.keep_last, 1) + 1
         text += f", up to {decimal(checkpoint_bytes * count)} for {count}"
         if checkpoint_bytes * count > free_bytes:
             text += ", which is MORE than is free"
