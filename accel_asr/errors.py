@@ -9,13 +9,16 @@ from types import ModuleType
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL of sysexits.h, which tells a scheduler that the command may be run again
 
-# Libraries raise many types of error for these two causes, so they are recognised by their text.
+# Libraries have no common type of error for a lack of memory or a missing cuDNN kernel, so both are recognised by text.
 _OUT_OF_MEMORY_TEXT = re.compile(r"MemoryError|can't allocate memory|out of memory|_ALLOC_FAILED|bad_alloc")
 _NO_KERNEL_TEXT = re.compile("unable to find an engine|CUDNN_STATUS_NOT_SUPPORTED")
 
 
 class RunError(Exception):
-    """The work cannot continue, although the job and the data may be valid. A full disk is an example."""
+    """The work cannot continue, although the job (the TOML file of settings) and the data may be valid.
+
+    A full disk is an example.
+    """
 
     exit_code = 1
 
@@ -69,6 +72,7 @@ def download_error(subject: object, error: Exception) -> RunError:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Returns whether an error from any library says that the host or a device has run out of memory."""
+    # The name of the type is searched too, since Python's own `MemoryError` has no message.
     return bool(_OUT_OF_MEMORY_TEXT.search(f"{type(error).__name__} {error}"))
 
 

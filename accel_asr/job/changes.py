@@ -1,7 +1,8 @@
 """Compares two validated jobs, and makes changed copies of one.
 
-A run's folder may be moved or copied to another machine, often together with its data. Its stored job holds absolute
-paths, so the functions here also work out where such a path points after the move.
+A job is the settings of one training run, and the run stores a copy in its folder. That folder may be moved or copied
+to another machine, often together with the data. The stored job holds absolute paths, so the functions here also work
+out where such a path points after the move.
 """
 
 import json
@@ -32,7 +33,7 @@ def replace_keys(job: Job, section: str, **values: Any) -> Job:
 def differences(old: Job, new: Job) -> dict[str, str]:
     """Returns each dotted key that differs, with a description such as "optim.lr (was 0.1, now 0.2)".
 
-    `output_dir` is ignored, and so is a path that has only moved together with the run.
+    Moving a run does not change its job. So `output_dir` is ignored, and so is a path that has moved along with it.
     """
     before = flat_settings(old)
     after = flat_settings(new)
@@ -61,7 +62,7 @@ def with_moved_paths(section: T, old_run: Path, new_run: Path) -> T:
 
 
 def find_moved_path(path: Path, old_run: Path, new_run: Path) -> Path:
-    """Returns the path's new location if it is gone and has moved together with the run, or else the path itself."""
+    """Returns a file's new path if it has moved together with the run. If `path` still exists, it is kept."""
     moved = _move_with_run(path, old_run, new_run)
     return moved if not _exists(path) and _exists(moved) else path
 
@@ -83,7 +84,7 @@ def _exists(path: Path) -> bool:
         return True
     if "*" not in path.name and "#" not in path.name:
         return False
-    pattern = path.name.partition("#")[0] or "#"  # glob refuses an empty pattern
+    pattern = path.name.partition("#")[0] or "#"  # a name that starts with "#" leaves "", which glob refuses
     return any(path.parent.glob(pattern))
 
 

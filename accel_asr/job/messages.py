@@ -1,7 +1,8 @@
 """Turns pydantic's validation errors for a job into one message that names the key, the cause and the way out.
 
-pydantic locates an error by `loc`, a path into the input such as `("optim", "lr")`. After the key, `loc` may go on
-with a list index, a key of an inner table, or pydantic's own label for a member of a union.
+A job is the TOML file that describes one training run. pydantic locates an error by `loc`, a path into the input such
+as `("optim", "lr")`. After the key, `loc` may go on with a list index, a key of an inner table, or pydantic's own label
+for a member of a union. An inner table is a table that is the value of a key, such as `model.lora`.
 """
 
 import difflib
@@ -18,7 +19,7 @@ from accel_asr.job.schema import SECTIONS, Job
 _UNKNOWN_KEY = "extra_forbidden"  # pydantic's names for two types of error
 _MISSING_KEY = "missing"
 _MAX_QUOTED_CHARACTERS = 80
-_MIN_SIMILARITY = 0.7  # between a misspelt key and the key that is suggested for it
+_MIN_SIMILARITY = 0.7  # difflib's ratio, from 0 to 1, between a misspelt key and the key that is suggested for it
 
 
 def explain_errors(errors: Sequence[ErrorDetails], schema: type[Job], file: Path, place: Callable[[str], str]) -> str:
@@ -39,7 +40,7 @@ def explain_errors(errors: Sequence[ErrorDetails], schema: type[Job], file: Path
         return f'{place(key)}: {key} has no key "{inner_location[-1]}". Its keys are {known}.'
     if error["type"] == _MISSING_KEY:
         missing = f"{key}.{inner_location[-1]}" if inner_location else key
-        return f"{file}: {missing} is required."
+        return f"{file}: {missing} is required."  # a missing key has no line to point to
     if not key_path:  # a rule for the whole job
         return f"{file}: {_join_requirements([error])}."
 
@@ -71,6 +72,7 @@ def _join_requirements(errors: Sequence[ErrorDetails]) -> str:
 def _requirement(error: ErrorDetails) -> str:
     """Rewords pydantic's message in TOML's terms: "Input should be a valid dictionary" gives "should be a table"."""
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid ", "a ")
+    # The line above has turned "a valid integer" into "a integer".
     return message[0].lower() + message[1:].replace("a integer", "a whole number").replace("dictionary", "table")
 
 

@@ -1,8 +1,8 @@
 """The pydantic schema of a job: every key that all model families share, with one class for each TOML section.
 
-A family is a kind of model, such as Conformer or Whisper. It adds keys of its own by subclassing `ModelSection`,
-`AugmentSection` or `DecodeSection`. The description of each key is its documentation:
-`python -m scripts.job_reference` copies it into docs/job.md.
+A job is the TOML file that describes one training run. A family is a kind of model, such as Conformer or Whisper. A
+family adds keys of its own by subclassing `ModelSection`, `AugmentSection` or `DecodeSection`. The description of each
+key is its documentation: `python -m scripts.job_reference` copies it into docs/job.md.
 """
 
 import codecs
@@ -45,15 +45,16 @@ Width = Annotated[int, Field(gt=0, le=65_536)]
 VocabularySize = Annotated[int, Field(gt=0, le=1_000_000)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
-# Each row is a section and two of its keys that set the same thing, so a job may have only one of them. A key of
-# `--set` replaces the other key in the file, and a key in the file replaces a family's default for the other.
+# Each row is a section and two of its keys that set the same thing, so a job may have only one of the two. For example,
+# `--set train.steps` removes the file's `epochs`, and `steps` in the file removes a family's default for `epochs`.
 ALTERNATIVES = (
     ("data", "batch_seconds", "batch_size"),
     ("train", "epochs", "steps"),
     ("train", "accumulate", "batches_per_step"),
 )
 
-# A run works out what "auto" means for these keys when it is first launched, and stores the result in its job.
+# A run works out what "auto" means for these keys when it is first launched, and stores the values in its copy of the
+# job. A resumed run then keeps them, even on other hardware.
 RESOLVED_AT_FIRST_LAUNCH = (
     "data.batch_seconds",
     "optim.warmup_steps",
@@ -218,7 +219,9 @@ class DataSection(Section):
     def _validate_encoding(cls, name: str) -> str:
         """Returns Python's own name for a text encoding."""
         try:
-            "a".encode(name, "surrogateescape")  # unlike `codecs.lookup`, this refuses codecs such as "hex"
+            # This is called only so that it can raise. `codecs.lookup` alone would accept a codec such as "hex", which
+            # is not for text. Manifests are read with the same error handler.
+            "a".encode(name, "surrogateescape")
         except (LookupError, ValueError):
             raise ValueError('should be an encoding that Python knows, such as "cp1252", "gbk" or "utf-16"') from None
         return codecs.lookup(name).name

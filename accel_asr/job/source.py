@@ -22,9 +22,9 @@ from accel_asr.job.schema import ALTERNATIVES, SECTIONS, Job
 from accel_asr.job.values import FromCommandLine, absolute
 from accel_asr.utils import disk
 
-MAX_JOB_BYTES = 1_000_000
-_MAX_DEPTH = 20
-_MAX_SEARCHED_LINES = 500  # finding a key's line takes quadratic time
+MAX_JOB_BYTES = 1_000_000  # far above any real job, so a larger file is not one
+_MAX_DEPTH = 20  # also far above any real job; without a limit, deep nesting would end in a `RecursionError`
+_MAX_SEARCHED_LINES = 500  # finding a key's line takes quadratic time, so an error further down gets no line number
 _TOO_DEEP = f"lists or tables are nested more than {_MAX_DEPTH} deep"
 
 Table = dict[str, Any]
@@ -111,7 +111,10 @@ class JobSource:
             raise UserError(explain_errors(error.errors(), schema, self.path, self.place)) from None
 
     def section(self, name: str, schema: type[SectionT]) -> SectionT:
-        """Validates and returns one section alone. It must be a section that no model family adds keys to."""
+        """Validates and returns one section alone, without loading the model family (Whisper, Conformer and so on).
+
+        So it must be a section that no family adds keys to.
+        """
         try:
             return schema.model_validate(self.table[name])
         except ValidationError as error:
@@ -123,6 +126,7 @@ class JobSource:
 
     def place(self, dotted: str) -> str:
         """Returns where a key or a section was set, to start a message with: "--set", or the file and its line."""
+        # An override may have set a table that holds the key, or a key inside the table that `dotted` names.
         if any(_is_within(dotted, name) or _is_within(name, dotted) for name in self.overrides):
             return "--set"
         line = _find_line(self.text, dotted)
@@ -168,6 +172,7 @@ def _parse_toml(text: str, path: Path) -> Table:
     except tomllib.TOMLDecodeError as error:
         line = re.search(r"at line (\d+)", str(error))
         place = f"{path}:{line[1]}" if line else path
+        # Between double quotes a backslash starts an escape, so a path like "C:\Users" is not valid TOML.
         hint = " Write Windows paths with / or in 'single quotes'." if "\\" in text else ""
         raise UserError(f"{place}: this is not valid TOML: {error}.{hint}") from None
     except RecursionError:
@@ -192,7 +197,7 @@ def _is_too_deep(value: Any, depth: int = 0) -> bool:
 
 
 def _mark_from_command_line(value: Any) -> Any:
-    """Returns the value with every string in it marked, so that as a path it starts at the current folder."""
+    """Marks every string in a value of `--set`. A relative path that is marked starts at the current folder."""
     if isinstance(value, list):
         return [_mark_from_command_line(item) for item in value]
     if isinstance(value, dict):
@@ -218,7 +223,7 @@ def _set_default(table: Table, dotted: str, value: Any) -> None:
     inner_table = table[section][name]
     if inner_table is True:  # `lora = true` is short for a table with nothing but defaults
         inner_table = {}
-    if isinstance(inner_table, dict):
+    if isinstance(inner_table, dict):  # any other value, such as `lora = false`, gets no defaults
         table[section][name] = {inner_path[0]: value, **inner_table}  # the user's own value wins
 
 

@@ -1,7 +1,8 @@
 """The types of value that a job can hold beyond TOML's own: paths, model ids, lists of names, intervals and sizes.
 
-The pydantic annotations at the end of the file are what the sections of a job declare their keys with. Their
-validators raise `ValueError` with a phrase such as "should be a path", which is later put after the key's name.
+A job is the TOML file that describes one training run. Its sections declare their keys with the pydantic annotations at
+the end of this file. The validators raise `ValueError` with a phrase such as "should be a path", and the message for
+the user puts the key's name before that phrase.
 """
 
 import os
@@ -21,7 +22,7 @@ from pydantic import (
     ValidationInfo,
 )
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # [owner/]name[@revision]
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # like "openai/whisper-small@main"
 _INTERVAL = re.compile(r"(?P<count>\d+(?:\.\d+)?)? *(?P<unit>[a-z]+?)?s?")  # "500", "epoch" or "1.5 hours"
 _SECONDS_PER_UNIT = {"second": 1, "minute": 60, "hour": 3600}
 
@@ -36,7 +37,7 @@ def absolute(path: str | Path, start: Path | None = None) -> Path:
     Symbolic links are not resolved, since the machines of a cluster may reach one disk through different mount points.
     The exception is a path with a `..`, which cannot be removed correctly without following the links before it.
     """
-    joined = (start or Path.cwd()) / os.path.expanduser(path)  # noqa: PTH111 - pathlib's raises on "~unknown"
+    joined = (start or Path.cwd()) / os.path.expanduser(path)  # noqa: PTH111 - pathlib raises on "~unknown"
     return joined.resolve() if ".." in joined.parts else joined
 
 
@@ -54,7 +55,7 @@ def job_path(value: Any, folder: Path | None) -> Path:
 def model_source(value: Any, folder: Path | None) -> Path | str:
     """Returns where a pretrained model comes from: a `Path` if it is local, or a `str` if it is an id on a hub.
 
-    A value is an id, with an optional `@revision`, if it has the form of one and no such path exists.
+    An id has the form `[owner/]name[@revision]`. A relative path can have that form too, and wins if it exists.
     """
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError('should be a hub id, such as "openai/whisper-small", or a folder')
@@ -113,7 +114,10 @@ class Interval:
 
 
 def _interval_validator(*units: str, example: str) -> PlainValidator:
-    """Returns a validator that parses an interval in one of these units. A bare number counts steps."""
+    """Returns a validator that parses an interval in one of these units.
+
+    A bare number counts steps, and a bare unit, such as "epoch", means one of it.
+    """
 
     def parse(value: Any) -> Interval:
         match = _INTERVAL.fullmatch(str(value).strip().lower())
@@ -148,7 +152,7 @@ def _validate_named_sets(value: Any, info: ValidationInfo) -> Any:
 
 
 def _validate_size(value: str | int) -> str | int:
-    """Checks that the value is a positive size. It is kept as written, so that a stored job shows "2GB"."""
+    """Checks that the value is a positive size. It is kept as written, so that a run's copy of the job shows "2GB"."""
     try:
         is_valid = byte_count(value) > 0
     except ValueError:

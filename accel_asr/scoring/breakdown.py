@@ -108,7 +108,7 @@ def _bootstrap_intervals(counts: np.ndarray) -> list[list[float] | None]:
     for _ in range(_BOOTSTRAP_SAMPLES):
         indices = generator.integers(len(counts), size=len(counts))
         rates = _compute_rates(counts[indices])
-        if rates is not None:
+        if rates is not None:  # a sample that drew only empty references has no rate
             sampled_rates.append(rates)
     if not sampled_rates:
         return [None for _ in RATES]

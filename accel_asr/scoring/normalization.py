@@ -1,6 +1,6 @@
 """Normalises references and hypotheses before they are scored, so that text that only looks different is no error.
 
-The `normalizer` argument is the job's `decode.normalize`. All three remove tags such as "[noise]" and "<|0.00|>":
+`normalizer` is the setting `decode.normalize`. All its three values remove tags such as "[noise]" and "<|0.00|>":
 
 - "none" otherwise only composes the characters (NFC) and collapses white space.
 - "basic" also folds case and drops punctuation. It keeps combining marks, which are the vowels of many scripts.
@@ -23,15 +23,18 @@ from accel_asr.scoring.unspaced import UNSPACED, is_wide
 
 # Tags.
 _SPECIAL_TOKEN = re.compile(r"<\|[^|<>]*\|>")  # like <|en|>
-_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # like <unk> or [noise]
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # like <unk> or [noise], but not [two words]
+# One or more tags between two characters of an unspaced script, as in "你好[noise]世界".
 TAGS_IN_UNSPACED_TEXT = re.compile(f"(?<=[{UNSPACED}])(?:{_SPECIAL_TOKEN.pattern}|{_TAG.pattern})++(?=[{UNSPACED}])")
 
 # Punctuation. It is wide if it takes the width of a Han character, and otherwise narrow, as all of ASCII's is. Narrow
 # punctuation first becomes a placeholder, which is later dropped inside unspaced text, and turned into a space anywhere
-# else. A text cannot hold the placeholder by itself, because `INVISIBLE_CHARACTER` has removed it by then.
+# else. The placeholder is safe to use, because any "\0" of the text itself is removed earlier, as invisible.
 _PLACEHOLDER = "\0"
+# This matches what the ", " of "你好, 世界" has become.
 _PLACEHOLDER_IN_UNSPACED_TEXT = re.compile(f"(?<=[{UNSPACED}]){_PLACEHOLDER}+ ?(?=[{UNSPACED}])")
-# Wide punctuation, like the Chinese comma, leaves no space behind, except between two words of a script with spaces.
+# Wide punctuation, like the Chinese comma, leaves no space behind. The exception is between two words of a script with
+# spaces, as in "yes、no", which would otherwise become one word.
 _WIDE_PUNCTUATION = "[\u3001-\u3004\u3008-\u3020\u30fb\uff01-\uff0f\uff1a-\uff20\uff3b-\uff40\uff5b-\uff60]"
 WIDE_PUNCTUATION_BETWEEN_WORDS = re.compile(f"(?<=[^\\W{UNSPACED}]){_WIDE_PUNCTUATION}+(?=[^\\W{UNSPACED}])")
 # Armenian writes its question, exclamation and stress marks inside a word. Arabic's tatweel only lengthens a word.
@@ -43,11 +46,13 @@ APOSTROPHE_VARIANT = re.compile(
     "\uff07\uff40]"
 )
 AFRIKAANS_APOSTROPHE_N = "\u0149"  # one character for "'n"
-# An apostrophe is kept only inside a word. In these two places it is a quotation mark.
+# An apostrophe is kept only inside a word, as in "don't". At the edge of a word, or beside a character of an unspaced
+# script, it counts as a quotation mark.
 _APOSTROPHE_AT_WORD_EDGE = re.compile(r"(?<!\S)'+|'+(?!\S)")
 _APOSTROPHE_IN_UNSPACED_TEXT = re.compile(f"(?<=[{UNSPACED}])'+|'+(?=[{UNSPACED}])")
 
-# The control characters that are not white space, and Unicode's default ignorable code points other than the joiners.
+# The control characters that are not white space, and the characters that Unicode calls "default ignorable", such as
+# the soft hyphen and the zero-width space. The joiners are left out, since they have a rule of their own below.
 INVISIBLE_CHARACTER = re.compile(
     "[\0-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u00ad\u034f\u061c\u115f\u1160\u17b4\u17b5\u200b\u200e\u200f\u202a-\u202e"
     "\u2060-\u206f\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufff8\U0001bca0-\U0001bca3\U0001d173-\U0001d17a"
@@ -63,6 +68,7 @@ _CURSIVE = (
 )
 _INDIC = "\u0900-\u0963\u0970-\u0df3\u1000-\u103f\u1780-\u17d3"
 JOINER = re.compile(f"[{_JOINERS}]")
+# This matches a joiner that follows neither kind of letter, or that follows a cursive letter but precedes none.
 _STRAY_JOINER = re.compile(
     f"(?<![{_CURSIVE}{_INDIC}])[{_JOINERS}]|(?<![{_INDIC}])[{_JOINERS}](?![{_CURSIVE}{_JOINERS}])"
 )
@@ -79,8 +85,8 @@ _TURKIC_LANGUAGES = {
     "azj",
     "azerbaijani",
     "azeri",
-    "crh",
-    "gag",
+    "crh",  # Crimean Tatar
+    "gag",  # Gagauz
 }
 COMBINING_DOT_ABOVE = "\u0307"
 GREEK_CAPITAL = re.compile("[\u0391-\u03ab]")
@@ -98,8 +104,9 @@ def normalize(text: str, normalizer: str, language: str | None = None) -> str:
 def normalize_pair(reference: str, hypothesis: str, normalizer: str, language: str | None = None) -> tuple[str, str]:
     """Returns the normalised reference and hypothesis.
 
-    They are normalised together because a Turkish or Greek capital can have two lower-case forms, and one text may show
-    which form the other means. `language` is a code or a name, and matters only for the Turkic "I".
+    They are normalised together because a capital can have two lower-case forms: "I" is "i" or the Turkic "ı", and a
+    Greek capital may have lost an accent. One text may show which form the other means. `language` is a code or a name,
+    and matters only for the Turkic "I".
     """
     texts = [_remove_tags(reference), _remove_tags(hypothesis)]
     if normalizer != "none":
@@ -183,8 +190,8 @@ def _match_greek_capitals(texts: list[str]) -> list[str]:
         if not GREEK_CAPITAL.search(text):
             continue
         for word in _GREEK_WORD_IN_CAPITALS.findall(text):
-            # A one-letter word may be a capital only because it starts a sentence, and then it keeps its accent. So it
-            # counts only if the whole text is in capitals.
+            # A one-letter word is also a capital at the start of an ordinary sentence, where its accent would be
+            # written. So a missing accent is excused only if the whole text is in capitals.
             if len(word) > 1 or text.isupper():
                 words_in_capitals.add(_to_unaccented_capitals(word))
     if not words_in_capitals:
@@ -205,8 +212,8 @@ def _to_unaccented_capitals(word: str) -> str:
 def _fold_case(text: str) -> str:
     """Returns the text in lower case, by Unicode's case folding with two corrections.
 
-    Folding turns "İ" into "i" and a second dot, which is dropped here. It also turns the Greek final "ς" into "σ",
-    which is undone here because people read the normalised text in reports.
+    Folding turns "İ" into "i" plus a combining dot. That dot is dropped, so that the letter equals a plain "i". Folding
+    also turns the Greek final "ς" into "σ". The "ς" is restored, because people read the normalised text in reports.
     """
     text = text.casefold().replace("i" + COMBINING_DOT_ABOVE, "i")
     return _SIGMA_AT_WORD_END.sub("ς", text) if "σ" in text else text

@@ -17,7 +17,7 @@ UNSPACED = (
 )
 UNSPACED_CHARACTER = re.compile(f"[{UNSPACED}]")
 
-_MIXED_UNIT = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")
+_MIXED_UNIT = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")  # in "我用 Python", it matches "我", "用" and "Python"
 
 
 def split_mixed_units(text: str) -> list[str]:
@@ -27,6 +27,7 @@ def split_mixed_units(text: str) -> list[str]:
 
 def is_unspaced(text: str) -> bool:
     """Returns whether the characters of unspaced scripts outnumber the text's words in other scripts."""
+    # The units are those characters and those words together, so this asks whether the characters are over half.
     return 2 * len(UNSPACED_CHARACTER.findall(text)) > len(split_mixed_units(text))
 
 

@@ -18,14 +18,16 @@ _NEWLY_HANDLED_PATTERNS = (
     normalization.JOINER,
     normalization.GREEK_CAPITAL,
 )
-# Version 2 drops the dot that lowering "İ" leaves, writes "σ" as "ς" at the end of a word, and expands "ŉ" to "'n".
+# Version 2 drops the combining dot that "İ" leaves in lower case, writes "σ" as "ς" at the end of a word, and expands
+# "ŉ" to "'n".
 _NEWLY_HANDLED_CHARACTERS = ("İ", "σ", normalization.COMBINING_DOT_ABOVE, normalization.AFRIKAANS_APOSTROPHE_N)
 
 
 def differs_from_version_1(text: str, languages: Iterable[str | None], normalizer: str) -> bool:
     """Returns whether version 1 could normalise this text differently, or any other text with the same characters.
 
-    It errs towards True. `languages` are those of the utterances that the text comes from.
+    Other texts matter because the model's hypotheses are normalised too, and may combine these characters in any way.
+    The result errs towards True. `languages` are those of the utterances that the text comes from.
     """
     if normalization.TAGS_IN_UNSPACED_TEXT.search(text):
         return True
@@ -57,6 +59,6 @@ def _is_case_folded_differently(alphabet: str, normalizer: str) -> bool:
     """
     # The spaces keep neighbouring characters from being composed into one.
     letters = unicodedata.normalize("NFKC", " ".join(alphabet).lower())
-    # In version 1, "english" lowered the text only before NFKC, which makes new capitals out of signs such as "℃".
+    # NFKC can make new capitals: "℃" becomes "°C". In version 1, "basic" lowered those too, but "english" did not.
     version_1_letters = letters if normalizer == "english" else letters.lower()
     return letters.casefold() != version_1_letters

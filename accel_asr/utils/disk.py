@@ -30,7 +30,7 @@ _TEMPORARY_GLOB = f"{_TEMPORARY_PREFIX}{'[0-9a-f]' * _TEMPORARY_ID_DIGITS}-*"
 
 # How a file system says that it lacks an operation. SMB and FUSE mounts often lack modes, times, locks and syncing.
 _NOT_IMPLEMENTED_ERRNOS = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS, errno.ENOLCK}
-# Some of them say instead that it is not permitted.
+# Some such mounts answer "not permitted" instead.
 _UNSUPPORTED_ERRNOS = {*_NOT_IMPLEMENTED_ERRNOS, errno.EPERM, errno.EACCES}
 
 _READ_AND_WRITE_BITS = 0o666
@@ -80,8 +80,8 @@ def fsync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        # A network mount may send a file's content only at this point. If that is not permitted, the content is lost.
-        # So a permission error is harmless only for a folder.
+        # A network mount may send a file's content only at this point, so a permission error can mean that the content
+        # was never written. Such an error is therefore ignored only for a folder.
         is_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
         harmless_errnos = _UNSUPPORTED_ERRNOS if is_folder else _NOT_IMPLEMENTED_ERRNOS
         if error.errno not in harmless_errnos:
@@ -123,7 +123,7 @@ def lock(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
     """Returns a lock between processes on the file `path`. A negative `timeout` waits for ever.
 
     Where the file system has no locks, it returns a context manager that does nothing. The filelock library would fall
-    back to a marker file there, which would outlive a killed process and keep its run from being resumed.
+    back to a marker file there. A killed process would leave that marker behind, and its run could not be resumed.
     """
     return filelock.FileLock(path, timeout) if has_locks(path.parent) else nullcontext()
 
@@ -167,7 +167,7 @@ def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
 
 
 def _must_stay_in_place(folder: Path) -> bool:
-    """Returns whether this is an existing folder that another one cannot be renamed over.
+    """Returns whether this is an existing folder that cannot be replaced by renaming another folder to its name.
 
     A mount point cannot be renamed, and nor can a folder whose parent is read-only. Replacing the current directory
     would leave the user's shell in the deleted one.

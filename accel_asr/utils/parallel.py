@@ -22,7 +22,7 @@ STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 
 _MAX_PROCESSES = 32
 _MAX_SERIAL_ITEMS = 2  # so few items are not worth starting a pool for
-_PENDING_ITEMS_PER_PROCESS = 2
+_PENDING_ITEMS_PER_PROCESS = 2  # one to work on and one in waiting, so that no process is idle
 _PARENT_POLL_SECONDS = 0.2
 
 Item = TypeVar("Item")
@@ -48,13 +48,14 @@ def set_up_worker_process(worker_id: int = 0) -> None:
     """
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
-    # A garbage collection would write to every object that is shared with the parent, and so copy all their pages.
+    # A forked worker shares its parent's memory until it writes to it. A garbage collection writes to every object, and
+    # so would copy all that memory. Freezing exempts the existing objects from collections.
     gc.freeze()
     threading.Thread(target=_exit_when_parent_dies, args=(os.getppid(),), daemon=True).start()
 
 
 def _exit_when_parent_dies(parent_pid: int) -> None:
-    while os.getppid() == parent_pid:
+    while os.getppid() == parent_pid:  # when the parent dies, another process adopts this one
         time.sleep(_PARENT_POLL_SECONDS)
     os._exit(0)
 
@@ -63,7 +64,7 @@ def _init_pool_worker(function: Callable[[Any], Any]) -> None:
     global _worker_function
     _worker_function = function
     set_up_worker_process()
-    # When a worker has died, the pool ends the others with SIGTERM, so they must not ignore it.
+    # When a worker has died, the pool ends the others with SIGTERM. So unlike a DataLoader's, they must not ignore it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

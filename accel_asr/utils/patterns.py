@@ -23,7 +23,7 @@ def select(patterns: Sequence[str], aliases: Mapping[str, str], setting: str) ->
     """Returns the stored names of the tensors that any of the patterns match.
 
     A tied tensor has several names, so `aliases` maps every name to the name that its tensor is stored under. A pattern
-    that matches nothing raises a `UserError`, which names the job key `setting` that the pattern came from.
+    that matches nothing raises a `UserError`. `setting` is the key for that message to name, such as "model.freeze".
     """
     selected: set[str] = set()
     for pattern in patterns:

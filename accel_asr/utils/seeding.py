@@ -1,4 +1,4 @@
-"""Derives random seeds from the job's seed and the position in the run.
+"""Derives random seeds from the job's seed (the `seed` setting of a run) and the position in the run.
 
 Whatever is random is seeded afresh from four numbers: the job's seed, what the randomness is for, the epoch, and an
 index such as that of the micro-batch. So a resumed run draws the same numbers as an unbroken one, and no checkpoint

@@ -14,6 +14,7 @@ _UNPRINTABLE_CHARACTER = re.compile(
 
 def printable(text: str) -> str:
     """Returns the text with its control characters escaped, so that a transcript or path cannot drive a terminal."""
+    # `ascii` gives an escape such as '\x1b', with quotes around it.
     return _UNPRINTABLE_CHARACTER.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 

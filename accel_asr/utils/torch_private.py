@@ -68,7 +68,7 @@ def cpp_compiler_names() -> list[str]:
     """Returns the C++ compilers that `torch.compile` looks for, in the order in which it tries them."""
     from torch._inductor import config
 
-    return [name for name in config.cpp.cxx if name]
+    return [name for name in config.cpp.cxx if name]  # a None among them stands for "install one with conda"
 
 
 def configure_compiler(max_variants: int) -> None:
@@ -80,8 +80,10 @@ def configure_compiler(max_variants: int) -> None:
     from torch.fx.experimental import _config as shape_config
 
     dynamo_config.recompile_limit = max_variants
-    dynamo_config.specialize_float = True  # Python floats are constants of the compiled code
-    dynamo_config.optimize_ddp = False  # graphs are not split at DDP's buckets
+    dynamo_config.specialize_float = True  # a Python float, such as a dropout rate, is compiled in as a constant
+    # By default a graph is split at DDP's gradient buckets, so that communication overlaps with the backward pass. Here
+    # each block of a model is compiled by itself, which already lets DDP communicate between blocks.
+    dynamo_config.optimize_ddp = False
     shape_config.use_duck_shape = False  # otherwise two sizes that happen to be equal are assumed to stay equal
 
 

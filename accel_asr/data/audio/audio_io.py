@@ -29,11 +29,13 @@ logger = logging.getLogger(__name__)
 
 # The search for quirks decodes a long utterance in pieces of at most this length, which bounds its memory.
 _MAX_PIECE_SECONDS = 60
-# Decoding all the pieces is slow, so such an utterance is first probed at these fractions of its length.
+# Decoding all the pieces is slow, so such an utterance is first probed at these fractions of its length. They are tried
+# in this order, from the middle, until one probe rules the quirks out.
 _EXTRA_PROBE_POSITIONS = (1 / 2, 1 / 4, 3 / 4, 3 / 8, 5 / 8)
 _EXTRA_PROBE_SECONDS = 1.0
 # A probe shows that the channels do not cancel if it is loud enough to be speech, and its coherence is high enough (see
-# `levels.measure_coherence`). Channels cancel only below 0.3. A probe between 0.3 and 0.7 settles nothing.
+# `levels.measure_coherence`). Channels cancel only below 0.3, but a probe is a small sample, so it must clear that by a
+# margin. Both values are rules of thumb: a probe that misses either one only causes more decoding.
 _MIN_SPEECH_PEAK = 0.03
 _MIN_NON_CANCELLING_COHERENCE = 0.7
 
@@ -98,7 +100,8 @@ def decode(utterance: Utterance) -> tuple[Wave, int]:
 def load(utterance: Utterance, sample_rate: int, speed: float = 1.0, needs_sound: bool = False) -> Wave:
     """Returns an utterance as a mono wave in [-1, 1] at `sample_rate`, played `speed` times as fast.
 
-    With `needs_sound`, audio that is all zeros raises `AudioError`.
+    With `needs_sound`, audio that is all zeros raises `AudioError`. Training sets it for an utterance that has a
+    transcript, so that the model does not learn to write words for silence.
     """
     samples, file_sample_rate = decode(utterance)
     if needs_sound and len(samples) and levels.is_silent(samples):
@@ -124,7 +127,8 @@ def split_into_pieces(utterance: Utterance, seconds: float, max_seconds: float) 
 
 def make_missing_error(utterance: Utterance) -> AudioError:
     """Returns the error for an utterance whose file does not exist. It says where the file was looked for."""
-    # The hints about `data.audio_root` do not apply to the path of a shard. Only a shard's member has a `span`.
+    # Given a manifest, the message adds hints about `data.audio_root`. They do not apply to a missing shard (such as a
+    # tar file), so the manifest is withheld for a member of one. Only such a member has a `span`.
     manifest = utterance.manifest if utterance.span is None else None
     return AudioError(utterance.fault(format_not_found(utterance.source, utterance.root, manifest), MISSING))
 
@@ -196,7 +200,7 @@ def _make_unreadable_error(utterance: Utterance, cause: str) -> AudioError:
 def _locate_segment(utterance: Utterance, reader: Reader) -> Segment:
     """Returns the utterance's frames in its recording. Raises `AudioError` if the recording lacks its times or channel.
 
-    An utterance without an `offset` is the whole recording, whatever its `duration` says.
+    An utterance without an `offset` is the whole recording. Its `duration` then only claims a length, and cuts nothing.
     """
     if utterance.channel is not None and utterance.channel >= reader.channels:
         cause = f"has no channel {utterance.channel}: it has {reader.channels}, numbered from 0."
@@ -232,7 +236,7 @@ def _find_sample_quirks(utterance: Utterance, reader: Reader, segment: Segment, 
     """Returns the quirks that only decoded samples show, such as silence or channels that cancel.
 
     One probe usually rules them out. The whole utterance is decoded only if no probe does, or if the file may have a
-    quirk that probes cannot rule out. `lossless_probes` are those of the fingerprint; a lossy file has none.
+    quirk that probes would miss. `lossless_probes` were already read for the fingerprint; a lossy file has none.
     """
     if not segment.frames:
         return 0

@@ -30,11 +30,13 @@ from accel_asr.data.utterance import Utterance
 
 logger = logging.getLogger(__name__)
 
-# What libsndfile logs for a WAV that is shorter than it states: the bytes per second, the stated and the true size.
+# For a WAV that is shorter than it states, libsndfile logs lines like "Bytes/sec     : 32000" and later
+# "data : 64000 (should be 8956)". The groups are the bytes per second, the stated size and the true size.
 _TRUNCATED_WAV_LOG = re.compile(r"Bytes/sec +: (\d+).*\ndata : (\d+) \(should be (\d+)\)", re.DOTALL)
-# A program that writes a WAV into a pipe cannot go back to fill in the size. It states 0, or at least this much.
+# A program that writes a WAV into a pipe cannot go back to fill in the size. It states 0, or a huge placeholder that
+# differs between programs, such as 2**32 - 1. Any size from this one (just under 1 GiB) up counts as a placeholder.
 _MIN_PLACEHOLDER_BYTES = 2**30 - 2**16
-_MAX_EMPTY_WAV_BYTES = 1000  # a WAV that states no samples is believed if the whole file is no larger than this
+_MAX_EMPTY_WAV_BYTES = 1000  # a WAV that states no samples is believed if it is this small: little but a header
 
 
 @dataclass
@@ -83,7 +85,7 @@ def open_reader(utterance: Utterance, source: Source, will_seek: bool) -> Reader
         logger.debug("%s has %d parts, which are read as one recording.", utterance.name, len(parts))
         cache.timeline = Timeline([_measure_part(content, part) for part in parts])
     if _contains_segment(cache.timeline.parts[0], utterance) and not parts[0].has_wrong_length:
-        # The segment lies within the first part, so it is read without `JoinedReader` and its quirk.
+        # A decoder alone would read this segment correctly, since it lies within the first part. So it gets no quirk.
         return _open_part(content, parts[0], will_seek)
     return JoinedReader(cache.timeline, lambda index: _open_part(content, parts[index], will_seek))
 
@@ -106,14 +108,16 @@ def _open_file(
 
     file_format = sound_file.format
     if file_format == "WAV" and not is_header_verified:
-        if not sound_file.frames and content.size > _MAX_EMPTY_WAV_BYTES:  # its size was never filled in
+        if not sound_file.frames and content.size > _MAX_EMPTY_WAV_BYTES:
+            # The size was never filled in. libsndfile finds no samples then, but FFmpeg reads to the end of the file.
             return FFmpegReader(file, content.cache_key)
         _check_wav_is_complete(sound_file)
 
     if file_format == "MP3":
         # For an MP3 without a Xing or Info table, libsndfile guesses the length and reads no further than its guess.
-        # FFmpeg takes over if its own count differs from that guess by more than the tolerance. Counting is slow, so
-        # FFmpeg is asked only if `counted_samples` already differs from the guess by half the tolerance.
+        # FFmpeg takes over if its own count differs from that guess by more than the tolerance. FFmpeg counts slowly,
+        # so it is asked only if `counted_samples` already casts doubt on the guess. That first test uses half the
+        # tolerance, which leaves room for `counted_samples` and FFmpeg's count to differ a little.
         tolerance_frames = TOLERANCE_SECONDS * sound_file.samplerate
         is_guess_doubtful = abs(counted_samples - sound_file.frames) > tolerance_frames / 2
         if is_guess_doubtful and not is_header_verified and not mpeg.has_xing_table(content):
@@ -135,6 +139,7 @@ def _check_wav_is_complete(sound_file: soundfile.SoundFile) -> None:
     bytes_per_second, stated_bytes, true_bytes = map(int, match.groups())
     # A placeholder size also exceeds the true size, but no audio is missing from such a file.
     if true_bytes + TOLERANCE_SECONDS * bytes_per_second < stated_bytes < _MIN_PLACEHOLDER_BYTES:
+        # The 0 stands in for an errno, so that the text becomes the error's `strerror`, which users see.
         raise OSError(0, "it is cut short, and holds less audio than its header says")
 
 
@@ -167,7 +172,8 @@ def _contains_segment(audio: Reader | PartInfo, utterance: Utterance) -> bool:
 def _open_with_corrected_length(utterance: Utterance, source: Source, part: Part, will_seek: bool) -> Reader:
     """Returns a reader for a file whose audio may not end where a decoder would stop.
 
-    The reader gets a quirk only if the correction changes this utterance's audio.
+    The file is also opened without the correction, for comparison. The reader gets a quirk only if the correction
+    changes this utterance's audio.
     """
     corrected = _open_part(source.content, part, will_seek)
     try:

@@ -36,14 +36,14 @@ _TIMESTAMPED_FORMATS = {"mov", "matroska"}  # each packet has its own timestamp,
 
 # These are prefixes of FFmpeg's names for codecs.
 _VARIABLE_FORMAT_CODECS = ("mp2", "mp3", "ac3", "eac3", "dca")  # each packet has its own sample rate and channels
-_FLOAT_CODECS = ("pcm_f", "wavpack")
+_FLOAT_CODECS = ("pcm_f", "wavpack")  # they can store floats, which may be on any scale (see `Reader.read`)
 
 _PLANAR_FLOAT = "fltp"  # the sample format with one float32 array for each channel
-_PACKETS_PER_SEEK_POINT = 32
+_PACKETS_PER_SEEK_POINT = 32  # a seek point is a packet whose position and byte offset are noted (see `_Scan`)
 _PREROLL_SECONDS = 1.0  # a lossy codec needs the audio before a position to decode that position correctly
 _MAX_PADDING_SECONDS = 0.1  # an encoder adds up to this much at either end
-_MIN_DELAY_SECONDS = 0.05  # encoders alone put less than this between the start of the picture and of the sound
-_MIN_GAP_SECONDS = 0.1  # a recorder's timestamps jitter by less than this
+_MIN_DELAY_SECONDS = 0.05  # sound that starts less than this after the picture is ignored, as the encoders' own offset
+_MIN_GAP_SECONDS = 0.1  # a smaller jump in the timestamps is ignored, as a recorder's jitter
 
 # `FFmpegReader._may_have_gaps` estimates the length of a packet from the intervals between the packets' timestamps.
 _MIN_PACKET_INTERVALS = 3  # with fewer it makes no estimate, and assumes a gap
@@ -80,9 +80,9 @@ def _get_scan_cache(cache_key: int) -> _ScanCache:
 class FFmpegReader(Reader):
     """Reads the first audio stream of a file.
 
-    Its public positions follow a video player's clock: silence fills the time before a video's sound starts, and any
-    gap in the sound. Its private methods count from the start of the sound instead, which is `_delay_frames` later.
-    It keeps no FFmpeg state between calls, so each read opens the container again.
+    The public methods count positions as a video player's clock does: silence fills the time before a video's sound
+    starts, and any gap in the sound. The private methods count from the start of the sound, which is at `_delay_frames`
+    on that clock. The reader keeps no FFmpeg state between calls, so each read opens the container again.
     """
 
     def __init__(self, file: IO[bytes], cache_key: int, known_frames: int = 0) -> None:
@@ -97,13 +97,13 @@ class FFmpegReader(Reader):
         with _open_audio_stream(file) as (container, stream):
             self.sample_rate = stream.rate
             self.channels = stream.channels
-            self._format = container.format.name.partition(",")[0]
+            self._format = container.format.name.partition(",")[0]  # the name may be a list, like "matroska,webm"
             self._codec = stream.codec_context.name
             self._tick_seconds = float(stream.time_base or 0)
             self._start_seconds = (stream.start_time or 0) * self._tick_seconds  # the sound's first timestamp
             self._delay_frames = round(_find_sound_delay(container, self._start_seconds) * self.sample_rate)
-            # PyAV's `stream.frames` counts packets, and `frame_size` is the frames in each. Either is 0 if the header
-            # lacks it.
+            # Despite its name, PyAV's `stream.frames` counts packets. `frame_size` is the frames in each packet. The
+            # product is 0 if the header lacks either.
             self._frames_in_packets = stream.frames * stream.codec_context.frame_size
             if self._format in _SEEKABLE_FORMATS:
                 self._stated_frames = round(self._read_stated_seconds(container, stream) * self.sample_rate)
@@ -127,7 +127,8 @@ class FFmpegReader(Reader):
         return self._codec.startswith(_FLOAT_CODECS)
 
     def may_hide_quirks(self, start: int, frames: int) -> bool:
-        # Bare packets were already split wherever their format changes. Inside a container, only decoding shows that.
+        # These codecs can change their rate or channels at any packet. `containers/mpeg.py` has already split a file of
+        # bare packets at such changes. Inside a container, only decoding finds them.
         if self._format not in _BARE_PACKET_FORMATS and self._codec.startswith(_VARIABLE_FORMAT_CODECS):
             return True
         return super().may_hide_quirks(start, frames) or self._may_have_gaps(start - self._delay_frames, frames)
@@ -135,8 +136,8 @@ class FFmpegReader(Reader):
     def read_unscaled(self, start: int, frames: int) -> Wave:
         """Returns samples as (frames, channels).
 
-        A read that reaches the stated end also returns any audio beyond that end, unless it is short enough to be the
-        encoder's padding. So a header that understates the length loses nothing.
+        A read that reaches the stated end also returns any audio beyond that end, so that nothing is lost if the header
+        understates the length. A surplus that is short enough to be the encoder's padding is dropped.
         """
         reads_to_end = start + frames >= self.frames
         start -= self._delay_frames  # negative before the sound starts, where `_collect_pieces` puts silence
@@ -188,12 +189,13 @@ class FFmpegReader(Reader):
                 seconds -= self._delay_frames / self.sample_rate
             return seconds
         if len(container.streams) == 1:
-            # Some writers of Matroska state the time of the end here, and others the length. The two agree only if
-            # the sound starts at about 0.
+            # As the container's duration, some writers of Matroska state the time of the end, and others the length.
+            # The two agree only if the sound starts at about 0.
             if self._start_seconds > _MAX_PADDING_SECONDS:
                 return 0
             return (container.duration or 0) / av.time_base
-        # A video may outlast its sound, so the container's length is no use. Matroska tags each track with its end.
+        # A video may outlast its sound, so the container's length is no use. Matroska's "DURATION" tag, like
+        # "00:01:02.500000000", holds the time at which the track ends, so the start is subtracted from it.
         end_seconds = clock_seconds(stream.metadata.get("DURATION", ""))
         if not end_seconds:
             return 0
@@ -237,7 +239,8 @@ class FFmpegReader(Reader):
         """Returns whether the timestamps of these frames may have a gap. It reads packets, but decodes none."""
         if self._format not in _TIMESTAMPED_FORMATS:
             return False
-        tolerance_seconds = _MIN_GAP_SECONDS / 2  # so this errs towards True, which only costs the caller a decode
+        # The tolerance is half of the smallest gap, so that the result errs towards True. That only costs a decode.
+        tolerance_seconds = _MIN_GAP_SECONDS / 2
         if 0 < self._stated_frames <= self._frames_in_packets + tolerance_seconds * self.sample_rate:
             return False  # the packets fill the whole stated length
 
@@ -265,8 +268,8 @@ class FFmpegReader(Reader):
     def _decode_from(self, from_seconds: float) -> Iterator[PlacedBlock]:
         """Yields the decoded blocks from about `from_seconds` into the sound on."""
         with _open_audio_stream(self._file) as (container, stream):
-            # SPHERE gets here only if libsndfile cannot read it, as when it is compressed. None of its packets is
-            # skipped: all are decoded, and the caller drops the blocks before the position that it wants.
+            # SPHERE gets here only if libsndfile cannot read it, as when it is compressed with Shorten. That codec
+            # cannot start partway through, so all is decoded, and the caller drops the blocks that come too early.
             if self._format == "nistsphere":
                 from_seconds = 0
             packets = self._demux_from(container, stream, from_seconds)
@@ -279,7 +282,7 @@ class FFmpegReader(Reader):
         It reads only the bytes between the two seek points that enclose that range.
         """
         positions, byte_offsets = self._scan_file().seek_points.T
-        # The packets start with the encoder's delay, which the seek points count but which is not part of the audio.
+        # An encoder puts some frames of delay before the audio. The seek points count those frames, and `end` does not.
         encoder_delay = round(self._start_seconds * self.sample_rate)
         # Find the last seek point at or before `from_seconds`, and the first one at or after `end`.
         first = int(np.searchsorted(positions, from_seconds * self.sample_rate, "right")) - 1
@@ -294,7 +297,7 @@ class FFmpegReader(Reader):
 
     def _decode_bare_packets(self, packet_bytes: bytes) -> Iterator[av.AudioFrame]:
         if self._format == "aac":
-            # AAC may have tags between its packets. FFmpeg's demuxer skips them, but its packet parser does not.
+            # AAC may have tags between its packets. `av.open` skips them, but the `decoder.parse` below would not.
             with av.open(io.BytesIO(packet_bytes), "r", format="aac", metadata_errors="ignore") as container:
                 yield from container.decode(audio=0)
             return
@@ -320,8 +323,8 @@ class FFmpegReader(Reader):
             if packet.pts is not None and packet.pts < first_tick:
                 previous_packet = packet
                 continue
-            # If this packet starts only after the preroll, then either a gap precedes it, or the previous packet is so
-            # long that it holds the wanted frames. Both cases need the previous packet.
+            # The wanted frames start `_PREROLL_SECONDS` after `first_tick`. If this packet starts later still, then
+            # they lie in a gap or in a very long previous packet. Either way, decoding must start one packet earlier.
             is_late = packet.pts is None or (packet.pts - first_tick) * self._tick_seconds > _PREROLL_SECONDS
             if is_late and previous_packet is not None:
                 yield previous_packet
@@ -393,7 +396,7 @@ def _open_container(file: IO[bytes]) -> InputContainer:
     options = {"format_whitelist": _ALLOWED_FORMATS}
     try:
         return av.open(_NonRaisingFile(file), "r", options=options, metadata_errors="ignore")
-    except av.ArgumentError:  # FFmpeg says only "Invalid argument" of a format that is not allowed
+    except av.ArgumentError:  # for a format that is not allowed, FFmpeg says only "Invalid argument"
         raise UndecodableError("its format is not supported. Convert it to FLAC or MKV") from None
 
 

@@ -15,7 +15,7 @@ from accel_asr.data.audio.sources import ByteView
 # A probe is a short run of decoded frames, where a frame is one sample of each channel.
 PROBE_FRAMES = 2048
 
-_MAX_PROBE_FRAMES = 1 << 22
+_MAX_PROBE_FRAMES = 1 << 22  # for the long probe that replaces two silent ones; about four minutes at 16 kHz
 _HASHED_BLOCK_BYTES = 4096
 _FINGERPRINT_BYTES = 8
 _LOSSLESS_SUBTYPES = (*INTEGER_SUBTYPES, *FLOAT_SUBTYPES)
@@ -24,7 +24,8 @@ _LOSSLESS_SUBTYPES = (*INTEGER_SUBTYPES, *FLOAT_SUBTYPES)
 def read_lossless_probes(reader: Reader, segment: Segment, channel: int | None) -> list[Wave]:
     """Returns probes from a quarter and from half of the way through the segment.
 
-    The list is empty for a lossy file, and for any file that libsndfile does not read directly, which has no `subtype`.
+    The list is empty for a lossy file. It is also empty if the reader is not libsndfile's, since only that reader has
+    the `subtype` that tells lossless from lossy.
     """
     if not reader.subtype.startswith(_LOSSLESS_SUBTYPES):
         return []
@@ -37,8 +38,8 @@ def read_lossless_probes(reader: Reader, segment: Segment, channel: int | None) 
     probes = [read_probe(frames // 4, PROBE_FRAMES), read_probe(frames // 2, PROBE_FRAMES)]
     if any(probe.any() for probe in probes):
         return probes
-    # Both probes are all zeros, which would not tell clips apart, such as short words that are padded to one length. So
-    # the segment is read from its start instead, as one long probe.
+    # Both probes are all zeros. Short words that are padded with silence to one length would then all get the same
+    # fingerprint. So the segment is read from its start instead, as one long probe.
     return [read_probe(0, _MAX_PROBE_FRAMES)]
 
 
@@ -55,6 +56,7 @@ def compute_fingerprint(
         for probe in probes:
             digest.update(probe.tobytes())
     else:
+        # The bytes are those of the whole file, so the start and the channel must tell its segments apart.
         digest.update(f"{segment.start} {channel}".encode())
         # The hashed blocks start 4, 8, 16, ... KiB before the end of the file. They are counted from the end because
         # tags come first in a file and vary in size. A file that is smaller than one block is hashed whole.

@@ -61,7 +61,7 @@ class JoinedReader(Reader):
         return True  # any part may have quirks of its own
 
     def read_unscaled(self, start: int, frames: int) -> Wave:
-        """Returns samples as (frames, channels). The reader of each part has already scaled its own."""
+        """Returns samples as (frames, channels). Despite the name they are scaled, each part by its own reader."""
         part_starts = self._timeline.starts
         end = min(start + frames, self.frames)
         samples = np.zeros((end - start, self.channels), np.float32)
@@ -80,7 +80,7 @@ class JoinedReader(Reader):
             destination = samples[offset : offset + len(part_samples)]
             destination[:, : part.channels] = part_samples
             if part.channels < self.channels:
-                # The channels that this part lacks get its mean, so that the mix of all channels stays the same.
+                # Missing channels get the mean of the part's own, so that the mix to mono stays the same.
                 destination[:, part.channels :] = part_samples.mean(axis=1, keepdims=True)
         return samples
 

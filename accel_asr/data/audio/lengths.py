@@ -15,12 +15,12 @@ from accel_asr.utils.parallel import chunk_ranges
 logger = logging.getLogger(__name__)
 
 MAX_AUDIO_SECONDS = 24 * 3600
-# Why such a row is left out. The phrase follows a count, as in "3 with audio of over 24 hours".
+# The reason that is given for leaving out a longer utterance. It follows a count: "3 with audio of over 24 hours".
 TOO_LONG = "with audio of over 24 hours"
 
 _THREADS = 8  # network disks are slow to open files
 _MIN_ROWS_PER_THREAD = 50
-_ROWS_PER_SPOT_CHECK = 500
+_ROWS_PER_SPOT_CHECK = 500  # the first row with a "duration" is measured, and then one in every 500
 
 _FileSizes = dict[tuple[Path, str], int]  # by an utterance's root and source
 
@@ -28,7 +28,8 @@ _FileSizes = dict[tuple[Path, str], int]  # by an utterance's root and source
 def measure_or_fault(utterance: Utterance, limit: bool = True, with_fingerprint: bool = False) -> AudioInfo | Fault:
     """Measures an utterance like `audio_io.measure`, but returns the `Fault` of a bad file instead of raising.
 
-    With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault too.
+    With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault too. Callers turn that off for a whole
+    recording that is going to be cut into segments, as in transcription.
     """
     try:
         info = audio_io.measure(utterance, with_fingerprint)
@@ -50,8 +51,8 @@ def find_lengths(
     """Returns the length or the fault of each utterance, in order.
 
     With `trust`, the manifest's "duration" is believed: an utterance that has one is not opened, and gets no
-    fingerprint (the hash of its audio). A few such utterances are measured first, and if any of those is wrong, all the
-    utterances are measured. With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault.
+    fingerprint (the hash of its audio). A few durations are checked against their files first. If one is wrong, none is
+    believed, and every file is measured. With `limit`, audio that is longer than `MAX_AUDIO_SECONDS` is a fault.
     """
     uses_durations = trust and _passes_spot_checks(utterances)
 
@@ -74,7 +75,7 @@ def find_lengths(
 
 
 def _passes_spot_checks(utterances: Sequence[Utterance]) -> bool:
-    """Measures a few of the utterances that have a "duration", and returns whether it is right in all of those."""
+    """Measures a few of the utterances that have a "duration", and returns whether those durations are all right."""
     with_duration = [utterance for utterance in utterances if utterance.duration]
     for utterance in with_duration[::_ROWS_PER_SPOT_CHECK]:
         length = measure_or_fault(utterance)

@@ -15,15 +15,17 @@ Wave = NDArray[np.float32]
 MAX_UNIT_SCALE_PEAK = 16.0
 
 _INTEGER_FULL_SCALES = (2.0**15, 2.0**23, 2.0**31)  # for 16, 24 and 32 bits
-_MAX_SCALED_PEAK = 2.0  # the first of those scales that brings the peak down to this is chosen
+# The smallest of those scales that brings the peak down to this is chosen. It is above 1 so that audio which slightly
+# overshoots 16 bits is not taken for very quiet audio of 24 bits.
+_MAX_SCALED_PEAK = 2.0
 # This fraction of the nonzero samples must lie beyond [-1, 1], so that a few clicks cannot set the scale.
 _MIN_OUT_OF_RANGE_FRACTION = 0.01
 
 _SILENCE_AMPLITUDE = 1e-7  # less than one step of 24 bits; Opus decodes silence to numbers like 1e-34
 _ALAW_SILENCE_LEVEL = 8 / 32768  # A-law has no code for 0, so its silence is this constant
 
-# Channels cancel if `measure_coherence` is below this. That is a correlation of -0.7 between channels of equal level,
-# or opposite channels whose gains differ by less than 7.7 dB.
+# Channels cancel if `measure_coherence` is below this rule of thumb. Two channels of equal level are below it if their
+# correlation is under -0.7. A channel and its inverted copy are below it if their levels differ by less than 7.7 dB.
 _MAX_CANCELLING_COHERENCE = 0.3
 # The frames that a covariance is estimated from, as fractions of a clip's length. The fractional parts of multiples of
 # the golden ratio are spread evenly over [0, 1), but have no fixed spacing that a tone could keep in step with.
@@ -38,7 +40,10 @@ def measure_peak(samples: Wave) -> float:
 
 
 def is_clearly_in_range(samples: Wave) -> bool:
-    """Returns whether the samples are finite, and far too quiet to be on an integer scale. It takes one quick pass."""
+    """Returns whether the samples are finite, and far too quiet to be on an integer scale.
+
+    It is a shortcut that takes one quick pass. False proves nothing: the caller must then measure the peak.
+    """
     values = samples.ravel("K")  # in the order of memory, which avoids a copy
     energy = np.vdot(values, values)
     return bool(energy < len(values) / 10)  # the mean square is below 0.1; this is False for NaN and infinity
@@ -98,8 +103,8 @@ def mix_to_mono(samples: Wave) -> Wave:
         return np.ascontiguousarray(samples[:, loudest_channel])
     if samples.shape[1] > 2:
         return samples.mean(axis=1)
-    # For stereo this gives the same bits as `mean`, several times faster. `mean` starts its sum at 0, which turns -0
-    # into 0, so this does too.
+    # For stereo this gives the same bits as `mean`, several times faster. Adding 0 makes a copy, and turns -0 into 0 as
+    # `mean` does.
     wave = samples[:, 0] + np.float32(0)
     wave += samples[:, 1]
     wave /= 2
@@ -124,4 +129,4 @@ def find_full_scale(blocks: Iterable[Wave]) -> float:
     for full_scale in _INTEGER_FULL_SCALES:
         if peak <= _MAX_SCALED_PEAK * full_scale:
             return full_scale
-    return peak  # too loud even for 32 bits
+    return peak  # too loud even for 32 bits, so the peak is scaled to 1

@@ -1,7 +1,8 @@
 """Synthesises audio that holds no speech: silence, artificial noise, or the pauses of real clips.
 
 A model that trains on such audio with an empty transcript learns not to invent words. A resumed run must get the same
-audio from the same generator, so the order of the random draws here must not change.
+audio from the same generator, so the order of the random draws here must not change. The probabilities and the ranges
+of the draws are heuristics that give varied sounds.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _SILENCE_PROBABILITY = 0.1
 _PAUSE_PROBABILITY = 0.2
 _CROWD_PROBABILITY = 0.35
 
-_EXTRA_SOUND_PROBABILITY = 0.35  # of adding clicks to noise, and again of adding tones
+_EXTRA_SOUND_PROBABILITY = 0.35  # of adding clicks to the noise, and independently of adding tones
 _MURMUR_PROBABILITY = 0.35  # that a layer of background noise has the spectrum of a voice
 # The RMS level of the finished noise is drawn from this range, in dB relative to full scale.
 _MIN_LEVEL_DB = -60.0
@@ -76,7 +77,7 @@ def extract_pauses(clip: Wave, sample_rate: int) -> Wave:
     """
     (speech_ranges,) = vad.find_speech_in_waves([soxr.resample(clip, sample_rate, vad.SAMPLE_RATE)])
     empty = clip[:0]
-    if not speech_ranges:  # the detector fails on this clip's speech, so it cannot tell its pauses either
+    if not speech_ranges:  # the detector has missed this clip's speech, so what it takes for pauses holds words
         return empty
     pause_starts = [0.0, *(end + _SPEECH_MARGIN_SECONDS for _, end in speech_ranges)]
     pause_ends = [*(start - _SPEECH_MARGIN_SECONDS for start, _ in speech_ranges), len(clip) / sample_rate]

@@ -25,8 +25,9 @@ logger = logging.getLogger(__name__)
 INTEGER_SUBTYPES = ("PCM", "ULAW", "ALAW")
 FLOAT_SUBTYPES = ("FLOAT", "DOUBLE")
 
-# A float file is read whole to find its scale if one of a few short excerpts, or probes, peaks above this. A probe may
-# miss the loud passages, so this is lower than `levels.MAX_UNIT_SCALE_PEAK`, which the whole recording must exceed.
+# A probe is a short excerpt. If one of a float file's probes peaks above this, the whole file is read to find its
+# scale. The file is scaled down only if it then peaks above `levels.MAX_UNIT_SCALE_PEAK`. This threshold is lower than
+# that one because the probes may miss the loud passages.
 _MAX_UNSUSPICIOUS_PROBE_PEAK = 2
 _SCALE_PROBES = 8
 _SCALE_PROBE_FRAMES = 1024
@@ -84,8 +85,8 @@ class Reader(ABC):
     def may_hide_quirks(self, start: int, frames: int) -> bool:
         """Returns whether decoding all of these frames might reveal a quirk that a few probes would miss.
 
-        Here that is a segment of a recording on an integer scale, whose own probes may be quiet. The first call for a
-        float recording reads from the file, and may read all of it.
+        In this base class, that is true only of a segment of a recording on an integer scale: probes of a quiet segment
+        do not show the scale. The first call for a float recording reads from the file, and may read all of it.
         """
         return self.is_float and frames < self.frames and self._find_recording_scale(saw_loud_samples=False) > 1
 
@@ -112,7 +113,7 @@ class Reader(ABC):
         elif is_too_loud or self.is_float:
             # A segment that is a pause does not show the scale, so the whole recording decides for all its segments.
             full_scale = self._find_recording_scale(is_too_loud)
-        if full_scale == 1 or not samples.any():
+        if full_scale == 1 or not samples.any():  # dividing zeros changes nothing, so they get no quirk
             return samples
         self.quirks |= Quirk.INTEGER_SCALE
         return samples / full_scale

@@ -20,14 +20,14 @@ from accel_asr.data.utterance import Utterance
 _BUFFER_BYTES = 1 << 16
 _MAX_MATCH_BYTES = 64
 _STAMP_BYTES = 8
-_MAX_QUOTED_CHARACTERS = 200
+_MAX_QUOTED_CHARACTERS = 200  # of a failed command's error output
 
 
 class ByteView:
     """A read-only range of bytes. Every read names its position, so reading never moves a file's own position.
 
-    `cache_key` changes whenever the bytes do, so that what was learned about them can be cached under it. It is valid
-    only in this process. It is 0 for bytes that have no such key, like the output of a command.
+    `cache_key` is the key for caching what was learned about the bytes, and changes whenever they do. It comes from
+    Python's `hash`, so it is valid only in this process. It is 0, for no caching, if the bytes are a command's output.
     """
 
     __slots__ = ("_pread", "_start", "cache_key", "size")
@@ -126,7 +126,7 @@ class Source:
             start, size = utterance.span
             if start + size > status.st_size:
                 self.close()
-                raise OSError(0, f"{utterance.source} is cut short")
+                raise OSError(0, f"{utterance.source} is cut short")  # errno 0, so that the text is the `strerror`
             self.content = self.content.slice(start, start + size)
             self.file = self.content.as_file()
 
@@ -159,7 +159,10 @@ def compute_stamp(utterance: Utterance) -> int:
 
 @lru_cache(maxsize=2)  # the segments of one recording are measured in a row, and so share one run of its command
 def _run_command(command: str, folder: Path) -> bytes:
-    """Runs a shell command in `folder`, and returns its standard output. Raises `OSError` if the command fails."""
+    """Runs a shell command in `folder`, and returns its standard output. Raises `OSError` if the command fails.
+
+    The command comes from a manifest, as in Kaldi's wav.scp. Such a manifest is accepted only with `data.allow_pipes`.
+    """
     result = subprocess.run(command, shell=True, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if result.returncode:
         message = f"the command ended with code {result.returncode} in {folder}"

@@ -22,12 +22,13 @@ logger = logging.getLogger(__name__)
 SAMPLE_RATE = 16_000
 
 _FRAME_SECONDS = 0.032
-_SPEECH_THRESHOLD = 0.5
-# silero-vad's own minimum is eight frames, which misses a tenth of the words in the Free Spoken Digit Dataset. Three
-# frames miss none.
+_SPEECH_THRESHOLD = 0.5  # silero-vad's default
+# Speech that is shorter than this is dropped. silero-vad's own minimum is eight frames, which misses a tenth of the
+# words in the Free Spoken Digit Dataset. Three frames miss none.
 _MIN_SPEECH_FRAMES = 3
 _MAX_BRIDGED_PAUSE_FRAMES = 6  # speech on both sides of a pause this short counts as one range
 _TRAILING_SILENCE_SAMPLES = 2048  # the detector lags, so a word at the very end needs some silence after it
+# Clips are cut into chunks, so that a batch takes little memory however long they are.
 _MAX_CHUNK_SECONDS = 20.0
 _CHUNKS_PER_BATCH = 64
 
@@ -84,8 +85,8 @@ def find_speech_in_waves(waves: Sequence[Wave]) -> list[list[TimeRange]]:
     for row, wave in enumerate(waves):
         batch[row, : len(wave)] = wave
 
-    # In a forked process, torch hangs with more than one thread. Importing silero-vad also sets one thread, and does
-    # not restore the previous count, so the model is loaded inside this block.
+    # This may run in a forked process, where torch hangs with more than one thread. Importing silero-vad sets one
+    # thread too, and leaves it so. The model is therefore loaded inside the `try`, which restores the count.
     previous_threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -21,8 +21,8 @@ from accel_asr.data.audio.containers.common import HEAD_BYTES, ID3V2_START, SIGN
 from accel_asr.data.audio.sources import ByteView
 
 _PARSERS = {"pcm": pcm, "flac": flac, "ogg": ogg, "mp4": mp4, "matroska": matroska, "mpeg": mpeg}
-# MPEG (MP3 and AAC) is not in `SIGNATURES`, whose patterns are long enough to prove that a file starts. It has only a
-# two-byte sync word, which any data holds by chance, so a search must confirm a match with `mpeg.has_frames_at`.
+# A match of `SIGNATURES` proves that a file starts. MPEG (MP3 and AAC) starts with only a two-byte sync word, which
+# any data holds by chance. So a search must confirm a match of MPEG with `mpeg.has_frames_at`.
 _FILE_STARTS = SIGNATURES | {"mpeg": mpeg.FRAME_SYNC}
 # This pattern has one group for each format, named like its key in `_PARSERS`.
 _NAMED_FILE_START = re.compile(
@@ -34,8 +34,8 @@ _FILE_OR_TAG_START = re.compile(b"|".join([*_FILE_STARTS.values(), ID3V2_START])
 def header_covers_all_audio(content: ByteView) -> bool:
     """Returns whether this is a single file whose header covers all its audio, judging from a few places.
 
-    It returns True for a format that has no parser here, which is left to the decoder. But it returns False for unknown
-    bytes after an ID3 tag, since MP3 frames may follow them.
+    A format that has no parser here is left to the decoder, so the result is True. The exception is unknown bytes after
+    an ID3 tag. They may be junk in front of MP3 frames, which only the slow check finds, so the result is False.
     """
     head = content.read(0, HEAD_BYTES)
     has_tag = head.startswith(b"ID3")
@@ -51,7 +51,7 @@ def header_covers_all_audio(content: ByteView) -> bool:
 def split_into_parts(content: ByteView) -> list[Part]:
     """Returns the files that `content` consists of, in order, without the tags and the junk between them.
 
-    Raises `UndecodableError` if it cannot tell where the audio of one of them ends.
+    Raises `UndecodableError` if it cannot tell where the audio of one of the files ends.
     """
     parts = []
     position = 0

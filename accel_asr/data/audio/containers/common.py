@@ -21,8 +21,8 @@ SIGNATURES = {
             rb"RF64....WAVE",  # RF64, which is WAV with 64-bit sizes
             rb"riff\x2e\x91\xcf\x11",  # Wave64
             rb"FORM....AIF[FC]",  # AIFF and AIFF-C
-            rb"\.snd\x00\x00..",  # AU, big-endian
-            rb"dns\...\x00\x00",  # AU, little-endian
+            rb"\.snd\x00\x00..",  # AU, big-endian: ".snd", then the header's size in four bytes, the high two being 0
+            rb"dns\...\x00\x00",  # AU, little-endian: "dns" and a literal dot, then that size with its low bytes first
             rb"NIST_1A\n",  # NIST SPHERE
             rb"caff\x00\x01\x00\x00",  # CAF
         ]
@@ -35,7 +35,7 @@ SIGNATURES = {
 ANY_SIGNATURE = re.compile(b"|".join(SIGNATURES.values()), re.DOTALL)
 
 # Tags hold a title, a cover picture and the like. ID3v2 usually precedes the audio. ID3v1 and APE tags follow it.
-ID3V2_START = rb"ID3[\x02-\x04]\x00"  # a regular expression
+ID3V2_START = rb"ID3[\x02-\x04]\x00"  # a regular expression for the marker and a version from 2.2.0 to 2.4.0
 ID3V1_MARKER = b"TAG"
 ID3V1_BYTES = 128
 APE_MARKER = b"APETAGEX"
@@ -64,7 +64,8 @@ class Part(NamedTuple):
     end: int
     # True if a decoder that is given the file as it is may stop before or after the end of the audio.
     has_wrong_length: bool = False
-    # Bytes to read in place of the part's first bytes, which state the correct length. Empty if none are needed.
+    # A copy of the part's header with the true length written in. The decoder reads it in place of the original. It is
+    # empty if the header needs no correction.
     corrected_header: bytes = b""
     # For MP3 or AAC that states no length, or a wrong one: the samples per channel, counted from the frames. Else 0.
     counted_samples: int = 0
@@ -76,7 +77,7 @@ def skip_id3v2_tags(content: ByteView, position: int) -> int:
         header = content.read(position, _ID3V2_HEADER_BYTES)
         if len(header) < _ID3V2_HEADER_BYTES or not header.startswith(b"ID3"):
             return position
-        # Each byte of the size holds seven bits, and its top bit is clear.
+        # In a real tag, each byte of the size holds only seven bits, and so is below 128. `isascii` tests exactly that.
         size = header[_ID3V2_SIZE]
         if header[_ID3V2_MAJOR_VERSION_OFFSET] > _ID3V2_MAX_VERSION or not size.isascii():
             return position

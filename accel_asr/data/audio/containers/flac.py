@@ -40,17 +40,21 @@ _VARIABLE_SIZE_SYNC = b"\xff\xf9"
 _CODES_OFFSET = 2
 _NUMBER_OFFSET = 4
 _MAX_FRAME_HEADER_BYTES = 16
+# The FLAC specification fixes these tables. A block size of 0 marks a code without a size of its own: code 0 is
+# reserved, and with the codes 6 and 7 the size is in the extra bytes.
 _BLOCK_SIZE_BY_CODE = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 _EXTRA_BYTES_BY_SIZE_CODE = {6: 1, 7: 2}
 _EXTRA_BYTES_BY_RATE_CODE = {12: 1, 13: 2, 14: 2}
 _CRC_POLYNOMIAL = 0x107
 
 _FRAME_SEARCH_BYTES = (1 << 13, 1 << 16)  # how far to look back for a frame, at the first and the second try
-_MAX_FRAME_BYTES = 1 << 20
-_MAX_SIGNATURE_SEARCH_BYTES = 1 << 20  # a larger file is left to `find_first_part`, whose caller caches the result
+_MAX_FRAME_BYTES = 1 << 20  # `find_first_part` looks for the last frames in this many bytes at the end of a file
+# `header_covers_all_audio` runs each time that a file is opened, so it searches only a small file for a second
+# signature. A larger file is left to `find_first_part`, whose result is cached.
+_MAX_SIGNATURE_SEARCH_BYTES = 1 << 20
 
 # In a single file, the frame at this fraction of the bytes holds about the same fraction of the samples, give or take
-# the deviation below. `_may_be_joined` tests that.
+# the deviation below. `_may_be_joined` tests that. Both values are heuristics, and a false alarm costs only a search.
 _PROBED_FRACTION = 0.72
 _MAX_FRACTION_DEVIATION = 0.15
 
@@ -83,7 +87,7 @@ def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
         return True
     if content.size > _MAX_SIGNATURE_SEARCH_BYTES:
         return False
-    second_signature = next(content.search(_SIGNATURE, 1), None)
+    second_signature = next(content.search(_SIGNATURE, 1), None)  # position 0 holds this file's own signature
     return second_signature is None
 
 
@@ -94,8 +98,8 @@ def find_first_part(content: ByteView) -> Part:
     tail_start = max(end - _MAX_FRAME_BYTES, 0)
     true_samples = _find_end_sample(content.read(tail_start, end - tail_start), head)
     stated_samples = _read_stated_samples(head)
-    # A file with fewer samples than stated is cut short, which decoding reports. A number at or above the limit would
-    # not fit into the header.
+    # The header is left alone in two cases. With fewer samples than stated, the file is cut short, and decoding it will
+    # report that. With `_TOTAL_SAMPLES_LIMIT` or more, the true number would not fit into the header.
     if true_samples <= stated_samples or true_samples >= _TOTAL_SAMPLES_LIMIT:
         return Part(0, end)
     # Adding the difference keeps the field's top four bits, which belong to the bit depth.
@@ -109,11 +113,12 @@ def _read_stated_samples(head: bytes) -> int:
 
 
 def _may_be_joined(content: ByteView, head: bytes, stated_samples: int) -> bool:
-    """Returns whether these may be several files of the same length, which the last frame cannot tell from one file.
+    """Returns whether `content` may be several joined files, although its last frame ends at the stated samples.
 
-    Each joined file counts its samples from 0. So the frame at 72% of the bytes is at about 44% of the stated samples
-    if there are two files, and at 16% if there are three. More than three files are recognised by their size instead:
-    they take more bytes than the stated samples would without compression, or in frames of the stated largest size.
+    That happens if the first and the last file are equally long, because each file counts its samples from 0. With two
+    such files, the frame at 72% of the bytes is at about 44% of the stated samples, and with three it is at 16%. More
+    than three files are recognised by their size instead: `content` is larger than the stated samples would be without
+    compression, or larger than they would be if every frame had the largest size that the header states.
     """
     fields = int.from_bytes(head[_CHANNELS_AND_DEPTH])
     channels = (fields >> 9 & 0b111) + 1
@@ -133,10 +138,10 @@ def _exceeds_stated_frames(content: ByteView, head: bytes, stated_samples: int) 
     """Returns whether the audio takes more bytes than the stated samples could, with every frame at its largest."""
     max_frame_bytes = int.from_bytes(head[_MAX_FRAME_SIZE])
     min_block_size = int.from_bytes(head[_MIN_BLOCK_SIZE])
-    if not max_frame_bytes or not min_block_size:
+    if not max_frame_bytes or not min_block_size:  # the header does not give them
         return False
     max_audio_bytes = math.ceil(stated_samples / min_block_size) * max_frame_bytes
-    # The first test spares most files the reading of their metadata.
+    # The second comparison is the exact one, but it must read the metadata. The first avoids that for most files.
     return content.size > max_audio_bytes and content.size - _skip_metadata(content) > max_audio_bytes
 
 
@@ -159,7 +164,7 @@ def _find_end_sample(tail: bytes, head: bytes) -> int:
     end_by_first_sample: dict[int, int] = {}
     for sync in (_FIXED_SIZE_SYNC, _VARIABLE_SIZE_SYNC):
         for frame in _iterate_frames_backwards(tail, head, sync):
-            if frame.end_sample in end_by_first_sample:  # a later frame starts where this one ends, so it is real
+            if frame.end_sample in end_by_first_sample:  # a later frame starts here, which confirms that frame
                 return end_by_first_sample[frame.end_sample]
             end_by_first_sample[frame.first_sample] = frame.end_sample
     return end_by_first_sample.get(0, 0)  # the only frame of a very short file has no earlier frame to confirm it

@@ -33,7 +33,7 @@ def _read_stated_end(head: bytes) -> int:
     for _ in range(_TOP_LEVEL_ELEMENTS):
         position += _ID_BYTES
         size_field = head[position : position + _MAX_SIZE_BYTES]
-        if not size_field or not size_field[0]:
+        if not size_field or not size_field[0]:  # `head` has ended, or is damaged: no size starts with a zero byte
             return 0
         # The size is a variable-length integer: 1xxxxxxx has one byte, 01xxxxxx xxxxxxxx has two, and so on. The x
         # bits, seven for each byte, hold the value. If they are all ones, the size is unknown.

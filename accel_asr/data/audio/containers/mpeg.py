@@ -43,6 +43,7 @@ _NO_CHECKSUM_BIT = 0b0000_0001  # in byte 1
 _SAMPLE_RATE_BITS = 0b0000_1100  # in byte 2
 _MONO_MODE = 0b1100_0000  # byte 3 is at least this in a mono frame
 
+# These are the values of the version field. They and the tables below are fixed by the MPEG standard.
 _MPEG_1 = 3
 _MPEG_2 = 2
 _MPEG_2_5 = 0
@@ -54,7 +55,7 @@ _MPEG_1_LAYER_3_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 
 _MPEG_2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _BYTES_PER_KILOBIT = 125
 _MP3_FRAME_SAMPLES = 1152  # layer 3 of MPEG 2 and 2.5 has half as many
-_MAX_MP3_FRAME_BYTES = 1445
+_MAX_MP3_FRAME_BYTES = 1445  # a frame of layer 3 has at most 1441 bytes, so any 1445 bytes hold a whole header
 
 # The header of an AAC frame has seven bytes. The fields that matter here are:
 #   bytes 0 and 1  sync (12), MPEG version (1), layer (2, always 0), "no checksum" (1)
@@ -81,7 +82,7 @@ _TABLE_SLACK_FRAMES = 2  # encoders differ in whether they count the table's own
 _PARSED_HEADER_BYTES = 6  # enough to parse either kind of header
 _FRAME_START_BYTES = 64  # enough to hold a header and a table
 _READ_BLOCK_BYTES = 1 << 16
-_CONFIRMING_FRAMES = 4
+_CONFIRMING_FRAMES = 4  # so many valid headers in a row are taken to be no accident
 
 
 class _Frame(NamedTuple):
@@ -108,7 +109,8 @@ class _Table(NamedTuple):
 def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether this is a single MP3 whose table covers all of it. `head` is the first bytes of `content`.
 
-    Nothing but a table can show that quickly, so this is never true of AAC or of an MP3 without one.
+    Without a table, only a walk through all the frames could show that. So the result is False for an MP3 that has no
+    table, and for all AAC.
     """
     first_frame = _parse_frame_header(head)
     if first_frame is None:
@@ -116,7 +118,7 @@ def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     table = _parse_table(head, first_frame)
     if table is None or not table.byte_count:
         return False
-    if content.size > table.byte_count + ID3V1_BYTES:  # more follows the stated bytes than one closing ID3v1 tag
+    if content.size > table.byte_count + ID3V1_BYTES:  # only a closing ID3v1 tag may follow the stated bytes
         return False
 
     # The stated number of frames must be able to fill the stated number of bytes.
@@ -149,14 +151,15 @@ def find_first_part(content: ByteView) -> Part:
 
     audio_start = first_frame.size
     end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=table.frame_count or no_limit)
-    # The table is correct if about as many frames as it states are there, and the same file does not go on after them.
+    # The table is correct if the file has about the stated number of frames, and does not go on after them. The `0 <`
+    # rules out a table that states no count.
     has_stated_frames = 0 < table.frame_count - _TABLE_SLACK_FRAMES <= frame_count
     if has_stated_frames and not _continues_same_file(content, end, first_frame):
         return Part(0, end)
 
-    # The table is wrong, so the part starts after it. A file with fewer frames than stated is just cut short, and does
-    # not get `has_wrong_length`. Unless it is joined to others, it is then decoded with its table, and the missing
-    # audio is reported as an error.
+    # The table is wrong, so the part leaves it out, and the decoder cannot be misled by it. But a file with fewer
+    # frames than stated has lost its end, and users should be told. So it does not get `has_wrong_length`. Unless it is
+    # joined to other files, it is then decoded with its table after all, and the missing audio is reported as an error.
     end, frame_count = _walk_frames(content, audio_start, first_frame, max_frames=no_limit)
     return Part(
         audio_start,
@@ -211,7 +214,7 @@ def _parse_mp3_header(byte_1: int, byte_2: int, is_mono: bool) -> _Frame | None:
     bit_rate_code = byte_2 >> 4
     sample_rate_code = byte_2 >> 2 & 0b11
     padding_bytes = byte_2 >> 1 & 1
-    if byte_1 < _MP3_SYNC_BITS or layer not in (2, 3):
+    if byte_1 < _MP3_SYNC_BITS or layer not in (2, 3):  # the `<` holds unless the top three bits are all set
         return None
     if version not in _SAMPLE_RATE_DIVISORS or sample_rate_code >= len(_MPEG_1_SAMPLE_RATES):
         return None
@@ -245,6 +248,7 @@ def _parse_table(frame_start: bytes, frame: _Frame) -> _Table | None:
         return None
     flags = int.from_bytes(table[_TABLE_FLAGS])
     frame_count = int.from_bytes(table[_TABLE_FRAME_COUNT]) if flags & _HAS_FRAME_COUNT else 0
+    # The byte count follows the frame count, so it is at `_TABLE_BYTE_COUNT` only if both are present.
     byte_count = int.from_bytes(table[_TABLE_BYTE_COUNT]) if flags & _HAS_BOTH_COUNTS == _HAS_BOTH_COUNTS else 0
     return _Table(frame_count, byte_count, name == _CONSTANT_BIT_RATE_TABLE)
 
@@ -255,7 +259,7 @@ def _compile_header_pattern(byte_1: int, sample_rate_bits: int, is_mono: bool) -
     allowed_byte_1 = bytes([byte_1, byte_1 ^ _NO_CHECKSUM_BIT])
     # This range leaves out the bit rate codes 0 and 15, which give no bit rate.
     allowed_byte_2 = bytes(byte for byte in range(0x10, 0xF0) if byte & _SAMPLE_RATE_BITS == sample_rate_bits)
-    # The two lowest bits are the emphasis, which is taken to be off.
+    # The step of 4 keeps the two lowest bits, the rarely used emphasis, at 0. A file that uses it gets the slow check.
     allowed_byte_3 = bytes(byte for byte in range(0, 256, 4) if (byte >= _MONO_MODE) == is_mono)
     return re.compile(
         b"\xff[%s][%s][%s]" % (re.escape(allowed_byte_1), re.escape(allowed_byte_2), re.escape(allowed_byte_3))
@@ -297,7 +301,7 @@ def _walk_frames(content: ByteView, position: int, first_frame: _Frame, max_fram
             frame = _parse_frame_header(block[offset : offset + _PARSED_HEADER_BYTES])
             if frame is None or frame.format_id != first_frame.format_id:
                 break
-            if block.startswith(_TABLE_NAMES, offset + frame.table_offset):
+            if block.startswith(_TABLE_NAMES, offset + frame.table_offset):  # a table starts the next file
                 return position + offset, frame_count
             last_frame_start = position + offset
             offset += frame.size
@@ -320,8 +324,8 @@ def _resynchronize(
 ) -> tuple[int, bool]:
     """Finds the next frame, tag or file, after no frame like `first_frame` was at `expected_position`.
 
-    Returns its position, and whether the same run of frames goes on there. The last frame may have been cut off, so
-    the search starts inside it.
+    Returns the position of what it found, and whether the same run of frames goes on there. The search starts inside
+    the last frame, because that frame may have been cut off.
     """
     for start in content.search(_FRAME_TAG_OR_FILE_START, last_frame_start + 1):
         tag_end = skip_id3v2_tags(content, start)
@@ -338,7 +342,8 @@ def _resynchronize(
         frame = _parse_frame_header(candidate)
         if frame is None or not has_frames_at(content, start):
             continue
-        # Frames go on at `start`. After a tag that closes an MP3 they are another file, even if their format is equal.
+        # Frames go on at `start`. If an ID3v1 or APE tag has closed an MP3 before them, they are another file, even in
+        # the same format. In AAC a tag does not close the file, as above.
         has_closing_tag = content.read(expected_position, len(APE_MARKER)).startswith((ID3V1_MARKER, APE_MARKER))
         if has_closing_tag and not first_frame.is_aac:
             return start, False

@@ -25,15 +25,17 @@ _MAX_SEGMENT_BYTES = 255
 _MAX_PAGE_BYTES = _HEADER_BYTES + _MAX_SEGMENTS + _MAX_SEGMENTS * _MAX_SEGMENT_BYTES
 _USUAL_PAGE_BYTES = 1 << 13
 _MAX_SEARCHED_BYTES = 1 << 15  # up to this size, searching every byte is faster than probing
-_MIN_PAGE_NUMBER_GROWTH = 1.5  # twice as far into one stream, the page number is about double
+# Twice as far into one stream, the page number is about double. This is below 2 because pages vary in size. A single
+# stream that still falls short of it only gets the slow check, `find_first_part`.
+_MIN_PAGE_NUMBER_GROWTH = 1.5
 
 
 def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether this is a single stream, judging from a few pages. `head` is the first bytes of `content`.
 
     Joined streams may share a serial number, but each numbers its pages from 0. So this compares the pages at the end,
-    at half of the file, at a quarter, and so on. A stream that starts between two of them leaves the later page with
-    too low a number.
+    at half of the file, at a quarter, and so on. If a new stream starts between two of those pages, the number of the
+    later page is too low.
     """
     if content.size <= _MAX_SEARCHED_BYTES:
         return not _has_second_stream(content, content.size)
@@ -73,7 +75,8 @@ def find_first_part(content: ByteView) -> Part:
 
 def _has_second_stream(content: ByteView, searched_bytes: int) -> bool:
     """Returns whether another stream's first page lies in the `searched_bytes` that follow the file's first byte."""
-    return content.read(1, searched_bytes).rfind(_FIRST_PAGE_START) >= 0  # `in` is slower on such data
+    # Byte 0 is skipped because the first stream starts there. On compressed data, `rfind` is faster than `in`.
+    return content.read(1, searched_bytes).rfind(_FIRST_PAGE_START) >= 0
 
 
 def _has_page_number_grown(header: bytes, later_header: bytes) -> bool:
@@ -88,7 +91,7 @@ def _find_page_header_before(content: ByteView, position: int) -> bytes:
     """Returns the header of the last page that starts before `position`, or empty bytes if there is none."""
     for search_bytes in (_USUAL_PAGE_BYTES, _MAX_PAGE_BYTES):
         data = content.read(max(position - search_bytes, 0), min(search_bytes, position) + _HEADER_BYTES)
-        # Only a page whose whole header lies inside `data` counts. The negative end of the search ensures that.
+        # The negative end stops the search short of the end of `data`, so that the whole header of a match is in it.
         start = data.rfind(_PAGE_START, 0, len(_PAGE_START) - _HEADER_BYTES)
         if start >= 0:
             return data[start : start + _HEADER_BYTES]

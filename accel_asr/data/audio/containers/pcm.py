@@ -26,6 +26,7 @@ from accel_asr.data.audio.containers.common import (
 from accel_asr.data.audio.containers.pcm_headers import MAX_CHUNKS, ChunkLayout, PcmHeader, iterate_chunks, parse_header
 from accel_asr.data.audio.sources import ByteView
 
+# Four printable characters, such as "LIST", "cue " or AIFF's copyright chunk "(c) ".
 _PLAUSIBLE_CHUNK_NAME = re.compile(rb"[\w(][ -~]{3}")
 # The names of the chunks that are known to hold no audio.
 _METADATA_CHUNK_NAME = re.compile(
@@ -42,15 +43,16 @@ _TEXT_BYTES_PER_OTHER_BYTE = 50  # in a text, one byte in this many may be other
 
 # `_looks_compressed` makes at most this many histograms, one for each byte of a frame (one sample of each channel).
 _MAX_INSPECTED_FRAME_BYTES = 24
-# A histogram is flat if the standard deviation of its counts is at most this fraction of their mean, beyond chance.
+# A histogram is flat if the standard deviation of its counts is at most this fraction of their mean, plus an allowance
+# for chance. The value is a heuristic: with a higher one, more files are refused as "may or may not be audio".
 _MAX_RELATIVE_SPREAD = 0.2
 
 
 def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     """Returns whether the stated samples reach the end of the file, or are followed only by known metadata chunks.
 
-    `head` is the first bytes of `content`. It returns True for a header that is not understood, which is left to
-    the decoder.
+    `head` is the first bytes of `content`. A header that is not understood is left to the decoder, so the result is
+    then True.
     """
     header = parse_header(content, head)
     if header is None:
@@ -59,7 +61,7 @@ def header_covers_all_audio(content: ByteView, head: bytes) -> bool:
     if not header.data_size or stated_end > content.size:
         return False  # the size was never filled in, or the file is cut short
     if content.size - stated_end <= TOLERANCE_SECONDS * header.bytes_per_second:
-        return True
+        return True  # even as audio, what follows would be too short to matter
     if header.size_field is None:
         return False  # the decoder ignores this format's stated size, and would read whatever follows as audio
 
@@ -86,8 +88,8 @@ def find_first_part(content: ByteView) -> Part:
     if stated_end >= content.size:
         return Part(0, content.size)
 
-    # libsndfile reads some formats to the end of the file, whatever their header says. FFmpeg does so with a WAV that
-    # states no samples. Such a file must be cut at its stated end, or its metadata would be decoded as audio.
+    # libsndfile reads Wave64 and SPHERE to the end of the file, whatever their header says. FFmpeg does so with a WAV
+    # that states no samples. Such a file must be cut at its stated end, or its metadata would be decoded as audio.
     decoder_ignores_size = header.size_field is None or not header.data_size
     cut_at_stated_end = Part(0, stated_end, has_wrong_length=True)
 
@@ -140,7 +142,8 @@ def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int
     has_known_metadata = False
     for _ in range(MAX_CHUNKS):
         upcoming = content.read(position, HEAD_BYTES)
-        # Not every writer pads a chunk to its alignment, so padding is skipped only if it is zeros.
+        # Not every writer pads a chunk to its alignment, so padding is skipped only if it is zeros. Zeros that start a
+        # signature, as they do in MP4, belong to the next file.
         padding = -position % layout.alignment
         if not any(upcoming[:padding]) and not ANY_SIGNATURE.match(upcoming):
             position += padding
@@ -149,6 +152,7 @@ def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int
         # The metadata ends with `content`, or where another file starts. MP3 and AAC files have no signature.
         if not upcoming or ANY_SIGNATURE.match(upcoming) or mpeg.has_frames_at(content, position):
             return min(position, content.size)
+        # Samples can spell the short marker "TAG" by chance, so an ID3v1 tag counts only at the end of a file.
         if upcoming.startswith(ID3V1_MARKER) and _is_end_of_file(content, position + ID3V1_BYTES):
             return position + ID3V1_BYTES
         if upcoming.startswith(APE_MARKER):
@@ -159,7 +163,7 @@ def _skip_metadata(content: ByteView, position: int, layout: ChunkLayout) -> int
             has_known_metadata = True
             continue
 
-        # What remains is a chunk, or audio. A second "data" chunk is not metadata either.
+        # The next bytes are either a chunk or audio. A second "data" chunk would hold samples, so it is not metadata.
         header_bytes = layout.name_bytes + layout.size_bytes
         size_field = upcoming[layout.name_bytes : header_bytes]
         body_size = int.from_bytes(size_field, layout.byte_order) - layout.header_bytes_in_size
@@ -206,8 +210,8 @@ def _is_padding_or_text(content: ByteView) -> bool:
 def _looks_compressed(content: ByteView, bytes_per_frame: int) -> bool:
     """Returns whether the bytes are as evenly distributed as compressed data, such as a picture.
 
-    In audio, the highest byte of a sample favours a few values. Which byte of a frame that is depends on the format,
-    so each byte of the frame gets its own histogram, of its top four bits.
+    In audio, the most significant byte of a sample favours a few values. Its place in a frame depends on the format.
+    So each place gets its own histogram, of the byte's top four bits, and one uneven histogram means audio.
     """
     top_bits = np.frombuffer(content.read(0, _INSPECTED_BLOCK_BYTES), np.uint8) >> 4
     stride = min(max(bytes_per_frame, 1), _MAX_INSPECTED_FRAME_BYTES)

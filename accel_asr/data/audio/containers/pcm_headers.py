@@ -39,8 +39,8 @@ class PcmHeader(NamedTuple):
     bytes_per_second: float
     bytes_per_frame: int  # a frame is one sample of each channel
     layout: ChunkLayout
-    # The bytes of the file that hold `data_size`. It is None for Wave64 and SPHERE, in which libsndfile ignores that
-    # size and reads to the end of the file.
+    # Where in the file `data_size` is written, so that a wrong size can be corrected. It is None for Wave64 and SPHERE:
+    # libsndfile ignores their stated size, and reads to the end of the file.
     size_field: slice | None
 
 
@@ -68,7 +68,8 @@ _AIFF_FRACTION_BITS = 63
 # AU's header: marker (skipped), start of the samples, their size, encoding, sample rate, channels.
 _AU_FIELDS = {"little": struct.Struct("<4x5I"), "big": struct.Struct(">4x5I")}
 _AU_DATA_SIZE = slice(8, 12)
-# These are integers of 16, 24 and 32 bits, float and double. Any other encoding, such as mu-law, counts as one byte.
+# The encodings 3 to 7 are integers of 16, 24 and 32 bits, float and double. Any other, such as mu-law, counts as one
+# byte.
 _AU_SAMPLE_BYTES_BY_ENCODING = {3: 2, 4: 3, 5: 4, 6: 4, 7: 8}
 
 # CAF's "desc" chunk, which comes first: sample rate, codec and flags (both skipped), bytes per frame.
@@ -100,7 +101,7 @@ def iterate_chunks(content: ByteView, head: bytes, position: int, layout: ChunkL
             return
         body_size = max(int.from_bytes(header[name_bytes:], byte_order) - header_bytes_in_size, 0)
         yield Chunk(header[:4], body_start, body_size)
-        padding = -body_size % alignment
+        padding = -body_size % alignment  # the bytes up to the next multiple of `alignment`
         position = body_start + body_size + padding
 
 
@@ -124,7 +125,7 @@ def _parse_wav_header(content: ByteView, head: bytes) -> PcmHeader | None:
             else:
                 bytes_per_second, bytes_per_frame = fields.unpack(content.read(body_start, fields.size))
         elif name == b"data":
-            if marker == b"RF64":
+            if marker == b"RF64":  # the chunk's own 32-bit size is only a placeholder
                 data_size = int.from_bytes(head[_RF64_DATA_SIZE], "little")
                 return PcmHeader(body_start, data_size, bytes_per_second, bytes_per_frame, layout, _RF64_DATA_SIZE)
             size_field = None if layout is _WAVE64 else _locate_size_field(body_start, layout)
@@ -173,7 +174,7 @@ def _parse_sphere_header(content: ByteView, head: bytes) -> PcmHeader:
         data_size=fields[b"sample_count"] * bytes_per_frame,
         bytes_per_second=fields[b"sample_rate"] * bytes_per_frame,
         bytes_per_frame=bytes_per_frame,
-        layout=_LITTLE_ENDIAN,  # SPHERE has no chunks, so this applies only to any that follow the samples
+        layout=_LITTLE_ENDIAN,  # SPHERE has no chunks; this is only for parsing what follows the samples
         size_field=None,
     )
 
