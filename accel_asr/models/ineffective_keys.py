@@ -28,10 +28,7 @@ BEAM_WITH_GREEDY = "decode.beam has no effect on greedy decoding. Set decode.met
 
 # In a stored job these keys may differ from their defaults though the user never set them: the run's first launch
 # resolved them, or a migration (see `migration.py`) filled them in for a run of an earlier version.
-_AUTOMATIC_KEYS = (
-    *RESOLVED_AT_FIRST_LAUNCH,
-    *("data.allow_overlap", "data.find_speech", "data.subtitles", "data.join", "augment.no_speech_share"),
-)
+_AUTOMATIC_KEYS = (*RESOLVED_AT_FIRST_LAUNCH, "data.allow_overlap", "data.find_speech", "augment.no_speech_share")
 
 
 def ineffective_key_warnings(job: Job, fitted_family: Family | None, facts: RunFacts | None = None) -> Iterator[str]:

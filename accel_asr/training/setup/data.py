@@ -6,7 +6,7 @@ is the code for one kind of model, such as Whisper.
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from accel_asr.checkpoint.folder import check_asset_names
@@ -83,10 +83,11 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
     selector = _RowSelector(job, family, indexer, all_train_rows, scored_rows)
     assets = initial.files
     if not initial.are_complete:
-        assets = ranks.on_main(lambda: selector.fit_assets(initial.files))
+        assets = ranks.on_main(partial(selector.fit_assets, initial.files))
         check_asset_names(assets)
     restore_assets(family, assets, job)
     selection = selector.select(assets, ranks)
+    del selector  # it caches its first pass, whose arrays are large for a large corpus
 
     if job.data.hold_out:
         valid_rows["valid"] = selection.held  # the rows that were held out of the training manifests
