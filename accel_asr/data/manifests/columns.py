@@ -31,7 +31,8 @@ _NATIVE_NAMES = {
     "language": "language textlanguage",
     "speaker": "speaker",
 }
-# This table is for all other rows. "start(s)" also covers the likes of "Start [sec]": see `_TIME_IN_SECONDS`.
+# This table is for all other rows. A name that ends in "(s)" is no plural: it stands for any spelling of "in seconds",
+# so "start(s)" covers "Start [sec]" too. `_group_spellings` makes those names.
 _FOREIGN_NAMES = {
     **_NATIVE_NAMES,
     "source": "audiofilepath wav filename audio audiopath audiofile wavpath wavfilename wavfile path filepath file "
@@ -161,7 +162,7 @@ def map_columns(
 
 
 def _group_spellings(columns: tuple[str, ...]) -> _Spellings:
-    """Groups the columns by normalized name. A time that is stated to be in seconds is also listed as "start(s)"."""
+    """Groups the columns by normalized name. A column such as "End [sec]" is also listed as "end(s)"."""
     spellings: dict[str, list[str]] = {}
     for column in columns:
         spellings.setdefault(normalize_name(column), []).append(column)
@@ -250,6 +251,7 @@ def _check_time_columns(by_field: Mapping[str, str], spellings: _Spellings) -> N
     elif "end" not in by_field and "duration" not in by_field:
         rare_ends = " ".join(_RARE_TIME_NAMES.values()).split()
         for name, columns in spellings.items():
+            # A column named "offset" can mean the end. It does not if it was already taken as the start.
             is_rare_end = name in rare_ends and columns[0] != by_field["offset"]
             if is_rare_end or _UNREAD_END_NAME.search(name):
                 raise ValueError(f'"{columns[0]}" may end the segment. Name it "end" or "duration", in seconds.')

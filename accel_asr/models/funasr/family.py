@@ -345,4 +345,4 @@ def _fix_batch_norms(network: Network) -> None:
     if not norms:
         raise UserError("model.batch_norm has no effect: the model has no batch normalisation. Remove it.")
     for norm in norms:
-        tensors.fix_statistics(norm)
+        tensors.freeze_statistics(norm)

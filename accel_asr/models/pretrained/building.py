@@ -13,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from accel_asr.models.pretrained.options import PretrainedOptions
 from accel_asr.models.pretrained.source import transformers_silenced
-from accel_asr.models.weights.tensors import fix_statistics
+from accel_asr.models.weights.tensors import freeze_statistics
 
 
 def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
@@ -32,7 +32,7 @@ def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions
         # (A rank that has no data left runs filler batches to stay in step with the other ranks.)
         # The saved buffers of other layers are constants, so freezing them too changes nothing.
         if _is_layer_with_saved_buffers(module):
-            fix_statistics(module)
+            freeze_statistics(module)
     return model.train()
 
 

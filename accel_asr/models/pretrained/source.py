@@ -76,7 +76,7 @@ class LoadedModel:
 class Source:
     """Where a pretrained model is. Its methods raise `UserError` with the setting that named the model."""
 
-    name: Path | str  # a local folder, or a hub id with an optional @revision
+    name: Path | str  # a `Path` is a local folder, and a `str` is a hub id with an optional @revision
     setting: str  # where the user gave it, such as "model.pretrained"
 
     def __str__(self) -> str:

@@ -75,7 +75,7 @@ def freeze(model: nn.Module, name_patterns: Sequence[str]) -> set[str]:
         tensors[name].requires_grad_(False)
     buffer_names = [name for name in frozen_names if not isinstance(tensors[name], nn.Parameter)]
     for module in {_find_owner(model, name) for name in buffer_names}:
-        fix_statistics(module)
+        freeze_statistics(module)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("model.freeze leaves nothing to train.")
 
@@ -94,7 +94,7 @@ def _find_owner(model: nn.Module, tensor_name: str) -> nn.Module:
     return model.get_submodule(tensor_name.rpartition(".")[0])
 
 
-def fix_statistics(module: nn.Module) -> None:
+def freeze_statistics(module: nn.Module) -> None:
     """Keeps the module in evaluation mode for good, so that its running statistics never change.
 
     It uses a forward hook, because `model.train()` after each validation would undo a plain `eval()`.
@@ -103,7 +103,7 @@ def fix_statistics(module: nn.Module) -> None:
 
 
 def has_fixed_statistics(module: nn.Module) -> bool:
-    """Returns whether `fix_statistics` was called on the module."""
+    """Returns whether `freeze_statistics` was called on the module."""
     return torch_private.has_forward_pre_hook(module, _leave_training_mode)
 
 

@@ -56,8 +56,8 @@ def is_compiling_worthwhile(family: Family, engine: Engine, audio_hours: float) 
     All ranks call this together.
     """
     if engine.device.type != "cpu" or engine.precision != "fp32":
-        return False  # a gain has been measured only on a CPU in fp32
-    # `compile_hours` is the amount of audio from which the faster steps repay the time that compiling takes.
+        return False  # the thresholds of families are for a CPU in fp32; none has been measured on a GPU
+    # `compile_hours` is the amount of audio above which the faster steps repay the time that compiling takes.
     return audio_hours >= family.compile_hours and not _why_not_compile(engine)
 
 

@@ -2,6 +2,7 @@
 
 Such a file is a sequence of boxes, each of which starts with its size and its type. Only the first box of a file has
 the type `ftyp`, so a second one marks the start of another file.
+That happens when files are joined end to end. This package's `__init__.py` describes the functions of every parser.
 """
 
 from accel_asr.data.audio.containers.common import Part
