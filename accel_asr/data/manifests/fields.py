@@ -12,7 +12,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from accel_asr.data.audio.audio_io import TOLERANCE_SECONDS
@@ -63,7 +63,7 @@ def parse_row(values: Values, origin: Origin, line: int, container: str = "", sp
             values = _flatten_chat(values)
         if SPAN_FIELD in values:
             return _make_packed_utterance(values, origin, line)
-        return _make_utterance(values, origin, line, origin.root, container, span)
+        return _make_utterance(values, origin, line, container, span)
     except ValueError as error:
         return Fault(origin.manifest, line, str(error))
 
@@ -73,17 +73,17 @@ def _make_packed_utterance(values: Values, origin: Origin, line: int) -> Utteran
     shard_name = _read_text(values, "source") or ""
     span = _parse_span(values[SPAN_FIELD])
     # `pack` puts the shards beside the manifest, so `data.audio_root` does not apply to them.
-    utterance = _make_utterance(values, origin, line, origin.manifest.parent, shard_name, span)
+    if origin.root != origin.manifest.parent:
+        origin = replace(origin, root=origin.manifest.parent)
+    utterance = _make_utterance(values, origin, line, shard_name, span)
     # Given a span, `_make_utterance` ignores the "source" column and keeps it as an extra field. Here that column was
     # used, as the shard's name, so it is no extra field.
     utterance.extra.pop("source", None)
     return utterance
 
 
-def _make_utterance(
-    values: Values, origin: Origin, line: int, root: Path, container: str, span: Span | None
-) -> Utterance:
-    """Reads each field of the row from its column. A relative audio path, or `container`, starts in `root`."""
+def _make_utterance(values: Values, origin: Origin, line: int, container: str, span: Span | None) -> Utterance:
+    """Reads each field of the row from its column. A relative audio path, or `container`, starts in the origin's root."""
     flat_values, column_map, marks = _find_columns(values, origin, has_embedded_audio=span is not None)
     columns = column_map.by_field
     target = _read_transcript(flat_values, column_map)
@@ -108,7 +108,7 @@ def _make_utterance(
         key=key,
         source=source,
         target=target,
-        root=root,
+        root=origin.root,
         offset=offset,
         duration=duration,
         channel=channel,
