@@ -83,7 +83,7 @@ def _make_packed_utterance(values: Values, origin: Origin, line: int) -> Utteran
 
 
 def _make_utterance(values: Values, origin: Origin, line: int, container: str, span: Span | None) -> Utterance:
-    """Reads each field of the row from its column. A relative audio path, or `container`, starts in the origin's root."""
+    """Reads each field of the row from its column. A relative audio path or `container` starts at `origin.root`."""
     flat_values, column_map, marks = _find_columns(values, origin, has_embedded_audio=span is not None)
     columns = column_map.by_field
     target = _read_transcript(flat_values, column_map)
