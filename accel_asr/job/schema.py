@@ -156,6 +156,11 @@ class DataSection(Section):
     hold_out_by: Literal["utterance", "speaker", "recording"] = key(
         "utterance", "Whether `hold_out` takes each `utterance` alone, or a whole `speaker` or `recording` at a time."
     )
+    hold_out_order: Literal["key", "path"] = key(
+        "key",
+        "What decides which recordings are held out: the `key` of their utterances, or the `path` of their files. "
+        "With `path`, a corpus that is moved gets another validation set.",
+    )
     test: NamedSets = key({}, "The manifest to score when training ends, or a table of named ones.")
     allow_overlap: bool = key(False, "Whether to train on audio that is also in a validation or test set.")
     audio_root: JobPath | None = key(

@@ -28,7 +28,13 @@ BEAM_WITH_GREEDY = "decode.beam has no effect on greedy decoding. Set decode.met
 
 # In a stored job these keys may differ from their defaults though the user never set them: the run's first launch
 # resolved them, or a migration (see `migration.py`) filled them in for a run of an earlier version.
-_AUTOMATIC_KEYS = (*RESOLVED_AT_FIRST_LAUNCH, "data.allow_overlap", "data.find_speech", "augment.no_speech_share")
+_AUTOMATIC_KEYS = (
+    *RESOLVED_AT_FIRST_LAUNCH,
+    "data.allow_overlap",
+    "data.find_speech",
+    "data.hold_out_order",
+    "augment.no_speech_share",
+)
 
 
 def ineffective_key_warnings(job: Job, fitted_family: Family | None, facts: RunFacts | None = None) -> Iterator[str]:
@@ -158,6 +164,7 @@ def _training_rules(job: Job) -> list[Rule]:
         Rule("checkpoint.keep_best", not has_validation and job.checkpoint.keep_best > 0, no_validation),
         Rule("checkpoint.keep_last", job.checkpoint.keep_best == 0, "with checkpoint.keep_best = 0, which keeps all"),
         Rule("train.valid_at_start", not has_scored_set and job.train.valid_at_start, no_scored_set),
+        Rule("data.hold_out_order", job.data.hold_out_by != "recording", 'without data.hold_out_by = "recording"'),
         Rule("data.allow_overlap", not has_scored_set, no_scored_set),
         Rule("train.try_batches", is_auto_batched, 'with data.batch_seconds = "auto", which tries them'),
         Rule(

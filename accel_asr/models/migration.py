@@ -16,6 +16,8 @@ def migrate(source: JobSource) -> JobSource:
         "data.allow_overlap": True,
         "data.find_speech": False,
     }
+    if source.table["data"].get("hold_out_by") == "recording":
+        earlier_values["data.hold_out_order"] = "path"
     if source.table["model"].get("family") == "whisper":
         earlier_values["augment.no_speech_share"] = 0.0
     return source.with_defaults(earlier_values)

@@ -75,7 +75,7 @@ def inspect_sets(subject: CheckSubject, decode_audio: bool, stack: ExitStack) ->
 
     if settings.hold_out and len(sets["train"].rows):
         try:
-            is_held_out = choose_held_out(sets["train"].rows, settings.hold_out, settings.hold_out_by)
+            is_held_out = choose_held_out(sets["train"].rows, settings)
             sets["valid"] = sets["train"].take(is_held_out)
             remainder = sets["train"].take(~is_held_out)
             # The split is by rows, so a held-out row may still overlap a remaining one, or be a copy of it.

@@ -13,6 +13,7 @@ from accel_asr.utils.parallel import chunk_ranges, parallel_map
 Hashes = NDArray[np.uint64]
 
 HASH_BYTES = 8
+SPREADING_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # a large odd number, which spreads small numbers over 64 bits
 
 _ROWS_PER_TASK = 500
 

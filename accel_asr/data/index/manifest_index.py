@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from accel_asr.data.index.hashes import isin_sorted, repeated_values
+from accel_asr.data.index.hashes import SPREADING_MULTIPLIER, isin_sorted, repeated_values
 from accel_asr.data.index.row_encoding import decode_fault, decode_row
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.utils import disk
@@ -65,7 +65,6 @@ COLUMN_FILES = {name: f"{name}.bin" for name in COLUMNS}
 DATA_FILES = [ROWS_FILE, FAULTS_FILE, UNCOVERED_FILE, *COLUMN_FILES.values()]
 
 _READ_BLOCK_BYTES = 1 << 20
-_ORIGIN_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # a large odd number, which spreads small numbers over 64 bits
 
 
 class Flag(IntFlag):
@@ -166,7 +165,7 @@ class Index:
         """Yields a position and a fault for each row whose key an earlier row of the same manifest file already has."""
         # The hashes narrow the search down, so that only the rows which probably share a key are read. The origin is
         # mixed into them, because two different manifest files may use the same key.
-        hashes = self.columns["key"] + self.columns["origin"] * _ORIGIN_MULTIPLIER
+        hashes = self.columns["key"] + self.columns["origin"] * SPREADING_MULTIPLIER
         has_own_key = (self.columns["flags"] & Flag.OWN_KEY) > 0
         is_candidate = has_own_key & isin_sorted(hashes, repeated_values(hashes[has_own_key]))
         first_lines: dict[tuple[Path | None, str], int] = {}

@@ -78,7 +78,7 @@ class Selection:
         # like any validation set, the held rows are scored even if they are too long, too short or all zeros.
         held = all_rows.take(np.zeros(0, np.uint32))  # no rows
         if settings.hold_out and len(rows):
-            is_held = choose_held_out(rows, settings.hold_out, settings.hold_out_by)
+            is_held = choose_held_out(rows, settings)
             held = rows.take(_positions_of(is_held))
             rows = rows.take(_positions_of(~is_held))
             if not settings.allow_overlap:  # the held rows are scored too, and a training row may share their audio

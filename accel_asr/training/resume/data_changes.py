@@ -36,6 +36,7 @@ _SELECTION_KEYS = (
     "data.max_seconds",
     "data.hold_out",
     "data.hold_out_by",
+    "data.hold_out_order",
     "data.trust_duration",
     "data.allow_overlap",
     "data.find_speech",

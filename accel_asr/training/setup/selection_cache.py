@@ -13,7 +13,8 @@ from accel_asr.models.family import Family
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_progress
 
-_DATA_KEYS = {"min_seconds", "max_seconds", "hold_out", "hold_out_by", "allow_overlap"}  # those that affect a selection
+# The keys of [data] that affect a selection.
+_DATA_KEYS = {"min_seconds", "max_seconds", "hold_out", "hold_out_by", "hold_out_order", "allow_overlap"}
 _NAME_DIGEST_LENGTH = 24
 
 

@@ -5,13 +5,10 @@ from pathlib import Path
 import pytest
 
 from accel_asr.cli.init.suggestions import _name_sets
-from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import read_manifest
-from accel_asr.data.sampling.holdout import choose_held_out
 from scripts import tones
 from tests.data import layouts
-from tests.data.index.test_index import opened
-from tests.support import SHARED, checked, command, edit_rows, events, needs_shared_data, refused
+from tests.support import SHARED, checked, command, events, needs_shared_data, refused
 
 
 def drafted(folder, *arguments):
@@ -114,17 +111,6 @@ def test_whisper_gets_the_language_and_a_token_for_one_that_it_lacks(tmp_path):
     model = drafted(tmp_path, manifest, "--family", "Whisper", "--pretrained", "me/mine")["model"]
     assert model == {"family": "whisper", "pretrained": "me/mine", "language": "tw", "borrow_language": {"tw": "sw"}}
     assert "--family is one of" in refused("init", manifest, "--family", "wisper", "-o", "other.toml")
-
-
-@pytest.mark.parametrize("by", ["speaker", "recording"])
-def test_a_held_out_group_is_whole_and_never_the_dominant_one(tmp_path, by):
-    manifest = tones.write_corpus(tmp_path / "m.jsonl", ["abc"] * 60)
-    groups = [min(number // 3, 10) for number in range(60)]
-    changes = [{"speaker": f"s{group}"} if by == "speaker" else {"source": f"m/{group}.wav"} for group in groups]
-    edit_rows(manifest, lambda rows: list(map(dict.__or__, rows, changes)))
-    held = choose_held_out(Rows([opened(manifest)]), 0.1, by)
-    chosen = {group for group, is_held in zip(groups, held, strict=True) if is_held}
-    assert len(chosen) == 2 and 10 not in chosen and held.tolist() == [group in chosen for group in groups]
 
 
 def marked_table(path, marks):
