@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.stored_job import read_stored_job
@@ -28,6 +30,9 @@ FAMILY_RUNS = [
 RANKED_AFRESH = ("whisper", "speech-llm")
 # The losses are identical on the CPU that wrote the runs. Another CPU rounds differently.
 TOLERANCE = 1e-4
+# The runs were written with transformers 5.27. The wav2vec2 of 5.17 draws a random number for LayerDrop even when that
+# is off, so its dropout masks are not those of the stored run, whichever release of ours resumes it.
+MAY_DRAW_OTHER_CTC_MASKS = Version(transformers.__version__) < Version("5.27")
 
 
 @pytest.fixture
@@ -71,6 +76,8 @@ def test_a_format_1_run_of_each_family_resumes_averages_and_transcribes(stored_r
     assert len(command("transcribe", run, "old/valid/0.wav").out.splitlines()) == 1
 
     command("resume", "--ckpt", run)
+    if name == "ctc" and MAY_DRAW_OTHER_CTC_MASKS:
+        pytest.skip("the run resumed, but an older transformers draws other dropout masks than the stored losses had")
     assert_has_unbroken_losses(run)
 
 
