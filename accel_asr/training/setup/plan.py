@@ -10,6 +10,7 @@ import numpy as np
 from accel_asr import scoring
 from accel_asr.data.sampling.plan import StepShape
 from accel_asr.job import Job
+from accel_asr.job.changes import replace_keys
 from accel_asr.training.lr_schedule import warmup_length
 from accel_asr.training.progress import TrainingProgress
 from accel_asr.training.setup.data import RunData
@@ -34,16 +35,13 @@ class RunPlan:
 
 def plan_run(job: Job, data: RunData, step_shape: StepShape, total_steps: int, batch_seconds: float | None) -> RunPlan:
     """Returns the plan. `batch_seconds` is what the memory probe has chosen, or None if the job gives its own size."""
-    resolved_values = {
-        "data": {} if batch_seconds is None else {"batch_seconds": batch_seconds},
-        "checkpoint": {"metric": ranking_metric(job, data)},
-        "decode": {"piece_seconds": _piece_seconds(job, data)},
-        # With this stored as a number, lengthening the run does not send it back into its warm-up.
-        "optim": {"warmup_steps": warmup_length(job.optim, total_steps)},
-        "train": {"log_every": _log_interval(job, total_steps)},
-    }
-    sections = {name: getattr(job, name).model_copy(update=values) for name, values in resolved_values.items()}
-    return RunPlan(job.model_copy(update=sections), step_shape)
+    resolved = job if batch_seconds is None else replace_keys(job, "data", batch_seconds=batch_seconds)
+    resolved = replace_keys(resolved, "checkpoint", metric=ranking_metric(job, data))
+    resolved = replace_keys(resolved, "decode", piece_seconds=_piece_seconds(job, data))
+    # With this stored as a number, lengthening the run does not send it back into its warm-up.
+    resolved = replace_keys(resolved, "optim", warmup_steps=warmup_length(job.optim, total_steps))
+    resolved = replace_keys(resolved, "train", log_every=_log_interval(job, total_steps))
+    return RunPlan(resolved, step_shape)
 
 
 def ranking_metric(job: Job, data: RunData) -> str:
