@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import soundfile
-import tomlkit
 
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
 from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
 from accel_asr.job import Job
-from accel_asr.job.source import JobSource, to_toml
+from accel_asr.job.source import JobSource, to_inline_toml, to_toml
 from accel_asr.models.resolution import resolve_job
 from accel_asr.models.transcript import Transcript
 from accel_asr.run_dir.layout import JOB_FILE
@@ -98,17 +97,4 @@ def _check_samples(audio: np.ndarray, sample_rate: int | None) -> None:
 
 def _to_overrides(settings: Settings) -> list[str]:
     """Returns the settings as values of `--set`, such as "train.epochs=60"."""
-    return [f"{key}={tomlkit.item(_to_inline_toml(value)).as_string()}" for key, value in (settings or {}).items()]
-
-
-def _to_inline_toml(value: Any) -> Any:
-    """Converts a value so that tomlkit writes it on one line."""
-    if isinstance(value, Mapping):
-        table = tomlkit.inline_table()
-        table.update({key: _to_inline_toml(item) for key, item in value.items()})
-        return table
-    if isinstance(value, list | tuple):
-        array = tomlkit.array()
-        array.extend(_to_inline_toml(item) for item in value)
-        return array
-    return str(value) if isinstance(value, Path) else value
+    return [f"{key}={to_inline_toml(value).as_string()}" for key, value in (settings or {}).items()]

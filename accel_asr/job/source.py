@@ -9,12 +9,13 @@ table, parsed into a dict. Two keys are "alternatives" if a job may have only on
 import copy
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import tomlkit
 from pydantic import BaseModel, ValidationError
+from tomlkit.items import Item
 
 from accel_asr.errors import UserError
 from accel_asr.job.messages import explain_errors
@@ -163,6 +164,19 @@ def flatten(table: Table) -> Table:
 def to_toml(job: Job) -> str:
     """Returns a validated job as TOML, with every setting spelled out and every path absolute."""
     return tomlkit.dumps(job.model_dump(mode="json", exclude_none=True))
+
+
+def to_inline_toml(value: Any, format_path: Callable[[Path], str] = str) -> Item:
+    """Converts a value to a TOML item that fits on one line. `format_path` spells each path in it."""
+    if isinstance(value, Mapping):
+        table = tomlkit.inline_table()
+        table.update({key: to_inline_toml(item, format_path) for key, item in value.items()})
+        return table
+    if isinstance(value, list | tuple):
+        array = tomlkit.array()
+        array.extend(to_inline_toml(item, format_path) for item in value)
+        return array
+    return tomlkit.item(format_path(value) if isinstance(value, Path) else value)
 
 
 def _parse_toml(text: str, path: Path) -> Table:

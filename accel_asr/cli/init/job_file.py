@@ -3,12 +3,9 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import tomlkit
-from tomlkit.items import Item
 
 from accel_asr.job.schema import SECTIONS
+from accel_asr.job.source import to_inline_toml
 from accel_asr.job.values import absolute
 from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.utils.text import printable
@@ -45,21 +42,7 @@ def _format_keys(keys: CommentedKeys, section: str, job_folder: Path) -> list[st
     for dotted, (value, comment) in keys.items():
         key_section, _, name = dotted.rpartition(".")
         if key_section == section:
-            line = f"{name} = {_to_inline_toml(value, job_folder).as_string()}"
+            item = to_inline_toml(value, lambda path: format_path(path, job_folder))
+            line = f"{name} = {item.as_string()}"
             lines.append(f"{line}  # {comment}" if comment else line)
     return lines
-
-
-def _to_inline_toml(value: Any, job_folder: Path) -> Item:
-    """Converts a value to a TOML item that fits on one line."""
-    if isinstance(value, dict):
-        table = tomlkit.inline_table()
-        table.update({name: _to_inline_toml(item, job_folder) for name, item in value.items()})
-        return table
-    if isinstance(value, list):
-        array = tomlkit.array()
-        array.extend(_to_inline_toml(item, job_folder) for item in value)
-        return array
-    if isinstance(value, Path):
-        return tomlkit.item(format_path(value, job_folder))
-    return tomlkit.item(value)
