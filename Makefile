@@ -22,6 +22,7 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 	tests/models/pretrained/test_transformers_private.py tests/models/funasr/test_funasr_private.py \
 	tests/models/pretrained/test_hub_downloads.py tests/models/funasr/test_modelscope_downloads.py \
 	tests/models/weights/test_sharded_weights.py tests/models/test_ineffective_keys.py \
+	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/export/test_peft.py \
 	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py \
 	tests/reporting/test_trackers.py tests/reporting/test_resumed_trackers.py \
 	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
@@ -30,7 +31,7 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 EXPORT_TESTS := tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
 	'tests/models/test_every_family.py::test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts[conformer]'
 
-.PHONY: install demo constraints test test-all test-lowest test-newest test-gpu lint accuracy bench
+.PHONY: install demo constraints test test-all test-lowest test-newest test-gpu test-models lint accuracy bench
 
 install: .venv/with-all
 
@@ -65,6 +66,9 @@ test-newest: .venv/with-all | $(VENVS)/newest/bin/python
 test-gpu: .venv/with-all
 	$(BIN)/pytest tests/gpu --gpu
 
+test-models: .venv/with-all | $(VENVS)/torchaudio
+	$(BIN)/python -m scripts.real_models.check --torchaudio $(VENVS)/torchaudio $(MODELS)
+
 lint: .venv/with-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -91,6 +95,11 @@ bench: .venv/with-bench
 
 $(VENVS)/lowest/bin/python: | .venv/with-all
 	$(BIN)/uv venv --clear --python $(LOWEST_PYTHON) $(VENVS)/lowest
+
+# Only the reference of test-models gets torchaudio. It needs none of the compiled parts, which would need CUDA.
+$(VENVS)/torchaudio: | .venv/with-all
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target $@ torchaudio
+	rm -f $@/torchaudio/lib/*.so
 
 $(VENVS)/newest/bin/python: | .venv/with-all
 	$(BIN)/uv venv --clear --python $(NEWEST_PYTHON) $(VENVS)/newest

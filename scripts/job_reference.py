@@ -13,11 +13,13 @@ from pydantic.fields import FieldInfo
 from accel_asr.job import AugmentSection, DecodeSection, Job, ModelSection, Section
 from accel_asr.job.source import SECTIONS
 from accel_asr.job.values import Interval
+from accel_asr.models.audio_llm.options import AudioLlmOptions
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer.family import ConformerFamily
 from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
+from accel_asr.models.seq2seq.options import Seq2SeqOptions
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 
@@ -37,10 +39,12 @@ class Table(NamedTuple):
 _FAMILY_TABLES = {
     "model": [
         Table("[model] for `conformer`", ConformerFamily.Options, ModelSection),
-        Table("[model] for `whisper`, `ctc` and `speech-llm`", PretrainedOptions, ModelSection),
+        Table("[model] for `whisper`, `ctc`, `seq2seq` and `speech-llm`", PretrainedOptions, ModelSection),
         Table("[model] for `whisper`", WhisperOptions, PretrainedOptions),
         Table("[model] for `ctc`", CtcOptions, PretrainedOptions),
-        Table("[model] for `speech-llm`", SpeechLlmOptions, PretrainedOptions),
+        Table("[model] for `seq2seq`", Seq2SeqOptions, PretrainedOptions),
+        Table("[model] for `speech-llm` with a published model", AudioLlmOptions, PretrainedOptions),
+        Table("[model] for `speech-llm` with an encoder and a language model", SpeechLlmOptions, PretrainedOptions),
         Table("[model] for `funasr`", FunasrOptions, ModelSection),
         Table("[model.lora]", LoraSection, Section),
     ],
@@ -54,7 +58,7 @@ _FAMILY_TABLES = {
     ],
     "decode": [
         Table("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
-        Table("[decode] for `whisper` and `speech-llm`", BeamSection, DecodeSection),
+        Table("[decode] for `whisper`, `seq2seq` and `speech-llm`", BeamSection, DecodeSection),
         Table("[decode] for `whisper`", WhisperDecoding, BeamSection),
         Table("[decode] for `funasr`", FunasrDecoding, DecodeSection),
     ],

@@ -8,9 +8,11 @@ small files such as a vocabulary. Its "base" is the frozen tensors that `checkpo
 stored elsewhere, and the `--base` flag says where if it has moved.
 """
 
+import functools
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tomlkit
@@ -26,6 +28,7 @@ from accel_asr.checkpoint.state import STATE_FILE, DamagedError, Excluded, State
 from accel_asr.checkpoint.store import Warn, rank_checkpoints, skip_damaged
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource
+from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
@@ -72,19 +75,26 @@ def _require_metric(run: RunDir, checkpoints: Sequence[Checkpoint], metric: str)
     raise UserError(f'{run} has no score named "{metric}". It has {format_list(available, _MAX_LISTED_METRICS)}.')
 
 
-def mean_tensors(newest_first: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Yields the name and the mean of each tensor. An integer tensor, such as a counter, keeps its newest value.
+def mean_tensors(newest_first: Sequence[LazyTensors]) -> LazyTensors:
+    """Returns the mean of each tensor, which is computed when it is read."""
+    return LazyTensors(
+        (name, replace(newest, read=functools.partial(_mean, newest_first, name)))
+        for name, newest in newest_first[0].entries.items()
+    )
+
+
+def _mean(newest_first: Sequence[LazyTensors], name: str) -> Tensor:
+    """Returns the mean of one tensor. An integer tensor, such as a counter, keeps its newest value.
 
     The sum is taken in float64, since half precision would lose small values and overflow.
     """
-    for name, newest in newest_first[0].items():
-        if not (newest.is_floating_point() or newest.is_complex()):
-            yield name, newest
-            continue
-        total = newest.to(torch.complex128 if newest.is_complex() else torch.float64, copy=True)
-        for older in newest_first[1:]:
-            total += older[name].to(total.dtype)
-        yield name, (total / len(newest_first)).to(newest.dtype)
+    newest = newest_first[0][name]
+    if not (newest.is_floating_point() or newest.is_complex()):
+        return newest
+    total = newest.to(torch.complex128 if newest.is_complex() else torch.float64, copy=True)
+    for older in newest_first[1:]:
+        total += older[name]
+    return total.div_(len(newest_first)).to(newest.dtype)
 
 
 def write_average(
@@ -102,7 +112,8 @@ def write_average(
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
     state = _new_average_state(newest.state, chosen, _verify_base(newest, base))
     job_text = _job_text_for_average(newest)
-    contents = CheckpointContents(state, job_text, newest.assets, mean_tensors(weights), optimizer_state=None)
+    means = mean_tensors(weights)
+    contents = CheckpointContents(state, job_text, newest.assets, means.entries.items(), optimizer_state=None)
     replaced = _read_average_state(target)
     write_checkpoint(target, contents, max_shard_bytes, replace=True)
     average = Checkpoint.open(target)
@@ -112,9 +123,9 @@ def write_average(
     return average
 
 
-def _model_signature(checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> object:
+def _model_signature(checkpoint: Checkpoint, tensors: LazyTensors) -> object:
     """Returns a value that is equal for two checkpoints only if their weights can be averaged."""
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    shapes = {name: tensor.shape for name, tensor in tensors.entries.items()}
     excluded = checkpoint.state.excluded
     base_digest = excluded.digest if excluded else None
     return shapes, checkpoint.assets, base_digest

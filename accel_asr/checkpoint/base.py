@@ -6,20 +6,18 @@ revision ("pinned" ones) are not stored at all. Each checkpoint records a digest
 
 import hashlib
 import logging
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.shards import MODEL, Shards, select_tensors, write_shards
+from accel_asr.checkpoint.shards import MODEL, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
 from accel_asr.models.resolution import family_of, resolve_job
 from accel_asr.models.weights.files import weight_files
+from accel_asr.models.weights.lazy import LazyTensors
+from accel_asr.models.weights.streaming import open_tensors, tensor_bytes
 from accel_asr.models.weights.tensors import name_without_lora
 from accel_asr.run_dir import consent
 from accel_asr.run_dir.layout import RunDir
@@ -30,20 +28,20 @@ from accel_asr.utils.text import format_list
 logger = logging.getLogger(__name__)
 
 
-def tensor_digest(tensors: Mapping[str, Tensor], names: Iterable[str]) -> str:
+def tensor_digest(tensors: LazyTensors, names: Iterable[str]) -> str:
     """Returns a SHA-256 of the named tensors' names, types, shapes and values, whichever files hold them."""
     digest = hashlib.sha256()
     for name in sorted(names):
-        tensor = tensors[name].detach().cpu().contiguous()
+        tensor = tensors[name]
         digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor_bytes(tensor))
     return digest.hexdigest()
 
 
-def write_base(run: RunDir, tensors: Mapping[str, Tensor], names: Iterable[str], max_shard_bytes: int) -> None:
-    """Writes the named tensors as the run's base, replacing any earlier one."""
+def write_base(run: RunDir, tensors: LazyTensors, max_shard_bytes: int) -> None:
+    """Writes the tensors as the run's base, replacing any earlier one."""
     with disk.new_folder(run.base, replace=True) as folder:
-        write_shards(folder, MODEL, ((name, tensors[name].detach()) for name in names), max_shard_bytes)
+        write_shards(folder, MODEL, tensors.entries.items(), max_shard_bytes)
 
 
 def locate_base(checkpoint: Checkpoint, base_flag: Path | None) -> Path:
@@ -71,8 +69,8 @@ def locate_base(checkpoint: Checkpoint, base_flag: Path | None) -> Path:
     )
 
 
-def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mapping[str, Tensor]:
-    """Returns all of the model's weights: the checkpoint's, and its verified base's. `base` is the `--base` flag."""
+def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> LazyTensors:
+    """Returns all of the model's weights, unread: the checkpoint's and its verified base's. `base` is `--base`."""
     excluded = checkpoint.state.excluded
     if excluded is None:
         if base is not None:
@@ -83,9 +81,9 @@ def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mappi
             f"--base has no effect: {checkpoint.path} takes {_describe_excluded(excluded)} from the hub's cache."
         )
     location = locate_base(checkpoint, base) if excluded.stored else None
-    stored_tensors = _open_stored_tensors(location) if location else {}
-    pinned_tensors = _read_pinned_tensors(checkpoint, excluded.pinned) if excluded.pinned else {}
-    base_tensors = _merge(stored_tensors, pinned_tensors)
+    stored_tensors = _open_stored_tensors(location) if location else LazyTensors()
+    pinned_tensors = _read_pinned_tensors(checkpoint, excluded.pinned) if excluded.pinned else LazyTensors()
+    base_tensors = pinned_tensors | stored_tensors
 
     is_complete = all(name in base_tensors for name in excluded.keys)
     if not is_complete or tensor_digest(base_tensors, excluded.keys) != excluded.digest:
@@ -95,14 +93,14 @@ def weights_with_base(checkpoint: Checkpoint, base: Path | None = None) -> Mappi
             f"{subject} is not the base that {checkpoint.path} was trained on: "
             f"{_describe_excluded(excluded)} differ. {hint}"
         )
-    return _merge(checkpoint.weights(), select_tensors(base_tensors, excluded.keys))
+    return base_tensors.select(excluded.keys) | checkpoint.weights()
 
 
-def _open_stored_tensors(location: Path) -> Mapping[str, Tensor]:
-    return Shards([location] if location.is_file() else weight_files(location))
+def _open_stored_tensors(location: Path) -> LazyTensors:
+    return open_tensors([location] if location.is_file() else weight_files(location))
 
 
-def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
+def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> LazyTensors:
     """Returns those of the named tensors that the checkpoint's pretrained model has at its pinned hub revision."""
     source = JobSource(checkpoint.job_file)
     # The job (the run's settings) can name Python code of its own for the model, and `resolve_job` would run that code
@@ -113,14 +111,9 @@ def _read_pinned_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[s
     # The model family, such as Whisper, learns the hub revision from the checkpoint's assets (its small files).
     family = family_of(resolve_job(source))
     family.restore(checkpoint.assets)
-    hub_tensors = family.pretrained_weights(pinned_only=True)
+    hub_tensors = LazyTensors.of(family.pretrained_weights(pinned_only=True))
     hub_names = {name: name_without_lora(name) for name in names}  # LoRA renames the layers that it wraps
-    return {name: hub_tensors[hub_name] for name, hub_name in hub_names.items() if hub_name in hub_tensors}
-
-
-def _merge(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Returns a view of both mappings that reads no tensor until it is looked up. `first` takes precedence."""
-    return ChainMap(first, second)  # type: ignore[arg-type]
+    return hub_tensors.rename({name: hub_name for name, hub_name in hub_names.items() if hub_name in hub_tensors})
 
 
 def _describe_excluded(excluded: Excluded) -> str:

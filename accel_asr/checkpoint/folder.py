@@ -7,19 +7,20 @@ The model's family, which is the class that adapts one type of model to the trai
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, Shards, write_shards
+from accel_asr.checkpoint.shards import MODEL, OPTIMIZER, write_shards
 from accel_asr.checkpoint.state import STATE_FILE, DamagedError, State, read_state
 from accel_asr.errors import UserError
 from accel_asr.run_dir.layout import JOB_FILE, RunDir, is_checkpoint_name, run_of_checkpoint
 from accel_asr.utils import disk
 
 if TYPE_CHECKING:  # `status` reads checkpoints without importing torch
-    from torch import Tensor
+    from accel_asr.checkpoint.shards import NamedTensors
+    from accel_asr.models.weights.lazy import LazyTensors
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class CheckpointContents:
     state: State
     job_text: str
     assets: Mapping[str, bytes]
-    weights: Iterable[tuple[str, Tensor]]
-    optimizer_state: Iterable[tuple[str, Tensor]] | None  # None for an average
+    weights: NamedTensors
+    optimizer_state: NamedTensors | None  # None for an average
 
 
 def write_checkpoint(path: Path, contents: CheckpointContents, max_shard_bytes: int, replace: bool = False) -> None:
@@ -101,16 +102,18 @@ class Checkpoint:
         """The content of each asset, by file name."""
         return {name: (self.path / name).read_bytes() for name in self.state.assets}
 
-    def weights(self) -> Shards:
+    def weights(self) -> LazyTensors:
         """Returns the saved weights. `base.weights_with_base` adds those that `checkpoint.exclude` left out."""
         return self._open_shards(MODEL)
 
-    def optimizer_state(self) -> Shards:
+    def optimizer_state(self) -> LazyTensors:
         return self._open_shards(OPTIMIZER)
 
-    def _open_shards(self, stem: str) -> Shards:
+    def _open_shards(self, stem: str) -> LazyTensors:
+        from accel_asr.models.weights.streaming import open_tensors  # this imports torch
+
         names = [name for name in self.state.checksums if _is_shard_or_index(name, stem)]
-        return Shards([self.path / name for name in names if name.endswith(".safetensors")])
+        return open_tensors(self.path / name for name in names if name.endswith(".safetensors"))
 
 
 def checkpoint_job_file(path: Path) -> Path:

@@ -11,19 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from accel_asr.checkpoint.base import weights_with_base
 from accel_asr.checkpoint.folder import Checkpoint, checkpoint_job_file, is_checkpoint
 from accel_asr.checkpoint.lookup import find_model
-from accel_asr.checkpoint.shards import RenamedTensors, Shards
 from accel_asr.checkpoint.store import Warn, retry_if_pruned
-from accel_asr.checkpoint.weights import load_weights
+from accel_asr.checkpoint.weights import match_weights
 from accel_asr.errors import UserError
 from accel_asr.job import ModelSection
 from accel_asr.job.source import JobSource
 from accel_asr.models.weights.files import INDEX_SUFFIX, SAFETENSORS, indexed_files, weight_files
+from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.models.weights.pickles import find_pickle, read_pickle
+from accel_asr.models.weights.streaming import open_tensors
 from accel_asr.models.weights.tensors import is_adapter, map_stored_names, name_without_lora
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.utils import patterns
@@ -40,7 +41,7 @@ class _SourceModel:
     """The model that `model.init_from` names, opened for reading."""
 
     path: Path  # for a run, the checkpoint that was chosen
-    tensors: Mapping[str, Tensor]
+    tensors: LazyTensors
     assets: Mapping[str, bytes] = field(default_factory=dict)  # only a checkpoint of ours has any
 
 
@@ -55,7 +56,7 @@ class WarmStart:
         self.source = source.path
         self._settings = settings
         self._assets = source.assets
-        self._tensors = RenamedTensors(source.tensors, _apply_renames(list(source.tensors), settings.init_rename))
+        self._tensors = source.tensors.rename(_apply_renames(list(source.tensors), settings.init_rename))
 
     def option_warnings(self, keys: Sequence[str], user_keys: Collection[str]) -> Iterator[str]:
         """Yields a warning for each of these [model] keys that the user set to another value than the source had.
@@ -97,8 +98,8 @@ class WarmStart:
             or any(_matches_any(dependent_tensors[asset], name) for name in loaded_names)
         }
 
-    def apply(self, model: nn.Module) -> str:
-        """Loads the weights into the model. Returns a line that tells the user what was loaded and what was not."""
+    def match(self, model: nn.Module) -> tuple[LazyTensors, str]:
+        """Returns the weights to load into the model, and a line that tells the user what is taken and what is not."""
         exclude_patterns = self._settings.init_exclude
         # A tensor can have three names here: in the source, in the model, and in the model's checkpoints. The last,
         # its stored name, differs only for a tied weight, which is stored once under the first of its names.
@@ -116,9 +117,9 @@ class WarmStart:
                 source_name_of[name] = source_name
         new_adapters = {name for name in stored_name_of if is_adapter(name) and name not in source_name_of}
 
-        load_weights(
+        matched = match_weights(
             model,
-            RenamedTensors(self._tensors, source_name_of),
+            self._tensors.rename(source_name_of),
             source=f"model.init_from: {self.source}",
             fresh=excluded | new_adapters,
             hint="Name such parts in model.init_exclude, or map their names with model.init_rename.",
@@ -127,7 +128,7 @@ class WarmStart:
         if excluded:
             listed = format_list(exclude_patterns, _MAX_LISTED_PARTS)
             summary += f"; not taken, by model.init_exclude: {listed} ({format_count(len(excluded), 'tensor')})"
-        return summary
+        return matched, summary
 
 
 def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
@@ -136,14 +137,14 @@ def _open_source(path: Path, base: Path | None, warn: Warn) -> _SourceModel:
         # FunASR saves a LoRA matrix as "x.lora_A". Our models use peft, which calls it "x.lora_A.default.weight".
         tensors = read_pickle(pickle_file)
         renamed = {_BARE_LORA_MATRIX.sub(r"\g<0>.default.weight", name): tensor for name, tensor in tensors.items()}
-        return _SourceModel(path, renamed)
+        return _SourceModel(path, LazyTensors.of(renamed))
     if path.is_file():
         files = indexed_files(path) if path.name.endswith(INDEX_SUFFIX) else [path]
-        return _SourceModel(path, Shards(files), _read_assets_beside(path))
+        return _SourceModel(path, open_tensors(files), _read_assets_beside(path))
     # A checkpoint has such weight files too. It is left for the end, where its checksums and assets are read as well.
     if not is_checkpoint(path):
         if files := weight_files(path):
-            return _SourceModel(path, Shards(files))
+            return _SourceModel(path, open_tensors(files))
         if not RunDir(path).is_run() and any(path.glob("*.safetensors")):
             raise UserError(
                 f"model.init_from: {path} has no {SAFETENSORS}, and no {SAFETENSORS}{INDEX_SUFFIX} that "

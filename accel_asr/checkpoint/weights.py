@@ -1,6 +1,7 @@
-"""Copies saved tensors into a model, strictly: none may be missing, left over or of the wrong shape.
+"""Copies saved tensors into a model, one at a time and strictly: none may be missing, left over or of the wrong shape.
 
 A tied weight has several names in the model. Its "stored name" is the first of them, which checkpoints use.
+The `match` functions check the tensors without loading them, and return them by their stored names.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,31 +10,35 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError
-from accel_asr.models.weights.tensors import map_stored_names, name_without_lora, stored_tensors
+from accel_asr.models.weights.lazy import LazyTensors
+from accel_asr.models.weights.tensors import fill, map_stored_names, name_without_lora, stored_tensors
 from accel_asr.utils.text import format_list
 
 _MAX_LISTED_TENSORS = 4
 
 
-def load_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> None:
-    """Loads a pretrained model's tensors. Those that it lacks, such as a new head or adapters, keep their values."""
-    loaded = {}
-    fresh = set()
-    for name in stored_tensors(model):
-        pretrained_name = name_without_lora(name)  # LoRA renames the layers that it wraps
-        if pretrained_name in pretrained:
-            loaded[name] = pretrained[pretrained_name]
-        else:
-            fresh.add(name)
-    load_weights(model, loaded, "The pretrained model", fresh)
+def load_weights(model: nn.Module, matched: LazyTensors) -> None:
+    """Copies the result of `match_weights` or `match_pretrained` into the model."""
+    targets = stored_tensors(model)
+    for name in matched:
+        fill(targets[name], matched[name])
 
 
-def load_weights(
-    model: nn.Module, saved: Mapping[str, Tensor], source: object, fresh: Collection[str] = (), hint: str = ""
-) -> None:
-    """Copies the saved tensors into the model, or raises without changing it if they do not fit.
+def match_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> LazyTensors:
+    """Returns the model's tensors that a pretrained model has. It may lack some, such as a new head or adapters."""
+    names = stored_tensors(model).keys()
+    # LoRA renames the layers that it wraps.
+    pretrained_names = {name: name_without_lora(name) for name in names if name_without_lora(name) in pretrained}
+    renamed = LazyTensors.of(pretrained).rename(pretrained_names)
+    return match_weights(model, renamed, "The pretrained model", fresh=names - pretrained_names.keys())
 
-    Tensors whose stored names are in `fresh` keep their values. A tied weight may be saved under any of its names.
+
+def match_weights(
+    model: nn.Module, saved: LazyTensors, source: object, fresh: Collection[str] = (), hint: str = ""
+) -> LazyTensors:
+    """Returns the saved tensors in the model's types, or raises if they do not fit the model.
+
+    Tensors whose stored names are in `fresh` are left out. A tied weight may be saved under any of its names.
     The error begins with `source`, which says where the tensors come from, and ends with `hint`.
     """
     stored_name_of = map_stored_names(model)
@@ -42,17 +47,16 @@ def load_weights(
     unexpected = []
     wrong_shapes = []
     conflicting_ties = []
-    for name in saved:
+    for name, tensor in saved.entries.items():
         if name not in stored_name_of:
             unexpected.append(name)
             continue
         stored_name = stored_name_of[name]
         if stored_name in fresh:
             continue
-        saved_shape = saved[name].shape
         model_shape = targets[stored_name].shape
-        if saved_shape != model_shape:
-            wrong_shapes.append(f"{name} ({list(saved_shape)} there, {list(model_shape)} here)")
+        if tensor.shape != model_shape:
+            wrong_shapes.append(f"{name} ({list(tensor.shape)} there, {list(model_shape)} here)")
         # If `saved` has a tied weight under several names, the first is loaded, and the others must equal it.
         first_name = saved_name_of.setdefault(stored_name, name)
         if first_name != name and not torch.equal(saved[name], saved[first_name]):
@@ -67,6 +71,5 @@ def load_weights(
     problems = [f"{text} {format_list(names, _MAX_LISTED_TENSORS)}" for text, names in mismatches.items() if names]
     if problems:
         raise UserError(f"{source} does not fit the model: {'; '.join(problems)}. {hint}".strip())
-    with torch.no_grad():
-        for stored_name, saved_name in saved_name_of.items():
-            targets[stored_name].copy_(saved[saved_name])
+    matched = saved.rename(saved_name_of).entries
+    return LazyTensors((name, tensor.to(targets[name].dtype)) for name, tensor in matched.items())

@@ -20,15 +20,15 @@ def export(
         typer.Option(
             "--format",
             metavar="F",
-            help="Write this format, such as hf or onnx. The default is the first that the model's family offers. "
-            "If the family does not offer it, the error lists those that it does.",
+            help="Write this format, such as hf, peft or onnx. The default is the first that the model's family "
+            "offers. If the family does not offer it, the error lists those that it does.",
         ),
     ] = None,
     overrides: Overrides = None,
     base: Base = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write a self-contained model for another runtime."""
+    """Write a model, or its LoRA adapter, for another runtime."""
     from accel_asr.export.folder import export_model
 
     summary = export_model(model, format_name, output, overrides or [], base)

@@ -4,6 +4,7 @@ For any device other than an NVIDIA GPU, the figures are those of the host's mem
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -36,10 +37,16 @@ def free_host_bytes() -> int:
 
 def _read_free_container_bytes() -> int | None:
     """Returns the bytes left below the container's memory limit, or None if there is no container or no limit."""
+    limit = _read_container_limit()
+    if limit is None:
+        return None
+    usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    return limit - int(usage["anon"])  # cached files count as free, since the kernel can drop them
+
+
+def _read_container_limit() -> int | None:
     try:
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        limit = int((_CGROUP / "memory.max").read_text())  # with no limit, the file holds "max"
-        return limit - int(usage["anon"])  # cached files count as free, since the kernel can drop them
+        return int((_CGROUP / "memory.max").read_text())  # with no limit, the file holds "max"
     except (OSError, ValueError) as error:
         logger.debug("Found no memory limit of a container: %s", error)
         return None
@@ -49,7 +56,8 @@ def total_bytes(device: torch.device) -> int:
     """Returns the size of the device's memory, in bytes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    total = psutil.virtual_memory().total
+    return min(total, _read_container_limit() or total)
 
 
 def used_bytes(device: torch.device) -> int:
@@ -67,20 +75,21 @@ def reset_peak(device: torch.device) -> int:
 
 
 def activation_bytes(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
-    """Calls `forward`, and returns the bytes that autograd saved for the backward pass, not counting the `weights`.
+    """Calls `forward`, and returns the bytes that autograd would save for the backward pass, less the `weights`.
 
     The real peak of the pass is higher, since it also makes temporary tensors.
     """
-    # Storages by their address. Holding them here keeps a later storage from getting the same address.
-    saved: dict[int, torch.UntypedStorage] = {}
+    counted = weakref.WeakSet(weight.untyped_storage() for weight in weights)
+    total = 0
 
-    def record(tensor: Tensor) -> None:
+    def count(tensor: Tensor) -> None:
+        nonlocal total
         storage = tensor.untyped_storage()
-        saved[storage.data_ptr()] = storage
+        if storage not in counted:
+            counted.add(storage)
+            total += storage.nbytes()
 
-    # No backward pass follows, so the second hook, which would unpack a saved tensor, is never called.
-    with torch.autograd.graph.saved_tensors_hooks(record, torch.as_tensor):
+    # No backward pass follows, so nothing is really saved, and the second hook, which would unpack it, is never called.
+    with torch.autograd.graph.saved_tensors_hooks(count, torch.as_tensor):
         forward()
-    for weight in weights:
-        saved.pop(weight.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in saved.values())
+    return total

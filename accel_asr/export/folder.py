@@ -4,23 +4,32 @@ A family is the code for one kind of model, such as Whisper.
 """
 
 import contextlib
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from accel_asr.errors import UserError
 from accel_asr.export.card import Card
 from accel_asr.export.file_list import find_unchanged_files, write_file_list
 from accel_asr.export.scores import find_scores
-from accel_asr.inference.loading import ResolvedModel, load_model, open_model, retry_if_pruned
+from accel_asr.inference.loading import (
+    ResolvedModel,
+    build_with_unread_weights,
+    load_model,
+    open_model,
+    retry_if_pruned,
+)
 from accel_asr.inference.recognizer import decoding_ranks
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute, match_keyword
 from accel_asr.models.builtin import BuiltinFamily
+from accel_asr.models.family import StreamingExporter
 from accel_asr.models.ineffective_keys import unread_key_warnings
+from accel_asr.models.weights.lazy import LazyTensors
+from accel_asr.models.weights.tensors import stored_tensors
 from accel_asr.run_dir import outputs
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_warning
@@ -29,6 +38,8 @@ from accel_asr.utils.text import format_list
 logger = logging.getLogger(__name__)
 
 CARD_FILE = "README.md"
+
+Writer = Callable[[Path], str]  # writes the model into a folder, and returns the code for its card
 
 
 def export_model(
@@ -45,17 +56,15 @@ def export_model(
     output = outputs.claim_folder(absolute(target), find_unchanged_files)
     with contextlib.closing(decoding_ranks(overrides)) as ranks:
 
-        def load() -> tuple[ResolvedModel, nn.Module | None]:
+        def load() -> tuple[ResolvedModel, Writer | None]:
             # `must_beat_base` refuses a run that validates no better than the model that it started from.
             resolved = open_model(name, overrides, ranks, must_beat_base=True)
-            _choose_format(resolved, requested_format)  # refuses a wrong format before the weights are loaded
-            if not ranks.is_main:
-                return resolved, None
-            return resolved, load_model(resolved.family, resolved.checkpoint, base, torch.device("cpu"))
+            format_name = _choose_format(resolved, requested_format)
+            return resolved, _prepare_writer(resolved, format_name, base) if ranks.is_main else None
 
-        # A run that is still training may delete the chosen checkpoint while it is being loaded.
-        resolved, network = retry_if_pruned(name, ranks, load)
-    if network is None:  # this is not the main rank
+        # A run that is still training may delete the chosen checkpoint while it is being opened.
+        resolved, write = retry_if_pruned(name, ranks, load)
+    if write is None:  # this is not the main rank
         return ""
 
     overridden_keys = dict(map(parse_override, overrides))
@@ -63,8 +72,21 @@ def export_model(
         show_warning(warning)
     format_name = _choose_format(resolved, requested_format)
     with output.write_folder() as folder:
-        _fill_folder(folder, resolved, network, format_name)
+        _fill_folder(folder, resolved, write, format_name)
     return f"Exported {resolved.name} as {format_name} into {output.user_path}\nIts {CARD_FILE} shows how to use it."
+
+
+def _prepare_writer(resolved: ResolvedModel, format_name: str, base: Path | None) -> Writer:
+    """Opens the model's weights, and loads them unless the format's exporter reads them one at a time."""
+    family = resolved.family
+    exporter = family.exporters[format_name]
+    if not isinstance(exporter, StreamingExporter):
+        return functools.partial(exporter, family, load_model(family, resolved.checkpoint, base, torch.device("cpu")))
+    network, saved = build_with_unread_weights(family, resolved.checkpoint, base)
+    tensors = stored_tensors(network)
+    values = LazyTensors.of(tensors) | saved
+    weights = {tensor: values.entries[name] for name, tensor in tensors.items()}
+    return functools.partial(exporter.write, family, network.eval(), weights)
 
 
 def _choose_format(resolved: ResolvedModel, requested: str | None) -> str:
@@ -83,11 +105,10 @@ def _choose_format(resolved: ResolvedModel, requested: str | None) -> str:
     return format_name
 
 
-def _fill_folder(folder: Path, resolved: ResolvedModel, network: nn.Module, format_name: str) -> None:
+def _fill_folder(folder: Path, resolved: ResolvedModel, write: Writer, format_name: str) -> None:
     """Writes all the files of the export."""
     logger.debug("Writing %s as %s into %s.", resolved.name, format_name, folder)
-    write_format = resolved.family.exporters[format_name]
-    usage = write_format(resolved.family, network, folder)
+    usage = write(folder)
     (folder / CARD_FILE).write_text(str(_build_card(resolved, format_name, usage)), encoding="utf-8")
     for path in folder.rglob("*.safetensors"):  # safetensors makes files that only their owner can read
         disk.share_like_its_folder(path)

@@ -20,7 +20,7 @@ from accel_asr.checkpoint import store
 from accel_asr.checkpoint.base import weights_with_base
 from accel_asr.checkpoint.folder import Checkpoint, is_checkpoint
 from accel_asr.checkpoint.lookup import find_model
-from accel_asr.checkpoint.weights import load_pretrained, load_weights
+from accel_asr.checkpoint.weights import load_weights, match_pretrained, match_weights
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.kernels import choose_kernels
@@ -36,6 +36,7 @@ from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_over
 from accel_asr.models.migration import migrate
 from accel_asr.models.registry import family_for_pretrained, has_model_config
 from accel_asr.models.resolution import decode_settings, family_of, resolve_job, restore_assets
+from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.run_dir import consent
 from accel_asr.run_dir.layout import RunDir
@@ -128,16 +129,23 @@ def load_model(
     are held in that type, as they were in training.
     """
     choose_kernels(device, precision.tf32)
-    model = family.build()
-    if checkpoint is None:
-        if base is not None:
-            raise UserError("--base has no effect: a pretrained model leaves out no tensors.")
-        load_pretrained(model, family.pretrained_weights())
-    else:
-        load_weights(model, weights_with_base(checkpoint, base), checkpoint.path)
-        if precision.half_type is not None and checkpoint.state.excluded:
-            cast_to_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
+    model, weights = build_with_unread_weights(family, checkpoint, base)
+    if precision.half_type is not None and checkpoint is not None and checkpoint.state.excluded:
+        cast_to_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
+    load_weights(model, weights)
     return model.to(device).eval()
+
+
+def build_with_unread_weights(
+    family: Family, checkpoint: Checkpoint | None, base: Path | None
+) -> tuple[nn.Module, LazyTensors]:
+    """Returns a new model, and the weights that `load_model` would load into it."""
+    model = family.build()
+    if checkpoint is not None:
+        return model, match_weights(model, weights_with_base(checkpoint, base), checkpoint.path)
+    if base is not None:
+        raise UserError("--base has no effect: a pretrained model leaves out no tensors.")
+    return model, match_pretrained(model, family.pretrained_weights())
 
 
 def _is_pretrained(name: str, path: Path, names_a_hub: bool) -> bool:

@@ -7,7 +7,7 @@ family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
 
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
@@ -54,6 +54,9 @@ class BuiltinFamily(Family):
     def pretrained_sources(self) -> list[Path | str]:
         """The pretrained models that the job names. Each is a local path or a hub id."""
         return []
+
+    # Whether `build` takes no memory for the pretrained weights. `init` then builds the model to estimate its memory.
+    builds_without_weights: ClassVar[bool] = False
 
     def why_unavailable(self) -> str | None:
         """Returns a sentence on why the family cannot be fitted on this machine, or None if it can.

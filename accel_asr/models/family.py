@@ -25,10 +25,20 @@ from accel_asr.job import AugmentSection, DecodeSection, ModelSection
 from accel_asr.job.values import model_source
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_max_seconds, typical_epochs
 from accel_asr.models.transcript import Transcript
+from accel_asr.models.weights.lazy import LazyTensor
 
 # Takes the family, its model (on the CPU, in eval mode) and an empty folder, and writes the export into that folder.
 # Returns Python code for the model card, which computes `text` from the variables `folder` and `wave`.
 Exporter = Callable[[Any, Any, Path], str]
+# The values for each of a model's tensors, which are read only when they are written.
+UnreadWeights = Mapping[Tensor, LazyTensor]
+
+
+class StreamingExporter(NamedTuple):
+    """An exporter that needs only one tensor in memory at a time. The built-in families use it for large models."""
+
+    # It is called like an `Exporter`, but the model's weights are not loaded, and come as the third argument.
+    write: Callable[[Any, Any, UnreadWeights, Path], str]
 
 
 class Output(NamedTuple):
@@ -227,4 +237,4 @@ class Family(ABC):
     # Maps each value of `export --format` to the function that writes it. The first is the default.
     # A format's name becomes the `library_name` on the model card, so name it after the library that loads it. The one
     # exception is "hf", which becomes "transformers".
-    exporters: ClassVar[Mapping[str, Exporter]] = {}
+    exporters: ClassVar[Mapping[str, Exporter | StreamingExporter]] = {}

@@ -41,6 +41,8 @@ class FamilyRow:
     is_pretrained: bool = True  # False for a family that trains from scratch
     model_types: tuple[str, ...] = ()  # the values of `model_type` in a transformers config.json that select it
     encoder_is_a_model: bool = False  # whether `model.encoder` names a pretrained model, and not a user's class
+    # For a family that otherwise joins several models: the class for a job that names just one, in `model.pretrained`.
+    one_model_class_path: str | None = None
 
 
 _PRETRAINED_EXTRA = Extra("pretrained", module="transformers")
@@ -54,8 +56,13 @@ FAMILIES = {
     "conformer": FamilyRow("accel_asr.models.conformer.family:ConformerFamily", is_pretrained=False),
     "whisper": FamilyRow("accel_asr.models.whisper.family:WhisperFamily", _PRETRAINED_EXTRA, model_types=("whisper",)),
     "ctc": FamilyRow("accel_asr.models.ctc.family:CtcFamily", _PRETRAINED_EXTRA, model_types=_CTC_MODEL_TYPES),
+    "seq2seq": FamilyRow("accel_asr.models.seq2seq.family:Seq2SeqFamily", _PRETRAINED_EXTRA, model_types=("canary",)),
     "speech-llm": FamilyRow(
-        "accel_asr.models.speech_llm.family:SpeechLlmFamily", _PRETRAINED_EXTRA, encoder_is_a_model=True
+        "accel_asr.models.speech_llm.family:SpeechLlmFamily",
+        _PRETRAINED_EXTRA,
+        model_types=("qwen3_asr", "granite_speech", "granite_speech_plus"),
+        encoder_is_a_model=True,
+        one_model_class_path="accel_asr.models.audio_llm.family:AudioLlmFamily",
     ),
     "funasr": FamilyRow("accel_asr.models.funasr.family:FunasrFamily", Extra("funasr", module="omegaconf")),
 }
@@ -65,6 +72,7 @@ FAMILY_LIBRARIES = ("transformers", "peft", "funasr")
 
 _TRANSFORMERS_CONFIG = "config.json"
 _FUNASR_CONFIG = "config.yaml"
+ADAPTER_CONFIG = "adapter_config.json"  # of a peft adapter
 _CLASS_REFERENCE = re.compile(r"(?P<module>\w+(?:\.\w+)*):(?P<name>\w+)")  # such as "my.module:MyFamily"
 
 
@@ -114,8 +122,11 @@ def import_class(reference: str, base: type[T], code_dir: Path | None, place: st
     return member
 
 
-def import_family(name: object, code_dir: Path | None, place: str) -> "type[Family]":
-    """Imports the class that a value of `model.family` names: a built-in family, or a user's class in `code_dir`."""
+def import_family(name: object, code_dir: Path | None, place: str, has_pretrained: bool) -> "type[Family]":
+    """Imports the class that a value of `model.family` names: a built-in family, or a user's class in `code_dir`.
+
+    `has_pretrained` says whether the job has the key `model.pretrained`.
+    """
     from accel_asr.models.family import Family
 
     row = find_row(name)
@@ -126,12 +137,19 @@ def import_family(name: object, code_dir: Path | None, place: str) -> "type[Fami
     if row is not None and row.extra is not None:
         import_extra(row.extra.module, row.extra.name)
     reference = str(name) if row is None else row.class_path
+    if row is not None and row.one_model_class_path and has_pretrained:
+        reference = row.one_model_class_path
     return import_class(reference, Family, code_dir, place)  # type: ignore[type-abstract]
 
 
 def has_model_config(folder: Path) -> bool:
-    """Returns whether the folder has the config file of a pretrained model."""
-    return (folder / _TRANSFORMERS_CONFIG).is_file() or (folder / _FUNASR_CONFIG).is_file()
+    """Returns whether the folder has the config file of a pretrained model, or of an adapter for one."""
+    return any((folder / name).is_file() for name in (_TRANSFORMERS_CONFIG, _FUNASR_CONFIG, ADAPTER_CONFIG))
+
+
+def family_of_model_type(model_type: str) -> str | None:
+    """Returns the name of the family that takes a `model_type` of transformers, or None if there is none."""
+    return next((name for name, row in FAMILIES.items() if model_type in row.model_types), None)
 
 
 def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = False) -> str:
@@ -151,10 +169,9 @@ def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = 
     from accel_asr.models.pretrained.source import read_model_type
 
     model_type = read_model_type(source, setting)
-    for name, row in FAMILIES.items():
-        if model_type in row.model_types:
-            logger.debug("%s has the model type %s, so its family is %s.", source, model_type, name)
-            return name
+    if name := family_of_model_type(model_type):
+        logger.debug("%s has the model type %s, so its family is %s.", source, model_type, name)
+        return name
     known_types = [known for row in FAMILIES.values() for known in row.model_types]
     raise UserError(
         f"{setting}: {source} is a {model_type} model, which no family takes. "

@@ -33,7 +33,7 @@ def resolve_job(source: JobSource) -> Job:
         source = source.with_section("model", model)
     code_dir = find_code_dir(source)
     place = f"{source.place('model.family')}: model.family"
-    family_class = import_family(model.get("family", DEFAULT_FAMILY), code_dir, place)
+    family_class = import_family(model.get("family", DEFAULT_FAMILY), code_dir, place, "pretrained" in model)
 
     defaults = {"data.batch_seconds": _DEFAULT_BATCH_SECONDS, **model_defaults(family_class, model)}
     job = source.validate(_job_schema(family_class), defaults)
@@ -102,7 +102,8 @@ def _validate_choices(job: Job, family: Family, place_of: Callable[[str], str]) 
 
 def family_of(job: Job) -> Family:
     """Creates the job's family. It has no assets, such as a vocabulary, until they are restored."""
-    family_class = import_family(job.model.family, job.model.code_dir, "model.family")
+    has_pretrained = hasattr(job.model, "pretrained")
+    family_class = import_family(job.model.family, job.model.code_dir, "model.family", has_pretrained)
     return family_class(job.model, job.augment)
 
 

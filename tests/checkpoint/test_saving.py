@@ -7,11 +7,11 @@ import threading
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 from safetensors.torch import load_file
 
 from accel_asr.checkpoint import saver
+from accel_asr.models.weights import streaming
 from accel_asr.training.loop import Loop
 from tests.support import (
     assert_identical,
@@ -159,7 +159,7 @@ def test_a_failed_last_save_is_an_error_and_the_run_resumes(finished, tmp_path, 
 
 
 def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(finished, tmp_path):
-    write, train_step = safetensors.torch.save_file, Loop.train_step
+    write, train_step = streaming.write_tensors, Loop.train_step
     went_on, writing, concurrent_writes = threading.Event(), [], []
 
     def slow(*arguments, **keywords):
@@ -174,7 +174,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_steps_weights(finish
             went_on.set()
         return train_step(loop, *arguments)
 
-    with mock.patch.object(safetensors.torch, "save_file", slow), mock.patch.object(Loop, "train_step", noting):
+    with mock.patch.object(streaming, "write_tensors", slow), mock.patch.object(Loop, "train_step", noting):
         command("train", "job.toml", "--set", "output_dir=slow")
     assert max(concurrent_writes) == 1
     for slow_checkpoint, reference in zip(checkpoints(tmp_path / "slow"), checkpoints(finished), strict=True):

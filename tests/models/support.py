@@ -42,9 +42,13 @@ def transcripts(model, files, *more):
     return command("transcribe", model, *files, *more).out.splitlines()
 
 
+def card_code(folder):
+    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    return code
+
+
 def by_the_card(folder, file):
     """Runs the Python on an export's model card on an audio file, and returns the text."""
-    (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
     names = {"folder": str(folder), "wave": soundfile.read(file, dtype="float32")[0]}
-    exec(code, names)
+    exec(card_code(folder), names)
     return " ".join(names["text"].split())

@@ -22,6 +22,19 @@ from tests.support import (
     write_easy_corpus,
 )
 
+# `make test` resumes these. `make test-all` resumes the others too, and takes all through each engine.
+QUICK = [
+    "conformer",
+    "whisper",
+    "ctc",
+    "ctc-lora",
+    "speech-llm-lora",
+    "granite-ctc-lora",
+    "seq2seq-lora",
+    "qwen3-asr-lora",
+]
+QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora"]
+QUICK_LEARNERS = ["conformer", "whisper", "parakeet", "wav2vec2", "speech-llm"]
 LEARNING = {
     "conformer": ("conformer", EAGER_CONFORMER),
     "whisper": ("whisper", {"model.pretrained": "whisper-30", "model.dropout": None, "optim.lr": 5e-3}),
@@ -37,11 +50,13 @@ LEARNING = {
         "speech-llm-lora",
         {"model.encoder": "whisper-30", "model.lora": {"rank": 16}, "optim.lr": 5e-3},
     ),
+    "canary": ("seq2seq", {"model.dropout": 0.0}),
+    "qwen3-asr": ("qwen3-asr", {"model.language": "en"}),
 }
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.matrix] if "lora" in name else []) for name in LEARNING]
+    "name", [pytest.param(name, marks=[] if name in QUICK_LEARNERS else pytest.mark.matrix) for name in LEARNING]
 )
 def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_path, tiny, name):
     case, settings = LEARNING[name]
@@ -59,11 +74,13 @@ def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_pa
         files += [f"more/{number}.wav" for number in range(3)]
     ours = transcripts("run", files)
     assert any(ours) and [by_the_card(tmp_path / "out", file) for file in files] == ours
-    if case.startswith(("whisper", "ctc")):
+    if case.startswith(("whisper", "ctc", "seq2seq", "qwen3-asr")):
         assert transcripts("out", files) == ours
 
 
-@pytest.mark.parametrize("case", MODELS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[] if case in QUICK else pytest.mark.matrix) for case in MODELS]
+)
 def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
     job = tiny.job(tmp_path, case, {"train.valid_every": 2, "data.test": "valid.jsonl"})
     command("train", job)
@@ -83,19 +100,22 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
 
 
 @pytest.mark.parametrize(
-    ("config", "engine"),
+    ("config", "engine", "cases"),
     [
-        ("ddp", "ddp"),
-        pytest.param("zero3", "deepspeed", marks=pytest.mark.matrix),
-        pytest.param("fsdp", "fsdp", marks=pytest.mark.matrix),
+        pytest.param("ddp", "ddp", QUICK_ON_RANKS, id="ddp-quick"),
+        pytest.param(
+            "ddp", "ddp", ["ctc", *sorted(MODELS.keys() - QUICK_ON_RANKS)], marks=pytest.mark.matrix, id="ddp"
+        ),
+        pytest.param("zero3", "deepspeed", MODELS, marks=pytest.mark.matrix, id="zero3"),
+        pytest.param("fsdp", "fsdp", MODELS, marks=pytest.mark.matrix, id="fsdp"),
     ],
 )
-def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine):
+def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine, cases):
     # SGD, since Adam would blow up the rounding noise in the gradient of a key's bias, which is zero.
     shared = {"optim.name": "sgd", "optim.momentum": 0.9, "optim.lr": 0.05, "train.valid_at_start": False}
     shared |= {"data.batch_size": 4, "train.batches_per_step": 2, "checkpoint.max_shard_size": "4KB"}
     tasks = {}
-    for case in MODELS:
+    for case in cases:
         settings = {**shared, "output_dir": case, "train.gradient_checkpointing": "lora" in case}
         job = tiny.job(tmp_path, case, settings, f"{case}.toml")
         command("train", job, *sets({"output_dir": f"{case}-alone", "train.gradient_checkpointing": False}))
@@ -107,7 +127,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, tiny, config, engine
     assert results["export"].code == 0 and (tmp_path / "exported/model.safetensors").exists()
     assert results["rotary"].code == 0, results["rotary"].text
 
-    for case in MODELS:
+    for case in cases:
         run, alone = tmp_path / case, tmp_path / f"{case}-alone"
         assert results[case].code == 0, results[f"{case} begun"].text + results[case].text
         assert [(start["engine"], start["world_size"]) for start in events(run, "start")] == [(engine, 2)] * 2

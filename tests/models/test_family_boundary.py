@@ -14,7 +14,9 @@ EXEMPT = ("models/", "cli/demo", "cli/init/translation", "cli/init/funasr_config
 SCHEMA_DEFAULT = ("job/schema.py", "conformer")
 
 FAMILY_FOLDERS = [row.class_path.rpartition(".family:")[0] for row in FAMILIES.values()] + [
-    "accel_asr.models.pretrained"
+    "accel_asr.models.pretrained",
+    "accel_asr.models.prompted",
+    "accel_asr.models.audio_llm",
 ]
 # An identifier may contain "ctc", which is also a loss, and "funasr", which is also a format of manifests.
 NAME_FRAGMENTS = [name.replace("-", "") for name in FAMILIES if name not in ("ctc", "funasr")]

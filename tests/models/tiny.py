@@ -5,8 +5,10 @@ import json
 import tokenizers
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from accel_asr.models.pretrained import granite_features
 from tests.support import MICRO, write_job
 
 BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -20,6 +22,18 @@ CONVOLUTIONS = {
     "num_conv_pos_embedding_groups": 2,
 }
 LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE'"]
+PIECES = ["<unk>", "▁", *"abcde", "▁a", "bc"]
+FAST_CONFORMER = {**SIZES, "num_key_value_heads": 2, "subsampling_factor": 4, "subsampling_conv_channels": 8}
+CANARY_TEMPLATE = (
+    "<|startofcontext|>{% for part in messages[0].content if part.type == 'text' %}"
+    "<|{{ part.source_language }}|><|{{ part.target_language }}|><|{{ 'pnc' if part.punctuation else 'nopnc' }}|>"
+    "{% endfor %}{% for turn in messages[1:] %}{{ turn.content }}<|endoftext|>{% endfor %}"
+)
+QWEN_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role[0] }}:{% for part in turn.content %}"
+    "{{ part.text if part.type == 'text' else '<|audio_start|><|audio_pad|><|audio_end|>' }}{% endfor %}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>a:{% endif %}"
+)
 
 
 def save(folder, model, *others):
@@ -74,27 +88,121 @@ def w2v_bert(folder):
     save(folder, hf.Wav2Vec2BertModel(config), hf.SeamlessM4TFeatureExtractor())
 
 
-def parakeet(folder):
-    pieces = ["<unk>", "▁", *"abcde", "▁a", "bc"]
+def mms(folder):
+    """Saves a tiny MMS. Its own weights hold the English adapter, and each language has a file and a vocabulary."""
+    letters = {"eng": "abcde'", "fra": "éedcbaxy", "cmn-script_simplified": "我", "cmn-script_traditional": "們"}
+    tokens = {code: {token: n for n, token in enumerate([*LETTERS[:5], *text])} for code, text in letters.items()}
+    settings = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "adapter_attn_dim": 4}
+    folder.mkdir(parents=True)
+    for code in reversed(letters):
+        model = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=len(tokens[code]), **settings, **SIZES, **CONVOLUTIONS))
+        adapter = {name: one for name, one in model.state_dict().items() if "adapter" in name or "lm_head" in name}
+        save_file(adapter, folder / f"adapter.{code}.safetensors")
+    (folder / "vocab.json").write_text(json.dumps(tokens))
+    tokenizer = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"), target_lang="eng")
+    save(folder, model, tokenizer, hf.Wav2Vec2FeatureExtractor(return_attention_mask=True))
+
+
+def _subwords(pieces):
     model = tokenizers.models.BPE(
         {piece: n for n, piece in enumerate(pieces)}, [("▁", "a"), ("b", "c")], unk_token="<unk>"
     )
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    tokenizer = hf.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
-    encoder = {**SIZES, "num_key_value_heads": 2, "subsampling_factor": 4, "subsampling_conv_channels": 8}
+    return backend
+
+
+def parakeet(folder):
+    tokenizer = hf.ParakeetTokenizer(tokenizer_object=_subwords(PIECES), unk_token="<unk>", pad_token="<pad>")
     config = hf.ParakeetCTCConfig(
-        vocab_size=len(tokenizer), initializer_range=0.15, pad_token_id=len(pieces), encoder_config=encoder
+        vocab_size=len(tokenizer), initializer_range=0.15, pad_token_id=len(PIECES), encoder_config=dict(FAST_CONFORMER)
     )
     save(folder, hf.ParakeetForCTC(config), tokenizer, hf.ParakeetFeatureExtractor())
 
 
-def llama(folder, seed=0):
-    """Saves a tiny language model. Like SmolLM2, it is in bf16 and its head is tied to its embeddings."""
+def granite_ctc(folder):
+    """Saves a tiny Granite Speech 5. Like the real one, it is in bf16, has capitals, and has the blank first."""
+    tokenizer = hf.ParakeetTokenizer(
+        tokenizer_object=_subwords([*PIECES, *"ABCDE"]), unk_token="<unk>", pad_token="<unk>"
+    )
+    encoder = {**SIZES, "vocab_size": len(tokenizer), "num_mel_bins": 20, "context_size": 12, "subsample_layers": [0]}
+    model = hf.GraniteSpeech5ForCTC(hf.GraniteSpeech5CTCConfig(vocab_size=len(tokenizer), encoder_config=encoder))
+    save(folder, model.bfloat16(), tokenizer, granite_features.GraniteSpeech5FeatureExtractor(num_mel_bins=20))
+
+
+def canary(folder):
+    special = [f"<|{name}|>" for name in ("startofcontext", "en", "de", "fr", "pnc", "nopnc")]
+    tokenizer = hf.TokenizersBackend(
+        tokenizer_object=_subwords([*PIECES, "é", "."]),
+        unk_token="<unk>",
+        pad_token="<pad>",
+        eos_token="<|endoftext|>",
+        extra_special_tokens=special,
+    )
+    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "vocab_size": len(tokenizer)}
+    config = hf.CanaryConfig(
+        encoder_config={**FAST_CONFORMER, "model_type": "parakeet_encoder", "num_mel_bins": 80},
+        decoder_config={**SIZES, **ids, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 64},
+        decoder_start_token_id=tokenizer.convert_tokens_to_ids(special[0]),
+        initializer_range=0.15,
+        **ids,
+    )
+    processor = hf.CanaryProcessor(hf.ParakeetFeatureExtractor(), tokenizer, CANARY_TEMPLATE)
+    save(folder, hf.CanaryForConditionalGeneration(config), processor)
+
+
+def qwen3_asr(folder):
+    audio_tokens = {
+        "audio_token": "<|audio_pad|>",
+        "audio_bos_token": "<|audio_start|>",
+        "audio_eos_token": "<|audio_end|>",
+    }
+    tokenizer = hf.TokenizersBackend(
+        tokenizer_object=_bytes(), eos_token="<|im_end|>", pad_token="<|endoftext|>", **audio_tokens
+    )
+    tokenizer.add_tokens(["<|im_start|>", "<asr_text>", "language ", "English"])
+    encoder = {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "downsample_hidden_size": 8}
+    config = hf.Qwen3ASRConfig(
+        audio_config={**encoder, "d_model": 32, "output_dim": 32, "num_mel_bins": 32, "initializer_range": 0.15},
+        text_config={**SIZES, "vocab_size": len(tokenizer), "num_key_value_heads": 2, "head_dim": 16},
+        audio_token_id=tokenizer.convert_tokens_to_ids("<|audio_pad|>"),
+        pad_token_id=tokenizer.eos_token_id,
+        eos_token_id=[tokenizer.pad_token_id, tokenizer.eos_token_id],
+        initializer_range=0.15,
+    )
+    processor = hf.Qwen3ASRProcessor(hf.Qwen3ASRFeatureExtractor(32), tokenizer, QWEN_TEMPLATE)
+    save(folder, hf.Qwen3ASRForConditionalGeneration(config).bfloat16(), processor)
+
+
+def granite_llm(folder):
+    """Saves a tiny Granite Speech. As in the first of them, the audio token has no embedding."""
+    tokenizer = hf.TokenizersBackend(tokenizer_object=_bytes(), eos_token="<|end|>", pad_token="<|end|>")
+    embeddings = len(tokenizer)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|audio|>"]})
+    tokenizer.chat_template = "{% for turn in messages %}U:{{ turn.content }}{% endfor %} A:"
+    encoder = {"input_dim": 40, "num_layers": 2, "hidden_dim": 32, "feedforward_mult": 2, "num_heads": 2}
+    config = hf.GraniteSpeechConfig(
+        encoder_config={**encoder, "context_size": 20, "max_pos_emb": 20, "conv_kernel_size": 3},
+        projector_config={**SIZES, "encoder_hidden_size": 32, "num_hidden_layers": 1},
+        text_config={**SIZES, "vocab_size": embeddings, "logits_scaling": 0.5, "embedding_multiplier": 2.0},
+        audio_token_index=embeddings,
+        has_lora_adapter=False,
+        initializer_range=0.15,
+    )
+    extractor = granite_features.GraniteSpeechFeatureExtractor(n_mels=20)
+    save(folder, hf.GraniteSpeechForConditionalGeneration(config), tokenizer, extractor)
+
+
+def _bytes():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(BYTES)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = hf.TokenizersBackend(tokenizer_object=backend, eos_token="<|end|>")
+    return backend
+
+
+def llama(folder, seed=0):
+    """Saves a tiny language model. Like SmolLM2, it is in bf16 and its head is tied to its embeddings."""
+    tokenizer = hf.TokenizersBackend(tokenizer_object=_bytes(), eos_token="<|end|>")
     tokenizer.chat_template = "{% for turn in messages %}U:{{ turn.content }}<|end|>{% endfor %}A:"
     config = hf.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **SIZES)
     torch.manual_seed(seed)
@@ -114,6 +222,11 @@ MAKERS = {
     "rotary": lambda folder: raw(folder, "Wav2Vec2Conformer", "layer", position_embeddings_type="rotary"),
     "w2v-bert": w2v_bert,
     "parakeet": parakeet,
+    "mms": mms,
+    "granite-ctc": granite_ctc,
+    "canary": canary,
+    "qwen3-asr": qwen3_asr,
+    "granite-llm": granite_llm,
     "llama": llama,
     "other-llama": lambda folder: llama(folder, seed=1),
 }
@@ -128,6 +241,18 @@ MODELS = {
     "ctc-lora": {"family": "ctc", "pretrained": "parakeet", "lora": LORA},
     "speech-llm": {**_SPEECH_LLM, "prompt": "<audio>:"},
     "speech-llm-lora": {**_SPEECH_LLM, "lora": {**LORA, "dropout": 0.1}},
+    "granite-ctc-lora": {"family": "ctc", "pretrained": "granite-ctc", "lora": LORA},
+    "mms": {"family": "ctc", "pretrained": "mms", "language": "fr"},
+    "seq2seq": {"family": "seq2seq", "pretrained": "canary", "language": "en"},
+    "seq2seq-lora": {"family": "seq2seq", "pretrained": "canary", "language": "en", "lora": LORA},
+    "qwen3-asr": {"family": "speech-llm", "pretrained": "qwen3-asr"},
+    "qwen3-asr-lora": {"family": "speech-llm", "pretrained": "qwen3-asr", "language": "en", "lora": LORA},
+    "granite-llm": {"family": "speech-llm", "pretrained": "granite-llm", "prompt": ":"},
+    "granite-llm-lora": {
+        "family": "speech-llm",
+        "pretrained": "granite-llm",
+        "lora": {**LORA, "parts": "llm, encoder"},
+    },
 }
 
 

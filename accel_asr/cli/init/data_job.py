@@ -11,6 +11,7 @@ from dataclasses import replace
 from accel_asr.cli.init import suggestions
 from accel_asr.cli.init.dataset_layout import find_layout
 from accel_asr.cli.init.family_choice import choose_family, import_chosen_family
+from accel_asr.cli.init.memory_plan import plan_memory
 from accel_asr.cli.init.preflight import PreflightResult, run_preflight
 from accel_asr.cli.init.request import InitRequest, JobDraft
 from accel_asr.data.index.corpus import Corpus
@@ -32,7 +33,7 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
     pretrained = user_settings.get("model.pretrained", request.pretrained)
     family_name = choose_family(request, pretrained)
     refuse_missing_model(pretrained)  # in the job file, a mistyped path could pass for a hub id
-    family_class = import_chosen_family(family_name, request)
+    family_class = import_chosen_family(family_name, request, pretrained)
 
     layout = find_layout(request.data, data_settings(request.data, request.overrides), user_settings)
     train_rows = layout.train_rows
@@ -53,9 +54,10 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
     # gives placeholders for them, and works them out only once the job has passed its checks.
     placeholders = family_class.placeholder_keys(context) if issubclass(family_class, BuiltinFamily) else {}
     keys, preflight = _check_job(keys | placeholders, len(train_rows), request)
-    keys = {name: entry for name, entry in keys.items() if name not in placeholders}
+    memory_plan = plan_memory(keys, preflight, corpus, request)
+    keys = {name: entry for name, entry in keys.items() if name not in placeholders} | memory_plan.keys
 
-    notes = [*layout.notes, *preflight.format_notes()]
+    notes = [*layout.notes, *preflight.format_notes(), *memory_plan.notes]
     if train_rows.uncovered_seconds:
         notes.append(
             f"No text covers {train_rows.uncovered_seconds:,.1f} s of the speech, so it is not trained on. "

@@ -9,7 +9,7 @@ test set. A family is a kind of model. Fitting it derives its assets, such as th
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from accel_asr.checkpoint.warm_start import WarmStart
@@ -30,11 +30,10 @@ from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import ineffective_key_warnings
 from accel_asr.models.key_rules import RunFacts
 from accel_asr.models.resolution import family_of, resolve_job, restore_assets
-from accel_asr.models.weights import tensors
 from accel_asr.reporting.trackers import check_trackers
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.resume.start_plan import plan_train
-from accel_asr.training.setup.model import build_new_model
+from accel_asr.training.setup.model import build_and_freeze, build_new_model
 from accel_asr.utils.terminal import show_progress
 
 logger = logging.getLogger(__name__)
@@ -53,6 +52,7 @@ class PreflightResult:
     left_out: LeftOut  # the training rows that a run would not use, by reason
     family: Family | None  # fitted to the training rows, or None if its pretrained model is not available yet
     notes: list[str]
+    assets: Mapping[str, bytes] = field(default_factory=dict)  # those that `family` has loaded
 
     def format_notes(self) -> list[str]:
         """Returns the lines to print below the job: the rows to be left out, the notes, and keys with no effect."""
@@ -97,15 +97,15 @@ def run_preflight(source: JobSource) -> PreflightResult:
     # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
     warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None  # None: no --base
     inherited_assets: Mapping[str, bytes] = warm_start.kept_assets(family.asset_tensors) if warm_start else {}
-    fitted_assets = family.fit(selection.train, job.seed, inherited_assets)
-    restore_assets(family, {**fitted_assets, **inherited_assets}, job)
+    assets = {**family.fit(selection.train, job.seed, inherited_assets), **inherited_assets}
+    restore_assets(family, assets, job)
     # `family.check` raises for rows that the model would misread. `family.problem` only has a training row left out.
     for rows in (selection.rows, selection.held, *scored_sets):
         family.check(Corpus.of(rows))
     selection = selection.filtered_by_model(family.problem, cache_folder)
     _refuse_too_many_left_out(selection, settings)
     _check_model(job, family, warm_start)
-    return PreflightResult(job, facts, selection.left_out, family, notes=[])
+    return PreflightResult(job, facts, selection.left_out, family, notes=[], assets=assets)
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:
@@ -186,7 +186,7 @@ def _check_model(job: Job, family: Family, warm_start: WarmStart | None) -> None
         build_new_model(job, family, warm_start)
     else:
         logger.debug("The pretrained weights are large or not local, so the model is checked without them.")
-        tensors.freeze(family.build(), job.model.freeze)
+        build_and_freeze(job, family)
 
 
 def _has_small_local_weights(family: Family) -> bool:

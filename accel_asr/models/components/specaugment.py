@@ -1,10 +1,14 @@
 """SpecAugment's time and frequency masks, drawn for a whole batch at once on the model's device."""
 
+from typing import Self
+
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
 from accel_asr.job.schema import AugmentSection, Share, key
+
+_FRAME_SECONDS = 0.01  # `time_width` counts frames of this length
 
 
 class SpecAugmentSection(AugmentSection):
@@ -16,18 +20,25 @@ class SpecAugmentSection(AugmentSection):
     time_width: NonNegativeInt = key(40, "The widest time mask, in 10 ms frames.")
     time_share: Share = key(0.1, "The widest time mask, as a share of the utterance. The smaller limit holds.")
 
+    def for_frames_of(self, frame_seconds: float) -> Self:
+        """Returns the settings with `time_width` counted in frames of another length, so that it lasts as long."""
+        return self.model_copy(update={"time_width": round(self.time_width * (_FRAME_SECONDS / frame_seconds))})
 
-def spec_augment(features: Tensor, frames: Tensor, settings: SpecAugmentSection) -> Tensor:
+
+def spec_augment(features: Tensor, frames: Tensor, settings: SpecAugmentSection, filter_banks: int = 1) -> Tensor:
     """Returns the features with random ranges of frames and of mel bins set to zero, separately in each row.
 
     `features` is (batch, frames, bins) and normalised, so zero is about its mean. `frames` has each row's length.
+    A frame may hold several `filter_banks` side by side, such as stacked frames. The same bins are masked in each.
     """
-    _, padded_frames, bins = features.shape
+    _, padded_frames, width = features.shape
+    bins = width // filter_banks
     bins_per_row = torch.full_like(frames, bins)
     max_time_widths = (frames * settings.time_share).clamp_max(settings.time_width)
     max_frequency_widths = bins_per_row.clamp_max(settings.frequency_width)
     time_mask = _draw_mask(settings.time_masks, max_time_widths, frames, padded_frames)
     frequency_mask = _draw_mask(settings.frequency_masks, max_frequency_widths, bins_per_row, bins)
+    frequency_mask = frequency_mask.repeat(1, filter_banks)
     return features.masked_fill(time_mask[:, :, None] | frequency_mask[:, None, :], 0.0)
 
 

@@ -1,4 +1,4 @@
-"""The `ctc` family: fine-tuning wav2vec2, HuBERT, WavLM, w2v-BERT, Parakeet and other CTC models of transformers.
+"""The `ctc` family: fine-tuning the CTC models of transformers, such as wav2vec2, MMS, Parakeet and Granite Speech 5.
 
 A family is the code for one kind of model, and `Family` in `models/family.py` documents its methods. A job is the TOML
 file that configures a run.
@@ -9,11 +9,9 @@ The network has two parts: `encoder`, and the output layer `ctc`, which is calle
 """
 
 import copy
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
-
-import torch
-from torch import Tensor
 
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
@@ -23,21 +21,23 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job
 from accel_asr.models.components.vocabulary import min_ctc_frames
-from accel_asr.models.ctc import export
+from accel_asr.models.ctc import export, head, language_adapters
 from accel_asr.models.ctc.fitting import fit_vocabulary
 from accel_asr.models.ctc.network import Network
 from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import Vocabulary
-from accel_asr.models.family import Exporter
+from accel_asr.models.family import StreamingExporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained import ctc_models
-from accel_asr.models.pretrained.building import build_on_meta_device, build_uninitialised
+from accel_asr.models.pretrained.building import build_for_training, build_without_weights
 from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import PretrainedFamily
 from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import pad_rows
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
+from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.models.weights.tensors import allocate
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count, format_list
 
@@ -53,8 +53,12 @@ class CtcFamily(PretrainedFamily):
 
     Options = CtcOptions
     adaptable_parts = ("encoder",)
-    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: ("ctc",), MODEL_FILE: ("encoder",)}
-    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
+    decoding_options = ("language",)
+    asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: head.HEAD_NAMES, MODEL_FILE: ("encoder",)}
+    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+        "hf": StreamingExporter(export.write_hf),
+        "peft": StreamingExporter(export.write_peft),
+    }
     options: CtcOptions
 
     # These are set by `restore`.
@@ -90,14 +94,16 @@ class CtcFamily(PretrainedFamily):
             yield Rule("model.vocabulary model.text_case", is_inherited, VOCABULARY_IS_INHERITED)
 
     def notes(self) -> list[str]:
-        head = self.vocabulary.head
-        summary = f"vocabulary: {format_count(head.rows, 'token')}, "
-        summary += "the model's own" if head.pretrained_rows else "new"
-        if head.added_characters:
-            summary += f", and {format_list(map(repr, head.added_characters), _MAX_LISTED_CHARACTERS)}"
+        layout = self.vocabulary.head
+        summary = f"vocabulary: {format_count(layout.rows, 'token')}, "
+        summary += "the model's own" if layout.pretrained_rows else "new"
+        if layout.added_characters:
+            summary += f", and {format_list(map(repr, layout.added_characters), _MAX_LISTED_CHARACTERS)}"
         if self.vocabulary.case != "keep":
-            summary += f"; transcripts are read in its {self.vocabulary.case} case"
+            summary += f"; transcripts are read in {self.vocabulary.case} case"
         notes = [summary]
+        if language := self.descriptions["pretrained"].metadata.get(language_adapters.LANGUAGE):
+            notes.append(f"language adapter: {language}; model.language chooses it")
         if self.options.lora and self.options.train_feature_encoder:
             notes.append("model.train_feature_encoder has no effect: model.lora freezes the whole encoder")
         return notes
@@ -111,61 +117,68 @@ class CtcFamily(PretrainedFamily):
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         description = self.find_description("pretrained", kept)
-        self.descriptions["pretrained"] = description  # so that the tokenizer is read from the same hub revision
+        self.descriptions["pretrained"] = description  # so that the other files are read from the same hub revision
+        if MODEL_FILE not in kept:
+            source = self.source("pretrained")
+            description = language_adapters.choose_adapter(description, source, self.options.language, corpus.sample())
         assets = {MODEL_FILE: description.to_bytes()}
         if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
             if self.options.vocabulary in ("extend", "new"):
+                layers = head.vocabulary_layers(description.config)
                 raise UserError(
                     "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
-                    '["ctc"]; or export that model, and give the export as model.pretrained.'
+                    f"{json.dumps(layers)}; or export that model, and give the export as model.pretrained."
                 )
             return assets
         characters = None  # a command that only decodes passes an empty corpus
         if len(corpus):
             characters = "".join({character for utterance in corpus.sample() for character in utterance.target})
-        vocabulary = fit_vocabulary(self.source("pretrained"), description.config, self.options, characters)
+        vocabulary = fit_vocabulary(self.source("pretrained"), description, self.options, characters)
         return {**assets, VOCABULARY_FILE: vocabulary.to_bytes()}
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
         super().restore(assets)
         description = self.descriptions["pretrained"]
+        language_adapters.check_requested_language(description, self.options.language)
         self.vocabulary = Vocabulary.from_bytes(assets[VOCABULARY_FILE])
         self.extractor = description.extractor
         self.config = copy.deepcopy(description.config)
-        self.config.vocab_size = self.vocabulary.head.rows
-        self.config.pad_token_id = self.vocabulary.head.blank  # transformers takes the padding token as the blank
-        if not self.vocabulary.head.pretrained_rows:  # a new vocabulary has neither of these tokens
-            self.config.bos_token_id = None
-            self.config.eos_token_id = None
-        meta_model = build_on_meta_device(ctc_models.AUTO_CLASS, self.config, self.options)
-        self.collator = CtcCollator(meta_model, self.extractor)
+        head.resize_config(self.config, self.vocabulary.head)
+        self.collator = CtcCollator(build_without_weights(ctc_models.AUTO_CLASS, self.config), self.extractor)
         self.sample_rate = self.collator.sample_rate
 
     # ---- The network
 
     def build(self) -> Network:
-        hf_model = build_uninitialised(ctc_models.AUTO_CLASS, self.config, self.options)
+        hf_model = build_for_training(ctc_models.AUTO_CLASS, self.config, self.options)
         ctc_models.freeze_untrained_parameters(hf_model, self.options.train_feature_encoder)
+        ctc_models.skip_block_padding(hf_model)
         network = Network(hf_model, CtcRunner(self.config, self.extractor, self.collator.frame_seconds, self.augment))
+        for parameter in network.ctc.parameters():
+            allocate(parameter)
         network.ctc.reset_parameters()  # a head for a new vocabulary gets no pretrained weights
-        return self.apply_lora(network, frozen_parts=["encoder"])
+        self.apply_lora(network, frozen_parts=["encoder"])
+        if not self.vocabulary.head.is_pretrained:  # a head that the encoder shares has just been frozen with it
+            network.ctc.requires_grad_(True)
+        return network
 
-    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        loaded = ctc_models.load_model(self.source(key), self.options.allow_pickle)
-        yield from ctc_models.encoder_tensors(loaded)
-        if not self.vocabulary.head.pretrained_rows:
-            return
-        head_tensors = dict(loaded.pretrained_tensors({"ctc": ctc_models.find_parts(loaded.model).head}))
-        if "ctc.weight" not in head_tensors:
-            raise UserError(f'{self.source(key)} lacks the weights of its CTC head. Set model.vocabulary = "new".')
-        for name, tensor in head_tensors.items():
-            # A token that extends the vocabulary starts with zero weights and the lowest bias. It is then unlikely, so
-            # the model decodes as well as it did.
-            fill_value = float(tensor.min()) if name == "ctc.bias" else 0.0
-            added_shape = (self.vocabulary.head.rows - len(tensor), *tensor.shape[1:])
-            yield name, torch.cat([tensor, tensor.new_full(added_shape, fill_value)])
+    def read_weights(self, key: str) -> Iterator[tuple[str, LazyTensor]]:
+        source = self.source(key)
+        description = self.descriptions[key]
+        stored = ctc_models.open_model(source, self.options.allow_pickle)
+        stored = language_adapters.with_adapter(stored, description, source)
+        weights = dict(ctc_models.encoder_tensors(stored))
+        weights.update(stored.pretrained_tensors({"ctc": ctc_models.find_parts(stored.model).head}))
+        if self.vocabulary.head.pretrained_rows and "ctc.weight" not in weights:
+            raise UserError(f'{source} lacks the weights of its CTC head. Set model.vocabulary = "new".')
+        yield from head.resize_weights(weights, self.vocabulary.head, description.config.pad_token_id).items()
 
     # ---- Micro-batches and decoding
+
+    def check(self, corpus: Corpus) -> None:
+        description = self.descriptions["pretrained"]
+        if language_adapters.LANGUAGE in description.metadata and not self.options.language:
+            language_adapters.check_row_languages(description, corpus.sample())
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:
         frames = self.collator.count_frames(round(seconds * self.sample_rate))

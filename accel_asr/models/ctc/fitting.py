@@ -14,9 +14,12 @@ from typing import Any
 import transformers
 
 from accel_asr.errors import UserError
+from accel_asr.models.ctc import language_adapters
 from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import HeadLayout, Vocabulary, normalize_text
+from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.source import Source
+from accel_asr.models.pretrained.text_case import choose_subword_case
 from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
@@ -26,11 +29,12 @@ _FIRST_NEW_TOKENS = ("<pad>", "<unk>", "|")  # the blank, the unknown token and 
 _SPECIAL_TOKEN_NAMES = ("pad_token", "unk_token", "bos_token", "eos_token")
 
 
-def fit_vocabulary(source: Source, config: Any, options: CtcOptions, characters: str | None) -> Vocabulary:
-    """Returns the vocabulary that `model.vocabulary` asks for. `config` is the pretrained model's config.
+def fit_vocabulary(source: Source, description: Description, options: CtcOptions, characters: str | None) -> Vocabulary:
+    """Returns the vocabulary that `model.vocabulary` asks for. `description` is that of the pretrained model.
 
     `characters` holds the characters of the training transcripts. It is None if the model will only decode.
     """
+    config = description.config
     folder = source.folder()
     # A model that was fine-tuned for CTC names a class such as "Wav2Vec2ForCTC". One that was only pretrained does not.
     has_head = any("ForCTC" in name for name in config.architectures or ())
@@ -46,7 +50,12 @@ def fit_vocabulary(source: Source, config: Any, options: CtcOptions, characters:
     tokenizer = source.read_tokenizer(folder)
     if "Phoneme" in type(tokenizer).__name__:
         raise UserError(f'{source} writes phonemes, not text. Set model.vocabulary = "new".')
-    return _adapt_pretrained_vocabulary(tokenizer, config, options, characters)
+    blank = config.pad_token_id  # transformers uses the padding token as the CTC blank
+    if language := description.metadata.get(language_adapters.LANGUAGE):
+        tokenizer = _with_tokens(tokenizer, language_adapters.read_vocabularies(source, config)[language])
+        blank = tokenizer.pad_token_id
+    rows = language_adapters.count_head_rows(description, source)
+    return _adapt_pretrained_vocabulary(tokenizer, HeadLayout(blank, rows, pretrained_rows=rows), options, characters)
 
 
 def _build_new_vocabulary(characters: str, case_setting: str) -> Vocabulary:
@@ -60,7 +69,7 @@ def _build_new_vocabulary(characters: str, case_setting: str) -> Vocabulary:
 
 
 def _adapt_pretrained_vocabulary(
-    tokenizer: Any, config: Any, options: CtcOptions, characters: str | None
+    tokenizer: Any, head: HeadLayout, options: CtcOptions, characters: str | None
 ) -> Vocabulary:
     """Returns the pretrained vocabulary, extended by the characters that it lacks unless the job says to keep it."""
     # With `do_lower_case`, wav2vec2's tokenizer converts its input to capitals and its output to lower case.
@@ -68,9 +77,7 @@ def _adapt_pretrained_vocabulary(
     wrote_lower_case = getattr(tokenizer, "do_lower_case", False)
     if wrote_lower_case:
         tokenizer.do_lower_case = False
-    case = _find_case(tokenizer) if options.text_case == "auto" else options.text_case
-    # transformers uses the padding token as the CTC blank.
-    head = HeadLayout(blank=config.pad_token_id, rows=config.vocab_size, pretrained_rows=config.vocab_size)
+    case = _find_case(tokenizer, characters or "") if options.text_case == "auto" else options.text_case
     vocabulary = Vocabulary(tokenizer, case, head)
     if options.vocabulary != "keep" and characters:
         vocabulary = _extend_vocabulary(vocabulary, characters)
@@ -90,12 +97,19 @@ def _is_lower_case(text: str) -> bool:
     return text == text.lower() and text != text.upper()
 
 
-def _find_case(tokenizer: Any) -> str:
-    """Returns "upper" or "lower" if the tokenizer's letters are all in that case, and otherwise "keep"."""
+def _find_case(tokenizer: Any, characters: str) -> str:
+    """Returns the letter case to read transcripts in. `characters` holds the characters of those transcripts.
+
+    That is the case of the tokenizer's letters. If it has both, the transcripts keep theirs, except that subwords
+    cannot spell a corpus of capitals in so few frames.
+    """
     letters = "".join(token for token in tokenizer.get_vocab() if not _looks_special(token))
     if letters.isupper():
         return "upper"
-    return "lower" if letters.islower() else "keep"
+    if letters.islower():
+        return "lower"
+    has_subwords = not isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer)
+    return choose_subword_case("auto", [characters]) if has_subwords else "keep"
 
 
 def _looks_special(token: str) -> bool:
@@ -131,10 +145,8 @@ def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int)
             token_ids[f"<unused{token_id}>"] = token_id
     first_new_id = len(token_ids)
     token_ids |= {character: token_id for token_id, character in enumerate(characters, first_new_id)}
-    special_tokens = {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_NAMES}
     if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
-        delimiter = tokenizer.word_delimiter_token
-        return _build_character_tokenizer(token_ids, word_delimiter_token=delimiter, **special_tokens)
+        return _with_tokens(tokenizer, token_ids)
 
     # `add_tokens` would start a new word after each added character. So the characters go into the subword model.
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -146,7 +158,17 @@ def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int)
     else:
         definition["model"]["vocab"] = token_ids
     backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(definition))
-    return type(tokenizer)(tokenizer_object=backend, **special_tokens)
+    return type(tokenizer)(tokenizer_object=backend, **_special_tokens(tokenizer))
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, Any]:
+    return {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_NAMES}
+
+
+def _with_tokens(tokenizer: Any, token_ids: dict[str, int]) -> Any:
+    """Returns a wav2vec2 tokenizer that has these tokens, and names its special tokens as the given one does."""
+    delimiter = tokenizer.word_delimiter_token
+    return _build_character_tokenizer(token_ids, word_delimiter_token=delimiter, **_special_tokens(tokenizer))
 
 
 def _build_character_tokenizer(token_ids: dict[str, int], **settings: Any) -> Any:

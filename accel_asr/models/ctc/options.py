@@ -9,6 +9,9 @@ from accel_asr.models.pretrained.options import OneModelOptions
 class CtcOptions(OneModelOptions):
     """The keys of [model] for a pretrained CTC model."""
 
+    language: str | None = key(
+        None, "For MMS, the language whose adapter is used. Default: the language of the rows, or else the model's own."
+    )
     vocabulary: Literal["auto", "keep", "extend", "new"] = key(
         "auto",
         "keep uses the model's vocabulary, extend adds the characters that it lacks, and new builds one from the "

@@ -25,6 +25,11 @@ class HeadLayout:
     pretrained_rows: int  # how many of the first rows have pretrained weights. It is 0 for a new vocabulary.
     added_characters: Sequence[str] = ()  # the characters that the pretrained vocabulary was extended by
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the vocabulary is the pretrained model's, with no token added."""
+        return self.rows == self.pretrained_rows
+
 
 class Vocabulary:
     """Converts between text and the tokens of a CTC head."""

@@ -18,7 +18,7 @@ from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr import files
 from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.network import Network
-from accel_asr.models.pretrained.lora import merge_adapters
+from accel_asr.models.pretrained.lora import merge_loaded_adapters
 
 if TYPE_CHECKING:
     from accel_asr.models.funasr.family import FunasrFamily
@@ -39,7 +39,7 @@ _REMOTE_CODE_ARGUMENTS = ', trust_remote_code=True, remote_code=f"{folder}/model
 
 def write_funasr(family: "FunasrFamily", model: Network, folder: Path) -> str:
     """Writes the weights, the config and the files that it names. Returns the example code for the model card."""
-    merge_adapters(model)
+    merge_loaded_adapters(model)
     torch.save({"state_dict": model.funasr_model.state_dict()}, folder / "model.pt")
     file_names = files.unpack_assets(family.assets, folder)
     _write_config(family, file_names, folder / "config.yaml")

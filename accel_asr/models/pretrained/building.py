@@ -8,25 +8,21 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import nn
 from transformers.initialization import no_init_weights
 
 from accel_asr.models.pretrained.options import PretrainedOptions
 from accel_asr.models.pretrained.source import transformers_silenced
-from accel_asr.models.weights.tensors import freeze_statistics
+from accel_asr.models.weights.tensors import freeze_statistics, make_placeholder
 
 
-def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
-    """Returns the model in fp32 and in training mode. Its weights are uninitialised, so they must be loaded next.
-
-    `auto_class` is a transformers class such as `AutoModelForCTC`.
-    """
+def build_for_training(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
+    """Returns the result of `build_without_weights` in training mode, with the job's regularisation."""
     config = copy.deepcopy(config)
     for sub_config in _with_sub_configs(config):
         _apply_regularisation(sub_config, options)
-    with no_init_weights(), transformers_silenced():
-        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        model.tie_weights()  # `no_init_weights` skips the tying too
+    model = build_without_weights(auto_class, config)
     for module in model.modules():
         # Batch normalisation's running statistics are frozen, because padding and filler batches would pollute them.
         # (A rank that has no data left runs filler batches to stay in step with the other ranks.)
@@ -36,10 +32,21 @@ def build_uninitialised(auto_class: Any, config: Any, options: PretrainedOptions
     return model.train()
 
 
-def build_on_meta_device(auto_class: Any, config: Any, options: PretrainedOptions) -> Any:
-    """Returns the model without any memory for its weights. It serves to look up shapes and frame counts."""
-    with torch.device("meta"):
-        return build_uninitialised(auto_class, config, options)
+def build_without_weights(auto_class: Any, config: Any) -> Any:
+    """Returns the model in fp32. Its parameters are placeholders, which take no memory until weights are loaded.
+
+    `auto_class` is a transformers class such as `AutoModelForCTC`.
+    """
+    with no_init_weights(), transformers_silenced():
+        # Only the parameters go on the meta device. The buffers hold computed constants, which no file has.
+        with init_empty_weights(include_buffers=False):
+            model = auto_class.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                placeholder = make_placeholder(parameter.shape, parameter.dtype)
+                setattr(module, name, nn.Parameter(placeholder, parameter.requires_grad))
+        model.tie_weights()  # `no_init_weights` skips the tying too
+    return model
 
 
 def has_dropout(configs: Iterable[Any]) -> bool:

@@ -1,7 +1,7 @@
 """The loss and the decoding of a causal language model whose prompt contains speech embeddings.
 
-Both take `embedded`, of shape (batch, positions, width). Each row holds the embeddings of the prompt with the speech in
-it, then those of the transcript, and then padding.
+Its input is `embedded`, of shape (batch, positions, width). Each row holds the embeddings of the prompt with the speech
+in it, then those of the transcript, and then padding.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ def train_unfrozen_parts(parts: Sequence[nn.Module], mode: bool) -> None:
         part.train(mode and is_trainable)
 
 
-def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor) -> Output:
-    """Returns the loss on the transcripts.
+def loss_at_places(model: Any, places: Tensor, targets: Tensor, **model_inputs: Any) -> Output:
+    """Runs a transformers model that writes text, and returns its loss on the transcripts.
 
     `targets` holds the tokens that have a loss. For each of them, `places` holds the position that predicts it, as an
     index into the flattened (batch * positions) axis.
@@ -39,8 +39,8 @@ def transcript_loss(llm: Any, embedded: Tensor, places: Tensor, targets: Tensor)
     # Only those positions need logits. A hook on the output layer (the head) selects them. The head cannot be called
     # directly, because some models scale or cap the logits after it.
     # Padding comes last in each row, so causal attention needs no mask.
-    with llm.get_output_embeddings().register_forward_pre_hook(select_places):
-        logits = llm(inputs_embeds=embedded, use_cache=False).logits[0]
+    with model.get_output_embeddings().register_forward_pre_hook(select_places):
+        logits = model(**model_inputs, use_cache=False).logits[0]
         return token_loss(logits, targets)
 
 

@@ -27,7 +27,7 @@ class CtcCollator:
     """Turns waves into a CTC model's inputs, and predicts how many frames the model gives for each."""
 
     def __init__(self, model: Any, extractor: Any) -> None:
-        """`model` may be on the meta device. `extractor` is its feature extractor."""
+        """`model` needs no weights. `extractor` is its feature extractor."""
         self.sample_rate: int = extractor.sampling_rate
         self._extractor = extractor
         self._min_samples = round(_MIN_SECONDS * self.sample_rate)
@@ -90,6 +90,7 @@ class CtcRunner(nn.Module):
         self._input_name = extractor.model_input_names[0]
         self._takes_mask = extractor.return_attention_mask
         self._ignores_padding = _ignores_padding(config, extractor)
+        self._filter_banks = getattr(extractor, "filter_banks_per_frame", 1)
         self._frame_seconds = frame_seconds
         self._augment = augment
 
@@ -139,7 +140,7 @@ class CtcRunner(nn.Module):
         padded_seconds = max(inputs["frames"]) * self._frame_seconds
         time_scale = _SPECAUGMENT_FRAME_SECONDS * features.shape[1] / padded_seconds
         settings = self._augment.model_copy(update={"time_width": round(self._augment.time_width * time_scale)})
-        return spec_augment(features, lengths, settings)
+        return spec_augment(features, lengths, settings, self._filter_banks)
 
 
 def _ignores_padding(config: Any, extractor: Any) -> bool:
@@ -152,4 +153,4 @@ def _ignores_padding(config: Any, extractor: Any) -> bool:
         return False
     if config.model_type in ("wav2vec2", "hubert", "wavlm"):
         return config.feat_extract_norm == "layer" and not getattr(config, "conv_pos_batch_norm", False)
-    return config.model_type in ("wav2vec2-bert", "parakeet_ctc")
+    return config.model_type in ("wav2vec2-bert", "parakeet_ctc", "granite_speech5_ctc")

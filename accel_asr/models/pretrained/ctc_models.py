@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import transformers
-from torch import Tensor
 
-from accel_asr.errors import UserError
 from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.source import LoadedModel, Source
+from accel_asr.models.pretrained.source import Source
+from accel_asr.models.pretrained.stored_model import StoredModel
+from accel_asr.models.weights.lazy import LazyTensor
 
 AUTO_CLASS = transformers.AutoModelForCTC
 
@@ -35,17 +36,16 @@ def complete_description(description: Description, source: Source, folder: Path)
     """Returns the description with its feature extractor added. Raises `UserError` unless it is a CTC model."""
     config = description.config
     if type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
-        hint = ' Try model.family = "whisper".' if config.model_type == "whisper" else ""
-        raise UserError(f"{source} is a {config.model_type} model, which AutoModelForCTC does not load.{hint}")
+        raise source.wrong_family_error(config.model_type, "one that AutoModelForCTC loads")
     _ensure_vocabulary_size(config)
     return replace(description, extractor=source.read_feature_extractor(folder))
 
 
-def load_model(source: Source, allow_pickle: bool) -> LoadedModel:
-    """Loads the pretrained model, whose files may lack the head."""
+def open_model(source: Source, allow_pickle: bool) -> StoredModel:
+    """Opens the pretrained model, whose files may lack the head."""
     config = source.read_config(source.folder())
     _ensure_vocabulary_size(config)
-    return source.load_model(AUTO_CLASS, allow_pickle, _OPTIONAL_TENSORS, config)
+    return StoredModel.open(source, AUTO_CLASS, allow_pickle, _OPTIONAL_TENSORS, config)
 
 
 def find_parts(model: Any) -> CtcParts:
@@ -70,18 +70,32 @@ def freeze_untrained_parameters(model: Any, train_feature_encoder: bool) -> None
         model.base_model.encoder.pos_conv_embed.requires_grad_(False)  # transformers builds it but never calls it
 
 
-def encoder_tensors(loaded: LoadedModel) -> Iterator[tuple[str, Tensor]]:
-    """Yields the encoder's pretrained tensors, with the prefix "encoder".
+def skip_block_padding(model: Any) -> None:
+    """Keeps Granite Speech 5 from padding a short micro-batch to a whole attention block. The result is the same.
 
-    If the model's files lack the mask embedding, this sets it to zeros in `loaded.model`, and yields it with the rest.
+    Its attention works within blocks of 128 frames, which are 10 s in most of its layers.
     """
-    encoder = find_parts(loaded.model).encoder
-    missing_embeddings = {name for name in loaded.missing if name.endswith(_MASK_EMBEDDING)}
-    if missing_embeddings:
-        # A run need not store a frozen tensor if loading the hub's model gives the same values again. transformers
-        # fills a missing tensor at random, so a LoRA run would have to store it. Zeros are the same on every load.
-        encoder.masked_spec_embed.data.zero_()
-    return LoadedModel(loaded.model, loaded.missing - missing_embeddings).pretrained_tensors({"encoder": encoder})
+    if model.config.model_type == "granite_speech5_ctc":
+        for layer in model.encoder.layers:
+            layer.self_attn.register_forward_pre_hook(_fit_block_to_input, with_kwargs=True)
+
+
+def _fit_block_to_input(attention: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    frames = min(keywords["hidden_states"].shape[1], attention.config.context_size)
+    attention.context_size = frames
+    distances = keywords["position_embeddings"][:frames, :frames]  # between each two frames of a block
+    return arguments, {**keywords, "position_embeddings": distances}
+
+
+def encoder_tensors(stored: StoredModel) -> Iterator[tuple[str, LazyTensor]]:
+    """Yields the encoder's pretrained tensors, with the prefix "encoder"."""
+    encoder = find_parts(stored.model).encoder
+    yield from stored.pretrained_tensors({"encoder": encoder})
+    # A run need not store a frozen tensor if loading the hub's model gives the same values again. So a mask embedding
+    # that the files lack is not random, but zero.
+    mask_embedding = getattr(encoder, _MASK_EMBEDDING, None)
+    if mask_embedding is not None and mask_embedding not in stored.weights:
+        yield f"encoder.{_MASK_EMBEDDING}", LazyTensor.of(torch.zeros(mask_embedding.shape))
 
 
 def _ensure_vocabulary_size(config: Any) -> None:

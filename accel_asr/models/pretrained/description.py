@@ -16,7 +16,7 @@ from typing import Any
 import transformers
 
 from accel_asr.errors import UserError
-from accel_asr.models.pretrained.source import Source, transformers_silenced
+from accel_asr.models.pretrained.source import Source, load_feature_extractor, transformers_silenced
 
 _METADATA_FILE = "about.json"
 # The fields of `Description` that transformers saves. Each has a folder of that name in the archive.
@@ -80,7 +80,7 @@ class Description:
             return cls(
                 metadata=json.loads((folder / _METADATA_FILE).read_text()),
                 config=_load(transformers.AutoConfig, folder / "config", trust_remote_code=False),
-                extractor=_load(transformers.AutoFeatureExtractor, folder / "extractor", trust_remote_code=False),
+                extractor=load_feature_extractor(folder / "extractor") if (folder / "extractor").is_dir() else None,
                 tokenizer=_load(transformers.AutoTokenizer, folder / "tokenizer", trust_remote_code=False),
                 generation=_load(transformers.GenerationConfig, folder / "generation"),
             )

@@ -1,25 +1,47 @@
-"""What the exports in transformers' own format share."""
+"""Writes a transformers model as `save_pretrained` does, but one tensor at a time, and with LoRA merged."""
 
 from pathlib import Path
 from typing import Any
 
+from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.models.pretrained.transformers_private import with_published_names
+from accel_asr.models.weights.files import SAFETENSORS
+from accel_asr.models.weights.streaming import write_tensors
+from accel_asr.models.weights.tensors import stored_tensors
+
+# The length limit in exported generation settings. It is a rule of thumb, enough for about 40 s of ordinary speech.
+# transformers' own default would cut a transcript much earlier.
+MAX_NEW_TOKENS = 400
 
 _PIPELINE_USAGE = """\
 from transformers import pipeline
 
-recognise = pipeline("automatic-speech-recognition", model=folder)
+recognise = pipeline("automatic-speech-recognition", {model})
 text = recognise({arguments})["text"]
 """
+# The pipeline's arguments for a model that the code on an adapter's card has already loaded.
+LOADED_MODEL = "model=model, tokenizer=folder, feature_extractor=folder"
 
 
 def save_pretrained(folder: Path, *components: Any) -> None:
-    """Saves each model, feature extractor or tokenizer into the folder."""
+    """Saves each config, feature extractor or tokenizer into the folder."""
     with transformers_silenced():
         for component in components:
             component.save_pretrained(folder)
 
 
-def format_pipeline_usage(*keyword_arguments: str) -> str:
+def save_model(folder: Path, hf_model: Any, weights: UnreadWeights) -> None:
+    """Saves the model's config, its generation settings and its weights. It must have no LoRA layers left."""
+    hf_model.config.architectures = [type(hf_model).__name__]
+    hf_model.config.dtype = hf_model.dtype
+    save_pretrained(folder, hf_model.config)
+    if hf_model.can_generate():
+        save_pretrained(folder, hf_model.generation_config)
+    tensors = with_published_names(hf_model, stored_tensors(hf_model))
+    write_tensors(folder / SAFETENSORS, {name: weights[tensor] for name, tensor in tensors.items()})
+
+
+def format_pipeline_usage(*keyword_arguments: str, model: str = "model=folder") -> str:
     """Returns the model card's code that transcribes with a pipeline. Each argument is source text, as `name=value`."""
-    return _PIPELINE_USAGE.format(arguments=", ".join(["wave", *keyword_arguments]))
+    return _PIPELINE_USAGE.format(model=model, arguments=", ".join(["wave", *keyword_arguments]))

@@ -1,4 +1,4 @@
-"""The base classes of the families that fine-tune transformers models: Whisper, CTC models and speech LLMs.
+"""The base classes of the families that fine-tune transformers models, such as Whisper and the CTC models.
 
 A family is the code for one kind of model, and a job is the TOML file that configures a run.
 A job names each pretrained model in a key of [model], which is called a source key here. When a run begins, the family
@@ -8,11 +8,11 @@ A part is a top-level module of the family's network, such as `encoder`.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from accel_asr.data.sampling.batches import Inputs
@@ -24,8 +24,9 @@ from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained import lora
 from accel_asr.models.pretrained.building import has_dropout, has_layerdrop
 from accel_asr.models.pretrained.description import Description, description_file
-from accel_asr.models.pretrained.options import PretrainedOptions
+from accel_asr.models.pretrained.options import PretrainedOptions, find_covered_parts
 from accel_asr.models.pretrained.source import Source, is_refused_by_hub
+from accel_asr.models.weights.lazy import LazyTensor, LazyTensors
 
 NetworkT = TypeVar("NetworkT", bound=nn.Module)
 
@@ -34,6 +35,7 @@ class PretrainedFamily(BuiltinFamily):
     """A family whose network consists of one or more pretrained transformers models, optionally with LoRA."""
 
     Augment = SpecAugmentSection
+    builds_without_weights = True
     resumable_options = ("dropout", "layerdrop")
     weight_options = ("lora.alpha",)
     source_keys: ClassVar[tuple[str, ...]] = ("pretrained",)
@@ -64,8 +66,8 @@ class PretrainedFamily(BuiltinFamily):
         """Reads all but the weights of the model that a source key names. Raises `UserError` for the wrong kind."""
 
     @abstractmethod
-    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        """Yields the weights of the model that a source key names, under their names in the family's network."""
+    def read_weights(self, key: str) -> Iterator[tuple[str, LazyTensor]]:
+        """Yields the unread weights of the model that a source key names, under their names in the family's network."""
 
     def source(self, key: str) -> Source:
         """Returns where the model of a source key is: at the hub revision that the run recorded, or as the job says."""
@@ -97,9 +99,9 @@ class PretrainedFamily(BuiltinFamily):
     def bases(self) -> list[Mapping[str, str]]:
         return [description.metadata for description in self.descriptions.values()]
 
-    def pretrained_weights(self, pinned_only: bool = False) -> dict[str, Tensor]:
+    def pretrained_weights(self, pinned_only: bool = False) -> LazyTensors:
         keys = [key for key in self.source_keys if self.descriptions[key].pinned_id or not pinned_only]
-        return {name: tensor for key in keys for name, tensor in self.read_weights(key)}
+        return LazyTensors(entry for key in keys for entry in self.read_weights(key))
 
     # ---- The network
 
@@ -111,6 +113,11 @@ class PretrainedFamily(BuiltinFamily):
     def default_lora_parts(self) -> list[str]:
         """The parts that get adapters if `model.lora.parts` names none."""
         return list(self.adaptable_parts)
+
+    def parts_outside_freeze(self, parts: Sequence[str]) -> list[str]:
+        """Returns those of the parts that `model.freeze` does not cover whole."""
+        frozen = find_covered_parts(self.options.freeze, parts)
+        return [part for part in parts if part not in frozen]
 
     @property
     def lora_parts(self) -> list[str]:
@@ -170,7 +177,7 @@ class PretrainedFamily(BuiltinFamily):
     def card_remarks(self) -> list[str]:
         if self.options.lora is None:
             return []
-        return [f"Trained with LoRA of rank {self.options.lora.rank}, which is merged into the weights."]
+        return [f"Trained with LoRA of rank {self.options.lora.rank}."]
 
 
 class AutoregressiveFamily(PretrainedFamily):

@@ -3,20 +3,26 @@
 A part is a top-level module of the network, such as `encoder`. A block is one of its repeated layers.
 """
 
+import functools
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from accel_asr.errors import UserError, import_extra
+from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained.options import LoraSection
-from accel_asr.models.weights.tensors import is_adapter
+from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.models.weights.tensors import fill, is_adapter
 from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
 
 _MAX_LISTED_LAYERS = 20
+_ADAPTER_NAME = "default"  # peft's name for a layer's only adapter
 
 
 def check_parts(settings: LoraSection | None, adaptable: Sequence[str]) -> None:
@@ -39,7 +45,7 @@ def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequenc
     # `fan_in_fan_out` tells peft that the weights are stored transposed, as those of GPT-2's `Conv1D` are.
     config = peft.LoraConfig(
         r=settings.rank,
-        lora_alpha=settings.alpha or 2 * settings.rank,
+        lora_alpha=settings.resolved_alpha,
         lora_dropout=settings.dropout,
         target_modules=layer_names,
         fan_in_fan_out=isinstance(network.get_submodule(layer_names[0]), Conv1D),
@@ -53,12 +59,37 @@ def add_adapters(network: nn.Module, blocks: Sequence[nn.Module], parts: Sequenc
         parameter.requires_grad_(is_adapter(name) or parameter in trainable)
 
 
-def merge_adapters(network: nn.Module) -> None:
-    """Adds each adapter to the weight of its layer, and puts the plain layer back in its place."""
-    for name, module in list(network.named_modules()):
-        if hasattr(module, "lora_A"):
-            module.merge()
-            network.set_submodule(name, module.base_layer)
+def find_adapted_layers(module: nn.Module) -> dict[str, Any]:
+    """Returns the layers that have an adapter, by their names within the module."""
+    return {name: layer for name, layer in module.named_modules() if hasattr(layer, "lora_A")}
+
+
+def matrices(layer: Any) -> tuple[Tensor, Tensor]:
+    """Returns an adapter's two matrices: A, which projects down to the rank, and B, which projects up again."""
+    return layer.lora_A[_ADAPTER_NAME].weight, layer.lora_B[_ADAPTER_NAME].weight
+
+
+def merge_adapters(network: nn.Module, weights: UnreadWeights) -> UnreadWeights:
+    """Puts the plain layers back into the network, and returns its weights with each adapter added to its layer."""
+    merged = dict(weights)
+    for name, layer in find_adapted_layers(network).items():
+        weight = layer.base_layer.weight
+        merged[weight] = replace(weights[weight], read=functools.partial(_read_merged, layer, weights))
+        network.set_submodule(name, layer.base_layer)
+    return merged
+
+
+def _read_merged(layer: Any, weights: UnreadWeights) -> Tensor:
+    down, up = (weights[matrix].read() for matrix in matrices(layer))
+    update = up @ down * layer.scaling[_ADAPTER_NAME]
+    return weights[layer.base_layer.weight].read() + (update.T if layer.fan_in_fan_out else update)
+
+
+def merge_loaded_adapters(network: nn.Module) -> None:
+    """Does what `merge_adapters` does, in place, for a network whose weights are loaded."""
+    loaded: UnreadWeights = {parameter: LazyTensor.of(parameter) for parameter in network.parameters()}
+    for parameter, values in merge_adapters(network, loaded).items():
+        fill(parameter, values.read())
 
 
 def _choose_layers(

@@ -28,6 +28,10 @@ class LoraSection(Section):
         [], "The linear layers to adapt, by their last name, such as q_proj. Default: all in the blocks."
     )
 
+    @property
+    def resolved_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
 
 def _expand_boolean(value: Any) -> Any:
     """Turns `lora = true` into a table of defaults, and `lora = false` into no table."""

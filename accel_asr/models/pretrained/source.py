@@ -6,22 +6,22 @@ No code that comes with a model is ever run, and a pickle is read only if the us
 import contextlib
 import glob
 import logging
-import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
-from safetensors import SafetensorError
-from torch import Tensor, nn
 
 from accel_asr.errors import RunError, UserError, download_error, first_line, is_out_of_memory
+from accel_asr.models.pretrained import granite_features
+from accel_asr.models.registry import ADAPTER_CONFIG, family_of_model_type
 from accel_asr.models.weights.files import INDEX_SUFFIX, PICKLE, SAFETENSORS, indexed_files, shard_names, weight_files
-from accel_asr.utils.text import format_list
+from accel_asr.models.weights.lazy import LazyTensors
+from accel_asr.models.weights.pickles import read_pickle
+from accel_asr.models.weights.streaming import open_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +29,7 @@ logger = logging.getLogger(__name__)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _SUBFOLDERS = ["*/*"]  # never downloaded, since a model is read only from the top of its repository
 # What transformers raises for a missing or damaged file.
-_READING_ERRORS = (
-    *(OSError, ValueError, KeyError, TypeError, ImportError, SafetensorError),
-    *(RuntimeError, EOFError, pickle.UnpicklingError),  # these three come from a truncated pickle
-)
+_READING_ERRORS = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError)
 
 
 @contextlib.contextmanager
@@ -51,28 +48,6 @@ def transformers_silenced() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    """A transformers model with its pretrained weights."""
-
-    model: Any
-    missing: set[str]  # the names of the tensors that the files lack or have in another shape. They are random.
-
-    def pretrained_tensors(self, parts: Mapping[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
-        """Yields the tensors of some of the model's modules, without the missing ones.
-
-        `parts` maps a prefix to a module. Each tensor is named by that prefix and its name within the module.
-        """
-        # `missing` has names within the whole model, which differ from those within a module. So tensors are matched by
-        # identity, which `keep_vars` preserves.
-        state = self.model.state_dict(keep_vars=True)
-        missing_ids = {id(state[name]) for name in self.missing if name in state}
-        for prefix, module in parts.items():
-            for name, tensor in module.state_dict(keep_vars=True).items():
-                if id(tensor) not in missing_ids:
-                    yield f"{prefix}.{name}", tensor.detach()
-
-
-@dataclass(frozen=True)
 class Source:
     """Where a pretrained model is. Its methods raise `UserError` with the setting that named the model."""
 
@@ -82,6 +57,12 @@ class Source:
     def __str__(self) -> str:
         return f"{self.setting}: {self.name}"
 
+    def wrong_family_error(self, model_type: str, expected: str) -> UserError:
+        """Returns the error for a model that is not what the job's family takes, which `expected` describes."""
+        family = family_of_model_type(model_type)
+        hint = f' Try model.family = "{family}".' if family else ""
+        return UserError(f"{self} is a {model_type} model, not {expected}.{hint}")
+
     def folder(self) -> Path:
         """Returns a folder that has the model's small files, but perhaps not its weights.
 
@@ -89,14 +70,25 @@ class Source:
         the revision's commit hash.
         """
         if isinstance(self.name, str):
-            return self.snapshot(_SMALL_FILES, _SUBFOLDERS, hide_progress=True)
+            folder = self.snapshot(_SMALL_FILES, _SUBFOLDERS, hide_progress=True)
+            self._refuse_adapter(folder)
+            return folder
         if not self.name.exists():
             raise UserError(f"{self} does not exist.")
+        self._refuse_adapter(self.name)
         if not (self.name / "config.json").is_file():
             is_run = (self.name / "job.toml").exists()
             hint = " For a run of accel-asr, export it or use model.init_from." if is_run else ""
             raise UserError(f"{self} has no config.json.{hint}")
         return self.name
+
+    def _refuse_adapter(self, folder: Path) -> None:
+        """transformers would load an adapter on top of the weights. Without it, the model computes something else."""
+        if (folder / ADAPTER_CONFIG).is_file():
+            raise UserError(
+                f"{self} has a peft adapter ({ADAPTER_CONFIG}), which is not read. "
+                "Give a model into which it is merged, as `export --format hf` writes one."
+            )
 
     def snapshot(self, patterns: list[str] | None, ignored: list[str], hide_progress: bool = False) -> Path:
         """Downloads the hub's files that the cache lacks, and returns their folder in the cache.
@@ -157,85 +149,84 @@ class Source:
         return self._read(folder, transformers.AutoTokenizer, "tokenizer")
 
     def read_feature_extractor(self, folder: Path) -> Any:
-        return self._read(folder, transformers.AutoFeatureExtractor, "preprocessor_config.json")
+        with self.reading("preprocessor_config.json"):
+            return load_feature_extractor(folder)
 
     def _read(self, folder: Path, auto_class: Any, subject: str) -> Any:
         with self.reading(subject):
             return auto_class.from_pretrained(folder, trust_remote_code=False)
 
-    def load_model(
-        self, auto_class: Any, allow_pickle: bool, may_lack: tuple[str, ...] = (), config: Any = None
-    ) -> LoadedModel:
-        """Loads the model in fp32 with a transformers class such as `AutoModelForCTC`.
-
-        The files may lack only tensors whose names contain a string of `may_lack`. `config`, if given, replaces the
-        model's own config.
-        """
-        folder, is_safetensors = self._find_weights(allow_pickle)
-        logger.debug("Loading the weights of %s from %s, as %s.", self.name, folder, auto_class.__name__)
-        # Initialising the missing tensors draws random numbers, which must not shift the run's own.
-        with self.reading("weights"), torch.random.fork_rng(devices=[]):
-            model, report = auto_class.from_pretrained(
-                folder,
-                config=config,
-                dtype=torch.float32,
-                use_safetensors=is_safetensors,
-                weights_only=True,
-                trust_remote_code=False,
-                use_kernels=False,  # by default, transformers may download kernels from the hub and run them
-                ignore_mismatched_sizes=True,  # such tensors are treated as missing, and are checked below
-                output_loading_info=True,
-            )
-        missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        required = sorted(name for name in missing if not any(fragment in name for fragment in may_lack))
-        if required:
-            raise UserError(
-                f"{self} lacks weights that fit its config.json, which would stay random: {format_list(required)}."
-            )
-        return LoadedModel(model, missing)
-
-    def _find_weights(self, allow_pickle: bool) -> tuple[Path, bool]:
-        """Returns the folder with the weights, and whether they are safetensors and not a pickle."""
-        folder = self._fetch_weights(SAFETENSORS)
-        if folder is not None:
-            return folder, True
+    def open_weights(self, allow_pickle: bool) -> LazyTensors:
+        """Downloads the weight files if need be, and returns their tensors unread, under their names in those files."""
+        if files := self._fetch_weights(SAFETENSORS):
+            return self._open_safetensors(files)
         if not allow_pickle:
             raise UserError(
                 f"{self} has no {SAFETENSORS}, and no {SAFETENSORS}{INDEX_SUFFIX}. If it has a {PICKLE} that you "
                 "trust, set model.allow_pickle = true, which reads only the tensors of that pickle."
             )
-        folder = self._fetch_weights(PICKLE)
-        if folder is None:
+        files = self._fetch_weights(PICKLE)
+        if not files:
             raise UserError(f"{self} has no weights: no {SAFETENSORS}, no {PICKLE}, and no index of their shards.")
-        return folder, False
+        with self._naming_unreadable_weights():
+            return LazyTensors.of({name: tensor for file in files for name, tensor in read_pickle(file).items()})
 
-    def _fetch_weights(self, file_name: str) -> Path | None:
-        """Returns the model's folder once it has that file, or all the shards in that file's index.
+    def open_extra_weights(self, file_name: str) -> LazyTensors:
+        """Returns the tensors of a further safetensors file of the model, such as a language adapter."""
+        files = self._fetch_weights(file_name)
+        if not files:
+            raise UserError(f"{self} has no {file_name}.")
+        return self._open_safetensors(files)
 
-        Returns None if the model has neither the file nor its index.
-        """
+    def _open_safetensors(self, files: list[Path]) -> LazyTensors:
+        with self._naming_unreadable_weights():
+            return open_tensors(files)
+
+    @contextlib.contextmanager
+    def _naming_unreadable_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self}: cannot read its weights: {error}") from None
+
+    def _fetch_weights(self, file_name: str) -> list[Path]:
+        """Returns the model's file of that name, or all the shards in that file's index, or else an empty list."""
         if isinstance(self.name, Path):
-            return self.name if weight_files(self.folder(), file_name) else None
+            return weight_files(self.folder(), file_name)
         folder = self.snapshot([*_SMALL_FILES, file_name], _SUBFOLDERS, hide_progress=self.has_safetensors())
         if (folder / file_name).is_file():  # transformers too prefers the single file if a repository has both
-            return folder
+            return [folder / file_name]
         index = folder / f"{file_name}{INDEX_SUFFIX}"
         if not index.is_file():
-            return None
+            return []
         # The shards are fetched at the index's commit, which is the folder's name, so that they belong to that index.
         repository = self.name.partition("@")[0]
         same_revision = Source(f"{repository}@{folder.name}", self.setting)
         shards = shard_names(index)
         is_cached = all((folder / shard).is_file() for shard in shards)
         same_revision.snapshot([glob.escape(shard) for shard in shards], [], hide_progress=is_cached)
-        indexed_files(index)  # raises if the repository itself lacks a shard
-        return folder
+        return indexed_files(index)  # raises if the repository itself lacks a shard
+
+
+def load_feature_extractor(folder: Path) -> Any:
+    """Returns the feature extractor that is saved in the folder. It is ours where transformers' needs torchaudio."""
+    settings, _ = transformers.FeatureExtractionMixin.get_feature_extractor_dict(folder)
+    extractor_class = granite_features.EXTRACTORS.get(settings.get("feature_extractor_type", ""))
+    if extractor_class is not None:
+        return extractor_class(**settings)
+    return transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
 
 
 def read_model_type(name: Path | str, setting: str) -> str:
-    """Returns the `model_type` in a model's config.json, such as "whisper". The arguments are those of `Source`."""
+    """Returns the `model_type` in a model's config.json, such as "whisper". The arguments are those of `Source`.
+
+    The installed transformers need not know that type.
+    """
     source = Source(name, setting)
-    return source.read_config(source.folder()).model_type
+    folder = source.folder()
+    with source.reading("config.json"):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+        return str(settings["model_type"])
 
 
 def is_refused_by_hub(error: RunError) -> bool:

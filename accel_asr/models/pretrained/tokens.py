@@ -15,6 +15,7 @@ UNSCORED = -1
 # This is twice the token rate of fast speech in a writing system that is tokenized byte by byte.
 _MAX_TOKENS_PER_SECOND = 50
 _SPARE_TOKENS = 16  # allowed on top of that rate, so that very short audio has room too
+_TEXT_TOKENS_PER_SECOND = 10  # a generous estimate of a transcript's tokens, to work out how much audio fits
 # A repetition counts as a loop only if it reaches both of these. They are rules of thumb, which spare "no, no, no".
 _MIN_LOOP_REPEATS = 3
 _MIN_LOOP_TOKENS = 12
@@ -23,6 +24,11 @@ _MIN_LOOP_TOKENS = 12
 def token_limit(seconds: float) -> int:
     """Returns how many tokens a decoder may write for audio of this length. The limit ends a model that loops."""
     return _SPARE_TOKENS + round(_MAX_TOKENS_PER_SECOND * seconds)
+
+
+def count_seconds_that_fit(free_positions: float, speech_tokens_per_second: int) -> float:
+    """Returns how much audio a language model takes, since the speech and its transcript must both fit in it."""
+    return free_positions / (speech_tokens_per_second + _TEXT_TOKENS_PER_SECOND)
 
 
 def pad_rows(rows: Sequence[Sequence[int]], value: int) -> Tensor:

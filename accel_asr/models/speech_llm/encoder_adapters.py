@@ -15,11 +15,13 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.errors import UserError
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.pretrained import ctc_models
-from accel_asr.models.pretrained.building import build_on_meta_device, build_uninitialised
+from accel_asr.models.pretrained.building import build_for_training, build_without_weights
 from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.source import Source
+from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
+from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.whisper import network as whisper_network
 from accel_asr.models.whisper.attention import use_training_attention
 from accel_asr.models.whisper.encoder import EncoderWindow, LogMel, run_encoder
@@ -42,7 +44,7 @@ class EncoderAdapter(ABC):
 
     @abstractmethod
     def build_encoder(self) -> nn.Module:
-        """Returns the encoder, with uninitialised weights."""
+        """Returns the encoder, with placeholders for its weights."""
 
     @abstractmethod
     def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
@@ -52,8 +54,12 @@ class EncoderAdapter(ABC):
         """
 
     @abstractmethod
-    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+    def read_weights(self, source: Source) -> Iterator[tuple[str, LazyTensor]]:
         """Yields the encoder's pretrained tensors, with the prefix "encoder"."""
+
+    @abstractmethod
+    def format_loading(self, arguments: str) -> str:
+        """Returns an expression that loads the pretrained encoder. `arguments` are those of `from_pretrained`."""
 
     @abstractmethod
     def count_frames(self, samples: int) -> int:
@@ -83,7 +89,7 @@ class WhisperEncoderAdapter(EncoderAdapter):
         self.max_seconds = self._window.full_seconds
 
     def build_encoder(self) -> nn.Module:
-        encoder = build_uninitialised(whisper_network.AUTO_CLASS, self._config, self._options).model.encoder
+        encoder = build_for_training(whisper_network.AUTO_CLASS, self._config, self._options).model.encoder
         encoder.embed_positions.requires_grad_(False)  # they are fixed sinusoids
         use_training_attention(encoder)
         return encoder
@@ -91,10 +97,13 @@ class WhisperEncoderAdapter(EncoderAdapter):
     def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
         return _WhisperEncoderRunner(LogMel(self._extractor, augment))
 
-    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
+    def read_weights(self, source: Source) -> Iterator[tuple[str, LazyTensor]]:
         unused_parts = ("decoder.", "proj_out.")
-        loaded = source.load_model(whisper_network.AUTO_CLASS, self._options.allow_pickle, may_lack=unused_parts)
-        return loaded.pretrained_tensors({"encoder": loaded.model.model.encoder})
+        stored = StoredModel.open(source, whisper_network.AUTO_CLASS, self._options.allow_pickle, unused_parts)
+        return stored.pretrained_tensors({"encoder": stored.model.model.encoder})
+
+    def format_loading(self, arguments: str) -> str:
+        return f"transformers.AutoModel.from_pretrained({arguments}, dtype=torch.float32).encoder"
 
     def count_frames(self, samples: int) -> int:
         return self._window.speech_frames(samples)
@@ -121,20 +130,27 @@ class CtcEncoderAdapter(EncoderAdapter):
 
     def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
         super().__init__(description, options)
-        meta_model = build_on_meta_device(ctc_models.AUTO_CLASS, self._config, options)
-        self._collator = CtcCollator(meta_model, self._extractor)
-        self.width = ctc_models.find_parts(meta_model).head.weight.shape[1]  # the head's input is the encoder's output
+        model = build_without_weights(ctc_models.AUTO_CLASS, self._config)
+        self._collator = CtcCollator(model, self._extractor)
+        parts = ctc_models.find_parts(model)
+        self.width = parts.head.weight.shape[1]  # the head's input is the encoder's output
+        self._attribute = next(name for name, child in model.named_children() if child is parts.encoder)
 
     def build_encoder(self) -> nn.Module:
-        model = build_uninitialised(ctc_models.AUTO_CLASS, self._config, self._options)
+        model = build_for_training(ctc_models.AUTO_CLASS, self._config, self._options)
         ctc_models.freeze_untrained_parameters(model, train_feature_encoder=False)
+        ctc_models.skip_block_padding(model)
         return ctc_models.find_parts(model).encoder
 
     def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
         return _CtcEncoderRunner(CtcRunner(self._config, self._extractor, self._collator.frame_seconds, augment))
 
-    def read_weights(self, source: Source) -> Iterator[tuple[str, Tensor]]:
-        return ctc_models.encoder_tensors(ctc_models.load_model(source, self._options.allow_pickle))
+    def read_weights(self, source: Source) -> Iterator[tuple[str, LazyTensor]]:
+        return ctc_models.encoder_tensors(ctc_models.open_model(source, self._options.allow_pickle))
+
+    def format_loading(self, arguments: str) -> str:
+        arguments += f", dtype=torch.float32, vocab_size={self._config.vocab_size}"  # some configs have no such size
+        return f"transformers.AutoModelForCTC.from_pretrained({arguments}).{self._attribute}"
 
     def count_frames(self, samples: int) -> int:
         return self._collator.count_frames(samples)

@@ -1,4 +1,4 @@
-"""Exports a speech LLM for transformers.
+"""Exports a speech LLM for transformers, or with its language model's adapter for peft.
 
 transformers has no class for an arbitrary pair of an encoder and a language model. So each is saved as a model of its
 own, and the code on the model card joins them through the projector.
@@ -6,26 +6,33 @@ own, and the code on the model card joins them through the projector.
 
 import json
 from pathlib import Path
+from string import Template
 from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import save_file
+import transformers
 
-from accel_asr.models.pretrained.export import save_pretrained
+from accel_asr.errors import UserError
+from accel_asr.models.family import UnreadWeights
+from accel_asr.models.pretrained import adapter_export
+from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.speech_llm.encoder_adapters import MARGIN_SECONDS, WhisperEncoderAdapter
 from accel_asr.models.speech_llm.network import Network
+from accel_asr.models.weights.streaming import write_tensors
+from accel_asr.models.weights.tensors import stored_tensors
 
 if TYPE_CHECKING:
     from accel_asr.models.speech_llm.family import SpeechLlmFamily
 
-# The length limit in the exported language model's generation settings. It is a rule of thumb, enough for about 40 s of
-# ordinary speech. transformers' own default would cut a transcript much earlier.
-_MAX_NEW_TOKENS = 400
-
-_WHISPER_ENCODER_USAGE = """\
+_EXPORTED_WHISPER_ENCODER = """\
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 encoder = WhisperEncoder.from_pretrained(f"{folder}/encoder")
+"""
+_EXPORTED_CTC_ENCODER = 'encoder = transformers.AutoModel.from_pretrained(f"{folder}/encoder")\n'
+_EXPORTED_LLM = 'model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/llm")\n'
+
+_WHISPER_ENCODER_USAGE = """\
 frame, margin = 2 * extractor.hop_length, settings["margin_seconds"] * extractor.sampling_rate
 window = min(math.ceil((len(wave) + margin) / frame), encoder.config.max_source_positions)
 encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = window
@@ -34,37 +41,72 @@ speech = encoder(features.input_features)[0][0, : math.ceil(len(wave) / frame)]
 """
 
 _CTC_ENCODER_USAGE = """\
-encoder = transformers.AutoModel.from_pretrained(f"{folder}/encoder")
 speech = encoder(**extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt"))[0][0]
 """
 
-# The line ENCODER is replaced by one of the two snippets above.
+# `$encoder` and `$llm` are replaced by snippets such as those above.
 _USAGE = """\
 import json, math, pathlib, safetensors.torch, torch, transformers
 from torch.nn import functional as F
 
 settings = json.loads(pathlib.Path(folder, "speech_llm.json").read_text())
 extractor = transformers.AutoFeatureExtractor.from_pretrained(f"{folder}/encoder")
-ENCODER
+$encoder
 weights, stack = safetensors.torch.load_file(f"{folder}/projector.safetensors"), settings["stack"]
 speech = F.pad(speech, (0, 0, 0, -len(speech) % stack)).reshape(-1, stack * speech.shape[1])
 speech = F.gelu(F.linear(speech, weights["hidden.weight"], weights["hidden.bias"]))
 speech = F.linear(speech, weights["output.weight"], weights["output.bias"])
 
-llm = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/llm")
-before, after = (llm.get_input_embeddings()(torch.tensor(settings[side]).long()) for side in ("before", "after"))
-tokens = llm.generate(inputs_embeds=torch.cat([before, speech, after])[None])
+$llm
+before, after = (model.get_input_embeddings()(torch.tensor(settings[side]).long()) for side in ("before", "after"))
+tokens = model.generate(inputs_embeds=torch.cat([before, speech, after])[None])
 text = transformers.AutoTokenizer.from_pretrained(f"{folder}/llm").decode(tokens[0], skip_special_tokens=True)
 """
 
 
-def write_hf(family: "SpeechLlmFamily", model: Network, folder: Path) -> str:
+def write_hf(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
     """Writes the encoder, the projector, the language model and the prompt's tokens. Returns the model card's code."""
-    merge_adapters(model)
-    model.llm.generation_config = family.generation_config(max_new_tokens=_MAX_NEW_TOKENS)
-    save_pretrained(folder / "encoder", model.encoder, family.descriptions["encoder"].extractor)
-    save_pretrained(folder / "llm", model.llm, family.tokenizer)
-    save_file(model.projector.state_dict(), folder / "projector.safetensors")
+    model.llm.generation_config = family.generation_config(max_new_tokens=MAX_NEW_TOKENS)
+    save_model(folder / "llm", model.llm, merge_adapters(model.llm, weights))
+    return _write_the_rest(
+        family, model, weights, folder, _export_encoder(family, model, weights, folder), _EXPORTED_LLM
+    )
+
+
+def write_peft(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
+    """Writes the language model's adapter in place of that model. The encoder is written only if it was trained."""
+    adapter_export.require_lora(family)
+    if "llm" not in family.lora_parts:
+        raise UserError("The language model has no adapter, since model.lora.parts leaves it out. Use --format hf.")
+    changed = adapter_export.find_changed_tensors(family, model, weights)
+    adapter_export.write_adapter(family, "llm", model.llm, weights, changed, folder)
+    save_pretrained(folder / "llm", family.generation_config(max_new_tokens=MAX_NEW_TOKENS))
+    load_llm = adapter_export.format_loading(transformers.AutoModelForCausalLM)
+    load_llm += 'model.generation_config = transformers.GenerationConfig.from_pretrained(f"{folder}/llm")\n'
+
+    if "encoder" in family.lora_parts or not changed.isdisjoint(stored_tensors(model.encoder).values()):
+        load_encoder = _export_encoder(family, model, weights, folder)
+    else:
+        name, revision = adapter_export.locate_base(family, "encoder")
+        load_encoder = f"encoder = {family.encoder_adapter.format_loading(f'{name!r}, revision={revision!r}')}\n"
+    return _write_the_rest(family, model, weights, folder, load_encoder, load_llm)
+
+
+def _export_encoder(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
+    """Writes the encoder, and returns the code that loads it."""
+    save_model(folder / "encoder", model.encoder, merge_adapters(model.encoder, weights))
+    is_whisper = isinstance(family.encoder_adapter, WhisperEncoderAdapter)
+    return _EXPORTED_WHISPER_ENCODER if is_whisper else _EXPORTED_CTC_ENCODER
+
+
+def _write_the_rest(
+    family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path, load_encoder: str, load_llm: str
+) -> str:
+    """Writes what both formats have. Returns the model card's code, given the code that loads the two models."""
+    save_pretrained(folder / "encoder", family.descriptions["encoder"].extractor)
+    save_pretrained(folder / "llm", family.tokenizer)
+    projector = {name: weights[tensor] for name, tensor in stored_tensors(model.projector).items()}
+    write_tensors(folder / "projector.safetensors", projector)
 
     settings: dict[str, Any] = {
         "stack": family.options.stack,  # how many encoder frames the projector turns into one embedding
@@ -79,4 +121,4 @@ def write_hf(family: "SpeechLlmFamily", model: Network, folder: Path) -> str:
         settings["margin_seconds"] = family.least_seconds or MARGIN_SECONDS
         encoder_usage = _WHISPER_ENCODER_USAGE
     (folder / "speech_llm.json").write_text(json.dumps(settings))
-    return _USAGE.replace("ENCODER", encoder_usage)
+    return Template(_USAGE).substitute(encoder=load_encoder + encoder_usage, llm=load_llm.rstrip())

@@ -17,7 +17,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 import transformers
-from torch import Tensor
 
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
@@ -26,14 +25,22 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import RowCheck
-from accel_asr.models.family import Exporter
+from accel_asr.models.family import StreamingExporter
 from accel_asr.models.pretrained import causal_lm, ctc_models
-from accel_asr.models.pretrained.building import build_uninitialised
+from accel_asr.models.pretrained.building import build_for_training
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import BeamSection, find_covered_parts, parse_names, uses_lora
+from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
-from accel_asr.models.pretrained.tokens import UNSCORED, pad_rows, select_targets, token_limit, trim_hypothesis
+from accel_asr.models.pretrained.tokens import (
+    UNSCORED,
+    count_seconds_that_fit,
+    pad_rows,
+    select_targets,
+    token_limit,
+    trim_hypothesis,
+)
 from accel_asr.models.speech_llm import export
 from accel_asr.models.speech_llm.encoder_adapters import EncoderAdapter, create_encoder_adapter
 from accel_asr.models.speech_llm.network import Network, Projector
@@ -45,6 +52,7 @@ from accel_asr.models.suggestions import (
     suggest_fine_tuning,
     suggest_max_seconds,
 )
+from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, check_published_window
 
 TEXT_FILE = "text.json"
@@ -52,7 +60,6 @@ TEXT_FILE = "text.json"
 _LLM_CLASS = transformers.AutoModelForCausalLM
 _DEFAULT_ENCODER = "openai/whisper-small"
 _DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TEXT_TOKENS_PER_SECOND = 10  # a generous estimate of a transcript's tokens, to work out how much audio fits
 
 
 class Prompt(NamedTuple):
@@ -78,7 +85,10 @@ class SpeechLlmFamily(AutoregressiveFamily):
         description_file("encoder"): ("encoder",),
         description_file("llm"): ("llm",),
     }
-    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf}
+    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+        "hf": StreamingExporter(export.write_hf),
+        "peft": StreamingExporter(export.write_peft),
+    }
     options: SpeechLlmOptions
 
     # These are set by `restore`.
@@ -164,10 +174,8 @@ class SpeechLlmFamily(AutoregressiveFamily):
         self.prompt = self._encode_prompt()
         self.max_positions = getattr(llm.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
-        # The language model limits the audio too, since the prompt, the speech and the transcript must all fit in it.
-        # One second of audio is `sample_rate` samples.
-        tokens_per_second = self._count_speech_tokens(self.sample_rate) + _TEXT_TOKENS_PER_SECOND
-        llm_seconds = (self.max_positions - self.prompt.length) / tokens_per_second
+        speech_tokens_per_second = self._count_speech_tokens(self.sample_rate)
+        llm_seconds = count_seconds_that_fit(self.max_positions - self.prompt.length, speech_tokens_per_second)
         self.most_seconds = min(self.encoder_adapter.max_seconds, llm_seconds)
         self.least_seconds = self.encoder_adapter.max_seconds if self.options.window == "full" else 0.0
 
@@ -196,17 +204,17 @@ class SpeechLlmFamily(AutoregressiveFamily):
 
     def build(self) -> Network:
         encoder = self.encoder_adapter.build_encoder()
-        llm = build_uninitialised(_LLM_CLASS, self.descriptions["llm"].config, self.options)
+        llm = build_for_training(_LLM_CLASS, self.descriptions["llm"].config, self.options)
         llm_width = llm.get_input_embeddings().embedding_dim
         projector = Projector(self.encoder_adapter.width, self.options.stack, self.options.projector_width, llm_width)
         network = Network(self.encoder_adapter.build_runner(self.augment), encoder, projector, llm)
         return self.apply_lora(network, frozen_parts=self.lora_parts)
 
-    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
+    def read_weights(self, key: str) -> Iterator[tuple[str, LazyTensor]]:
         if key == "encoder":
             return self.encoder_adapter.read_weights(self.source(key))
-        loaded = self.source(key).load_model(_LLM_CLASS, self.options.allow_pickle)
-        return loaded.pretrained_tensors({"llm": loaded.model})
+        stored = StoredModel.open(self.source(key), _LLM_CLASS, self.options.allow_pickle)
+        return stored.pretrained_tensors({"llm": stored.model})
 
     # ---- Micro-batches
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.causal_lm import train_unfrozen_parts, transcript_loss
+from accel_asr.models.pretrained.causal_lm import loss_at_places, train_unfrozen_parts
 
 
 class Projector(nn.Module):
@@ -73,4 +73,4 @@ class Network(nn.Module):
         """
         if embedded is None:
             embedded = self.embed(inputs)
-        return transcript_loss(self.llm, embedded, places, targets)
+        return loss_at_places(self.llm, places, targets, inputs_embeds=embedded)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from accel_asr.errors import UserError
+from accel_asr.models.weights.streaming import open_tensors
 from accel_asr.utils import disk
 from accel_asr.utils.text import format_list
 
@@ -80,15 +80,12 @@ def _refuse_conflicting_shards(shards: Sequence[Path]) -> None:
 
     Loaders read every tensor of every shard, so the later copy would silently win, whatever the index says.
     """
+    tensors_of = {path: open_tensors([path]) for path in shards}
     first_shard_of: dict[str, Path] = {}
-    for path in shards:
-        try:
-            shard = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{path} is not a valid safetensors file ({error}).") from None
-        for name in shard.keys():  # noqa: SIM118 - a shard cannot be iterated
+    for path, tensors in tensors_of.items():
+        for name in tensors:
             first = first_shard_of.setdefault(name, path)
-            if first != path and not torch.equal(safe_open(first, "pt").get_tensor(name), shard.get_tensor(name)):
+            if first != path and not torch.equal(tensors_of[first][name], tensors[name]):
                 raise UserError(
                     f"{first} and {path.name} hold different values for {name}, so they are of different saves. "
                     "Copy or download the model again."

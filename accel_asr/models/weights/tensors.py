@@ -4,6 +4,7 @@ Tied weights have several names. Checkpoints hold such a tensor once, under its 
 called its *stored name*.
 A *part* is a top-level module, such as `encoder`. A *pattern* is a user's way to select tensors by the start of their
 names, as in `model.freeze` (see `utils/patterns.py`).
+A *placeholder* is a tensor that has a shape but no memory yet. A pretrained model is built of them, and then filled.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,6 +31,31 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Returns each of the model's tensors once, by its stored name. They are the model's own, not copies."""
     state = model.state_dict(keep_vars=True)
     return {name: state[name] for name in map_stored_names(model).values()}
+
+
+def make_placeholder(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a single zero that is viewed in the given shape.
+
+    A tensor on the meta device would not do. It cannot be filled in place, and peft would move adapters there too.
+    """
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() < tensor.nbytes
+
+
+def allocate(tensor: Tensor) -> None:
+    """Gives a placeholder uninitialised memory of its own. Any other tensor stays as it is."""
+    if is_placeholder(tensor):
+        tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype)
+
+
+@torch.no_grad()
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """Copies the values into a model's tensor, which may be a placeholder."""
+    allocate(tensor)
+    tensor.copy_(values)
 
 
 def is_adapter(name: str) -> bool:
@@ -129,7 +155,10 @@ def castable_to_half(model: nn.Module, names: Collection[str]) -> list[str]:
 
 
 def cast_to_half(model: nn.Module, names: Collection[str], dtype: torch.dtype) -> None:
-    """Casts the tensors that `castable_to_half` returns to `dtype`, in place, to save memory."""
+    """Casts the tensors that `castable_to_half` returns to `dtype`, in place, to save memory.
+
+    A placeholder stays one, so its weight never takes up the memory of fp32.
+    """
     for name in castable_to_half(model, names):
         weight = model.get_parameter(name)
-        weight.data = weight.data.to(dtype)
+        weight.data = make_placeholder(weight.shape, dtype) if is_placeholder(weight) else weight.data.to(dtype)

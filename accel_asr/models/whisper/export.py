@@ -1,15 +1,17 @@
-"""Exports Whisper for transformers, and for CTranslate2, which faster-whisper runs on."""
+"""Exports Whisper for transformers, for peft, and for CTranslate2, which faster-whisper runs on."""
 
 import copy
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from accel_asr.errors import import_extra
-from accel_asr.models.pretrained.export import format_pipeline_usage, save_pretrained
+from accel_asr.models.family import UnreadWeights
+from accel_asr.models.pretrained import adapter_export
+from accel_asr.models.pretrained.export import LOADED_MODEL, format_pipeline_usage, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.pretrained.source import transformers_silenced
-from accel_asr.models.whisper.network import Network
+from accel_asr.models.whisper.network import AUTO_CLASS, Network
 
 if TYPE_CHECKING:
     from accel_asr.models.whisper.family import WhisperFamily
@@ -35,35 +37,56 @@ text = "".join(segment.text for segment in segments)
 """
 
 
-def write_hf(family: "WhisperFamily", model: Network, folder: Path) -> str:
+def write_hf(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
     """Writes the weights with LoRA merged, the feature extractor, the tokenizer and the generation settings.
 
     Returns the model card's code.
     """
-    merge_adapters(model)
+    model.hf_model.generation_config = _generation_config(family)
+    # Older models keep a copy of these generation settings in config.json, which would be out of date.
+    for name in ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"):
+        vars(model.hf_model.config).pop(name, None)
+    save_model(folder, model.hf_model, merge_adapters(model, weights))
+    save_pretrained(folder, family.description.extractor, family.description.tokenizer)
+    return format_pipeline_usage(*_pipeline_arguments(family))
+
+
+def write_peft(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
+    """Writes the adapter and the small files of `write_hf`. Returns the model card's code."""
+    adapter_export.require_lora(family)
+    changed = adapter_export.find_changed_tensors(family, model, weights)
+    adapter_export.write_adapter(family, "pretrained", model.hf_model, weights, changed, folder)
+    save_pretrained(folder, family.description.extractor, family.description.tokenizer, _generation_config(family))
+    return (
+        adapter_export.format_loading(AUTO_CLASS)
+        + adapter_export.GENERATION_LOADING
+        + format_pipeline_usage(*_pipeline_arguments(family), model=LOADED_MODEL)
+    )
+
+
+def _generation_config(family: "WhisperFamily") -> Any:
+    """Returns the pretrained generation settings, with the run's language and suppressed tokens."""
     generation = copy.deepcopy(family.description.generation)
     generation.suppress_tokens = family.text_settings.suppressed.anywhere
     generation.begin_suppress_tokens = family.text_settings.suppressed.at_start
     if family.vocabulary.is_multilingual:
         generation.task = "transcribe"
         generation.language = family.language
-    model.hf_model.generation_config = generation
-    # Older models keep a copy of these generation settings in config.json, which would be out of date.
-    for name in ("suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids"):
-        vars(model.hf_model.config).pop(name, None)
-    save_pretrained(folder, model.hf_model, family.description.extractor, family.description.tokenizer)
+    return generation
 
+
+def _pipeline_arguments(family: "WhisperFamily") -> list[str]:
     arguments = ["return_timestamps=True"] if family.text_settings.trains_timestamps else []
     # The pipeline would use a beam of 5. The card's code decodes greedily, as this package does by default.
-    return format_pipeline_usage(*arguments, 'generate_kwargs={"num_beams": 1}')
+    return [*arguments, 'generate_kwargs={"num_beams": 1}']
 
 
-def write_ctranslate2(family: "WhisperFamily", model: Network, folder: Path) -> str:
+def write_ctranslate2(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
     """Writes the transformers export and converts it for CTranslate2. Returns the model card's code."""
     converters = import_extra("ctranslate2.converters", "ctranslate2")
     hf_folder = folder / "hf"
     converted_folder = folder / "converted"
-    write_hf(family, model, hf_folder)
+    write_hf(family, model, weights, hf_folder)
     with transformers_silenced():
         converters.TransformersConverter(str(hf_folder)).convert(str(converted_folder))
     # The files are moved by hand. The converter's `copy_files` would copy their modes too, which some mounts refuse.

@@ -17,8 +17,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import CUES
@@ -28,16 +26,18 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import RunError, UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import LateSuggestions, RowCheck
-from accel_asr.models.family import Exporter, Family
+from accel_asr.models.family import Family, StreamingExporter
 from accel_asr.models.key_rules import Rule, RunFacts
-from accel_asr.models.pretrained.building import build_uninitialised
+from accel_asr.models.pretrained.building import build_for_training
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import find_covered_parts, parse_names, uses_lora
+from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.pretrained.tokens import pad_rows, select_targets
 from accel_asr.models.suggestions import CommentedKeys, InitContext
 from accel_asr.models.transcript import Transcript
+from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.whisper import export, loading, no_speech_examples, suggestions
 from accel_asr.models.whisper.decoding import Transcriber
 from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, EncoderWindow, LogMel, check_published_window
@@ -73,7 +73,11 @@ class WhisperFamily(AutoregressiveFamily):
     decoding_options = ("language",)
     # No tensor depends on this asset, so a run with `model.init_from` makes it anew from its own data.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}
-    exporters: ClassVar[Mapping[str, Exporter]] = {"hf": export.write_hf, "ctranslate2": export.write_ctranslate2}
+    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+        "hf": StreamingExporter(export.write_hf),
+        "peft": StreamingExporter(export.write_peft),
+        "ctranslate2": StreamingExporter(export.write_ctranslate2),
+    }
     options: WhisperOptions
     augment: WhisperAugment
 
@@ -187,8 +191,8 @@ class WhisperFamily(AutoregressiveFamily):
 
     def vote_on_language(self, utterances: Sequence[Utterance], seed: int) -> dict[str, int]:
         """Loads the pretrained weights, and returns how many clips of a sample are detected to be in each language."""
-        loaded = self.source("pretrained").load_model(AUTO_CLASS, self.options.allow_pickle)
-        network = Network(loaded.model, LogMel(self.description.extractor, self.augment)).eval()
+        hf_model = StoredModel.open(self.source("pretrained"), AUTO_CLASS, self.options.allow_pickle).load()
+        network = Network(hf_model.eval(), LogMel(self.description.extractor, self.augment)).eval()
         return vote_on_language(network, self.vocabulary, self.window, utterances, seed)
 
     def _training_labels(self, utterances: Sequence[Utterance], case: str) -> Iterator[list[int]]:
@@ -286,13 +290,13 @@ class WhisperFamily(AutoregressiveFamily):
         return [part for part in self.adaptable_parts if part not in self.options.freeze]
 
     def build(self) -> Network:
-        hf_model = build_uninitialised(AUTO_CLASS, self.description.config, self.options)
+        hf_model = build_for_training(AUTO_CLASS, self.description.config, self.options)
         network = Network(hf_model, LogMel(self.description.extractor, self.augment))
         return self.apply_lora(network, frozen_parts=find_parts(hf_model))
 
-    def read_weights(self, key: str) -> Iterator[tuple[str, Tensor]]:
-        loaded = self.source(key).load_model(AUTO_CLASS, self.options.allow_pickle)
-        return loaded.pretrained_tensors(find_parts(loaded.model))
+    def read_weights(self, key: str) -> Iterator[tuple[str, LazyTensor]]:
+        stored = StoredModel.open(self.source(key), AUTO_CLASS, self.options.allow_pickle)
+        return stored.pretrained_tensors(find_parts(stored.model))
 
     # ---- Micro-batches
 

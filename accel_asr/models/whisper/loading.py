@@ -25,7 +25,7 @@ def read_description(source: Source) -> Description:
     description = Description.read_config(source, folder)
     config = description.config
     if config.model_type != "whisper":
-        raise UserError(f'{source} is a {config.model_type} model, not a Whisper. Try model.family = "ctc".')
+        raise source.wrong_family_error(config.model_type, "a Whisper")
     extractor = source.read_feature_extractor(folder)
     tokenizer = source.read_tokenizer(folder)
     if extractor.feature_size != config.num_mel_bins:

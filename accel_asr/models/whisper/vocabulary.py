@@ -16,9 +16,10 @@ from accel_asr import scoring
 from accel_asr.data.manifests.cues import Cue
 from accel_asr.errors import UserError
 from accel_asr.models.pretrained.description import Description
+from accel_asr.models.pretrained.languages import normalize_language
 from accel_asr.models.pretrained.tokens import UNSCORED
 from accel_asr.models.whisper.encoder import EncoderWindow
-from accel_asr.models.whisper.languages import candidate_names, normalize_language
+from accel_asr.models.whisper.languages import candidate_names
 
 SPECIAL_TOKEN = re.compile(r"<\|[^|<>\s]+\|>")  # such as "<|endoftext|>" or "<|2.40|>"
 

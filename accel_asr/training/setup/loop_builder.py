@@ -14,7 +14,6 @@ from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.job.source import to_toml
 from accel_asr.models.resolution import decode_settings
-from accel_asr.models.weights.tensors import cast_to_half
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training.batch_norm import RunningStatistics
 from accel_asr.training.fault_monitor import FaultLimits, FaultMonitor
@@ -31,10 +30,6 @@ def load_into_engine(run: PreparedRun, model: BuiltModel) -> None:
     """Moves the model to the device, gives it an optimizer, and lets the engine wrap or shard both."""
     engine = run.engine
     module = model.module
-    # The frozen tensors that checkpoints leave out may be held in half precision. They are never saved from this
-    # model again, so the rounding reaches no file.
-    if engine.frozen_dtype is not None:
-        cast_to_half(module, set(model.excluded_names), engine.frozen_dtype)
     if engine.device.type == "cpu":
         host.reuse_freed_memory()
     engine.place(module)

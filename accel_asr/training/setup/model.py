@@ -8,7 +8,7 @@ A warm start is a new run that takes its first weights from `model.init_from`. T
 to `checkpoint.exclude`: it resets tensors to their initial values, which this file calls restarting them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,15 +17,15 @@ from torch import Tensor, nn
 
 from accel_asr.checkpoint import base
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.shards import select_tensors
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.checkpoint.warm_start import WarmStart
-from accel_asr.checkpoint.weights import load_pretrained, load_weights
+from accel_asr.checkpoint.weights import load_weights, match_pretrained, match_weights
 from accel_asr.errors import UserError
 from accel_asr.job import Job, OptimSection
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILIES
 from accel_asr.models.weights import tensors
+from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.optimizer import state_tensors_per_parameter
 from accel_asr.utils import patterns
@@ -44,12 +44,22 @@ class BuiltModel:
     saved_names: list[str]  # the tensors that checkpoints hold
     excluded_names: list[str]  # the tensors of the base
     pinned_names: list[str]  # the tensors of the base that a hub has, so that the run need not store them
+    # The tensors of the base in full precision, while `module` may hold them in half. Most are read from their files.
+    _base: LazyTensors
     _optimizer_state: Mapping[str, Tensor] = field(default_factory=dict)
+    base_folder_bytes: int = field(init=False)  # the size of the tensors that the run stores in its base folder
 
-    @property
-    def base_folder_names(self) -> list[str]:
-        """The tensors that the run stores in its base folder."""
-        return sorted(set(self.excluded_names) - set(self.pinned_names))
+    def __post_init__(self) -> None:
+        self.base_folder_bytes = sum(tensor.nbytes for tensor in self._base_folder_tensors().entries.values())
+
+    def _base_folder_tensors(self) -> LazyTensors:
+        return self._base.select(sorted(set(self.excluded_names) - set(self.pinned_names)))
+
+    def take_base_folder_tensors(self) -> LazyTensors:
+        """Returns the tensors for the run's base folder, and drops the references that hold their files open."""
+        stored = self._base_folder_tensors()
+        self._base = LazyTensors()
+        return stored
 
     def take_optimizer_state(self) -> Mapping[str, Tensor]:
         """Returns the checkpoint's optimizer state, and drops this object's reference to it.
@@ -83,54 +93,84 @@ class BuiltModel:
             origin = self.origin
         else:
             origin = str(job.model.init_from or f"the first weights of {job.output_dir}")
-        digest = base.tensor_digest(tensors.stored_tensors(self.module), self.excluded_names)
+        digest = base.tensor_digest(self._base, self.excluded_names)
         return Excluded(keys=self.excluded_names, digest=digest, origin=origin, base=folder, pinned=self.pinned_names)
 
 
-def build_new_model(job: Job, family: Family, warm_start: WarmStart | None) -> BuiltModel:
-    """Returns a new run's model. Pretrained weights replace the random ones, and `model.init_from` replaces both."""
-    module, frozen = _build_and_freeze(job, family)
+def build_new_model(
+    job: Job, family: Family, warm_start: WarmStart | None, frozen_dtype: torch.dtype | None = None
+) -> BuiltModel:
+    """Returns a new run's model. Pretrained weights replace the random ones, and `model.init_from` replaces both.
+
+    `frozen_dtype` is the half precision in which the engine lets the matrices of the base be held, if any.
+    """
+    module, frozen = build_and_freeze(job, family)
     excluded = _select_excluded(job, module, frozen)
-    origin = f"random, from seed {job.seed}"
-    if pretrained := family.pretrained_weights():
-        load_pretrained(module, pretrained)
-        origin = family.origin
-    del pretrained  # it may be as large as the model
+    pretrained = family.pretrained_weights()
+    weights = match_pretrained(module, pretrained)
+    origin = family.origin if pretrained else f"random, from seed {job.seed}"
     if warm_start is not None:
-        origin = warm_start.apply(module)
-    return BuiltModel(
-        module, origin, _saved_names(module, excluded), excluded, _find_pinned(job, family, module, excluded)
-    )
+        warm_weights, origin = warm_start.match(module)
+        weights |= warm_weights
+    base_tensors = _load(module, weights, excluded, frozen_dtype)
+    pinned = _find_pinned(job, family, base_tensors, has_warm_start=warm_start is not None)
+    return BuiltModel(module, origin, _saved_names(module, excluded), excluded, pinned, base_tensors)
 
 
 def build_resumed_model(
-    job: Job, family: Family, checkpoint: Checkpoint, base_path: Path | None, restart_patterns: Sequence[str]
+    job: Job,
+    family: Family,
+    checkpoint: Checkpoint,
+    base_path: Path | None,
+    restart_patterns: Sequence[str],
+    frozen_dtype: torch.dtype | None,
 ) -> BuiltModel:
     """Returns the checkpoint's model, with its optimizer's state.
 
     `base_path` is the value of `--base`. `restart_patterns` are those of `--exclude`: the tensors that they match
     get the values of a new run, and no optimizer state.
     """
-    module, frozen = _build_and_freeze(job, family)
+    module, frozen = build_and_freeze(job, family)
     excluded = _select_excluded(job, module, frozen)
-    restarted = _reset_restarted_tensors(family, module, frozen, restart_patterns) if restart_patterns else set()
-    load_weights(module, base.weights_with_base(checkpoint, base_path), checkpoint.path, restarted)
+    weights = LazyTensors()
+    restarted: set[str] = set()
+    if restart_patterns:
+        pretrained = family.pretrained_weights()
+        weights = match_pretrained(module, pretrained)
+        restarted = _select_restarted(module, frozen, pretrained.keys(), restart_patterns)
+    weights |= match_weights(module, base.weights_with_base(checkpoint, base_path), checkpoint.path, restarted)
+    base_tensors = _load(module, weights, excluded, frozen_dtype)
 
     # An entry's name is its parameter's name and one more part, as in "encoder.norm.weight.exp_avg".
     saved_state = checkpoint.optimizer_state()
     kept_entries = (name for name in saved_state if name.rpartition(".")[0] not in restarted)
-    optimizer_state = select_tensors(saved_state, kept_entries)
+    optimizer_state = saved_state.select(kept_entries)
 
     origin = str(checkpoint.path)
     if restarted:
         shown_patterns = format_list(restart_patterns, _MAX_LISTED_PATTERNS)
         origin += f"; restarted, by --exclude: {shown_patterns} ({format_count(len(restarted), 'tensor')})"
     pinned = checkpoint.state.excluded.pinned if checkpoint.state.excluded else []
-    return BuiltModel(module, origin, _saved_names(module, excluded), excluded, pinned, optimizer_state)
+    return BuiltModel(module, origin, _saved_names(module, excluded), excluded, pinned, base_tensors, optimizer_state)
 
 
-def _build_and_freeze(job: Job, family: Family) -> tuple[nn.Module, set[str]]:
-    """Returns the model with random weights from the job's seed, and the names of its frozen tensors."""
+def _load(
+    module: nn.Module, weights: LazyTensors, excluded: Sequence[str], frozen_dtype: torch.dtype | None
+) -> LazyTensors:
+    """Loads the weights into the model, and returns the excluded tensors in full precision.
+
+    Those may be held in half precision. They are never saved from this model, so the rounding reaches no file.
+    """
+    in_model = {name: tensor.detach() for name, tensor in tensors.stored_tensors(module).items()}
+    base_tensors = (LazyTensors.of(in_model) | weights).select(excluded)
+    if frozen_dtype is not None:
+        tensors.cast_to_half(module, set(excluded), frozen_dtype)
+    load_weights(module, weights)
+    return base_tensors
+
+
+def build_and_freeze(job: Job, family: Family) -> tuple[nn.Module, set[str]]:
+    """Returns the model before any weights are loaded, and the names of its frozen tensors."""
     seed_everything(job.seed, Stream.WEIGHTS)
     module = family.build()
     frozen = tensors.freeze(module, job.model.freeze)
@@ -144,6 +184,11 @@ def _select_excluded(job: Job, module: nn.Module, frozen: set[str]) -> list[str]
     if exclude_patterns == [tensors.FROZEN_PARTS]:  # "auto", which stands for every part that is wholly frozen
         exclude_patterns = tensors.frozen_parts(module, frozen)
     excluded = tensors.select_without_adapters(exclude_patterns, module, "checkpoint.exclude")
+    # A trained tensor that is tied into an excluded part belongs to another part too, and is saved with that one.
+    for name, stored_name in tensors.map_stored_names(module).items():
+        is_covered = any(patterns.matches(pattern, name) for pattern in exclude_patterns)
+        if name != stored_name and stored_name not in frozen and not is_covered:
+            excluded.discard(stored_name)
     if trained := sorted(excluded - frozen):
         raise UserError(
             f"checkpoint.exclude covers tensors whose training would be lost: {format_list(trained)}. "
@@ -159,17 +204,11 @@ def _saved_names(module: nn.Module, excluded: Sequence[str]) -> list[str]:
     return [name for name in stored_names if name not in left_out]
 
 
-def _reset_restarted_tensors(
-    family: Family, module: nn.Module, frozen: set[str], restart_patterns: Sequence[str]
+def _select_restarted(
+    module: nn.Module, frozen: set[str], pretrained: Collection[str], restart_patterns: Sequence[str]
 ) -> set[str]:
-    """Loads any pretrained weights into the random model, and returns the names of the tensors to restart.
-
-    The caller loads the checkpoint into all other tensors, so only the restarted ones keep the values of a new run.
-    """
+    """Returns the names of the tensors to restart. `pretrained` holds the names of the pretrained tensors."""
     aliases = tensors.map_stored_names(module)  # maps each name of a tied tensor to the one name that it is stored by
-    pretrained = family.pretrained_weights()
-    if pretrained:
-        load_pretrained(module, pretrained)
     pretrained_names = {name for name in aliases if tensors.name_without_lora(name) in pretrained}
 
     restarted = patterns.select(restart_patterns, aliases, "--exclude")
@@ -187,17 +226,18 @@ def _reset_restarted_tensors(
     return restarted
 
 
-def _find_pinned(job: Job, family: Family, module: nn.Module, excluded: Sequence[str]) -> list[str]:
-    """Returns the excluded tensors that a hub has. Values are compared, since a warm start may have replaced some."""
+def _find_pinned(job: Job, family: Family, base_tensors: LazyTensors, has_warm_start: bool) -> list[str]:
+    """Returns the names of the base's tensors that a hub has, in the same type and with the same values."""
     # Fetching pinned tensors later runs the code of the model's family (its kind, such as Whisper) without asking the
     # user. That is safe only for the built-in families, which `FAMILIES` lists, so no other family has pinned tensors.
-    if not excluded or job.model.family not in FAMILIES:
+    if not base_tensors or job.model.family not in FAMILIES:
         return []
-    on_hub = family.pretrained_weights(pinned_only=True)
-    in_model = tensors.stored_tensors(module)
+    on_hub = LazyTensors.of(family.pretrained_weights(pinned_only=True)).entries
     pinned = []
-    for name in excluded:
+    for name, tensor in base_tensors.entries.items():
         hub_tensor = on_hub.get(tensors.name_without_lora(name))
-        if hub_tensor is not None and torch.equal(hub_tensor, in_model[name]):
+        if hub_tensor is None or hub_tensor.dtype != tensor.dtype:
+            continue
+        if not has_warm_start or torch.equal(hub_tensor.read(), tensor.read()):  # a warm start may have replaced it
             pinned.append(name)
     return pinned

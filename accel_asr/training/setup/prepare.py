@@ -102,7 +102,7 @@ def prepare_run(
     if not is_budget_auto:
         setup.adapt_state_to_data(data)
 
-    model = setup.build_model(warm_start)
+    model = setup.build_model(warm_start, engine)
     save_copy_bytes = setup.background_save_bytes(model, engine)
     probe = MemoryProbe(job, setup.family, data, model, engine, save_copy_bytes)
     batch_seconds = None
@@ -196,13 +196,15 @@ class _Setup:
             data_changes.refuse_data_changes(job, changes)
         self.warnings.extend(data_changes.apply_data_changes(job, data, self.state, changes))
 
-    def build_model(self, warm_start: WarmStart | None) -> BuiltModel:
+    def build_model(self, warm_start: WarmStart | None, engine: Engine) -> BuiltModel:
         """Builds the model, and records in the state which of its tensors checkpoints leave out."""
         job = self.start.job
-        if self.start.checkpoint is None:
-            model = build_new_model(job, self.family, warm_start)
+        checkpoint = self.start.checkpoint
+        if checkpoint is None:
+            model = build_new_model(job, self.family, warm_start, engine.frozen_dtype)
         else:
-            model = build_resumed_model(job, self.family, self.start.checkpoint, self.flags.base, self.flags.exclude)
+            flags = self.flags
+            model = build_resumed_model(job, self.family, checkpoint, flags.base, flags.exclude, engine.frozen_dtype)
         self.state.excluded = self.ranks.on_main(lambda: model.describe_base(job, self.state.excluded))
         return model
 

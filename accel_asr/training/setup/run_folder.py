@@ -11,18 +11,17 @@ from accel_asr.engine import memory
 from accel_asr.job.changes import flat_settings
 from accel_asr.job.source import to_toml
 from accel_asr.job.values import byte_count
-from accel_asr.models.weights.tensors import stored_tensors
+from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.reporting.reporter import BestScore, MainReporter, Reporter
 from accel_asr.reporting.trackers import TrackerConfig
 from accel_asr.run_dir import status
 from accel_asr.run_dir.indexes import write_index_names
 from accel_asr.run_dir.metrics import truncate_metrics
-from accel_asr.training.setup.model import BuiltModel
 from accel_asr.training.setup.prepare import PreparedRun
 from accel_asr.utils import disk
 
 
-def write_run_files(run: PreparedRun, model: BuiltModel) -> None:
+def write_run_files(run: PreparedRun, base_tensors: LazyTensors) -> None:
     """Marks the run as running, and stores its job, its index names and the frozen tensors that checkpoints omit."""
     start = run.start
     # `resume --exclude` resets tensors to their initial values. Its patterns are recorded by step, so that the next
@@ -36,19 +35,18 @@ def write_run_files(run: PreparedRun, model: BuiltModel) -> None:
     if start.is_branch and start.checkpoint is not None:
         branch_from(start.checkpoint, run.run_dir)
     write_index_names(run.run_dir, run.index_names)  # so that a resume reads the same cached manifest indexes
-    _write_base(run, model)
+    _write_base(run, base_tensors)
 
 
-def _write_base(run: PreparedRun, model: BuiltModel) -> None:
+def _write_base(run: PreparedRun, tensors: LazyTensors) -> None:
     """Writes the frozen tensors that checkpoints leave out into the run's `base` folder, unless they are there."""
-    names = model.base_folder_names
-    if not names:
+    if not tensors:
         return
     checkpoint = run.start.checkpoint
     if checkpoint is not None and base.locate_base(checkpoint, run.flags.base) == run.run_dir.base:
         return  # it was loaded from this very folder
     max_shard_bytes = byte_count(run.plan.job.checkpoint.max_shard_size)
-    base.write_base(run.run_dir, stored_tensors(model.module), names, max_shard_bytes)
+    base.write_base(run.run_dir, tensors, max_shard_bytes)
 
 
 def open_reporter(run: PreparedRun) -> MainReporter:

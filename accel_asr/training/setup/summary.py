@@ -16,7 +16,6 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.rows import Rows
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILY_LIBRARIES
-from accel_asr.models.weights.tensors import stored_tensors
 from accel_asr.reporting.formatting import format_corpus_size, format_labelled
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training.setup.model import BuiltModel
@@ -191,10 +190,8 @@ def _describe_disk_use(run: PreparedRun, model: BuiltModel) -> str:
         text += f", up to {decimal(checkpoint_bytes * count)} for {count}"
         if checkpoint_bytes * count > free_bytes:
             text += ", which is MORE than is free"
-    if model.base_folder_names:  # the frozen tensors that checkpoints leave out, and that the run stores once
-        tensors = stored_tensors(model.module)
-        base_bytes = sum(tensors[name].nbytes for name in model.base_folder_names)
-        text += f"; {decimal(base_bytes)} once, in {run.run_dir.base.name}/"
+    if model.base_folder_bytes:  # the frozen tensors that checkpoints leave out, and that the run stores once
+        text += f"; {decimal(model.base_folder_bytes)} once, in {run.run_dir.base.name}/"
     return f"{text}; {decimal(free_bytes)} free"
 
 

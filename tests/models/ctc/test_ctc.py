@@ -11,7 +11,7 @@ from accel_asr.data.manifests import read_manifest
 from tests.models.support import inputs_of, untrained
 from tests.support import command, edit_rows, events, refused, tensors
 
-KINDS = ["wav2vec2", "hubert", "wavlm", "w2v-bert", "parakeet"]
+KINDS = ["wav2vec2", "hubert", "wavlm", "w2v-bert", "parakeet", "granite-ctc"]
 
 
 def job_for(tmp_path, tiny, kind, first_text=None, **settings):
@@ -60,7 +60,7 @@ def test_a_case_that_was_insisted_on_is_reported(tmp_path, tiny):
     assert "characters outside the vocabulary" in refused("train", job)
 
 
-@pytest.mark.parametrize("kind", ["wav2vec2", "parakeet"])
+@pytest.mark.parametrize("kind", ["wav2vec2", "parakeet", "granite-ctc"])
 def test_an_extended_vocabulary_keeps_every_trained_row(tmp_path, tiny, kind):
     _, before = untrained(job_for(tmp_path, tiny, kind))
     family, model = untrained(job_for(tmp_path, tiny, kind, "aéb 我c"))
@@ -78,10 +78,11 @@ def test_a_kept_vocabulary_names_what_it_leaves_out(tmp_path, tiny):
     assert "1 with characters outside the vocabulary" in out and "train.jsonl:1" in out and '"Z"' in out
 
 
-@pytest.mark.parametrize(("kind", "choice"), [("w2v-bert", "auto"), ("parakeet", "new")])
+@pytest.mark.parametrize(("kind", "choice"), [("w2v-bert", "auto"), ("parakeet", "new"), ("granite-ctc", "new")])
 def test_a_new_vocabulary_is_the_texts_characters(tmp_path, tiny, kind, choice):
     command("train", job_for(tmp_path, tiny, kind, "aZ", vocabulary=choice))
-    assert len(tensors(tmp_path / "run")["ctc.weight"]) == len(["<pad>", "<unk>", "|", *"Zabcde"])
+    head = "encoder.out.weight" if kind == "granite-ctc" else "ctc.weight"
+    assert len(tensors(tmp_path / "run")[head]) == len(["<pad>", "<unk>", "|", *"Zabcde"])
     assert "has no CTC head" in refused("transcribe", tiny["w2v-bert"], "valid/0.wav")
 
 

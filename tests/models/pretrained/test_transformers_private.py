@@ -22,3 +22,10 @@ def test_only_customised_generation_settings_keep_their_own_fields_when_loaded(t
     settings.save_pretrained(tmp_path / "customised")
     assert not hasattr(transformers.GenerationConfig.from_pretrained(tmp_path / "derived"), "lang_to_id")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "customised").lang_to_id == {"<|de|>": 7}
+
+
+def test_a_model_names_the_tensors_that_its_files_may_lack(tiny):
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(tiny["whisper"])
+    assert not transformers_private.may_be_unsaved(model, "model.encoder.conv1.weight")
+    model._keys_to_ignore_on_load_missing = {*model._keys_to_ignore_on_load_missing, r"conv1\."}
+    assert transformers_private.may_be_unsaved(model, "model.encoder.conv1.weight")

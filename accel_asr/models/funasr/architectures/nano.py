@@ -100,7 +100,8 @@ class NanoNetwork(Network):
         features, stacks = self.frontend(waves, frames)
         encoded, lengths = self.funasr_model.encode(features, stacks)
         embedded = self.embed_chat(encoded, lengths, inputs)
-        return causal_lm.transcript_loss(self.funasr_model.llm, embedded, inputs["places"], inputs["targets"])
+        llm = self.funasr_model.llm
+        return causal_lm.loss_at_places(llm, inputs["places"], inputs["targets"], inputs_embeds=embedded)
 
 
 class Nano(Architecture):

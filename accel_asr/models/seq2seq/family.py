@@ -1,0 +1,145 @@
+"""The `seq2seq` family: fine-tuning an encoder-decoder model whose prompt names the languages and the task.
+
+`PromptedFamily` has the data, the loss and the decoding. This file chooses each utterance's prompt.
+"""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.utterance import Utterance
+from accel_asr.models.builtin import LateSuggestions
+from accel_asr.models.family import Family
+from accel_asr.models.pretrained.options import parse_names, uses_lora
+from accel_asr.models.prompted.family import Prompt, PromptedFamily
+from accel_asr.models.seq2seq.architectures import ARCHITECTURES, Architecture, Task
+from accel_asr.models.seq2seq.network import Network
+from accel_asr.models.seq2seq.options import Seq2SeqOptions
+from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
+from accel_asr.utils.terminal import show_warning
+
+_DEFAULT_MODEL = "nvidia/canary-1b-v2"
+_ASSUMED_LANGUAGE = "en"
+_ASSUMPTION = "The speech is taken for English, since no language is given and this model does not detect one."
+_LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2})\|>")
+# The fields in which NeMo's manifests for Canary name a row's languages.
+_SOURCE_FIELD = "source_lang"
+_TARGET_FIELD = "target_lang"
+_MARKS_INSIDE_WORDS = "'\u2019-"  # apostrophes and hyphens, which text without punctuation has too
+
+
+class Seq2SeqFamily(PromptedFamily):
+    """Fine-tunes Canary to transcribe or to translate."""
+
+    Options = Seq2SeqOptions
+    model_types = ARCHITECTURES.keys()
+    adaptable_parts = ("encoder", "decoder")
+    decoding_options = ("language", "target_language", "punctuation")
+    options: Seq2SeqOptions
+
+    # ---- The job's keys
+
+    @classmethod
+    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        # The numbers are rules of thumb. LoRA trains only small adapters, which usually take a higher learning rate.
+        return super().defaults(model) | {
+            "data.batch_seconds": 30.0,
+            "optim.lr": 3e-4 if uses_lora(model) else 1e-5,
+            # Frozen tensors never change, so checkpoints leave them out. LoRA freezes the whole pretrained model.
+            "checkpoint.exclude": [*cls.adaptable_parts, "head"]
+            if uses_lora(model)
+            else parse_names(model.get("freeze")),
+        }
+
+    @classmethod
+    def suggest(cls, context: InitContext) -> CommentedKeys:
+        keys = suggest_max_seconds(context) | suggest_fine_tuning(context, "model.pretrained", _DEFAULT_MODEL)
+        if _names_no_language(context):
+            keys["model.language"] = (_ASSUMED_LANGUAGE, "assumed, so change it if the speech is not English")
+        return keys
+
+    @classmethod
+    def suggest_after_checks(cls, context: InitContext, fitted_family: Family | None, seed: int) -> LateSuggestions:
+        return LateSuggestions({}, [f"{_ASSUMPTION} Check model.language."] if _names_no_language(context) else [])
+
+    # ---- The model
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.description.config.model_type]
+
+    @property
+    def parts(self) -> Mapping[str, str]:
+        return self.architecture.parts
+
+    def wrap(self, hf_model: Any) -> Network:
+        return Network(hf_model, self.parts, self.description.extractor, self.augment)
+
+    def choose_text_settings(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
+        has_punctuation = not utterances or any(_has_punctuation(utterance.target) for utterance in utterances)
+        return {**super().choose_text_settings(utterances), "punctuation": has_punctuation}
+
+    def restore(self, assets: Mapping[str, bytes]) -> None:
+        super().restore(assets)
+        self.most_seconds = self.architecture.most_seconds
+        self._target_language = self.language_code(self.options.target_language, "model.target_language")
+        self._prompts: dict[Task, Prompt] = {}  # filling in a chat template is too slow to do for every row
+        self._has_warned = False
+
+    # ---- Prompts
+
+    def find_language_codes(self) -> list[str]:
+        return [match[1] for match in map(_LANGUAGE_TOKEN.fullmatch, self.tokenizer.get_added_vocab()) if match]
+
+    def named_language(self, utterance: Utterance) -> str | None:
+        return _named_language(utterance)
+
+    @property
+    def _asks_for_punctuation(self) -> bool:
+        setting = self.options.punctuation
+        return self.text_settings["punctuation"] if setting == "auto" else setting
+
+    def _task(self, utterance: Utterance | None) -> Task:
+        source = self.spoken_language(utterance) or _ASSUMED_LANGUAGE
+        target = self._target_language or source
+        if utterance is not None:
+            target = self.language_code(_read_field(utterance, _TARGET_FIELD), utterance.place) or target
+        return Task(source, target, self._asks_for_punctuation)
+
+    def write_prompt(self, utterance: Utterance | None) -> Prompt:
+        task = self._task(utterance)
+        if task not in self._prompts:
+            self._prompts[task] = Prompt(self.architecture.write_prompt(self.tokenizer, task))
+        return self._prompts[task]
+
+    def check(self, corpus: Corpus) -> None:
+        """Raises `UserError` for the first row in a language that the model lacks, and warns of rows with none."""
+        for utterance in corpus.sample():
+            self._task(utterance)
+            if self.spoken_language(utterance) is None and not self._has_warned:
+                self._has_warned = True
+                show_warning(f"{_ASSUMPTION} It would translate any other language. Add --set model.language=CODE.")
+
+    def notes(self) -> list[str]:
+        style = "with" if self._asks_for_punctuation else "without"
+        task = f"translation into {self._target_language}" if self._target_language else "text"
+        return [*super().notes(), f"the prompt asks for {task} {style} punctuation; model.punctuation sets that"]
+
+
+def _read_field(utterance: Utterance, name: str) -> str | None:
+    value = utterance.extra.get(name)
+    return str(value) if value else None
+
+
+def _named_language(utterance: Utterance) -> str | None:
+    return _read_field(utterance, _SOURCE_FIELD) or utterance.language
+
+
+def _names_no_language(context: InitContext) -> bool:
+    return "model.language" not in context.settings and not any(map(_named_language, context.sample))
+
+
+def _has_punctuation(text: str) -> bool:
+    return any(unicodedata.category(character).startswith("P") for character in set(text) - set(_MARKS_INSIDE_WORDS))
