@@ -24,9 +24,9 @@ _MAX_WEIGHT_SHARE = 0.1  # of the whole model, for a checkpoint that should hold
 class Target:
     """What one example must achieve."""
 
-    max_percent: float  # the highest test error rate; with `relative_to`, a percentage of that model's error rate
+    max_percent: float  # the highest test error rate; with `is_relative`, a percentage of the pretrained model's
     metric: str = "wer"
-    relative_to: str | None = None  # the pretrained model that the example starts from
+    is_relative: bool = False
     max_seconds: float = math.inf  # for the whole `train` command
     check_whisper_exports: bool = False  # they must score about the same in other runtimes
     check_checkpoint_size: bool = False  # it must leave out the frozen parts
@@ -52,7 +52,8 @@ TARGETS = {
     "fsdd": Target(3, max_seconds=600),
     "an4": Target(6, max_seconds=1500),
     "whisper-an4": Target(2, max_seconds=600, check_whisper_exports=True),
-    "whisper-aishell1": Target(100 * 2 / 3, "cer", relative_to="openai/whisper-tiny"),
+    "whisper-aishell1": Target(100 * 2 / 3, "cer", is_relative=True),
+    "granite-speechocean": Target(75, is_relative=True, max_seconds=5400),
     "wav2vec2-an4": Target(4, max_seconds=600),
     "speech-llm-fsdd": Target(10, check_checkpoint_size=True),
     "speech-llm-an4": Target(30, check_checkpoint_size=True),
@@ -65,9 +66,9 @@ def measure(run: measuring.Run, target: Target) -> Iterator[Figure]:
     """Yields every figure of the run that the target asks for."""
     (test,) = run.events("test")
     max_error_rate = target.max_percent
-    if target.relative_to:
-        language = f"model.language={run.job['model']['language']}"
-        error_rate_before = measuring.evaluate(target.relative_to, run.test_manifest, language)[target.metric]
+    if target.is_relative:
+        (base,) = run.events("base")  # the pretrained model's score on the same set, with the same normaliser
+        error_rate_before = base[target.metric]
         yield Figure(f"test {target.metric} before training", error_rate_before)
         max_error_rate *= error_rate_before / 100
     yield Figure(f"test {target.metric}", test[target.metric], max_error_rate)

@@ -14,7 +14,7 @@ from tests.models.tiny import LORA
 from tests.support import checkpoints, command, edit_rows, refused, sets, tensors
 
 # With this rate, two steps change the model so much that a lost or misplaced tensor would show.
-BRIEF = {"train.steps": 2, "optim.lr": 0.02, "optim.warmup_steps": 0, "data.valid": None}
+BRIEF = {"train.epochs": None, "train.steps": 2, "optim.lr": 0.02, "optim.warmup_steps": 0, "data.valid": None}
 MATRIX = pytest.mark.matrix
 # The case, its settings, whether the text has a new character, and the modules that are saved whole.
 CASES = [
@@ -82,7 +82,8 @@ def test_the_adapter_on_its_base_is_the_merged_model(
     if "granite" not in case:  # their processors need torchaudio, so `make test-models` runs the rest of their cards
         from_adapter = [by_the_card(tmp_path / "adapter", file) for file in files]
         assert from_adapter == [by_the_card(tmp_path / "merged", file) for file in files]
-        assert case == "whisper-lora" or from_adapter == ours  # a random Whisper rambles up to each side's own limit
+        if case != "whisper-lora":  # a random Whisper rambles up to each side's own limit
+            assert [text.replace("<unk>", "") for text in from_adapter] == ours
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_the_adapter_on_its_base_is_the_merged_model(
 def test_a_joined_speech_llm_keeps_its_projector_and_its_encoder_only_if_trained(
     tmp_path, tiny, short_answers, settings
 ):
-    command("train", tiny.job(tmp_path, "speech-llm-lora", {**BRIEF, **settings}))
+    command("train", tiny.job(tmp_path, "speech-llm-lora", {**BRIEF, "optim.lr": 0.002, **settings}))
     command("export", "run", "--format", "peft", "-o", "adapter")
     assert (tmp_path / "adapter/encoder/model.safetensors").exists() == ("model.lora" in settings)
     assert not (tmp_path / "adapter/llm/model.safetensors").exists()

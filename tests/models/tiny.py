@@ -148,7 +148,9 @@ def canary(folder):
         **ids,
     )
     processor = hf.CanaryProcessor(hf.ParakeetFeatureExtractor(), tokenizer, CANARY_TEMPLATE)
-    save(folder, hf.CanaryForConditionalGeneration(config), processor)
+    model = hf.CanaryForConditionalGeneration(config)
+    model.proj_out.bias.data[tokenizer.convert_tokens_to_ids(special)] = -10  # or it would only repeat its prompt
+    save(folder, model, processor)
 
 
 def qwen3_asr(folder):

@@ -86,7 +86,7 @@ class AudioLlmFamily(PromptedFamily):
         super().restore(assets)
         self._audio_token: int = self.description.config.audio_token_id
         audio_text = self.tokenizer.convert_ids_to_tokens(self._audio_token)
-        conversation = self.architecture.conversation(self.options.prompt, audio_text)
+        conversation = self.architecture.conversation(self.prompt_setting("prompt"), audio_text)
         self._request = self.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
         tokens = self.tokenizer.encode(self._request, add_special_tokens=False)
         if tokens.count(self._audio_token) != 1:

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor
 
 from accel_asr.models.ctc import head, language_adapters
 from accel_asr.models.ctc.network import Network
 from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
-from accel_asr.models.pretrained.ctc_models import AUTO_CLASS
-from accel_asr.models.pretrained.export import LOADED_MODEL, format_pipeline_usage, save_model, save_pretrained
+from accel_asr.models.pretrained.ctc_models import AUTO_CLASS, has_head
+from accel_asr.models.pretrained.export import format_pipeline_usage, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 
 if TYPE_CHECKING:
@@ -27,23 +27,38 @@ def write_hf(family: "CtcFamily", model: Network, weights: UnreadWeights, folder
 def write_peft(family: "CtcFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
     """Writes the adapter with the head, the feature extractor and the tokenizer. Returns the model card's code."""
     adapter_export.require_lora(family)
-    layout = family.vocabulary.head
-    resized: list[nn.Module] = []
-    if not layout.is_pretrained:
-        resized = [layer for name, layer in model.named_modules() if name in (*head.HEAD_NAMES, head.FEEDBACK_LAYER)]
-    changed = adapter_export.find_changed_tensors(family, model, weights)
-    changed |= {parameter for layer in resized for parameter in layer.parameters()}
+    resized = _find_resized_parameters(family, model)
+    changed = adapter_export.find_changed_tensors(family, model, weights) | set(resized.values())
     adapter_export.write_adapter(family, "pretrained", model.hf_model, weights, changed, folder)
     save_pretrained(folder, family.extractor, family.vocabulary.tokenizer)
 
+    preparation = []
+    for name, parameter in resized.items():
+        preparation.append(f'base.get_parameter("{name}").data = torch.empty({list(parameter.shape)})')
+    if head.is_self_conditioned(family.config):
+        preparation.append("base.config.tie_word_embeddings = False  # or peft looks for word embeddings, and fails")
+    loading = adapter_export.format_loading(AUTO_CLASS, _base_arguments(family), preparation)
+    return loading + format_pipeline_usage(is_loaded=True)
+
+
+def _find_resized_parameters(family: "CtcFamily", model: Network) -> dict[str, Tensor]:
+    """Returns the parameters of the layers that a changed vocabulary has resized, by their names in transformers."""
+    if family.vocabulary.head.is_pretrained:
+        return {}
+    layers = [model.get_submodule(name) for name in head.vocabulary_layers(family.config)]
+    resized = {parameter for layer in layers for parameter in layer.parameters()}
+    return {name: parameter for name, parameter in model.hf_model.named_parameters() if parameter in resized}
+
+
+def _base_arguments(family: "CtcFamily") -> list[str]:
+    """Returns the arguments with which transformers loads the model that the run started from."""
     description = family.descriptions["pretrained"]
+    layout = family.vocabulary.head
     arguments = []
     if layout.blank != description.config.pad_token_id:
         arguments.append(f"pad_token_id={layout.blank}")
     if language_adapters.ADAPTER_FILE in description.metadata:
         arguments.append(f"target_lang={description.metadata[language_adapters.LANGUAGE]!r}")
-    if not any("ForCTC" in name for name in description.config.architectures or ()):  # its config may have no size
+    if not has_head(description.config):  # its config may then have no size for one
         arguments.append(f"vocab_size={layout.rows}")
-    resized_by_name = {name: layer for name, layer in model.hf_model.named_modules() if layer in resized}
-    loading = adapter_export.format_loading(AUTO_CLASS, *arguments, resized=resized_by_name)
-    return loading + format_pipeline_usage(model=LOADED_MODEL)
+    return arguments

@@ -17,6 +17,7 @@ from accel_asr.errors import UserError
 from accel_asr.models.ctc import language_adapters
 from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import HeadLayout, Vocabulary, normalize_text
+from accel_asr.models.pretrained.ctc_models import has_head
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.source import Source
 from accel_asr.models.pretrained.text_case import choose_subword_case
@@ -36,9 +37,7 @@ def fit_vocabulary(source: Source, description: Description, options: CtcOptions
     """
     config = description.config
     folder = source.folder()
-    # A model that was fine-tuned for CTC names a class such as "Wav2Vec2ForCTC". One that was only pretrained does not.
-    has_head = any("ForCTC" in name for name in config.architectures or ())
-    has_vocabulary = has_head and any((folder / name).exists() for name in _TOKENIZER_FILES)
+    has_vocabulary = has_head(config) and any((folder / name).exists() for name in _TOKENIZER_FILES)
     if not has_vocabulary and characters is None:
         raise UserError(f"{source} has no CTC head with a vocabulary. Fine-tune it first.")
     if not has_vocabulary and options.vocabulary in ("keep", "extend"):

@@ -3,7 +3,7 @@
 A part is a top-level module of the family's network. One that was trained whole, such as a CTC head, is saved too.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ adapter = peft.PeftConfig.from_pretrained(folder)
 base = transformers.{auto_class}.from_pretrained(
     {arguments}
 )
-{resizing}model = peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
+{preparation}model = peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
 """
 GENERATION_LOADING = "model.generation_config = transformers.GenerationConfig.from_pretrained(folder)\n"
 
@@ -128,15 +128,12 @@ def _refuse_changed_base(changed_modules: Mapping[str, nn.Module], blocks: Colle
         )
 
 
-def format_loading(auto_class: Any, *arguments: str, resized: Mapping[str, nn.Linear] | None = None) -> str:
+def format_loading(auto_class: Any, arguments: Sequence[str] = (), preparation: Sequence[str] = ()) -> str:
     """Returns the model card's code that loads the adapter onto its base, as `model`.
 
-    Each of the `arguments` for loading the base is source text, as `name=value`. `resized` holds the layers that have
-    another shape than in the base, by name.
+    Each of the `arguments` for loading the base is source text, as `name=value`. `preparation` holds lines of code
+    that change `base` before it gets the adapter.
     """
     all_arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", "dtype=torch.float32", *arguments]
-    resizing = [
-        f'base.set_submodule("{name}", torch.nn.Linear({layer.in_features}, {layer.out_features}))\n'
-        for name, layer in (resized or {}).items()
-    ]
-    return _USAGE.format(auto_class=auto_class.__name__, arguments=", ".join(all_arguments), resizing="".join(resizing))
+    lines = "".join(f"{line}\n" for line in preparation)
+    return _USAGE.format(auto_class=auto_class.__name__, arguments=", ".join(all_arguments), preparation=lines)

@@ -41,6 +41,11 @@ def complete_description(description: Description, source: Source, folder: Path)
     return replace(description, extractor=source.read_feature_extractor(folder))
 
 
+def has_head(config: Any) -> bool:
+    """Returns whether the model was fine-tuned for CTC, and so names a class such as "Wav2Vec2ForCTC"."""
+    return any("ForCTC" in name for name in config.architectures or ())
+
+
 def open_model(source: Source, allow_pickle: bool) -> StoredModel:
     """Opens the pretrained model, whose files may lack the head."""
     config = source.read_config(source.folder())

@@ -14,14 +14,20 @@ from accel_asr.models.weights.tensors import stored_tensors
 # transformers' own default would cut a transcript much earlier.
 MAX_NEW_TOKENS = 400
 
-_PIPELINE_USAGE = """\
+_PIPELINE_FROM_FOLDER = """\
 from transformers import pipeline
 
-recognise = pipeline("automatic-speech-recognition", {model})
-text = recognise({arguments})["text"]
+recognise = pipeline("automatic-speech-recognition", model=folder)
 """
-# The pipeline's arguments for a model that the code on an adapter's card has already loaded.
-LOADED_MODEL = "model=model, tokenizer=folder, feature_extractor=folder"
+_PIPELINE_FROM_MODEL = """\
+
+recognise = transformers.pipeline(
+    "automatic-speech-recognition",
+    model=model,
+    tokenizer=transformers.AutoTokenizer.from_pretrained(folder),
+    feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(folder),
+)
+"""
 
 
 def save_pretrained(folder: Path, *components: Any) -> None:
@@ -42,6 +48,11 @@ def save_model(folder: Path, hf_model: Any, weights: UnreadWeights) -> None:
     write_tensors(folder / SAFETENSORS, {name: weights[tensor] for name, tensor in tensors.items()})
 
 
-def format_pipeline_usage(*keyword_arguments: str, model: str = "model=folder") -> str:
-    """Returns the model card's code that transcribes with a pipeline. Each argument is source text, as `name=value`."""
-    return _PIPELINE_USAGE.format(model=model, arguments=", ".join(["wave", *keyword_arguments]))
+def format_pipeline_usage(*keyword_arguments: str, is_loaded: bool = False) -> str:
+    """Returns the model card's code that transcribes with a pipeline. Each argument is source text, as `name=value`.
+
+    `is_loaded` says that earlier lines have loaded `model`, as they do for an adapter.
+    """
+    pipeline = _PIPELINE_FROM_MODEL if is_loaded else _PIPELINE_FROM_FOLDER
+    arguments = ", ".join(["wave", *keyword_arguments])
+    return f'{pipeline}text = recognise({arguments})["text"]\n'

@@ -1,16 +1,23 @@
 """Exports a prompted model as a folder that transformers loads, or its LoRA adapter for peft."""
 
+import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pydantic import TypeAdapter
 
 from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
+from accel_asr.models.pretrained.source import Source
 from accel_asr.models.prompted.network import PromptedNetwork
 
 if TYPE_CHECKING:
     from accel_asr.models.prompted.family import PromptedFamily
+
+_PROMPT_FILE = "accel-asr-prompt.json"  # transformers has no place for the language that a model was tuned on
 
 _LOADING = """\
 import transformers
@@ -32,6 +39,8 @@ def write_hf(family: "PromptedFamily", model: PromptedNetwork, weights: UnreadWe
     model.hf_model.generation_config = family.generation_config(max_new_tokens=MAX_NEW_TOKENS)
     save_model(folder, model.hf_model, merge_adapters(model, weights))
     save_pretrained(folder, family.description.extractor, family.tokenizer)
+    settings = {name: family.prompt_setting(name) for name in family.decoding_options}
+    (folder / _PROMPT_FILE).write_text(json.dumps(settings))
     return _LOADING.format(auto_class=family.auto_class.__name__) + _format_usage(family)
 
 
@@ -43,6 +52,16 @@ def write_peft(family: "PromptedFamily", model: PromptedNetwork, weights: Unread
     generation = family.generation_config(max_new_tokens=MAX_NEW_TOKENS)
     save_pretrained(folder, family.description.extractor, family.tokenizer, generation)
     return adapter_export.format_loading(family.auto_class) + adapter_export.GENERATION_LOADING + _format_usage(family)
+
+
+def read_prompt_settings(source: Source, names: Collection[str]) -> dict[str, object]:
+    """Returns the named settings that an export's prompt was made with. Any other model has none."""
+    path = source.folder() / _PROMPT_FILE
+    if not path.is_file():
+        return {}
+    with source.reading(_PROMPT_FILE):
+        settings = TypeAdapter(dict[str, str | bool | None]).validate_json(path.read_bytes())
+    return {name: value for name, value in settings.items() if name in names}
 
 
 def _format_usage(family: "PromptedFamily") -> str:

@@ -65,7 +65,6 @@ class PromptedFamily(AutoregressiveFamily):
     Decode = BeamSection
     auto_class: ClassVar[Any] = transformers.AutoModelForSpeechSeq2Seq
     model_types: ClassVar[Collection[str]]  # the values of `model_type` in a config.json that the family takes
-    decoding_options: ClassVar[tuple[str, ...]] = ("language",)
     # No tensor depends on this asset, so a run with `model.init_from` makes it anew from its own data.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}
     exporters: ClassVar[Mapping[str, StreamingExporter]] = {
@@ -146,8 +145,10 @@ class PromptedFamily(AutoregressiveFamily):
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         self.descriptions["pretrained"] = self.find_description("pretrained", kept)
         self._apply_description()
-        text_settings = json.dumps(self.choose_text_settings(corpus.sample()))
-        return {description_file("pretrained"): self.description.to_bytes(), TEXT_FILE: text_settings.encode()}
+        settings = self.choose_text_settings(corpus.sample())
+        if not len(corpus):  # a command that only decodes prompts an export as its run did
+            settings |= export.read_prompt_settings(self.source("pretrained"), self.decoding_options)
+        return {description_file("pretrained"): self.description.to_bytes(), TEXT_FILE: json.dumps(settings).encode()}
 
     def choose_text_settings(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
         """Returns the contents of text.json. A command that only decodes a pretrained model has no utterances."""
@@ -168,8 +169,12 @@ class PromptedFamily(AutoregressiveFamily):
         super().restore(assets)
         self._apply_description()
         self.text_settings = json.loads(assets[TEXT_FILE])
-        # `model.language` overrules the stored default, since `evaluate` and `transcribe` may set it.
-        self.language = self.language_code(self.options.language, "model.language") or self.text_settings["language"]
+        self.language = self.language_code(self.prompt_setting("language"), "model.language")
+
+    def prompt_setting(self, name: str) -> Any:
+        """Returns the value of one of the `decoding_options`: the job's if it sets one, and else the stored choice."""
+        value = getattr(self.options, name)
+        return self.text_settings.get(name) if value in (None, "auto") else value
 
     def _apply_description(self) -> None:
         """Sets the attributes that follow from the pretrained model alone."""

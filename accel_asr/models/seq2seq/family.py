@@ -24,8 +24,8 @@ _DEFAULT_MODEL = "nvidia/canary-1b-v2"
 _ASSUMED_LANGUAGE = "en"
 _ASSUMPTION = "The speech is taken for English, since no language is given and this model does not detect one."
 _LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2})\|>")
-# The fields in which NeMo's manifests for Canary name a row's languages.
-_SOURCE_FIELD = "source_lang"
+# The fields in which NeMo's manifests name a row's languages.
+_SOURCE_FIELDS = ("source_lang", "lang")
 _TARGET_FIELD = "target_lang"
 _MARKS_INSIDE_WORDS = "'\u2019-"  # apostrophes and hyphens, which text without punctuation has too
 
@@ -84,7 +84,7 @@ class Seq2SeqFamily(PromptedFamily):
     def restore(self, assets: Mapping[str, bytes]) -> None:
         super().restore(assets)
         self.most_seconds = self.architecture.most_seconds
-        self._target_language = self.language_code(self.options.target_language, "model.target_language")
+        self._target_language = self.language_code(self.prompt_setting("target_language"), "model.target_language")
         self._prompts: dict[Task, Prompt] = {}  # filling in a chat template is too slow to do for every row
         self._has_warned = False
 
@@ -96,17 +96,12 @@ class Seq2SeqFamily(PromptedFamily):
     def named_language(self, utterance: Utterance) -> str | None:
         return _named_language(utterance)
 
-    @property
-    def _asks_for_punctuation(self) -> bool:
-        setting = self.options.punctuation
-        return self.text_settings["punctuation"] if setting == "auto" else setting
-
     def _task(self, utterance: Utterance | None) -> Task:
         source = self.spoken_language(utterance) or _ASSUMED_LANGUAGE
         target = self._target_language or source
         if utterance is not None:
             target = self.language_code(_read_field(utterance, _TARGET_FIELD), utterance.place) or target
-        return Task(source, target, self._asks_for_punctuation)
+        return Task(source, target, self.prompt_setting("punctuation"))
 
     def write_prompt(self, utterance: Utterance | None) -> Prompt:
         task = self._task(utterance)
@@ -123,7 +118,7 @@ class Seq2SeqFamily(PromptedFamily):
                 show_warning(f"{_ASSUMPTION} It would translate any other language. Add --set model.language=CODE.")
 
     def notes(self) -> list[str]:
-        style = "with" if self._asks_for_punctuation else "without"
+        style = "with" if self.prompt_setting("punctuation") else "without"
         task = f"translation into {self._target_language}" if self._target_language else "text"
         return [*super().notes(), f"the prompt asks for {task} {style} punctuation; model.punctuation sets that"]
 
@@ -134,7 +129,8 @@ def _read_field(utterance: Utterance, name: str) -> str | None:
 
 
 def _named_language(utterance: Utterance) -> str | None:
-    return _read_field(utterance, _SOURCE_FIELD) or utterance.language
+    languages = [utterance.language, *(_read_field(utterance, name) for name in _SOURCE_FIELDS)]
+    return next(filter(None, languages), None)
 
 
 def _names_no_language(context: InitContext) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from accel_asr.errors import import_extra
 from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
-from accel_asr.models.pretrained.export import LOADED_MODEL, format_pipeline_usage, save_model, save_pretrained
+from accel_asr.models.pretrained.export import format_pipeline_usage, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.whisper.network import AUTO_CLASS, Network
@@ -60,7 +60,7 @@ def write_peft(family: "WhisperFamily", model: Network, weights: UnreadWeights, 
     return (
         adapter_export.format_loading(AUTO_CLASS)
         + adapter_export.GENERATION_LOADING
-        + format_pipeline_usage(*_pipeline_arguments(family), model=LOADED_MODEL)
+        + format_pipeline_usage(*_pipeline_arguments(family), is_loaded=True)
     )
 
 

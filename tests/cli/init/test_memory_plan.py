@@ -13,7 +13,7 @@ from accel_asr.models.resolution import resolve_job
 from tests.models.support import inputs_of, untrained
 from tests.support import command, sets, write_job
 
-SETTINGS = {"data.batch_seconds": 10, "model.language": "en"}
+SETTINGS = {"data.batch_seconds": 2, "model.language": "en"}
 
 
 @pytest.fixture(autouse=True)

@@ -50,10 +50,10 @@ def test_a_language_that_cannot_be_served_is_explained(tmp_path, tiny):
     assert "has no adapter for the language" in refused("train", job, "--set", "model.language=de")
     assert "cmn-script_simplified" in refused("train", job, "--set", "model.language=zh")
     name_languages(tmp_path / "valid.jsonl", "fr")
-    assert 'valid.jsonl:1: the language is "fr"' in refused("evaluate", tiny["mms"], "valid.jsonl")
+    assert 'valid.jsonl:1: valid/0.wav: the language is "fr"' in refused("evaluate", tiny["mms"], "valid.jsonl")
     command("evaluate", tiny["mms"], "valid.jsonl", "--set", "model.language=fr")
     name_languages(tmp_path / "train.jsonl", "fr", "en")
-    assert 'train.jsonl:2: the language is "en"' in refused("train", job)
+    assert 'train.jsonl:2: train/1.wav: the language is "en"' in refused("train", job)
     (shutil.copytree(tiny["mms"], tmp_path / "holed") / "adapter.fra.safetensors").unlink()
     assert "has no adapter.fra.safetensors" in refused("evaluate", "holed", "valid.jsonl", "--set", "model.language=fr")
 

@@ -22,7 +22,7 @@ SEQ2SEQ = hf.AutoModelForSpeechSeq2Seq
 
 def assert_loads_as_in_transformers(folder, auto_class):
     stored = StoredModel.open(Source(folder, "MODEL"), auto_class, allow_pickle=False)
-    assert all(is_placeholder(parameter) for parameter in stored.model.parameters() if parameter.numel() > 1)
+    assert all(is_placeholder(parameter) for parameter in stored.model.parameters() if parameter.ndim > 1)
     save_model(folder.with_name("saved"), stored.model, stored.weights)
     reference = auto_class.from_pretrained(folder, dtype=torch.float32)
     for model in (stored.load(), auto_class.from_pretrained(folder.with_name("saved"))):
@@ -80,7 +80,11 @@ def test_no_command_holds_the_weights_twice(tmp_path, tiny, monkeypatch):
     weight_bytes = (tmp_path / "large/model.safetensors").stat().st_size
     assert weight_bytes > 500e6
     settings = {"model.pretrained": "large", "data.valid": None, "data.batch_size": 1, "optim.name": "sgd"}
-    job = tiny.job(tmp_path, "ctc", {**settings, "optim.momentum": 0.0, "train.steps": 2, "checkpoint.every": 1})
+    job = tiny.job(
+        tmp_path,
+        "ctc",
+        {**settings, "optim.momentum": 0.0, "train.epochs": None, "train.steps": 2, "checkpoint.every": 1},
+    )
 
     def peak(*arguments):
         return run_measured([sys.executable, "-m", "accel_asr", *arguments], tmp_path / "log").peak_bytes

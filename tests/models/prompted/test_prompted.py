@@ -12,7 +12,7 @@ from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_
 from accel_asr.data.manifests import read_manifest
 from accel_asr.models.pretrained.languages import english_names
 from accel_asr.models.pretrained.options import BeamSection
-from tests.models.support import untrained
+from tests.models.support import card_code, trained, untrained
 from tests.support import command, edit_rows, refused
 
 CASES = {"seq2seq": "canary", "qwen3-asr": "qwen3-asr", "granite-llm": "granite-llm"}
@@ -104,13 +104,24 @@ def test_canary_says_when_it_assumes_english_and_names_a_row_that_it_cannot_prom
     assert command("transcribe", tiny["canary"], "valid/0.wav").err.count("taken for English") == 1
     assert not command("transcribe", tiny["canary"], "valid/0.wav", "--set", "model.language=de").err
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[2].update(target_lang="xx"))
-    assert 'valid.jsonl:3: the model has no language "xx"' in refused("evaluate", tiny["canary"], "valid.jsonl")
+    assert 'valid.jsonl:3: valid/2.wav: the model has no language "xx"' in refused(
+        "evaluate", tiny["canary"], "valid.jsonl"
+    )
+    edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[:2])
     edit_rows(tmp_path / "train.jsonl", lambda rows: [{**rows[0], "lang": "de"}, {**rows[1], "lang": "fr"}, *rows[2:]])
-    assert 'train.jsonl:3 has no "language"' in refused("train", job)
+    assert 'train.jsonl:3: train/2.wav has no "language"' in refused("train", job)
+
+
+def test_an_export_is_prompted_as_its_run_was(tmp_path, tiny):
+    settings = {"model.language": "de", "model.target_language": "fr", "data.valid": None}
+    command("train", tiny.job(tmp_path, "seq2seq", settings))
+    command("export", "run", "-o", "out")
+    expected = "<|startofcontext|><|de|><|fr|><|nopnc|>"
+    assert trained(tmp_path / "out")[0].write_prompt(None).text == expected and expected in card_code(tmp_path / "out")
 
 
 def test_a_transcript_that_does_not_fit_is_left_out_but_still_scored(tmp_path, tiny):
-    job = tiny.job(tmp_path, "seq2seq", {"train.steps": 1, "train.valid_at_start": False})
+    job = tiny.job(tmp_path, "seq2seq", {"train.valid_at_start": False})
     edit_rows(tmp_path / "train.jsonl", lambda rows: rows[0].update(target="d" * 70) or rows[1].update(target="z"))
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[0].update(target="d" * 70))
     out = command("train", job).out
