@@ -131,7 +131,7 @@ def granite_ctc(folder):
 
 
 def canary(folder):
-    special = [f"<|{name}|>" for name in ("startofcontext", "en", "de", "fr", "pnc", "nopnc")]
+    special = [f"<|{name}|>" for name in ("startofcontext", "en", "de", "fr", "ja", "pnc", "nopnc")]
     tokenizer = hf.TokenizersBackend(
         tokenizer_object=_subwords([*PIECES, "é", "."]),
         unk_token="<unk>",

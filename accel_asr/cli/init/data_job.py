@@ -54,7 +54,7 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
     # gives placeholders for them, and works them out only once the job has passed its checks.
     placeholders = family_class.placeholder_keys(context) if issubclass(family_class, BuiltinFamily) else {}
     keys, preflight = _check_job(keys | placeholders, len(train_rows), request)
-    memory_plan = plan_memory(keys, preflight, corpus, request)
+    memory_plan = plan_memory(keys, preflight, request)
     keys = {name: entry for name, entry in keys.items() if name not in placeholders} | memory_plan.keys
 
     notes = [*layout.notes, *preflight.format_notes(), *memory_plan.notes]

@@ -1,9 +1,10 @@
 """Estimates the memory that a new job needs, and adds gradient checkpointing or LoRA if it would not fit the device.
 
-No weights are loaded. The model is built of placeholders, and one forward pass on a short utterance gives the size of
+No weights are loaded. The model is built without them, and one forward pass on a short utterance gives the size of
 its activations. `train` makes the real test, with the largest micro-batches.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from accel_asr.cli.init.request import InitRequest
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine import memory
 from accel_asr.engine.devices import HALF_TYPES, choose_device_type, fastest_precision
+from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
 from accel_asr.models.family import Family
@@ -25,6 +27,8 @@ from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.models.weights.tensors import castable_to_half
 from accel_asr.training.optimizer import state_tensors_per_parameter
 from accel_asr.training.setup.model import build_and_freeze
+
+logger = logging.getLogger(__name__)
 
 _LORA = "model.lora"
 _CHECKPOINTING = "train.gradient_checkpointing"
@@ -60,13 +64,12 @@ class Device:
         return cls(name, memory.total_bytes(device), precision in HALF_TYPES)
 
 
-def plan_memory(
-    keys: CommentedKeys, preflight: PreflightResult, corpus: Corpus, request: InitRequest
-) -> LateSuggestions:
+def plan_memory(keys: CommentedKeys, preflight: PreflightResult, request: InitRequest) -> LateSuggestions:
     """Returns a note with the estimate, and the keys that make the job fit. Keys that the user has set are kept."""
     family = preflight.family
     if not (isinstance(family, BuiltinFamily) and family.builds_without_weights):
         return LateSuggestions({}, [])
+    corpus = preflight.selection.train
     device = Device.of(preflight.job)
     if device is None:
         needed = decimal(estimate_bytes(preflight.job, family, corpus, is_half_precision=True))
@@ -83,10 +86,14 @@ def plan_memory(
     best_bytes = first_bytes
     for savings in _ways_to_save(request):
         added = {key: (value, comment) for key, value in savings.items()}
-        job = resolve_job(request.job_source(keys | added))
-        family = family_of(job)
-        family.restore(preflight.assets)
-        needed_bytes = estimate_bytes(job, family, corpus, device.is_half_precision)
+        try:
+            job = resolve_job(request.job_source(keys | added))
+            family = family_of(job)
+            family.restore(preflight.assets)
+            needed_bytes = estimate_bytes(job, family, corpus, device.is_half_precision)
+        except UserError as error:  # as when model.freeze leaves nothing for LoRA to adapt
+            logger.debug("The job cannot take %s: %s", savings, error)
+            continue
         if needed_bytes < best_bytes:
             best_keys = added
             best_bytes = needed_bytes
@@ -117,7 +124,7 @@ def _ways_to_save(request: InitRequest) -> Iterator[dict[str, object]]:
 
 
 def estimate_bytes(job: Job, family: Family, corpus: Corpus, is_half_precision: bool) -> int:
-    """Returns the memory that training takes on one device. `corpus` is the training data."""
+    """Returns the memory that training takes on one device. `corpus` holds the rows that it trains on."""
     model, frozen = build_and_freeze(job, family)
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
     trained_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)

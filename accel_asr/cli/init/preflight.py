@@ -49,14 +49,14 @@ class PreflightResult:
 
     job: Job
     facts: RunFacts  # the keys that the job file sets, and the rows of all its manifests
-    left_out: LeftOut  # the training rows that a run would not use, by reason
+    selection: Selection  # the training rows that a run would use, and those that it would leave out
     family: Family | None  # fitted to the training rows, or None if its pretrained model is not available yet
     notes: list[str]
     assets: Mapping[str, bytes] = field(default_factory=dict)  # those that `family` has loaded
 
     def format_notes(self) -> list[str]:
         """Returns the lines to print below the job: the rows to be left out, the notes, and keys with no effect."""
-        lines = [f"To be left out: {line}" for line in self.left_out.lines()]
+        lines = [f"To be left out: {line}" for line in self.selection.left_out.lines()]
         lines += self.notes
         for warning in ineffective_key_warnings(self.job, self.family, self.facts):
             lines.append(f"{WARNING_PREFIX}{warning}")
@@ -92,7 +92,7 @@ def run_preflight(source: JobSource) -> PreflightResult:
             selection = selection.filtered_by_model(row_check, cache_folder)
             _refuse_too_many_left_out(selection, settings)
         note = f"The rows were not checked against the model. {unavailable_reason}"
-        return PreflightResult(job, facts, selection.left_out, family=None, notes=[note])
+        return PreflightResult(job, facts, selection, family=None, notes=[note])
 
     # Assets that come with the weights of `model.init_from` take precedence over newly fitted ones.
     warm_start = WarmStart(job.model, None, show_progress) if job.model.init_from else None  # None: no --base
@@ -105,7 +105,7 @@ def run_preflight(source: JobSource) -> PreflightResult:
     selection = selection.filtered_by_model(family.problem, cache_folder)
     _refuse_too_many_left_out(selection, settings)
     _check_model(job, family, warm_start)
-    return PreflightResult(job, facts, selection.left_out, family, notes=[], assets=assets)
+    return PreflightResult(job, facts, selection, family, notes=[], assets=assets)
 
 
 def _check_output_dir(job: Job, source: JobSource) -> None:

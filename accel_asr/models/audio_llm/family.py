@@ -20,7 +20,8 @@ from accel_asr.models.audio_llm.options import AudioLlmOptions
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.family import Family
 from accel_asr.models.key_rules import Rule
-from accel_asr.models.pretrained.languages import english_names
+from accel_asr.models.pretrained.description import Description
+from accel_asr.models.pretrained.languages import english_name, english_names
 from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import count_seconds_that_fit
 from accel_asr.models.prompted.family import Prompt, PromptedFamily
@@ -75,6 +76,15 @@ class AudioLlmFamily(PromptedFamily):
     def default_lora_parts(self) -> list[str]:
         return super().default_lora_parts[:1]  # the language model, unless `model.freeze` covers it
 
+    def read_description(self, key: str) -> Description:
+        description = super().read_description(key)
+        if hasattr(description.config, "thinker_config"):
+            raise UserError(
+                f"{self.source(key)} is in the layout of the qwen-asr package. "
+                'Give its version for transformers, whose id ends in "-hf".'
+            )
+        return description
+
     def wrap(self, hf_model: Any) -> Network:
         return Network(hf_model, self.architecture, self.augment)
 
@@ -113,8 +123,14 @@ class AudioLlmFamily(PromptedFamily):
             return Prompt(self._request)
         before, after = self.architecture.language_tag
         code = self.spoken_language(utterance)
-        name = english_names()[code] if code else _UNKNOWN_LANGUAGE
+        name = english_name(code) if code else _UNKNOWN_LANGUAGE
         return Prompt(self._request, tag=before + name + after, is_tag_known=code is not None)
+
+    def notes(self) -> list[str]:
+        notes = super().notes()
+        if self.architecture.language_tag and not self.languages:
+            notes.append("no language is given, so the model unlearns to name one; model.language gives it")
+        return notes
 
     def encode_prompt(self, text: str, samples: int) -> list[int]:
         tokens = super().encode_prompt(text, samples)
@@ -131,5 +147,5 @@ class AudioLlmFamily(PromptedFamily):
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         inputs = super().collate(utterances, waves)
         tokens = inputs["tokens"]
-        is_prompt = length_mask(torch.tensor(inputs["prompt_lengths"]), tokens.shape[1])
+        is_prompt = length_mask(torch.tensor(inputs["decoding_starts"]), tokens.shape[1])
         return {**inputs, "is_speech": is_prompt & (tokens == self._audio_token)}

@@ -48,4 +48,4 @@ class Network(PromptedNetwork):
         return causal_lm.loss_at_places(self.hf_model, inputs["places"], inputs["targets"], inputs_embeds=encoded)
 
     def generate(self, encoded: Tensor, inputs: Inputs, settings: GenerationConfig) -> list[list[int]]:
-        return causal_lm.generate(self.hf_model, encoded, inputs["prompt_lengths"], settings)
+        return causal_lm.generate(self.hf_model, encoded, inputs["decoding_starts"], settings)

@@ -120,7 +120,7 @@ class CtcFamily(PretrainedFamily):
         self.descriptions["pretrained"] = description  # so that the other files are read from the same hub revision
         if MODEL_FILE not in kept:
             source = self.source("pretrained")
-            description = language_adapters.choose_adapter(description, source, self.options.language, corpus.sample())
+            description = language_adapters.choose_adapter(description, source, self.options, corpus.sample())
         assets = {MODEL_FILE: description.to_bytes()}
         if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
             if self.options.vocabulary in ("extend", "new"):
@@ -144,12 +144,15 @@ class CtcFamily(PretrainedFamily):
         self.extractor = description.extractor
         self.config = copy.deepcopy(description.config)
         head.resize_config(self.config, self.vocabulary.head)
+        if self.vocabulary.head.pretrained_rows:
+            language_adapters.record_in_config(self.config, description)
         self.collator = CtcCollator(build_without_weights(ctc_models.AUTO_CLASS, self.config), self.extractor)
         self.sample_rate = self.collator.sample_rate
 
     # ---- The network
 
     def build(self) -> Network:
+        head.check_frozen_layers(self.config, self.vocabulary.head, self.options)
         hf_model = build_for_training(ctc_models.AUTO_CLASS, self.config, self.options)
         ctc_models.freeze_untrained_parameters(hf_model, self.options.train_feature_encoder)
         ctc_models.skip_block_padding(hf_model)
@@ -177,7 +180,8 @@ class CtcFamily(PretrainedFamily):
 
     def check(self, corpus: Corpus) -> None:
         description = self.descriptions["pretrained"]
-        if language_adapters.LANGUAGE in description.metadata and not self.options.language:
+        follows_rows = not self.options.language and self.options.vocabulary != "new"
+        if language_adapters.LANGUAGE in description.metadata and follows_rows:
             language_adapters.check_row_languages(description, corpus.sample())
 
     def problem(self, utterance: Utterance, seconds: float) -> Problem | None:

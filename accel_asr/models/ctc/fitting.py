@@ -50,8 +50,9 @@ def fit_vocabulary(source: Source, description: Description, options: CtcOptions
     if "Phoneme" in type(tokenizer).__name__:
         raise UserError(f'{source} writes phonemes, not text. Set model.vocabulary = "new".')
     blank = config.pad_token_id  # transformers uses the padding token as the CTC blank
-    if language := description.metadata.get(language_adapters.LANGUAGE):
-        tokenizer = _with_tokens(tokenizer, language_adapters.read_vocabularies(source, config)[language])
+    vocabularies = language_adapters.read_vocabularies(source, config)
+    if (language := description.metadata.get(language_adapters.LANGUAGE)) in vocabularies:
+        tokenizer = _with_tokens(tokenizer, vocabularies[language])
         blank = tokenizer.pad_token_id
     rows = language_adapters.count_head_rows(description, source)
     return _adapt_pretrained_vocabulary(tokenizer, HeadLayout(blank, rows, pretrained_rows=rows), options, characters)

@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_asr.errors import UserError
+from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import HeadLayout
+from accel_asr.models.pretrained.options import find_covered_parts
 from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.utils.patterns import matches
 
 # The head's names in the network, without ".weight" and ".bias". Only a self-conditioned model has the second.
 HEAD_NAMES = ("ctc", "encoder.out")
@@ -25,6 +29,17 @@ def is_self_conditioned(config: Any) -> bool:
 def vocabulary_layers(config: Any) -> list[str]:
     """Returns the layers whose shape depends on the vocabulary, by the names that checkpoints store them under."""
     return [HEAD_NAMES[1], FEEDBACK_LAYER] if is_self_conditioned(config) else [HEAD_NAMES[0]]
+
+
+def check_frozen_layers(config: Any, head: HeadLayout, options: CtcOptions) -> None:
+    """Raises `UserError` if `model.freeze` reaches a shared head through the encoder, though that head must learn."""
+    is_head_frozen = any(matches(pattern, f"{HEAD_NAMES[1]}.weight") for pattern in options.freeze)
+    is_all_there_is = options.lora is None and bool(find_covered_parts(options.freeze, ["encoder"]))
+    if is_self_conditioned(config) and is_head_frozen and (is_all_there_is or not head.is_pretrained):
+        raise UserError(
+            "model.freeze covers the head, which this model's encoder shares, so the head could not learn. "
+            'To freeze the rest of the encoder, set model.freeze = ["encoder.input_linear", "encoder.layers"].'
+        )
 
 
 def resize_config(config: Any, head: HeadLayout) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
+from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.languages import find_codes
 from accel_asr.models.pretrained.source import Source
@@ -20,6 +21,7 @@ from accel_asr.utils.text import format_list
 LANGUAGE = "language"  # the model's code for the chosen language, such as "fra"
 ADAPTER_FILE = "adapter_file"  # absent for the language whose adapter is in the model's own weights
 
+_EXPORTED_LANGUAGE = "adapter_language"  # the key in an export's config.json, which has only that one adapter
 _MAX_LISTED_CODES = 8
 
 
@@ -34,23 +36,26 @@ def read_vocabularies(source: Source, config: Any) -> dict[str, dict[str, int]]:
 
 
 def choose_adapter(
-    description: Description, source: Source, requested: str | None, utterances: Sequence[Utterance]
+    description: Description, source: Source, options: CtcOptions, utterances: Sequence[Utterance]
 ) -> Description:
     """Returns the description with the run's language adapter recorded, if the model has such adapters.
 
-    The language is `requested`, which is `model.language`. Without that it is the rows', and else the model's own.
+    The language is `model.language`. Without that it is the rows', and else the model's own.
     """
     codes = read_vocabularies(source, description.config).keys()
     if not codes:
-        return description
+        exported_code = getattr(description.config, _EXPORTED_LANGUAGE, None)
+        if exported_code is None:
+            return description
+        return replace(description, metadata={**description.metadata, LANGUAGE: exported_code})
     own_code = source.read_tokenizer(source.folder()).target_lang
     labelled = next((utterance for utterance in utterances if utterance.language), None)
-    if requested:
-        code = _find_adapter(requested, codes, "model.language")
-    elif labelled is not None:
-        code = _find_adapter(str(labelled.language), codes, labelled.place)
-    else:
+    if options.language:
+        code = _find_adapter(options.language, codes, "model.language")
+    elif labelled is None or (options.vocabulary == "new" and not find_codes(str(labelled.language), codes)):
         code = own_code
+    else:
+        code = _find_adapter(str(labelled.language), codes, labelled.place)
     if code is None:
         raise UserError(f"{source} has an adapter for each of its languages. Choose one with model.language.")
     metadata = {**description.metadata, LANGUAGE: code}
@@ -72,6 +77,12 @@ def _find_adapter(language: str, codes: Collection[str], place: str) -> str:
             f'{place}: the model has several adapters for "{language}". Set model.language to one of {choices}.'
         )
     return matches[0]
+
+
+def record_in_config(config: Any, description: Description) -> None:
+    """Notes the adapter's language in the config, so that an export still knows it."""
+    if LANGUAGE in description.metadata:
+        setattr(config, _EXPORTED_LANGUAGE, description.metadata[LANGUAGE])
 
 
 def check_requested_language(description: Description, requested: str | None) -> None:

@@ -33,7 +33,7 @@ def build_for_training(auto_class: Any, config: Any, options: PretrainedOptions)
 
 
 def build_without_weights(auto_class: Any, config: Any) -> Any:
-    """Returns the model in fp32. Its parameters are placeholders, which take no memory until weights are loaded.
+    """Returns the model in fp32. Its parameters are placeholder tensors, which take no memory until they are filled.
 
     `auto_class` is a transformers class such as `AutoModelForCTC`.
     """

@@ -54,7 +54,7 @@ class _GraniteFeatures(FeatureExtractionMixin):
 
 
 class GraniteSpeechFeatureExtractor(_GraniteFeatures):
-    """For the audio LLMs, Granite Speech 3 and 4: pairs of log-mel frames."""
+    """For the audio LLMs, such as Granite Speech 4: pairs of log-mel frames."""
 
     filter_banks_per_frame = _STACKED_FRAMES
 

@@ -34,6 +34,11 @@ def find_codes(language: str, codes: Collection[str]) -> list[str]:
     return [code for code in codes if standard_code(code) == standard_code(language)]
 
 
+def english_name(code: str) -> str:
+    """Returns a language's usual name in English, such as "Filipino" for both "fil" and "tl"."""
+    return english_names().get(standard_code(code), english_names()[code])
+
+
 @cache
 def english_names() -> dict[str, str]:
     """Maps each language's code to its name in English."""
@@ -45,5 +50,7 @@ def standard_codes() -> dict[str, str]:
     """Maps English names, the native names of large languages, and three-letter codes to the shortest ISO code."""
     codes = {name: code for code, name in Locale("en").languages.items()}
     codes |= {Locale(code).get_language_name(): code for code in WIDELY_SPOKEN if localedata.exists(code)}
+    # A code goes before a name that is spelled like it: "ga" is Irish, and not the language Ga.
+    codes = {name: code for name, code in codes.items() if name and name.lower() not in english_names()}
     codes |= get_global("language_aliases")  # Babel's table of equivalent codes, such as "deu" for "de"
-    return {normalize_language(name): without_subtags(normalize_language(code)) for name, code in codes.items() if name}
+    return {normalize_language(name): without_subtags(normalize_language(code)) for name, code in codes.items()}

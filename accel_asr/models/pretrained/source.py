@@ -87,7 +87,7 @@ class Source:
         if (folder / ADAPTER_CONFIG).is_file():
             raise UserError(
                 f"{self} has a peft adapter ({ADAPTER_CONFIG}), which is not read. "
-                "Give a model into which it is merged, as `export --format hf` writes one."
+                "Give a model into which it is merged, by `export --format hf` or by peft's merge_and_unload."
             )
 
     def snapshot(self, patterns: list[str] | None, ignored: list[str], hide_progress: bool = False) -> Path:

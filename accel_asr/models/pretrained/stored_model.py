@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 class StoredModel:
     """A pretrained model whose weights are still on disk."""
 
-    model: Any  # its parameters are placeholders
+    model: Any  # its parameters are placeholder tensors, which take no memory
     # The values for each of the model's tensors. A tensor that the files lack, or have in another shape, is absent.
     weights: dict[Tensor, LazyTensor]
 

@@ -59,6 +59,14 @@ class Prompt(NamedTuple):
         return self.text + self.tag if self.is_tag_known else self.text
 
 
+class _Row(NamedTuple):
+    """The tokens of one utterance, without the end token."""
+
+    prompt: list[int]
+    answer: list[int]
+    decoding_start: int  # how many tokens of both the model is given when it decodes: the prompt, and a known tag
+
+
 class PromptedFamily(AutoregressiveFamily):
     """Fine-tunes a model of transformers' `AutoModelForSpeechSeq2Seq`, wholly or with LoRA."""
 
@@ -242,13 +250,12 @@ class PromptedFamily(AutoregressiveFamily):
         text = convert_case(utterance.target, self.text_settings["case"])
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
-    def _encode_row(self, utterance: Utterance, samples: int) -> tuple[list[int], list[int], int]:
-        """Returns the tokens of the prompt, those of the answer, and how many of both are given in decoding."""
+    def _encode_row(self, utterance: Utterance, samples: int) -> _Row:
         prompt = self.write_prompt(utterance)
         prompt_tokens = self.encode_prompt(prompt.text, max(samples, self._min_samples))
         tag_tokens = self.tokenizer.encode(prompt.tag, add_special_tokens=False)
-        given_length = len(prompt_tokens) + (len(tag_tokens) if prompt.is_tag_known else 0)
-        return prompt_tokens, tag_tokens + self._encode_transcript(utterance), given_length
+        decoding_start = len(prompt_tokens) + (len(tag_tokens) if prompt.is_tag_known else 0)
+        return _Row(prompt_tokens, tag_tokens + self._encode_transcript(utterance), decoding_start)
 
     @property
     def _min_samples(self) -> int:
@@ -267,16 +274,16 @@ class PromptedFamily(AutoregressiveFamily):
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         token_rows = []
         target_rows = []
-        given_lengths = []
+        decoding_starts = []
         for utterance, wave in zip(utterances, waves, strict=True):
-            prompt, answer, given_length = self._encode_row(utterance, len(wave))
+            prompt, answer, decoding_start = self._encode_row(utterance, len(wave))
             # `problem` keeps a row that is too long out of training and out of the validation loss. The row is still
             # decoded, which needs no transcript, so that is cut to fit.
-            answer = answer[: max(self.max_positions, given_length) - len(prompt)]
+            answer = answer[: max(self.max_positions, decoding_start) - len(prompt)]
             token_rows.append(prompt + answer)
             # Each position predicts the next token, so the prompt's last position has the answer's first as its target.
             target_rows.append([UNSCORED] * (len(prompt) - 1) + answer + [self.end_token])
-            given_lengths.append(given_length)
+            decoding_starts.append(decoding_start)
         padded_waves = (np.pad(wave, (0, max(0, self._min_samples - len(wave)))) for wave in waves)
         features, masks = zip(*map(self.extract_features, padded_waves), strict=True)
         return {
@@ -285,7 +292,7 @@ class PromptedFamily(AutoregressiveFamily):
             "feature_lengths": [len(row) for row in features],
             "tokens": pad_rows(token_rows, self.end_token),
             **select_targets(target_rows),
-            "prompt_lengths": given_lengths,
+            "decoding_starts": decoding_starts,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
 
@@ -305,7 +312,7 @@ class PromptedFamily(AutoregressiveFamily):
     def decode(self, model: PromptedNetwork, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["encoded"] = model.encode(inputs)  # the validation loss reuses it
         limits = [token_limit(seconds) for seconds in inputs["seconds"]]
-        free_positions = self.max_positions - max(inputs["prompt_lengths"])
+        free_positions = self.max_positions - max(inputs["decoding_starts"])
         search = self.generation_config(
             max_new_tokens=max(min(max(limits), free_positions), 1),  # transformers refuses a limit of 0
             num_beams=settings.beam if settings.method == "beam" else 1,

@@ -52,5 +52,5 @@ class PromptedNetwork(nn.Module):
         raise NotImplementedError
 
     def generate(self, encoded: Any, inputs: Inputs, settings: GenerationConfig) -> list[list[int]]:
-        """Returns the tokens that the model writes after the first `prompt_lengths` tokens of each row."""
+        """Returns the tokens that the model writes after the first `decoding_starts` tokens of each row."""
         raise NotImplementedError

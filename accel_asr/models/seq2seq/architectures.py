@@ -1,8 +1,10 @@
 """What differs between the encoder-decoder models. A further one needs an entry here, and its type in `registry.py`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from transformers.models.canary.processing_canary import LANGUAGE_CODE_TO_NAME as CANARY_LANGUAGES
 
 
 class Task(NamedTuple):
@@ -16,6 +18,7 @@ class Task(NamedTuple):
 @dataclass(frozen=True)
 class Architecture:
     write_prompt: Callable[[Any, Task], str]  # takes the tokenizer, and returns the decoder's first tokens as text
+    languages: Collection[str]  # the codes of those that it was trained on. Its tokenizer may have more.
     most_seconds: float  # the longest audio that it was trained on. Longer audio is decoded in pieces.
     # Maps the name of each part to the path of its module in the transformers model.
     parts: Mapping[str, str] = field(
@@ -28,4 +31,5 @@ def _write_canary_prompt(tokenizer: Any, task: Task) -> str:
     return tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
 
 
-ARCHITECTURES = {"canary": Architecture(_write_canary_prompt, most_seconds=40)}  # by the config's `model_type`
+# By the config's `model_type`.
+ARCHITECTURES = {"canary": Architecture(_write_canary_prompt, tuple(CANARY_LANGUAGES), most_seconds=40)}

@@ -79,14 +79,19 @@ class Seq2SeqFamily(PromptedFamily):
 
     def choose_text_settings(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
         has_punctuation = not utterances or any(_has_punctuation(utterance.target) for utterance in utterances)
-        return {**super().choose_text_settings(utterances), "punctuation": has_punctuation}
+        settings = {**super().choose_text_settings(utterances), "punctuation": has_punctuation}
+        # A run whose rows are all translated into one language goes on translating when it is given bare audio.
+        targets = {self._row_target(utterance) for utterance in utterances}
+        if len(targets) == 1 and not targets.issuperset(settings["languages"] or [_ASSUMED_LANGUAGE]):
+            (settings["target_language"],) = targets
+        return settings
 
     def restore(self, assets: Mapping[str, bytes]) -> None:
         super().restore(assets)
         self.most_seconds = self.architecture.most_seconds
         self._target_language = self.language_code(self.prompt_setting("target_language"), "model.target_language")
         self._prompts: dict[Task, Prompt] = {}  # filling in a chat template is too slow to do for every row
-        self._has_warned = False
+        self._shown_warnings: set[str] = set()
 
     # ---- Prompts
 
@@ -96,11 +101,12 @@ class Seq2SeqFamily(PromptedFamily):
     def named_language(self, utterance: Utterance) -> str | None:
         return _named_language(utterance)
 
+    def _row_target(self, utterance: Utterance) -> str | None:
+        return self.language_code(_read_field(utterance, _TARGET_FIELD), utterance.place)
+
     def _task(self, utterance: Utterance | None) -> Task:
         source = self.spoken_language(utterance) or _ASSUMED_LANGUAGE
-        target = self._target_language or source
-        if utterance is not None:
-            target = self.language_code(_read_field(utterance, _TARGET_FIELD), utterance.place) or target
+        target = (self._row_target(utterance) if utterance else None) or self._target_language or source
         return Task(source, target, self.prompt_setting("punctuation"))
 
     def write_prompt(self, utterance: Utterance | None) -> Prompt:
@@ -110,12 +116,19 @@ class Seq2SeqFamily(PromptedFamily):
         return self._prompts[task]
 
     def check(self, corpus: Corpus) -> None:
-        """Raises `UserError` for the first row in a language that the model lacks, and warns of rows with none."""
+        """Raises `UserError` for the first row in a language that has no token. It warns of doubtful languages."""
+        known = {*self.architecture.languages, *self.languages}
         for utterance in corpus.sample():
-            self._task(utterance)
-            if self.spoken_language(utterance) is None and not self._has_warned:
-                self._has_warned = True
-                show_warning(f"{_ASSUMPTION} It would translate any other language. Add --set model.language=CODE.")
+            task = self._task(utterance)
+            if self.spoken_language(utterance) is None:
+                self._warn_once(f"{_ASSUMPTION} It would translate any other language. Add --set model.language=CODE.")
+            for code in sorted({task.source_language, task.target_language} - known):
+                self._warn_once(f'The published model does not know the language "{code}", unless it was tuned on it.')
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._shown_warnings:
+            self._shown_warnings.add(text)
+            show_warning(text)
 
     def notes(self) -> list[str]:
         style = "with" if self.prompt_setting("punctuation") else "without"

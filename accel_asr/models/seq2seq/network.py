@@ -25,7 +25,7 @@ class Network(PromptedNetwork):
         return loss_at_places(self.hf_model, inputs["places"], inputs["targets"], **model_inputs)
 
     def generate(self, encoded: Any, inputs: Inputs, settings: GenerationConfig) -> list[list[int]]:
-        (prompt_length,) = set(inputs["prompt_lengths"])  # each language and each flag is one token
+        (prompt_length,) = set(inputs["decoding_starts"])  # each language and each flag is one token
         self.hf_model.generation_config = settings  # or its own would supply whatever `settings` leaves unset
         with transformers_silenced():
             generated = self.hf_model.generate(

@@ -68,9 +68,8 @@ def write_hf(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, 
     """Writes the encoder, the projector, the language model and the prompt's tokens. Returns the model card's code."""
     model.llm.generation_config = family.generation_config(max_new_tokens=MAX_NEW_TOKENS)
     save_model(folder / "llm", model.llm, merge_adapters(model.llm, weights))
-    return _write_the_rest(
-        family, model, weights, folder, _export_encoder(family, model, weights, folder), _EXPORTED_LLM
-    )
+    load_encoder = _export_encoder(family, model, weights, folder)
+    return _write_projector_and_settings(family, model, weights, folder, load_encoder, _EXPORTED_LLM)
 
 
 def write_peft(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
@@ -89,7 +88,7 @@ def write_peft(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights
     else:
         name, revision = adapter_export.locate_base(family, "encoder")
         load_encoder = f"encoder = {family.encoder_adapter.format_loading(f'{name!r}, revision={revision!r}')}\n"
-    return _write_the_rest(family, model, weights, folder, load_encoder, load_llm)
+    return _write_projector_and_settings(family, model, weights, folder, load_encoder, load_llm)
 
 
 def _export_encoder(family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
@@ -99,7 +98,7 @@ def _export_encoder(family: "SpeechLlmFamily", model: Network, weights: UnreadWe
     return _EXPORTED_WHISPER_ENCODER if is_whisper else _EXPORTED_CTC_ENCODER
 
 
-def _write_the_rest(
+def _write_projector_and_settings(
     family: "SpeechLlmFamily", model: Network, weights: UnreadWeights, folder: Path, load_encoder: str, load_llm: str
 ) -> str:
     """Writes what both formats have. Returns the model card's code, given the code that loads the two models."""

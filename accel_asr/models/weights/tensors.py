@@ -4,7 +4,7 @@ Tied weights have several names. Checkpoints hold such a tensor once, under its 
 called its *stored name*.
 A *part* is a top-level module, such as `encoder`. A *pattern* is a user's way to select tensors by the start of their
 names, as in `model.freeze` (see `utils/patterns.py`).
-A *placeholder* is a tensor that has a shape but no memory yet. A pretrained model is built of them, and then filled.
+A *placeholder tensor* has a shape but no memory yet. A pretrained model is built of them, and then filled.
 """
 
 from collections.abc import Collection, Sequence

@@ -11,7 +11,7 @@ from accel_asr.engine import memory
 from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import resolve_job
 from tests.models.support import inputs_of, untrained
-from tests.support import command, sets, write_job
+from tests.support import command, edit_rows, sets, write_job
 
 SETTINGS = {"data.batch_seconds": 2, "model.language": "en"}
 
@@ -28,7 +28,7 @@ def init(tmp_path, tiny, monkeypatch):
     write_job(tmp_path)
     estimate = memory_plan.estimate_bytes
 
-    def run(total_bytes, settings=None):
+    def run(total_bytes, settings=None, model="whisper-128"):
         estimates = []
         monkeypatch.setattr(memory, "total_bytes", lambda device: total_bytes)
         monkeypatch.setattr(
@@ -36,7 +36,7 @@ def init(tmp_path, tiny, monkeypatch):
         )
         (tmp_path / "new.toml").unlink(missing_ok=True)
         overrides = sets({**SETTINGS, **(settings or {})})
-        out = command("init", "train.jsonl", "--pretrained", tiny["whisper-128"], "-o", "new.toml", *overrides).out
+        out = command("init", "train.jsonl", "--pretrained", tiny[model], "-o", "new.toml", *overrides).out
         job = tomllib.loads((tmp_path / "new.toml").read_text())
         return (job["model"].get("lora"), job["train"].get("gradient_checkpointing")), out, estimates
 
@@ -57,6 +57,14 @@ def test_the_job_gets_the_least_that_makes_it_fit_and_says_why(init):
     assert init(1000, {"model.lora": False})[0] == (False, True)
     keys, out, _ = init(1000, {"train.device": "cuda"})
     assert keys == (None, None) and "on one GPU" in out
+
+
+def test_a_row_that_is_left_out_and_a_saving_that_cannot_apply_do_not_stop_init(tmp_path, init):
+    longest = max(read_manifest(tmp_path / "train.jsonl"), key=lambda row: len(row.target)).source
+    edit_rows(tmp_path / "train.jsonl", lambda rows: [{"source": longest, "target": "a " * 500}, *rows])
+    assert "To be left out: 1" in init(10**10, {"data.hold_out": 0})[1]
+    keys, out, _ = init(1000, {"model.freeze": ["encoder", "decoder"], "data.hold_out": 0}, "canary")
+    assert keys[0] is None and "It may not fit" in out
 
 
 @pytest.mark.parametrize("case", ["ctc", "seq2seq-lora"])

@@ -52,6 +52,15 @@ def test_lora_trains_and_saves_the_shared_head_only_for_new_tokens(tmp_path, tin
     assert events(tmp_path / "again", "valid")[0]["loss"] == events(tmp_path / "run", "valid")[-1]["loss"]
 
 
+@pytest.mark.parametrize("options", [{}, {"lora": LORA, "vocabulary": "new"}])
+def test_freezing_the_encoder_does_not_silently_freeze_a_head_that_must_learn(tmp_path, tiny, options):
+    job = job_for(tmp_path, tiny, "granite-ctc", freeze=["encoder"], **options)
+    assert '["encoder.input_linear", "encoder.layers"]' in refused("train", job)
+    job = job_for(tmp_path, tiny, "granite-ctc", freeze=["encoder.input_linear", "encoder.layers"], **options)
+    command("train", job, "--set", "train.valid_at_start=false")
+    assert tensors(tmp_path / "run", "optimizer")["encoder.out.weight.exp_avg"].any()
+
+
 def test_a_frequency_mask_covers_the_same_bins_in_each_stacked_frame():
     torch.manual_seed(0)
     masked = spec_augment(torch.ones(8, 5, 80), torch.full((8,), 5), SpecAugmentSection(time_masks=0), filter_banks=4)

@@ -41,7 +41,9 @@ def test_the_rows_choose_the_adapter_which_alone_is_trained_and_exported(tmp_pat
     trained = {name.removesuffix(".exp_avg") for name in tensors(tmp_path / "run", "optimizer") if name.endswith("avg")}
     assert len(trained) == 14 and all(".adapter_layer." in name or name.startswith("ctc.") for name in trained)
     command("export", "run/average", "-o", "out")
-    assert transcripts("out", ["valid/0.wav"]) == transcripts("run/average", ["valid/0.wav"])
+    assert transcripts("out", ["valid/0.wav"], "--set", "model.language=fr") == transcripts(
+        "run/average", ["valid/0.wav"]
+    )
     assert "adapter for fra" in refused("transcribe", "run", "valid/0.wav", "--set", "model.language=en")
 
 
@@ -54,6 +56,8 @@ def test_a_language_that_cannot_be_served_is_explained(tmp_path, tiny):
     command("evaluate", tiny["mms"], "valid.jsonl", "--set", "model.language=fr")
     name_languages(tmp_path / "train.jsonl", "fr", "en")
     assert 'train.jsonl:2: train/1.wav: the language is "en"' in refused("train", job)
+    name_languages(tmp_path / "train.jsonl", "de")
+    assert "language adapter: eng" in command("train", job, "--set", "model.vocabulary=new").out
     (shutil.copytree(tiny["mms"], tmp_path / "holed") / "adapter.fra.safetensors").unlink()
     assert "has no adapter.fra.safetensors" in refused("evaluate", "holed", "valid.jsonl", "--set", "model.language=fr")
 
@@ -63,10 +67,13 @@ def test_a_language_that_cannot_be_served_is_explained(tmp_path, tiny):
     [
         *((spelling, ["deu"]) for spelling in ("de", "DEU", "de-AT", "deu_Latn", "German", "Deutsch")),
         ("swh", ["swh"]),
+        ("ga-IE", ["gle"]),
         ("sr", ["srp-script_latin", "srp-script_cyrillic"]),
         ("srp-script_latin", ["srp-script_latin"]),
         ("Germn", []),
     ],
 )
 def test_a_language_is_found_however_it_is_spelt(language, expected):
-    assert find_codes(language, ["eng", "deu", "swh", "srp-script_latin", "srp-script_cyrillic"]) == expected
+    assert (
+        find_codes(language, ["eng", "deu", "swh", "gaa", "gle", "srp-script_latin", "srp-script_cyrillic"]) == expected
+    )

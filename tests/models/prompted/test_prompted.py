@@ -1,6 +1,7 @@
 """Canary and the published audio LLMs, against transformers' own processors, forward passes and decoding."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,13 @@ import transformers
 from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_NAME
 
 from accel_asr.data.manifests import read_manifest
-from accel_asr.models.pretrained.languages import english_names
+from accel_asr.models.pretrained.languages import english_name
 from accel_asr.models.pretrained.options import BeamSection
 from tests.models.support import card_code, trained, untrained
 from tests.support import command, edit_rows, refused
 
 CASES = {"seq2seq": "canary", "qwen3-asr": "qwen3-asr", "granite-llm": "granite-llm"}
+JAPANESE = ("--set", "model.language=ja")
 LENGTHS = [0, 1700, 9000, 16_000, 16_160, 21_000]  # Qwen3-ASR pads to 0.5 s, and works in chunks of 1 s
 
 
@@ -31,7 +33,7 @@ def started(tmp_path, tiny, case, **options):
 
 def prompt_of(family, utterance):
     inputs = family.collate([utterance], [noise(1600)])
-    return "".join(family.tokenizer.convert_ids_to_tokens(inputs["tokens"][0, : inputs["prompt_lengths"][0]].tolist()))
+    return "".join(family.tokenizer.convert_ids_to_tokens(inputs["tokens"][0, : inputs["decoding_starts"][0]].tolist()))
 
 
 def reference_inputs(folder, family, wave):
@@ -103,6 +105,7 @@ def test_canary_says_when_it_assumes_english_and_names_a_row_that_it_cannot_prom
     job = tiny.job(tmp_path, "seq2seq", {"model.language": None})
     assert command("transcribe", tiny["canary"], "valid/0.wav").err.count("taken for English") == 1
     assert not command("transcribe", tiny["canary"], "valid/0.wav", "--set", "model.language=de").err
+    assert 'not know the language "ja"' in command("transcribe", tiny["canary"], "valid/0.wav", *JAPANESE).err
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[2].update(target_lang="xx"))
     assert 'valid.jsonl:3: valid/2.wav: the model has no language "xx"' in refused(
         "evaluate", tiny["canary"], "valid.jsonl"
@@ -113,8 +116,9 @@ def test_canary_says_when_it_assumes_english_and_names_a_row_that_it_cannot_prom
 
 
 def test_an_export_is_prompted_as_its_run_was(tmp_path, tiny):
-    settings = {"model.language": "de", "model.target_language": "fr", "data.valid": None}
-    command("train", tiny.job(tmp_path, "seq2seq", settings))
+    job = tiny.job(tmp_path, "seq2seq", {"model.language": "de", "data.valid": None})
+    edit_rows(tmp_path / "train.jsonl", lambda rows: [{**row, "target_lang": "fr"} for row in rows])
+    assert "translation into fr" in command("train", job).out
     command("export", "run", "-o", "out")
     expected = "<|startofcontext|><|de|><|fr|><|nopnc|>"
     assert trained(tmp_path / "out")[0].write_prompt(None).text == expected and expected in card_code(tmp_path / "out")
@@ -137,7 +141,14 @@ def test_qwen_is_told_a_known_language_and_the_context_and_otherwise_names_the_l
     assert family.tokenizer.decode(inputs["targets"]) == "language None<asr_text>a bc<|im_end|>"
     model.generate = lambda *_: [family.tokenizer.encode("language English<asr_text>a bc<|endoftext|>d")]
     assert family.decode(model, inputs, BeamSection()) == ["a bc"]
-    assert english_names().items() >= LANGUAGE_CODE_TO_NAME.items()
+    assert {code: english_name(code) for code in LANGUAGE_CODE_TO_NAME} == LANGUAGE_CODE_TO_NAME
+    assert english_name("tl") == "Filipino" and "model.language gives it" in family.notes()[-1]
+
+
+def test_qwens_own_layout_is_refused_with_the_one_to_take(tmp_path, tiny):
+    config = shutil.copytree(tiny["qwen3-asr"], tmp_path / "original") / "config.json"
+    config.write_text(json.dumps({"model_type": "qwen3_asr", "thinker_config": {}}))
+    assert 'ends in "-hf"' in refused("transcribe", "./original", "any.wav")
 
 
 def test_text_that_spells_the_audio_token_is_only_text(tmp_path, tiny):
