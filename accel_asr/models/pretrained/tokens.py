@@ -37,6 +37,18 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> Tensor:
     return torch.tensor([list(row) + [value] * (width - len(row)) for row in rows])
 
 
+def join_answer(prompt: list[int], answer: list[int], end: int, max_length: float) -> tuple[list[int], list[int]]:
+    """Returns the tokens that a model reads for one row, and the target of each. Only the answer and `end` are targets.
+
+    `Family.problem` keeps a row that is too long out of training and out of the validation loss. The row is still
+    decoded, which needs no answer, so its answer is cut to fit `max_length`.
+    """
+    if len(prompt) + len(answer) > max_length:
+        answer = answer[: max(0, int(max_length) - len(prompt))]
+    # Each position predicts the next token, so the prompt's last position has the answer's first token as its target.
+    return prompt + answer, [UNSCORED] * (len(prompt) - 1) + answer + [end]
+
+
 def select_targets(targets: Sequence[Sequence[int]]) -> Inputs:
     """Returns the two inputs that the loss needs, given one target for each position of each row.
 

@@ -34,7 +34,7 @@ from accel_asr.models.pretrained.languages import find_codes
 from accel_asr.models.pretrained.options import BeamSection
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
-from accel_asr.models.pretrained.tokens import UNSCORED, pad_rows, select_targets, token_limit, trim_hypothesis
+from accel_asr.models.pretrained.tokens import join_answer, pad_rows, select_targets, token_limit, trim_hypothesis
 from accel_asr.models.prompted import export
 from accel_asr.models.prompted.network import PromptedNetwork
 from accel_asr.models.prompted.options import PromptedOptions
@@ -277,12 +277,9 @@ class PromptedFamily(AutoregressiveFamily):
         decoding_starts = []
         for utterance, wave in zip(utterances, waves, strict=True):
             prompt, answer, decoding_start = self._encode_row(utterance, len(wave))
-            # `problem` keeps a row that is too long out of training and out of the validation loss. The row is still
-            # decoded, which needs no transcript, so that is cut to fit.
-            answer = answer[: max(self.max_positions, decoding_start) - len(prompt)]
-            token_rows.append(prompt + answer)
-            # Each position predicts the next token, so the prompt's last position has the answer's first as its target.
-            target_rows.append([UNSCORED] * (len(prompt) - 1) + answer + [self.end_token])
+            tokens, targets = join_answer(prompt, answer, self.end_token, max(self.max_positions, decoding_start))
+            token_rows.append(tokens)
+            target_rows.append(targets)
             decoding_starts.append(decoding_start)
         padded_waves = (np.pad(wave, (0, max(0, self._min_samples - len(wave)))) for wave in waves)
         features, masks = zip(*map(self.extract_features, padded_waves), strict=True)

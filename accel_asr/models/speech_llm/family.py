@@ -34,8 +34,8 @@ from accel_asr.models.pretrained.options import BeamSection, find_covered_parts,
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.pretrained.tokens import (
-    UNSCORED,
     count_seconds_that_fit,
+    join_answer,
     pad_rows,
     select_targets,
     token_limit,
@@ -251,15 +251,11 @@ class SpeechLlmFamily(AutoregressiveFamily):
             speech_tokens = self._count_speech_tokens(len(wave))
             prompt = before + [self.end_token] * speech_tokens + after
             label = self._encode_transcript(utterance)
-            # `problem` keeps a row that is too long out of training and out of the validation loss. The row is still
-            # decoded, which needs no label, so its label is cut to fit.
-            if len(prompt) + len(label) > self.max_positions:
-                label = label[: int(self.max_positions - len(prompt))]
-            token_rows.append(prompt + label)
-            # Each position predicts the next token, so the prompt's last position has the transcript's first token as
-            # its target. The earlier positions have no loss.
-            target_rows.append([UNSCORED] * (len(prompt) - 1) + label + [self.end_token])
-            is_speech_rows.append([False] * len(before) + [True] * speech_tokens + [False] * (len(after) + len(label)))
+            tokens, targets = join_answer(prompt, label, self.end_token, self.max_positions)
+            token_rows.append(tokens)
+            target_rows.append(targets)
+            text_after = len(tokens) - len(before) - speech_tokens
+            is_speech_rows.append([False] * len(before) + [True] * speech_tokens + [False] * text_after)
             prompt_lengths.append(len(prompt))
         frames = [self.encoder_adapter.count_frames(len(wave)) for wave in waves]
         return {
