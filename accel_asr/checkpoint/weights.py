@@ -20,8 +20,7 @@ _MAX_LISTED_TENSORS = 4
 def load_weights(model: nn.Module, matched: LazyTensors) -> None:
     """Copies the result of `match_weights` or `match_pretrained` into the model."""
     targets = stored_tensors(model)
-    for name in matched:
-        fill(targets[name], matched[name])
+    fill({targets[name]: values for name, values in matched.entries.items()})
 
 
 def match_pretrained(model: nn.Module, pretrained: Mapping[str, Tensor]) -> LazyTensors:

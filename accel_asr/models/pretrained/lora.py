@@ -88,8 +88,7 @@ def _read_merged(layer: Any, weights: UnreadWeights) -> Tensor:
 def merge_loaded_adapters(network: nn.Module) -> None:
     """Does what `merge_adapters` does, in place, for a network whose weights are loaded."""
     loaded: UnreadWeights = {parameter: LazyTensor.of(parameter) for parameter in network.parameters()}
-    for parameter, values in merge_adapters(network, loaded).items():
-        fill(parameter, values.read())
+    fill(merge_adapters(network, loaded))
 
 
 def _choose_layers(

@@ -70,6 +70,5 @@ class StoredModel:
 
     def load(self) -> Any:
         """Reads the weights into the model, and returns it."""
-        for tensor, values in self.weights.items():
-            fill(tensor, values.read())
+        fill(self.weights)
         return self.model

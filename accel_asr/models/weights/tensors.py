@@ -7,12 +7,13 @@ names, as in `model.freeze` (see `utils/patterns.py`).
 A *placeholder tensor* has a shape but no memory yet. A pretrained model is built of them, and then filled.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError
+from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.utils import patterns, torch_private
 
 FROZEN_PARTS = "auto"  # the value of `checkpoint.exclude` that leaves every frozen part out of checkpoints
@@ -52,10 +53,14 @@ def allocate(tensor: Tensor) -> None:
 
 
 @torch.no_grad()
-def fill(tensor: Tensor, values: Tensor) -> None:
-    """Copies the values into a model's tensor, which may be a placeholder."""
-    allocate(tensor)
-    tensor.copy_(values)
+def fill(unread: Mapping[Tensor, LazyTensor]) -> None:
+    """Reads the values of a model's tensors into them, one at a time. The tensors may be placeholders."""
+    # All the memory is allocated before anything is read. Otherwise the buffers of the reads would lie between the
+    # weights on the heap, and leave holes there that can add up to the size of the file.
+    for tensor in unread:
+        allocate(tensor)
+    for tensor, values in unread.items():
+        tensor.copy_(values.read())
 
 
 def is_adapter(name: str) -> bool:
