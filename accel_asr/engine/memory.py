@@ -40,7 +40,11 @@ def _read_free_container_bytes() -> int | None:
     limit = _read_container_limit()
     if limit is None:
         return None
-    usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    try:
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    except OSError as error:
+        logger.debug("Cannot read the memory that the container uses: %s", error)
+        return None
     return limit - int(usage["anon"])  # cached files count as free, since the kernel can drop them
 
 

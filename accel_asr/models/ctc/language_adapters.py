@@ -27,8 +27,10 @@ _MAX_LISTED_CODES = 8
 
 def read_vocabularies(source: Source, config: Any) -> dict[str, dict[str, int]]:
     """Returns the token ids of each language that has an adapter. It is empty for a model without such adapters."""
+    if not getattr(config, "adapter_attn_dim", None):
+        return {}
     path = source.folder() / "vocab.json"
-    if not getattr(config, "adapter_attn_dim", None) or not path.is_file():
+    if not path.is_file():
         return {}
     with source.reading(path.name):
         entries = json.loads(path.read_bytes())
