@@ -41,8 +41,8 @@ CASES = [
 @pytest.fixture
 def short_answers(monkeypatch, uncut_loops):
     """A random model never ends its answer, so accel-asr and the exports get the same short limit."""
+    monkeypatch.setattr("accel_asr.models.pretrained.search.token_limit", lambda seconds: 8)
     for module in ("prompted", "speech_llm"):
-        monkeypatch.setattr(f"accel_asr.models.{module}.family.token_limit", lambda seconds: 8)
         monkeypatch.setattr(f"accel_asr.models.{module}.export.MAX_NEW_TOKENS", 8)
 
 

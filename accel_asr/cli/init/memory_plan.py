@@ -109,17 +109,15 @@ def plan_memory(keys: CommentedKeys, preflight: PreflightResult, request: InitRe
 
 def _ways_to_save(request: InitRequest) -> Iterator[dict[str, object]]:
     """Yields the keys to try, in order. Gradient checkpointing comes first, since it does not change the result."""
-
-    def is_open(key: str) -> bool:
-        return not any(name == key or name.startswith(f"{key}.") for name in request.user_settings)
-
     checkpointing: dict[str, object] = {_CHECKPOINTING: True}
     lora: dict[str, object] = {_LORA: {"rank": _LORA_RANK}}
-    if is_open(_CHECKPOINTING):
+    may_checkpoint = not request.is_overridden(_CHECKPOINTING)
+    may_use_lora = not request.is_overridden(_LORA)
+    if may_checkpoint:
         yield checkpointing
-    if is_open(_LORA):
+    if may_use_lora:
         yield lora
-    if is_open(_CHECKPOINTING) and is_open(_LORA):
+    if may_checkpoint and may_use_lora:
         yield lora | checkpointing
 
 

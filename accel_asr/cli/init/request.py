@@ -42,6 +42,10 @@ class InitRequest:
         """The values of --set, by dotted key."""
         return dict(parse_override(override) for override in self.overrides)
 
+    def is_overridden(self, dotted: str) -> bool:
+        """Returns whether --set gives the key, a part of it, or its whole section."""
+        return any(_sets_key(override_key, dotted) for override_key in self.user_settings)
+
     def job_text(self, keys: CommentedKeys, heading: Sequence[str] = ()) -> str:
         """Returns the text of a job file with these keys, and the overrides on top. An invalid job is refused."""
         return format_job(self._merge_overrides(keys), heading, self.job_folder)

@@ -22,7 +22,6 @@ from accel_asr.models.family import Family
 from accel_asr.models.key_rules import Rule
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.languages import english_name, english_names
-from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import count_seconds_that_fit
 from accel_asr.models.prompted.family import Prompt, PromptedFamily
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
@@ -36,22 +35,12 @@ class AudioLlmFamily(PromptedFamily):
     Options = AudioLlmOptions
     model_types = ARCHITECTURES.keys()
     adaptable_parts = ("llm", "encoder")
+    full_lr = 2e-5
+    lora_lr = 2e-4
     decoding_options = ("language", "prompt")
     options: AudioLlmOptions
 
     # ---- The job's keys
-
-    @classmethod
-    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        frozen = parse_names(model.get("freeze"))
-        if uses_lora(model):
-            frozen += [*cls.adaptable_parts, "head"]
-        # The numbers are rules of thumb. LoRA trains only small adapters, which usually take a higher learning rate.
-        return super().defaults(model) | {
-            "data.batch_seconds": 30.0,
-            "optim.lr": 2e-4 if uses_lora(model) else 2e-5,
-            "checkpoint.exclude": list(dict.fromkeys(frozen)),  # frozen tensors never change, so they are not saved
-        }
 
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:

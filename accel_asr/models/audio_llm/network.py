@@ -20,7 +20,7 @@ class Network(PromptedNetwork):
     llm: Any
 
     def __init__(self, hf_model: Any, architecture: Architecture, augment: SpecAugmentSection) -> None:
-        augment = augment.for_frames_of(architecture.frame_seconds)
+        augment = augment.at_frame_rate(1, architecture.frame_seconds)
         super().__init__(hf_model, architecture.parts, architecture.extractor, augment)
         self._architecture = architecture
 

@@ -20,9 +20,10 @@ class SpecAugmentSection(AugmentSection):
     time_width: NonNegativeInt = key(40, "The widest time mask, in 10 ms frames.")
     time_share: Share = key(0.1, "The widest time mask, as a share of the utterance. The smaller limit holds.")
 
-    def for_frames_of(self, frame_seconds: float) -> Self:
-        """Returns the settings with `time_width` counted in frames of another length, so that it lasts as long."""
-        return self.model_copy(update={"time_width": round(self.time_width * (_FRAME_SECONDS / frame_seconds))})
+    def at_frame_rate(self, frames: int, seconds: float) -> Self:
+        """Returns the settings for features with `frames` frames in `seconds`. The widest time mask lasts as long."""
+        time_scale = _FRAME_SECONDS * frames / seconds  # 0.5 for frames of 20 ms
+        return self.model_copy(update={"time_width": round(self.time_width * time_scale)})
 
 
 def spec_augment(features: Tensor, frames: Tensor, settings: SpecAugmentSection, filter_banks: int = 1) -> Tensor:

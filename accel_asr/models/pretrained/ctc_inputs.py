@@ -20,7 +20,6 @@ from accel_asr.models.pretrained.transformers_private import count_output_frames
 
 _MIN_SECONDS = 0.1  # shorter audio is padded to this, since the convolutions fail on much less
 _SAMPLES_INPUT = "input_values"  # the input name of the models that read samples
-_SPECAUGMENT_FRAME_SECONDS = 0.01  # `augment.time_width` counts frames of this length
 
 
 class CtcCollator:
@@ -136,10 +135,8 @@ class CtcRunner(nn.Module):
         mask = inputs["mask"]
         # The mask may have one entry per sample. So a row's length in frames is taken from the share of it that is set.
         lengths = (mask.sum(1) / mask.shape[1] * features.shape[1]).ceil()
-        # `time_width` is rescaled to keep its duration. For frames of 20 ms, `time_scale` is 0.5.
         padded_seconds = max(inputs["frames"]) * self._frame_seconds
-        time_scale = _SPECAUGMENT_FRAME_SECONDS * features.shape[1] / padded_seconds
-        settings = self._augment.model_copy(update={"time_width": round(self._augment.time_width * time_scale)})
+        settings = self._augment.at_frame_rate(features.shape[1], padded_seconds)
         return spec_augment(features, lengths, settings, self._filter_banks)
 
 

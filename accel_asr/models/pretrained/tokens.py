@@ -1,5 +1,6 @@
 """The loss, the length limit and the cutting of repetition loops, for models that write text token by token."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -37,7 +38,9 @@ def pad_rows(rows: Sequence[Sequence[int]], value: int) -> Tensor:
     return torch.tensor([list(row) + [value] * (width - len(row)) for row in rows])
 
 
-def join_answer(prompt: list[int], answer: list[int], end: int, max_length: float) -> tuple[list[int], list[int]]:
+def join_answer(
+    prompt: list[int], answer: list[int], end: int, max_length: float = math.inf
+) -> tuple[list[int], list[int]]:
     """Returns the tokens that a model reads for one row, and the target of each. Only the answer and `end` are targets.
 
     `Family.problem` keeps a row that is too long out of training and out of the validation loss. The row is still

@@ -31,10 +31,11 @@ from accel_asr.models.pretrained.building import build_for_training
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.languages import find_codes
-from accel_asr.models.pretrained.options import BeamSection
+from accel_asr.models.pretrained.options import BeamSection, parse_names, uses_lora
+from accel_asr.models.pretrained.search import read_hypotheses, search_arguments
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
-from accel_asr.models.pretrained.tokens import join_answer, pad_rows, select_targets, token_limit, trim_hypothesis
+from accel_asr.models.pretrained.tokens import join_answer, pad_rows, select_targets
 from accel_asr.models.prompted import export
 from accel_asr.models.prompted.network import PromptedNetwork
 from accel_asr.models.prompted.options import PromptedOptions
@@ -85,7 +86,22 @@ class PromptedFamily(AutoregressiveFamily):
     text_settings: dict[str, Any]  # the contents of text.json
     language: str | None  # the model's code for the rows that name no language
 
+    @classmethod
+    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
+        frozen = parse_names(model.get("freeze"))
+        if uses_lora(model):
+            frozen += [*cls.adaptable_parts, "head"]
+        return super().defaults(model) | {
+            "data.batch_seconds": 30.0,
+            "optim.lr": cls.lora_lr if uses_lora(model) else cls.full_lr,
+            "checkpoint.exclude": list(dict.fromkeys(frozen)),  # frozen tensors never change, so they are not saved
+        }
+
     # ---- What a subclass defines
+
+    # The default learning rates, which are rules of thumb. LoRA's small adapters usually take a higher one.
+    full_lr: ClassVar[float]
+    lora_lr: ClassVar[float]
 
     @property
     @abstractmethod
@@ -308,17 +324,10 @@ class PromptedFamily(AutoregressiveFamily):
 
     def decode(self, model: PromptedNetwork, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["encoded"] = model.encode(inputs)  # the validation loss reuses it
-        limits = [token_limit(seconds) for seconds in inputs["seconds"]]
         free_positions = self.max_positions - max(inputs["decoding_starts"])
-        search = self.generation_config(
-            max_new_tokens=max(min(max(limits), free_positions), 1),  # transformers refuses a limit of 0
-            num_beams=settings.beam if settings.method == "beam" else 1,
-        )
-        texts = []
-        for row, limit in zip(model.generate(inputs["encoded"], inputs, search), limits, strict=True):
-            tokens = [self.end_token if token in search.eos_token_id else token for token in row]
-            text = self.tokenizer.decode(trim_hypothesis(tokens, self.end_token, limit), skip_special_tokens=True)
-            if self.tag_end:
-                text = text.split(self.tag_end, maxsplit=1)[-1]
-            texts.append(" ".join(text.split()))
-        return texts
+        search = self.generation_config(**search_arguments(settings, inputs["seconds"], free_positions))
+        generated = model.generate(inputs["encoded"], inputs, search)
+        texts = read_hypotheses(self.tokenizer, generated, inputs["seconds"], search.eos_token_id)
+        if not self.tag_end:
+            return texts
+        return [text.split(self.tag_end, maxsplit=1)[-1].strip() for text in texts]

@@ -12,7 +12,6 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.builtin import LateSuggestions
 from accel_asr.models.family import Family
-from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.prompted.family import Prompt, PromptedFamily
 from accel_asr.models.seq2seq.architectures import ARCHITECTURES, Architecture, Task
 from accel_asr.models.seq2seq.network import Network
@@ -36,22 +35,12 @@ class Seq2SeqFamily(PromptedFamily):
     Options = Seq2SeqOptions
     model_types = ARCHITECTURES.keys()
     adaptable_parts = ("encoder", "decoder")
+    full_lr = 1e-5
+    lora_lr = 3e-4
     decoding_options = ("language", "target_language", "punctuation")
     options: Seq2SeqOptions
 
     # ---- The job's keys
-
-    @classmethod
-    def defaults(cls, model: Mapping[str, Any]) -> dict[str, Any]:
-        # The numbers are rules of thumb. LoRA trains only small adapters, which usually take a higher learning rate.
-        return super().defaults(model) | {
-            "data.batch_seconds": 30.0,
-            "optim.lr": 3e-4 if uses_lora(model) else 1e-5,
-            # Frozen tensors never change, so checkpoints leave them out. LoRA freezes the whole pretrained model.
-            "checkpoint.exclude": [*cls.adaptable_parts, "head"]
-            if uses_lora(model)
-            else parse_names(model.get("freeze")),
-        }
 
     @classmethod
     def suggest(cls, context: InitContext) -> CommentedKeys:

@@ -31,16 +31,10 @@ from accel_asr.models.pretrained.building import build_for_training
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
 from accel_asr.models.pretrained.options import BeamSection, find_covered_parts, parse_names, uses_lora
+from accel_asr.models.pretrained.search import read_hypotheses, search_arguments
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
-from accel_asr.models.pretrained.tokens import (
-    count_seconds_that_fit,
-    join_answer,
-    pad_rows,
-    select_targets,
-    token_limit,
-    trim_hypothesis,
-)
+from accel_asr.models.pretrained.tokens import count_seconds_that_fit, join_answer, pad_rows, select_targets
 from accel_asr.models.speech_llm import export
 from accel_asr.models.speech_llm.encoder_adapters import EncoderAdapter, create_encoder_adapter
 from accel_asr.models.speech_llm.network import Network, Projector
@@ -132,8 +126,8 @@ class SpeechLlmFamily(AutoregressiveFamily):
 
     @property
     def trained_source_keys(self) -> list[str]:
-        frozen = find_covered_parts(self.options.freeze, self.source_keys)
-        return [key for key in self.source_keys if key not in frozen or key in self.lora_parts]
+        unfrozen = self.parts_outside_freeze(self.source_keys)
+        return [key for key in self.source_keys if key in unfrozen or key in self.lora_parts]
 
     def notes(self) -> list[str]:
         return describe_case(self.text_case)
@@ -282,16 +276,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
     def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["embedded"] = model.embed(inputs)  # the validation loss reuses it
         prompt_lengths = inputs["prompt_lengths"]
-        limits = [token_limit(seconds) for seconds in inputs["seconds"]]
         free_positions = self.max_positions - max(prompt_lengths)
-        max_new_tokens = min(max(limits), free_positions)
-        search = self.generation_config(
-            max_new_tokens=int(max(max_new_tokens, 1)),  # transformers refuses a limit of 0
-            num_beams=settings.beam if settings.method == "beam" else 1,
-        )
+        search = self.generation_config(**search_arguments(settings, inputs["seconds"], free_positions))
         generated = causal_lm.generate(model.llm, inputs["embedded"], prompt_lengths, search)
-        texts = []
-        for row, limit in zip(generated, limits, strict=True):
-            text = self.tokenizer.decode(trim_hypothesis(row, self.end_token, limit), skip_special_tokens=True)
-            texts.append(" ".join(text.split()))
-        return texts
+        return read_hypotheses(self.tokenizer, generated, inputs["seconds"], [self.end_token])

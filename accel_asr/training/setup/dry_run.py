@@ -4,7 +4,7 @@ The memory probe and the compiler's warm-up use them before the first step.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -59,12 +59,11 @@ def temporary_buffers(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def stand_in_weights(model: nn.Module, device: torch.device, dtypes: Mapping[str, torch.dtype]) -> Iterator[int]:
+def stand_in_weights(model: nn.Module, device: torch.device) -> Iterator[int]:
     """Lets the model run on the device while only one of its repeated blocks takes up memory there.
 
     All blocks share a copy of the first block's weights, and each gradient is dropped as soon as it is computed.
     The activations have their real size, so they can be measured even for a model that fits only when it is sharded.
-    `dtypes` names the parameters that training will hold in half precision.
 
     Yields the size of the copies in bytes. The model gets its own weights back at the end.
     """
@@ -73,10 +72,9 @@ def stand_in_weights(model: nn.Module, device: torch.device, dtypes: Mapping[str
     hooks = []
     try:
         for name, (parameter, data) in originals.items():
-            dtype = dtypes.get(name, data.dtype)
-            role = (_BLOCK_NUMBER.sub(".", name), data.shape, dtype)  # the same for this parameter in every block
+            role = (_BLOCK_NUMBER.sub(".", name), data.shape, data.dtype)  # the same for this parameter in every block
             if role not in copies:
-                copies[role] = data.to(device, dtype, copy=True)
+                copies[role] = data.to(device, copy=True)
             parameter.data = copies[role]
             if parameter.requires_grad:
                 hooks.append(parameter.register_post_accumulate_grad_hook(_drop_gradient))

@@ -23,7 +23,6 @@ from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.errors import is_missing_kernel, is_out_of_memory
 from accel_asr.job import Job
 from accel_asr.models.family import Family
-from accel_asr.models.weights.tensors import castable_to_half
 from accel_asr.training.optimizer import state_tensors_per_parameter
 from accel_asr.training.setup import dry_run
 from accel_asr.training.setup.compiling import padded_shapes
@@ -64,9 +63,8 @@ class MemoryProbe:
         """
         module = self.model.module
         device = self.engine.device
-        dtypes = self._half_precision_parameters()
         free = self._free_bytes()
-        self._static_bytes = self._count_static_bytes(dtypes)
+        self._static_bytes = self._count_static_bytes()
         self._activation_limit = (free - self._static_bytes) * (1 - reserve_share)
         if self._activation_limit <= 0:
             needed = decimal(self._static_bytes)
@@ -75,7 +73,7 @@ class MemoryProbe:
         try:
             with (
                 self.engine.checkpointing_blocks(self.family.blocks(module)),
-                dry_run.stand_in_weights(module, device, dtypes) as stand_in_bytes,
+                dry_run.stand_in_weights(module, device) as stand_in_bytes,
             ):
                 # `stand_in_weights` puts only one of the repeated blocks on the device. On a GPU, one large tensor
                 # takes the place of the other weights, the gradients, the optimizer's state and the reserve.
@@ -115,13 +113,6 @@ class MemoryProbe:
         self._peak_activation_bytes = memory.used_bytes(device) - used_before
         return None
 
-    def _half_precision_parameters(self) -> dict[str, torch.dtype]:
-        """Returns the type of each frozen parameter that training will hold in half precision."""
-        if self.engine.frozen_dtype is None:
-            return {}
-        names = castable_to_half(self.model.module, set(self.model.excluded_names))
-        return dict.fromkeys(names, self.engine.frozen_dtype)
-
     def _free_bytes(self) -> int:
         """Returns the memory that the model may use, counting the weights that are on the device already."""
         device = self.engine.device
@@ -133,14 +124,13 @@ class MemoryProbe:
             free -= self.save_copy_bytes // launcher.local_world_size()
         return free
 
-    def _count_static_bytes(self, dtypes: dict[str, torch.dtype]) -> int:
+    def _count_static_bytes(self) -> int:
         """Returns the bytes of weights, gradients and optimizer state on this rank. FSDP and ZeRO shard some."""
         weight_share, gradient_share, optimizer_share = self.engine.memory_fractions
         training_share = gradient_share + optimizer_share * state_tensors_per_parameter(self.job.optim)
         total = 0.0
-        for name, parameter in self.model.module.named_parameters():
-            size = parameter.numel() * dtypes.get(name, parameter.dtype).itemsize
-            total += size * (weight_share + training_share if parameter.requires_grad else weight_share)
+        for parameter in self.model.module.parameters():
+            total += parameter.nbytes * (weight_share + training_share if parameter.requires_grad else weight_share)
         return int(total)
 
     def _batches_to_run(self, plan: BatchPlan, shapes: PaddedShapes | None) -> list[WorstCaseBatch]:

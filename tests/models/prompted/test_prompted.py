@@ -71,7 +71,7 @@ def test_the_loss_is_that_of_transformers_on_the_answer_alone(tmp_path, tiny, ca
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_batch_decodes_and_scores_as_its_rows_do_alone(tmp_path, tiny, case, uncut_loops, monkeypatch):
-    monkeypatch.setattr("accel_asr.models.prompted.family.token_limit", lambda seconds: 6)
+    monkeypatch.setattr("accel_asr.models.pretrained.search.token_limit", lambda seconds: 6)
     family, model, utterance = started(tmp_path, tiny, case, language="en")
     folder = tiny[CASES[case]]
     reference = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder, dtype=torch.float32)

@@ -177,9 +177,9 @@ class Nano(Architecture):
             label = self.encode_transcript(utterance)
             speech_length = self._count_speech_positions(utterance_stacks)
             prompt = before + [self._end_id] * speech_length + after  # any token will do where the speech goes
-            token_rows.append(prompt + label)
-            # Each position predicts the next token, so the prompt's last position has the label's first as its target.
-            target_rows.append([tokens.UNSCORED] * (len(prompt) - 1) + label + [self._end_id])
+            row, targets = tokens.join_answer(prompt, label, self._end_id)
+            token_rows.append(row)
+            target_rows.append(targets)
             speech_rows.append(
                 [_NOT_SPEECH] * len(before) + list(range(speech_length)) + [_NOT_SPEECH] * len(after + label)
             )
