@@ -30,7 +30,7 @@ from scripts.real_models.processes import Measured, run_measured
 MODELS = {
     "granite": ("ibm-granite/granite-speech-5.0-470m-turboctc", []),
     "parakeet": ("nvidia/parakeet-ctc-0.6b", []),
-    "canary": ("nvidia/canary-1b-v2", ["model.language=en"]),
+    "canary": ("nvidia/canary-1b-v2", []),  # it must detect the language
     "whisper": ("openai/whisper-large-v3-turbo", ["model.language=en"]),
 }
 _CORPUS = SHARED_DATA / "speechocean"

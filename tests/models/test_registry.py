@@ -55,7 +55,7 @@ def test_the_table_names_the_architectures_that_the_families_have():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (["canary"], {"family": "seq2seq", "language": "en"}),
+        (["canary", "--set", "model.language=en"], {"family": "seq2seq", "language": "en"}),
         (["qwen3-asr"], {"family": "speech-llm"}),
         (["granite-llm", "--family", "speech-llm"], {"family": "speech-llm"}),
         (["granite-ctc"], {"family": "ctc"}),
@@ -67,7 +67,7 @@ def test_init_writes_a_job_for_a_model_by_its_name(tmp_path, tiny, arguments, ex
     out = command("init", "train.jsonl", "--pretrained", tiny[model], *more, "-o", "new.toml").out
     section = tomllib.loads((tmp_path / "new.toml").read_text())["model"]
     assert (tmp_path / section.pop("pretrained")).resolve() == tiny[model] and section == expected
-    assert "Memory: about" in out and ("taken for English" in out) == (model == "canary")
+    assert "Memory: about" in out
 
 
 def test_the_table_and_the_migration_do_not_import_torch():

@@ -169,12 +169,12 @@ class PromptedFamily(AutoregressiveFamily):
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
         self.descriptions["pretrained"] = self.find_description("pretrained", kept)
         self._apply_description()
-        settings = self.choose_text_settings(corpus.sample())
+        settings = self.choose_text_settings(corpus.sample(), seed)
         if not len(corpus):  # a command that only decodes prompts an export as its run did
             settings |= export.read_prompt_settings(self.source("pretrained"), self.decoding_options)
         return {description_file("pretrained"): self.description.to_bytes(), TEXT_FILE: json.dumps(settings).encode()}
 
-    def choose_text_settings(self, utterances: Sequence[Utterance]) -> dict[str, Any]:
+    def choose_text_settings(self, utterances: Sequence[Utterance], seed: int) -> dict[str, Any]:
         """Returns the contents of text.json. A command that only decodes a pretrained model has no utterances."""
         row_codes = [self._row_language(utterance) for utterance in utterances]
         codes = {code for code in row_codes if code}
@@ -297,19 +297,28 @@ class PromptedFamily(AutoregressiveFamily):
             token_rows.append(tokens)
             target_rows.append(targets)
             decoding_starts.append(decoding_start)
-        padded_waves = (np.pad(wave, (0, max(0, self._min_samples - len(wave)))) for wave in waves)
-        features, masks = zip(*map(self.extract_features, padded_waves), strict=True)
         return {
-            "features": pad_sequence(list(features), batch_first=True),
-            "feature_mask": pad_sequence(list(masks), batch_first=True),
-            "feature_lengths": [len(row) for row in features],
+            **self.collate_features(waves),
             "tokens": pad_rows(token_rows, self.end_token),
             **select_targets(target_rows),
             "decoding_starts": decoding_starts,
             "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
 
+    def collate_features(self, waves: Sequence[Wave]) -> Inputs:
+        """Returns the inputs that the network's `encode` reads."""
+        padded_waves = (np.pad(wave, (0, max(0, self._min_samples - len(wave)))) for wave in waves)
+        features, masks = zip(*map(self.extract_features, padded_waves), strict=True)
+        return {
+            "features": pad_sequence(list(features), batch_first=True),
+            "feature_mask": pad_sequence(list(masks), batch_first=True),
+            "feature_lengths": [len(row) for row in features],
+        }
+
     # ---- Decoding
+
+    def complete_prompts(self, model: Any, inputs: Inputs) -> None:
+        """Writes into `inputs["tokens"]` what only the encoded speech can tell, such as its language."""
 
     def generation_config(self, **settings: Any) -> transformers.GenerationConfig:
         """Returns plain generation settings. A language model's own may be made for chatting, and may sample."""
@@ -324,6 +333,7 @@ class PromptedFamily(AutoregressiveFamily):
 
     def decode(self, model: PromptedNetwork, inputs: Inputs, settings: BeamSection) -> list[str]:
         inputs["encoded"] = model.encode(inputs)  # the validation loss reuses it
+        self.complete_prompts(model, inputs)
         free_positions = self.max_positions - max(inputs["decoding_starts"])
         search = self.generation_config(**search_arguments(settings, inputs["seconds"], free_positions))
         generated = model.generate(inputs["encoded"], inputs, search)

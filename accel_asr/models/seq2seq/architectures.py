@@ -17,7 +17,9 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
-    write_prompt: Callable[[Any, Task], str]  # takes the tokenizer, and returns the decoder's first tokens as text
+    name: str  # for messages
+    # Takes the tokenizer, and returns the decoder's first tokens as text. Their first language is the spoken one.
+    write_prompt: Callable[[Any, Task], str]
     languages: Collection[str]  # the codes of those that it was trained on. Its tokenizer may have more.
     most_seconds: float  # the longest audio that it was trained on. Longer audio is decoded in pieces.
     # Maps the name of each part to the path of its module in the transformers model.
@@ -32,4 +34,4 @@ def _write_canary_prompt(tokenizer: Any, task: Task) -> str:
 
 
 # By the config's `model_type`.
-ARCHITECTURES = {"canary": Architecture(_write_canary_prompt, tuple(CANARY_LANGUAGES), most_seconds=40)}
+ARCHITECTURES = {"canary": Architecture("Canary", _write_canary_prompt, tuple(CANARY_LANGUAGES), most_seconds=40)}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from accel_asr.data.sampling.batches import Inputs
@@ -23,6 +25,12 @@ class Network(PromptedNetwork):
     def answer_loss(self, encoded: Any, inputs: Inputs) -> Output:
         model_inputs = {"encoder_outputs": encoded, "decoder_input_ids": inputs["tokens"]}
         return loss_at_places(self.hf_model, inputs["places"], inputs["targets"], **model_inputs)
+
+    def next_token_logits(self, encoded: Any, prefix: list[int]) -> Tensor:
+        """Returns the logits of the token that follows the same prefix in every row, as (batch, vocabulary)."""
+        states = encoded.last_hidden_state
+        tokens = torch.tensor([prefix] * len(states), device=states.device)
+        return self.hf_model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False).logits[:, -1]
 
     def generate(self, encoded: Any, inputs: Inputs, settings: GenerationConfig) -> list[list[int]]:
         (prompt_length,) = set(inputs["decoding_starts"])  # each language and each flag is one token

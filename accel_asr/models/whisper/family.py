@@ -12,7 +12,6 @@ A cue is a timed line of a transcript, such as a subtitle.
 """
 
 import functools
-import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -23,7 +22,7 @@ from accel_asr.data.manifests.cues import CUES
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
-from accel_asr.errors import RunError, UserError
+from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import LateSuggestions, RowCheck
 from accel_asr.models.family import Family, StreamingExporter
@@ -31,6 +30,7 @@ from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained.building import build_for_training
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.family import AutoregressiveFamily
+from accel_asr.models.pretrained.language_votes import suggest_language, warn_of_minority
 from accel_asr.models.pretrained.options import find_covered_parts, parse_names, uses_lora
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
@@ -42,7 +42,7 @@ from accel_asr.models.whisper import export, loading, no_speech_examples, sugges
 from accel_asr.models.whisper.decoding import Transcriber
 from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, EncoderWindow, LogMel, check_published_window
 from accel_asr.models.whisper.examples import ExampleBuilder
-from accel_asr.models.whisper.language_detection import describe_disagreement, vote_on_language
+from accel_asr.models.whisper.language_detection import MODEL_NAME, vote_on_language
 from accel_asr.models.whisper.network import AUTO_CLASS, Network, find_parts
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 from accel_asr.models.whisper.text_settings import (
@@ -54,10 +54,7 @@ from accel_asr.models.whisper.text_settings import (
 )
 from accel_asr.models.whisper.timestamps import CueSampler
 from accel_asr.models.whisper.vocabulary import Vocabulary
-from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_list
-
-logger = logging.getLogger(__name__)
 
 _DECODING_MEMORY_SHARE = 1 / 4  # decoding a full window takes about this share of the memory that training on it does
 _MAX_LISTED_LANGUAGES = 12
@@ -140,18 +137,11 @@ class WhisperFamily(AutoregressiveFamily):
         utterances = suggestions.utterances_to_detect(context)
         if not utterances:
             return LateSuggestions({}, [])
-        # `fitted_family` is None if the pretrained model is unavailable.
-        if not isinstance(fitted_family, cls):
-            return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE])
+        if not isinstance(fitted_family, cls):  # it is None if the pretrained model is unavailable
+            return suggest_language(None, MODEL_NAME)
         if not fitted_family.vocabulary.is_multilingual:
             return LateSuggestions({}, [])
-        show_progress("Whisper listens to some clips for their language. --set model.language=CODE skips this.")
-        try:
-            votes = fitted_family.vote_on_language(utterances, seed)
-        except RunError as error:
-            logger.debug("The language could not be detected.", exc_info=True)
-            return LateSuggestions({}, [suggestions.NOT_DETECTED_NOTE, str(error)])
-        return LateSuggestions(suggestions.suggest_detected_language(votes), [])
+        return suggest_language(functools.partial(fitted_family.vote_on_language, utterances, seed), MODEL_NAME)
 
     def row_check_without_model(self) -> RowCheck:
         return check_published_window
@@ -238,8 +228,8 @@ class WhisperFamily(AutoregressiveFamily):
         if languages.detected_in:
             language_note += f", as Whisper heard in {languages.detected_in}; model.language sets it"
         notes = [language_note]
-        if len(languages.votes) > 1 and not self.options.language:
-            notes.append(f"Warning: Every row is trained as {self.language}. {describe_disagreement(languages.votes)}")
+        if not self.options.language:
+            notes += warn_of_minority(languages.votes, MODEL_NAME)
         notes.append(f"window: {self.options.window}")
         notes += describe_case(self.text_settings.case)
         if share := self.augment.active_no_speech_share:

@@ -5,20 +5,14 @@ model detects it from some clips.
 """
 
 from collections import Counter
-from collections.abc import Mapping
 
 from accel_asr.data.manifests.tree import SUBTITLE_SUFFIXES
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning
-from accel_asr.models.whisper.language_detection import describe_disagreement, format_votes
 from accel_asr.models.whisper.languages import candidate_names, is_language, whisper_has_language
 
 DEFAULT_MODEL = "openai/whisper-small"
-NOT_DETECTED_NOTE = (
-    "The job has no model.language, since Whisper could not be loaded to listen to the clips. "
-    "Add it, or `train` will listen when it starts."
-)
 
 # Languages that Whisper saw little of. A language that Whisper lacks takes over the token of one of these.
 _SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
@@ -43,17 +37,6 @@ def utterances_to_detect(context: InitContext) -> list[Utterance]:
     if "model.language" in context.settings or _suggest_language(context):
         return []
     return [utterance for utterance in context.sample if not utterance.language]
-
-
-def suggest_detected_language(votes: Mapping[str, int]) -> CommentedKeys:
-    """Returns `model.language`, given the number of clips per detected language. The clips must all agree.
-
-    This is stricter than `train`, which accepts a majority but warns of it. Once the job names a language, `train`
-    detects nothing, and so could not warn.
-    """
-    if len(votes) > 1:
-        raise UserError(describe_disagreement(votes))
-    return {"model.language": (next(iter(votes)), f"Whisper heard {format_votes(votes)}")}
 
 
 def _training_languages(context: InitContext) -> list[str]:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.models.whisper.language_detection import describe_disagreement
+from accel_asr.models.pretrained.language_votes import find_majority
+from accel_asr.models.whisper.language_detection import MODEL_NAME
 from accel_asr.models.whisper.vocabulary import Vocabulary
 
 TEXT_FILE = "text.json"
@@ -92,19 +93,11 @@ def choose_languages(
         default = "en"
     else:
         votes = vote(unlabelled)
-        default = _find_majority(votes)
+        default = find_majority(votes, MODEL_NAME)
 
     default = vocabulary.language_code(default, "model.language")
     detected_in = f"{votes[default]} of {sum(votes.values())} clips" if default in votes else ""
     return Languages(default, sorted(codes | {default}), detected_in, votes)
-
-
-def _find_majority(votes: Mapping[str, int]) -> str:
-    """Returns the language with more than half of the votes. Raises `UserError` if there is none."""
-    winner = max(votes, key=votes.__getitem__)
-    if 2 * votes[winner] <= sum(votes.values()):
-        raise UserError(describe_disagreement(votes))
-    return winner
 
 
 def choose_suppressed_tokens(generation: Any, labels: Iterable[Sequence[int]]) -> SuppressedTokens:

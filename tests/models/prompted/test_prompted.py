@@ -1,5 +1,7 @@
 """Canary and the published audio LLMs, against transformers' own processors, forward passes and decoding."""
 
+import contextlib
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -11,8 +13,11 @@ import transformers
 from transformers.models.qwen3_asr.processing_qwen3_asr import LANGUAGE_CODE_TO_NAME
 
 from accel_asr.data.manifests import read_manifest
+from accel_asr.engine.ranks import Ranks
+from accel_asr.inference.loading import open_model
 from accel_asr.models.pretrained.languages import english_name
 from accel_asr.models.pretrained.options import BeamSection
+from accel_asr.models.seq2seq.network import Network
 from tests.models.support import card_code, trained, untrained
 from tests.support import command, edit_rows, refused
 
@@ -101,9 +106,8 @@ def test_canarys_prompt_follows_the_row_the_job_and_the_text(tmp_path, tiny):
     assert prompt_of(started(tmp_path, tiny, "seq2seq", punctuation=False)[0], row).endswith("<|nopnc|>")
 
 
-def test_canary_says_when_it_assumes_english_and_names_a_row_that_it_cannot_prompt(tmp_path, tiny):
+def test_canary_warns_of_an_unknown_language_and_names_a_row_that_it_cannot_prompt(tmp_path, tiny):
     job = tiny.job(tmp_path, "seq2seq", {"model.language": None})
-    assert command("transcribe", tiny["canary"], "valid/0.wav").err.count("taken for English") == 1
     assert not command("transcribe", tiny["canary"], "valid/0.wav", "--set", "model.language=de").err
     assert 'not know the language "ja"' in command("transcribe", tiny["canary"], "valid/0.wav", *JAPANESE).err
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[2].update(target_lang="xx"))
@@ -113,6 +117,59 @@ def test_canary_says_when_it_assumes_english_and_names_a_row_that_it_cannot_prom
     edit_rows(tmp_path / "valid.jsonl", lambda rows: rows[:2])
     edit_rows(tmp_path / "train.jsonl", lambda rows: [{**rows[0], "lang": "de"}, {**rows[1], "lang": "fr"}, *rows[2:]])
     assert 'train.jsonl:3: train/2.wav has no "language"' in refused("train", job)
+
+
+def hearing(family, monkeypatch, *languages):
+    """Makes the decoder expect each of the languages in turn. For None, it expects all of them alike."""
+    heard = itertools.cycle(languages)
+
+    def next_token_logits(network, encoded, prefix):
+        logits = torch.zeros(len(encoded.last_hidden_state), len(family.tokenizer))
+        for row in logits:
+            if code := next(heard):
+                row[family.tokenizer.convert_tokens_to_ids(f"<|{code}|>")] = 9
+        return logits
+
+    monkeypatch.setattr(Network, "next_token_logits", next_token_logits)
+
+
+def test_canary_guesses_the_language_from_the_logits_of_transformers(tmp_path, tiny):
+    family, model, _ = started(tmp_path, tiny, "seq2seq")
+    reference = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(tiny["canary"], dtype=torch.float32)
+    codes = ["en", "de", "fr"]
+    tokens = [family.tokenizer.convert_tokens_to_ids(f"<|{code}|>") for code in codes]
+    waves = list(map(noise, LENGTHS[1:]))
+    guesses = family._create_detector(codes).guess(model, model.encode(family.collate_features(waves)))
+    for wave, guess in zip(waves, guesses, strict=True):
+        logits = reference(**reference_inputs(tiny["canary"], family, wave)[0]).logits[0, 0]  # after <|startofcontext|>
+        probability, best = logits[tokens].softmax(-1).max(-1)
+        assert guess == (codes[best], pytest.approx(probability.item(), abs=1e-4))
+
+
+def test_canary_prompts_a_row_of_unknown_language_with_the_one_that_it_hears(tmp_path, tiny, monkeypatch):
+    _, model, row = started(tmp_path, tiny, "seq2seq")
+    with contextlib.closing(Ranks()) as ranks:
+        family = open_model(str(tiny["canary"]), [], ranks).family
+    hearing(family, monkeypatch, "de", None, "de", "de")
+    rows = [row, row, replace(row, language="fr"), replace(row, extra={"target_lang": "en"})]
+    inputs = family.collate(rows, [noise(1600)] * 4)
+    family.decode(model, inputs, BeamSection())
+    prompted = ["".join(family.tokenizer.convert_ids_to_tokens(tokens[1:3])) for tokens in inputs["tokens"].tolist()]
+    assert prompted == ["<|de|><|de|>", "<|en|><|en|>", "<|fr|><|fr|>", "<|de|><|en|>"]
+
+
+def test_canary_settles_the_language_of_training_data_that_names_none(tmp_path, tiny, monkeypatch):
+    family, _, _ = started(tmp_path, tiny, "seq2seq")
+    init = ("init", "train.jsonl", "--pretrained", tiny["canary"], "-o")
+    hearing(family, monkeypatch, "de", None)
+    command(*init, "new.toml")
+    assert 'language = "de"  # Canary heard de in 6 of 6 clips' in (tmp_path / "new.toml").read_text()
+    hearing(family, monkeypatch, "de", "de", "fr")
+    assert "The clips disagree" in refused(*init, "mixed.toml")
+    voted, _, row = started(tmp_path, tiny, "seq2seq", language=None)
+    assert "<|de|><|de|>" in prompt_of(voted, row) and "Every row is trained as de" in " ".join(voted.notes())
+    hearing(family, monkeypatch, "de", "fr")
+    assert "de in 6 and fr in 6" in refused("train", tiny.job(tmp_path, "seq2seq", {"model.language": None}))
 
 
 def test_an_export_is_prompted_as_its_run_was(tmp_path, tiny):

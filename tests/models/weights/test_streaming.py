@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from accel_asr.checkpoint.shards import write_shards
 from accel_asr.models.weights.lazy import LazyTensor, LazyTensors
 from accel_asr.models.weights.streaming import open_tensors, write_tensors
+from accel_asr.models.weights.tensors import fill, is_placeholder, make_placeholder
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.float8_e4m3fn]
 TYPES += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
@@ -47,3 +48,15 @@ def test_a_shard_of_lazy_tensors_is_never_in_memory_whole(tmp_path):
 
     write_shards(tmp_path, "model", ((str(n), LazyTensor((4,), torch.float32, read)) for n in range(9)), 10**9)
     assert len(counts) == 9 and max(counts) <= 2
+
+
+def test_all_weights_are_allocated_before_any_is_read():
+    """A read's buffer between two weights would leave a hole in the heap."""
+    weights = [torch.nn.Parameter(make_placeholder((4, 3), torch.float32)) for _ in range(3)]
+
+    def read():
+        assert not any(map(is_placeholder, weights))
+        return torch.ones(4, 3)
+
+    fill(dict.fromkeys(weights, LazyTensor((4, 3), torch.float32, read)))
+    assert all(weight.sum() == 12 for weight in weights)
