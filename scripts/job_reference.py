@@ -21,6 +21,7 @@ from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.seq2seq.options import Seq2SeqOptions
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
+from accel_asr.models.transducer.options import TransducerOptions
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
 
 PAGE = Path(__file__).parent.parent / "docs" / "job.md"
@@ -39,9 +40,12 @@ class Table(NamedTuple):
 _FAMILY_TABLES = {
     "model": [
         Table("[model] for `conformer`", ConformerFamily.Options, ModelSection),
-        Table("[model] for `whisper`, `ctc`, `seq2seq` and `speech-llm`", PretrainedOptions, ModelSection),
+        Table(
+            "[model] for `whisper`, `ctc`, `transducer`, `seq2seq` and `speech-llm`", PretrainedOptions, ModelSection
+        ),
         Table("[model] for `whisper`", WhisperOptions, PretrainedOptions),
         Table("[model] for `ctc`", CtcOptions, PretrainedOptions),
+        Table("[model] for `transducer`", TransducerOptions, PretrainedOptions),
         Table("[model] for `seq2seq`", Seq2SeqOptions, PretrainedOptions),
         Table("[model] for `speech-llm` with a published model", AudioLlmOptions, PretrainedOptions),
         Table("[model] for `speech-llm` with an encoder and a language model", SpeechLlmOptions, PretrainedOptions),
@@ -58,7 +62,7 @@ _FAMILY_TABLES = {
     ],
     "decode": [
         Table("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
-        Table("[decode] for `whisper`, `seq2seq` and `speech-llm`", BeamSection, DecodeSection),
+        Table("[decode] for `whisper`, `transducer`, `seq2seq` and `speech-llm`", BeamSection, DecodeSection),
         Table("[decode] for `whisper`", WhisperDecoding, BeamSection),
         Table("[decode] for `funasr`", FunasrDecoding, DecodeSection),
     ],

@@ -56,6 +56,11 @@ FAMILIES = {
     "conformer": FamilyRow("accel_asr.models.conformer.family:ConformerFamily", is_pretrained=False),
     "whisper": FamilyRow("accel_asr.models.whisper.family:WhisperFamily", _PRETRAINED_EXTRA, model_types=("whisper",)),
     "ctc": FamilyRow("accel_asr.models.ctc.family:CtcFamily", _PRETRAINED_EXTRA, model_types=_CTC_MODEL_TYPES),
+    "transducer": FamilyRow(
+        "accel_asr.models.transducer.family:TransducerFamily",
+        _PRETRAINED_EXTRA,
+        model_types=("parakeet_tdt", "parakeet_rnnt"),
+    ),
     "seq2seq": FamilyRow("accel_asr.models.seq2seq.family:Seq2SeqFamily", _PRETRAINED_EXTRA, model_types=("canary",)),
     "speech-llm": FamilyRow(
         "accel_asr.models.speech_llm.family:SpeechLlmFamily",

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # The characters of the unspaced scripts, as ranges to put between the brackets of a regular expression.
 UNSPACED = (
@@ -23,6 +23,11 @@ _MIXED_UNIT = re.compile(f"[{UNSPACED}]|[^\\s{UNSPACED}]+")  # in "我用 Python
 def split_mixed_units(text: str) -> list[str]:
     """Splits text into the units of the mixed error rate: characters in unspaced scripts, and words in others."""
     return _MIXED_UNIT.findall(text)
+
+
+def find_mixed_units(text: str) -> Iterator[re.Match[str]]:
+    """Yields the units that `split_mixed_units` returns, with their positions in the text."""
+    return _MIXED_UNIT.finditer(text)
 
 
 def is_unspaced(text: str) -> bool:

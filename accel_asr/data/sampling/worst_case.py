@@ -50,7 +50,11 @@ class WorstCaseBatches:
         self._corpus = corpus
 
     def cases(self, plan: BatchPlan) -> list[WorstCaseBatch]:
-        """Returns up to three micro-batches: those with the most audio, the longest audio and the most padded text."""
+        """Returns up to four micro-batches.
+
+        They have the most audio, the longest audio, the most padded text, and the most frames times labels. A
+        transducer's lattice has that last size, and so has a decoder's attention to the audio.
+        """
         candidates = [
             WorstCaseBatch(plan.max_rows.item(bucket), plan.longest_seconds.item(bucket), longest_transcript, ordinary)
             for bucket, (longest_transcript, ordinary) in self._utterances_by_bucket.items()
@@ -59,7 +63,8 @@ class WorstCaseBatches:
         most_audio = max(candidates, key=lambda case: case.rows * case.seconds)
         longest_audio = candidates[-1]  # the buckets are in ascending order of length
         most_text = max(candidates, key=lambda case: case.rows * len(case.longest_transcript.target))
-        distinct = {id(case): case for case in (most_audio, longest_audio, most_text)}  # one case may win twice
+        most_pairs = max(candidates, key=lambda case: case.rows * case.seconds * len(case.longest_transcript.target))
+        distinct = {id(case): case for case in (most_audio, longest_audio, most_text, most_pairs)}  # one may win twice
         return list(distinct.values())
 
     @cached_property

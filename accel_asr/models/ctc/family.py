@@ -30,8 +30,8 @@ from accel_asr.models.family import StreamingExporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained import ctc_models
 from accel_asr.models.pretrained.building import build_for_training, build_without_weights
-from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
 from accel_asr.models.pretrained.description import Description, description_file
+from accel_asr.models.pretrained.encoder_inputs import EncoderCollator, EncoderRunner
 from accel_asr.models.pretrained.family import PretrainedFamily
 from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import pad_rows
@@ -65,7 +65,7 @@ class CtcFamily(PretrainedFamily):
     vocabulary: Vocabulary
     config: Any  # the pretrained model's config, changed to fit the vocabulary
     extractor: Any  # transformers' feature extractor
-    collator: CtcCollator
+    collator: EncoderCollator
 
     # ---- The job's keys
 
@@ -146,7 +146,7 @@ class CtcFamily(PretrainedFamily):
         head.resize_config(self.config, self.vocabulary.head)
         if self.vocabulary.head.pretrained_rows:
             language_adapters.record_in_config(self.config, description)
-        self.collator = CtcCollator(build_without_weights(ctc_models.AUTO_CLASS, self.config), self.extractor)
+        self.collator = EncoderCollator(build_without_weights(ctc_models.AUTO_CLASS, self.config), self.extractor)
         self.sample_rate = self.collator.sample_rate
 
     # ---- The network
@@ -156,7 +156,9 @@ class CtcFamily(PretrainedFamily):
         hf_model = build_for_training(ctc_models.AUTO_CLASS, self.config, self.options)
         ctc_models.freeze_untrained_parameters(hf_model, self.options.train_feature_encoder)
         ctc_models.skip_block_padding(hf_model)
-        network = Network(hf_model, CtcRunner(self.config, self.extractor, self.collator.frame_seconds, self.augment))
+        network = Network(
+            hf_model, EncoderRunner(self.config, self.extractor, self.collator.frame_seconds, self.augment)
+        )
         for parameter in network.ctc.parameters():
             allocate(parameter)
         network.ctc.reset_parameters()  # a head for a new vocabulary gets no pretrained weights

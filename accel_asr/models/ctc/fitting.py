@@ -16,18 +16,18 @@ import transformers
 from accel_asr.errors import UserError
 from accel_asr.models.ctc import language_adapters
 from accel_asr.models.ctc.options import CtcOptions
-from accel_asr.models.ctc.vocabulary import HeadLayout, Vocabulary, normalize_text
+from accel_asr.models.ctc.vocabulary import HeadLayout, Vocabulary
+from accel_asr.models.pretrained import subwords
 from accel_asr.models.pretrained.ctc_models import has_head
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.source import Source
-from accel_asr.models.pretrained.text_case import choose_subword_case
+from accel_asr.models.pretrained.text_case import choose_subword_case, find_vocabulary_case, normalize_text
 from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
 
 _TOKENIZER_FILES = ("vocab.json", "tokenizer.json")
 _FIRST_NEW_TOKENS = ("<pad>", "<unk>", "|")  # the blank, the unknown token and the space, as wav2vec2 names them
-_SPECIAL_TOKEN_NAMES = ("pad_token", "unk_token", "bos_token", "eos_token")
 
 
 def fit_vocabulary(source: Source, description: Description, options: CtcOptions, characters: str | None) -> Vocabulary:
@@ -103,18 +103,10 @@ def _find_case(tokenizer: Any, characters: str) -> str:
     That is the case of the tokenizer's letters. If it has both, the transcripts keep theirs, except that subwords
     cannot spell a corpus of capitals in so few frames.
     """
-    letters = "".join(token for token in tokenizer.get_vocab() if not _looks_special(token))
-    if letters.isupper():
-        return "upper"
-    if letters.islower():
-        return "lower"
+    if case := find_vocabulary_case(tokenizer.get_vocab()):
+        return case
     has_subwords = not isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer)
     return choose_subword_case("auto", [characters]) if has_subwords else "keep"
-
-
-def _looks_special(token: str) -> bool:
-    """Returns whether the token is spelled like "<s>" or "[PAD]"."""
-    return len(token) >= len("<s>") and token[0] in "<["
 
 
 def _extend_vocabulary(vocabulary: Vocabulary, characters: str) -> Vocabulary:
@@ -137,38 +129,17 @@ def _extend_vocabulary(vocabulary: Vocabulary, characters: str) -> Vocabulary:
 
 def _extend_tokenizer(tokenizer: Any, characters: Sequence[str], head_rows: int) -> Any:
     """Returns a new tokenizer in which the characters come after all tokens and after all rows of the head."""
-    token_ids = tokenizer.get_vocab()
-    used_ids = set(token_ids.values())
-    # Placeholder tokens fill every unused id, so that the ids have no gaps and the new ones follow the head's last row.
-    for token_id in range(max(head_rows, max(used_ids) + 1)):
-        if token_id not in used_ids:
-            token_ids[f"<unused{token_id}>"] = token_id
-    first_new_id = len(token_ids)
-    token_ids |= {character: token_id for token_id, character in enumerate(characters, first_new_id)}
+    token_ids = subwords.fill_unused_ids(tokenizer.get_vocab(), head_rows)
+    token_ids |= {character: token_id for token_id, character in enumerate(characters, len(token_ids))}
     if isinstance(tokenizer, transformers.Wav2Vec2CTCTokenizer):
         return _with_tokens(tokenizer, token_ids)
-
-    # `add_tokens` would start a new word after each added character. So the characters go into the subword model.
-    definition = json.loads(tokenizer.backend_tokenizer.to_str())
-    pieces = definition["model"]["vocab"]
-    if isinstance(pieces, list):  # a unigram model lists its pieces with their scores. The new ones count as rarest.
-        lowest_score = min(score for _, score in pieces)
-        new_tokens = sorted(token_ids, key=token_ids.__getitem__)[len(pieces) :]
-        definition["model"]["vocab"] = pieces + [[token, lowest_score] for token in new_tokens]
-    else:
-        definition["model"]["vocab"] = token_ids
-    backend = type(tokenizer.backend_tokenizer).from_str(json.dumps(definition))
-    return type(tokenizer)(tokenizer_object=backend, **_special_tokens(tokenizer))
-
-
-def _special_tokens(tokenizer: Any) -> dict[str, Any]:
-    return {name: getattr(tokenizer, name) for name in _SPECIAL_TOKEN_NAMES}
+    return subwords.replace_subwords(tokenizer, token_ids)
 
 
 def _with_tokens(tokenizer: Any, token_ids: dict[str, int]) -> Any:
     """Returns a wav2vec2 tokenizer that has these tokens, and names its special tokens as the given one does."""
     delimiter = tokenizer.word_delimiter_token
-    return _build_character_tokenizer(token_ids, word_delimiter_token=delimiter, **_special_tokens(tokenizer))
+    return _build_character_tokenizer(token_ids, word_delimiter_token=delimiter, **subwords.special_tokens(tokenizer))
 
 
 def _build_character_tokenizer(token_ids: dict[str, int], **settings: Any) -> Any:

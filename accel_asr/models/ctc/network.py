@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from accel_asr.models.family import Output
-from accel_asr.models.pretrained.ctc_inputs import CtcRunner
 from accel_asr.models.pretrained.ctc_models import find_parts
+from accel_asr.models.pretrained.encoder_inputs import EncoderRunner
 
 
 class Network(nn.Module):
@@ -15,7 +15,7 @@ class Network(nn.Module):
 
     hf_model: Any  # the wrapped model, which shares its modules with this one
 
-    def __init__(self, hf_model: Any, runner: CtcRunner) -> None:
+    def __init__(self, hf_model: Any, runner: EncoderRunner) -> None:
         super().__init__()
         self.runner = runner
         self.blank = hf_model.config.pad_token_id

@@ -2,18 +2,12 @@
 
 import functools
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accel_asr.models.pretrained.description import Description
-from accel_asr.models.pretrained.text_case import convert_case
-
-
-def normalize_text(text: str, case: str) -> str:
-    """Returns the text as it is tokenized: in the vocabulary's letter case, and with accents composed."""
-    return unicodedata.normalize("NFC", convert_case(text, case))
+from accel_asr.models.pretrained.text_case import normalize_text
 
 
 @dataclass(frozen=True)

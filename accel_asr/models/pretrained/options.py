@@ -51,8 +51,8 @@ class PretrainedOptions(ModelSection):
     lora: Lora = key(None, "Train adapters on a frozen base, such as `{ rank = 16 }`.")
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto",
-        "The letter case that transcripts are converted to. auto takes the case of a CTC model's vocabulary. "
-        "For other models, it lowers a corpus that is all in capitals.",
+        "The letter case that transcripts are converted to. auto takes the case of a CTC model's or a transducer's "
+        "vocabulary, if that has only one. Otherwise it lowers a corpus that is all in capitals.",
     )
     dropout: Fraction | None = key(None, "Replaces each of the pretrained model's dropout rates.")
     layerdrop: Fraction = key(0.0, "The chance that training skips a block. FSDP and DeepSpeed do not allow it.")

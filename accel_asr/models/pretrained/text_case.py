@@ -1,5 +1,6 @@
 """The letter case that transcripts are converted to before they are tokenized. `model.text_case` sets it."""
 
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -10,6 +11,19 @@ def convert_case(text: str, case: str) -> str:
     if case == "upper":
         return text.upper()
     return text
+
+
+def normalize_text(text: str, case: str) -> str:
+    """Returns the text as it is tokenized: in the vocabulary's letter case, and with accents composed."""
+    return unicodedata.normalize("NFC", convert_case(text, case))
+
+
+def find_vocabulary_case(tokens: Iterable[str]) -> str | None:
+    """Returns "upper" or "lower" if all letters of a vocabulary have that case. Tokens like "<s>" do not count."""
+    letters = "".join(token for token in tokens if len(token) < len("<s>") or token[0] not in "<[")
+    if letters.isupper():
+        return "upper"
+    return "lower" if letters.islower() else None
 
 
 def choose_subword_case(setting: str, transcripts: Iterable[str]) -> str:

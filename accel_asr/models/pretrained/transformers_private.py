@@ -19,11 +19,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from accel_asr.models.weights.lazy import LazyTensor
 
 
-def count_output_frames(ctc_model: Any, input_lengths: Tensor) -> Tensor:
-    """Returns how many frames a CTC model gives for inputs of these lengths. The model needs no weights."""
-    if hasattr(ctc_model, "_get_feat_extract_output_lengths"):  # wav2vec2 and its relatives
-        return ctc_model._get_feat_extract_output_lengths(input_lengths)
-    return ctc_model._get_subsampling_output_length(input_lengths)  # Parakeet
+def count_output_frames(model: Any, input_lengths: Tensor) -> Tensor:
+    """Returns how many frames a CTC model or a transducer gives for inputs of these lengths. It needs no weights."""
+    if hasattr(model, "_get_feat_extract_output_lengths"):  # wav2vec2 and its relatives
+        return model._get_feat_extract_output_lengths(input_lengths)
+    return model._get_subsampling_output_length(input_lengths)  # Parakeet
 
 
 def mark_as_customised(generation_config: Any) -> None:

@@ -34,6 +34,7 @@ from accel_asr.models.pretrained.languages import find_codes
 from accel_asr.models.pretrained.options import BeamSection, parse_names, uses_lora
 from accel_asr.models.pretrained.search import read_hypotheses, search_arguments
 from accel_asr.models.pretrained.stored_model import StoredModel
+from accel_asr.models.pretrained.subwords import TranscriptEncoder
 from accel_asr.models.pretrained.text_case import choose_subword_case, convert_case, describe_case
 from accel_asr.models.pretrained.tokens import join_answer, pad_rows, select_targets
 from accel_asr.models.prompted import export
@@ -205,6 +206,7 @@ class PromptedFamily(AutoregressiveFamily):
         self.sample_rate = self.description.extractor.sampling_rate
         text_config = self.description.config.get_text_config(decoder=True)
         self.max_positions: int = text_config.max_position_embeddings  # for the prompt and the answer together
+        self._transcript_encoder = TranscriptEncoder(self.tokenizer)
         self._language_codes = self.find_language_codes()
         self._code_by_spelling: dict[str, str] = {}
 
@@ -264,7 +266,7 @@ class PromptedFamily(AutoregressiveFamily):
     def _encode_transcript(self, utterance: Utterance) -> list[int]:
         """Returns the transcript's tokens. Text that spells out a special token is tokenized as plain text."""
         text = convert_case(utterance.target, self.text_settings["case"])
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return self._transcript_encoder.encode(text)
 
     def _encode_row(self, utterance: Utterance, samples: int) -> _Row:
         prompt = self.write_prompt(utterance)

@@ -16,8 +16,8 @@ from accel_asr.errors import UserError
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.pretrained import ctc_models
 from accel_asr.models.pretrained.building import build_for_training, build_without_weights
-from accel_asr.models.pretrained.ctc_inputs import CtcCollator, CtcRunner
 from accel_asr.models.pretrained.description import Description
+from accel_asr.models.pretrained.encoder_inputs import EncoderCollator, EncoderRunner
 from accel_asr.models.pretrained.source import Source
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.speech_llm.options import SpeechLlmOptions
@@ -131,7 +131,7 @@ class CtcEncoderAdapter(EncoderAdapter):
     def __init__(self, description: Description, options: SpeechLlmOptions) -> None:
         super().__init__(description, options)
         model = build_without_weights(ctc_models.AUTO_CLASS, self._config)
-        self._collator = CtcCollator(model, self._extractor)
+        self._collator = EncoderCollator(model, self._extractor)
         parts = ctc_models.find_parts(model)
         self.width = parts.head.weight.shape[1]  # the head's input is the encoder's output
         self._attribute = next(name for name, child in model.named_children() if child is parts.encoder)
@@ -143,7 +143,7 @@ class CtcEncoderAdapter(EncoderAdapter):
         return ctc_models.find_parts(model).encoder
 
     def build_runner(self, augment: SpecAugmentSection) -> nn.Module:
-        return _CtcEncoderRunner(CtcRunner(self._config, self._extractor, self._collator.frame_seconds, augment))
+        return _CtcEncoderRunner(EncoderRunner(self._config, self._extractor, self._collator.frame_seconds, augment))
 
     def read_weights(self, source: Source) -> Iterator[tuple[str, LazyTensor]]:
         return ctc_models.encoder_tensors(ctc_models.open_model(source, self._options.allow_pickle))
@@ -160,10 +160,10 @@ class CtcEncoderAdapter(EncoderAdapter):
 
 
 class _CtcEncoderRunner(nn.Module):
-    def __init__(self, runner: CtcRunner) -> None:
+    def __init__(self, runner: EncoderRunner) -> None:
         super().__init__()
         self.runner = runner
 
     def forward(self, encoder: nn.Module, inputs: Inputs) -> Tensor:
-        # `CtcRunner` returns the output of `model`, which here is the encoder alone, without a CTC head.
+        # `EncoderRunner` returns the output of `model`, which here is the encoder alone, without a CTC head.
         return self.runner(model=encoder, encoder=encoder, inputs=inputs)

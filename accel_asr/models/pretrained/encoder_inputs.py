@@ -1,4 +1,4 @@
-"""Makes the inputs of transformers' CTC models, and runs those models on a padded micro-batch.
+"""Makes the inputs of transformers' CTC models and transducers, and runs those models on a padded micro-batch.
 
 Some of the models read samples (wav2vec2, HuBERT), and others read filter-bank features (w2v-BERT, Parakeet).
 """
@@ -22,8 +22,8 @@ _MIN_SECONDS = 0.1  # shorter audio is padded to this, since the convolutions fa
 _SAMPLES_INPUT = "input_values"  # the input name of the models that read samples
 
 
-class CtcCollator:
-    """Turns waves into a CTC model's inputs, and predicts how many frames the model gives for each."""
+class EncoderCollator:
+    """Turns waves into a model's inputs, and predicts how many frames the model gives for each."""
 
     def __init__(self, model: Any, extractor: Any) -> None:
         """`model` needs no weights. `extractor` is its feature extractor."""
@@ -59,7 +59,7 @@ class CtcCollator:
         return max(1, self._anchor_frames + (samples - self._anchor_samples) // self._hop)
 
     def collate(self, waves: Sequence[Wave]) -> Inputs:
-        """Returns the inputs for `CtcRunner`. Each wave is normalised alone, so its neighbours cannot affect it."""
+        """Returns the inputs for `EncoderRunner`. Each wave is normalised alone, so its neighbours cannot affect it."""
         values, masks = zip(*map(self._extract, waves), strict=True)
         return {
             "values": pad_sequence(list(values), batch_first=True),  # (batch, samples) or (batch, frames, features)
@@ -76,8 +76,8 @@ class CtcCollator:
         return batch[input_name][0].float(), batch["attention_mask"][0].long()
 
 
-class CtcRunner(nn.Module):
-    """Runs a CTC model, or its encoder alone, on the inputs that `CtcCollator` made.
+class EncoderRunner(nn.Module):
+    """Runs a CTC model, or an encoder alone, on the inputs that `EncoderCollator` made.
 
     In training mode it applies SpecAugment, and always runs the whole micro-batch at once. In eval mode padding must
     not change any row's result, so a model that is sensitive to padding runs on one row at a time.
@@ -150,4 +150,4 @@ def _ignores_padding(config: Any, extractor: Any) -> bool:
         return False
     if config.model_type in ("wav2vec2", "hubert", "wavlm"):
         return config.feat_extract_norm == "layer" and not getattr(config, "conv_pos_batch_norm", False)
-    return config.model_type in ("wav2vec2-bert", "parakeet_ctc", "granite_speech5_ctc")
+    return config.model_type in ("wav2vec2-bert", "granite_speech5_ctc") or config.model_type.startswith("parakeet")

@@ -1,0 +1,21 @@
+"""The keys that a transducer adds to a job, which is the TOML file that configures a run."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from accel_asr.job.schema import key
+from accel_asr.models.pretrained.options import OneModelOptions
+
+
+class TransducerOptions(OneModelOptions):
+    """The keys of [model] for a transducer."""
+
+    vocabulary: Literal["auto", "keep", "extend", "new"] = key(
+        "auto",
+        "keep uses the model's vocabulary, extend adds the characters that it lacks, and new builds subwords from the "
+        "transcripts. auto extends the model's if it has one.",
+    )
+    vocabulary_size: Annotated[int, Field(gt=0, le=1_000_000)] = key(
+        1024, "A new vocabulary has every character of the transcripts, and is filled up to this size with subwords."
+    )
