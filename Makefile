@@ -22,7 +22,7 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 	tests/models/pretrained/test_transformers_private.py tests/models/funasr/test_funasr_private.py \
 	tests/models/pretrained/test_hub_downloads.py tests/models/funasr/test_modelscope_downloads.py \
 	tests/models/weights/test_sharded_weights.py tests/models/test_ineffective_keys.py \
-	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/export/test_peft.py \
+	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/models/transducer tests/export/test_peft.py \
 	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py \
 	tests/reporting/test_trackers.py tests/reporting/test_resumed_trackers.py \
 	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
@@ -79,7 +79,7 @@ accuracy: .venv/with-all
 	$(call each,accuracy quiet_whisper whisper_windows long_recordings)
 
 bench: .venv/with-bench
-	$(call each,benchmark bench_save bench_data)
+	$(call each,benchmark bench_save bench_data bench_transducer)
 
 .venv/with-demo: setup.cfg constraints.txt
 	scripts/install.sh demo

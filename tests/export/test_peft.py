@@ -16,6 +16,13 @@ from tests.support import checkpoints, command, edit_rows, refused, sets, tensor
 # With this rate, two steps change the model so much that a lost or misplaced tensor would show.
 BRIEF = {"train.epochs": None, "train.steps": 2, "optim.lr": 0.02, "optim.warmup_steps": 0, "data.valid": None}
 MATRIX = pytest.mark.matrix
+ABOVE_THE_ENCODER = [
+    "encoder_projector",
+    "decoder.embedding",
+    "decoder.lstm",
+    "decoder.decoder_projector",
+    "joint.head",
+]
 # The case, its settings, whether the text has a new character, and the modules that are saved whole.
 CASES = [
     pytest.param("whisper-lora", {"model.pretrained": "whisper-30"}, False, None, id="whisper", marks=MATRIX),
@@ -26,6 +33,8 @@ CASES = [
     pytest.param("mms", {"model.lora": LORA, "model.vocabulary": "new"}, True, ["lm_head"], id="mms-new", marks=MATRIX),
     pytest.param("granite-ctc-lora", {}, False, None, id="granite-ctc", marks=MATRIX),
     pytest.param("granite-ctc-lora", {}, True, ["encoder.out", "encoder.out_mid", "ctc_head"], id="granite-extended"),
+    pytest.param("tdt-lora", {}, True, ABOVE_THE_ENCODER, id="tdt-extended"),
+    pytest.param("rnnt", {"model.lora": LORA}, False, ABOVE_THE_ENCODER, id="rnnt", marks=MATRIX),
     pytest.param("seq2seq-lora", {}, False, None, id="canary"),
     pytest.param(
         "qwen3-asr-lora",

@@ -122,7 +122,7 @@ def test_any_value_for_any_key_is_taken_or_refused_cleanly(key, value):
 
 def test_the_examples_are_valid():
     families = {resolve_job(JobSource(path)).model.family for path in (ROOT / "examples").glob("*.toml")}
-    assert families == {"conformer", "whisper", "ctc", "speech-llm", "funasr"}
+    assert families == {"conformer", "whisper", "ctc", "transducer", "speech-llm", "funasr"}
 
 
 def test_a_path_as_windows_writes_it_is_found(tmp_path):

@@ -30,10 +30,12 @@ QUICK = [
     "ctc-lora",
     "speech-llm-lora",
     "granite-ctc-lora",
+    "tdt-lora",
+    "rnnt",
     "seq2seq-lora",
     "qwen3-asr-lora",
 ]
-QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora"]
+QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora", "tdt-lora", "rnnt"]
 QUICK_LEARNERS = ["conformer", "whisper", "parakeet", "wav2vec2", "speech-llm"]
 LEARNING = {
     "conformer": ("conformer", EAGER_CONFORMER),
@@ -50,6 +52,8 @@ LEARNING = {
         "speech-llm-lora",
         {"model.encoder": "whisper-30", "model.lora": {"rank": 16}, "optim.lr": 5e-3},
     ),
+    "tdt": ("tdt", {"model.dropout": 0.0}),
+    "rnnt": ("rnnt", {"model.dropout": 0.0, "model.vocabulary": "new"}),
     "canary": ("seq2seq", {"model.dropout": 0.0}),
     "qwen3-asr": ("qwen3-asr", {"model.language": "en"}),
 }
@@ -74,7 +78,7 @@ def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_pa
         files += [f"more/{number}.wav" for number in range(3)]
     ours = transcripts("run", files)
     assert any(ours) and [by_the_card(tmp_path / "out", file) for file in files] == ours
-    if case.startswith(("whisper", "ctc", "seq2seq", "qwen3-asr")):
+    if case.startswith(("whisper", "ctc", "tdt", "rnnt", "seq2seq", "qwen3-asr")):
         assert transcripts("out", files) == ours
 
 

@@ -15,6 +15,7 @@ MODELS = {
     "conformer": {},
     "whisper": {"model.pretrained": "whisper"},
     "ctc": {"model.pretrained": "ctc"},
+    "transducer": {"model.pretrained": "ctc"},
     "speech-llm": {"model.encoder": "whisper", "model.llm": "llm"},
     "funasr": {"model.pretrained": "funasr"},
 }

@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CTC_MAPPING_NAMES
 from accel_asr.models.audio_llm import architectures as audio_llm
 from accel_asr.models.registry import FAMILIES, family_for_pretrained
 from accel_asr.models.seq2seq import architectures as seq2seq
+from accel_asr.models.transducer.family import AUTO_CLASSES
 from tests.support import ROOT, command, refused, write_job
 
 
@@ -24,6 +25,8 @@ def test_the_ctc_family_takes_every_model_type_that_transformers_loads_for_ctc()
         ("hubert", "ctc"),
         ("parakeet", "ctc"),
         ("granite-ctc", "ctc"),
+        ("tdt", "transducer"),
+        ("rnnt", "transducer"),
         ("canary", "seq2seq"),
         ("qwen3-asr", "speech-llm"),
         ("granite-llm", "speech-llm"),
@@ -50,6 +53,7 @@ def test_an_architecture_that_transformers_lacks_is_refused_by_name_too(tmp_path
 def test_the_table_names_the_architectures_that_the_families_have():
     assert set(FAMILIES["seq2seq"].model_types) == set(seq2seq.ARCHITECTURES)
     assert set(FAMILIES["speech-llm"].model_types) == set(audio_llm.ARCHITECTURES)
+    assert set(FAMILIES["transducer"].model_types) == set(AUTO_CLASSES)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,7 @@ def test_the_table_names_the_architectures_that_the_families_have():
         (["qwen3-asr"], {"family": "speech-llm"}),
         (["granite-llm", "--family", "speech-llm"], {"family": "speech-llm"}),
         (["granite-ctc"], {"family": "ctc"}),
+        (["tdt"], {"family": "transducer"}),
     ],
 )
 def test_init_writes_a_job_for_a_model_by_its_name(tmp_path, tiny, arguments, expected):

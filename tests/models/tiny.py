@@ -120,6 +120,31 @@ def parakeet(folder):
     save(folder, hf.ParakeetForCTC(config), tokenizer, hf.ParakeetFeatureExtractor())
 
 
+def random_transducer(kind, tokens, **settings):
+    """Returns a tiny Parakeet of the kind "tdt" or "rnnt", whose last token is the blank."""
+    sizes = {"vocab_size": tokens, "blank_token_id": tokens - 1, "pad_token_id": 0, "decoder_hidden_size": 16}
+    config = hf.AutoConfig.for_model(f"parakeet_{kind}", encoder_config=dict(FAST_CONFORMER), **sizes | settings)
+    model = hf.AutoModel.from_config(config)
+    # As it is initialised, it would write one token for ever, whatever it hears and has written.
+    model.joint.head.weight.data *= 4
+    model.decoder.embedding.weight.data *= 10
+    model.decoder.decoder_projector.weight.data *= 10
+    if kind == "tdt":
+        model.joint.head.bias.data[tokens] = -4
+    return model
+
+
+def transducer(folder, kind):
+    """Saves a tiny Parakeet transducer. As in v3, a digit is both a subword and an added token."""
+    backend = _subwords([*PIECES, "1"])
+    backend.add_tokens(["1"])
+    backend.add_special_tokens(["<pad>", "<blank>"])
+    tokenizer = hf.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
+    model = random_transducer(kind, len(tokenizer), pad_token_id=tokenizer.pad_token_id)
+    model.joint.head.bias.data[tokenizer.convert_tokens_to_ids(["<unk>", "<pad>", "▁"])] = -9  # they are no text
+    save(folder, model, hf.ParakeetProcessor(hf.ParakeetFeatureExtractor(), tokenizer, decoder_type=kind))
+
+
 def granite_ctc(folder):
     """Saves a tiny Granite Speech 5. Like the real one, it is in bf16, has capitals, and has the blank first."""
     tokenizer = hf.ParakeetTokenizer(
@@ -132,8 +157,10 @@ def granite_ctc(folder):
 
 def canary(folder):
     special = [f"<|{name}|>" for name in ("startofcontext", "en", "de", "fr", "ja", "pnc", "nopnc")]
+    backend = _subwords([*PIECES, "é", ".", "1"])
+    backend.add_tokens(["1"])  # as in the real model, a digit is both a subword and an added token
     tokenizer = hf.TokenizersBackend(
-        tokenizer_object=_subwords([*PIECES, "é", "."]),
+        tokenizer_object=backend,
         unk_token="<unk>",
         pad_token="<pad>",
         eos_token="<|endoftext|>",
@@ -224,6 +251,8 @@ MAKERS = {
     "rotary": lambda folder: raw(folder, "Wav2Vec2Conformer", "layer", position_embeddings_type="rotary"),
     "w2v-bert": w2v_bert,
     "parakeet": parakeet,
+    "tdt": lambda folder: transducer(folder, "tdt"),
+    "rnnt": lambda folder: transducer(folder, "rnnt"),
     "mms": mms,
     "granite-ctc": granite_ctc,
     "canary": canary,
@@ -245,6 +274,9 @@ MODELS = {
     "speech-llm-lora": {**_SPEECH_LLM, "lora": {**LORA, "dropout": 0.1}},
     "granite-ctc-lora": {"family": "ctc", "pretrained": "granite-ctc", "lora": LORA},
     "mms": {"family": "ctc", "pretrained": "mms", "language": "fr"},
+    "tdt": {"family": "transducer", "pretrained": "tdt"},
+    "tdt-lora": {"family": "transducer", "pretrained": "tdt", "lora": LORA},
+    "rnnt": {"family": "transducer", "pretrained": "rnnt"},
     "seq2seq": {"family": "seq2seq", "pretrained": "canary", "language": "en"},
     "seq2seq-lora": {"family": "seq2seq", "pretrained": "canary", "language": "en", "lora": LORA},
     "qwen3-asr": {"family": "speech-llm", "pretrained": "qwen3-asr"},

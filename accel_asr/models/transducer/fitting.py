@@ -71,8 +71,9 @@ def _build_new_vocabulary(
     # A token that the pretrained model has too keeps its weights, and so does the blank.
     with_rows = {token: old_id for token, old_id in pretrained_ids.items() if old_id < config.vocab_size}
     with_rows[_BLANK] = config.blank_token_id
-    old_ids = [with_rows.get(backend.id_to_token(token_id)) for token_id in range(len(tokenizer))]
-    layout = TokenLayout("new", backend.token_to_id(_BLANK), backend.token_to_id(_PADDING), old_ids)
+    token_ids = backend.get_vocab()
+    old_ids = [with_rows.get(token) for token in sorted(token_ids, key=token_ids.__getitem__)]
+    layout = TokenLayout("new", token_ids[_BLANK], token_ids[_PADDING], old_ids)
     return Vocabulary(tokenizer, case, layout)
 
 

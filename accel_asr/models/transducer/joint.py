@@ -54,7 +54,8 @@ class Joint(nn.Module):
         """
         rows, frame_count, _ = encoded.shape
         width = decoded.shape[1]
-        frame_counts, label_counts = torch.tensor([frames, label_lengths]).to(encoded.device, non_blocking=True)
+        lengths = torch.tensor([frames, label_lengths], pin_memory=encoded.is_cuda)  # so that the copy does not wait
+        frame_counts, label_counts = lengths.to(encoded.device, non_blocking=True)
         cell_count = sum(
             length * (label_length + 1) for length, label_length in zip(frames, label_lengths, strict=True)
         )

@@ -233,3 +233,9 @@ def test_lora_trains_adapters_and_the_projector_and_all_get_a_gradient(tmp_path,
     assert {name.split(".")[0] for name in trained if ".lora_" in name} == adapted
     assert {name.split(".")[0] for name in trained if ".lora_" not in name} == whole
     assert all(parameter.grad is not None for parameter in trained.values())
+
+
+def test_canary_learns_digits_with_the_spaces_that_the_transcript_has(tmp_path, tiny):
+    family, _, utterance = started(tmp_path, tiny, "seq2seq", language="en")
+    targets = family.collate([replace(utterance, target="a 11 b1c 1.")], [noise(1600)])["targets"]
+    assert family.tokenizer.decode(targets, skip_special_tokens=True) == "a 11 b1c 1."

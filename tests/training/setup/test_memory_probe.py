@@ -1,12 +1,16 @@
 """The largest micro-batches are tried before the first step, and "auto" finds the largest budget."""
 
+import json
 import re
 import tomllib
 from unittest import mock
 
+import numpy as np
 import pytest
+import soundfile
 
 from accel_asr.engine import memory
+from accel_asr.training.setup import dry_run
 from scripts import tones
 from tests.support import TOY_CODE, assert_identical, command, edit_rows, events, refused, sets, toy_job, write_job
 from tests.toy import Toy
@@ -52,6 +56,21 @@ def test_one_outlier_among_many_is_found_without_running_out_of_host_memory(tmp_
         assert "needs over" in message and "train.jsonl:41" in message
         edit_rows(tmp_path / "train.jsonl", lambda rows: rows[:-1])
         command("train", job)
+
+
+def test_the_batch_with_the_most_frames_times_labels_is_tried_though_others_have_more_of_each(tmp_path):
+    # The batches are of 8 x 0.5 s, 2 x 1.9 s and 1 x 4 s. They have 960, 800 and 2 characters.
+    rows = []
+    for seconds, letters, count in [(0.5, 120, 8), (1.9, 400, 2), (4.0, 2, 1)]:
+        soundfile.write(
+            tmp_path / f"{seconds}.wav", np.random.default_rng(0).normal(0, 0.1, int(16_000 * seconds)), 16_000
+        )
+        rows += [{"key": f"{seconds}-{n}", "source": f"{seconds}.wav", "target": "a" * letters} for n in range(count)]
+    (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    job = toy_job(tmp_path, {**AUTO, "data.batch_seconds": 4.2, "train.epochs": 1})
+    with mock.patch.object(dry_run, "noise_inputs", wraps=dry_run.noise_inputs) as noise_inputs:
+        command("train", job)
+    assert {len(call.args[0].longest_transcript.target) for call in noise_inputs.call_args_list} == {120, 400, 2}
 
 
 def test_a_model_whose_optimizer_does_not_fit_is_told_so_and_the_dry_run_can_be_skipped(tmp_path):
