@@ -14,9 +14,9 @@ import typer
 
 from accel_asr.run_dir.layout import RunDir
 from scripts import measuring
+from scripts.random_parakeet import Kind, save_random_parakeet
 
-_WHISPER_RUNTIMES = {"hf": "transformers", "ctranslate2": "faster-whisper"}  # by the export format that each loads
-_MAX_EXPORT_GAP = 1.0  # between an export's WER and ours, in percentage points
+_RUNTIMES = {"hf": "transformers", "ctranslate2": "faster-whisper"}  # by the export format that each loads
 _MAX_WEIGHT_SHARE = 0.1  # of the whole model, for a checkpoint that should hold only the trained parts
 
 
@@ -28,7 +28,10 @@ class Target:
     metric: str = "wer"
     is_relative: bool = False
     max_seconds: float = math.inf  # for the whole `train` command
-    check_whisper_exports: bool = False  # they must score about the same in other runtimes
+    max_gb: float = math.inf  # of that command's resident memory
+    exports: tuple[str, ...] = ()  # the formats that are scored in their own runtimes
+    max_export_gap: float = 0.0  # between such an export's WER and ours, in percentage points
+    random_parakeet: Kind | None = None  # the job is transducer-fsdd.toml, with a random model of this kind
     check_checkpoint_size: bool = False  # it must leave out the frozen parts
     check_funasr_export: bool = False  # it must give the same transcripts in FunASR
 
@@ -51,9 +54,12 @@ class Figure:
 TARGETS = {
     "fsdd": Target(3, max_seconds=600),
     "an4": Target(6, max_seconds=1500),
-    "whisper-an4": Target(2, max_seconds=600, check_whisper_exports=True),
+    "whisper-an4": Target(2, max_seconds=600, exports=("hf", "ctranslate2"), max_export_gap=1.0),
     "whisper-aishell1": Target(100 * 2 / 3, "cer", is_relative=True),
     "granite-speechocean": Target(75, is_relative=True, max_seconds=5400),
+    "parakeet-speechocean": Target(75, is_relative=True, max_seconds=5400, max_gb=16, exports=("hf",)),
+    "tdt-fsdd": Target(3, random_parakeet="tdt"),
+    "rnnt-fsdd": Target(3, random_parakeet="rnnt"),
     "wav2vec2-an4": Target(4, max_seconds=600),
     "speech-llm-fsdd": Target(10, check_checkpoint_size=True),
     "speech-llm-an4": Target(30, check_checkpoint_size=True),
@@ -73,19 +79,15 @@ def measure(run: measuring.Run, target: Target) -> Iterator[Figure]:
         max_error_rate *= error_rate_before / 100
     yield Figure(f"test {target.metric}", test[target.metric], max_error_rate)
     yield Figure("seconds", run.seconds, target.max_seconds)
-    if target.check_whisper_exports:
-        yield from _measure_whisper_exports(run, test["wer"])
+    yield Figure("GB of memory", run.peak_bytes / 1e9, target.max_gb)
+    for format_name in target.exports:
+        wer = measuring.score_export(run, format_name)["wer"]
+        yield Figure(f"test wer in {_RUNTIMES[format_name]}", wer)
+        yield Figure("  its distance from ours", round(abs(wer - test["wer"]), 3), target.max_export_gap)
     if target.check_funasr_export:
         yield Figure("other transcripts in FunASR", measuring.count_differences_in_funasr(run), limit=0)
     if target.check_checkpoint_size:
         yield from _measure_checkpoint_size(run)
-
-
-def _measure_whisper_exports(run: measuring.Run, our_wer: float) -> Iterator[Figure]:
-    for format_name, runtime in _WHISPER_RUNTIMES.items():
-        wer = measuring.score_export(run, format_name)["wer"]
-        yield Figure(f"test wer in {runtime}", wer)
-        yield Figure("  its distance from ours", abs(wer - our_wer), _MAX_EXPORT_GAP)
 
 
 def _measure_checkpoint_size(run: measuring.Run) -> Iterator[Figure]:
@@ -96,6 +98,16 @@ def _measure_checkpoint_size(run: measuring.Run) -> Iterator[Figure]:
     # `parameter_bytes` may count the frozen weights in half precision, which only makes this check stricter.
     model_bytes = run.events("start")[0]["parameter_bytes"]
     yield Figure("  their share of the model", weight_bytes / model_bytes, _MAX_WEIGHT_SHARE)
+
+
+def _train(name: str, folder: Path, seed: int) -> measuring.Run:
+    kind = TARGETS[name].random_parakeet
+    if kind is None:
+        return measuring.train(measuring.EXAMPLES / f"{name}.toml", folder / name, f"seed={seed}")
+    model = folder.absolute() / f"random-{kind}"
+    save_random_parakeet(model, kind)
+    job = measuring.EXAMPLES / "transducer-fsdd.toml"
+    return measuring.train(job, folder / name, f"seed={seed}", f"model.pretrained={model}")
 
 
 def main(
@@ -109,9 +121,9 @@ def main(
     for name in examples or TARGETS:
         with tempfile.TemporaryDirectory() as temporary:
             folder = keep or Path(temporary)
-            run = measuring.train(measuring.EXAMPLES / f"{name}.toml", folder / name, f"seed={seed}")
+            run = _train(name, folder, seed)
             for figure in measure(run, TARGETS[name]):
-                lines.append(f"{name:<18}{figure.name:<30}{figure.value:>8.2f}{figure.format_verdict()}")
+                lines.append(f"{name:<22}{figure.name:<30}{figure.value:>8.2f}{figure.format_verdict()}")
                 if figure.value > figure.limit:
                     has_missed = True
     print("\n".join(lines))

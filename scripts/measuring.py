@@ -1,6 +1,7 @@
 """Runs accel-asr's commands in new processes, as a user would, for the scripts that measure accuracy and speed."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -28,6 +29,7 @@ class Run:
 
     path: Path
     seconds: float  # from the start of the `train` command to its end
+    peak_bytes: int  # the most resident memory of that command
 
     def events(self, event: str) -> list[dict[str, Any]]:
         """Returns the lines of the run's metrics that are of this kind, such as "valid" or "test"."""
@@ -62,8 +64,11 @@ def train(job: Path, run: Path, *settings: str) -> Run:
     if run.exists():
         raise SystemExit(f"{run} exists, and a run that is continued cannot be timed.")
     started = time.monotonic()
-    run_command("train", job, *set_options([f"output_dir={run}", *settings]))
-    return Run(run, time.monotonic() - started)
+    command = [sys.executable, "-m", "accel_asr", "train", str(job), *set_options([f"output_dir={run}", *settings])]
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    if status:
+        raise SystemExit(os.waitstatus_to_exitcode(status))
+    return Run(run, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def evaluate(model: str | Path, manifest: Path, *settings: str) -> dict[str, Any]:
@@ -85,8 +90,8 @@ def load_in_faster_whisper(folder: Path) -> Any:
     return WhisperModel(str(folder))
 
 
-def _load_exported_whisper(folder: Path, format_name: str, language: str) -> Callable[[audio_io.Wave], str]:
-    """Returns a function that transcribes audio with an exported Whisper, in transformers or in faster-whisper.
+def _load_export(folder: Path, format_name: str, language: str | None) -> Callable[[audio_io.Wave], str]:
+    """Returns a function that transcribes audio with an export, in transformers or in faster-whisper.
 
     The runtime keeps all its own defaults, but for the language.
     """
@@ -107,10 +112,10 @@ def _load_exported_whisper(folder: Path, format_name: str, language: str) -> Cal
 
 
 def score_export(run: Run, format_name: str) -> dict[str, Any]:
-    """Exports a Whisper run as "hf" or "ctranslate2", and returns the export's error rates on the run's test set."""
+    """Exports a run as "hf" or "ctranslate2", and returns the export's error rates on the run's test set."""
     folder = run.path / f"export-{format_name}"
     run_command("export", run.path, "--format", format_name, "-o", folder)
-    transcribe = _load_exported_whisper(folder, format_name, run.job["model"]["language"])
+    transcribe = _load_export(folder, format_name, run.job["model"].get("language"))
     pairs = []
     for utterance in read_manifest(run.test_manifest):
         hypothesis = transcribe(audio_io.load(utterance, WHISPER_SAMPLE_RATE))

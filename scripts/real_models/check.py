@@ -21,6 +21,7 @@ import typer
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
+from accel_asr.models.registry import family_for_pretrained
 from accel_asr.run_dir.layout import RunDir
 from scripts.accuracy import Figure
 from scripts.measuring import SHARED_DATA, set_options
@@ -30,12 +31,14 @@ from scripts.real_models.processes import Measured, run_measured
 MODELS = {
     "granite": ("ibm-granite/granite-speech-5.0-470m-turboctc", []),
     "parakeet": ("nvidia/parakeet-ctc-0.6b", []),
+    "parakeet-tdt": ("nvidia/parakeet-tdt-0.6b-v3", []),
     "canary": ("nvidia/canary-1b-v2", []),  # it must detect the language
     "whisper": ("openai/whisper-large-v3-turbo", ["model.language=en"]),
 }
 _CORPUS = SHARED_DATA / "speechocean"
 _SAMPLE_RATE = 16_000
 _COMPARED_UTTERANCES = 20  # for the model as it was published
+_TRANSDUCER_TEST_UTTERANCES = 50  # its search is our own, so it is compared on the test set too
 _EXPORT_UTTERANCES = 2  # these also are the validation set
 _TRAINING_UTTERANCES = 40
 # The run saves at steps 2 and 4. It is killed once it has logged step 3, which the resumed run must repeat exactly.
@@ -99,6 +102,10 @@ def measure(workspace: Workspace, name: str, language: Sequence[str]) -> Iterato
     untuned = workspace.accel_asr("transcribe", name, *files, *set_options(language))
     yield Figure("other transcripts, untuned", workspace.count_differences(name, files, untuned), limit=0)
     yield Figure("GB to transcribe those", untuned.peak_bytes / _GB)
+    if family_for_pretrained(name, "MODEL") == "transducer":
+        test_files = workspace.write_clips("test", _TRANSDUCER_TEST_UTTERANCES, manifest_rows=0)
+        ours = workspace.accel_asr("transcribe", name, *test_files)
+        yield Figure("other transcripts of the test set", workspace.count_differences(name, test_files, ours), limit=0)
 
     run = RunDir(folder / "run")
     yield from _measure_training(workspace, run, name, language)
@@ -158,7 +165,7 @@ def main(
     for model in models or MODELS:
         with tempfile.TemporaryDirectory() as temporary:
             for figure in measure(Workspace(Path(temporary), torchaudio.absolute()), *MODELS[model]):
-                print(f"{model:<10}{figure.name:<38}{figure.value:>9.2f}{figure.format_verdict()}", flush=True)
+                print(f"{model:<14}{figure.name:<38}{figure.value:>9.2f}{figure.format_verdict()}", flush=True)
                 if figure.value > figure.limit:
                     has_missed = True
     if has_missed:

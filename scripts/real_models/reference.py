@@ -25,18 +25,22 @@ Transcriber = Callable[[Any], str]
 def _load_published(name: str) -> Transcriber:
     model_type = transformers.AutoConfig.from_pretrained(name).model_type
     auto_class: Any = transformers.AutoModelForCTC if "ctc" in model_type else transformers.AutoModelForSpeechSeq2Seq
+    if model_type == "parakeet_tdt":
+        auto_class = transformers.AutoModelForTDT
     model = auto_class.from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)
 
     def transcribe(wave: Any) -> str:
-        options: dict[str, Any] = {} if "ctc" in model_type else {"max_new_tokens": _MAX_NEW_TOKENS}
+        options: dict[str, Any] = {"max_new_tokens": _MAX_NEW_TOKENS} if model_type in ("canary", "whisper") else {}
         if model_type == "canary":
             inputs = processor.apply_transcription_request(audio=wave, source_language="en")
         else:
             inputs = processor(wave, sampling_rate=_SAMPLE_RATE, return_tensors="pt")
         if model_type == "whisper":
             options["language"] = "en"
-        return processor.batch_decode(model.generate(**inputs, **options), skip_special_tokens=True)[0]
+        output = model.generate(**inputs, **options)
+        tokens = output.sequences if model_type == "parakeet_tdt" else output
+        return processor.batch_decode(tokens, skip_special_tokens=True)[0]
 
     return transcribe
 
