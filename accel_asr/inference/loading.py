@@ -34,7 +34,7 @@ from accel_asr.job.values import absolute, model_source
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_override_warnings
 from accel_asr.models.migration import migrate
-from accel_asr.models.registry import family_for_pretrained, has_model_config
+from accel_asr.models.registry import family_for_pretrained, has_model_config, refuse_nemo_file
 from accel_asr.models.resolution import decode_settings, family_of, resolve_job, restore_assets
 from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.models.weights.tensors import cast_to_half
@@ -92,6 +92,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
 
     With `must_beat_base`, it refuses a run whose result validates no better than the model that it started from.
     """
+    refuse_nemo_file(name, "MODEL")
     path = absolute(name)
     override_keys = list(dict(map(parse_override, overrides)))
     names_a_hub = "model.hub" in override_keys  # if so, MODEL is taken for an id on that hub unless the path exists

@@ -157,12 +157,22 @@ def family_of_model_type(model_type: str) -> str | None:
     return next((name for name, row in FAMILIES.items() if model_type in row.model_types), None)
 
 
+def refuse_nemo_file(source: Path | str, setting: str) -> None:
+    """Raises `UserError` for a model in NeMo's own format, which is an archive of pickles."""
+    if str(source).lower().endswith(".nemo"):
+        raise UserError(
+            f"{setting}: {source} is in NeMo's format, which is not read. "
+            "Give a hub id or a folder in transformers' format, such as nvidia/parakeet-tdt-0.6b-v3."
+        )
+
+
 def family_for_pretrained(source: Path | str, setting: str, names_a_hub: bool = False) -> str:
     """Returns the name of the family that takes a pretrained model, which is a local path or a hub id.
 
     `setting` says where the user gave the model, for error messages. `names_a_hub` says whether the user also set
     `model.hub`, a key that only FunASR's models have.
     """
+    refuse_nemo_file(source, setting)
     # A local model is a `Path`, and a hub id is a `str`. A transformers model is always a folder with a config.json. A
     # single file, or a config.yaml, means FunASR.
     if isinstance(source, Path) and (source.is_file() or (source / _FUNASR_CONFIG).is_file()):

@@ -139,6 +139,7 @@ def transducer(folder, kind):
     backend = _subwords([*PIECES, "1"])
     backend.add_tokens(["1"])
     backend.add_special_tokens(["<pad>", "<blank>"])
+    backend.normalizer = tokenizers.normalizers.NFKC()
     tokenizer = hf.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
     model = random_transducer(kind, len(tokenizer), pad_token_id=tokenizer.pad_token_id)
     model.joint.head.bias.data[tokenizer.convert_tokens_to_ids(["<unk>", "<pad>", "▁"])] = -9  # they are no text

@@ -17,7 +17,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from accel_asr.errors import RunError, UserError, download_error, first_line, is_out_of_memory
 from accel_asr.models.pretrained import granite_features
-from accel_asr.models.registry import ADAPTER_CONFIG, family_of_model_type
+from accel_asr.models.registry import ADAPTER_CONFIG, family_of_model_type, refuse_nemo_file
 from accel_asr.models.weights.files import INDEX_SUFFIX, PICKLE, SAFETENSORS, indexed_files, shard_names, weight_files
 from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.models.weights.pickles import read_pickle
@@ -69,6 +69,7 @@ class Source:
         For a hub id, it downloads those files, and returns the folder in the hub's cache. That folder is named after
         the revision's commit hash.
         """
+        refuse_nemo_file(self.name, self.setting)
         if isinstance(self.name, str):
             folder = self.snapshot(_SMALL_FILES, _SUBFOLDERS, hide_progress=True)
             self._refuse_adapter(folder)

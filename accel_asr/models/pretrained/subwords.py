@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 _SPECIAL_TOKEN_NAMES = ("pad_token", "unk_token", "bos_token", "eos_token")
+_CHARACTER_MAPS = ("Precompiled", "NFKC")  # the types of the normalisers that replace characters
 
 
 class TranscriptEncoder:
@@ -56,6 +57,23 @@ def replace_subwords(tokenizer: Any, token_ids: Mapping[str, int]) -> Any:
         definition["model"]["vocab"] = token_ids
     for token in definition["added_tokens"]:
         token["id"] = token_ids[token["content"]]
+    return _rebuild(tokenizer, definition)
+
+
+def without_character_map(tokenizer: Any) -> Any:
+    """Returns a tokenizer that leaves each character as it is, and is otherwise the same.
+
+    SentencePiece's map, like NFKC, rewrites correct text. It splits a Thai vowel in two, and turns the non-joiner
+    inside a Persian word into a space.
+    """
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    if normalizer := definition["normalizer"]:
+        steps = [step for step in normalizer.get("normalizers", [normalizer]) if step["type"] not in _CHARACTER_MAPS]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return _rebuild(tokenizer, definition)
+
+
+def _rebuild(tokenizer: Any, definition: Mapping[str, Any]) -> Any:
     return type(tokenizer)(tokenizer_object=Tokenizer.from_str(json.dumps(definition)), **special_tokens(tokenizer))
 
 

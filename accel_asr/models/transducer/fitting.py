@@ -38,6 +38,11 @@ def fit_vocabulary(source: Source, config: Any, options: TransducerOptions, tran
     tokenizer = source.read_tokenizer(folder)
     if options.vocabulary == "new":
         return _build_new_vocabulary(tokenizer.get_vocab(), config, options, transcripts)
+    if transcripts and options.vocabulary != "keep":  # a character is then added, where it would be replaced
+        tokenizer = subwords.without_character_map(tokenizer)
+    if len(tokenizer) <= config.blank_token_id:  # as in NeMo, the blank is no token. transformers needs one to skip it.
+        unused = [f"<unused{token_id}>" for token_id in range(len(tokenizer), config.blank_token_id)]
+        tokenizer.add_tokens([*unused, _BLANK], special_tokens=True)
     case = choose_subword_case(options.text_case, transcripts)
     if options.text_case == "auto":
         case = find_vocabulary_case(tokenizer.get_vocab()) or case

@@ -22,7 +22,7 @@ _GPU_CHUNK_LOGITS = 1 << 26
 # The backward pass skips a cell if paths pass through it this much more rarely than through the first cell. That is
 # fp32's rounding error, and it spares most of the lattice.
 _NEGLIGIBLE_SHARE = 2.0**-24
-# The backward pass scales the gradients so that the largest has this size. fp16 then neither overflows nor loses them.
+# The backward pass scales the cells' gradients so that the largest has this size. fp16 then loses none that it keeps.
 _LARGEST_GRADIENT = 256.0
 
 
@@ -203,7 +203,7 @@ def _logit_gradients(
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds a matrix product to a sum in fp32."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
+    if left.dtype == torch.bfloat16:
         total += left @ right
+    else:  # a sum over all cells of a chunk could overflow fp16, whatever the loss scale
+        total.addmm_(left.float(), right.float())

@@ -126,8 +126,9 @@ def test_a_row_has_the_same_loss_and_gradients_alone_and_padded_with_anything(sh
 
 
 def assert_stable_in_half_precision(durations, dtype, scale, device="cpu"):
-    batch = Batch.of([(80, 25), (3, 0), (50, 9)], durations, blank=299, tokens=300, device=device)
+    batch = Batch.of([(125, 40), (3, 0), (125, 9), (110, 40)], durations, blank=299, tokens=300, device=device)
     batch.joint.head.weight.data *= 4
+    batch.encoded.data += 2  # the gradients of the cells then have the same sign, and add up to more than fp16 holds
     expected = batch.with_gradients(batch.ours(), scale)
     with torch.autocast(device, dtype):
         losses = batch.ours()

@@ -56,8 +56,8 @@ def test_the_loss_and_every_gradient_are_those_of_transformers_model(tmp_path, t
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
-def test_digits_keep_their_spaces_and_a_special_tokens_name_is_text(tmp_path, tiny):
-    texts = ["a 11 b1c", "a <blank> b", "<pad>"]
+def test_digits_other_scripts_and_the_names_of_special_tokens_are_learnt_as_written(tmp_path, tiny):
+    texts = ["a 11 b1c", "a <blank> b", "<pad>", "น้ำ", "你好\uff0c世界", "a²"]
     family, _ = untrained(job_with_texts(tmp_path, tiny, texts))
     vocabulary = pickle.loads(pickle.dumps(family.vocabulary))  # as a loader worker gets it
     assert [vocabulary.tokenizer.decode(vocabulary.encode(text), group_tokens=False) for text in texts] == texts
@@ -104,6 +104,25 @@ def test_a_model_without_a_tokenizer_gets_a_new_vocabulary_but_cannot_transcribe
     job = tiny.job(tmp_path, "rnnt", {**BRIEF, "model.pretrained": "./bare"})
     assert "tokens, new" in command("train", job).out
     assert "has no tokenizer.json" in refused("transcribe", "./bare", "valid/0.wav")
+
+
+def test_a_tokenizer_that_lacks_the_blank_gets_one_for_the_export(tmp_path, tiny):
+    path = shutil.copytree(tiny["rnnt"], tmp_path / "edited") / "tokenizer.json"
+    definition = json.loads(path.read_text())
+    assert definition["added_tokens"].pop()["content"] == "<blank>"
+    path.write_text(json.dumps(definition))
+    command("train", job_with_texts(tmp_path, tiny, ["é"], {"model.pretrained": "./edited"}, "rnnt"))
+    command("export", "run", "-o", "out")
+    blank = transformers.AutoConfig.from_pretrained("out").blank_token_id
+    assert transformers.AutoProcessor.from_pretrained("out").decode([2, blank, 2], skip_special_tokens=True) == "aa"
+
+
+def test_a_nemo_file_is_refused_by_its_name(tmp_path, tiny):
+    job = tiny.job(tmp_path, "tdt", {"model.pretrained": "model.nemo"})
+    (tmp_path / "model.nemo").touch()
+    init = ("init", "train.jsonl", "--pretrained", "model.nemo", "-o", "new.toml")
+    for arguments in [("train", job), ("transcribe", "model.nemo", "valid/0.wav"), init]:
+        assert "is in NeMo's format, which is not read" in refused(*arguments)
 
 
 def test_rows_that_cannot_be_learnt_are_named_and_empty_ones_train(tmp_path, tiny):
@@ -159,7 +178,7 @@ def test_a_job_that_cannot_work_is_refused(tmp_path, tiny, settings, config, exp
 @pytest.mark.parametrize("method", ["greedy", "beam"])
 def test_python_gets_words_with_times_and_confidence(tmp_path, tiny, method):
     tiny.job(tmp_path, "tdt")
-    transcript = accel_asr.load_model(tiny["tdt"], {"decode.method": method}).transcribe("valid/1.wav")
+    transcript = accel_asr.load_model(tiny["rnnt"], {"decode.method": method}).transcribe("valid/1.wav")
     assert transcript.words and [word.word for word in transcript.words] == transcript.text.split()
     seconds = soundfile.info("valid/1.wav").duration
     assert all(0 <= word.start < word.end <= seconds + 1e-3 and 0 < word.confidence <= 1 for word in transcript.words)
