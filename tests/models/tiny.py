@@ -134,14 +134,14 @@ def random_transducer(kind, tokens, **settings):
     return model
 
 
-def transducer(folder, kind):
+def transducer(folder, kind, **settings):
     """Saves a tiny Parakeet transducer. As in v3, a digit is both a subword and an added token."""
     backend = _subwords([*PIECES, "1"])
     backend.add_tokens(["1"])
     backend.add_special_tokens(["<pad>", "<blank>"])
     backend.normalizer = tokenizers.normalizers.NFKC()
     tokenizer = hf.ParakeetTokenizer(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
-    model = random_transducer(kind, len(tokenizer), pad_token_id=tokenizer.pad_token_id)
+    model = random_transducer(kind, len(tokenizer), pad_token_id=tokenizer.pad_token_id, **settings)
     model.joint.head.bias.data[tokenizer.convert_tokens_to_ids(["<unk>", "<pad>", "▁"])] = -9  # they are no text
     save(folder, model, hf.ParakeetProcessor(hf.ParakeetFeatureExtractor(), tokenizer, decoder_type=kind))
 
@@ -254,6 +254,8 @@ MAKERS = {
     "parakeet": parakeet,
     "tdt": lambda folder: transducer(folder, "tdt"),
     "rnnt": lambda folder: transducer(folder, "rnnt"),
+    # ZeRO-3 shards only a tensor of over 100,000 values, as this model's head and LSTM have.
+    "tdt-wide": lambda folder: transducer(folder, "tdt", decoder_hidden_size=160, vocab_size=700),
     "mms": mms,
     "granite-ctc": granite_ctc,
     "canary": canary,
@@ -277,6 +279,7 @@ MODELS = {
     "mms": {"family": "ctc", "pretrained": "mms", "language": "fr"},
     "tdt": {"family": "transducer", "pretrained": "tdt"},
     "tdt-lora": {"family": "transducer", "pretrained": "tdt", "lora": LORA},
+    "tdt-wide": {"family": "transducer", "pretrained": "tdt-wide"},
     "rnnt": {"family": "transducer", "pretrained": "rnnt"},
     "seq2seq": {"family": "seq2seq", "pretrained": "canary", "language": "en"},
     "seq2seq-lora": {"family": "seq2seq", "pretrained": "canary", "language": "en", "lora": LORA},

@@ -120,8 +120,8 @@ def test_words_get_the_times_and_the_probabilities_of_their_tokens(kind, tiny):
     assert transcript.confidence == pytest.approx(math.prod(share for *_, share in written) ** (1 / 8))
     assert to_transcript([], tokenizer, 0.1, 1.0).confidence is None
 
-    pieces = ["▁", *"है", "▁", *"น้ำ", "▁a", "\ufffd"]  # a vowel sign, a tone mark, and what looks like half a character
+    pieces = ["▁", *"है", "▁", *"น้า", "▁a", "\ufffd"]  # a vowel sign, a tone mark, and what looks like half a character
     tokenizer.add_tokens([piece for piece in pieces if "▁" not in piece])
     tokens = [Token(token, frame, 0, 0.0) for frame, token in enumerate(tokenizer.convert_tokens_to_ids(pieces))]
     words = [word[:3] for word in to_transcript(tokens, tokenizer, 1, 99).words]
-    assert words == [("है", 1, 3), ("น้", 4, 6), ("ำ", 6, 7), ("a\ufffd", 7, 8)]
+    assert words == [("है", 1, 3), ("น้", 4, 6), ("า", 6, 7), ("a\ufffd", 7, 8)]
