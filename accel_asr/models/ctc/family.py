@@ -9,7 +9,6 @@ The network has two parts: `encoder`, and the output layer `ctc`, which is calle
 """
 
 import copy
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -35,6 +34,7 @@ from accel_asr.models.pretrained.encoder_inputs import EncoderCollator, EncoderR
 from accel_asr.models.pretrained.family import PretrainedFamily
 from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import pad_rows
+from accel_asr.models.pretrained.vocabulary_checks import check_inherited_vocabulary, unknown_characters_problem
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
 from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.weights.tensors import allocate
@@ -123,12 +123,7 @@ class CtcFamily(PretrainedFamily):
             description = language_adapters.choose_adapter(description, source, self.options, corpus.sample())
         assets = {MODEL_FILE: description.to_bytes()}
         if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
-            if self.options.vocabulary in ("extend", "new"):
-                layers = head.vocabulary_layers(description.config)
-                raise UserError(
-                    "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
-                    f"{json.dumps(layers)}; or export that model, and give the export as model.pretrained."
-                )
+            check_inherited_vocabulary(self.options.vocabulary, head.vocabulary_layers(description.config))
             return assets
         characters = None  # a command that only decodes passes an empty corpus
         if len(corpus):
@@ -192,15 +187,7 @@ class CtcFamily(PretrainedFamily):
         if frames < needed_frames:
             detail = f"{format_count(frames, 'frame')}, needs {needed_frames}"
             return Problem("too short for CTC to align the text", detail)
-        unknown = self.vocabulary.unknown_characters(utterance.target)
-        if unknown:
-            # Unless the job said "keep", the vocabulary covers the data that it was made from. So this row is from
-            # other data, such as a validation set or rows that were added before a resume.
-            keeps_vocabulary = self.options.vocabulary == "keep"
-            hint = "see model.vocabulary, model.text_case" if keeps_vocabulary else "which was fixed when the run began"
-            detail = format_list(f'"{character}"' for character in unknown)
-            return Problem(f"with characters outside the vocabulary ({hint})", detail, has_loss=True)
-        return None
+        return unknown_characters_problem(self.options.vocabulary, self.vocabulary.unknown_characters(utterance.target))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         labels = [self.vocabulary.encode(utterance.target) for utterance in utterances]

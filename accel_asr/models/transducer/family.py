@@ -8,7 +8,6 @@ description, with its config and its feature extractor. The other is the vocabul
 """
 
 import copy
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -32,6 +31,7 @@ from accel_asr.models.pretrained.options import BeamSection, parse_names, uses_l
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import describe_case
 from accel_asr.models.pretrained.tokens import pad_rows
+from accel_asr.models.pretrained.vocabulary_checks import check_inherited_vocabulary, unknown_characters_problem
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
 from accel_asr.models.transcript import Transcript
 from accel_asr.models.transducer import export, resizing
@@ -131,12 +131,7 @@ class TransducerFamily(PretrainedFamily):
         self.descriptions["pretrained"] = description  # so that the tokenizer is read from the same hub revision
         assets = {MODEL_FILE: description.to_bytes()}
         if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
-            if self.options.vocabulary in ("extend", "new"):
-                raise UserError(
-                    "The vocabulary comes along with model.init_from. For another, add model.init_exclude = "
-                    f"{json.dumps(resizing.VOCABULARY_LAYERS)}; or export that model, and give the export as "
-                    "model.pretrained."
-                )
+            check_inherited_vocabulary(self.options.vocabulary, resizing.VOCABULARY_LAYERS)
             return assets
         transcripts = [utterance.target for utterance in corpus.sample()]
         vocabulary = fit_vocabulary(self.source("pretrained"), description.config, self.options, transcripts)
@@ -190,12 +185,7 @@ class TransducerFamily(PretrainedFamily):
         if tokens > frames * self.config.max_symbols_per_step:
             detail = f"{format_count(tokens, 'token')} in {format_count(frames, 'frame')}"
             return Problem("with more text than the model can write for so little audio", detail)
-        if unknown := self.vocabulary.unknown_characters(utterance.target):
-            keeps_vocabulary = self.options.vocabulary == "keep"
-            hint = "see model.vocabulary, model.text_case" if keeps_vocabulary else "which was fixed when the run began"
-            detail = format_list(f'"{character}"' for character in unknown)
-            return Problem(f"with characters outside the vocabulary ({hint})", detail, has_loss=True)
-        return None
+        return unknown_characters_problem(self.options.vocabulary, self.vocabulary.unknown_characters(utterance.target))
 
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         labels = [self.vocabulary.encode(utterance.target) for utterance in utterances]

@@ -96,7 +96,7 @@ def shapes(most_frames, most_labels):
 @example([(1, 3), (5, 0), (1, 0)], TDT, 5, 1)
 def test_loss_and_gradients_are_those_of_a_sum_over_every_path(shapes, durations, blank, chunk_logits):
     batch = Batch.of(shapes, durations, blank, torch.tanh)
-    with mock.patch("accel_asr.models.transducer.joint._CPU_CHUNK_LOGITS", chunk_logits):
+    with mock.patch("accel_asr.models.transducer.chunked_scores._CPU_CHUNK_LOGITS", chunk_logits):
         assert_same(batch, batch.by_every_path)
 
 
