@@ -61,6 +61,10 @@ def write_what_the_pages_speak_of(folder, page, tiny):
                 {"model.pretrained": "whisper-128", "train.steps": 1, "train.epochs": None, "data.valid": None},
             ),
         )
+    elif page == "docs/transducers.md":
+        shutil.copytree(tiny["tdt"], folder / "nvidia/parakeet-tdt-0.6b-v3")
+        shutil.copy(folder / "valid/0.wav", folder / "talk.wav")
+        Path("test.csv").unlink()  # `init` would take it for the test set, and it has the training audio
     elif page == "docs/watching.md":
         for name in ("clips", "branch"):
             command("train", job, "--set", f"output_dir=runs/{name}")

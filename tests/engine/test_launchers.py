@@ -70,7 +70,8 @@ def assert_ran(folder, engine, precision):
     assert losses(folder / "run") == pytest.approx(losses(folder / "single"), abs=1e-4 if precision == "fp32" else 0.03)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name == "zero2" else matrix) for name in CONFIGS])
+@matrix
+@pytest.mark.parametrize("name", CONFIGS)
 def test_a_users_own_configuration_works(tmp_path, name):
     engine, precision, text = CONFIGS[name]
     (tmp_path / "own.yaml").write_text(ANSWERS + text)

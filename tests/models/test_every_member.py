@@ -134,7 +134,7 @@ def test_padding_for_cuda_graphs_widens_its_inputs(tmp_path, job):
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "plain"), rel=1e-5)
 
 
-@pytest.mark.parametrize(("epochs", "is_compiled"), [(1, False), (8, True)])
+@pytest.mark.parametrize(("epochs", "is_compiled"), [(1, False), pytest.param(8, True, marks=pytest.mark.matrix)])
 def test_auto_compiles_from_its_compile_hours(tmp_path, job, epochs, is_compiled):
     with (
         mock.patch.object(compiling, "find_missing_compiler", return_value=None),

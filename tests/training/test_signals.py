@@ -78,6 +78,7 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
         assert process.wait(20) == 75 and "Stopped at once" in process.text
 
 
+@matrix
 def test_the_stop_file_cuts_a_validation_short_and_the_resume_repeats_it(tmp_path):
     job, run = toy_job(tmp_path, {"data.batch_size": 1, "train.epochs": 1}), tmp_path / "run"
     edit_rows(tmp_path / "valid.jsonl", lambda rows: [row | {"sleep": 0.6} for row in rows])

@@ -170,7 +170,7 @@ def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, s
     assert name == "nano" or ours == theirs
 
 
-@pytest.mark.parametrize("name", ["paraformer", "sensevoice"])
+@pytest.mark.parametrize("name", [pytest.param("paraformer", marks=pytest.mark.matrix), "sensevoice"])
 def test_an_example_learns_from_its_config_alone_and_funasr_gives_the_same_transcripts(tmp_path, small, name):
     write_easy_corpus(tmp_path, longest=2)
     settings = {**LEARNT, "optim.lr": 3e-3, "model.config": {"encoder_conf": {"num_blocks": 2}}}

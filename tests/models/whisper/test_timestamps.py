@@ -83,6 +83,7 @@ def test_an_empty_transcript_trains_as_no_speech_and_a_run_without_timings_says_
     assert "Trained without timestamps" in Path("out/README.md").read_text()
 
 
+@pytest.mark.matrix
 def test_it_learns_the_times_resumes_exactly_and_writes_subtitles(tmp_path, tiny):
     write_calls(tmp_path, 10, 60)
     settings = {**SETTINGS, **LEARNT, "model.dropout": None, "optim.lr": 4e-3, "model.timestamp_share": 0.9}
