@@ -44,6 +44,7 @@ def last_step(run):
     return state(run)["step"] if (run / "checkpoints").exists() else 0
 
 
+@matrix
 def test_each_signal_saves_and_stops_also_when_the_whole_group_gets_it(tmp_path):
     job, run = toy_job(tmp_path, SLOW), tmp_path / "run"
     for number, send in [(signal.SIGTERM, os.killpg), (signal.SIGINT, os.killpg), (signal.SIGUSR1, os.kill)]:

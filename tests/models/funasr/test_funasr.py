@@ -82,6 +82,7 @@ def last_token_always_firing():
 
 
 @pytest.mark.parametrize("predictor", ["CifPredictor", "CifPredictorV2"])
+@pytest.mark.matrix
 def test_a_paraformers_loss_does_not_jump_with_rounding(tmp_path, small, predictor):
     family, network = untrained(
         small.job(tmp_path, write_model(tmp_path / "model", "paraformer", {"predictor": predictor}))
