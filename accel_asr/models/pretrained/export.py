@@ -14,6 +14,11 @@ from accel_asr.models.weights.tensors import stored_tensors
 # transformers' own default would cut a transcript much earlier.
 MAX_NEW_TOKENS = 400
 
+_LOADING = """\
+import transformers
+
+model = transformers.{auto_class}.from_pretrained(folder)
+"""
 _PIPELINE_FROM_FOLDER = """\
 from transformers import pipeline
 
@@ -46,6 +51,11 @@ def save_model(folder: Path, hf_model: Any, weights: UnreadWeights) -> None:
         save_pretrained(folder, hf_model.generation_config)
     tensors = with_published_names(hf_model, stored_tensors(hf_model))
     write_tensors(folder / SAFETENSORS, {name: weights[tensor] for name, tensor in tensors.items()})
+
+
+def format_loading(auto_class: Any) -> str:
+    """Returns the model card's code that loads the export, as `model`."""
+    return _LOADING.format(auto_class=auto_class.__name__)
 
 
 def format_pipeline_usage(*keyword_arguments: str, is_loaded: bool = False) -> str:

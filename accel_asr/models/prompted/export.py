@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
-from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, save_model, save_pretrained
+from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, format_loading, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.pretrained.source import Source
 from accel_asr.models.prompted.network import PromptedNetwork
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 
 _PROMPT_FILE = "accel-asr-prompt.json"  # transformers has no place for the language that a model was tuned on
 
-_LOADING = """\
-import transformers
-
-model = transformers.{auto_class}.from_pretrained(folder)
-"""
 _USAGE = """\
 processor = transformers.AutoProcessor.from_pretrained(folder)
 
@@ -41,7 +36,7 @@ def write_hf(family: "PromptedFamily", model: PromptedNetwork, weights: UnreadWe
     save_pretrained(folder, family.description.extractor, family.tokenizer)
     settings = {name: family.prompt_setting(name) for name in family.decoding_options}
     (folder / _PROMPT_FILE).write_text(json.dumps(settings))
-    return _LOADING.format(auto_class=family.auto_class.__name__) + _format_usage(family)
+    return format_loading(family.auto_class) + _format_usage(family)
 
 
 def write_peft(family: "PromptedFamily", model: PromptedNetwork, weights: UnreadWeights, folder: Path) -> str:

@@ -7,7 +7,7 @@ import transformers
 
 from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
-from accel_asr.models.pretrained.export import save_model, save_pretrained
+from accel_asr.models.pretrained.export import format_loading, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.transducer import resizing
 from accel_asr.models.transducer.network import Network, durations_of
@@ -15,11 +15,6 @@ from accel_asr.models.transducer.network import Network, durations_of
 if TYPE_CHECKING:
     from accel_asr.models.transducer.family import TransducerFamily
 
-_LOADING = """\
-import transformers
-
-model = transformers.{auto_class}.from_pretrained(folder)
-"""
 _USAGE = """\
 processor = transformers.AutoProcessor.from_pretrained(folder)
 
@@ -33,7 +28,7 @@ def write_hf(family: "TransducerFamily", model: Network, weights: UnreadWeights,
     model.hf_model.generation_config = _generation_config(family)
     save_model(folder, model.hf_model, merge_adapters(model, weights))
     save_pretrained(folder, _processor(family))
-    return _LOADING.format(auto_class=family.auto_class.__name__) + _USAGE.format(sample_rate=family.sample_rate)
+    return format_loading(family.auto_class) + _USAGE.format(sample_rate=family.sample_rate)
 
 
 def write_peft(family: "TransducerFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
