@@ -125,10 +125,9 @@ class CtcFamily(PretrainedFamily):
         if VOCABULARY_FILE in kept:  # the run inherits the vocabulary of `model.init_from`
             check_inherited_vocabulary(self.options.vocabulary, head.vocabulary_layers(description.config))
             return assets
-        characters = None  # a command that only decodes passes an empty corpus
-        if len(corpus):
-            characters = "".join({character for utterance in corpus.sample() for character in utterance.target})
-        vocabulary = fit_vocabulary(self.source("pretrained"), description, self.options, characters)
+        # A command that only decodes passes an empty corpus.
+        text = " ".join(utterance.target for utterance in corpus.sample()) if len(corpus) else None
+        vocabulary = fit_vocabulary(self.source("pretrained"), description, self.options, text)
         return {**assets, VOCABULARY_FILE: vocabulary.to_bytes()}
 
     def restore(self, assets: Mapping[str, bytes]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_asr.models.pretrained.description import Description
+from accel_asr.models.pretrained.subwords import TranscriptEncoder
 from accel_asr.models.pretrained.text_case import normalize_text
 
 
@@ -32,6 +33,7 @@ class Vocabulary:
         self.tokenizer = tokenizer  # from transformers
         self.case = case  # "keep", "lower" or "upper"
         self.head = head
+        self._subword_encoder = TranscriptEncoder(tokenizer) if tokenizer.is_fast else None  # wav2vec2's is not
         self._is_known = functools.cache(self._can_write)
 
     def __reduce__(self) -> Any:
@@ -62,8 +64,13 @@ class Vocabulary:
         They never include the blank, even if the text spells out that token's name. Tokens that the tokenizer has but
         the head has no row for are dropped too.
         """
-        tokens = self.tokenizer.encode(normalize_text(text, self.case), add_special_tokens=False, verbose=False)
+        tokens = self._tokenize(normalize_text(text, self.case))
         return [token for token in tokens if token != self.head.blank and token < self.head.rows]
+
+    def _tokenize(self, text: str) -> list[int]:
+        if self._subword_encoder is not None:
+            return self._subword_encoder.encode(text)
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, path: Sequence[int]) -> str:
         """Returns the text of a CTC path, which has one token per frame."""
@@ -82,7 +89,7 @@ class Vocabulary:
 
     def _can_write(self, character: str) -> bool:
         """Returns whether the character has tokens, all with a row in the head, and none the blank or unknown."""
-        tokens = self.tokenizer.encode(character, add_special_tokens=False)
+        tokens = self._tokenize(character)
         if not tokens or max(tokens) >= self.head.rows:
             return False
         return self.tokenizer.unk_token_id not in tokens and self.head.blank not in tokens

@@ -57,11 +57,11 @@ def replace_subwords(tokenizer: Any, token_ids: Mapping[str, int]) -> Any:
         definition["model"]["vocab"] = token_ids
     for token in definition["added_tokens"]:
         token["id"] = token_ids[token["content"]]
-    return _rebuild(tokenizer, definition)
+    return type(tokenizer)(tokenizer_object=Tokenizer.from_str(json.dumps(definition)), **special_tokens(tokenizer))
 
 
-def without_character_map(tokenizer: Any) -> Any:
-    """Returns a tokenizer that leaves each character as it is, and is otherwise the same.
+def remove_character_map(tokenizer: Any) -> None:
+    """Changes the tokenizer so that it leaves each character as it is.
 
     SentencePiece's map, like NFKC, rewrites correct text. It splits a Thai vowel in two, and turns the non-joiner
     inside a Persian word into a space.
@@ -70,11 +70,7 @@ def without_character_map(tokenizer: Any) -> Any:
     if normalizer := definition["normalizer"]:
         steps = [step for step in normalizer.get("normalizers", [normalizer]) if step["type"] not in _CHARACTER_MAPS]
         definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    return _rebuild(tokenizer, definition)
-
-
-def _rebuild(tokenizer: Any, definition: Mapping[str, Any]) -> Any:
-    return type(tokenizer)(tokenizer_object=Tokenizer.from_str(json.dumps(definition)), **special_tokens(tokenizer))
+        tokenizer.backend_tokenizer.normalizer = Tokenizer.from_str(json.dumps(definition)).normalizer
 
 
 def special_tokens(tokenizer: Any) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def fit_vocabulary(source: Source, config: Any, options: TransducerOptions, tran
     if options.vocabulary == "new":
         return _build_new_vocabulary(tokenizer.get_vocab(), config, options, transcripts)
     if transcripts and options.vocabulary != "keep":  # a character is then added, where it would be replaced
-        tokenizer = subwords.without_character_map(tokenizer)
+        subwords.remove_character_map(tokenizer)
     if len(tokenizer) <= config.blank_token_id:  # as in NeMo, the blank is no token. transformers needs one to skip it.
         unused = [f"<unused{token_id}>" for token_id in range(len(tokenizer), config.blank_token_id)]
         tokenizer.add_tokens([*unused, _BLANK], special_tokens=True)

@@ -1,4 +1,6 @@
 import json
+import pickle
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -71,6 +73,29 @@ def test_an_extended_vocabulary_keeps_every_trained_row(tmp_path, tiny, kind):
     original = transformers.AutoTokenizer.from_pretrained(tiny[kind]).get_vocab()
     assert family.vocabulary.tokenizer.get_vocab().items() >= original.items()
     assert family.vocabulary.decode(family.vocabulary.encode("ae\u0301b 我c")) == "aéb 我c"
+
+
+@pytest.mark.parametrize(("kind", "choice"), [("wav2vec2", "auto"), ("parakeet", "auto"), ("parakeet", "new")])
+def test_characters_that_depend_on_their_neighbours_get_their_tokens(tmp_path, tiny, kind, choice):
+    text = "ae\u0301 be\u0300 o\u0301 ΟΔΟΣ"  # accents as macOS stores them, and a sigma that ends a word
+    case = "upper" if kind == "wav2vec2" else "lower"
+    family, _ = untrained(job_for(tmp_path, tiny, kind, text, vocabulary=choice, text_case=case))
+    expected = getattr("aé bè ó ΟΔΟΣ", case)()
+    assert family.vocabulary.decode(family.vocabulary.encode(text)) == expected
+
+
+@pytest.mark.parametrize("text", ["a 1b 1", "น้ำ a²", "你\uff0c好", "a <pad> b"])
+def test_subwords_learn_digits_other_scripts_and_the_names_of_special_tokens_as_written(tmp_path, tiny, text):
+    folder = shutil.copytree(tiny["parakeet"], tmp_path / "edited")
+    definition = json.loads((folder / "tokenizer.json").read_text().replace('"e"', '"1"'))
+    # As in NVIDIA's tokenizers, characters are replaced, and a digit is both a subword and an added token.
+    definition["normalizer"] = {"type": "NFKC"}
+    digit = {"id": definition["model"]["vocab"]["1"], "content": "1", "special": False}
+    definition["added_tokens"].append(definition["added_tokens"][0] | digit)
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+    family, _ = untrained(job_for(tmp_path, tiny, "./edited", text))
+    vocabulary = pickle.loads(pickle.dumps(family.vocabulary))  # as a loader worker gets it
+    assert vocabulary.decode(vocabulary.encode(text)) == text
 
 
 def test_a_kept_vocabulary_names_what_it_leaves_out(tmp_path, tiny):
