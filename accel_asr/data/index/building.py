@@ -10,6 +10,7 @@ The functions that run for each row set the speed of indexing, so they avoid pat
 
 import os
 import time
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -246,10 +247,11 @@ def _record_traits(part: IndexedPart, rows: list[Utterance]) -> None:
     first_row_with = part.first_row_with
     seen_characters: set[str] = set()
     for position, utterance in enumerate(rows):
-        if not seen_characters.issuperset(utterance.target):
-            for character in set(utterance.target) - seen_characters:
+        text = unicodedata.normalize("NFC", utterance.target)  # a vocabulary has accents composed
+        if not seen_characters.issuperset(text):
+            for character in set(text) - seen_characters:
                 first_row_with[character] = position
-            seen_characters.update(utterance.target)
+            seen_characters.update(text)
         first_row_with.setdefault(f"language {utterance.language}", position)
         first_row_with.setdefault(f"timed {CUES in utterance.extra}, silent {not utterance.target}", position)
         part.extra_fields.update(dict.fromkeys(utterance.extra))

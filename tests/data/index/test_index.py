@@ -48,6 +48,12 @@ def test_the_sample_of_a_large_corpus_has_its_rarest_character_and_language(larg
     assert len(sample) < 100_000 and {utterance.language for utterance in sample} == {None, "a", "é"}
 
 
+def test_a_row_is_representative_for_a_new_pair_of_a_known_letter_and_a_known_accent(large, tmp_path):
+    texts = ["a e\u0301", "a e\u0301", "a\u0301 e"]
+    rows = [{"source": str(large.parent / f"{n}.wav"), "target": text} for n, text in enumerate(texts)]
+    assert opened(layouts.lines(tmp_path / "accents.jsonl", rows)).about.representative_rows == [0, 2]
+
+
 def test_durations_that_fail_a_spot_check_and_source_len_are_measured(tmp_path, monkeypatch):
     monkeypatch.setattr(building, "ALWAYS_MEASURED", 0)
     soundfile.write("a.wav", np.zeros(8000), 8000)
