@@ -52,7 +52,7 @@ LEARNING = {
         "speech-llm-lora",
         {"model.encoder": "whisper-30", "model.lora": {"rank": 16}, "optim.lr": 5e-3},
     ),
-    "tdt": ("tdt", {"model.dropout": 0.0}),
+    "tdt": ("tdt", {"model.dropout": 0.0, "train.epochs": 12}),
     "rnnt": ("rnnt", {"model.dropout": 0.0, "model.vocabulary": "new"}),
     "canary": ("seq2seq", {"model.dropout": 0.0}),
     "qwen3-asr": ("qwen3-asr", {"model.language": "en"}),
