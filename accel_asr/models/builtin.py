@@ -5,16 +5,18 @@ make warnings, `init` and model cards more helpful. The hooks are internal, so t
 family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import Job
 from accel_asr.models.family import Family
 from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.suggestions import CommentedKeys, InitContext
+from accel_asr.models.transcript import Transcript
 
 # A function like `Family.problem`. It takes an utterance and its length in seconds.
 RowCheck = Callable[[Utterance, float], Problem | None]
@@ -96,6 +98,15 @@ class BuiltinFamily(Family):
         release cannot compare its new error rates with the earlier ones.
         """
         return False
+
+    @property
+    def has_word_times(self) -> bool:
+        """Whether `decode_with_words` gives words, and `align` works if the family defines it."""
+        return False
+
+    def decode_with_words(self, model: Any, inputs: Inputs, settings: Any) -> Sequence[str | Transcript]:
+        """Works like `decode`, and adds the words' times and confidences. Validation does not pay for those."""
+        return self.decode(model, inputs, settings)
 
     def with_timestamps(self, settings: Any) -> Any:
         """Returns the [decode] settings to use when segment times are asked of a model that was not fine-tuned."""

@@ -228,6 +228,14 @@ class Family(ABC):
         to them, such as the encoder's output, reaches `forward`.
         """
 
+    def align(self, model: Any, inputs: Inputs) -> Sequence[Transcript]:
+        """Returns each utterance's own transcript with `words`, timed and scored by the model (forced alignment).
+
+        A word's confidence is the model's probability of it. `audit` ranks better with this method than without it.
+        A text that cannot fit its audio gets no words. `inputs` is the result of `collate`.
+        """
+        raise NotImplementedError
+
     def least_decoded_seconds(self, settings: Any) -> float:
         """Returns the minimum that one utterance counts towards `data.batch_seconds` when it is decoded."""
         return 0.0

@@ -26,3 +26,4 @@ class Transcript:
     segments: Sequence[tuple[float, float, str]] = field(default_factory=list)  # each is (start, end, text)
     words: Sequence[Word] = field(default_factory=list)
     confidence: float | None = None  # of the whole text, from 0 to 1
+    is_cut_off: bool = False  # whether the decoder had to be stopped, as in a repetition loop

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 # The characters of the unspaced scripts, as ranges to put between the brackets of a regular expression.
 UNSPACED = (
@@ -25,9 +25,15 @@ def split_mixed_units(text: str) -> list[str]:
     return _MIXED_UNIT.findall(text)
 
 
-def find_mixed_units(text: str) -> Iterator[re.Match[str]]:
-    """Yields the units that `split_mixed_units` returns, with their positions in the text."""
-    return _MIXED_UNIT.finditer(text)
+def find_words(text: str) -> list[tuple[int, int]]:
+    """Returns where each word starts and ends. In an unspaced script, a word is a letter with the marks after it."""
+    spans: list[tuple[int, int]] = []
+    for unit in _MIXED_UNIT.finditer(text):
+        start, end = unit.span()
+        if spans and spans[-1][1] == start and not any(map(str.isalnum, unit[0])):
+            start, _ = spans.pop()
+        spans.append((start, end))
+    return spans
 
 
 def is_unspaced(text: str) -> bool:

@@ -24,6 +24,7 @@ from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
 from accel_asr.models.components import ctc_search, features, vocabulary
+from accel_asr.models.components.ctc_alignment import CtcAligner
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer import export, search, suggestions
 from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
@@ -33,6 +34,7 @@ from accel_asr.models.family import Exporter, Family
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.registry import import_class
 from accel_asr.models.suggestions import CommentedKeys, InitContext
+from accel_asr.models.transcript import Transcript
 from accel_asr.utils.text import format_count, format_list
 
 STATISTICS_FILE = "features.json"
@@ -276,12 +278,44 @@ class ConformerFamily(BuiltinFamily):
         return ("rescore", "beam", "greedy") if has_ctc_and_decoder else ("beam", "greedy")
 
     def decode(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[str]:
-        return [self.vocabulary.decode(tokens) for tokens in _search(model, inputs, settings)]
+        encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
+        return [self.vocabulary.decode(tokens) for tokens in _search(model, encoded, frame_mask, inputs, settings)]
+
+    @property
+    def has_word_times(self) -> bool:
+        return self.options.ctc_weight > 0
+
+    def decode_with_words(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[Transcript]:
+        encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
+        return self._align(model, encoded, _search(model, encoded, frame_mask, inputs, settings), inputs)
+
+    def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
+        encoded, _ = model.encode(inputs["waves"], inputs["frames"])
+        rows = zip(inputs["labels"].tolist(), inputs["lengths"].labels, strict=True)
+        labels = [[token for token in label[:length] if token != vocabulary.UNKNOWN] for label, length in rows]
+        return self._align(model, encoded, labels, inputs)
+
+    def _align(
+        self, model: Network, encoded: torch.Tensor, token_rows: Sequence[Sequence[int]], inputs: Inputs
+    ) -> list[Transcript]:
+        hop_seconds = features.HOP_SAMPLES / self.sample_rate
+        pad_seconds = self.options.pad_seconds
+        aligner = CtcAligner(
+            vocabulary.BLANK, self.vocabulary.decode, self.options.subsampling * hop_seconds, -pad_seconds
+        )
+        log_probs = model.ctc_log_probs(encoded)
+        transcripts = []
+        for row, input_frames in enumerate(inputs["frames"].tolist()):
+            seconds = max(input_frames * hop_seconds - 2 * pad_seconds, 0.0)
+            frames = inputs["lengths"].output_frames[row]
+            transcripts.append(aligner.align(log_probs[row, :frames], token_rows[row], seconds))
+        return transcripts
 
 
-def _search(model: Network, inputs: Inputs, settings: SearchSection) -> list[ctc_search.Tokens]:
+def _search(
+    model: Network, encoded: torch.Tensor, frame_mask: torch.Tensor, inputs: Inputs, settings: SearchSection
+) -> list[ctc_search.Tokens]:
     """Returns each row's best tokens. `greedy` and `beam` use the CTC head, or the decoder if the model has none."""
-    encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
     if model.ctc is None:
         assert model.decoder is not None
         beam = 1 if settings.method == "greedy" else settings.beam

@@ -9,8 +9,11 @@ The network has two parts: `encoder`, and the output layer `ctc`, which is calle
 """
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
@@ -19,6 +22,7 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job
+from accel_asr.models.components.ctc_alignment import CtcAligner
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.ctc import export, head, language_adapters
 from accel_asr.models.ctc.fitting import fit_vocabulary
@@ -36,6 +40,7 @@ from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.tokens import pad_rows
 from accel_asr.models.pretrained.vocabulary_checks import check_inherited_vocabulary, unknown_characters_problem
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, suggest_max_seconds
+from accel_asr.models.transcript import Transcript
 from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.weights.tensors import allocate
 from accel_asr.utils.patterns import matches
@@ -195,6 +200,7 @@ class CtcFamily(PretrainedFamily):
             # The extra column keeps the tensor from being empty when no row has any text.
             "labels": pad_rows([[*label, 0] for label in labels], 0),
             "label_lengths": [len(label) for label in labels],
+            "seconds": [len(wave) / self.sample_rate for wave in waves],
         }
 
     def count(self, inputs: Inputs) -> int:
@@ -205,3 +211,27 @@ class CtcFamily(PretrainedFamily):
         inputs["log_probs"] = model.log_probs(**inputs)  # the validation loss reuses them
         paths = inputs["log_probs"].argmax(-1).tolist()
         return [self.vocabulary.decode(path[:frames]) for path, frames in zip(paths, inputs["frames"], strict=True)]
+
+    @property
+    def has_word_times(self) -> bool:
+        return True
+
+    def decode_with_words(self, model: Network, inputs: Inputs, settings: DecodeSection) -> list[Transcript]:
+        log_probs = model.log_probs(**inputs)
+        paths = [path[:frames] for path, frames in zip(log_probs.argmax(-1).tolist(), inputs["frames"], strict=True)]
+        return self._align(log_probs, [[token for token, _ in itertools.groupby(path)] for path in paths], inputs)
+
+    def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
+        rows = zip(inputs["labels"].tolist(), inputs["label_lengths"], strict=True)
+        return self._align(model.log_probs(**inputs), [label[:length] for label, length in rows], inputs)
+
+    def _align(self, log_probs: Tensor, token_rows: Sequence[Sequence[int]], inputs: Inputs) -> list[Transcript]:
+        vocabulary = self.vocabulary
+        aligner = CtcAligner(
+            vocabulary.head.blank, vocabulary.detokenize, self.collator.frame_seconds, space=vocabulary.word_delimiter
+        )
+        rows = zip(log_probs, inputs["frames"], token_rows, inputs["seconds"], strict=True)
+        return [
+            aligner.align(row_log_probs[:frames], vocabulary.text_tokens(tokens), seconds)
+            for row_log_probs, frames, tokens, seconds in rows
+        ]

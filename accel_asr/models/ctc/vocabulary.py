@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,9 @@ class Vocabulary:
         self.head = head
         self._subword_encoder = TranscriptEncoder(tokenizer) if tokenizer.is_fast else None  # wav2vec2's is not
         self._is_known = functools.cache(self._can_write)
+        # The word delimiter stands for a space, so it is kept even if the tokenizer lists it as a special token.
+        self.word_delimiter: int | None = getattr(tokenizer, "word_delimiter_token_id", None)
+        self._skipped_tokens = (set(tokenizer.all_special_ids) - {self.word_delimiter}) | {head.blank}
 
     def __reduce__(self) -> Any:
         """Leaves out the cache, which cannot be pickled, when the vocabulary is sent to a loader worker."""
@@ -74,13 +77,17 @@ class Vocabulary:
 
     def decode(self, path: Sequence[int]) -> str:
         """Returns the text of a CTC path, which has one token per frame."""
-        word_delimiter = getattr(self.tokenizer, "word_delimiter_token_id", None)
-        # The word delimiter stands for a space, so it is kept even if the tokenizer lists it as a special token.
-        skipped = (set(self.tokenizer.all_special_ids) - {word_delimiter}) | {self.head.blank}
-        tokens = [token for token, _ in itertools.groupby(path) if token not in skipped]
-        # Repeats are already merged. Merging again, with the blanks gone, would turn "ll" into "l".
-        text = self.tokenizer.decode(tokens, group_tokens=False, clean_up_tokenization_spaces=False)
+        return self.detokenize([token for token, _ in itertools.groupby(path)])
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """Returns the text of the tokens, without the blank and special tokens."""
+        # Merging repeats, with the blanks gone, would turn "ll" into "l".
+        text = self.tokenizer.decode(self.text_tokens(tokens), group_tokens=False, clean_up_tokenization_spaces=False)
         return " ".join(text.split())
+
+    def text_tokens(self, tokens: Iterable[int]) -> list[int]:
+        """Returns the tokens without the blank and special tokens, such as the one for unknown characters."""
+        return [token for token in tokens if token not in self._skipped_tokens]
 
     def unknown_characters(self, text: str) -> list[str]:
         """Returns the characters of the text that the model cannot write, sorted."""

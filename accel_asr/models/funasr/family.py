@@ -46,6 +46,7 @@ from accel_asr.models.suggestions import (
     suggest_max_seconds,
     typical_epochs,
 )
+from accel_asr.models.transcript import Transcript
 from accel_asr.models.weights import tensors
 from accel_asr.utils import torch_private
 from accel_asr.utils.text import format_count, format_list
@@ -335,8 +336,15 @@ class FunasrFamily(BuiltinFamily):
         """True only for Fun-ASR-Nano, whose config names a language model."""
         return "llm" in self.config
 
-    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+    def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
         return self.architecture.decode(model, inputs, settings)
+
+    @property
+    def has_word_times(self) -> bool:
+        return self.architecture.has_word_times
+
+    def decode_with_words(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
+        return self.architecture.decode_with_words(model, inputs, settings)
 
 
 def _fix_batch_norms(network: Network) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from accel_asr.models.pretrained.options import BeamSection
-from accel_asr.models.pretrained.tokens import token_limit, trim_hypothesis
+from accel_asr.models.pretrained.tokens import mark_if_cut_off, token_limit, trim_hypothesis
+from accel_asr.models.transcript import Transcript
 
 
 def search_arguments(settings: BeamSection, seconds: Sequence[float], free_positions: float) -> dict[str, int]:
@@ -20,13 +21,20 @@ def search_arguments(settings: BeamSection, seconds: Sequence[float], free_posit
 
 
 def read_hypotheses(
-    tokenizer: Any, generated: Sequence[Sequence[int]], seconds: Sequence[float], end_tokens: Sequence[int]
-) -> list[str]:
-    """Returns the text of each row, up to the first of the `end_tokens`."""
+    tokenizer: Any,
+    generated: Sequence[Sequence[int]],
+    seconds: Sequence[float],
+    end_tokens: Sequence[int],
+    tag_end: str = "",
+) -> list[str | Transcript]:
+    """Returns the text of each row, up to the first of the `end_tokens`, and after any tags that `tag_end` closes."""
     end = end_tokens[0]
-    texts = []
+    hypotheses = []
     for row, row_seconds in zip(generated, seconds, strict=True):
         tokens = [end if token in end_tokens else token for token in row]
-        text = tokenizer.decode(trim_hypothesis(tokens, end, token_limit(row_seconds)), skip_special_tokens=True)
-        texts.append(" ".join(text.split()))
-    return texts
+        limit = token_limit(row_seconds)
+        text = tokenizer.decode(trim_hypothesis(tokens, end, limit), skip_special_tokens=True)
+        if tag_end:
+            text = text.split(tag_end, maxsplit=1)[-1]
+        hypotheses.append(mark_if_cut_off(" ".join(text.split()), tokens, end, limit))
+    return hypotheses

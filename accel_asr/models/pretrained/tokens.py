@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.models.family import Output
+from accel_asr.models.transcript import Transcript
 
 # The target of a position that has no loss, such as one in the prompt.
 UNSCORED = -1
@@ -86,6 +87,11 @@ def trim_hypothesis(tokens: Sequence[int], end: int, limit: int, first_timestamp
         return tokens[: tokens.index(end)]
     comparable = tokens if first_timestamp is None else [min(token, first_timestamp) for token in tokens]
     return tokens[: _find_loop_start(comparable)]
+
+
+def mark_if_cut_off(text: str, tokens: Sequence[int], end: int, limit: int) -> str | Transcript:
+    """Returns the text of a decoder's output, marked if the output did not end within `limit` tokens."""
+    return text if end in tokens[:limit] else Transcript(text, is_cut_off=True)
 
 
 def _find_loop_start(tokens: Sequence[int]) -> int:

@@ -40,6 +40,7 @@ from accel_asr.models.pretrained.tokens import join_answer, pad_rows, select_tar
 from accel_asr.models.prompted import export
 from accel_asr.models.prompted.network import PromptedNetwork
 from accel_asr.models.prompted.options import PromptedOptions
+from accel_asr.models.transcript import Transcript
 from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.utils.text import format_list
 
@@ -333,13 +334,10 @@ class PromptedFamily(AutoregressiveFamily):
             **settings,
         )
 
-    def decode(self, model: PromptedNetwork, inputs: Inputs, settings: BeamSection) -> list[str]:
+    def decode(self, model: PromptedNetwork, inputs: Inputs, settings: BeamSection) -> Sequence[str | Transcript]:
         inputs["encoded"] = model.encode(inputs)  # the validation loss reuses it
         self.complete_prompts(model, inputs)
         free_positions = self.max_positions - max(inputs["decoding_starts"])
         search = self.generation_config(**search_arguments(settings, inputs["seconds"], free_positions))
         generated = model.generate(inputs["encoded"], inputs, search)
-        texts = read_hypotheses(self.tokenizer, generated, inputs["seconds"], search.eos_token_id)
-        if not self.tag_end:
-            return texts
-        return [text.split(self.tag_end, maxsplit=1)[-1].strip() for text in texts]
+        return read_hypotheses(self.tokenizer, generated, inputs["seconds"], search.eos_token_id, self.tag_end)

@@ -46,6 +46,7 @@ from accel_asr.models.suggestions import (
     suggest_fine_tuning,
     suggest_max_seconds,
 )
+from accel_asr.models.transcript import Transcript
 from accel_asr.models.weights.lazy import LazyTensor
 from accel_asr.models.whisper.encoder import LENGTH_TOLERANCE_SECONDS, check_published_window
 
@@ -273,7 +274,7 @@ class SpeechLlmFamily(AutoregressiveFamily):
         """Returns plain generation settings. The language model's own are made for chatting, and may sample."""
         return transformers.GenerationConfig(eos_token_id=self.end_token, pad_token_id=self.end_token, **settings)
 
-    def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[str]:
+    def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> Sequence[str | Transcript]:
         inputs["embedded"] = model.embed(inputs)  # the validation loss reuses it
         prompt_lengths = inputs["prompt_lengths"]
         free_positions = self.max_positions - max(prompt_lengths)

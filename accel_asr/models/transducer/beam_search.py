@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from accel_asr.models.transducer.network import DecoderState, Network
-from accel_asr.models.transducer.timed_text import Token
+from accel_asr.models.transducer.word_times import Token
 
 # A hypothesis is dropped if its log-probability is this far below that of one that has read at least as much audio.
 _MARGIN = 10.0

@@ -40,8 +40,8 @@ from accel_asr.models.transducer.fitting import fit_vocabulary
 from accel_asr.models.transducer.greedy_search import greedy_search
 from accel_asr.models.transducer.network import PARTS, Network, durations_of
 from accel_asr.models.transducer.options import TransducerOptions
-from accel_asr.models.transducer.timed_text import to_transcript
 from accel_asr.models.transducer.vocabulary import Vocabulary
+from accel_asr.models.transducer.word_times import align_labels, to_transcript
 from accel_asr.models.weights.lazy import LazyTensor, LazyTensors
 from accel_asr.utils.patterns import matches
 from accel_asr.utils.text import format_count, format_list
@@ -216,3 +216,19 @@ class TransducerFamily(PretrainedFamily):
             to_transcript(tokens, self.vocabulary.tokenizer, self.collator.frame_seconds, seconds)
             for tokens, seconds in zip(rows, inputs["seconds"], strict=True)
         ]
+
+    @property
+    def has_word_times(self) -> bool:
+        return True
+
+    def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
+        labels = inputs["labels"]
+        lengths = (inputs["frames"], inputs["label_lengths"])
+        lattices, _, _ = model.joint.score_lattices(model.encode(inputs), model.read_labels(labels), labels, *lengths)
+        transcripts = []
+        for scores, label, frames, length, seconds in zip(
+            lattices, labels.tolist(), *lengths, inputs["seconds"], strict=True
+        ):
+            tokens = align_labels(scores[:frames, : length + 1], label[:length], model.joint.durations)
+            transcripts.append(to_transcript(tokens, self.vocabulary.tokenizer, self.collator.frame_seconds, seconds))
+        return transcripts

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accel_asr.models.transducer.network import DecoderState, Network
-from accel_asr.models.transducer.timed_text import Token
+from accel_asr.models.transducer.word_times import Token
 
 
 def greedy_search(network: Network, encoded: Tensor, frames: Sequence[int]) -> list[list[Token]]:

@@ -35,7 +35,13 @@ class Joint(nn.Module):
     def forward(
         self, encoded: Tensor, decoded: Tensor, labels: Tensor, frames: Sequence[int], label_lengths: Sequence[int]
     ) -> Tensor:
-        """Returns each row's loss.
+        """Returns each row's loss. The arguments are those of `score_lattices`."""
+        return lattice_loss(*self.score_lattices(encoded, decoded, labels, frames, label_lengths), self.durations)
+
+    def score_lattices(
+        self, encoded: Tensor, decoded: Tensor, labels: Tensor, frames: Sequence[int], label_lengths: Sequence[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the scores of the cells and the two lengths of each row, as `lattice_loss` takes them.
 
         `encoded` is (batch, frames, width). `decoded` is (batch, labels + 1, width), and holds the decoder's state
         before each label and after the last. `labels` is (batch, labels). Padding is never read.
@@ -59,7 +65,7 @@ class Joint(nn.Module):
             *states, self.head.weight, self.head.bias, self.token_count, self.activation, cells
         )
         scores = packed.new_zeros(rows, frame_count, width, packed.shape[1]).index_put_((row, frame, written), packed)
-        return lattice_loss(scores, frame_counts, label_counts, self.durations)
+        return scores, frame_counts, label_counts
 
 
 def _list_cells(frames: Tensor, widths: Tensor, cell_count: int) -> tuple[Tensor, Tensor, Tensor]:

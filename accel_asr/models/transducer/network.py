@@ -70,6 +70,11 @@ class Network(nn.Module):
         output, (hidden, cell) = self._read_tokens(tokens[:, None], memory)
         return DecoderState(output[:, 0], hidden.transpose(0, 1), cell.transpose(0, 1))
 
+    def read_labels(self, labels: Tensor) -> Tensor:
+        """Returns the decoder's output before each label and after the last, as (batch, labels + 1, width)."""
+        decoded, _ = self._read_tokens(F.pad(labels, (1, 0), value=self.blank), None)
+        return decoded
+
     def forward(self, labels: Tensor, label_lengths: list[int], encoded: Tensor | None = None, **inputs: Any) -> Output:
         """Returns the summed loss on the result of `TransducerFamily.collate`.
 
@@ -77,8 +82,7 @@ class Network(nn.Module):
         """
         if encoded is None:
             encoded = self.encode(inputs)
-        decoded, _ = self._read_tokens(F.pad(labels, (1, 0), value=self.blank), None)
-        return Output(self.joint(encoded, decoded, labels, inputs["frames"], label_lengths).sum())
+        return Output(self.joint(encoded, self.read_labels(labels), labels, inputs["frames"], label_lengths).sum())
 
 
 def _do_nothing() -> None:

@@ -4,7 +4,8 @@ The prefix is the special tokens that the decoder starts from, such as <|startof
 With timestamps, Whisper writes segments, each of which is some text between two timestamp tokens.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from accel_asr.models.whisper.network import Network
 from accel_asr.models.whisper.options import WhisperDecoding
 from accel_asr.models.whisper.text_settings import TextSettings
 from accel_asr.models.whisper.vocabulary import Vocabulary
+from accel_asr.models.whisper.word_times import WordAligner
 
 _LANGUAGE_POSITION = 1  # the language token follows the start token
 
@@ -33,18 +35,17 @@ class Transcriber:
     window: EncoderWindow
     text_settings: TextSettings
     max_length: int  # the decoder's maximum sequence length in tokens, including the prefix
+    aligner: WordAligner
 
-    def transcribe(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[str] | list[Transcript]:
-        """Returns one hypothesis per row: a text or, when decoding with timestamps, a `Transcript`.
+    def transcribe(
+        self, model: Network, inputs: Inputs, settings: WhisperDecoding, with_words: bool
+    ) -> list[Transcript]:
+        """Returns one hypothesis per row. It has segments if the decoder writes timestamps.
 
         `inputs` is the result of `WhisperFamily.collate`, and is modified for the validation loss that follows. It
         gains the encoder's output, and its decoder inputs get any detected languages.
         """
-        # Decoding pads to the full 30 s even if training did not, because every other runtime will.
-        padding = self.window.full_samples - inputs["waves"].shape[1]
-        encoded = model.encode(F.pad(inputs["waves"], (0, padding)), inputs["speech_frames"])
-        inputs["encoded"] = encoded
-
+        encoded = self._encode(model, inputs)
         with_timestamps = self.text_settings.trains_timestamps if settings.timestamps == "auto" else settings.timestamps
         codes = self._fill_in_languages(model, encoded, inputs["languages"])
         prefix_rows = [self.vocabulary.prefix(code, with_timestamps) for code in codes]
@@ -62,9 +63,30 @@ class Transcriber:
             trim_hypothesis(row, self.vocabulary.end, limit, self.vocabulary.first_timestamp)
             for row, limit in zip(generated, limits, strict=True)
         ]
-        if not with_timestamps:
-            return [self.vocabulary.decode(row) for row in hypotheses]
-        return [self._to_transcript(row, seconds) for row, seconds in zip(hypotheses, inputs["seconds"], strict=True)]
+        text_rows = [[token for token in row if token < self.vocabulary.end] for row in hypotheses]
+        if with_words:
+            transcripts = self.aligner.align(model, inputs, codes, text_rows)
+        else:
+            transcripts = [Transcript(self.vocabulary.decode(row)) for row in hypotheses]
+        for row, transcript in enumerate(transcripts):
+            if with_timestamps:
+                # The vocabulary calls a segment a cue. Both are (start, end, text).
+                segments = self.vocabulary.decode_cues(hypotheses[row], inputs["seconds"][row])
+                transcript = replace(transcript, text=scoring.join(text for _, _, text in segments), segments=segments)
+            transcripts[row] = replace(transcript, is_cut_off=self.vocabulary.end not in generated[row][: limits[row]])
+        return transcripts
+
+    def align(self, model: Network, inputs: Inputs, text_rows: Sequence[Sequence[int]]) -> list[Transcript]:
+        """Returns each row's text tokens as a transcript with words."""
+        codes = self._fill_in_languages(model, self._encode(model, inputs), inputs["languages"])
+        return self.aligner.align(model, inputs, codes, text_rows)
+
+    def _encode(self, model: Network, inputs: Inputs) -> Tensor:
+        """Returns the encoder's output, and adds it to `inputs`."""
+        # Decoding pads to the full 30 s even if training did not, because every other runtime will.
+        padding = self.window.full_samples - inputs["waves"].shape[1]
+        inputs["encoded"] = model.encode(F.pad(inputs["waves"], (0, padding)), inputs["speech_frames"])
+        return inputs["encoded"]
 
     def _fill_in_languages(self, model: Network, encoded: Tensor, codes: list[str | None]) -> list[str]:
         """Replaces each unknown language by the detected one. A fine-tuned model picks among those it has learnt."""
@@ -85,11 +107,6 @@ class Transcriber:
             suppress_tokens=self.text_settings.suppressed.anywhere or None,
             begin_suppress_tokens=self.text_settings.suppressed.at_start or None,
         )
-
-    def _to_transcript(self, hypothesis: list[int], audio_seconds: float) -> Transcript:
-        # The vocabulary calls a segment a cue. Both are (start, end, text).
-        segments = self.vocabulary.decode_cues(hypothesis, audio_seconds)
-        return Transcript(scoring.join(text for _, _, text in segments), segments)
 
 
 def _timestamp_processors(vocabulary: Vocabulary, prefix_length: int) -> LogitsProcessorList:

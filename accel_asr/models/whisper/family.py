@@ -54,6 +54,7 @@ from accel_asr.models.whisper.text_settings import (
 )
 from accel_asr.models.whisper.timestamps import CueSampler
 from accel_asr.models.whisper.vocabulary import Vocabulary
+from accel_asr.models.whisper.word_times import WordAligner
 from accel_asr.utils.text import format_list
 
 _DECODING_MEMORY_SHARE = 1 / 4  # decoding a full window takes about this share of the memory that training on it does
@@ -206,7 +207,8 @@ class WhisperFamily(AutoregressiveFamily):
         max_length = self.description.config.max_target_positions
         self._cue_sampler = CueSampler(self.options, self.window, settings.trains_timestamps)
         self._examples = ExampleBuilder(self.vocabulary, settings.case, max_length, settings.trains_timestamps)
-        self._transcriber = Transcriber(self.vocabulary, self.window, settings, max_length)
+        aligner = WordAligner(self.description, self.vocabulary, self.window)
+        self._transcriber = Transcriber(self.vocabulary, self.window, settings, max_length, aligner)
 
     def _apply_description(self) -> None:
         """Sets the attributes that follow from the pretrained model alone."""
@@ -343,5 +345,17 @@ class WhisperFamily(AutoregressiveFamily):
         # Decoding pads every utterance to the full window, so a short one needs as much memory as a long one.
         return self.most_seconds * _DECODING_MEMORY_SHARE
 
-    def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> Sequence[str | Transcript]:
-        return self._transcriber.transcribe(model, inputs, settings)
+    def decode(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[Transcript]:
+        return self._transcriber.transcribe(model, inputs, settings, with_words=False)
+
+    @property
+    def has_word_times(self) -> bool:
+        return True
+
+    def decode_with_words(self, model: Network, inputs: Inputs, settings: WhisperDecoding) -> list[Transcript]:
+        return self._transcriber.transcribe(model, inputs, settings, with_words=True)
+
+    def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
+        # The special tokens start at the end token, which also pads the rows.
+        text_rows = [[token for token in row if token < self.vocabulary.end] for row in inputs["tokens"].tolist()]
+        return self._transcriber.align(model, inputs, text_rows)

@@ -12,7 +12,7 @@ from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.batches import TrainingBatches
 from accel_asr.data.sampling.plan import MicroBatch
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import tones
 from tests.models.support import inputs_of, untrained
 from tests.support import LEARNT, assert_identical, command, refused
@@ -25,7 +25,7 @@ def write_calls(folder, count, size, name="calls"):
     for number in range(count):
         pauses = np.random.default_rng(number).uniform(0.1, 0.6, size).round(2)
         cues = tones.write_recording(folder / f"{name}/{number}.wav", tones.texts(size, number, 1), pauses)
-        (folder / f"{name}/{number}.srt").write_text(format_transcript("", "", cues, Format.SRT))
+        (folder / f"{name}/{number}.srt").write_text(format_subtitles(cues, Format.SRT))
     return cues
 
 

@@ -24,6 +24,7 @@ from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.tokens import pad_rows
+from accel_asr.models.transcript import Transcript
 from accel_asr.utils.text import format_count, format_list
 
 # For each `input_layer` of an encoder, the kernel size and the stride of its subsampling convolutions over time.
@@ -50,6 +51,7 @@ class Architecture(ABC):
     lora_parts: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the top-level modules that can take LoRA
     exclusive_job_keys: ClassVar[tuple[str, ...]] = ()  # the job keys that no other architecture reads
     encoder_key: ClassVar[str] = "encoder"  # the config key that names the encoder's class
+    has_word_times: ClassVar[bool] = False  # whether `decode_with_words` gives words
     end_token_count = 1  # how many tokens the model's loss appends to each label
 
     def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
@@ -148,8 +150,12 @@ class Architecture(ABC):
         return {"text": pad_rows(labels, padding).long(), "lengths": torch.tensor(lengths), "count": count}
 
     @abstractmethod
-    def decode(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+    def decode(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
         """Returns the transcript of each row of the batch."""
+
+    def decode_with_words(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
+        """Works like `decode`, and adds the words' times and confidences if the model can give them."""
+        return self.decode(network, inputs, settings)
 
     def _encode_for_decoding(
         self, encode: Callable[[Tensor, Tensor], Any], features: Tensor, stacks: Tensor

@@ -26,6 +26,7 @@ from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained import causal_lm, tokens
+from accel_asr.models.transcript import Transcript
 
 # In a manifest row's "messages", this marks where the audio goes in the user's turn. An example is
 # "<|startofspeech|>!clip.wav<|endofspeech|>".
@@ -194,7 +195,7 @@ class Nano(Architecture):
             "prompt_lengths": prompt_lengths,
         }
 
-    def decode(self, network: NanoNetwork, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+    def decode(self, network: NanoNetwork, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
         model = network.funasr_model
         features, stacks = network.frontend(inputs["waves"], inputs["frames"])
         encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
@@ -212,5 +213,6 @@ class Nano(Architecture):
         for row, limit in zip(generated, token_limits, strict=True):
             token_ids = tokens.trim_hypothesis(row, self._end_id, limit)
             text = self.tokenizer.decode(token_ids, skip_special_tokens=True)
-            texts.append(" ".join(text.replace(_SILENCE_MARK, " ").split()))
+            text = " ".join(text.replace(_SILENCE_MARK, " ").split())
+            texts.append(tokens.mark_if_cut_off(text, row, self._end_id, limit))
         return texts

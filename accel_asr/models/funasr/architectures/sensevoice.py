@@ -8,6 +8,7 @@ A *stack* is one frame of the encoder's input: several filter-bank frames that t
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,16 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
+from accel_asr.models.components.ctc_alignment import CtcAligner
 from accel_asr.models.components.ctc_search import ctc_greedy
+from accel_asr.models.components.vocabulary import BLANK
 from accel_asr.models.funasr import funasr_private
 from accel_asr.models.funasr.architectures.base import Architecture
 from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
+from accel_asr.models.transcript import Transcript
 from accel_asr.utils.text import format_list
 
 
@@ -76,6 +80,7 @@ class SenseVoice(Architecture):
     """Puts each row's four tags before its label, and decodes by greedy CTC search."""
 
     lora_parts = ("encoder",)
+    has_word_times = True
     exclusive_job_keys = (*_JOB_KEYS_OF_DEFAULTS, "decode.language", "decode.tags")
 
     def __init__(self, config: Config, tokenizer: Any, options: FunasrOptions, place: str) -> None:
@@ -156,6 +161,29 @@ class SenseVoice(Architecture):
         return {**self._collate_labels(labels), "count": len(labels), "itn_tags": itn_tags}
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        hypotheses = ctc_greedy(*self._log_probs(network, inputs, settings))
+        detokenize = self.tokenizer.decode if settings.tags else self._detokenize_without_tags
+        return [detokenize(list(token_ids)) for token_ids in hypotheses]
+
+    def decode_with_words(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[Transcript]:
+        log_probs, lengths = self._log_probs(network, inputs, settings)
+        frontend = network.frontend.settings
+        frame_seconds = frontend.lfr_n * frontend.hop_samples / frontend.fs
+        # The frames of the queries come before those of the audio.
+        aligner = CtcAligner(BLANK, self._detokenize_without_tags, frame_seconds, -len(Tags._fields) * frame_seconds)
+        transcripts = []
+        for row, token_ids in enumerate(ctc_greedy(log_probs, lengths)):
+            transcript = aligner.align(log_probs[row, : lengths[row]], token_ids, inputs["seconds"][row])
+            if settings.tags:
+                transcript = replace(transcript, text=self.tokenizer.decode(list(token_ids)))
+            transcripts.append(transcript)
+        return transcripts
+
+    def _detokenize_without_tags(self, token_ids: list[int]) -> str:
+        return " ".join(_TAG_PATTERN.sub("", self.tokenizer.decode(token_ids)).split())
+
+    def _log_probs(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> tuple[torch.Tensor, list[int]]:
+        """Returns the tokens' log-probabilities as (batch, frames, tokens), and each row's number of frames."""
         model = network.funasr_model
         language_queries = funasr_private.language_queries(model)
         language_query = language_queries.get(_strip_brackets(settings.language).lower())
@@ -171,9 +199,4 @@ class SenseVoice(Architecture):
         queries = model.embed(stacks.new_tensor(query_ids))  # (batch, 4, stack width)
         features = torch.cat([queries, features], 1)
         encoded, lengths = self._encode_for_decoding(model.encoder, features, stacks + queries.shape[1])
-
-        hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist())
-        texts = [self.tokenizer.decode(list(token_ids)) for token_ids in hypotheses]
-        if settings.tags:
-            return texts
-        return [" ".join(_TAG_PATTERN.sub("", text).split()) for text in texts]
+        return model.ctc.log_softmax(encoded), lengths.tolist()
