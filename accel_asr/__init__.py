@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from accel_asr.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
-    from accel_asr.api import Model, Transcript, load_job, load_model, train
+    from accel_asr.api import Model, Transcript, align, audit, label, load_job, load_model, train, transcribe
 
 # Any use of the package runs this file first, so this check precedes the modules that need POSIX signals or file locks.
 if sys.platform == "win32":
@@ -21,7 +21,20 @@ if sys.platform == "darwin":
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 __version__ = "0.1.0"
-__all__ = ["Model", "RunError", "Stopped", "Transcript", "UserError", "load_job", "load_model", "train"]
+__all__ = [
+    "Model",
+    "RunError",
+    "Stopped",
+    "Transcript",
+    "UserError",
+    "align",
+    "audit",
+    "label",
+    "load_job",
+    "load_model",
+    "train",
+    "transcribe",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,10 @@ import soundfile
 
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
-from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
+from accel_asr.inference.aligning.aligner import AlignResult, align_recordings
+from accel_asr.inference.auditing.auditor import AuditResult, audit_transcripts
+from accel_asr.inference.labelling.labeller import LabelRequest, LabelResult, label_recordings
+from accel_asr.inference.recognizer import Recognizer, decoding_ranks
 from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_inline_toml, to_toml
 from accel_asr.models.resolution import resolve_job
@@ -25,6 +28,7 @@ from accel_asr.training.resume.start_plan import StartFlags
 from accel_asr.training.start import train_job
 
 Settings = Mapping[str, Any] | None  # keys of a job with new values, as in `{"train.epochs": 60}`
+Paths = str | Path | Sequence[str | Path]  # one path, or several
 
 _INT16_SCALE = 32768  # dividing by this brings int16 samples into the range from -1 to 1
 
@@ -74,7 +78,7 @@ class Model:
         """Transcribes the files in batches, which is faster than one at a time."""
         if not files:
             return []
-        return self._recognizer.transcribe([str(file) for file in files], channel).transcripts
+        return self._recognizer.transcribe([str(file) for file in files], channel, with_words=True)
 
 
 def load_model(name: str | Path, settings: Settings = None) -> Model:
@@ -84,7 +88,52 @@ def load_model(name: str | Path, settings: Settings = None) -> Model:
     """
     overrides = _to_overrides(settings)
     with closing(decoding_ranks(overrides)) as ranks:
-        return Model(Recognizer.load(str(name), overrides, base=None, ranks=ranks, purpose=Purpose.TRANSCRIBE))
+        return Model(Recognizer.load(str(name), overrides, base=None, ranks=ranks, command="transcribe"))
+
+
+def transcribe(
+    model: str | Path, audio: Paths, words: bool = False, channel: int | None = None, settings: Settings = None
+) -> list[Transcript]:
+    """Returns a transcript for each audio file. With `words`, each has its word times, or `UserError` is raised."""
+    overrides = _to_overrides(settings)
+    with closing(decoding_ranks(overrides)) as ranks:
+        recognizer = Recognizer.load(str(model), overrides, None, ranks, "transcribe", needs_words=words)
+        transcripts = recognizer.transcribe([str(path) for path in _to_paths(audio)], channel, words)
+    if words:
+        recognizer.require_words(transcripts)
+    return transcripts
+
+
+def align(model: str | Path, data: Paths, output: str | Path, settings: Settings = None) -> AlignResult:
+    """Cuts long recordings into utterances by their untimed transcripts, and writes the manifest `output`."""
+    overrides = _to_overrides(settings)
+    with closing(decoding_ranks(overrides)) as ranks:
+        return align_recordings(str(model), _to_paths(data), Path(output), overrides, None, ranks)
+
+
+def label(
+    model: str | Path, audio: Paths, output: str | Path, min_confidence: float | None = None, settings: Settings = None
+) -> LabelResult:
+    """Transcribes files, folders or manifests into utterances, and writes the manifest `output`.
+
+    Ctrl-C raises `Stopped`, and the same call then continues.
+    """
+    request = LabelRequest(str(model), _to_paths(audio), Path(output), min_confidence, _to_overrides(settings), None)
+    with closing(decoding_ranks(request.overrides)) as ranks:
+        return label_recordings(request, ranks)
+
+
+def audit(model: str | Path, data: Paths, output: str | Path, settings: Settings = None) -> AuditResult:
+    """Ranks the rows of manifests by how likely their transcripts are wrong, and fills the folder `output`."""
+    overrides = _to_overrides(settings)
+    with closing(decoding_ranks(overrides)) as ranks:
+        return audit_transcripts(str(model), _to_paths(data), Path(output), overrides, None, ranks)
+
+
+def _to_paths(paths: Paths) -> list[Path]:
+    if not paths:
+        raise UserError("No audio or data was given.")
+    return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 
 def _check_samples(audio: np.ndarray, sample_rate: int | None) -> None:

@@ -37,7 +37,7 @@ class TooLargeToDecode(RunError):
 
 
 class Stopped(RunError):
-    """Training has ended early, and can be resumed.
+    """Training or labelling has ended early, and can be resumed.
 
     The cause is a signal, the time limit, or the file that a user puts into the run's folder to ask for a stop.
     """

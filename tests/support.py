@@ -199,3 +199,7 @@ def flip_a_bit(path):
     content[-9] ^= 1
     path.unlink()  # it may be linked into another run
     path.write_bytes(content)
+
+
+def read_rows(manifest):
+    return [json.loads(line) for line in Path(manifest).read_text(encoding="utf-8").splitlines()]

@@ -12,7 +12,7 @@ import accel_asr
 from accel_asr.data.utterance import Utterance
 from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import resolve_job
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import job_reference, tones
 from tests.support import ROOT, command, write_job
 
@@ -44,7 +44,7 @@ def write_what_the_pages_speak_of(folder, page, tiny):
     elif page == "docs/recordings.md":
         for number, name in enumerate(("calls/0", "calls/1", "more-calls/0", "meeting")):
             cues = tones.write_recording(folder / f"{name}.wav", ["ab"], [0.3 + number / 10])
-            Path(f"{name}.srt").write_text(format_transcript("", "", cues, Format.SRT))
+            Path(f"{name}.srt").write_text(format_subtitles(cues, Format.SRT))
     elif page == "docs/funasr.md":
         Path("conf").mkdir()
         schedule = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"

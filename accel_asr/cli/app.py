@@ -11,7 +11,9 @@ import typer
 
 from accel_asr import __version__
 from accel_asr.cli import diagnostics, exiting
+from accel_asr.cli.align import align
 from accel_asr.cli.arguments import Verbose
+from accel_asr.cli.audit import audit
 from accel_asr.cli.average_best import average_best
 from accel_asr.cli.check.command import check
 from accel_asr.cli.configs import configs
@@ -19,6 +21,7 @@ from accel_asr.cli.demo.command import demo
 from accel_asr.cli.evaluate import evaluate
 from accel_asr.cli.export import export
 from accel_asr.cli.init.command import init
+from accel_asr.cli.label import label
 from accel_asr.cli.pack import pack
 from accel_asr.cli.report import report
 from accel_asr.cli.resume import resume
@@ -34,6 +37,9 @@ _COMMANDS = (
     average_best,
     evaluate,
     transcribe,
+    align,
+    label,
+    audit,
     check,
     init,
     pack,

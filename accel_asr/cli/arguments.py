@@ -45,3 +45,5 @@ Model = Annotated[
 ]
 Manifest = Annotated[Path, typer.Argument(help="A manifest, in any format that training takes.")]
 Run = Annotated[Path, typer.Argument(help="A run's folder, its job file, or the folder that holds the job file.")]
+Data = Annotated[list[Path], typer.Argument(help="Manifests or folders, in any format that training takes.")]
+OutputManifest = Annotated[Path, typer.Option("-o", "--output", metavar="MANIFEST", help="Write this JSON Lines file.")]

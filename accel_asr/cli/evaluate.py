@@ -1,14 +1,13 @@
 """`accel-asr evaluate`: decodes a manifest with a model, and prints the error rates."""
 
 import json
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from accel_asr.cli.arguments import AsJson, Base, Manifest, Model, Overrides, Verbose
-from accel_asr.cli.streams import stdout_to_stderr
+from accel_asr.cli.decoding import decoding_process
 from accel_asr.utils.terminal import show
 
 
@@ -33,12 +32,11 @@ def evaluate(
     # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
     # The file type "hypotheses" lets it replace the unchanged file of an earlier `evaluate`.
     hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
-    with stdout_to_stderr():
-        from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
+    with decoding_process(overrides or []) as ranks:
+        from accel_asr.inference.recognizer import Recognizer
 
-        with closing(decoding_ranks(overrides or [])) as ranks:
-            recognizer = Recognizer.load(model, overrides or [], base, ranks, Purpose.EVALUATE)
-            result = recognizer.evaluate(manifest, hypotheses_file, whole)
+        recognizer = Recognizer.load(model, overrides or [], base, ranks, "evaluate")
+        result = recognizer.evaluate(manifest, hypotheses_file, whole)
     if not ranks.is_main:
         return
     if as_json:

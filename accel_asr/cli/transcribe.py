@@ -1,13 +1,12 @@
 """`accel-asr transcribe`: decodes audio files, and prints or writes their text or subtitles."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from accel_asr.cli.arguments import AsJson, Base, Model, Overrides, Verbose
-from accel_asr.cli.streams import stdout_to_stderr
+from accel_asr.cli.decoding import decoding_process
 from accel_asr.errors import UserError
 from accel_asr.reporting import transcripts
 from accel_asr.reporting.transcripts import Format
@@ -19,6 +18,7 @@ def transcribe(
     audio: Annotated[list[str], typer.Argument(help="The audio files to transcribe.")],
     overrides: Overrides = None,
     as_json: AsJson = False,
+    words: Annotated[bool, typer.Option("--words", help="Give each word's times and confidence too.")] = False,
     requested_format: Annotated[
         Format | None,
         typer.Option(
@@ -48,18 +48,18 @@ def transcribe(
     paths = transcripts.output_paths(audio, output_format, output)
     output_files = [claim_file(path, hint="Give another folder with -o.") for path in paths]
 
-    with stdout_to_stderr():
-        from accel_asr.inference.recognizer import Purpose, Recognizer, decoding_ranks
+    with decoding_process(overrides or []) as ranks:
+        from accel_asr.inference.recognizer import Recognizer
 
-        purpose = Purpose.TRANSCRIBE_WITH_TIMES if needs_timestamps else Purpose.TRANSCRIBE
-        with closing(decoding_ranks(overrides or [])) as ranks:
-            recognizer = Recognizer.load(model, overrides or [], base, ranks, purpose)
-            result = recognizer.transcribe(audio, channel)
+        recognizer = Recognizer.load(model, overrides or [], base, ranks, "transcribe", needs_timestamps, words)
+        found = recognizer.transcribe(audio, channel, with_words=words or output_format.is_subtitles)
+        if words:
+            recognizer.require_words(found)
     if not ranks.is_main:
         return
 
-    for index, transcript in enumerate(result.transcripts):
-        text = transcripts.format_transcript(audio[index], transcript.text, transcript.segments, output_format)
+    for index, transcript in enumerate(found):
+        text = transcripts.format_transcript(audio[index], transcript, output_format, words)
         if output_files:
             output_files[index].write(f"{text}\n".encode())
             show(str(paths[index]))

@@ -22,6 +22,8 @@ CUES_SKIP_SPEECH = 'with speech outside their "cues"'
 ALL_ZEROS = "with a transcript over audio that is all zeros"
 UNCOVERED = "with speech that no text covers"  # This one counts gaps between subtitle cues, not rows.
 
+LABEL_HINT = "If the audio has no transcripts, `accel-asr label MODEL AUDIO -o labelled.jsonl` writes them."
+
 _SPLIT_FIELDS = ("split", "subset", "set")  # The fields in which a row may name its split: train, valid or test.
 
 

@@ -1,4 +1,4 @@
-"""Writes utterances as a JSON Lines manifest in accel-asr's own format, for `check --clean`.
+"""Writes utterances as a JSON Lines manifest in accel-asr's own format.
 
 The paths in it are absolute, so it reads the same from any folder. The rows come from indexes. An index is the cache on
 disk of a manifest's parsed rows, and also holds each row's measured length.
@@ -8,6 +8,7 @@ import io
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from accel_asr.data.utterance import Utterance
 
 # The format's standard fields. An extra field with such a name is renamed, so that it is not mistaken for one.
 _NATIVE_FIELDS = {"source", "target", "key", "offset", "duration", "channel", "language", "speaker"}
+
+Fields = dict[str, Any]
 
 
 class AudioCopies:
@@ -76,24 +79,33 @@ def format_manifest_lines(rows: Rows, copies: AudioCopies, only_ascii: bool) -> 
     index_folders = {index.folder for index in rows.indexes}
     keys = _UniqueKeys(rows)
     for utterance, seconds in zip(rows, map(float, rows.column("seconds")), strict=True):
-        audio: dict[str, Any]
-        if _needs_copy(utterance, index_folders):
-            audio = {"source": str(copies.copy(utterance))}
-        else:
-            audio = {"source": str(utterance.path.absolute()), SPAN_FIELD: utterance.span}
-        fields = {
-            "key": keys.make_unique(utterance.key),
-            **audio,
-            "target": utterance.target,
-            "offset": utterance.offset,
-            "duration": _choose_duration(utterance, seconds),
-            "channel": utterance.channel,
-            "language": utterance.language,
-            "speaker": utterance.speaker,
-        }
-        row = {name: value for name, value in fields.items() if value is not None}
-        row |= rename_reserved_fields(utterance.extra, _NATIVE_FIELDS)
-        yield json.dumps(row, ensure_ascii=only_ascii).encode(errors="backslashreplace") + b"\n"
+        row = replace(utterance, key=keys.make_unique(utterance.key))
+        yield format_json_line(to_fields(row, seconds, copies, index_folders), only_ascii)
+
+
+def to_fields(utterance: Utterance, seconds: float, copies: AudioCopies, index_folders: Collection[Path]) -> Fields:
+    """Returns the fields of an utterance that lasts `seconds`. Audio inside one of the `index_folders` is copied."""
+    audio: Fields
+    if _needs_copy(utterance, index_folders):
+        audio = {"source": str(copies.copy(utterance))}
+    else:
+        audio = {"source": str(utterance.path.absolute()), SPAN_FIELD: utterance.span}
+    fields = {
+        "key": utterance.key,
+        **audio,
+        "target": utterance.target,
+        "offset": utterance.offset,
+        "duration": _choose_duration(utterance, seconds),
+        "channel": utterance.channel,
+        "language": utterance.language,
+        "speaker": utterance.speaker,
+    }
+    row = {name: value for name, value in fields.items() if value is not None}
+    return row | rename_reserved_fields(utterance.extra, _NATIVE_FIELDS)
+
+
+def format_json_line(fields: Fields, only_ascii: bool = False) -> bytes:
+    return json.dumps(fields, ensure_ascii=only_ascii).encode(errors="backslashreplace") + b"\n"
 
 
 def rename_reserved_fields(extra: Mapping[str, Any], reserved: Collection[str]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _TIMEOUT = timedelta(hours=48)
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Ranks:
@@ -116,6 +117,11 @@ class Ranks:
         if isinstance(outcome, RunError):
             raise outcome
         return cast(T, outcome)
+
+    def share_work(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+        """Gives each rank a part of the items, and returns all results in order. `work` returns one for each item."""
+        parts = self.all_gather(work(items[self.rank :: self.world_size]))
+        return [parts[index % self.world_size][index // self.world_size] for index in range(len(items))]
 
     def barrier(self) -> None:
         """Waits until all ranks have called this."""

@@ -5,23 +5,39 @@ A row is one utterance. The family is the code for one kind of model, such as Wh
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import torch
 from torch import Tensor, nn
 
-from accel_asr.data.sampling.batches import Batch, Batches
+from accel_asr.data.sampling.batches import Batch, Batches, Inputs
 from accel_asr.engine.devices import explain_unsupported_mps_op
 from accel_asr.errors import RunError, is_missing_kernel, is_out_of_memory
 from accel_asr.inference.loss_sums import sums_from_output
 from accel_asr.job import DecodeSection
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
 from accel_asr.utils.seeding import Stream, seed_everything
 
 logger = logging.getLogger(__name__)
+
+
+class Task(Enum):
+    """What the model does with each utterance."""
+
+    DECODE = auto()
+    DECODE_WITH_WORDS = auto()  # the hypothesis also gets its words' times and confidences, if the model has them
+    ALIGN = auto()  # the utterance's own transcript gets those, and nothing is decoded
+
+
+def can_align(family: Family) -> bool:
+    """Returns whether the family can do `Task.ALIGN`."""
+    defines_align = type(family).align is not Family.align
+    return defines_align and (not isinstance(family, BuiltinFamily) or family.has_word_times)
 
 
 @dataclass
@@ -48,6 +64,7 @@ class BatchDecoder:
     half_type: torch.dtype | None  # the type to autocast to, or None for fp32
     with_loss: bool  # whether to compute the loss too, which takes another forward pass
     in_training: bool  # if True, the training engine has fixed the model's precision, so an overflow is not retried
+    task: Task
 
     def decode(self, batch: Batch) -> list[DecodedBatch]:
         """Decodes a micro-batch that is still on the host. Returns one outcome, or several if it was halved."""
@@ -120,7 +137,7 @@ class BatchDecoder:
         # Any randomness in the model then depends only on the micro-batch, and not on the rank or the job's seed.
         seed_everything(seed=0, stream=Stream.VALIDATE, epoch=0, index=batch.plan.index, device=self.device)
         with torch.autocast(self.device.type, half_type, enabled=half_type is not None):
-            hypotheses = self.family.decode(self.model, batch.inputs, self.settings)
+            hypotheses = self._run_task(batch.inputs)
             if len(hypotheses) != len(batch.rows):
                 raise RunError(
                     f"The family's `decode` gave {len(hypotheses)} hypotheses for {len(batch.rows)} utterances."
@@ -132,3 +149,11 @@ class BatchDecoder:
                 sums = sums_from_output(output, batch.count, self.family.metrics)
                 decoded.sums = {name: float(value) for name, value in sums.items()}
         return decoded
+
+    def _run_task(self, inputs: Inputs) -> Sequence[str | Transcript]:
+        family = self.family
+        if self.task is Task.ALIGN:
+            return family.align(self.model, inputs)
+        if self.task is Task.DECODE_WITH_WORDS and isinstance(family, BuiltinFamily) and family.has_word_times:
+            return family.decode_with_words(self.model, inputs, self.settings)
+        return family.decode(self.model, inputs, self.settings)

@@ -5,8 +5,9 @@ A row is one utterance of the set. A row that is too long for the model is cut i
 of the pieces are joined again before scoring.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,7 +25,7 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.engine import launcher
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import TooLargeToDecode, UserError
-from accel_asr.inference.batch_decoding import BatchDecoder, DecodedBatch
+from accel_asr.inference.batch_decoding import BatchDecoder, DecodedBatch, Task
 from accel_asr.inference.joining import DecodedPiece, join_pieces
 from accel_asr.inference.loss_sums import means_from_sums
 from accel_asr.job import DataSection, DecodeSection
@@ -32,6 +33,7 @@ from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
 from accel_asr.reporting.reporter import round_for_json
 from accel_asr.run_dir.hypotheses import Hypothesis
+from accel_asr.utils.terminal import Progress
 
 SetKind = Literal["valid", "test"]
 
@@ -104,9 +106,16 @@ class Evaluator:
     # True if the model is the one being trained. The training engine has then fixed its precision, so a micro-batch
     # that overflows fp16 is not decoded again in bf16, as it otherwise would be.
     in_training: bool = False
+    task: Task = Task.DECODE
 
-    def run(self, model: nn.Module, corpus: Corpus, should_stop: Callable[[], object] = never_stop) -> EvaluationResult:
-        """Decodes and scores the corpus.
+    def run(
+        self,
+        model: nn.Module,
+        corpus: Corpus,
+        should_stop: Callable[[], object] = never_stop,
+        progress: Progress | None = None,
+    ) -> EvaluationResult:
+        """Decodes and scores the corpus. `progress` is advanced by the seconds of audio.
 
         `should_stop` may be a collective call, such as `StopMonitor.agreed_stop`, so every rank calls it equally often.
         Once it returns true, all ranks raise `InterruptedByStop`.
@@ -119,8 +128,25 @@ class Evaluator:
             if should_stop():
                 raise InterruptedByStop
 
-        pieces = Pieces.cut(corpus, *self._length_limits(), raise_if_stopped)
-        local_batches = self._decode_local_share(model, pieces, raise_if_stopped)
+        pieces = Pieces.cut(corpus, *self.length_limits(), raise_if_stopped)
+        local_batches = []
+        for decoded in self._decode_in_rounds(model, pieces, raise_if_stopped, progress):
+            local_batches += decoded
+        return self._score(self._gather(local_batches), corpus, pieces)
+
+    def stream(
+        self, model: nn.Module, corpus: Corpus, finished_rows: Collection[int], progress: Progress
+    ) -> Generator[DecodedBatch, None, None]:
+        """Yields each micro-batch as soon as it is decoded, and scores nothing. No row may need cutting.
+
+        A micro-batch that has only `finished_rows` is skipped. The others are the same as if none were finished.
+        """
+        pieces = Pieces.cut(corpus, math.inf, math.inf)
+        for decoded in self._decode_in_rounds(model, pieces, never_stop, progress, finished_rows):
+            yield from self._gather(decoded)
+
+    def _gather(self, local_batches: list[DecodedBatch]) -> list[DecodedBatch]:
+        """Returns the micro-batches of all ranks. All ranks raise if an utterance did not fit in any one's memory."""
         batches = [batch for from_rank in self.ranks.all_gather(local_batches) for batch in from_rank]
         for batch in batches:
             if batch.oversized_utterance:
@@ -128,7 +154,7 @@ class Evaluator:
                     f"Out of memory while decoding {batch.oversized_utterance} on its own. Lower decode.max_seconds "
                     "and decode.piece_seconds, decode greedily, or free some of the device's memory."
                 )
-        return self._score(batches, corpus, pieces)
+        return batches
 
     def run_sets(
         self, model: nn.Module, sets: Mapping[str, Corpus], kind: SetKind, should_stop: Callable[[], object]
@@ -144,7 +170,7 @@ class Evaluator:
                 )
         return results
 
-    def _length_limits(self) -> tuple[float, float]:
+    def length_limits(self) -> tuple[float, float]:
         """Returns two lengths in seconds: the longest audio that is decoded whole, and the longest piece of cut audio.
 
         "auto" is a rule of thumb: audio is cut only if it is over twice as long as a piece, and over 30 s. For example,
@@ -159,10 +185,15 @@ class Evaluator:
         whole_seconds = min(whole_seconds, self.family.most_seconds)  # the model's own limit, such as Whisper's 30 s
         return whole_seconds, min(piece_seconds, whole_seconds)
 
-    def _decode_local_share(
-        self, model: nn.Module, pieces: Pieces, raise_if_stopped: Callable[[], None]
-    ) -> list[DecodedBatch]:
-        """Decodes this rank's micro-batches, in rounds. In each, all ranks check for a stop, and each decodes one."""
+    def _decode_in_rounds(
+        self,
+        model: nn.Module,
+        pieces: Pieces,
+        raise_if_stopped: Callable[[], object],
+        progress: Progress | None,
+        finished_rows: Collection[int] = (),
+    ) -> Iterator[list[DecodedBatch]]:
+        """Yields this rank's results, round by round. In each, all ranks check for a stop and decode a micro-batch."""
         ranks = self.ranks
         seconds = pieces.corpus.seconds
         # Some models pad a short row, so it takes as much memory as a longer one. Each row therefore counts for at
@@ -173,6 +204,7 @@ class Evaluator:
         # Any one epoch of the plan holds each row once, so the choice of epoch 0 is arbitrary. The micro-batches are
         # sorted longest first, so that those of a round take about as long, and no rank waits long for another.
         planned_batches = sorted(plan.epoch(0), key=lambda batch: -seconds[batch.rows].max())
+        planned_batches = [batch for batch in planned_batches if any(row not in finished_rows for row in batch.rows)]
 
         dataset = ScoringBatches(pieces, self.family) if self.with_loss else Batches(pieces.corpus, self.family)
         workers = worker_count(self.data, ranks.device, launcher.local_cores())
@@ -184,20 +216,29 @@ class Evaluator:
             largest_batch_bytes(plan, self.family.sample_rate),
         )
         decoder = BatchDecoder(
-            self.family, model, dataset, self.decode, ranks.device, self.half_type, self.with_loss, self.in_training
+            self.family,
+            model,
+            dataset,
+            self.decode,
+            ranks.device,
+            self.half_type,
+            self.with_loss,
+            self.in_training,
+            self.task,
         )
-        decoded: list[DecodedBatch] = []
+        has_failed = False
         with iterating(loader) as batches:
-            for _ in range(0, len(planned_batches), ranks.world_size):
+            for first_of_round in range(0, len(planned_batches), ranks.world_size):
                 raise_if_stopped()
-                if decoded and decoded[-1].oversized_utterance:
-                    # This rank decodes no more. It cannot leave the loop, since the other ranks would then wait for it
-                    # forever in `raise_if_stopped`. `run` raises the error on all ranks after the last round.
-                    continue
-                batch = next(batches, None)  # the last round may have too few micro-batches for all ranks
-                if batch is not None:
-                    decoded += decoder.decode(batch)
-        return decoded
+                # A rank that has failed decodes no more. It cannot leave the loop, since the other ranks would then
+                # wait for it forever in `raise_if_stopped`. `_gather` raises the error on all ranks.
+                batch = None if has_failed else next(batches, None)  # the last round may have none for this rank
+                decoded = [] if batch is None else decoder.decode(batch)
+                has_failed |= any(outcome.oversized_utterance for outcome in decoded)
+                yield decoded
+                if progress is not None:
+                    of_round = planned_batches[first_of_round : first_of_round + ranks.world_size]
+                    progress.advance(sum(seconds[planned.rows].sum() for planned in of_round))
 
     def _score(self, batches: Sequence[DecodedBatch], corpus: Corpus, pieces: Pieces) -> EvaluationResult:
         """Scores the micro-batches of all ranks. They hold pieces, so their row numbers index `pieces.corpus`."""

@@ -1,6 +1,8 @@
 """Joins the transcripts of the pieces that a recording was decoded in. A short recording is a single piece."""
 
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from accel_asr import scoring
@@ -20,14 +22,15 @@ class DecodedPiece(NamedTuple):
 def join_pieces(pieces: Sequence[DecodedPiece]) -> Transcript:
     """Returns the transcript of a recording from its pieces in order, with times from the start of the audio file.
 
-    The confidence is the mean over the pieces that have one, weighted by their lengths.
+    The confidence is the mean over the pieces that have one, weighted by their numbers of words.
     """
     transcripts = [_shift_times(piece) for piece in pieces]
     return Transcript(
         text=scoring.join(transcript.text for transcript in transcripts),
         segments=[segment for transcript in transcripts for segment in transcript.segments],
         words=[word for transcript in transcripts for word in transcript.words],
-        confidence=_mean_confidence(pieces, transcripts),
+        confidence=_mean_confidence(transcripts),
+        is_cut_off=any(transcript.is_cut_off for transcript in transcripts),
     )
 
 
@@ -35,27 +38,24 @@ def _shift_times(piece: DecodedPiece) -> Transcript:
     """Returns the piece's transcript, timed from the start of the file. A text without segments becomes one segment."""
     transcript = Transcript(piece.hypothesis) if isinstance(piece.hypothesis, str) else piece.hypothesis
     segments = transcript.segments
-    if transcript.text and not segments:
+    if transcript.words and not segments:
+        segments = [(transcript.words[0].start, transcript.words[-1].end, transcript.text)]
+    elif transcript.text and not segments:
         segments = [(0.0, piece.seconds, transcript.text)]
 
     def shift(time: float) -> float:
         return round(piece.offset + float(time), _TIME_DIGITS)
 
-    return Transcript(
-        text=transcript.text,
+    return replace(
+        transcript,
         segments=[(shift(start), shift(end), text) for start, end, text in segments],
         words=[Word(word.word, shift(word.start), shift(word.end), word.confidence) for word in transcript.words],
-        confidence=transcript.confidence,
     )
 
 
-def _mean_confidence(pieces: Sequence[DecodedPiece], transcripts: Sequence[Transcript]) -> float | None:
-    weighted = [
-        (piece.seconds, transcript.confidence)
-        for piece, transcript in zip(pieces, transcripts, strict=True)
-        if transcript.confidence is not None
-    ]
-    total_seconds = sum(seconds for seconds, _ in weighted)
-    if not total_seconds:
-        return None
-    return sum(seconds / total_seconds * confidence for seconds, confidence in weighted)
+def _mean_confidence(transcripts: Sequence[Transcript]) -> float | None:
+    confidences = [transcript.confidence for transcript in transcripts if transcript.confidence is not None]
+    if len(confidences) <= 1:
+        return confidences[0] if confidences else None
+    weights = [max(len(transcript.words), 1) for transcript in transcripts if transcript.confidence is not None]
+    return statistics.fmean(confidences, weights)

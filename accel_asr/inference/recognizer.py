@@ -1,10 +1,9 @@
-"""A loaded model that transcribes files and scores manifests, for `transcribe`, `evaluate` and the Python interface."""
+"""A loaded model that transcribes files and scores manifests, for the commands and the Python interface."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import nn
@@ -13,11 +12,13 @@ from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.audio.quirks import WARNINGS, Quirk
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.engine import devices
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
+from accel_asr.inference.batch_decoding import Task
 from accel_asr.inference.evaluator import EvaluationResult, Evaluator
 from accel_asr.inference.loading import load_model, open_model, retry_if_pruned
 from accel_asr.job import DataSection, Job
@@ -28,26 +29,26 @@ from accel_asr.job.values import absolute
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.resolution import decode_settings
+from accel_asr.models.transcript import Transcript
 from accel_asr.run_dir.hypotheses import format_hypothesis_line
 from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors
-from accel_asr.utils.terminal import show_warning
+from accel_asr.utils.terminal import Progress, show_warning
 
 _MAX_CPU_BATCH_SECONDS = 240.0  # a rule of thumb; see `with_cpu_batch_limit`
 _MAX_SHOWN_FAILURES = 10
-# Patterns, separated by spaces, of the keys that `evaluate` reads and `transcribe` does not.
-_MANIFEST_KEYS = (
-    "decode.normalize data.audio_root data.*_column data.encoding data.allow_pipes data.cache_dir data.subtitles "
-    "data.join data.max_seconds data.max_gap_seconds data.gap_share data.find_speech"
-)
+# Patterns, separated by spaces, of keys that only some commands read.
+_MANIFEST_KEYS = "data.audio_root data.*_column data.encoding data.allow_pipes data.cache_dir"
+_CUE_KEYS = "data.subtitles data.join data.max_gap_seconds data.gap_share data.find_speech"
+_UNREAD_KEYS = {
+    "evaluate": "",
+    "transcribe": f"decode.normalize data.max_seconds {_MANIFEST_KEYS} {_CUE_KEYS}",
+    "align": "decode.normalize",
+    "label": f"decode.normalize {_CUE_KEYS}",
+    "audit": "decode.normalize",
+}
 
-
-class Purpose(Enum):
-    """What a model is loaded for."""
-
-    EVALUATE = auto()
-    TRANSCRIBE = auto()
-    TRANSCRIBE_WITH_TIMES = auto()  # the output needs the times of segments, as subtitles do
+Command = Literal["evaluate", "transcribe", "align", "label", "audit"]
 
 
 def decoding_ranks(overrides: Sequence[str]) -> Ranks:
@@ -80,27 +81,37 @@ class Recognizer:
 
     @classmethod
     def load(
-        cls, name: str, overrides: Sequence[str], base: Path | None, ranks: Ranks, purpose: Purpose
+        cls,
+        name: str,
+        overrides: Sequence[str],
+        base: Path | None,
+        ranks: Ranks,
+        command: Command,
+        with_timestamps: bool = False,
+        needs_words: bool = False,
     ) -> "Recognizer":
         """Loads the checkpoint, run or pretrained model that `name` gives. `overrides` are the values of `--set`.
 
         `base` is the value of `--base`: the new place of the frozen tensors that a checkpoint leaves out, if any.
+        `with_timestamps` asks for the times of segments. With `needs_words`, a model without word times is refused.
         """
 
         def load_once() -> Recognizer:
             resolved = open_model(name, overrides, ranks)
             family = resolved.family
+            if needs_words and isinstance(family, BuiltinFamily) and not family.has_word_times:
+                raise no_word_times_error(resolved.name)
             job = with_cpu_batch_limit(resolved.job, ranks, overrides)
             decode = job.decode
             is_pretrained = resolved.checkpoint is None
             # Timestamps are turned on only for a pretrained model. A checkpoint keeps its job's setting, since Whisper
             # forgets how to write them if it is fine-tuned without them.
-            if purpose is Purpose.TRANSCRIBE_WITH_TIMES and is_pretrained and isinstance(family, BuiltinFamily):
+            if with_timestamps and is_pretrained and isinstance(family, BuiltinFamily):
                 decode = family.with_timestamps(decode)
             precision = DecodingPrecision.of(job, ranks.device)
             if ranks.is_main:
-                _warn_of_settings(overrides, ranks, precision, purpose)
-            with_loss = purpose is Purpose.EVALUATE
+                _warn_of_settings(overrides, ranks, precision, command)
+            with_loss = command == "evaluate"
             evaluator = Evaluator(
                 family, job.data, decode_settings(decode, family), ranks, with_loss, precision.half_type
             )
@@ -109,10 +120,40 @@ class Recognizer:
 
         return retry_if_pruned(name, ranks, load_once)
 
-    def transcribe(self, files: Sequence[str], channel: int | None = None) -> EvaluationResult:
-        """Decodes audio files. Without a `channel`, all channels are mixed."""
+    @property
+    def ranks(self) -> Ranks:
+        return self.evaluator.ranks
+
+    def progress(self, activity: str, total_seconds: float) -> Progress:
+        return Progress(activity, total_seconds, is_shown=self.ranks.is_main)
+
+    def run(self, corpus: Corpus, task: Task, progress: Progress) -> EvaluationResult:
+        """Runs the model on the corpus. Unreadable audio is no error, and the result lists it."""
+        self.evaluator.family.check(corpus)  # raises if the model cannot take this data
+        return replace(self.evaluator, task=task).run(self.model, corpus, progress=progress)
+
+    def transcribe(
+        self, files: Sequence[str], channel: int | None = None, with_words: bool = False
+    ) -> list[Transcript]:
+        """Decodes audio files. Without a `channel`, all channels are mixed. A model may lack the words' times."""
         utterances = [Utterance(key=file, source=file, channel=channel) for file in files]
-        return self._decode(self.evaluator.ranks.on_main(lambda: _measure_files(utterances)))
+        corpus = self.ranks.on_main(lambda: _measure_files(utterances))
+        return self._decode(corpus, Task.DECODE_WITH_WORDS if with_words else Task.DECODE).transcripts
+
+    def require_words(self, transcripts: Iterable[Transcript]) -> None:
+        """Raises if a text has no words. For a family of the user's own, only its output can tell."""
+        if not isinstance(self.evaluator.family, BuiltinFamily):
+            for transcript in transcripts:
+                if transcript.text and not transcript.words:
+                    raise no_word_times_error(self.name)
+
+    def open_rows(self, manifests: Sequence[Path], needs_text: bool = True) -> Rows:
+        """Returns the rows of manifests in any format. The lines that gave no row are in each index's `faults`."""
+        indexes = []
+        for manifest in manifests:
+            indexer = Indexer(self.ranks, self.data_settings_for(manifest))
+            indexes.append(indexer.measured_index(absolute(manifest), needs_text=needs_text))
+        return Rows(indexes)
 
     def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
         """Scores a manifest, and returns the fields of `evaluate --json`. Only the main rank gets all of them.
@@ -120,8 +161,8 @@ class Recognizer:
         A recording with subtitles normally gives several rows, each a stretch of it. With `whole`, it is a single row.
         """
         ranks = self.evaluator.ranks
-        rows = Indexer(ranks, self._data_settings_for(manifest)).scored_rows(absolute(manifest), whole)
-        result = self._decode(Corpus.of(rows))
+        rows = Indexer(ranks, self.data_settings_for(manifest)).scored_rows(absolute(manifest), whole)
+        result = self._decode(Corpus.of(rows), Task.DECODE)
         fields = {**result.fields, "model": self.name}
         if not ranks.is_main:
             return fields
@@ -136,7 +177,7 @@ class Recognizer:
             hypotheses_file.write(b"".join(lines))
         return fields | break_down_errors(scored, result.decode.normalize)
 
-    def _data_settings_for(self, manifest: Path) -> DataSection:
+    def data_settings_for(self, manifest: Path) -> DataSection:
         """Returns the job's [data] section for reading this manifest.
 
         Keys that are unsafe, or that may not suit the manifest, are reset. A key that `--set` has given is kept.
@@ -153,22 +194,27 @@ class Recognizer:
         update = {key: value for key, value in resets.items() if f"data.{key}" not in self.override_keys}
         return settings.model_copy(update=update)
 
-    def _decode(self, corpus: Corpus) -> EvaluationResult:
+    def _decode(self, corpus: Corpus, task: Task) -> EvaluationResult:
         """Decodes the corpus. Unlike in validation, any unreadable audio is an error."""
-        self.evaluator.family.check(corpus)  # raises if the model cannot take this data
-        result = self.evaluator.run(self.model, corpus)
+        result = self.run(corpus, task, self.progress("Decoding", float(corpus.seconds.sum())))
         if result.failures:
             raise UserError("\n".join(result.failures[:_MAX_SHOWN_FAILURES]))
         return result
 
 
-def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: DecodingPrecision, purpose: Purpose) -> None:
+def no_word_times_error(model_name: str) -> UserError:
+    return UserError(
+        f"{model_name} gives no word times. Whisper, transducers and CTC models do, "
+        "as do SenseVoice and a Conformer with a CTC head."
+    )
+
+
+def _warn_of_settings(overrides: Sequence[str], ranks: Ranks, precision: DecodingPrecision, command: Command) -> None:
     warnings = [
         devices.unused_gpu_warning(device_setting(overrides), ranks.device),
         devices.emulated_bf16_warning(precision.name, ranks.device, "decode.precision"),
     ]
-    if purpose is not Purpose.EVALUATE:
-        warnings += unread_key_warnings(dict(map(parse_override, overrides)), _MANIFEST_KEYS, "transcribe")
+    warnings += unread_key_warnings(dict(map(parse_override, overrides)), _UNREAD_KEYS[command], command)
     for warning in warnings:
         if warning:
             show_warning(warning)

@@ -5,29 +5,19 @@ A "pair" is one position in the alignment of a reference with its hypothesis: th
 without spaces, and is empty on the side that lacks it. Examples are ("replace", "two", "too") and ("delete", "a", "").
 """
 
-import base64
-import io
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import soundfile
-
-from accel_asr.data.audio import audio_io
 from accel_asr.data.utterance import Utterance
+from accel_asr.reporting.pages import MAX_AUDIO_SECONDS, encode_mp3
 from accel_asr.run_dir.hypotheses import Hypothesis
 from accel_asr.scoring.alignment import AlignmentStep, align
 from accel_asr.utils.text import format_count
 
-logger = logging.getLogger(__name__)
-
 _MAX_WORST_UTTERANCES = 20
 _MAX_CONFUSIONS = 10  # in each table
-# Of a long utterance only the start is shown and played. The audio is embedded in the page, and would make it huge.
-_MAX_SHOWN_PAIRS = 400
-_MAX_AUDIO_SECONDS = 60
-_SAMPLE_RATE = 16_000
+_MAX_SHOWN_PAIRS = 400  # of a long utterance, only the start is shown
 
 # By operation: what one such error is called, and the heading of the table of the commonest ones.
 _ERROR_NOUNS = {"replace": "substitution", "delete": "deletion", "insert": "insertion"}
@@ -111,9 +101,9 @@ def _describe_worst(worst_rows: Sequence[_AlignedRow], find_utterances: FindUtte
     for aligned in worst_rows:
         row = aligned.row
         utterance = utterances.get((row.key, row.reference))
-        audio = _encode_mp3(utterance, row.seconds) if utterance else ""
+        audio = encode_mp3(utterance, row.seconds) if utterance else ""
         notes = []
-        if len(aligned.pairs) > _MAX_SHOWN_PAIRS or row.seconds > _MAX_AUDIO_SECONDS:
+        if len(aligned.pairs) > _MAX_SHOWN_PAIRS or row.seconds > MAX_AUDIO_SECONDS:
             notes.append("Only its start is shown.")
         if utterance and audio:
             notes.append(f"From {utterance.source}")
@@ -122,17 +112,3 @@ def _describe_worst(worst_rows: Sequence[_AlignedRow], find_utterances: FindUtte
         errors = format_count(aligned.error_count, "error")
         worst.append(WorstUtterance(row.key, errors, aligned.pairs[:_MAX_SHOWN_PAIRS], audio, " ".join(notes)))
     return worst
-
-
-def _encode_mp3(utterance: Utterance, seconds: float) -> str:
-    """Returns at most `_MAX_AUDIO_SECONDS` of the utterance as an MP3 in base64, or "" if it cannot be read."""
-    duration = min(seconds, _MAX_AUDIO_SECONDS, utterance.duration or seconds)
-    try:
-        # An offset of None means the whole file, whatever the duration, so it is replaced by 0.
-        waveform = audio_io.load(replace(utterance, offset=utterance.offset or 0.0, duration=duration), _SAMPLE_RATE)
-    except audio_io.AudioError as error:
-        logger.debug("The report has no audio for %s: %s", utterance.key, error)
-        return ""
-    mp3 = io.BytesIO()
-    soundfile.write(mp3, waveform.clip(-1, 1), _SAMPLE_RATE, format="MP3")
-    return base64.b64encode(mp3.getvalue()).decode()

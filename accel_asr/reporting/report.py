@@ -10,21 +10,19 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import resources
 from pathlib import Path
 
-import jinja2
-
-from accel_asr import __version__, scoring
+from accel_asr import scoring
 from accel_asr.checkpoint.lookup import find_run
 from accel_asr.reporting import plots
 from accel_asr.reporting.formatting import format_score, format_scores
 from accel_asr.reporting.mistakes import ErrorAnalysis, analyse_errors
+from accel_asr.reporting.pages import render_page
 from accel_asr.reporting.run_view import RunView
 from accel_asr.reporting.scored_audio import find_utterances
 from accel_asr.run_dir import outputs
 from accel_asr.run_dir.hypotheses import read_hypotheses
-from accel_asr.utils.text import format_count, printable
+from accel_asr.utils.text import format_count
 
 # The title of each kind of set, by the "event" of its lines in `metrics.jsonl`. The page shows them in this order.
 _SET_TITLES = {"test": "the test set", "valid": "the validation set"}
@@ -65,26 +63,14 @@ def write_report(paths: Sequence[Path], target: Path, with_audio: bool = True) -
         _summarise_run(view, str(view.run.path.relative_to(common_folder)), colour, with_audio)
         for view, colour in zip(views, colours, strict=True)
     ]
-    page = _load_template().render(
-        version=__version__,
+    page = render_page(
+        "report.html",
         runs=summaries,
         plots=list(_draw_charts(views, colours)),
         differences=_differing_settings(views),
     )
-    output.write(page.encode(errors="backslashreplace"))  # a file name that is not UTF-8 would otherwise raise
+    output.write(page)
     return f"Wrote the report of {format_count(len(views), 'run')} to {target}"
-
-
-def _load_template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, finalize=_spell_out_control_characters
-    )
-    return environment.from_string((resources.files("accel_asr.reporting") / "report.html").read_text("utf-8"))
-
-
-def _spell_out_control_characters(value: object) -> object:
-    """Filters every value that the template prints. Values that Jinja has marked as safe HTML pass unchanged."""
-    return value if hasattr(value, "__html__") else printable(str(value))
 
 
 def _summarise_run(view: RunView, name: str, colour: str, with_audio: bool) -> _RunSummary:

@@ -9,10 +9,11 @@ from enum import StrEnum
 from pathlib import Path
 
 from accel_asr.errors import UserError
+from accel_asr.models.transcript import Transcript
+from accel_asr.reporting.subtitle_lines import Cue, make_cues
 from accel_asr.utils.text import printable
 
-Segment = tuple[float, float, str]  # the start and the end in seconds, and the text spoken between them
-
+_CONFIDENCE_DIGITS = 4
 # Finds a tag such as "<unk>", the "-->" between a subtitle's times, or an HTML entity such as "&amp;" or "&#39;".
 _LOOKS_LIKE_MARKUP = re.compile(r"[<>]|&#?\w+;")
 
@@ -25,11 +26,15 @@ class Format(StrEnum):
     SRT = "srt"
     VTT = "vtt"
 
+    @property
+    def is_subtitles(self) -> bool:
+        return self in (Format.SRT, Format.VTT)
+
 
 def output_paths(recordings: Sequence[str], output_format: Format, folder: Path | None) -> list[Path]:
     """Returns the output file of each recording. Without a folder there are none, and standard output is used."""
     if folder is None:
-        if output_format in (Format.SRT, Format.VTT) and len(recordings) > 1:
+        if output_format.is_subtitles and len(recordings) > 1:
             raise UserError(f"Each recording needs its own .{output_format} file. Give a folder for them with -o.")
         return []
     suffix = "txt" if output_format == Format.TEXT else output_format
@@ -41,22 +46,38 @@ def output_paths(recordings: Sequence[str], output_format: Format, folder: Path 
     return paths
 
 
-def format_transcript(recording: str, text: str, segments: Sequence[Segment], output_format: Format) -> str:
-    """Returns one recording's transcript in the format. `text` is all of it, and `segments` are its timed parts."""
-    if output_format == Format.TEXT:
-        return text
+def format_transcript(recording: str, transcript: Transcript, output_format: Format, with_words: bool) -> str:
+    """Returns one recording's transcript in the format. Subtitles use its word times even without `with_words`."""
+    if output_format.is_subtitles:
+        return format_subtitles(make_cues(transcript), output_format)
     if output_format == Format.JSON:
-        timed = [{"start": start, "end": end, "text": segment_text} for start, end, segment_text in segments]
-        return json.dumps({"path": recording, "text": text, "segments": timed})
-    return _format_subtitles(segments, is_webvtt=output_format == Format.VTT)
+        segments = [{"start": start, "end": end, "text": text} for start, end, text in transcript.segments]
+        fields: dict[str, object] = {"path": recording, "text": transcript.text, "segments": segments}
+        if with_words:
+            fields["confidence"] = _round_confidence(transcript.confidence)
+            fields["words"] = [
+                word._asdict() | {"confidence": _round_confidence(word.confidence)} for word in transcript.words
+            ]
+        return json.dumps(fields)
+    lines = [transcript.text]
+    for word in transcript.words if with_words else ():
+        confidence = "-" if word.confidence is None else f"{word.confidence:.2f}"
+        lines.append(f"{word.start:8.2f} {word.end:8.2f}  {confidence:>4}  {word.word}")
+    return "\n".join(lines)
 
 
-def _format_subtitles(segments: Iterable[Segment], is_webvtt: bool) -> str:
-    """Returns the text of a WebVTT or SubRip file. Each segment becomes one subtitle: a number, its times and text."""
+def _round_confidence(confidence: float | None) -> float | None:
+    return None if confidence is None else round(float(confidence), _CONFIDENCE_DIGITS)
+
+
+def format_subtitles(cues: Iterable[Cue], output_format: Format) -> str:
+    """Returns the text of a WebVTT or SubRip file. Each cue becomes one subtitle: a number, its times and its lines."""
+    is_webvtt = output_format == Format.VTT
     blocks = ["WEBVTT\n"] if is_webvtt else []
     decimal_mark = "." if is_webvtt else ","
-    for number, (start, end, text) in enumerate(segments, 1):
-        text = " ".join(printable(text).split())  # one line, since a blank line would end the subtitle
+    for number, (start, end, text) in enumerate(cues, 1):
+        lines = (" ".join(line.split()) for line in printable(text).split("\n"))
+        text = "\n".join(filter(None, lines))  # a blank line would end the subtitle
         # SubRip has no escapes of its own, so its text is escaped only where a player could misread it.
         if is_webvtt or _LOOKS_LIKE_MARKUP.search(text):
             text = html.escape(text, quote=False)

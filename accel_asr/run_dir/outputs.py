@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,6 +97,13 @@ class OutputPath:
         with disk.new_folder(self.path, replace=True) as folder:
             yield folder
             self.check()  # the user may have put files there since the claim
+            if self.file_type:
+                for file in _list_files(folder):
+                    _write_receipt(file, self.file_type)
+
+
+def _list_files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 def _find_user_files(folder: Path, replaceable: Collection[Path]) -> Iterator[Path]:
@@ -111,8 +118,8 @@ def _find_user_files(folder: Path, replaceable: Collection[Path]) -> Iterator[Pa
 def _receipt_path(file: Path, file_type: str) -> Path:
     """Returns the path of the file's receipt: an empty file in the cache, which shows that we wrote this content.
 
-    The receipt's name holds the file's checksum, so a file that was changed since has no receipt. An output folder
-    needs none, since it can hold a list of the checksums of its files.
+    The receipt's name holds the file's checksum, so a file that was changed since has no receipt. An export or an
+    average needs none, since its folder holds the checksums of its files.
     """
     return disk.default_cache_dir() / "written" / f"{file_type}-{disk.sha256(file)}"
 
@@ -149,6 +156,27 @@ def claim_folder(
     output = OutputPath(path, is_folder=True, find_replaceable=find_replaceable, hint=hint)
     output.check()
     return output
+
+
+def claim_folder_of_type(path: Path, file_type: str, hint: str = "Give another name with -o.") -> OutputPath:
+    """Claims an output folder, in which the unchanged files that were written as that type count as free."""
+
+    def find_replaceable(folder: Path) -> Collection[Path]:
+        # The search stops at the first file of the user's, since the folder may be a whole corpus.
+        files = (file for file in folder.rglob("*") if file.is_file())
+        return set(itertools.takewhile(lambda file: _receipt_path(file, file_type).exists(), files))
+
+    _refuse_path_in_run(path, hint)
+    output = OutputPath(path, is_folder=True, find_replaceable=find_replaceable, hint=hint, file_type=file_type)
+    output.check()
+    return output
+
+
+def refuse_inputs(output: OutputPath, inputs: Iterable[Path]) -> None:
+    """Raises if the output is or holds one of the command's inputs. A claim takes an earlier output for a free path."""
+    for path in inputs:
+        if path.resolve().is_relative_to(output.path):
+            raise UserError(f"{path} is one of the inputs, and is not overwritten. {output.hint}")
 
 
 def claim_run_folder(run: RunDir, hint: str) -> None:

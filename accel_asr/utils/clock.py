@@ -1,4 +1,4 @@
-"""Parses clock times like 1:02:03.5, as CSV files, subtitles and the tags of video files write them."""
+"""Parses and formats clock times like 1:02:03.5, as CSV files, subtitles and the tags of video files write them."""
 
 import re
 
@@ -21,3 +21,10 @@ def clock_seconds(text: str) -> float | None:
         fields.insert(0, "0")
     hours, minutes, seconds = fields
     return int(hours) * 3600 + int(minutes) * 60 + float(seconds)
+
+
+def format_clock(seconds: float) -> str:
+    """Returns a time such as "1:02:03.5", or "2:03.5" within the first hour."""
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{tenths / 10:04.1f}" if hours else f"{minutes}:{tenths / 10:04.1f}"

@@ -33,3 +33,12 @@ def format_count(number: int, noun: str) -> str:
         return f"{number} {noun}"
     plural_ending = "es" if noun.endswith(("ch", "s")) else "s"
     return f"{number:,} {noun}{plural_ending}"
+
+
+def format_audio_length(seconds: float) -> str:
+    """Returns a length such as "4.2 s", "12.5 min" or "3.1 h"."""
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:,.1f} h"

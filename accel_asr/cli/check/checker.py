@@ -24,6 +24,7 @@ from accel_asr.cli.check.sets import InspectedSets, inspect_sets
 from accel_asr.cli.check.statistics import measure_set
 from accel_asr.cli.check.subject import CheckSubject, open_subject
 from accel_asr.data.checks.observations import Observations
+from accel_asr.data.checks.other_commands import suggest_commands
 from accel_asr.data.checks.text import observe_text
 from accel_asr.data.checks.unnamed_audio import unnamed_audio
 from accel_asr.data.index.corpus import Corpus
@@ -68,6 +69,7 @@ def check_data(path: Path, overrides: Sequence[str], decode_audio: bool, clean_p
         test_sets = _sets_of_split("test", usable_sets)
         findings.warnings += wordless_set_warnings(job, valid_sets, test_sets)
 
+        findings.notes += suggest_commands(Rows(sets.by_name["train"].rows.indexes), job.data)
         if clean_manifests:
             findings.notes += clean_manifests.write(usable_sets)
     if not subject.applies_model:

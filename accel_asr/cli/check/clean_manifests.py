@@ -16,14 +16,12 @@ from accel_asr.cli.check.subject import CheckSubject
 from accel_asr.data import writing
 from accel_asr.data.checks.audio import find_repeated_audio
 from accel_asr.data.index.rows import Rows
-from accel_asr.data.manifests import tree
 from accel_asr.errors import UserError
 from accel_asr.run_dir import outputs
+from accel_asr.run_dir.segment_manifest import refuse_misleading_name
 from accel_asr.utils.text import format_count
 
 _HINT = "Give another name with --clean."
-# A file with one of these suffixes would not be read back as JSON Lines.
-_MISLEADING_SUFFIXES = (".gz", ".toml", ".scp", *tree.SHARD_SUFFIXES, *tree.SUBTITLE_SUFFIXES, *tree.AUDIO_SUFFIXES)
 
 
 class CleanManifests:
@@ -39,8 +37,7 @@ class CleanManifests:
         self._settings = subject.job.data
         self._audio_folder = path.with_name(f"{path.stem}-audio")
         self._outputs = {"train": outputs.claim_file(path, hint=_HINT)}
-        if path.suffix.lower() in _MISLEADING_SUFFIXES:
-            raise UserError(f"{path} would hold JSON Lines, so its name should end with .jsonl. {_HINT}")
+        refuse_misleading_name(path, _HINT)
 
         held_out_sets = ["valid"] if self._settings.hold_out else []
         for name in [*held_out_sets, *subject.scored_manifests]:

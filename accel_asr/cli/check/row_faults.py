@@ -7,9 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from accel_asr.data.audio.lengths import has_wrong_duration
+from accel_asr.data.checks.text import has_too_much_text
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.rows import Rows
-from accel_asr.data.index.untimed_rows import MAX_CHARACTERS_PER_SECOND
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.sampling.problems import Problem, length_problem
 from accel_asr.data.utterance import Fault, Utterance
@@ -17,9 +17,6 @@ from accel_asr.errors import UserError
 from accel_asr.job import DataSection
 from accel_asr.models.family import Family
 from accel_asr.utils.parallel import chunk_ranges, parallel_map
-
-# A clip may hold MAX_CHARACTERS_PER_SECOND of text. It counts as this much longer, so a very short one can hold a word.
-_GRACE_SECONDS = 0.2
 
 # Kinds of fault. Each continues a count in the summary, as in '3 with a wrong "duration"'.
 _WRONG_DURATION = 'with a wrong "duration"'
@@ -65,7 +62,7 @@ class RowChecker:
             if problem.detail:
                 message += f": {problem.detail}"
             yield RowFault(row, utterance.fault(message.removesuffix(".") + ".", problem.reason), is_left_out=True)
-        elif len(utterance.target) > MAX_CHARACTERS_PER_SECOND * (seconds + _GRACE_SECONDS):
+        elif has_too_much_text(utterance.target, seconds):
             message = f"lasts {seconds:.2f} s, which is too short for its text of {len(utterance.target):,} characters."
             # With a family, the row has just passed the model's own check, so training would use it. Without one,
             # this rule of thumb is the only check of the text's length, so the row counts as unusable.

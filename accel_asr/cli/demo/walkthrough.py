@@ -10,7 +10,7 @@ from accel_asr.engine import launcher
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import UserError
-from accel_asr.inference.recognizer import Purpose, Recognizer
+from accel_asr.inference.recognizer import Recognizer
 from accel_asr.job.source import JobSource
 from accel_asr.run_dir import outputs
 from accel_asr.training import start
@@ -83,7 +83,7 @@ def _show_transcripts(run: Path, manifest: Path) -> None:
     show(f"\n$ {shlex.join(['accel-asr', 'transcribe', str(run), files[0]])} ...")
     with closing(Ranks()) as ranks:
         # `[]` and `None` stand for no --set and no --base.
-        recognizer = Recognizer.load(str(run), [], None, ranks, Purpose.TRANSCRIBE)
-        hypotheses = recognizer.transcribe(files).hypotheses
+        recognizer = Recognizer.load(str(run), [], None, ranks, "transcribe")
+        hypotheses = [transcript.text for transcript in recognizer.transcribe(files)]
     for utterance, hypothesis in zip(utterances, hypotheses, strict=True):
         show(f"  reference:  {utterance.target}\n  hypothesis: {hypothesis}")

@@ -14,6 +14,7 @@ from accel_asr.cli.init.family_choice import choose_family, import_chosen_family
 from accel_asr.cli.init.memory_plan import plan_memory
 from accel_asr.cli.init.preflight import PreflightResult, run_preflight
 from accel_asr.cli.init.request import InitRequest, JobDraft
+from accel_asr.data.checks.other_commands import suggest_commands
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.errors import UserError
 from accel_asr.models.builtin import BuiltinFamily
@@ -63,6 +64,7 @@ def draft_data_job(request: InitRequest, output_dir: str) -> JobDraft:
             f"No text covers {train_rows.uncovered_seconds:,.1f} s of the speech, so it is not trained on. "
             "`check` gives the places."
         )
+    notes += suggest_commands(train_rows, preflight.job.data)
     if issubclass(family_class, BuiltinFamily):
         late_suggestions = family_class.suggest_after_checks(context, preflight.family, preflight.job.seed)
         keys |= late_suggestions.keys

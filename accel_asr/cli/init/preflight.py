@@ -21,7 +21,7 @@ from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.left_out import LeftOut
 from accel_asr.data.sampling.selection import Selection
-from accel_asr.data.utterance import Fault
+from accel_asr.data.utterance import EMPTY_OVER_SPEECH, LABEL_HINT, NO_TEXT, Fault
 from accel_asr.errors import UserError
 from accel_asr.job import DataSection, Job
 from accel_asr.job.source import JobSource
@@ -156,9 +156,11 @@ def _advice(left_out: LeftOut) -> str:
     most_common_reason = max(left_out.counts, key=lambda reason: left_out.counts[reason])
     if most_common_reason.startswith("longer than"):  # the rows exceed data.max_seconds, or the model's own limit
         return (
-            'Cut long recordings into utterances: give each a row with "start" and "end", '
-            "or put a .srt or .vtt file beside the recording."
+            "Cut long recordings into utterances with `accel-asr align MODEL DATA -o aligned.jsonl`. If you have the "
+            'times, give each utterance a row with "start" and "end", or put a .srt or .vtt file beside the recording.'
         )
+    if most_common_reason in (NO_TEXT, EMPTY_OVER_SPEECH):
+        return LABEL_HINT
     return "Fix those rows, or change the keys that are named above."
 
 

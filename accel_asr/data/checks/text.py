@@ -18,6 +18,7 @@ from accel_asr.data.checks.garbled import intended_text
 from accel_asr.data.checks.observations import MAX_EXAMPLES, Example, Observations, Tally
 from accel_asr.data.checks.rare_characters import CharacterCounts
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.untimed_rows import MAX_CHARACTERS_PER_SECOND
 from accel_asr.data.manifests.cues import read_cues
 from accel_asr.data.manifests.reading import PART_ROWS
 from accel_asr.data.utterance import Utterance
@@ -37,6 +38,7 @@ _LETTERS_PER_SYLLABLE = 3
 # A transcript is too short if its audio lasts longer than one pause plus four times what its text needs at the usual
 # pace. The usual pace is the corpus's median of letters per second. The numbers are rules of thumb: at 15 letters a
 # second, a text of 30 letters is reported if its audio lasts over 10 s.
+_GRACE_SECONDS = 0.2  # audio counts as this much longer, so that a very short clip can hold a word
 _MAX_SLOWDOWN = 4
 _PAUSE_SECONDS = 2.0
 _MIN_LETTERS_PER_SECOND = 5.0  # a floor for the usual pace, in case most of the transcripts are too short
@@ -81,6 +83,11 @@ def observe_text(corpus: Corpus, encoding: str) -> Observations:
             for character, tally in by_character.items():
                 observations.by_character.setdefault(character, Tally()).merge(tally)
     return observations
+
+
+def has_too_much_text(text: str, seconds: float) -> bool:
+    """Returns whether nobody could say the text in that time."""
+    return len(text) > MAX_CHARACTERS_PER_SECOND * (seconds + _GRACE_SECONDS)
 
 
 def _map_chunks(function: Callable[[Corpus, range], Result], corpus: Corpus) -> Iterator[Result]:

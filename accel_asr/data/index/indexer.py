@@ -1,12 +1,14 @@
 """Opens the indexes of a run's manifests on all ranks. An index is the parsed form of one manifest, in the cache."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from accel_asr.data.index import cache
 from accel_asr.data.index.building import IndexSource
 from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.index.rows import Rows
+from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
@@ -54,12 +56,18 @@ class Indexer:
         Raises `UserError` if any line is unusable, because an error rate on the remaining rows could not be compared
         with one on the full set.
         """
-        options = ManifestOptions.of(self._settings, whole=whole)
-        index = self._open(IndexSource(path, options, trust_duration=False))
+        index = self.measured_index(path, whole)
         for fault, _ in index.faults():  # raises at the first fault, if there is any
             count = format_count(index.about.faults, "utterance")
             raise UserError(f"{fault}\n{count} of {path} cannot be scored. `accel-asr check` names them all.")
         return Rows([index])
+
+    def measured_index(self, path: Path, whole: bool = False, needs_text: bool = True) -> Index:
+        """Returns the index of any manifest, with each row's length measured from its audio."""
+        options = ManifestOptions.of(self._settings, whole=whole)
+        if not needs_text:  # such rows are neither joined, nor searched for speech that their text lacks
+            options = replace(options, needs_text=False, joining=Joining(which=False))
+        return self._open(IndexSource(path, options, trust_duration=False))
 
     def _open(self, source: IndexSource) -> Index:
         name = self._ranks.on_main(lambda: self._find_or_build(source).folder.name)

@@ -48,7 +48,7 @@ from accel_asr.data.manifests import folders, joining, selecting, tree
 from accel_asr.data.manifests.fields import URL
 from accel_asr.data.manifests.formats import FORMATS
 from accel_asr.data.manifests.reading import ManifestOptions, Part, ReadContext, compute_file_stamp
-from accel_asr.data.utterance import DataError, Fault, Utterance, format_not_found
+from accel_asr.data.utterance import LABEL_HINT, DataError, Fault, Utterance, format_not_found
 from accel_asr.errors import reason
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,9 @@ _LISTED_MANIFEST = re.compile(r"[^\t]*\.(jsonl?|gz|tar|parquet|csv|tsv|list|scp)
 _REFUSED_SUFFIXES = {
     (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip"): "a compressed archive cannot be read by seeking. Unpack it.",
     (".xlsx", ".xls", ".ods", ".numbers"): "this is a spreadsheet. Save it as CSV in UTF-8.",
-    tree.AUDIO_SUFFIXES: "this is audio. Give a manifest, or a folder with a transcript beside each file.",
+    tree.AUDIO_SUFFIXES: (
+        f"this is audio. Give a manifest, or a folder with a transcript beside each file. {LABEL_HINT}"
+    ),
 }
 _UNKNOWN_FORMAT = (
     "the format is not known. A table needs a header that names its audio and its text column, such as: audio,text. "

@@ -86,7 +86,7 @@ def _make_utterance(values: Values, origin: Origin, line: int, container: str, s
     """Reads each field of the row from its column. A relative audio path or `container` starts at `origin.root`."""
     flat_values, column_map, marks = _find_columns(values, origin, has_embedded_audio=span is not None)
     columns = column_map.by_field
-    target = _read_transcript(flat_values, column_map)
+    target = _read_transcript(flat_values, column_map, origin.options.needs_text)
     offset, duration = _read_times(flat_values, columns)
     if span is None:
         source, is_command = _read_source(flat_values, columns["source"], origin)
@@ -155,7 +155,8 @@ def _find_columns(values: Values, origin: Origin, has_embedded_audio: bool) -> t
         column_map = map_columns(tuple(values), chosen, use_rare_time_names=False)
 
     columns = column_map.by_field
-    if "target" not in columns or (not has_embedded_audio and "source" not in columns):
+    lacks_text = "target" not in columns and origin.options.needs_text
+    if lacks_text or (not has_embedded_audio and "source" not in columns):
         # Embedded audio needs no column, so the message must not ask for one.
         known_columns = {**columns, "source": ""} if has_embedded_audio else columns
         raise ValueError(format_missing_columns(values, known_columns, origin, "field"))
@@ -258,15 +259,17 @@ def _parse_span(value: Any) -> Span:
     return value[0], value[1]
 
 
-def _read_transcript(values: Values, column_map: ColumnMap) -> str:
+def _read_transcript(values: Values, column_map: ColumnMap, is_needed: bool) -> str:
     """Returns the transcript, with each run of whitespace made one space.
 
     Any other column that could be the transcript must be empty or hold the same words.
     """
-    column = column_map.by_field["target"]
+    column = column_map.by_field.get("target")
     text = _read_text(values, column)
+    if not is_needed:
+        return text or ""
     if text is None:
-        raise _make_no_value_error(values, column)
+        raise _make_no_value_error(values, str(column))
     if len(text) > MAX_TRANSCRIPT_CHARACTERS:
         raise ValueError(f"the transcript is over {MAX_TRANSCRIPT_CHARACTERS:,} characters long.")
     words = text.split()

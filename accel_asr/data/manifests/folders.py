@@ -19,7 +19,7 @@ from pathlib import Path
 from accel_asr.data.manifests import tree
 from accel_asr.data.manifests.formats import sidecars
 from accel_asr.data.manifests.reading import ManifestOptions, Part, ReadContext, make_parts
-from accel_asr.data.utterance import DataError, Fault, Utterance
+from accel_asr.data.utterance import LABEL_HINT, DataError, Fault, Utterance
 from accel_asr.utils.text import format_list
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,8 @@ def read_folder(
     best_manifests = tree.select_best_manifests(manifests) or tree.select_best_manifests(children)
     if not best_manifests:
         message = "it holds no manifest, and no audio with a .txt, .lab, .srt or .vtt file of its name."
+        if next(tree.find_audio_files(folder), None):
+            message += f" {LABEL_HINT}"
         raise DataError(Fault(folder, 0, message))
     if not allows_several_splits:
         _refuse_several_splits(folder, {tree.find_split_in_name(path): path for path in best_manifests})

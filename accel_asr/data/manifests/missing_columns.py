@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from accel_asr.data.file_search import find_other_root
 from accel_asr.data.manifests.reading import Origin
 from accel_asr.data.manifests.tree import AUDIO_SUFFIXES
+from accel_asr.data.utterance import LABEL_HINT
 from accel_asr.utils.text import format_list
 
 # By field: "source" is the audio, and "target" is the transcript.
@@ -39,7 +40,7 @@ def format_missing_columns(
     causes = []
     settings = []
     for field, job_key in _JOB_KEYS.items():
-        if field in known_columns:
+        if field in known_columns or (field == "target" and not origin.options.needs_text):
             continue
         if chosen_columns[field]:
             causes.append(f'there is no {noun} "{chosen_columns[field]}"')
@@ -58,7 +59,10 @@ def format_missing_columns(
         settings.append(f"data.audio_root = {_quote(str(other_root))}")
 
     all_columns = format_list(row, _MAX_LISTED_COLUMNS) or "(none)"
-    return f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {all_columns}."
+    message = f"{', and '.join(causes)}. Set {' and '.join(settings)}. The {noun}s are {all_columns}."
+    if "target" not in known_columns and origin.options.needs_text and audio_column:
+        message += f" {LABEL_HINT}"
+    return message
 
 
 def _quote(text: str) -> str:

@@ -66,6 +66,8 @@ class ManifestOptions:
     joining: Joining = field(default_factory=Joining)
     # Whether a table without a header counts as no manifest. It is set to test which of a folder's files are manifests.
     needs_header: bool = False
+    # Whether a row must have a transcript. `label` turns it off, and a row without one then gets an empty transcript.
+    needs_text: bool = True
 
     @classmethod
     def of(cls, settings: DataSection, own_root: Path | None = None, whole: bool = False) -> "ManifestOptions":

@@ -138,6 +138,12 @@ def walk(top: Path) -> Iterator[FolderListing]:
         yield FolderListing(Path(folder), subfolders, sorted(filter(_is_visible, files)))
 
 
+def find_audio_files(top: Path) -> Iterator[Path]:
+    """Yields the audio files in and below a folder."""
+    for folder, _, files in walk(top):
+        yield from (folder / name for name in files if name.lower().endswith(AUDIO_SUFFIXES))
+
+
 def compute_tree_stamp(top: Path) -> str:
     """Returns a hash that changes when a data file below `top` is added or removed, or a transcript is edited.
 

@@ -11,7 +11,7 @@ import soundfile
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import read_manifest
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import tones
 from tests.data import layouts
 from tests.data.index.test_index import opened
@@ -77,7 +77,7 @@ def test_cues_and_channels_are_kept(tmp_path):
     cues = tones.write_recording(tmp_path / "calls/a.wav", ["ab", "cd", "ea"], [0.5, 0.4, 12])
     samples, rate = soundfile.read("calls/a.wav")
     soundfile.write("calls/a.wav", np.stack([samples[::-1], samples], 1), rate)
-    Path("calls/a.right.srt").write_text(format_transcript("", "", cues, Format.SRT))
+    Path("calls/a.right.srt").write_text(format_subtitles(cues, Format.SRT))
     command("check", "calls", "--clean", "clean.jsonl")
     assert [(row["channel"], len(row["cues"])) for row in rows_in("clean.jsonl")] == [(1, 2), (1, 1)]
     assert what_is_read(Path("clean.jsonl")) == what_is_read(Path("calls"))

@@ -10,7 +10,7 @@ from accel_asr.data.manifests import read_parts
 from accel_asr.data.manifests.cues import Joining
 from accel_asr.data.manifests.reading import ManifestOptions, ReadContext
 from accel_asr.data.utterance import Utterance
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from tests.support import checked, command, edit_rows, events, write_job
 from tests.voice import RATE, hiss, talk
 
@@ -23,9 +23,7 @@ def write_call(path, cued, pause=2.0):
     pieces = [wave for number in range(6) for wave in (hiss(pause, number), talk(1.5, number))]
     soundfile.write(path, np.concatenate([*pieces, hiss(6)]), RATE)
     times = [(number * (pause + 1.5) + pause, (number + 1) * (pause + 1.5)) for number in range(6)]
-    path.with_suffix(".srt").write_text(
-        format_transcript("", "", [(*times[number], "ab c") for number in cued], Format.SRT)
-    )
+    path.with_suffix(".srt").write_text(format_subtitles([(*times[number], "ab c") for number in cued], Format.SRT))
     return times
 
 
@@ -77,7 +75,7 @@ def test_damage_in_a_long_gap_hides_none_of_its_speech(tmp_path, damage_at):
     wave[damage_at * RATE] = np.nan
     (tmp_path / "calls").mkdir()
     soundfile.write(tmp_path / "calls/a.wav", wave, RATE, "FLOAT")
-    (tmp_path / "calls/a.srt").write_text(format_transcript("", "", [(0, 1.5, "ab")], Format.SRT))
+    (tmp_path / "calls/a.srt").write_text(format_subtitles([(0, 1.5, "ab")], Format.SRT))
     assert [window.target for window in windows_of(tmp_path / "calls")] == ["ab"]
     (problem,) = checked("calls")["problems"]
     assert "cannot be decoded from" in problem["reason"]
@@ -87,7 +85,7 @@ def test_damage_in_a_long_gap_hides_none_of_its_speech(tmp_path, damage_at):
 def test_cues_that_are_a_little_off_are_no_problem(tmp_path):
     times = write_call(tmp_path / "calls/a.wav", ())
     cues = [(start + 0.25, end - 0.2, "ab") for start, end in times]
-    (tmp_path / "calls/a.srt").write_text(format_transcript("", "", cues, Format.SRT))
+    (tmp_path / "calls/a.srt").write_text(format_subtitles(cues, Format.SRT))
     assert checked("calls")["problems"] == []
 
 

@@ -18,7 +18,7 @@ from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import tones
 from tests.support import checked, command, events, refused, write_job
 
@@ -113,7 +113,7 @@ PIECES = st.lists(st.sampled_from([*"ab1 <>&;-:中", "<i>", "-->", "&amp;", "NOT
 def test_what_is_written_is_read_back_as_it_was(texts, is_vtt):
     written = [(3599.0 + number, 3599.5 + number, text) for number, text in enumerate(texts)]
     kind = Format.VTT if is_vtt else Format.SRT
-    assert parse_cues(format_transcript("", "", written, kind), f"a.{kind}") == written
+    assert parse_cues(format_subtitles(written, kind), f"a.{kind}") == written
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_each_channel_has_its_own_windows():
 def test_faulty_cues_are_named_by_file_and_line_and_no_window_holds_their_speech():
     recording(seconds=20)
     spans = [(1, 2), (3, 5), (4, 6), (7, 8), (9.5, 9), (13, 14.05), (14, 15), (19, 21), (25, 26)]
-    Path("calls/a.srt").write_text(format_transcript("", "", [(*span, "a") for span in spans], Format.SRT))
+    Path("calls/a.srt").write_text(format_subtitles([(*span, "a") for span in spans], Format.SRT))
     report = checked("calls")
     problems = {
         problem["line"]: problem["reason"] for problem in report["problems"] if problem["file"].endswith("a.srt")
@@ -214,7 +214,7 @@ def test_each_cue_is_whole_in_one_window_or_is_named(spans, seconds, gap_share):
 def test_init_holds_out_recordings_and_any_family_trains_on_the_windows(tmp_path):
     for number in range(4):
         written_cues = tones.write_recording(tmp_path / f"calls/{number}.wav", tones.texts(12, number), [0.3] * 12)
-        Path(f"calls/{number}.vtt").write_text(format_transcript("", "", written_cues, Format.VTT))
+        Path(f"calls/{number}.vtt").write_text(format_subtitles(written_cues, Format.VTT))
     command("init", "calls", "-o", "first.toml")
     data = tomllib.loads(Path("first.toml").read_text())["data"]
     assert (data["hold_out_by"], data["max_seconds"]) == ("recording", 15)

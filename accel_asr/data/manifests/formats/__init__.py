@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from accel_asr.data.manifests.formats import (
+    audio_list,
     jsonl,
     kaldi,
     lhotse,
@@ -45,5 +46,6 @@ FORMATS: dict[str, FormatReader] = {
     "a Lhotse manifest": lhotse.try_read,
     "NeMo's tarred data": nemo_tars.try_read,
     "JSON rows": jsonl.try_read,
+    "a list of audio files": audio_list.try_read,
     "a table": table.try_read,
 }

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from accel_asr.data.manifests.fields import parse_row
 from accel_asr.data.manifests.reading import NumberedLine, Origin, Part, ReadContext, Row, make_parts
-from accel_asr.data.utterance import NO_AUDIO, NO_TEXT, DataError, Fault
+from accel_asr.data.utterance import LABEL_HINT, NO_AUDIO, NO_TEXT, DataError, Fault
 
 _WAV_SCP = "wav.scp"
 # The files that may be given as the manifest. The groups are the prefix and the standard name.
@@ -87,8 +87,9 @@ def _read_data_folder(wav_scp: Path, context: ReadContext) -> _DataFolder:
     recordings = _read_keyed_file(wav_scp, context)
     segments = read_first_existing("segments")
     texts = read_first_existing("text", "text.txt")
-    if texts is None:
-        raise DataError(Fault(wav_scp, 0, f"there is no file {prefix}text beside it."))
+    if texts is None and context.options.needs_text:
+        raise DataError(Fault(wav_scp, 0, f"there is no file {prefix}text beside it. {LABEL_HINT}"))
+    texts = texts or _KeyedFile(wav_scp, {})
     optional_fields = {}
     for name, field in _OPTIONAL_FILES.items():
         file = read_first_existing(name)
@@ -135,10 +136,10 @@ def _merge_files(folder: _DataFolder, context: ReadContext) -> Iterator[_Numbere
                 continue
             values.update(zip(_SEGMENT_FIELDS, words, strict=False))
             _, values["source"] = recordings.entries[recording_key]  # The recording's path replaces its key.
-        if key not in texts.entries:
+        if key not in texts.entries and context.options.needs_text:
             context.faults.append(Fault(utterances.path, line, f'"{key}" is not in {texts.path.name}.', NO_TEXT))
             continue
-        _, values["target"] = texts.entries[key]
+        _, values["target"] = texts.entries.get(key, (0, ""))
         for field, file in folder.optional_fields.items():
             if key in file.entries:
                 _, values[field] = file.entries[key]

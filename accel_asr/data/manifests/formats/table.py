@@ -188,7 +188,7 @@ def _parse_record(table: _Table, record: _Record) -> Iterable[Row]:
     _normalize_cells(values, table)
     # An empty cell is kept only in a column that is read, so that it does not become an extra field.
     values = {name: value for name, value in values.items() if value or name in table.columns.values()}
-    for field in ("target", "source"):
+    for field in ("target", "source") if table.origin.options.needs_text else ("source",):
         if table.columns[field] not in values:
             return [Fault(manifest, line, f'the row ends before the column "{table.columns[field]}".')]
     row = parse_row(values, table.origin, line)

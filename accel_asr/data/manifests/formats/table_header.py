@@ -94,7 +94,7 @@ def find_header(path: Path, context: ReadContext) -> Header | None:
         for separator, cells in separators_and_cells:
             header = Header(number, separator, make_column_names(cells), is_quoted=text.startswith('"'))
             columns = _map_fields(header, origin)
-            if "source" in columns and "target" in columns:
+            if "source" in columns and ("target" in columns or not context.options.needs_text):
                 _refuse_repeated_columns(header, path)
                 return header
             if "source" in columns:

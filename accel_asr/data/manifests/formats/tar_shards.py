@@ -67,7 +67,9 @@ def _parse_members(shard: tarfile.TarFile, stem: str, members: _Members, origin:
     if audio is None or not audio.isreg() or audio.issparse():  # A link or a sparse file has no plain byte range.
         return Fault(origin.manifest, 0, f"{stem} has no audio file in the shard.", NO_AUDIO)
     transcript = next((members[suffix] for suffix in TRANSCRIPT_SUFFIXES if suffix in members), None)
-    if transcript is None and ".json" not in members:  # A .json file may hold the transcript instead.
+    if (
+        origin.options.needs_text and transcript is None and ".json" not in members
+    ):  # A .json file may hold the transcript instead.
         return Fault(origin.manifest, 0, f"{stem} has no .txt file in the shard.", NO_TEXT)
 
     values = {"key": stem}
