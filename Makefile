@@ -76,7 +76,7 @@ lint: .venv/with-all
 	$(BIN)/lint-imports
 
 accuracy: .venv/with-all
-	$(call each,accuracy quiet_whisper whisper_windows long_recordings)
+	$(call each,accuracy quiet_whisper whisper_windows long_recordings $(addprefix raw_data.,word_times align audit label))
 
 bench: .venv/with-bench
 	$(call each,benchmark bench_save bench_data bench_transducer)

@@ -23,7 +23,7 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
 from accel_asr.data.manifests.formats.subtitles import read_subtitles
 from accel_asr.data.utterance import Utterance
-from accel_asr.reporting.transcripts import Format, format_transcript
+from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import measuring
 
 Scores = dict[str, float]
@@ -92,7 +92,7 @@ def write_recording(path: Path, clips: Sequence[Utterance], seed: int, max_secon
     samples = np.concatenate(parts)
     path.parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples + random.normal(0, _NOISE_AMPLITUDE, samples.shape), _SAMPLE_RATE)
-    path.with_suffix(".srt").write_text(format_transcript("", "", cues, Format.SRT), encoding="utf-8")
+    path.with_suffix(".srt").write_text(format_subtitles(cues, Format.SRT), encoding="utf-8")
 
 
 def write_corpus(folder: Path) -> None:

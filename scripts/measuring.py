@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_asr import scoring
 from accel_asr.data.audio import audio_io
@@ -21,6 +21,13 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 SHARED_DATA = ROOT.parent / "shared" / "data"  # the speech and noise corpora, which are not part of the repository
 WHISPER_SAMPLE_RATE = 16_000
+
+
+class Usage(NamedTuple):
+    """What a command has cost."""
+
+    seconds: float
+    peak_bytes: int  # its most resident memory
 
 
 @dataclass(frozen=True)
@@ -59,16 +66,21 @@ def run_command(*words: str | Path, capture: bool = False) -> bytes:
     return result.stdout
 
 
+def run_measured(*words: str | Path) -> Usage:
+    """Runs an accel-asr command, and exits with its code if it fails."""
+    started = time.monotonic()
+    command = [sys.executable, "-m", "accel_asr", *map(str, words)]
+    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+    if status:
+        raise SystemExit(os.waitstatus_to_exitcode(status))
+    return Usage(time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
 def train(job: Path, run: Path, *settings: str) -> Run:
     """Trains the job in the new folder `run`, and times it."""
     if run.exists():
         raise SystemExit(f"{run} exists, and a run that is continued cannot be timed.")
-    started = time.monotonic()
-    command = [sys.executable, "-m", "accel_asr", "train", str(job), *set_options([f"output_dir={run}", *settings])]
-    _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
-    if status:
-        raise SystemExit(os.waitstatus_to_exitcode(status))
-    return Run(run, time.monotonic() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    return Run(run, *run_measured("train", job, *set_options([f"output_dir={run}", *settings])))
 
 
 def evaluate(model: str | Path, manifest: Path, *settings: str) -> dict[str, Any]:

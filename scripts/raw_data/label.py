@@ -1,0 +1,71 @@
+"""Tunes whisper-tiny on model-labelled speechocean, and compares its test WER with that of the untuned model.
+
+    python -m scripts.raw_data.label [TEACHER] [--keep FOLDER]
+
+The teacher labels the training audio. No human transcript is trained or validated on: `init` holds out some of the
+model-labelled rows. With --keep, a stopped measurement continues.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scripts import measuring
+from scripts.raw_data import material
+
+_MIN_GAIN = 0.2
+
+
+def measure(teacher: str, folder: Path) -> dict[str, float]:
+    audio_list = folder / "audio.txt"
+    audio_list.write_text("".join(f"{clip.path.resolve()}\n" for clip in material.read_split("speechocean", "train")))
+    labelled = folder / "labelled.jsonl"
+    arguments: tuple[str | Path, ...] = (
+        "label",
+        teacher,
+        audio_list,
+        "-o",
+        labelled,
+        "--json",
+        *material.english(teacher),
+    )
+    result = json.loads(measuring.run_command(*arguments, capture=True))
+
+    job = folder / "job.toml"
+    run = folder / "run"
+    if not job.exists():
+        settings = measuring.set_options([f"output_dir={run}", "model.language=en"])
+        measuring.run_command("init", labelled, "--pretrained", material.WHISPER_TINY, "-o", job, *settings)
+    measuring.run_command("train", job)
+
+    test = measuring.SHARED_DATA / "speechocean/test.jsonl"
+    # The teacher and the base write some numbers as digits, which only this normaliser does not count as errors.
+    untuned = measuring.evaluate(material.WHISPER_TINY, test, "model.language=en", "decode.normalize=english")["wer"]
+    tuned = measuring.evaluate(run, test, "decode.normalize=english")["wer"]
+    return {
+        "utterances": result["utterances"],
+        "seconds": result["seconds"],
+        **result["dropped_seconds"],
+        "untuned_wer": untuned,
+        "tuned_wer": tuned,
+        "gain": 1 - tuned / untuned,
+    }
+
+
+def main(
+    teacher: Annotated[str, typer.Argument(help="The model that labels.")] = material.PARAKEET,
+    keep: Annotated[Path | None, typer.Option(help="A folder for the labels and the run.")] = None,
+) -> None:
+    """Prints the scores. The exit code is 1 if the WER does not fall by a fifth."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (keep or Path(temporary)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        if not material.report(teacher, measure(teacher, folder), {"gain": _MIN_GAIN}):
+            raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)
