@@ -45,6 +45,11 @@ def write_what_the_pages_speak_of(folder, page, tiny):
         for number, name in enumerate(("calls/0", "calls/1", "more-calls/0", "meeting")):
             cues = tones.write_recording(folder / f"{name}.wav", ["ab"], [0.3 + number / 10])
             Path(f"{name}.srt").write_text(format_subtitles(cues, Format.SRT))
+    elif page == "docs/raw-data.md":
+        shutil.copytree(tiny["wav2vec2"], folder / "facebook/wav2vec2-base-960h")
+        for name in ("books/1", "podcasts/1", "talk"):
+            tones.write_recording(folder / f"{name}.wav", ["ab", "cd"], [0.3, 0.6])
+        Path("books/1.txt").write_text("Ab, cd.")
     elif page == "docs/funasr.md":
         Path("conf").mkdir()
         schedule = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"

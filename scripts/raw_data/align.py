@@ -1,6 +1,6 @@
 """Measures `align` on recordings that are joined from LibriSpeech's sentences.
 
-    python -m scripts.raw_data.align [MODEL]... [--tuning] [--no-long]
+    python -m scripts.raw_data.align [MODEL]... [--tuning] [--precision P] [--no-long]
 
 The true time of each word comes from wav2vec2's forced alignment of its own clip. A segment is right if its text is
 exactly the words whose middles lie inside it.
@@ -44,7 +44,7 @@ def time_words(clips: Sequence[Utterance]) -> dict[str, Sequence[Word]]:
 
 
 def run_align(
-    model: str, folder: Path, spoken: Sequence[Utterance], written: Sequence[Utterance]
+    model: material.Model, folder: Path, spoken: Sequence[Utterance], written: Sequence[Utterance]
 ) -> tuple[list[material.Sentence], Path, measuring.Usage]:
     """Makes a recording and its text, and aligns them. Returns the true sentences, the manifest and what it cost."""
     sentences = material.join_clips(folder / "raw/book.flac", spoken, _GAP_SECONDS)
@@ -53,7 +53,7 @@ def run_align(
     return (
         sentences,
         manifest,
-        measuring.run_measured("align", model, folder / "raw", "-o", manifest, *material.english(model)),
+        measuring.run_measured("align", *model.arguments, folder / "raw", "-o", manifest),
     )
 
 
@@ -86,10 +86,12 @@ def count_words(clips: Sequence[Utterance]) -> int:
     return sum(len(clip.target.split()) for clip in clips)
 
 
-def measure_short(model: str, folder: Path, clips: Sequence[Utterance], words: Mapping[str, Sequence[Word]]) -> bool:
+def measure_short(
+    model: material.Model, folder: Path, clips: Sequence[Utterance], words: Mapping[str, Sequence[Word]]
+) -> bool:
     sentences, manifest, _ = run_align(model, folder / "whole", clips, clips)
     scores = score(manifest, sentences, words, count_words(clips))
-    has_passed = material.report(f"{model} whole", scores, {"kept_words": 0.95, "words_in_right_segment": 0.98})
+    has_passed = material.report(f"{model.name} whole", scores, {"kept_words": 0.95, "words_in_right_segment": 0.98})
 
     count = round(_MISSING_SHARE * len(clips))
     shuffled = [clips[row] for row in np.random.default_rng(0).permutation(len(clips))]
@@ -97,16 +99,16 @@ def measure_short(model: str, folder: Path, clips: Sequence[Utterance], words: M
     written = [clip for clip in clips if clip not in shuffled[count : 2 * count]]
     sentences, manifest, _ = run_align(model, folder / "damaged", spoken, written)
     scores = score(manifest, sentences, words, count_words(shuffled[2 * count :]))
-    return material.report(f"{model} with missing sentences", scores, {"right_segments": 0.95}) and has_passed
+    return material.report(f"{model.name} with missing sentences", scores, {"right_segments": 0.95}) and has_passed
 
 
-def measure_long(model: str, folder: Path) -> bool:
+def measure_long(model: material.Model, folder: Path) -> bool:
     """Aligns two hours, which repeat the corpus. The model's own memory is that of transcribing one short clip."""
     corpus = [*material.read_split("librispeech", "test"), *material.read_split("librispeech", "train")]
     clips = material.take_seconds(itertools.cycle(corpus), _LONG_SECONDS)
     _, manifest, usage = run_align(model, folder / "long", clips, clips)
     shortest = min(corpus, key=lambda clip: clip.duration or 0.0)
-    model_bytes = measuring.run_measured("transcribe", model, shortest.path).peak_bytes
+    model_bytes = measuring.run_measured("transcribe", *model.arguments, shortest.path).peak_bytes
     scores = {
         "kept_words": sum(len(row["target"].split()) for row in material.read_rows(manifest)) / count_words(clips),
         "seconds": usage.seconds,
@@ -114,12 +116,13 @@ def measure_long(model: str, folder: Path) -> bool:
         "model_bytes": model_bytes,
         "spare_bytes": _MAX_EXTRA_BYTES - (usage.peak_bytes - model_bytes),
     }
-    return material.report(f"{model} two hours", scores, {"kept_words": 0.95, "spare_bytes": 0})
+    return material.report(f"{model.name} two hours", scores, {"kept_words": 0.95, "spare_bytes": 0})
 
 
 def main(
     models: material.Models = None,
     tuning: material.Tuning = False,
+    precision: material.Precision = "auto",
     long: Annotated[bool, typer.Option(help="Align two hours too, and measure the memory.")] = True,
 ) -> None:
     """Prints each model's scores. The exit code is 1 if any misses its target."""
@@ -128,7 +131,8 @@ def main(
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         words = pool.submit(time_words, clips).result()
     has_passed = True
-    for model in models or [material.WAV2VEC2]:
+    for name in models or [material.WAV2VEC2]:
+        model = material.Model(name, precision)
         with tempfile.TemporaryDirectory() as folder:
             has_passed &= measure_short(model, Path(folder), clips, words)
             if long:

@@ -1,13 +1,12 @@
 """Corrupts 5% of a corpus's transcripts, and measures how many of those `audit` ranks in its top 7%.
 
-python -m scripts.raw_data.audit [MODEL]... [--tuning]
+python -m scripts.raw_data.audit [MODEL]... [--tuning] [--precision P]
 """
 
 import itertools
 import random
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import typer
@@ -15,49 +14,41 @@ import typer
 from accel_asr.data.utterance import Utterance
 from scripts import measuring
 from scripts.raw_data import material
+from scripts.raw_data.corruptions import Corruption, can_corrupt, corrupt
 
 _CORRUPTED_SHARE = 0.05
 _TOP_SHARE = 0.07
 _MIN_FOUND = {"librispeech": 0.9, "speechocean": 0.75}
-# LibriSpeech's test split alone would have only five corrupted rows.
-_SPLITS = {"librispeech": ("test", "train"), "speechocean": ("test",)}
-_TUNING_SPLITS = {"librispeech": ("train",), "speechocean": ("valid",)}
-_PHRASE_WORDS = (3, 5)
+_TUNING_SPLITS = {"librispeech": "train", "speechocean": "valid"}
+# LibriSpeech's test split has room for only five corrupted rows, so it is corrupted and audited several times.
+_ROUNDS = {"librispeech": 4, "speechocean": 1}
 # Each corruption, and the reason that `audit` should give for it.
-_REASONS = {"swapped": "other speech", "halved": "missing words", "added": "extra words"}
+_REASONS = {Corruption.SWAPPED: "other speech", Corruption.HALVED: "missing words", Corruption.ADDED: "extra words"}
 
 
-def corrupt(clips: Sequence[Utterance], seed: int = 0) -> tuple[list[Utterance], dict[str, str]]:
-    """Returns the clips with some wrong transcripts, and the name of each corruption by its clip's key."""
+def corrupt_some(clips: Sequence[Utterance], seed: int) -> tuple[list[Utterance], dict[str, Corruption]]:
+    """Returns the clips with some wrong transcripts, and each corruption by its clip's key."""
     generator = random.Random(seed)
     corrupted = list(clips)
     corruptions = {}
-    candidates = [row for row, clip in enumerate(clips) if " " in clip.target]
-    for row, name in zip(generator.sample(candidates, round(_CORRUPTED_SHARE * len(clips))), itertools.cycle(_REASONS)):
-        words = clips[row].target.split()
-        other = generator.choice([clip for clip in clips if clip.target != clips[row].target]).target.split()
-        if name == "swapped":
-            words = other
-        elif name == "halved":
-            words = words[: len(words) // 2]
-        else:
-            position = generator.randint(0, len(words))
-            words[position:position] = other[: generator.randint(*_PHRASE_WORDS)]
-        corrupted[row] = replace(clips[row], target=" ".join(words))
-        corruptions[clips[row].key] = name
+    candidates = [row for row, clip in enumerate(clips) if can_corrupt(clip)]
+    for row, kind in zip(generator.sample(candidates, round(_CORRUPTED_SHARE * len(clips))), itertools.cycle(_REASONS)):
+        corrupted[row] = corrupt(clips[row], kind, clips, generator)
+        corruptions[clips[row].key] = kind
     return corrupted, corruptions
 
 
-def measure(model: str, clips: Sequence[Utterance], folder: Path) -> dict[str, float]:
-    corrupted, corruptions = corrupt(clips)
+def measure(model: material.Model, clips: Sequence[Utterance], seed: int, folder: Path) -> dict[str, float]:
+    """Corrupts and audits the clips once, and returns counts."""
+    corrupted, corruptions = corrupt_some(clips, seed)
     manifest = material.write_manifest(folder / "corrupted.jsonl", corrupted)
-    usage = measuring.run_measured("audit", model, manifest, "-o", folder / "audit", *material.english(model))
+    usage = measuring.run_measured("audit", *model.arguments, manifest, "-o", folder / "audit")
     ranked = material.read_rows(folder / "audit/ranked.jsonl")
     wrong = [row for row in ranked if row["key"] in corruptions]
     return {
         "rows": len(ranked),
         "corrupted": len(wrong),
-        "found_in_top": sum(row["key"] in corruptions for row in ranked[: int(_TOP_SHARE * len(ranked))]) / len(wrong),
+        "corrupted_in_top": sum(row["key"] in corruptions for row in ranked[: int(_TOP_SHARE * len(ranked))]),
         "corrupted_suspects": sum(row["suspect"] for row in wrong),
         "other_suspects": sum(row["suspect"] for row in ranked if row["key"] not in corruptions),
         "right_reasons": sum(row["reason"] == _REASONS[corruptions[row["key"]]] for row in wrong),
@@ -65,15 +56,22 @@ def measure(model: str, clips: Sequence[Utterance], folder: Path) -> dict[str, f
     }
 
 
-def main(models: material.Models = None, tuning: material.Tuning = False) -> None:
+def main(
+    models: material.Models = None, tuning: material.Tuning = False, precision: material.Precision = "auto"
+) -> None:
     """Prints the scores on each corpus. The exit code is 1 if any misses its target."""
     has_passed = True
-    for model in models or [material.WAV2VEC2]:
-        for corpus, splits in (_TUNING_SPLITS if tuning else _SPLITS).items():
-            clips = [clip for split in splits for clip in material.read_split(corpus, split)]
-            with tempfile.TemporaryDirectory() as folder:
-                scores = measure(model, clips, Path(folder))
-            has_passed &= material.report(f"{model} {corpus}", scores, {"found_in_top": _MIN_FOUND[corpus]})
+    for name in models or [material.WAV2VEC2]:
+        model = material.Model(name, precision)
+        for corpus, rounds in _ROUNDS.items():
+            clips = material.read_split(corpus, _TUNING_SPLITS[corpus] if tuning else "test")
+            counts = []
+            for seed in range(rounds):
+                with tempfile.TemporaryDirectory() as folder:
+                    counts.append(measure(model, clips, seed, Path(folder)))
+            scores: dict[str, float] = {key: sum(count[key] for count in counts) for key in counts[0]}
+            scores["found_in_top"] = scores["corrupted_in_top"] / scores["corrupted"]
+            has_passed &= material.report(f"{model.name} {corpus}", scores, {"found_in_top": _MIN_FOUND[corpus]})
     if not has_passed:
         raise SystemExit(1)
 

@@ -1,6 +1,6 @@
 """Tunes whisper-tiny on model-labelled speechocean, and compares its test WER with that of the untuned model.
 
-    python -m scripts.raw_data.label [TEACHER] [--keep FOLDER]
+    python -m scripts.raw_data.label [TEACHER] [--precision P] [--keep FOLDER]
 
 The teacher labels the training audio. No human transcript is trained or validated on: `init` holds out some of the
 model-labelled rows. With --keep, a stopped measurement continues.
@@ -19,31 +19,24 @@ from scripts.raw_data import material
 _MIN_GAIN = 0.2
 
 
-def measure(teacher: str, folder: Path) -> dict[str, float]:
+def measure(teacher: material.Model, folder: Path) -> dict[str, float]:
     audio_list = folder / "audio.txt"
     audio_list.write_text("".join(f"{clip.path.resolve()}\n" for clip in material.read_split("speechocean", "train")))
     labelled = folder / "labelled.jsonl"
-    arguments: tuple[str | Path, ...] = (
-        "label",
-        teacher,
-        audio_list,
-        "-o",
-        labelled,
-        "--json",
-        *material.english(teacher),
-    )
+    arguments = ["label", *teacher.arguments, str(audio_list), "-o", str(labelled), "--json"]
     result = json.loads(measuring.run_command(*arguments, capture=True))
 
+    base = material.Model(material.WHISPER_TINY, teacher.precision)
     job = folder / "job.toml"
     run = folder / "run"
     if not job.exists():
-        settings = measuring.set_options([f"output_dir={run}", "model.language=en"])
-        measuring.run_command("init", labelled, "--pretrained", material.WHISPER_TINY, "-o", job, *settings)
+        settings = measuring.set_options([f"output_dir={run}", f"train.precision={base.precision}", *base.settings])
+        measuring.run_command("init", labelled, "--pretrained", base.name, "-o", job, *settings)
     measuring.run_command("train", job)
 
     test = measuring.SHARED_DATA / "speechocean/test.jsonl"
     # The teacher and the base write some numbers as digits, which only this normaliser does not count as errors.
-    untuned = measuring.evaluate(material.WHISPER_TINY, test, "model.language=en", "decode.normalize=english")["wer"]
+    untuned = measuring.evaluate(base.name, test, *base.settings, "decode.normalize=english")["wer"]
     tuned = measuring.evaluate(run, test, "decode.normalize=english")["wer"]
     return {
         "utterances": result["utterances"],
@@ -57,13 +50,14 @@ def measure(teacher: str, folder: Path) -> dict[str, float]:
 
 def main(
     teacher: Annotated[str, typer.Argument(help="The model that labels.")] = material.PARAKEET,
+    precision: material.Precision = "auto",
     keep: Annotated[Path | None, typer.Option(help="A folder for the labels and the run.")] = None,
 ) -> None:
     """Prints the scores. The exit code is 1 if the WER does not fall by a fifth."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = (keep or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        if not material.report(teacher, measure(teacher, folder), {"gain": _MIN_GAIN}):
+        if not material.report(teacher, measure(material.Model(teacher, precision), folder), {"gain": _MIN_GAIN}):
             raise SystemExit(1)
 
 

@@ -20,9 +20,27 @@ PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 SAMPLE_RATE = 16_000
 
 Tuning = Annotated[bool, typer.Option("--tuning", help="Score training or validation data, and not the test split.")]
+Precision = Annotated[str, typer.Option(help="The models' precision. bf16 is much faster on cores that have it.")]
 Models = Annotated[list[str] | None, typer.Argument(help="The models to measure, in place of the usual ones.")]
 
 _NOISE_AMPLITUDE = 3e-4  # in the gaps, about 70 dB below full scale
+
+
+class Model(NamedTuple):
+    """A model to measure."""
+
+    name: str
+    precision: str
+
+    @property
+    def settings(self) -> list[str]:
+        """The values of `--set`. A multilingual Whisper is told the language."""
+        return [f"decode.precision={self.precision}", *(["model.language=en"] if "whisper" in self.name else [])]
+
+    @property
+    def arguments(self) -> list[str]:
+        """The words that give this model to a command."""
+        return [self.name, *measuring.set_options(self.settings)]
 
 
 class Sentence(NamedTuple):
@@ -72,11 +90,6 @@ def write_manifest(path: Path, clips: Iterable[Utterance]) -> Path:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
-
-
-def english(model: str) -> list[str]:
-    """Returns the options that tell a multilingual Whisper the language."""
-    return ["--set", "model.language=en"] if "whisper" in model else []
 
 
 def report(name: str, scores: dict[str, float], minimums: dict[str, float]) -> bool:

@@ -1,6 +1,6 @@
 """Measures the times and the confidences of `transcribe --words`.
 
-python -m scripts.raw_data.word_times [MODEL]... [--tuning]
+python -m scripts.raw_data.word_times [MODEL]... [--tuning] [--precision P]
 """
 
 import json
@@ -24,11 +24,9 @@ _TOLERANCE_SECONDS = 0.1
 _MINIMUMS = {"inside_sentence": 0.95, "auc": 0.8}
 
 
-def transcribe(model: str, files: Sequence[Path]) -> list[list[Word]]:
+def transcribe(model: material.Model, files: Sequence[Path]) -> list[list[Word]]:
     """Returns each file's words, without case and punctuation. A word such as "sea-side" becomes two."""
-    output = measuring.run_command(
-        "transcribe", model, *files, "--words", "--json", *material.english(model), capture=True
-    )
+    output = measuring.run_command("transcribe", *model.arguments, *files, "--words", "--json", capture=True)
     return [
         [
             word | {"word": part}
@@ -49,7 +47,7 @@ def pair_words(reference: Sequence[str], words: Sequence[Word]) -> dict[int, int
     return pairs
 
 
-def measure_times(model: str, recording: Path, sentences: Sequence[material.Sentence]) -> float:
+def measure_times(model: material.Model, recording: Path, sentences: Sequence[material.Sentence]) -> float:
     """Returns the share of the words that lie inside their own sentence. An inserted word may lie in any sentence."""
     reference = [
         (word, sentence) for sentence in sentences for word in measuring.split_into_words(sentence.clip.target)
@@ -66,7 +64,7 @@ def measure_times(model: str, recording: Path, sentences: Sequence[material.Sent
     return inside / len(words)
 
 
-def measure_auc(model: str, split: str) -> float:
+def measure_auc(model: material.Model, split: str) -> float:
     """Returns how often a right word has a higher confidence than a wrong one, on speechocean."""
     clips = material.read_split("speechocean", split)
     right: list[float] = []
@@ -80,19 +78,22 @@ def measure_auc(model: str, split: str) -> float:
     return float((np.sign(np.subtract.outer(right, wrong)).mean() + 1) / 2)
 
 
-def main(models: material.Models = None, tuning: material.Tuning = False) -> None:
+def main(
+    models: material.Models = None, tuning: material.Tuning = False, precision: material.Precision = "auto"
+) -> None:
     """Prints each model's scores. The exit code is 1 if any misses its target."""
     clips = material.read_split("librispeech", "train" if tuning else "test")
     has_passed = True
     with tempfile.TemporaryDirectory() as folder:
         recording = Path(folder, "sentences.flac")
         sentences = material.join_clips(recording, material.take_seconds(clips[::2], _RECORDING_SECONDS), _GAP_SECONDS)
-        for model in models or (material.WAV2VEC2, material.WHISPER_TINY, material.PARAKEET):
+        for name in models or (material.WAV2VEC2, material.WHISPER_TINY, material.PARAKEET):
+            model = material.Model(name, precision)
             scores = {
                 "inside_sentence": measure_times(model, recording, sentences),
                 "auc": measure_auc(model, "valid" if tuning else "test"),
             }
-            has_passed &= material.report(model, scores, _MINIMUMS)
+            has_passed &= material.report(model.name, scores, _MINIMUMS)
     if not has_passed:
         raise SystemExit(1)
 

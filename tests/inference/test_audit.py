@@ -8,7 +8,8 @@ from playwright.sync_api import sync_playwright
 
 import accel_asr
 from accel_asr.inference.auditing.comparison import Comparison
-from accel_asr.inference.auditing.suspicion import Evidence, judge
+from accel_asr.inference.auditing.evidence import Evidence
+from accel_asr.inference.auditing.suspicion import judge
 from accel_asr.models.transcript import Transcript, Word
 from scripts import tones
 from tests import voice

@@ -2,25 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from accel_asr.data import writing
-from accel_asr.data.audio import vad
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.rows import Rows
-from accel_asr.data.manifests.cues import CUES, PREVIOUS_CUES
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.engine.ranks import Ranks
 from accel_asr.inference import cutting
-from accel_asr.inference.auditing.comparison import Comparison
-from accel_asr.inference.auditing.suspicion import Evidence, Verdict, judge
-from accel_asr.inference.batch_decoding import Task, can_align
+from accel_asr.inference.auditing.evidence import decode_without_text, gather_evidence
+from accel_asr.inference.auditing.suspicion import Verdict, judge
 from accel_asr.inference.recognizer import Recognizer
-from accel_asr.models.transcript import Transcript
 from accel_asr.reporting.audit_page import MAX_SHOWN_SUSPECTS, Suspect, render_audit_page
 from accel_asr.run_dir import outputs
 from accel_asr.utils.terminal import Progress
@@ -69,52 +65,10 @@ def audit_transcripts(
 
 
 def _audit_group(recognizer: Recognizer, corpus: Corpus, progress: Progress) -> list[_Finding]:
-    without_text = Corpus([_with_text(utterance, "") for utterance in corpus.utterances], corpus.seconds)
-    decoded = recognizer.run(without_text, Task.DECODE_WITH_WORDS, progress)
-    comparisons = recognizer.ranks.share_work(
-        lambda rows: [
-            Comparison.of(corpus.utterances[row].target, decoded.transcripts[row], decoded.languages[row])
-            for row in rows
-        ],
-        range(len(corpus)),
-    )
-    disputed = [row for row in range(len(corpus)) if row not in decoded.unreadable and not comparisons[row].agrees]
-    clips = [(corpus.utterances[row], float(corpus.seconds[row])) for row in disputed]
-    detections = recognizer.ranks.share_work(vad.find_speech_in_clips, clips)
-    aligned = _align_references(recognizer, corpus, {row: comparisons[row] for row in disputed})
-
+    decoded = decode_without_text(recognizer, corpus, progress)
     verdicts = dict.fromkeys(decoded.unreadable, _UNREADABLE)
-    for row, detection in zip(disputed, detections, strict=True):
-        verdicts[row] = judge(Evidence(comparisons[row], detection.speech, aligned.get(row)))
+    verdicts |= {row: judge(evidence) for row, evidence in gather_evidence(recognizer, corpus, decoded).items()}
     return [_Finding(verdicts.get(row, Verdict("", 0.0)), decoded.transcripts[row].text) for row in range(len(corpus))]
-
-
-def _with_text(utterance: Utterance, text: str) -> Utterance:
-    extra = {name: value for name, value in utterance.extra.items() if name not in (CUES, PREVIOUS_CUES)}
-    return replace(utterance, target=text, extra=extra)
-
-
-def _align_references(
-    recognizer: Recognizer, corpus: Corpus, comparisons: dict[int, Comparison]
-) -> dict[int, Transcript]:
-    """Returns the model's times and scores for the references of these rows, as far as it can give them."""
-    family = recognizer.evaluator.family
-    if not can_align(family):
-        return {}
-    max_seconds, _ = recognizer.evaluator.length_limits()
-    utterances = {}
-    for row, comparison in comparisons.items():
-        utterance = _with_text(corpus.utterances[row], comparison.reference_in_models_style())
-        seconds = float(corpus.seconds[row])
-        if utterance.target and seconds <= max_seconds:
-            problem = family.problem(utterance, seconds)
-            if problem is None or problem.has_loss:
-                utterances[row] = utterance
-    if not utterances:
-        return {}
-    to_align = Corpus(list(utterances.values()), corpus.seconds[list(utterances)])
-    progress = recognizer.progress("Scoring the disputed transcripts of", float(to_align.seconds.sum())).announce()
-    return dict(zip(utterances, recognizer.run(to_align, Task.ALIGN, progress).transcripts, strict=True))
 
 
 # ---- The three files

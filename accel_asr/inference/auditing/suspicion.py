@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accel_asr.data.audio.vad import TimeRange
-from accel_asr.inference.auditing.comparison import Comparison
+from accel_asr.inference.auditing.evidence import Evidence
 from accel_asr.inference.auditing.signs import measure_model_signs, measure_text_signs
-from accel_asr.models.transcript import Transcript
 
 # The reasons. The two in the middle describe the transcript: it lacks spoken words, or has words that were not spoken.
 OTHER_SPEECH = "other speech"
@@ -48,14 +46,6 @@ _MIN_SUSPECT_SCORE = 0.5
 # If less of the shorter text than this is in the longer one, the two are about different speech.
 _MIN_SHARED = 0.5
 _MIN_SURPLUS_DIFFERENCE = 0.3  # between `TextSigns.extra` and `missing`. With less, words were replaced.
-
-
-class Evidence(NamedTuple):
-    """All that is known about a row whose hypothesis differs from its reference."""
-
-    comparison: Comparison
-    speech: Sequence[TimeRange]  # what the voice activity detector found
-    aligned: Transcript | None  # the model's forced alignment of the reference, if it has made one
 
 
 class Verdict(NamedTuple):

@@ -45,4 +45,5 @@ def test_a_family_writes_a_looping_phrase_once(tmp_path, tiny, monkeypatch, case
     monkeypatch.setattr(type(model) if case == "whisper" else causal_lm, "generate", lambda *arguments: [looping])
     inputs = inputs_of(family, read_manifest(tmp_path / "train.jsonl")[:1])
     with torch.no_grad():
-        assert family.decode(model, inputs, family.Decode(method="greedy")) == ["ab cd"]
+        (transcript,) = family.decode(model, inputs, family.Decode(method="greedy"))
+    assert transcript.text == "ab cd" and transcript.is_cut_off

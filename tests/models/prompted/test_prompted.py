@@ -84,7 +84,8 @@ def test_a_batch_decodes_and_scores_as_its_rows_do_alone(tmp_path, tiny, case, u
     for method, beams in (("greedy", 1), ("beam", 3)):
         batch = family.collate([utterance] * len(waves), waves)
         with torch.no_grad():
-            texts = family.decode(model, batch, BeamSection(method=method, beam=3))
+            hypotheses = family.decode(model, batch, BeamSection(method=method, beam=3))
+        texts = [getattr(hypothesis, "text", hypothesis) for hypothesis in hypotheses]
         for wave, text in zip(waves[1:], texts[1:], strict=True):
             inputs, name = reference_inputs(folder, family, wave)
             ends = family.generation_config().eos_token_id

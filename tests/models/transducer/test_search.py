@@ -12,7 +12,7 @@ from accel_asr.models.pretrained.encoder_inputs import EncoderRunner
 from accel_asr.models.transducer.beam_search import beam_search
 from accel_asr.models.transducer.greedy_search import greedy_search
 from accel_asr.models.transducer.network import Network
-from accel_asr.models.transducer.timed_text import Token, to_transcript
+from accel_asr.models.transducer.word_times import Token, to_transcript
 from tests.models.tiny import random_transducer
 
 pytestmark = pytest.mark.parametrize("kind", ["tdt", "rnnt"])
@@ -115,9 +115,10 @@ def test_words_get_the_times_and_the_probabilities_of_their_tokens(kind, tiny):
     tokens = [Token(tokenizer.convert_tokens_to_ids(text), *times, math.log(share)) for text, *times, share in written]
     transcript = to_transcript(tokens, tokenizer, frame_seconds=0.1, seconds=1.6)
     assert transcript.text == "abc a.我们" and [word.word for word in transcript.words] == ["abc", "a.", "我", "们"]
-    expected = [(0.1, 0.5, 0.6), (0.8, 0.9, 0.5), (1.3, 1.4, 0.3), (1.4, 1.6, 0.7)]
+    # Tokens without text count towards the word before them, and punctuation does not.
+    expected = [(0.1, 0.5, 0.9 * 0.4 * 0.5 * 0.1), (0.8, 0.9, 1.0), (1.3, 1.4, 0.3), (1.4, 1.6, 0.7)]
     assert [word[1:] for word in transcript.words] == [pytest.approx(word) for word in expected]
-    assert transcript.confidence == pytest.approx(math.prod(share for *_, share in written) ** (1 / 8))
+    assert transcript.confidence == pytest.approx(sum(confidence for *_, confidence in expected) / 4)
     assert to_transcript([], tokenizer, 0.1, 1.0).confidence is None
 
     pieces = ["▁", *"है", "▁", *"น้า", "▁a", "\ufffd"]  # a vowel sign, a tone mark, and what looks like half a character

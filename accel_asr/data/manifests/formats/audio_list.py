@@ -33,6 +33,9 @@ def try_read(path: Path, context: ReadContext) -> Iterator[Part] | None:
     for _, name in names:
         if any(separator in name for separator in _SEPARATORS) and not path_exists(origin.root / name):
             return None
+    # Likewise, a space may set a key or a transcript apart from the file.
+    if all(" " in name and not path_exists(origin.root / name) for _, name in audio_lines):
+        return None
     if context.options.needs_text:
         raise DataError(Fault(path, first_number, f"this lists audio files, but no transcripts. {LABEL_HINT}"))
     location = find_audio_location([name for _, name in audio_lines], origin.root)
