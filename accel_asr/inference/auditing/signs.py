@@ -5,16 +5,18 @@ unsure, its errors are scattered, and it finds the reference nearly as likely as
 """
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from accel_asr.inference.auditing.comparison import Comparison
-from accel_asr.inference.matching.words import agreement, count_letters
+from accel_asr.inference.auditing.evidence import Evidence
+from accel_asr.inference.matching.words import Match, agreement, count_letters
 from accel_asr.models.transcript import Transcript, Word
 
 _MIN_CONFIDENCE = 1e-300  # keeps a logarithm finite
 _LETTER_SECONDS = 0.06  # the pace of fairly fast speech
-_SURPLUS_FORGIVEN_PER_LETTER = 0.5  # each letter that agrees shortens a run of surplus letters by this much
+_FORGIVEN_PER_LETTER = 0.5  # each letter that agrees shortens a run of other letters by this much
 _SMOOTHING_LETTERS = 3
 _MAX_COUNTED_LETTERS = 100  # beyond this, a text's length no longer excuses a run of surplus letters
 
@@ -35,30 +37,41 @@ class ModelSigns(NamedTuple):
     doubt: float  # how unsure the model is of its own text, for each letter
     rejection: float  # how much less likely it finds the reference than its own text, for each letter
     crowding: float  # how much time the reference's words lack, where the model must fit them in
+    surely_missing: float  # like `TextSigns.missing`, with each letter weighted by the model's confidence in it
+    surely_different: float  # the longest run of letters that differ in any way, weighted likewise
 
 
-def measure_text_signs(comparison: Comparison) -> TextSigns:
-    reference = comparison.reference
-    heard = comparison.heard.spelled
+def measure_signs(evidence: Evidence) -> dict[str, float]:
+    """Returns the signs by name. Those of the model are there only if it has scored both texts."""
+    comparison, _, aligned = evidence
+    signs = _measure_text_signs(comparison)._asdict()
+    if aligned is not None and aligned.words and comparison.heard.words:
+        signs |= _measure_model_signs(comparison, aligned)._asdict()
+    return signs
+
+
+def _measure_text_signs(comparison: Comparison) -> TextSigns:
     matches = comparison.matches
-    surpluses = [
-        reference.count_letters(match.text) - heard.count_letters(match.heard) if match.other_letters else 0
-        for match in matches
-    ]
-    forgiven = [_SURPLUS_FORGIVEN_PER_LETTER * match.equal_letters for match in matches]
+    surpluses = _count_surplus_letters(comparison)
     shorter, longer = sorted(comparison.letter_counts)
     return TextSigns(
         disagreement=1 - agreement(matches),
-        extra=math.log1p(_largest_run(surplus - less for surplus, less in zip(surpluses, forgiven, strict=True))),
-        missing=math.log1p(_largest_run(-surplus - less for surplus, less in zip(surpluses, forgiven, strict=True))),
+        extra=_log_longest_run(surpluses, matches),
+        missing=_log_longest_run([-surplus for surplus in surpluses], matches),
         length_ratio=math.log((longer + _SMOOTHING_LETTERS) / (shorter + _SMOOTHING_LETTERS)),
         length=math.log(min(max(longer, 1), _MAX_COUNTED_LETTERS)),
     )
 
 
-def measure_model_signs(comparison: Comparison, aligned: Transcript) -> ModelSigns:
-    """`aligned` is the model's forced alignment of the reference, and must have words."""
+def _measure_model_signs(comparison: Comparison, aligned: Transcript) -> ModelSigns:
     heard = comparison.heard.words
+    matches = comparison.matches
+    surely_missing = []
+    surely_different = []
+    for match, surplus in zip(matches, _count_surplus_letters(comparison), strict=True):
+        confidence = statistics.fmean([heard[word].confidence or 0.0 for word in match.heard] or [0.0])
+        surely_missing.append(-surplus * confidence if surplus < 0 else -surplus)
+        surely_different.append(match.other_letters * confidence)
     _, heard_letters = comparison.letter_counts
     own_cost = _cost(heard)
     # The added constants are about the least that matters.
@@ -66,7 +79,25 @@ def measure_model_signs(comparison: Comparison, aligned: Transcript) -> ModelSig
         doubt=math.log(0.05 + own_cost / max(heard_letters, 1)),
         rejection=math.log(0.1 + max(_cost(aligned.words) - own_cost, 0) / max(*comparison.letter_counts, 1)),
         crowding=math.log1p(max(_lacking_letters(aligned.words) - _lacking_letters(heard), 0)),
+        surely_missing=_log_longest_run(surely_missing, matches),
+        surely_different=_log_longest_run(surely_different, matches),
     )
+
+
+def _count_surplus_letters(comparison: Comparison) -> list[float]:
+    """Returns, for each match, how many more letters the reference has than the hypothesis."""
+    reference = comparison.reference
+    heard = comparison.heard.spelled
+    return [
+        reference.count_letters(match.text) - heard.count_letters(match.heard) if match.other_letters else 0
+        for match in comparison.matches
+    ]
+
+
+def _log_longest_run(letters: Sequence[float], matches: Sequence[Match]) -> float:
+    """`letters` has a count for each match. The letters that agree shorten a run."""
+    counts = zip(letters, matches, strict=True)
+    return math.log1p(_largest_run(count - _FORGIVEN_PER_LETTER * match.equal_letters for count, match in counts))
 
 
 def _cost(words: Sequence[Word]) -> float:

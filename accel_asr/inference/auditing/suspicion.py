@@ -1,17 +1,16 @@
 """Weighs the signs of a wrong transcript, and names what is wrong with it.
 
-Each of three faults has a logistic regression against right transcripts, and a row's odds are the sum of the three.
-The weights were fitted on corrupted training and validation rows of LibriSpeech and speechocean, as wav2vec2-base,
-whisper-tiny and Parakeet TDT heard them. `docs/results.md` has the method, and the scores on other rows.
+Each kind of fault has a logistic regression against right transcripts, and a row's odds are the sum over the kinds.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from accel_asr.inference.auditing import weights
 from accel_asr.inference.auditing.evidence import Evidence
-from accel_asr.inference.auditing.signs import measure_model_signs, measure_text_signs
+from accel_asr.inference.auditing.signs import ModelSigns, measure_signs
 
 # The reasons. The two in the middle describe the transcript: it lacks spoken words, or has words that were not spoken.
 OTHER_SPEECH = "other speech"
@@ -19,29 +18,8 @@ MISSING_WORDS = "missing words"
 EXTRA_WORDS = "extra words"
 NO_SPEECH = "no speech"
 
-_Weights = Mapping[str, float]  # by the name of a sign, and "bias"
-
-_WEIGHTS: Sequence[_Weights] = (
-    {
-        "disagreement": 1.6,
-        "missing": 1.8,
-        "length_ratio": 2.8,
-        "doubt": -1.3,
-        "rejection": 2.2,
-        "crowding": 2.3,
-        "bias": -11.5,
-    },
-    {"extra": -2.3, "missing": 4.0, "length_ratio": 4.8, "length": -3.9, "bias": 3.1},
-    {"disagreement": -4.4, "extra": 2.2, "length_ratio": 0.7, "rejection": 1.2, "crowding": 3.5, "bias": -7.7},
-)
-# For a row whose reference the model has not scored.
-_TEXT_ONLY_WEIGHTS: Sequence[_Weights] = (
-    {"disagreement": 2.1, "extra": 1.1, "missing": 1.4, "length_ratio": 2.7, "length": -0.8, "bias": -7.0},
-    {"extra": -2.3, "missing": 4.0, "length_ratio": 4.8, "length": -3.9, "bias": 3.1},
-    {"disagreement": -7.9, "extra": 3.7, "length_ratio": 4.0, "bias": -6.0},
-)
-# Real data has fewer wrong transcripts than the data that the weights were fitted on.
-_PRIOR_LOG_ODDS = -1.0
+# The weights were fitted on as many wrong transcripts as right ones. This expects about one in eight to be wrong.
+_PRIOR_LOG_ODDS = -2.0
 _MIN_SUSPECT_SCORE = 0.5
 # If less of the shorter text than this is in the longer one, the two are about different speech.
 _MIN_SHARED = 0.5
@@ -58,24 +36,26 @@ class Verdict(NamedTuple):
 
 
 def judge(evidence: Evidence) -> Verdict:
-    comparison, speech, aligned = evidence
+    comparison, speech, _ = evidence
     if not len(comparison.reference):  # this stands for silence, in which some models make up words
         return Verdict(MISSING_WORDS, 1.0) if speech else Verdict("", 0.0)
     shared = sum(match.equal_letters for match in comparison.matches) / max(min(comparison.letter_counts), 1)
     if not speech and shared < _MIN_SHARED:
         return Verdict(NO_SPEECH, 1.0)
 
-    text_signs = measure_text_signs(comparison)
-    signs = {"bias": 1.0, **text_signs._asdict()}
-    all_weights = _TEXT_ONLY_WEIGHTS
-    if aligned is not None and aligned.words and comparison.heard.words:
-        signs |= measure_model_signs(comparison, aligned)._asdict()
-        all_weights = _WEIGHTS
-    of_faults = [sum(weight * signs[name] for name, weight in weights.items()) for weights in all_weights]
-    log_odds = np.logaddexp.reduce(of_faults) + _PRIOR_LOG_ODDS
-    score = float(np.exp(-np.logaddexp(0, -log_odds)))
+    signs = measure_signs(evidence)
+    has_model_signs = signs.keys() >= set(ModelSigns._fields)
+    score = weigh(signs, weights.WITH_MODEL_SIGNS if has_model_signs else weights.TEXT_ONLY)
 
-    surplus = text_signs.extra - text_signs.missing
+    surplus = signs["extra"] - signs["missing"]
     if shared < _MIN_SHARED or abs(surplus) < _MIN_SURPLUS_DIFFERENCE:
         return Verdict(OTHER_SPEECH, score)
     return Verdict(EXTRA_WORDS if surplus > 0 else MISSING_WORDS, score)
+
+
+def weigh(signs: Mapping[str, float], table: weights.Table) -> float:
+    """Returns the score of a row with these signs."""
+    values = {"bias": 1.0, **signs}
+    of_faults = np.array([values[name] for name in table]) @ np.array(list(table.values()))
+    log_odds = np.logaddexp.reduce(of_faults) + _PRIOR_LOG_ODDS
+    return float(np.exp(-np.logaddexp(0, -log_odds)))
