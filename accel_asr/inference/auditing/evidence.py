@@ -73,5 +73,5 @@ def _align_references(
     if not utterances:
         return {}
     to_align = Corpus(list(utterances.values()), corpus.seconds[list(utterances)])
-    progress = recognizer.progress("Scoring the disputed transcripts of", float(to_align.seconds.sum())).announce()
+    progress = recognizer.progress("Rechecking", float(to_align.seconds.sum())).announce()
     return dict(zip(utterances, recognizer.run(to_align, Task.ALIGN, progress).transcripts, strict=True))

@@ -61,7 +61,7 @@ class Work:
         keys = self._recording_keys
         pending = [row for row, key in enumerate(keys) if key not in self._finished]
         corpus = Corpus([recordings[row][0] for row in pending], np.array([recordings[row][1] for row in pending]))
-        progress = self._recognizer.progress("Finding the speech in", float(corpus.seconds.sum())).announce()
+        progress = self._recognizer.progress("Scanning", float(corpus.seconds.sum())).announce()
         failed: dict[str, Clips] = {}  # these are not stored, so that the next command tries them again
         for group in cutting.group_rows(corpus, _GROUP_SECONDS * self._ranks.world_size):
             rows = pending[group.start : group.stop]
