@@ -2,8 +2,8 @@
 
     python -m scripts.raw_data.label [TEACHER] [--precision P] [--keep FOLDER]
 
-The teacher labels the training audio. No human transcript is trained or validated on: `init` holds out some of the
-model-labelled rows. With --keep, a stopped measurement continues.
+The teacher labels every third clip of the training audio. No human transcript is trained or validated on: `init` holds
+out some of the model-labelled rows. With --keep, a stopped measurement continues.
 """
 
 import json
@@ -17,11 +17,13 @@ from scripts import measuring
 from scripts.raw_data import material
 
 _MIN_GAIN = 0.2
+_CLIP_STRIDE = 3
 
 
 def measure(teacher: material.Model, folder: Path) -> dict[str, float]:
     audio_list = folder / "audio.txt"
-    audio_list.write_text("".join(f"{clip.path.resolve()}\n" for clip in material.read_split("speechocean", "train")))
+    clips = material.read_split("speechocean", "train")[::_CLIP_STRIDE]
+    audio_list.write_text("".join(f"{clip.path.resolve()}\n" for clip in clips))
     labelled = folder / "labelled.jsonl"
     arguments = ["label", *teacher.arguments, str(audio_list), "-o", str(labelled), "--json"]
     result = json.loads(measuring.run_command(*arguments, capture=True))
