@@ -23,7 +23,7 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 	tests/models/pretrained/test_hub_downloads.py tests/models/funasr/test_modelscope_downloads.py \
 	tests/models/weights/test_sharded_weights.py tests/models/test_ineffective_keys.py \
 	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/models/transducer tests/export/test_peft.py \
-	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py \
+	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py tests/inference/matching \
 	tests/reporting/test_trackers.py tests/reporting/test_resumed_trackers.py \
 	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
 	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
