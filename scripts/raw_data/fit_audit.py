@@ -28,7 +28,7 @@ from scripts.raw_data.corruptions import Corruption, can_corrupt, corrupt
 _ALL_SIGNS = TextSigns._fields + ModelSigns._fields
 _L2_PENALTY = 0.2
 _FOLDS = 5
-_HEADER = f'''"""The weight of each sign of a wrong transcript. `python -m scripts.raw_data.fit_audit` writes this file."""
+_HEADER = f'''"""The weight of each sign of a wrong transcript, as `scripts.raw_data.fit_audit` wrote it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -103,10 +103,10 @@ def cross_validate(examples: Sequence[Example]) -> None:
     suspects: Counter[tuple[str, Corruption | None]] = Counter()
     for fold in range(_FOLDS):
         others = [example for example in examples if example.row % _FOLDS != fold]
-        tables = {names: fit_table(others, names) for names in (TextSigns._fields, _ALL_SIGNS)}
+        tables = {frozenset(names): fit_table(others, names) for names in (TextSigns._fields, _ALL_SIGNS)}
         for group, row, corruption, signs in examples:
             if row % _FOLDS == fold and signs:
-                verdict = suspicion.Verdict("", suspicion.weigh(signs, tables[tuple(signs)]))
+                verdict = suspicion.Verdict("", suspicion.weigh(signs, tables[frozenset(signs)]))
                 suspects[group, corruption] += verdict.is_suspect
     totals = Counter((example.group, example.corruption) for example in examples)
     for group in dict.fromkeys(example.group for example in examples):

@@ -17,7 +17,6 @@ def test_words_and_an_audit(tmp_path, tiny, small, case):
         found = json.loads(command("transcribe", "run", "valid/0.wav", "--words", "--json", *on_cuda).out)
         assert "".join(word["word"] for word in found["words"]) == found["text"].replace(" ", "")
         assert (
-            "Rechecking" in command("audit", "run", "valid.jsonl", "-o", "audit", *on_cuda).err
-            or case == "sensevoice"
+            "Rechecking" in command("audit", "run", "valid.jsonl", "-o", "audit", *on_cuda).err or case == "sensevoice"
         )
         assert all(0 <= row["score"] <= 1 for row in read_rows("audit/ranked.jsonl"))

@@ -1,4 +1,4 @@
-"""The weight of each sign of a wrong transcript. `python -m scripts.raw_data.fit_audit` writes this file."""
+"""The weight of each sign of a wrong transcript, as `scripts.raw_data.fit_audit` wrote it."""
 
 from collections.abc import Mapping, Sequence
 
