@@ -7,14 +7,13 @@ The speed covers everything from reading the audio files to the optimizer step. 
 
 import importlib.util
 import json
-import os
-import subprocess
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -24,13 +23,10 @@ from accel_asr.engine import memory
 from accel_asr.engine.devices import fastest_precision
 from scripts.bench import material
 from scripts.bench.meter import Setup
+from scripts.bench.turns import Figures, Measured, measure_in_turns
 
-Figures = dict[str, Any]  # measurements, by their names in the JSON output
-
-_ROOT = Path(__file__).parent.parent
 _GIGABYTE = 1e9
 _STATE_GIGABYTES = {"base": 1.5, "small": 4.5}  # by model size: its weights, gradients and optimizer state
-_MAX_ERROR_CHARACTERS = 5000  # of a failed trainer's output
 
 
 @dataclass(frozen=True)
@@ -43,6 +39,8 @@ class Case:
     target: float  # how many times as fast as the peer we aim to be
     whisper_window: str = ""  # our job's `model.window`
     compile: str = "auto"  # our job's `train.compile`
+    turns: int = 11  # of each trainer
+    turn_seconds: float = 8.0  # a turn ends with the first step that ends after this long
     gigabytes: float = 0.0  # a generous estimate of the GPU memory that either trainer needs at this batch size
 
     def shrink_to_fit(self, gpu_gigabytes: float) -> "Case":
@@ -56,9 +54,9 @@ class Case:
 
 
 CPU_CASES = {
-    "conformer": Case("base", batch=45, clips=120, target=1.3),
+    "conformer": Case("base", batch=45, clips=120, target=2.0),
     "whisper": Case("tiny", batch=8, clips=64, target=1.0, whisper_window="full"),
-    "whisper-trimmed": Case("tiny", batch=8, clips=64, target=6.0, whisper_window="trimmed"),
+    "whisper-trimmed": Case("tiny", batch=8, clips=64, target=8.0, whisper_window="trimmed"),
 }
 _GPU_DEFAULTS = {  # 20,000 clips are 25 hours
     "conformer": Case("base", batch=250, clips=20_000, target=3.0, gigabytes=8),
@@ -73,38 +71,16 @@ GPU_CASES = {
 }
 
 
-def run_trainer(module: str, setup: Setup) -> Figures:
-    """Runs one of the trainers in scripts/bench in a new process, and returns what its `Meter` measured."""
-    with tempfile.TemporaryDirectory(dir=setup.corpus_folder) as folder:
-        result_file = Path(folder, "result.json")
-        environment = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")])),
-            "HF_HUB_OFFLINE": "1",
-            # The cache is empty, so that the time to compile is that of a first run.
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/compiled",
-        }
-        process = subprocess.run(
-            [sys.executable, "-m", f"scripts.bench.{module}", json.dumps(asdict(setup)), result_file],
-            cwd=folder,
-            env=os.environ | environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        if not result_file.exists():
-            output = process.stdout.decode(errors="replace")[-_MAX_ERROR_CHARACTERS:]
-            raise SystemExit(f"{output}\n{module} ended before its second epoch.")
-        return json.loads(result_file.read_text())
-
-
 class Benchmark:
-    """Measures cases. A corpus, a model or a peer's figures are made only once, for all the cases that share them."""
+    """Measures cases. A corpus or a model is made only once, for all the cases that share it."""
 
-    def __init__(self, folder: Path, precision: str, settings: list[str]) -> None:
+    def __init__(self, folder: Path, device: torch.device, precision: str, settings: list[str]) -> None:
         """`settings` holds further `KEY=VALUE` overrides for our job."""
         self._folder = folder
+        self._device = device
         self._precision = precision
         self._settings = settings
-        self._peer_figures: dict[Case, Figures] = {}
+        self._peers: dict[Case, Measured] = {}
 
     def _set_up(self, case: Case) -> Setup:
         """Writes the case's corpus and its Whisper if they do not exist yet, and returns what the trainers need."""
@@ -120,30 +96,37 @@ class Benchmark:
         settings = [f"train.compile={case.compile}", *self._settings]
         return Setup(str(corpus_folder), model, case.batch, self._precision, case.whisper_window, settings)
 
-    def _measure_peer(self, case: Case, setup: Setup) -> Figures:
-        # The peer's run does not depend on these three fields.
-        key = replace(case, whisper_window="", target=0, compile="")
-        if key not in self._peer_figures:
-            self._peer_figures[key] = run_trainer("trainer_peer" if case.whisper_window else "funasr_peer", setup)
-        return self._peer_figures[key]
+    def _measure_both(self, case: Case) -> list[Measured]:
+        """Returns what our trainer and the peer did."""
+        setup = self._set_up(case)
+        peer = "trainer_peer" if case.whisper_window else "funasr_peer"
+        if self._device.type == "cpu":
+            return measure_in_turns(["ours", peer], setup, case.turns, case.turn_seconds)
+        # A GPU may not hold both trainers, so one follows the other. Cases then share a run of their peer.
+        ours = measure_in_turns(["ours"], setup, case.turns, case.turn_seconds)
+        key = replace(case, whisper_window="", target=0, compile="")  # the peer does not depend on these
+        if key not in self._peers:
+            (self._peers[key],) = measure_in_turns([peer], setup, case.turns, case.turn_seconds)
+        return [*ours, self._peers[key]]
 
     def measure(self, name: str, case: Case) -> Figures:
         """Runs our trainer and the peer, and returns the case's entry in the JSON output."""
-        setup = self._set_up(case)
-        our_figures = run_trainer("ours", setup)
-        peer_figures = self._measure_peer(case, setup)
+        ours, peer = self._measure_both(case)
+        ratios = [our_turn.speed / peer_turn.speed for our_turn, peer_turn in zip(ours.turns, peer.turns, strict=True)]
         return {
             "case": name,
-            "ours": our_figures["speed"],
-            "peer": peer_figures["speed"],
-            "ratio": our_figures["speed"] / peer_figures["speed"],
+            "ours": ours.speed,
+            "peer": peer.speed,
+            "ratio": statistics.median(ratios),
+            "ratio_range": [min(ratios), max(ratios)],
+            "turns": case.turns,
             "target": case.target,
             "peer_name": "Seq2SeqTrainer" if case.whisper_window else "FunASR",
             "less_work_by_design": case.whisper_window == "trimmed",  # the peer pads every clip to 30 s
             "precision": self._precision,
             "batch": case.batch,
-            **{figure: value for figure, value in our_figures.items() if figure != "speed"},
-            **{f"peer_{figure}": value for figure, value in peer_figures.items() if figure != "speed"},
+            **ours.figures,
+            **{f"peer_{figure}": value for figure, value in peer.figures.items()},
         }
 
 
@@ -151,6 +134,7 @@ def format_result(result: Figures) -> str:
     """Returns one case's result as text. Where a line has two figures, ours comes first and the peer's second."""
     batch_unit = "clips" if result["peer_name"] == "Seq2SeqTrainer" else "padded seconds"
     details = {
+        "ratio in single turns": "{:.2f} to {:.2f}".format(*result["ratio_range"]),
         "batch": f"{result['batch']} {batch_unit}",
         "audio seconds a second": f"{result['ours']:.1f} | {result['peer']:.1f}",
         "parameters": f"{result['parameters']:,} | {result['peer_parameters']:,}",
@@ -196,7 +180,7 @@ def main(
     names: Annotated[list[str] | None, typer.Argument(metavar="CASE", help="Default: all for this device.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of the cases' figures.")] = False,
     settings: Annotated[list[str] | None, typer.Option("--set", help="More keys for our job.")] = None,
-    precision: Annotated[str | None, typer.Option(help="Default: what a job takes on this device.")] = None,
+    precision: Annotated[str | None, typer.Option(help="Default: fp32 on a CPU, and a GPU's fastest.")] = None,
     clips: Annotated[int | None, typer.Option(min=1, help="The corpus's size, in place of each case's own.")] = None,
 ) -> None:
     """Measures the cases. Without --json, the exit code is 1 if any of them misses its target."""
@@ -206,7 +190,7 @@ def main(
     require_funasr_if_needed(cases.values(), device, precision)
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(Path(folder), precision, settings or [])
+        benchmark = Benchmark(Path(folder), device, precision, settings or [])
         for name, case in cases.items():
             with stdout_to_stderr():
                 result = benchmark.measure(name, case)

@@ -10,7 +10,7 @@ from funasr.bin import train_ds
 from funasr.train_utils.trainer_ds import Trainer
 
 from scripts.bench.material import CHARACTERS, FRAMES_PER_SECOND
-from scripts.bench.meter import Meter, Setup, count_parameters, count_peer_workers
+from scripts.bench.meter import ENDLESS_EPOCHS, Meter, Setup, count_parameters, count_peer_workers
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _TOKEN_FILE = "tokens.json"
@@ -57,7 +57,7 @@ def build_config(setup: Setup) -> dict[str, Any]:
         "optim_conf": {"lr": 5e-4},
         "scheduler": "warmuplr",
         "scheduler_conf": {"warmup_steps": 30000},
-        "train_conf": {"grad_clip": 5, "max_epoch": 3, f"use_{setup.precision}": True},
+        "train_conf": {"grad_clip": 5, "max_epoch": ENDLESS_EPOCHS, f"use_{setup.precision}": True},
         "dataset": "AudioDataset",
         "dataset_conf": {
             "index_ds": "IndexDSJsonl",
@@ -79,7 +79,8 @@ def main() -> None:
     """Runs FunASR's training, with some methods of its `Trainer` wrapped so that they report to a `Meter`."""
     setup = Setup.from_command_line()
     meter = Meter(setup)
-    padded_frames: list[int] = []  # of each batch, in both epochs
+    padded_frames: list[int] = []  # of each batch
+    real_frames: list[int] = []
     train_epoch = Trainer.train_epoch
     forward_step = Trainer.forward_step
     update_step = Trainer.update_step
@@ -92,14 +93,16 @@ def main() -> None:
         clips, frames, _features = batch["speech"].shape
         loss_dict["clips"] = clips  # `update_step` gets this dict too, but not the batch
         padded_frames.append(clips * frames)
+        real_frames.append(int(batch["speech_lengths"].sum()))
         forward_step(trainer, model, batch, loss_dict)
 
     def metered_update_step(trainer: Any, model: Any, *args: Any, loss_dict: Any) -> None:
         update_step(trainer, model, *args, loss_dict=loss_dict)
-        if meter.record_step(loss_dict["clips"]):
-            frames_per_epoch = sum(row["source_len"] - _FRAMES_LOST_PER_CLIP for row in setup.read_rows())
-            padding = 1 - 2 * frames_per_epoch / sum(padded_frames)
-            meter.save_and_exit({"parameters": count_parameters(model), "padding": padding})
+        clips = loss_dict["clips"]
+        audio_seconds = (real_frames[-1] + _FRAMES_LOST_PER_CLIP * clips) / FRAMES_PER_SECOND
+        if meter.record_step(clips, audio_seconds):
+            padding = 1 - sum(real_frames) / sum(padded_frames)
+            meter.report_and_exit({"parameters": count_parameters(model), "padding": padding})
 
     def skip(*args: Any, **kwargs: Any) -> None:
         """Replaces validation and saving, which are not part of what is timed."""

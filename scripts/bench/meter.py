@@ -1,7 +1,8 @@
-"""Times every trainer of the benchmark in the same way. The first epoch warms up, and the whole second one is timed.
+"""Times every trainer of the benchmark in the same way. The first epoch warms up, and then it trains in short turns.
 
-`scripts.benchmark` starts each trainer as `python -m scripts.bench.NAME SETUP RESULT_FILE`, where SETUP is a `Setup`
-as JSON. The trainer reports each step to a `Meter`, which writes its figures to RESULT_FILE.
+`scripts.benchmark` starts each trainer as `python -m scripts.bench.NAME SETUP SOCKET`, where SETUP is a `Setup` as
+JSON, and SOCKET is the file descriptor of a connection to the benchmark. The trainer reports each step to a `Meter`,
+which makes it wait between its turns.
 """
 
 import json
@@ -9,11 +10,14 @@ import resource
 import sys
 import time
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 import torch
+
+ENDLESS_EPOCHS = 10_000  # the benchmark ends a trainer long before this
 
 _MAX_PEER_WORKERS = 12
 _BYTES_PER_KIBIBYTE = 1024
@@ -61,37 +65,60 @@ def _read_peak_bytes() -> int:
 
 
 class Meter:
-    """Counts the clips that a trainer has trained on, and so finds the start and the end of its second epoch."""
+    """Times a trainer's turns.
 
-    def __init__(self, setup: Setup) -> None:
-        rows = setup.read_rows()
-        self._epoch_clips = len(rows)
-        self._epoch_audio_seconds = sum(row["duration"] for row in rows)
-        self._clips_done = 0
-        self._second_epoch_start = 0.0
+    After the warm-up and after each turn, it sends the benchmark a message and waits for the answer. The answer is the
+    next turn's least length in seconds, or None if there is no further turn.
+    """
+
+    def __init__(self, setup: Setup, connection: Any = None) -> None:
+        self._connection = connection or Connection(int(sys.argv[2]))
+        self._warm_up_clips_left = len(setup.read_rows())
         self._figures: dict[str, Any] = {}
-        self.epoch_seconds = 0.0  # how long the second epoch took, once it is over
+        self._turn_start = 0.0
+        self._turn_length = 0.0
+        self._turn_audio_seconds = 0.0
+        self.timed_seconds = 0.0  # the length of all finished turns
 
-    def record_step(self, clips: int) -> bool:
-        """Records an optimizer step over that many clips, and returns whether it was the second epoch's last."""
+    @property
+    def is_timing(self) -> bool:
+        """Whether the warm-up is over."""
+        return self._warm_up_clips_left == 0
+
+    def record_step(self, clips: int, audio_seconds: float) -> bool:
+        """Records an optimizer step over that much unpadded audio, and returns whether it was the last."""
         self._figures.setdefault("startup_seconds", time.time() - psutil.Process().create_time())
-        self._clips_done += clips
-        if self._clips_done > 2 * self._epoch_clips:
-            raise SystemExit("An epoch did not hold each clip once.")
-        is_end_of_epoch = self._clips_done % self._epoch_clips == 0
-        if not is_end_of_epoch:
-            return False
+        if self.is_timing:
+            self._turn_audio_seconds += audio_seconds
+            if time.perf_counter() - self._turn_start < self._turn_length:
+                return False
+        else:
+            self._warm_up_clips_left -= clips
+            if self._warm_up_clips_left < 0:
+                raise SystemExit("An epoch did not hold each clip once.")
+            if self._warm_up_clips_left > 0:
+                return False
+        return not self._wait_for_next_turn()
+
+    def _wait_for_next_turn(self) -> bool:
+        """Sends the turn that has ended, or None after the warm-up. Returns whether another turn has begun."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        if self._clips_done == self._epoch_clips:
-            self._second_epoch_start = time.perf_counter()
+        turn = None
+        if self._turn_audio_seconds:
+            turn = (self._turn_audio_seconds, time.perf_counter() - self._turn_start)
+            self.timed_seconds += turn[1]
+        self._connection.send(turn)
+        length = self._connection.recv()
+        if length is None:
+            self._figures["peak_bytes"] = _read_peak_bytes()
             return False
-        self.epoch_seconds = time.perf_counter() - self._second_epoch_start
-        self._figures["speed"] = self._epoch_audio_seconds / self.epoch_seconds
-        self._figures["peak_bytes"] = _read_peak_bytes()
+        self._turn_length = length
+        self._turn_audio_seconds = 0.0
+        self._turn_start = time.perf_counter()
         return True
 
-    def save_and_exit(self, trainer_figures: dict[str, Any]) -> NoReturn:
-        """Writes the meter's figures and those that the trainer adds to the result file, and ends the process."""
-        Path(sys.argv[2]).write_text(json.dumps(self._figures | trainer_figures))
+    def report_and_exit(self, trainer_figures: dict[str, Any]) -> NoReturn:
+        """Sends the meter's figures and those that the trainer adds, and ends the process."""
+        self._connection.send(self._figures | trainer_figures)
         raise SystemExit(0)

@@ -16,12 +16,11 @@ from accel_asr.data.sampling.batches import Batch
 from accel_asr.engine.base import Engine
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.loop import Loop
-from scripts.bench.meter import Meter, Setup, count_parameters
+from scripts.bench.meter import ENDLESS_EPOCHS, Meter, Setup, count_parameters
 from scripts.measuring import set_options
 
 _RUN = Path("run")
-_TIMED_EPOCH = 2
-_MAX_SAMPLED_BATCHES = 8  # FLOPs are counted on these, and scaled to the whole epoch
+_MAX_SAMPLED_BATCHES = 8  # FLOPs are counted on these, and scaled to all timed steps
 _PASSES_PER_STEP = 3  # the backward pass is taken to cost as much as two forward passes
 
 # For measuring the device's peak rate with square matrix products.
@@ -32,7 +31,7 @@ _MIN_PRODUCT_SECONDS = 0.04
 
 
 def build_job(setup: Setup) -> dict[str, Any]:
-    """Returns our job for this setup. It has a third epoch, so that no validation or save falls into the second."""
+    """Returns our job for this setup. It never validates or saves."""
     data: dict[str, Any] = {"train": str(setup.manifest), "cache_dir": "cache"}
     augment: dict[str, Any]
     if setup.whisper_window:
@@ -45,7 +44,8 @@ def build_job(setup: Setup) -> dict[str, Any]:
         augment = {"speeds": [1.0]}
     return {
         "output_dir": str(_RUN),
-        "train": {"epochs": 3, "valid_every": "3 epochs", "precision": setup.precision},
+        "train": {"epochs": ENDLESS_EPOCHS, "valid_every": f"{ENDLESS_EPOCHS} epochs", "precision": setup.precision},
+        "checkpoint": {"every": 0},
         "log": {"trackers": []},
         "data": data,
         "model": model,
@@ -82,8 +82,8 @@ def _measure_peak_flops(engine: Engine) -> float:
     return best
 
 
-class EpochStatistics:
-    """Adds up what the timed epoch trained on and how long it waited for data, and derives our trainer's figures."""
+class StepStatistics:
+    """Adds up what the timed steps trained on and how long they waited for data, and derives our trainer's figures."""
 
     def __init__(self) -> None:
         self._sampled_batches: list[Batch] = []
@@ -97,25 +97,25 @@ class EpochStatistics:
         self._padded_seconds += sum(batch.padded_seconds for batch in micro_batches)
         self._wait_seconds += wait_seconds
 
-    def compute_figures(self, engine: Engine, epoch_seconds: float) -> dict[str, Any]:
+    def compute_figures(self, engine: Engine, timed_seconds: float) -> dict[str, Any]:
         start_event = json.loads(RunDir(_RUN).metrics_file.read_text().splitlines()[0])
         sampled_flops = sum(_count_flops(engine, batch) for batch in self._sampled_batches)
         sampled_seconds = sum(batch.padded_seconds for batch in self._sampled_batches)
-        epoch_flops = sampled_flops / sampled_seconds * self._padded_seconds
+        timed_flops = sampled_flops / sampled_seconds * self._padded_seconds
         return {
             "parameters": count_parameters(engine.module),
             "compile": start_event["compile"],
             "compile_seconds": start_event.get("compile_seconds", 0.0),
             "padding": 1 - self._audio_seconds / self._padded_seconds,
-            "data_wait": self._wait_seconds / epoch_seconds,
-            "flops_share": epoch_flops / epoch_seconds / _measure_peak_flops(engine),
+            "data_wait": self._wait_seconds / timed_seconds,
+            "flops_share": timed_flops / timed_seconds / _measure_peak_flops(engine),
         }
 
 
 def main() -> None:
     setup = Setup.from_command_line()
     meter = Meter(setup)
-    statistics = EpochStatistics()
+    statistics = StepStatistics()
     train_step = Loop.train_step
 
     def metered_train_step(loop: Loop, batches: Iterator[Batch], lr: float) -> list[Batch]:
@@ -123,10 +123,11 @@ def main() -> None:
         loaded = [next(batches) for _ in range(loop.engine.accumulate)]
         wait_seconds = time.perf_counter() - started
         micro_batches = train_step(loop, iter(loaded), lr)
-        if loop.state.epoch == _TIMED_EPOCH:
+        if meter.is_timing:
             statistics.add_step(micro_batches, wait_seconds)
-        if meter.record_step(sum(len(batch.rows) for batch in micro_batches)):
-            meter.save_and_exit(statistics.compute_figures(loop.engine, meter.epoch_seconds))
+        clips = sum(len(batch.rows) for batch in micro_batches)
+        if meter.record_step(clips, sum(batch.seconds for batch in micro_batches)):
+            meter.report_and_exit(statistics.compute_figures(loop.engine, meter.timed_seconds))
         return micro_batches
 
     Path("job.toml").write_text(tomlkit.dumps(build_job(setup)))

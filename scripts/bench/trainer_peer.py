@@ -7,14 +7,14 @@ import torch
 import transformers
 
 from scripts.bench.material import SAMPLE_RATE
-from scripts.bench.meter import Meter, Setup, count_parameters, count_peer_workers
+from scripts.bench.meter import ENDLESS_EPOCHS, Meter, Setup, count_parameters, count_peer_workers
 
 _PADDED_CLIP_SECONDS = 30  # the feature extractor pads every clip to this
 _IGNORED_LABEL = -100  # transformers computes no loss for this label
 
 
 class MeterCallback(transformers.TrainerCallback):
-    """Reports each step of the Trainer to a `Meter`, and ends the process after the timed epoch."""
+    """Reports each step of the Trainer to a `Meter`, and ends the process after the last turn."""
 
     def __init__(self, setup: Setup) -> None:
         rows = setup.read_rows()
@@ -22,15 +22,17 @@ class MeterCallback(transformers.TrainerCallback):
         self._batch_size = setup.batch
         self._epoch_clips = len(rows)
         self._clips_done = 0
-        self._padding = 1 - sum(row["duration"] for row in rows) / (_PADDED_CLIP_SECONDS * len(rows))
+        self._mean_seconds = sum(row["duration"] for row in rows) / len(rows)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         # A callback does not see the batch. Every batch is full, but for an epoch's last.
         clips_left_in_epoch = self._epoch_clips - self._clips_done % self._epoch_clips
         clips = min(self._batch_size, clips_left_in_epoch)
         self._clips_done += clips
-        if self._meter.record_step(clips):
-            self._meter.save_and_exit({"padding": self._padding, "parameters": count_parameters(kwargs["model"])})
+        # Each clip is padded to 30 s and so costs the same. It therefore counts as one of the mean length.
+        if self._meter.record_step(clips, clips * self._mean_seconds):
+            padding = 1 - self._mean_seconds / _PADDED_CLIP_SECONDS
+            self._meter.report_and_exit({"padding": padding, "parameters": count_parameters(kwargs["model"])})
 
 
 def main() -> None:
@@ -51,7 +53,7 @@ def main() -> None:
     arguments = transformers.Seq2SeqTrainingArguments(
         output_dir="run",
         per_device_train_batch_size=setup.batch,
-        num_train_epochs=3,
+        num_train_epochs=ENDLESS_EPOCHS,
         bf16=setup.precision == "bf16",
         fp16=setup.precision == "fp16",
         tf32=True if transformers.utils.is_torch_tf32_available() else None,

@@ -1,11 +1,10 @@
-"""The benchmark compares like with like, times the right epoch, and reports a missed target."""
+"""The benchmark compares like with like, times the right steps, and reports a missed target."""
 
 import contextlib
+import dataclasses
 import json
 import os
-import sys
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +13,7 @@ import soundfile
 from safetensors.torch import load_file
 
 from scripts import benchmark
-from scripts.bench import material, meter
+from scripts.bench import material, meter, turns
 from tests.support import events
 
 
@@ -24,9 +23,12 @@ def measure_one_case(case, folder, capfd, precision=None):
     def kept_folder(dir=folder):
         return contextlib.nullcontext(tempfile.mkdtemp(dir=dir))
 
-    cases = {"case": case}
+    cases = {"case": dataclasses.replace(case, turns=3, turn_seconds=0.0)}
     keeping = SimpleNamespace(TemporaryDirectory=kept_folder)
-    with mock.patch.multiple(benchmark, CPU_CASES=cases, GPU_CASES=cases, tempfile=keeping):
+    with (
+        mock.patch.multiple(benchmark, CPU_CASES=cases, GPU_CASES=cases, tempfile=keeping),
+        mock.patch.object(turns, "tempfile", keeping),
+    ):
         benchmark.main(as_json=True, precision=precision)
     (result,) = json.loads(capfd.readouterr().out)
     (metrics,) = folder.rglob("metrics.jsonl")
@@ -48,30 +50,27 @@ def test_both_trainers_train_the_same_model_on_the_same_clips_and_json_is_all_th
     assert result["less_work_by_design"] and result["ratio"] > 1
 
 
-@pytest.fixture
-def meter_of_three_clips(tmp_path):
-    """A meter for a corpus of 12 s."""
-    (tmp_path / "train.jsonl").write_text("".join(json.dumps({"duration": seconds}) + "\n" for seconds in (2, 4, 6)))
-    return meter.Meter(meter.Setup(str(tmp_path), "base", batch=2, precision="fp32"))
+def meter_of_three_clips(folder, answers):
+    (folder / "train.jsonl").write_text("{}\n" * 3)
+    connection = mock.Mock(recv=mock.Mock(side_effect=answers))
+    return meter.Meter(meter.Setup(str(folder), "base", batch=2, precision="fp32"), connection), connection
 
 
-def test_the_speed_is_that_of_the_second_epoch_alone(meter_of_three_clips, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["trainer", "setup", "result.json"])
+def test_a_turn_ends_with_the_first_step_past_its_length_and_the_warm_up_is_in_none(tmp_path):
+    timer, connection = meter_of_three_clips(tmp_path, [2.5, 1.0, None])
     finished = []
-    for clips, now in [(2, 100.0), (1, 150.0), (2, 152.0), (1, 153.0)]:
+    for clips, now in [(2, 100.0), (1, 150.0), (2, 152.0), (1, 153.0), (2, 155.0)]:
         with mock.patch("time.perf_counter", return_value=now):
-            finished.append(meter_of_three_clips.record_step(clips))
-    assert finished == [False, False, False, True]
-    with pytest.raises(SystemExit):
-        meter_of_three_clips.save_and_exit({})
-    assert json.loads(Path("result.json").read_text())["speed"] == 4  # 12 s of audio in 3 s
+            finished.append(timer.record_step(clips, 4.0 * clips))
+    assert finished == [False, False, False, False, True]
+    assert [call.args[0] for call in connection.send.call_args_list] == [None, (12, 3), (8, 2)]
 
 
-def test_a_trainer_whose_epochs_miss_a_clip_gets_no_speed(meter_of_three_clips):
-    meter_of_three_clips.record_step(2)
-    meter_of_three_clips.record_step(2)
+def test_a_trainer_whose_epochs_miss_a_clip_gets_no_speed(tmp_path):
+    timer, _ = meter_of_three_clips(tmp_path, [])
+    timer.record_step(2, 1.0)
     with pytest.raises(SystemExit, match="did not hold each clip once"):
-        meter_of_three_clips.record_step(3)
+        timer.record_step(2, 1.0)
 
 
 @pytest.mark.parametrize(("gpu_gigabytes", "batch"), [(80, 32), (40, 32), (24, 16), (15, 8), (4, 1)])
@@ -81,23 +80,29 @@ def test_a_smaller_gpu_gets_the_largest_halved_batch_that_fits_beside_the_models
     assert case.shrink_to_fit(gpu_gigabytes).batch == batch
 
 
-def test_a_missed_target_fails_the_benchmark_and_cases_share_one_run_of_their_peer(monkeypatch, capfd):
+def test_the_sides_alternate_and_their_median_ratio_is_held_against_the_target(monkeypatch, capfd):
     names = ["parameters", "startup_seconds", "padding", "peak_bytes", "compile", "data_wait", "flops_share"]
-    trainers = []
+    order = []
 
-    def run_trainer(module, setup):
-        trainers.append(module)
-        return {"speed": 30.0 if module == "ours" else 10.0, **dict.fromkeys(names, 0)}
+    def warmed_up(module, setup):
+        speeds = iter([500.0, 20.0] + [30.0] * 9 if module == "ours" else [10.0] * 11)
 
-    monkeypatch.setattr(benchmark, "run_trainer", run_trainer)
-    monkeypatch.setattr(benchmark, "GPU_CASES", benchmark.CPU_CASES)
+        def take_turn(seconds):
+            order.append(module)
+            return turns.Turn(next(speeds), 1.0)
+
+        return contextlib.nullcontext(SimpleNamespace(take_turn=take_turn, finish=lambda: dict.fromkeys(names, 0)))
+
+    monkeypatch.setattr(turns, "warmed_up", warmed_up)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(material, "write_whisper", lambda folder, size: folder.mkdir())
     with pytest.raises(SystemExit) as ending:
         benchmark.main(["whisper", "whisper-trimmed"], precision="fp32", clips=2)
-    assert ending.value.code == 1 and trainers == ["ours", "trainer_peer", "ours"]
-    headings = [line for line in capfd.readouterr().out.splitlines() if not line.startswith(" ")]
-    assert headings == [
+    assert ending.value.code == 1 and order == ["ours", "trainer_peer"] * 22
+    output = capfd.readouterr().out
+    assert "2.00 to 50.00" in output
+    assert [line for line in output.splitlines() if not line.startswith(" ")] == [
         "whisper, fp32: 3.00x Seq2SeqTrainer; meets 1x",
-        "whisper-trimmed, fp32: 3.00x Seq2SeqTrainer, with less work by design; MISSES 6x",
+        "whisper-trimmed, fp32: 3.00x Seq2SeqTrainer, with less work by design; MISSES 8x",
     ]
     benchmark.main(["whisper"], precision="fp32", clips=2)  # this one does not exit
