@@ -1,5 +1,5 @@
 BIN := .venv/bin
-EXTRAS := deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,wandb
+EXTRAS := deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,rooms,wandb
 # One missed target fails the whole, but does not keep the other scripts from running.
 each = code=0; for name in $(1); do $(BIN)/python -m scripts.$$name || code=1; done; exit $$code
 
@@ -76,10 +76,11 @@ lint: .venv/with-all
 	$(BIN)/lint-imports
 
 accuracy: .venv/with-all
-	$(call each,accuracy quiet_whisper whisper_windows long_recordings $(addprefix raw_data.,word_times align audit label))
+	$(call each,accuracy quiet_whisper whisper_windows long_recordings fine_tuning.carry_over \
+		$(addprefix raw_data.,word_times align audit label))
 
 bench: .venv/with-bench
-	$(call each,benchmark bench_save bench_data bench_transducer)
+	$(call each,benchmark bench_augment bench_save bench_data bench_transducer)
 
 .venv/with-demo: setup.cfg constraints.txt
 	scripts/install.sh demo

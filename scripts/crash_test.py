@@ -45,6 +45,10 @@ batch_seconds = 3
 workers = 1
 [model]
 layers = 2
+[augment]
+noise = "noise.jsonl"
+reverb = 0.3
+telephone = 0.2
 [train]
 epochs = {epochs}
 batches_per_step = 2
@@ -226,7 +230,7 @@ def crash_test(folder: Path, ranks: int, kills: int, seed: int) -> Counter[str]:
 
     Returns how many kills hit the job while it was starting, training and saving.
     """
-    for split, clips in (("train", 40), ("valid", 6)):
+    for split, clips in (("train", 40), ("valid", 6), ("noise", 3)):
         tones.write_corpus(folder / f"{split}.jsonl", tones.texts(clips, seed=clips))
     job = folder / "job.toml"
     job.write_text(_JOB.format(epochs=3 * kills + 4))  # long enough to outlast the kills, even on a fast machine

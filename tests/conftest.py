@@ -1,5 +1,7 @@
 import os
+import platform
 import shutil
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,8 @@ from tests.models.tiny import Tiny
 from tests.support import command, write_job
 
 os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
+if platform.machine() == "x86_64":  # so that "auto" means fp32 on any cores, in the processes that tests start
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -21,6 +25,12 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True, scope="session")
 def _with_its_own_cache(tmp_path_factory):
     os.environ["ACCEL_ASR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _on_cores_without_bf16():
+    with mock.patch("torch.backends.cpu.get_cpu_capability", return_value="AVX2"):
+        yield
 
 
 @pytest.fixture(autouse=True)

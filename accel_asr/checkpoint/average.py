@@ -24,9 +24,10 @@ from accel_asr.checkpoint.base import locate_base, weights_with_base
 from accel_asr.checkpoint.comparable import comparable_checkpoints
 from accel_asr.checkpoint.folder import Checkpoint, CheckpointContents, write_checkpoint
 from accel_asr.checkpoint.ranking import has_no_rates
-from accel_asr.checkpoint.state import STATE_FILE, DamagedError, Excluded, State
+from accel_asr.checkpoint.state import STATE_FILE, Blend, DamagedError, Excluded, State
 from accel_asr.checkpoint.store import Warn, rank_checkpoints, skip_damaged
 from accel_asr.errors import UserError
+from accel_asr.job.schema import BaseWeight
 from accel_asr.job.source import JobSource
 from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.run_dir.layout import RunDir
@@ -110,7 +111,9 @@ def write_average(
     for checkpoint, tensors in zip(older, weights[1:], strict=True):
         if _model_signature(checkpoint, tensors) != _model_signature(newest, weights[0]):
             raise UserError(f"{checkpoint.path} and {newest.path} hold different models, so they cannot be averaged.")
-    state = _new_average_state(newest.state, chosen, _verify_base(newest, base))
+    state = _new_average_state(
+        newest.state, [checkpoint.state.step for checkpoint in chosen], _verify_base(newest, base)
+    )
     job_text = _job_text_for_average(newest)
     means = mean_tensors(weights)
     contents = CheckpointContents(state, job_text, newest.assets, means.entries.items(), optimizer_state=None)
@@ -119,8 +122,31 @@ def write_average(
     average = Checkpoint.open(target)
     if replaced is not None and _can_reuse_scores(replaced, average):
         logger.debug("%s is unchanged, so it keeps its validation scores", target)
-        return record_validation(average, replaced)
+        return record_validation(average, replaced.model_copy(update={"blend": None}))
     return average
+
+
+def write_blend(plain: Checkpoint, source: State, blend: Blend, weights: LazyTensors, shard_bytes: int) -> Checkpoint:
+    """Replaces a plain average by a blend that has no scores yet. `source` is the state of what was blended."""
+    state = _new_average_state(source, source.weight_steps, plain.state.excluded)
+    state.blend = blend
+    contents = CheckpointContents(state, plain.job_text, plain.assets, weights.entries.items(), optimizer_state=None)
+    write_checkpoint(plain.path, contents, shard_bytes, replace=True)
+    return Checkpoint.open(plain.path)
+
+
+def find_finished_blend(target: Path, chosen: Sequence[Checkpoint], requested: BaseWeight) -> Checkpoint | None:
+    """Returns the average at `target` if it is already the validated outcome of this request, which took a while."""
+    newest = max(chosen, key=lambda checkpoint: checkpoint.state.step)
+    if not is_average_of(target, [checkpoint.state.step for checkpoint in chosen]):
+        return None
+    existing = Checkpoint.open(target)
+    state = existing.state
+    if not (state.blend and state.blend.requested == requested and state.scores and state.scoring == scoring.VERSION):
+        return None
+    has_same_data = (state.data, state.audio) == (newest.state.data, newest.state.audio)
+    is_in_same_run = existing.run == newest.run  # elsewhere, it may be another run's average of the same steps
+    return existing if has_same_data and is_in_same_run and existing.job_text == _job_text_for_average(newest) else None
 
 
 def _model_signature(checkpoint: Checkpoint, tensors: LazyTensors) -> object:
@@ -146,7 +172,7 @@ def _verify_base(checkpoint: Checkpoint, base: Path | None) -> Excluded | None:
     return excluded.model_copy(update={"base": str(locate_base(checkpoint, base))})
 
 
-def _new_average_state(newest: State, chosen: Sequence[Checkpoint], excluded: Excluded | None) -> State:
+def _new_average_state(newest: State, steps: Sequence[int], excluded: Excluded | None) -> State:
     """Returns the state of an average that has no scores yet. Most fields are those of the newest checkpoint."""
     # `data` and `audio` are hashes of each data set's rows and sound, and `reading` is the version of the code that
     # read them. With these three, `average-best` checks that it validates on the data that ranked the checkpoints.
@@ -162,7 +188,8 @@ def _new_average_state(newest: State, chosen: Sequence[Checkpoint], excluded: Ex
         first_scores=newest.first_scores,  # those of the model before training, which the average should beat
         scoring=newest.scoring,  # the version of the error-rate computation that made `first_scores`
         excluded=excluded,
-        averaged=sorted(checkpoint.state.step for checkpoint in chosen),
+        base_digest=newest.base_digest,
+        averaged=sorted(steps),
     )
 
 
@@ -208,6 +235,7 @@ def record_validation(average: Checkpoint, validated: State) -> Checkpoint:
             "validations": validated.validations,
             "first_scores": validated.first_scores,
             "best_checkpoint": validated.best_checkpoint,
+            "blend": validated.blend,
             "scoring": scoring.VERSION,
             "validation_due": False,
         }
@@ -246,8 +274,8 @@ def unchanged_files(path: Path) -> list[Path]:
 
 
 def is_average_of(path: Path, steps: Sequence[int]) -> bool:
-    """Returns whether `path` holds an unchanged average of exactly these steps, and no other file."""
+    """Returns whether `path` holds an unchanged average of exactly these steps or its blend, and no other file."""
     state = _read_average_state(path)
-    if state is None or state.averaged != sorted(steps):
+    if state is None or state.considered_steps != sorted(steps):
         return False
     return set(path.iterdir()) <= set(unchanged_files(path))

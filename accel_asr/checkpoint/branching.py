@@ -25,6 +25,8 @@ def branch_from(checkpoint: Checkpoint, new_run: RunDir) -> None:
     _link_folder(checkpoint.path, new_run.checkpoint(step))
     if old_run is None:
         return
+    if old_run.first_weights.is_dir():
+        _link_folder(old_run.first_weights, new_run.first_weights)
     for earlier_step in old_run.checkpoint_steps():
         if earlier_step < step:
             with contextlib.suppress(FileNotFoundError):  # the old run may be live, and prune it meanwhile

@@ -11,7 +11,7 @@ from accel_asr.job import CheckpointSection
 from accel_asr.scoring.rates import RATES
 
 
-def _cost(scores: Scores, metric: str) -> float:
+def cost(scores: Scores, metric: str) -> float:
     """Returns the score with a sign that makes lower better. A missing or non-finite score costs infinity."""
     value = scores.get(metric)
     if value is None or not math.isfinite(value):
@@ -21,12 +21,12 @@ def _cost(scores: Scores, metric: str) -> float:
 
 def _sort_key(scores: Scores, metric: str) -> tuple[float, float]:
     """Returns a key that sorts the best scores first. Error rates often tie on a small set, so the loss breaks ties."""
-    return _cost(scores, metric), _cost(scores, "loss")
+    return cost(scores, metric), cost(scores, "loss")
 
 
 def has_score(scores: Scores, metric: str) -> bool:
     """Returns whether the scores hold a finite value for the metric."""
-    return _cost(scores, metric) < math.inf
+    return cost(scores, metric) < math.inf
 
 
 def has_no_rates(scores: Scores) -> bool:
@@ -59,9 +59,9 @@ def validations_without_gain(history: Sequence[Validation], metric: str) -> int:
     for validation in history:
         if has_no_rates(validation.scores) and not has_score(validation.scores, metric):
             continue
-        cost = _cost(validation.scores, metric)
-        if cost < best_cost:
-            best_cost = cost
+        new_cost = cost(validation.scores, metric)
+        if new_cost < best_cost:
+            best_cost = new_cost
             count = 0
         else:
             count += 1

@@ -1,7 +1,8 @@
 """Chooses a run's result: the model that commands use when they are given the run's folder.
 
 The result is the run's average of checkpoints or its best single checkpoint, whichever validates better. The "base"
-in this file is the model that the run started from, whose validation scores are in `State.first_scores`.
+in this file is the model that the run started from, whose validation scores are in `State.first_scores`. An average
+that is blended with the base is the result if it beats the base.
 """
 
 from collections.abc import Sequence
@@ -89,6 +90,10 @@ def _prefers_average(average: State, best: State, newest: State, metric: str) ->
     predates_ranking = average.step <= newest.ranked_after < newest.step
     if average.validation_due or predates_ranking:  # `validation_due`: the average has not been validated yet
         return False
+    # A blend gives up a little on the validation set to forget less, so it need not beat the checkpoints in it.
+    is_above_base = not average.first_scores or ranking.is_better(average.scores, average.first_scores, metric)
+    if average.base_weight > 0 and best.step <= max(average.considered_steps) and is_above_base:
+        return True
     best_scores = _scores_comparable_with_average(average, best, newest, metric)
     has_metric = ranking.has_score(average.scores, metric) or ranking.has_score(best_scores, metric)
     if average.scores and best_scores and has_metric:

@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, StringConstraints, ValidationError
 
@@ -52,6 +52,16 @@ class Excluded(BaseModel):
         return sorted(set(self.keys) - set(self.pinned))
 
 
+class Blend(BaseModel):
+    """Describes how an average was blended with the base, which is the model before the first step."""
+
+    weight: float  # the base's share
+    requested: float | Literal["auto"]
+    # The steps of the plain average. If the best of them validated better alone, only that one was blended.
+    considered: list[int]
+    trials: list[dict[str, Any]] = []  # what "auto" tried: each has a "base_weight", a "set" and its scores
+
+
 class State(BaseModel):
     """The content of `state.json`. Training updates one instance, and each checkpoint stores a copy of it."""
 
@@ -87,6 +97,7 @@ class State(BaseModel):
     unreadable: int = 0  # utterances whose audio could not be read in this epoch
     loss_scale: tuple[float, int] | None = None  # in fp16: the scale, and the steps since it changed
     compile_pays: bool = False  # whether `train.compile = "auto"` found `torch.compile` worth its cost on a CPU
+    cpu_bf16: bool = False  # whether the run began on cores where `train.precision = "auto"` means bf16
     metrics_lines: int = 0  # the number of lines in `metrics.jsonl` at this step; a resume truncates the file to that
 
     # What a resume compares to notice changed data. Each dict has a hash for each set, such as "train" or "valid/dev".
@@ -97,6 +108,7 @@ class State(BaseModel):
     reading: int = 1  # a state without the field has version 1
 
     excluded: Excluded | None = None
+    base_digest: str | None = None  # a hash of the weights that the trained tensors began with, for blending
 
     # Only an average of checkpoints has these.
     averaged: list[int] = []  # the steps that were averaged
@@ -104,6 +116,7 @@ class State(BaseModel):
     # If an older `scoring` version ranked the checkpoints, their error rates cannot be compared with the average's.
     # The best checkpoint is then validated again, and this holds its new scores.
     best_checkpoint: Validation | None = None
+    blend: Blend | None = None
 
     # The other files in the checkpoint's folder.
     assets: list[FileName] = []  # the model's own small files, such as a vocabulary
@@ -113,6 +126,16 @@ class State(BaseModel):
     def weight_steps(self) -> list[int]:
         """The steps that the weights come from: several for an average, and otherwise the checkpoint's own."""
         return self.averaged or [self.step]
+
+    @property
+    def base_weight(self) -> float:
+        """The share of the model before the first step in these weights."""
+        return self.blend.weight if self.blend else 0.0
+
+    @property
+    def considered_steps(self) -> list[int]:
+        """The steps that were chosen for an average, before any blend."""
+        return self.blend.considered if self.blend else self.averaged
 
     def add_totals(self, totals: Mapping[str, float]) -> None:
         """Adds the metric sums of the latest steps to both `unlogged` and `epoch_totals`."""

@@ -122,14 +122,15 @@ def retry_if_pruned(run: RunDir, work: Callable[[], T]) -> T:
     return work()
 
 
-def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
-    """Returns the [checkpoint] section of the run's job, without importing the job's model family.
-
-    If the run has lost its job file, the copy in its newest checkpoint is read.
-    """
+def find_job_file(run: RunDir) -> Path:
+    """Returns the run's job file, or the copy in its newest checkpoint if the run has lost its own."""
     copies = [checkpoint_job_file(run.checkpoint(step)) for step in reversed(run.checkpoint_steps())]
-    job_file = next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
+    return next((path for path in (run.job_file, *copies) if path.exists()), run.job_file)
+
+
+def read_checkpoint_settings(run: RunDir) -> CheckpointSection:
+    """Returns the [checkpoint] section of the run's job, without importing the job's model family."""
     # The default metric, "auto", means WER or CER depending on the data's script, and training stores its choice in
     # the run's job. If the job names no metric all the same, WER is taken, since the data is not read here.
-    source = JobSource(job_file).with_defaults({"checkpoint.metric": "wer"})
+    source = JobSource(find_job_file(run)).with_defaults({"checkpoint.metric": "wer"})
     return source.section("checkpoint", CheckpointSection)

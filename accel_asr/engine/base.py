@@ -65,8 +65,11 @@ class Engine:
     compiler: compiling.Compiler  # only after `enable_compiling`
     _half_weights: HalfWeights | None = None
 
-    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
-        """`accumulate` is the number of micro-batches that each rank runs in one optimizer step."""
+    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int, cpu_bf16: bool) -> None:
+        """`accumulate` is the number of micro-batches that each rank runs in one optimizer step.
+
+        `cpu_bf16` says whether `train.precision = "auto"` means bf16 on a CPU.
+        """
         self.ranks = ranks
         self.device = ranks.device
         self.name = ranks.request.engine  # single, ddp, fsdp or deepspeed
@@ -75,7 +78,7 @@ class Engine:
         self._optim = optim
         self._compiles_blocks = False
         self._uses_cuda_graphs = False
-        self.precision = self._choose_precision()  # fp32, bf16 or fp16
+        self.precision = self._choose_precision(cpu_bf16)  # fp32, bf16 or fp16
         launcher.require_same_as_job("gradient_accumulation_steps", self._read_launcher_accumulation(), accumulate)
         self.accelerator = Accelerator(
             # The training loop fetches all of a step's micro-batches before it runs them. The loader thus reaches its
@@ -101,11 +104,11 @@ class Engine:
     def _read_launcher_accumulation(self) -> int | None:
         return launcher.read_accumulation()
 
-    def _choose_precision(self) -> str:
+    def _choose_precision(self, cpu_bf16: bool) -> str:
         """Returns the job's precision. For `auto`, it returns the launcher's, or else the device's fastest."""
         launcher_precision = self._read_launcher_precision()
         if self._train.precision == "auto":
-            return launcher_precision or fastest_precision(self.device)
+            return launcher_precision or fastest_precision(self.device, cpu_bf16)
         launcher.require_same_as_job("mixed_precision", launcher_precision, self._train.precision)
         return self._train.precision
 
@@ -255,7 +258,7 @@ class Engine:
 
     def set_learning_rate(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
 
     def sharing_half_weights(self) -> AbstractContextManager[None]:
         """Returns the context for a step's passes, within which they share one half-precision copy of the weights."""

@@ -102,10 +102,19 @@ def _explain_missing_cuda() -> str:
     return " ".join(causes)
 
 
-def fastest_precision(device: torch.device) -> str:
-    """Returns the precision that `auto` means on this device: bf16 or fp16 on an NVIDIA GPU, and fp32 elsewhere."""
+def has_fast_cpu_bf16() -> bool:
+    """Returns whether the cores multiply in bf16 themselves, as AMD's do from Zen 4 and Xeons from Cooper Lake."""
+    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY can turn it off
+    return uses_avx512 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def fastest_precision(device: torch.device, cpu_bf16: bool = False) -> str:
+    """Returns the precision that `auto` means on this device: bf16 or fp16 on an NVIDIA GPU, and fp32 elsewhere.
+
+    `cpu_bf16` says that a CPU may take bf16, which only training on cores with `has_fast_cpu_bf16` does.
+    """
     if device.type != "cuda":
-        return "fp32"
+        return "bf16" if cpu_bf16 and device.type == "cpu" else "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 

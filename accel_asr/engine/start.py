@@ -12,18 +12,18 @@ from accel_asr.job import OptimSection, TrainSection
 logger = logging.getLogger(__name__)
 
 
-def start_engine(ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> Engine:
-    """Returns a new engine. `accumulate` is the number of micro-batches that each rank runs in one optimizer step."""
+def start_engine(ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int, cpu_bf16: bool) -> Engine:
+    """Returns a new engine. `Engine` describes the arguments."""
     # The sharded engines are imported only when used. Both are slow to load, and DeepSpeed may not be installed.
     if ranks.request.engine == "fsdp":
         from accel_asr.engine.fsdp import FsdpEngine
 
-        return FsdpEngine(ranks, train, optim, accumulate)
+        return FsdpEngine(ranks, train, optim, accumulate, cpu_bf16)
     if ranks.request.engine == "deepspeed":
         from accel_asr.engine.zero import ZeroEngine
 
-        return ZeroEngine(ranks, train, optim, accumulate)
-    return Engine(ranks, train, optim, accumulate)
+        return ZeroEngine(ranks, train, optim, accumulate, cpu_bf16)
+    return Engine(ranks, train, optim, accumulate, cpu_bf16)
 
 
 def set_threads(settings: TrainSection) -> None:

@@ -33,11 +33,11 @@ class ZeroEngine(ShardedEngine):
     # The optimizer that was given to `prepare`. DeepSpeed replaces its parameters with this rank's partitions.
     _torch_optimizer: torch.optim.Optimizer
 
-    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int) -> None:
+    def __init__(self, ranks: Ranks, train: TrainSection, optim: OptimSection, accumulate: int, cpu_bf16: bool) -> None:
         self._config = zero_config.read_config()
         self._stage: int = self._config["zero_optimization"]["stage"]
         self._scaler: deepspeed_private.LossScaler | None = None  # `prepare` sets it in fp16
-        super().__init__(ranks, train, optim, accumulate)
+        super().__init__(ranks, train, optim, accumulate, cpu_bf16)
 
     def _read_launcher_precision(self) -> str | None:
         return zero_config.find_precision(self._config) or super()._read_launcher_precision()

@@ -14,7 +14,6 @@ import torch
 from accel_asr.errors import UserError
 from accel_asr.export.card import Card
 from accel_asr.export.file_list import find_unchanged_files, write_file_list
-from accel_asr.export.scores import find_scores
 from accel_asr.inference.loading import (
     ResolvedModel,
     build_with_unread_weights,
@@ -30,6 +29,7 @@ from accel_asr.models.family import StreamingExporter
 from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.models.weights.tensors import stored_tensors
+from accel_asr.reporting.comparison import describe_blend, describe_dropped_style, find_scores
 from accel_asr.run_dir import outputs
 from accel_asr.utils import disk
 from accel_asr.utils.terminal import show_warning
@@ -123,13 +123,17 @@ def _build_card(resolved: ResolvedModel, format_name: str, usage: str) -> Card:
     if isinstance(family, BuiltinFamily):
         languages = family.languages
         remarks = family.card_remarks() if checkpoint else []  # they describe training, which only a checkpoint had
+    scored_sets = find_scores(checkpoint) if checkpoint else []
+    if checkpoint:
+        blend_remarks = describe_blend(checkpoint.state, resolved.job.checkpoint.metric)
+        remarks = [*blend_remarks, *describe_dropped_style(scored_sets), *remarks]
     return Card(
         family=resolved.job.model.family,
         format=format_name,
         bases=family.bases,
         languages=languages,
         steps=checkpoint.state.weight_steps if checkpoint else [],
-        scores=find_scores(checkpoint) if checkpoint else [],
+        scores=[line for scored in scored_sets for line in scored if line],
         remarks=remarks,
         sample_rate=family.sample_rate,
         usage=usage,

@@ -80,9 +80,18 @@ class EvaluationResult:
         if self.unreadable:
             fields["unreadable"] = len(self.unreadable)
         fields["empty"] = round_for_json(self.empty_share)
+        for style, share in scoring.style_shares(self.hypotheses).items():
+            fields[style] = round_for_json(share)
         fields["decoder"] = self.decode.method
         fields["normalizer"] = self.decode.normalize
         return fields
+
+    def count_errors(self, rate: str) -> list[int]:
+        """Returns the number of errors in each readable row. `rate` is "wer", "cer" or "mer"."""
+        return [
+            scoring.errors_of(row.reference, row.hypothesis, self.decode.normalize, row.language)[rate][0]
+            for row in self.hypothesis_rows(step=0)
+        ]
 
     def hypothesis_rows(self, step: int) -> list[Hypothesis]:
         """Returns each readable row with its hypothesis, as a run stores them for its report."""

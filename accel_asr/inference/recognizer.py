@@ -12,6 +12,7 @@ from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.audio.quirks import WARNINGS, Quirk
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.index.manifest_index import Index
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.utterance import DataError, Fault, Utterance
 from accel_asr.engine import devices
@@ -147,13 +148,13 @@ class Recognizer:
                 if transcript.text and not transcript.words:
                     raise no_word_times_error(self.name)
 
-    def open_rows(self, manifests: Sequence[Path], needs_text: bool = True) -> Rows:
-        """Returns the rows of manifests in any format. The lines that gave no row are in each index's `faults`."""
-        indexes = []
-        for manifest in manifests:
-            indexer = Indexer(self.ranks, self.data_settings_for(manifest))
-            indexes.append(indexer.measured_index(absolute(manifest), needs_text=needs_text))
-        return Rows(indexes)
+    def open_index(self, manifest: Path, needs_text: bool = True) -> Index:
+        """Returns the index of a manifest in any format. The lines that gave no row are in its `faults`."""
+        indexer = Indexer(self.ranks, self.data_settings_for(manifest))
+        return indexer.measured_index(absolute(manifest), needs_text=needs_text)
+
+    def open_rows(self, manifests: Sequence[Path]) -> Rows:
+        return Rows([self.open_index(manifest) for manifest in manifests])
 
     def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
         """Scores a manifest, and returns the fields of `evaluate --json`. Only the main rank gets all of them.

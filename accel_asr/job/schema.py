@@ -6,6 +6,7 @@ key is its documentation: `python -m scripts.job_reference` copies it into docs/
 """
 
 import codecs
+import inspect
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
@@ -33,6 +34,7 @@ from accel_asr.job.values import (
     Size,
     ValidationInterval,
     as_list,
+    join_nested_keys,
     match_keyword,
 )
 
@@ -43,6 +45,7 @@ Beam = Annotated[int, Field(gt=0, le=1000)]
 Layers = Annotated[int, Field(gt=0, le=1000)]
 Width = Annotated[int, Field(gt=0, le=65_536)]
 VocabularySize = Annotated[int, Field(gt=0, le=1_000_000)]
+BaseWeight = Share | Literal["auto"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # Each row is a section and two of its keys that set the same thing, so a job may have only one of the two. For example,
@@ -283,6 +286,31 @@ class AugmentSection(Section):
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = key(
         [0.9, 1.0, 1.1], "Each micro-batch is played at one of these speeds.", min_length=1
     )
+    noise: JobPath | None = key(None, "Background noise to mix in: an audio file, a folder or a manifest.")
+    noise_share: Share = key(0.5, "The share of the utterances that get noise.")
+    noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
+        [5.0, 20.0], "The lowest and the highest signal-to-noise ratio, in decibels.", min_length=2, max_length=2
+    )
+    reverb: Share = key(0.0, "The share of the utterances that are heard in a room.")
+    impulses: JobPath | None = key(
+        None, "Impulse responses to use in place of the simulated rooms: an audio file, a folder or a manifest."
+    )
+    telephone: Share = key(0.0, "The share of the utterances that pass through an 8 kHz telephone line.")
+
+    @model_validator(mode="after")
+    def _check_effects(self) -> Self:
+        low, high = self.builtin_keys.noise_snr
+        if low > high:
+            raise ValueError("noise_snr should give the lowest ratio first, as in [5, 20]")
+        return self
+
+    @property
+    def builtin_keys(self) -> "AugmentSection":
+        """The section without what a family has declared itself. A family's own `noise` may mean something else."""
+        subclasses = [cls for cls in type(self).__mro__ if cls not in AugmentSection.__mro__]
+        declared = {name for cls in subclasses for name in inspect.get_annotations(cls)} - {"enabled"}
+        names = AugmentSection.model_fields.keys() - declared
+        return AugmentSection.model_construct(**{name: getattr(self, name) for name in names})
 
     @property
     def active_speeds(self) -> list[float]:
@@ -295,6 +323,11 @@ class OptimSection(Section):
 
     name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer: `adamw`, `adam` or `sgd`.")
     lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
+    lr_scale: dict[str, NonNegativeFloat] = key(
+        {},
+        "Multiplies the rate of the tensors that match a pattern: `{ encoder = 0.1 }`. Where several patterns match, "
+        "the longest holds.",
+    )
     schedule: Literal["cosine", "linear", "inverse-sqrt", "tri-stage", "constant"] = key(
         "cosine", "The schedule after the warm-up: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` or `constant`."
     )
@@ -308,6 +341,12 @@ class OptimSection(Section):
     betas: list[Fraction] = key([0.9, 0.98], "The two betas of `adamw` and `adam`.", min_length=2, max_length=2)
     eps: PositiveFloat = key(1e-8, "The epsilon of `adamw` and `adam`.")
     momentum: Fraction = key(0.0, "The momentum of `sgd`.")
+
+    @field_validator("lr_scale", mode="before")
+    @classmethod
+    def _join_dotted_patterns(cls, table: Any) -> Any:
+        """TOML reads an unquoted `encoder.layers = 0.1` as nested tables. This makes it one pattern again."""
+        return join_nested_keys(table) if isinstance(table, dict) else table
 
     @model_validator(mode="after")
     def _refuse_keys_of_other_optimizers(self) -> Self:
@@ -334,8 +373,8 @@ class TrainSection(Section):
     )
     precision: Precision = key(
         "auto",
-        "The precision of training: `fp32`, `bf16` or `fp16`. `auto` takes the launcher's, or else bf16 or fp16 on a "
-        "GPU and fp32 on a CPU.",
+        "The precision of training: `fp32`, `bf16` or `fp16`. `auto` takes the launcher's, or else the "
+        "device's fastest: bf16 or fp16 on a GPU, and on a CPU bf16 if its cores have it.",
     )
     tf32: bool = key(True, "Whether NVIDIA GPUs may use TF32 for fp32 matrix products.")
     compile: Literal["auto", True, False, "graphs"] = key(
@@ -393,6 +432,11 @@ class CheckpointSection(Section):
     )
     average_best: NonNegativeInt = key(
         5, "The number of best checkpoints to average when training ends. 0 turns averaging off."
+    )
+    base_weight: BaseWeight = key(
+        "auto",
+        "The share of the starting model in a fine-tune's result, which then forgets less: 0 is the average alone. "
+        "`auto` chooses on the validation sets.",
     )
     exclude: Names = key(
         [], "Frozen tensors that match these patterns are not saved in checkpoints. `auto` matches every frozen part."

@@ -73,6 +73,17 @@ def match_keyword(value: Any, words: Iterable[Any]) -> Any:
     return by_lower_case.get(value.lower(), value)
 
 
+def join_nested_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
+    joined: dict[str, Any] = {}
+    for name, value in table.items():
+        if isinstance(value, dict) and value:
+            joined |= {f"{name}.{inner_name}": item for inner_name, item in join_nested_keys(value).items()}
+        else:
+            joined[name] = value
+    return joined
+
+
 def as_list(value: Any) -> Any:
     """Wraps a single value in a list. A list is returned unchanged."""
     return value if isinstance(value, list) else [value]

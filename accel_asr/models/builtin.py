@@ -7,9 +7,10 @@ family. Shared code calls them only if `isinstance(family, BuiltinFamily)`.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, ClassVar, NamedTuple
 
-from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs, PaddedWaves
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import Job
@@ -20,6 +21,8 @@ from accel_asr.models.transcript import Transcript
 
 # A function like `Family.problem`. It takes an utterance and its length in seconds.
 RowCheck = Callable[[Utterance, float], Problem | None]
+# An index into a tensor, such as a list of rows. `...` stands for a tensor that is wholly new.
+NewEntries = list[int] | tuple[slice, list[int]] | EllipsisType
 
 
 class LateSuggestions(NamedTuple):
@@ -87,6 +90,19 @@ class BuiltinFamily(Family):
         `fitted_family` is None if the pretrained model is unavailable.
         """
         return LateSuggestions({}, [])
+
+    # ---- Waveform augmentation
+
+    @property
+    def padded_waves(self) -> PaddedWaves | None:
+        """Where `collate` puts the unchanged samples, if it does. A GPU can then apply the effects."""
+        return None
+
+    # ---- Blending with the pretrained model
+
+    def new_token_entries(self) -> dict[str, NewEntries]:
+        """Returns the entries of `pretrained_weights` that were made up for new tokens, by the tensor's name."""
+        return {}
 
     # ---- Decoding
 

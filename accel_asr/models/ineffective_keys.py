@@ -134,8 +134,14 @@ def _augment_rules(job: Job) -> list[Rule]:
     all_keys = " ".join(f"augment.{name}" for name in augment if name != "enabled")
     no_frequency_masks = augment.get("frequency_masks") == 0
     no_time_masks = augment.get("time_masks") == 0
+    effects = job.augment.builtin_keys
+    ours = effects.model_fields_set  # without the keys that the family has declared itself
     return [
         Rule(all_keys, not job.augment.enabled, "with augment.enabled = false"),
+        Rule("augment.noise_share", "noise_share" in ours and effects.noise is None, "without augment.noise"),
+        Rule("augment.noise_snr", "noise_snr" in ours and effects.noise is None, "without augment.noise"),
+        Rule("augment.noise", "noise" in ours and effects.noise_share == 0, "with augment.noise_share = 0"),
+        Rule("augment.impulses", "impulses" in ours and effects.reverb == 0, "without augment.reverb, its share"),
         Rule("augment.frequency_width", no_frequency_masks, "with augment.frequency_masks = 0"),
         Rule("augment.time_width augment.time_share", no_time_masks, "with augment.time_masks = 0"),
         Rule(
@@ -168,7 +174,7 @@ def _training_rules(job: Job) -> list[Rule]:
         Rule("data.allow_overlap", not has_scored_set, no_scored_set),
         Rule("train.try_batches", is_auto_batched, 'with data.batch_seconds = "auto", which tries them'),
         Rule(
-            "optim.schedule optim.warmup_steps optim.weight_decay optim.clip_norm",
+            "optim.lr_scale optim.schedule optim.warmup_steps optim.weight_decay optim.clip_norm",
             job.optim.lr == 0,
             "with optim.lr = 0",
         ),
@@ -253,6 +259,7 @@ def _launch_rules(job: Job, launch: LaunchFacts) -> list[Rule]:
     run_length = job.train.epochs if interval.unit == "epoch" else launch.steps  # in the unit of `interval`
     validations = math.ceil(run_length / interval.count) if run_length and interval.count else 0  # 0 means unknown
     warmup = job.optim.warmup_steps
+    is_blended = job.checkpoint.base_weight not in ("auto", 0)
     # train.patience ends a run after that many validations without improvement, so it needs more validations than that.
     return [
         Rule(
@@ -262,6 +269,7 @@ def _launch_rules(job: Job, launch: LaunchFacts) -> list[Rule]:
         ),
         Rule("optim.schedule", warmup != "auto" and warmup >= launch.steps, "since the run ends within its warm-up"),
         Rule("train.stall_minutes", launch.ranks == 1, "on one process"),
+        Rule("checkpoint.base_weight", is_blended and not launch.has_base, "on a model that is trained from scratch"),
         Rule("train.tf32", launch.device != "cuda", "without an NVIDIA GPU"),
         Rule("checkpoint.exclude", not launch.excludes_tensors and bool(job.checkpoint.exclude), "with no frozen part"),
     ]

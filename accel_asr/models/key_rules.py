@@ -30,6 +30,7 @@ class LaunchFacts:
     """What is known only once training is about to start."""
 
     excludes_tensors: bool  # whether `checkpoint.exclude` leaves any frozen tensor out of the checkpoints
+    has_base: bool  # whether the model starts from pretrained weights or from model.init_from
     steps: int  # the number of optimizer steps in the whole run
     ranks: int  # the number of processes
     device: str  # the device's type, such as "cuda"

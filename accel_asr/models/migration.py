@@ -15,11 +15,14 @@ def migrate(source: JobSource) -> JobSource:
         "decode.precision": "auto" if _had_half_precision_base(source) else "fp32",
         "data.allow_overlap": True,
         "data.find_speech": False,
+        "checkpoint.base_weight": 0.0,
     }
     if source.table["data"].get("hold_out_by") == "recording":
         earlier_values["data.hold_out_order"] = "path"
     if source.table["model"].get("family") == "whisper":
         earlier_values["augment.no_speech_share"] = 0.0
+    if source.table["model"].get("family") == "conformer":
+        earlier_values["model.fast_dropout"] = False
     return source.with_defaults(earlier_values)
 
 

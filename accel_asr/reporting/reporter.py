@@ -23,6 +23,7 @@ from accel_asr.run_dir.hypotheses import Hypothesis, write_hypotheses
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.line_file import LineFile
 from accel_asr.run_dir.metrics import MetricsLine, read_metrics
+from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_count, printable
 
 logger = logging.getLogger(__name__)
@@ -86,11 +87,14 @@ class Reporter:
         """Removes the progress display, and finishes the trackers."""
 
 
-class WarningReporter(Reporter):
-    """Passes on warnings and nothing else, for a command that must not write to the run's logs."""
+class TerminalReporter(Reporter):
+    """Shows messages as progress and passes on warnings, for a command that must not write to the run's logs."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
+
+    def say(self, text: str) -> None:
+        show_progress(text)
 
     def warn(self, text: str) -> None:
         self._warn(text)
@@ -233,7 +237,7 @@ def _format_scored_set(line: MetricsLine) -> str:
         weights = "of the base"  # the model that the run started from
     elif line["event"] == "average":
         role = "valid"
-        weights = "of the average"  # the mean of several checkpoints' weights
+        weights = "of the blend" if line.get("base_weight") else "of the average"
     else:
         role = line["event"]
         weights = f"at step {line['step']}"

@@ -22,6 +22,7 @@ from accel_asr.checkpoint.state import DamagedError, Validation
 from accel_asr.checkpoint.store import ignore_warning, retry_if_pruned
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
+from accel_asr.reporting.comparison import scores_these_weights
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.lock import is_live
 from accel_asr.run_dir.metrics import MetricsLine, read_metrics
@@ -34,7 +35,7 @@ MAX_LISTED_STEPS = 10
 
 # A checkpoint or an average as `status --json` prints it. It has "path", "step", "bytes" and "scores", and one of:
 # - "ranked_after", in a checkpoint: the step at which the ranking had last restarted, or 0 if it never had;
-# - "averaged", in an average: the steps of the checkpoints that went into it;
+# - "averaged", in an average: the steps of the checkpoints that went into it, with "base_weight";
 # - "damage", in either: why its `state.json` cannot be read.
 CheckpointInfo = dict[str, Any]
 
@@ -154,10 +155,11 @@ class RunView:
 
     def outdated_test_note(self, test_line: MetricsLine) -> str:
         """Returns a note to put after a test's scores if the result has changed since the test, or else ""."""
-        # In a "test" line, "steps" lists the steps that the tested weights came from: one, or several for an average.
-        if self.result is None or test_line["steps"] == self.result.checkpoint.state.weight_steps:
+        if self.result is None or scores_these_weights(test_line, self.result.checkpoint.state):
             return ""
-        return f"  (of an earlier result, from steps {format_list(test_line['steps'], MAX_LISTED_STEPS)})"
+        # In a "test" line, "steps" lists the steps that the tested weights came from: one, or several for an average.
+        blend = f" with a base weight of {test_line['base_weight']}" if "base_weight" in test_line else ""
+        return f"  (of an earlier result, from steps {format_list(test_line['steps'], MAX_LISTED_STEPS)}{blend})"
 
 
 def _read_checkpoint_info(path: Path, step_if_damaged: int) -> CheckpointInfo | None:
@@ -176,5 +178,5 @@ def _read_checkpoint_info(path: Path, step_if_damaged: int) -> CheckpointInfo | 
         return {"path": str(path), "step": step_if_damaged, "bytes": size, "scores": {}, "damage": str(error)}
     info = {"path": str(path), "step": state.step, "bytes": size, "scores": state.scores}
     if state.averaged:
-        return info | {"averaged": state.averaged}
+        return info | {"averaged": state.averaged, "base_weight": state.base_weight}
     return info | {"ranked_after": state.ranked_after}

@@ -148,7 +148,8 @@ def _format_checkpoints(
         yield f"and {len(checkpoints) - len(shown):,} earlier ones"
     if average:
         steps = format_list(average.get("averaged", []), MAX_LISTED_STEPS)  # a damaged average lists none
-        yield f"average, {decimal(average['bytes'])}: steps {steps}"
+        blend = f", blended with {average['base_weight']:g} of the base" if average.get("base_weight") else ""
+        yield f"average, {decimal(average['bytes'])}: steps {steps}{blend}"
 
 
 def _checkpoint_marker(info: CheckpointInfo, best: CheckpointInfo | None) -> str:

@@ -81,6 +81,11 @@ class RunDir:
         return self.path / "base"
 
     @property
+    def first_weights(self) -> Path:
+        """The folder of the values that the trained tensors began with, for blending, unless a hub has them."""
+        return self.path / "first-weights"
+
+    @property
     def damaged(self) -> Path:
         """The folder that damaged checkpoints are moved to."""
         return self.path / "damaged"
@@ -122,6 +127,7 @@ class RunDir:
             self.checkpoints,
             self.average,
             self.base,
+            self.first_weights,
             self.damaged,
             self.hypotheses,
             self.tensorboard,

@@ -6,11 +6,13 @@ Start with `rates.py`, which computes the error rates. Most callers need only th
 - `unspaced.py` handles the scripts that put no spaces between words, such as Chinese and Thai.
 - `alignment.py` aligns one hypothesis with its reference.
 - `breakdown.py` breaks a set's errors down by type, speaker and length.
+- `style.py` measures how often hypotheses have capitals and punctuation.
 - `version_1.py` tells whether the first release would have normalised a text differently.
 """
 
 from accel_asr.scoring.normalization import has_words, normalize, normalize_pair
 from accel_asr.scoring.rates import RATES, UNITS, VERSION, error_rates, errors_of
+from accel_asr.scoring.style import style_shares
 from accel_asr.scoring.unspaced import is_unspaced, join
 from accel_asr.scoring.version_1 import differs_from_version_1
 
@@ -26,4 +28,5 @@ __all__ = [
     "join",
     "normalize",
     "normalize_pair",
+    "style_shares",
 ]

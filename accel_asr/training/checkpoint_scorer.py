@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.state import Scores
 from accel_asr.checkpoint.warm_start import WarmStart
@@ -23,7 +25,7 @@ from accel_asr.training.setup.model import build_new_model
 
 @dataclass(frozen=True)
 class CheckpointScorer:
-    """Each method loads a model, decodes with it, and frees it again. All ranks call each method together."""
+    """Loads models and decodes with them. All ranks call each method together."""
 
     job: Job
     family: Family  # the code for this kind of model; it must have loaded its assets, such as the vocabulary
@@ -40,8 +42,15 @@ class CheckpointScorer:
         self, checkpoint: Checkpoint, sets: Mapping[str, Corpus], kind: SetKind, decode: DecodeSection
     ) -> dict[str, EvaluationResult]:
         """Returns the checkpoint's result on each set."""
+        return self.score_model(self.load(checkpoint), sets, kind, decode)
+
+    def load(self, checkpoint: Checkpoint) -> nn.Module:
         precision = DecodingPrecision.of(self.job, self.ranks.device)
-        model = load_model(self.family, checkpoint, self.base_path, self.ranks.device, precision)
+        return load_model(self.family, checkpoint, self.base_path, self.ranks.device, precision)
+
+    def score_model(
+        self, model: nn.Module, sets: Mapping[str, Corpus], kind: SetKind, decode: DecodeSection
+    ) -> dict[str, EvaluationResult]:
         return self._evaluator(decode).run_sets(model, sets, kind, self.should_stop)
 
     def score_base(self, corpus: Corpus, decode: DecodeSection) -> Scores:

@@ -114,6 +114,7 @@ class Loop:
         for batch in micro_batches:
             # Dropout then depends only on the micro-batch, so it is the same on any rank and after a resume.
             seed_everything(self.seed, Stream.FORWARD, batch.plan.epoch, batch.plan.index, device)
+            batch.apply_pending_effects()
             with accelerator.accumulate(model):
                 with self.batch_norm.forward_pass(is_real=bool(batch.rows)):
                     output = model(**batch.inputs)

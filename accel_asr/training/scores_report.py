@@ -1,10 +1,11 @@
 """Writes the scores of validation and test sets to a run's terminal, metrics and hypotheses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
 from accel_asr import scoring
+from accel_asr.checkpoint.state import State
 from accel_asr.inference.evaluator import EvaluationResult
 from accel_asr.reporting.reporter import Reporter
 
@@ -15,14 +16,19 @@ ScoreEvent = Literal["valid", "average", "base", "test"]
 _DIGEST_LENGTH = 16
 
 
+def weight_fields(state: State) -> dict[str, Any]:
+    """Returns the fields of a line that say which weights it scores."""
+    return {"steps": state.weight_steps} | ({"base_weight": state.base_weight} if state.base_weight else {})
+
+
 def report_scores(
     reporter: Reporter,
     event: ScoreEvent,
     step: int,
     results: Mapping[str, EvaluationResult],
-    weight_steps: Sequence[int] | None = None,
+    scored: State | None = None,
 ) -> None:
-    """Writes one line for each set. `weight_steps` are the steps of the checkpoints that the weights came from.
+    """Writes one line for each set. `scored` is the state of the scored weights, if they were loaded from a folder.
 
     Call this only when all sets are decoded, so that an interrupted validation leaves no lines and can be repeated.
     """
@@ -39,8 +45,8 @@ def report_scores(
         if is_test:
             fields["digest"] = result.corpus.digest[:_DIGEST_LENGTH]
             fields["scoring"] = scoring.VERSION
-        if weight_steps is not None:
-            fields["steps"] = weight_steps
+        if scored is not None:
+            fields |= weight_fields(scored)
         reporter.event(event, step, fields)
         if event in ("valid", "test"):
             reporter.hypotheses(event, name, partial(result.hypothesis_rows, step))  # kept for `accel-asr report`

@@ -60,10 +60,11 @@ def _begin(run: PreparedRun, model: BuiltModel, stop_monitor: StopMonitor) -> Re
     """Has the main rank write the run's files and its summary. Returns the reporter, which is silent on other ranks."""
     reporter = Reporter()
     base_tensors = model.take_base_folder_tensors()
+    first_weights = model.take_first_weights()
 
     def begin_on_main() -> None:
         nonlocal reporter
-        run_folder.write_run_files(run, base_tensors)
+        run_folder.write_run_files(run, base_tensors, first_weights)
         reporter = run_folder.open_reporter(run)
         run_folder.set_aside_outdated_files(run, reporter)
         report_summary(run, model, reporter)

@@ -27,6 +27,8 @@ class Stream(IntEnum):
     ORDER = 6  # shuffling the order of the data
     MIX = 7  # choosing each epoch's rows from a manifest whose weight, such as 0.5, is not a whole number
     DRY_RUN = 8  # the forward and backward passes on noise that test the setup before training
+    EFFECTS = 9  # the rooms, noises and telephone lines of a micro-batch
+    ROOMS = 10  # the shapes of the simulated rooms
 
 
 def generator(seed: int, stream: Stream, epoch: int = 0, index: int = 0) -> np.random.Generator:

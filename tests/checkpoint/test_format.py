@@ -88,6 +88,7 @@ def test_a_stored_job_without_the_newer_keys_keeps_what_its_release_did(stored_r
     assert not job.data.find_speech
     assert job.augment.no_speech_share == 0
     assert job.decode.precision == "fp32"
+    assert job.checkpoint.base_weight == 0
 
 
 def test_a_format_1_average_has_no_score_and_stays_the_result_until_it_is_validated(old_run):

@@ -12,7 +12,7 @@ from accel_asr.engine.ranks import Ranks
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.job.source import JobSource
 from accel_asr.models.migration import migrate
-from tests.support import TOY_CODE, command, events, refused, sets, toy_job
+from tests.support import TOY_CODE, command, events, refused, sets, toy_job, write_job
 from tests.toy import Toy
 
 
@@ -118,3 +118,17 @@ def test_a_budget_that_was_sized_for_a_gpu_does_not_fill_the_memory_of_a_cpu_tha
 )
 def test_a_stored_job_without_decode_precision_decodes_as_its_release_did(tmp_path, stored, precision):
     assert migrate(JobSource(tmp_path / "job.toml", text=stored)).table["decode"]["precision"] == precision
+
+
+def test_auto_is_bf16_only_for_a_run_that_began_on_cores_with_it_and_is_on_such_cores(tmp_path):
+    def launch(has_bf16, run, stop_at, *more):
+        with (
+            mock.patch("torch.backends.cpu.get_cpu_capability", return_value="AVX512"),
+            mock.patch("torch.cpu.get_capabilities", return_value={"avx512_bf16": has_bf16}),
+        ):
+            command("train", write_job(tmp_path, {"output_dir": run}), *more, stop_at=stop_at)
+        return events(tmp_path / run, "start")[-1]["precision"]
+
+    assert [launch(True, "a", 1), launch(False, "a", 2), launch(True, "a", 3)] == ["bf16", "fp32", "bf16"]
+    assert [launch(False, "b", 1), launch(True, "b", 2)] == ["fp32", "fp32"]
+    assert launch(True, "c", 1, "--set", "train.precision=fp32") == "fp32"

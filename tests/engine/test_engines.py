@@ -37,10 +37,12 @@ def write_jobs(folder):
     four, two = {"train.batches_per_step": 4}, {"train.batches_per_step": 2}
     short = {"train.epochs": 1, **four}
     write_job(folder, {**four, "train.epochs": 5, "train.valid_every": 5}, "tiny.toml", TINY)
-    write_job(folder, {**four, "data.test": "valid.jsonl", "checkpoint.max_shard_size": "20KB"}, "micro.toml")
+    micro = {"data.test": "valid.jsonl", "checkpoint.max_shard_size": "20KB", "optim.lr_scale": {"encoder": 0.5}}
+    write_job(folder, {**four, **micro, "augment.noise": "valid", "augment.telephone": 0.3}, "micro.toml")
     write_job(folder, {**short, "train.precision": "bf16"}, "bf16.toml")
     write_job(folder, {**short, "train.gradient_checkpointing": True}, "recomputed.toml")
-    write_job(folder, {**short, "model.ctc_weight": 0.0, "decode.valid_method": "beam"}, "attention.toml")
+    wide = {"model.subsampling_channels": 128}  # enough for the CPU's own subsampling
+    write_job(folder, {**short, **wide, "model.ctc_weight": 0.0, "decode.valid_method": "beam"}, "attention.toml")
     toy_job(folder, {**two, "train.precision": "fp16", "data.batch_size": 1, "train.epochs": 1}, "fp16.toml")
     toy_job(folder, {**two, "model.freeze": "front", "checkpoint.exclude": "front"}, "frozen.toml")
     shutil.copy(folder / "train.jsonl", folder / "poisoned.jsonl")

@@ -44,7 +44,7 @@ def test_it_trains_resumes_averages_transcribes_and_exports(tmp_path, tiny, smal
         json.loads(command("evaluate", "mean", "valid.jsonl", "--json", *sets({"train.device": device})).out)["loss"]
         for device in ("cuda", "cpu")
     )
-    assert on_cuda == pytest.approx(events(run, "average")[0]["loss"], rel=1e-3)
+    assert on_cuda == pytest.approx(state(tmp_path / "mean")["scores"]["loss"], rel=1e-3)
     assert on_cuda == pytest.approx(on_cpu, rel=0.1) and on_cuda != on_cpu
     assert len(command("transcribe", run, "valid/0.wav", "valid/1.wav", "--json").out.splitlines()) == 2
     command("export", run, "-o", "out")

@@ -69,7 +69,9 @@ def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_pa
     out = command("train", tiny.job(tmp_path, case, {**LEARNT, "train.valid_at_start": True, **settings})).out
     first, last = events(tmp_path / "run", "valid")
     assert first["step"] == 0 and first["cer"] > 70 and last["cer"] < 50 and last["loss"] < first["loss"], (first, last)
-    assert f"Validation went from WER {first['wer']:.2f}% at the start to WER {last['wer']:.2f}%" in out
+    (result,) = events(tmp_path / "run", "average")
+    assert result["wer"] <= last["wer"] + (first["wer"] - last["wer"]) / 3  # twelve clips cannot tell much
+    assert f"Validation went from WER {first['wer']:.2f}% at the start to WER {result['wer']:.2f}%" in out
 
     command("export", "run", "-o", "out")
     files = [f"valid/{number}.wav" for number in range(3)]
@@ -94,12 +96,11 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
     assert_identical(tmp_path / "run", tmp_path / "broken")
     command("average-best", "broken", "-o", "mean")
     assert state(tmp_path / "mean")["averaged"] == [2, 4]
-    scores, (validated,) = (
-        json.loads(command("evaluate", "mean", "valid.jsonl", "--json", "--set", "decode.method=greedy").out),
-        events(tmp_path / "run", "average"),
-    )
+    greedy = ("valid.jsonl", "--json", "--set", "decode.method=greedy")
+    scores = json.loads(command("evaluate", "broken/average", *greedy).out)
+    (validated,) = events(tmp_path / "run", "average")
     assert (scores["loss"], scores["cer"]) == (validated["loss"], validated["cer"])
-    half = json.loads(command("evaluate", "mean", "valid.jsonl", "--json", "--set", "decode.precision=bf16").out)
+    half = json.loads(command("evaluate", "broken/average", *greedy, "--set", "decode.precision=bf16").out)
     assert half["loss"] == pytest.approx(scores["loss"], rel=0.05) and half["loss"] != scores["loss"]
 
 

@@ -70,6 +70,12 @@ def test_a_key_is_named_only_where_it_has_no_effect(family, cause, keys):
     assert ineffective_keys(family, cause) == []
 
 
+def test_the_keys_of_an_effect_that_is_off_are_named():
+    keys = {"augment.noise_snr": [0, 5], "augment.noise_share": 1, "augment.impulses": "rirs"}
+    assert ineffective_keys("ctc", keys) == sorted(keys)
+    assert ineffective_keys("ctc", {**keys, "augment.noise": "noise", "augment.reverb": 0.1}) == []
+
+
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("settings", [{}, {"augment.enabled": False, **NO_VALIDATION}, {"model.init_from": "earlier"}])
 def test_defaults_never_warn(family, settings):

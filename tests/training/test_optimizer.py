@@ -5,6 +5,7 @@ from torch.optim import lr_scheduler
 from accel_asr.job import OptimSection
 from accel_asr.training.lr_schedule import learning_rate
 from accel_asr.training.optimizer import build_optimizer
+from tests.support import command, refused, tensors, write_job
 
 
 def rates(schedule, warmup=10, total=100):
@@ -49,3 +50,25 @@ def test_optimizer_is_fused_and_decays_only_matrices():
         (2, 0.3, True),
         (1, 0.0, True),
     ]
+
+
+def test_the_longest_matching_pattern_scales_a_tensors_rate(tmp_path):
+    sgd = {"optim.name": "sgd", "optim.weight_decay": 0.0, "optim.lr": 0.5, "optim.warmup_steps": 0}
+    job = write_job(tmp_path, sgd)
+    # The unquoted dots of the first pattern make nested tables.
+    scales = "optim.lr_scale={encoder.blocks.1 = 2, 'encoder.*' = 0.25, 'ctc.*' = 0}"
+    for name, setting in (("still", "optim.lr=0"), ("plain", "seed=0"), ("scaled", scales)):
+        command("train", job, "--set", f"output_dir={name}", "--set", setting, stop_at=1)
+    first, plain, scaled = (tensors(tmp_path / name) for name in ("still", "plain", "scaled"))
+    for name, factor in [("encoder.blocks.1.norm.bias", 2), ("encoder.blocks.0.attention.output.weight", 0.25)]:
+        assert not torch.allclose(plain[name], first[name])
+        torch.testing.assert_close(scaled[name] - first[name], factor * (plain[name] - first[name]), rtol=0, atol=1e-6)
+    assert torch.equal(scaled["ctc.weight"], first["ctc.weight"])
+    assert torch.equal(scaled["decoder.output.weight"], plain["decoder.output.weight"])
+
+
+def test_a_pattern_that_scales_nothing_is_refused_before_the_run_begins(tmp_path):
+    job = write_job(tmp_path, {"optim.lr_scale": {"encoder": 0.1}})
+    assert "matches only frozen tensors" in refused("train", job, "--set", "model.freeze=encoder")
+    assert "The parts are encoder" in refused("train", job, "--set", "optim.lr_scale.encodr=0.1")
+    assert not (tmp_path / "run").exists()

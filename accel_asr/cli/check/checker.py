@@ -23,6 +23,7 @@ from accel_asr.cli.check.row_faults import RowChecker
 from accel_asr.cli.check.sets import InspectedSets, inspect_sets
 from accel_asr.cli.check.statistics import measure_set
 from accel_asr.cli.check.subject import CheckSubject, open_subject
+from accel_asr.data.augment.augmenter import Augmenter
 from accel_asr.data.checks.observations import Observations
 from accel_asr.data.checks.other_commands import suggest_commands
 from accel_asr.data.checks.text import observe_text
@@ -58,6 +59,7 @@ def check_data(path: Path, overrides: Sequence[str], decode_audio: bool, clean_p
             uncovered_seconds=_uncovered_seconds(job, sets),
         )
         family = _fit_family(job, sets.by_name["train"].rows, findings) if subject.applies_model else None
+        findings.faults += _check_augmentation(job, path, (family or Family).sample_rate)
         findings.warnings += ineffective_key_warnings(job, family, _run_facts(subject, sets))
 
         usable_sets = _check_rows(subject, sets, family, findings)
@@ -126,6 +128,15 @@ def _fit_family(job: Job, train_rows: Rows, findings: Findings) -> Family | None
         if note.startswith(WARNING_PREFIX):
             findings.warnings.append(note.removeprefix(WARNING_PREFIX))
     return family
+
+
+def _check_augmentation(job: Job, job_file: Path, sample_rate: int) -> list[Fault]:
+    """Returns the fault that would keep a run from opening its noises and rooms, if there is one."""
+    try:
+        Augmenter.of(job.augment, job.data, job.seed, sample_rate)
+    except UserError as error:
+        return [Fault(job_file, 0, str(error))]
+    return []
 
 
 def _run_facts(subject: CheckSubject, sets: InspectedSets) -> RunFacts | None:

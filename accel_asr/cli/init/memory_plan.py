@@ -17,7 +17,7 @@ from accel_asr.cli.init.preflight import PreflightResult
 from accel_asr.cli.init.request import InitRequest
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine import memory
-from accel_asr.engine.devices import HALF_TYPES, choose_device_type, fastest_precision
+from accel_asr.engine.devices import HALF_TYPES, choose_device_type, fastest_precision, has_fast_cpu_bf16
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
@@ -59,7 +59,9 @@ class Device:
         device = torch.device("cpu" if wanted in ("cpu", "mps") else choose_device_type("auto"))
         if wanted == "cuda" and device.type != "cuda":
             return None
-        precision = fastest_precision(device) if job.train.precision == "auto" else job.train.precision
+        precision: str = job.train.precision
+        if precision == "auto":
+            precision = fastest_precision(device, has_fast_cpu_bf16())
         name = "this GPU" if device.type == "cuda" else "this machine"
         return cls(name, memory.total_bytes(device), precision in HALF_TYPES)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.cli.check.findings import WARNING_PREFIX
+from accel_asr.data.augment.augmenter import Augmenter
 from accel_asr.data.index import cache, overlap
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.manifest_index import Index
@@ -83,6 +84,7 @@ def run_preflight(source: JobSource) -> PreflightResult:
     _refuse_too_many_left_out(selection, settings)
     for rows in (selection.rows, *scored_sets):
         _refuse_undecodable_set(rows)
+    Augmenter.of(job.augment, settings, job.seed, family.sample_rate)  # raises for unusable noises and rooms
     cache_folder = cache.cache_folder(settings.cache_dir)
 
     # The pretrained model may be unavailable here, as on a machine that is offline. The job then has to pass only the

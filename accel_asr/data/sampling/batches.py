@@ -9,13 +9,15 @@ and the message travels with the batch, so that the trainer decides what to do.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from accel_asr.data.audio import audio_io
+from accel_asr.data.augment.augmenter import Augmenter, pad_waves
+from accel_asr.data.augment.effects import Effects
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.long_audio import Pieces
 from accel_asr.data.sampling.plan import MicroBatch
@@ -65,6 +67,17 @@ class Collator(Padder, Protocol):
         """Returns the number of targets, such as tokens, that the loss of these inputs is a sum over."""
 
 
+class PaddedWaves(NamedTuple):
+    """Where a family's inputs hold the samples, if the family computes its features on the device."""
+
+    name: str  # of an input of shape (rows, samples), whose first rows are the utterances in their order
+    start: int = 0  # the sample at which each wave begins
+
+
+# Waveform augmentation that the loader has left for the device, and the waves that it is for.
+PendingEffects = tuple[Effects, PaddedWaves]
+
+
 @dataclass
 class Batch:
     """A loaded micro-batch.
@@ -81,6 +94,18 @@ class Batch:
     padded_seconds: float = 0.0
     failures: list[str] = field(default_factory=list)  # a message for each row that could not be loaded
     loss_inputs: Inputs | None = None  # in validation, if only some rows have a loss: the inputs of those rows
+    pending_effects: PendingEffects | None = None
+
+    @property
+    def tensor_fields(self) -> tuple[Any, Any, Any]:
+        return self.inputs, self.loss_inputs, self.pending_effects
+
+    def apply_pending_effects(self) -> None:
+        """Call this once the batch is on the device."""
+        if self.pending_effects is not None:
+            effects, waves = self.pending_effects
+            effects.apply_in_place(self.inputs[waves.name][:, waves.start :])
+            self.pending_effects = None
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -90,14 +115,15 @@ class Batch:
         return self._map_tensors(torch.Tensor.pin_memory)
 
     def _map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        inputs, loss_inputs = torch_private.map_tensors(function, (self.inputs, self.loss_inputs))
-        return replace(self, inputs=inputs, loss_inputs=loss_inputs)
+        inputs, loss_inputs, pending_effects = torch_private.map_tensors(function, self.tensor_fields)
+        return replace(self, inputs=inputs, loss_inputs=loss_inputs, pending_effects=pending_effects)
 
 
 class Batches(Dataset[Batch]):
     """A dataset that is indexed by a whole `MicroBatch`, and returns it loaded.
 
-    This class loads the audio as it is, for decoding. Subclasses override `_load_clip` and `_finish_batch`.
+    This class loads the audio as it is, for decoding. Subclasses override `_load_clip`, `_augment` and
+    `_finish_batch`.
     """
 
     def __init__(self, corpus: Corpus, family: Collator, seed: int = 0) -> None:
@@ -125,6 +151,7 @@ class Batches(Dataset[Batch]):
         if not clips:
             return Batch(micro_batch, self._collate_noise(micro_batch), count=0, failures=failures)
 
+        clips, pending_effects = self._augment(clips, micro_batch, failures)
         inputs = self._collate(clips)
         if micro_batch.filler:
             return self._finish_batch(Batch(micro_batch, inputs, count=0), clips)
@@ -137,12 +164,19 @@ class Batches(Dataset[Batch]):
             seconds=sum(seconds),
             padded_seconds=max(self.family.least_seconds, *seconds) * len(seconds),
             failures=failures,
+            pending_effects=pending_effects,
         )
         return self._finish_batch(batch, clips)
 
     def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
         """Decodes one utterance, whose length the index gives as `indexed_seconds`. Raises `AudioError` on failure."""
         return utterance, audio_io.load(utterance, self.family.sample_rate)
+
+    def _augment(
+        self, clips: list[Clip], micro_batch: MicroBatch, failures: list[str]
+    ) -> tuple[list[Clip], PendingEffects | None]:
+        """Returns the clips to collate, and any effects that are left for the device. It may add to `failures`."""
+        return clips, None
 
     def _finish_batch(self, batch: Batch, clips: list[Clip]) -> Batch:
         """Returns the batch with any changes that a subclass makes after collating `clips`."""
@@ -166,11 +200,40 @@ class Batches(Dataset[Batch]):
 
 
 class TrainingBatches(Batches):
-    """Loads micro-batches for training: with speed perturbation, and padded to `shapes` if those are given."""
+    """Loads micro-batches for training: with speed perturbation, and padded to `shapes` if those are given.
 
-    def __init__(self, corpus: Corpus, family: Collator, seed: int, shapes: PaddedShapes | None = None) -> None:
+    The effects of `augmenter` are applied before collating, or left for the device if `device_waves` is given.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        family: Collator,
+        seed: int,
+        shapes: PaddedShapes | None = None,
+        augmenter: Augmenter | None = None,
+        device_waves: PaddedWaves | None = None,
+    ) -> None:
         super().__init__(corpus, family, seed)
         self._shapes = shapes
+        self._augmenter = augmenter
+        self._device_waves = device_waves
+
+    def _augment(
+        self, clips: list[Clip], micro_batch: MicroBatch, failures: list[str]
+    ) -> tuple[list[Clip], PendingEffects | None]:
+        if self._augmenter is None or micro_batch.filler:
+            return clips, None
+        try:
+            effects = self._augmenter.draw([len(wave) for _, wave in clips], micro_batch.epoch, micro_batch.index)
+        except audio_io.AudioError as error:  # a damaged recording of noise counts towards `data.max_unreadable`
+            failures.append(str(error))
+            return clips, None
+        if self._device_waves is not None:
+            return clips, (effects, self._device_waves)
+        waves = pad_waves([wave for _, wave in clips])
+        effects.apply_on_one_thread(waves)
+        return [(utterance, waves[row, : len(wave)].numpy()) for row, (utterance, wave) in enumerate(clips)], None
 
     def _load_clip(self, utterance: Utterance, indexed_seconds: float, speed: float) -> Clip:
         sample_rate = self.family.sample_rate

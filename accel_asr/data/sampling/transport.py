@@ -56,7 +56,7 @@ def has_room_for_locks(workers: int) -> bool:
 
 def pickle_batch(batch: Batch) -> PickledBatch:
     """Pickles a batch. If its tensors fit in shared memory, the pickle only refers to them; otherwise it holds them."""
-    tensors = torch_private.find_tensors((batch.inputs, batch.loss_inputs))
+    tensors = torch_private.find_tensors(batch.tensor_fields)
     if _move_to_shared_memory(tensors):
         # torch has taught ForkingPickler to write a handle for a tensor in shared memory.
         return PickledBatch(bytes(ForkingPickler.dumps(batch)))

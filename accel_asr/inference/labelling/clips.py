@@ -10,10 +10,10 @@ import numpy as np
 
 from accel_asr.data.audio import audio_io, vad
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.recordings import Recording
 from accel_asr.data.sampling.long_audio import Pieces
 from accel_asr.data.utterance import Utterance
 from accel_asr.inference import cutting
-from accel_asr.inference.labelling.recordings import Recording
 
 # The detector starts late on soft sounds, so a clip takes more of the pause than an aligned utterance does.
 _MARGIN_SECONDS = 0.4

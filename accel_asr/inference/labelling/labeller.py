@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from accel_asr.data.index.recordings import find_recordings, refuse_missing_audio
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import Stopped, UserError
 from accel_asr.inference.labelling.clips import Clips
 from accel_asr.inference.labelling.filters import Dropped, reason_to_drop
 from accel_asr.inference.labelling.journal import journal_path
-from accel_asr.inference.labelling.recordings import find_recordings, refuse_missing_audio
 from accel_asr.inference.labelling.work import Work
 from accel_asr.inference.recognizer import Recognizer
 from accel_asr.models.builtin import BuiltinFamily
@@ -64,7 +65,9 @@ def _label(request: LabelRequest, recognizer: Recognizer, manifest: SegmentManif
     family = recognizer.evaluator.family
     if isinstance(family, BuiltinFamily) and not family.has_word_times:
         _report_lack_of_confidence(request, ranks)
-    recordings = find_recordings(request.audio, recognizer)
+    recordings = find_recordings(
+        request.audio, partial(recognizer.open_index, needs_text=False), recognizer.ranks.on_main
+    )
     if not recordings.readable:
         raise UserError(recordings.unusable[0])
     with_text = sum(bool(utterance.target) for utterance, _ in recordings.readable)

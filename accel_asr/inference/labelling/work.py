@@ -11,12 +11,12 @@ import numpy as np
 
 from accel_asr.data.audio import sources
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.recordings import Recording
 from accel_asr.data.utterance import Utterance
 from accel_asr.inference import cutting
 from accel_asr.inference.batch_decoding import Task
 from accel_asr.inference.labelling.clips import ClipLimits, Clips, cut_out, find_clips
 from accel_asr.inference.labelling.journal import Journal, make_key, open_journal
-from accel_asr.inference.labelling.recordings import Recording
 from accel_asr.inference.recognizer import Recognizer
 from accel_asr.models.transcript import Transcript
 from accel_asr.utils.terminal import show_progress

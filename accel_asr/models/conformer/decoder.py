@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from accel_asr.models.components.attention import KeyPadding, additive_mask, autocast_type
+from accel_asr.models.conformer.dropout import Dropout
 from accel_asr.models.conformer.layers import CrossAttention, FeedForward, SelfAttention
 from accel_asr.models.conformer.options import ConformerOptions
 from accel_asr.models.conformer.positions import sinusoid_table
@@ -16,7 +17,7 @@ class DecoderBlock(nn.Module):
         self.attention = SelfAttention(options.width, options.heads)
         self.cross_attention = CrossAttention(options.width, options.heads)
         self.feed_forward = FeedForward(options.width, options.feed_forward)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = Dropout(options)
 
     def forward(self, x: Tensor, encoded: Tensor, padding: KeyPadding) -> Tensor:
         x = x + self.dropout(self.attention(x))  # with no padding given, attention is causal
@@ -43,7 +44,7 @@ class Decoder(nn.Module):
     def __init__(self, options: ConformerOptions, vocabulary_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary_size, options.width)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = Dropout(options)
         self.blocks = DecoderBlocks(DecoderBlock(options) for _ in range(options.decoder_layers))
         self.norm = nn.LayerNorm(options.width)
         self.output = nn.Linear(options.width, vocabulary_size)

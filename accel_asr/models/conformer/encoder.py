@@ -12,9 +12,12 @@ from torch.nn import functional as F
 
 from accel_asr.models.components.attention import KeyPadding, autocast_type
 from accel_asr.models.components.features import length_mask
+from accel_asr.models.conformer.dropout import Dropout
 from accel_asr.models.conformer.layers import FeedForward, SelfAttention
 from accel_asr.models.conformer.options import ConformerOptions
+from accel_asr.models.conformer.packing import apply_to_real_frames
 from accel_asr.models.conformer.positions import rotary_table
+from accel_asr.models.conformer.subsampling import Subsampling
 
 Count = TypeVar("Count", int, Tensor)  # one number of frames, or a tensor with one for each row
 
@@ -38,41 +41,6 @@ class Encoder(nn.Module):
         It is static because the trainer calls it before building the model, to find rows that are too short for CTC.
         """
         return (frames + options.subsampling - 1) // options.subsampling
-
-
-class Subsampling(nn.Module):
-    """Lowers the frame rate by `options.subsampling`, with convolutions of stride 2, and projects to the width."""
-
-    def __init__(self, options: ConformerOptions) -> None:
-        super().__init__()
-        # With this many zero frames at each end, the convolutions give exactly `Encoder.output_frames` frames.
-        self.pad_frames = options.subsampling - 1
-        channels = 1
-        bins = options.mel_bins
-        layers: list[nn.Module] = []
-        halvings = options.subsampling.bit_length() - 1  # log2(subsampling)
-        for _ in range(halvings):
-            layers += [nn.Conv2d(channels, options.subsampling_channels, kernel_size=3, stride=2), nn.ReLU()]
-            channels = options.subsampling_channels
-            bins = (bins - 1) // 2  # what a kernel of 3 and a stride of 2 leave, without padding
-        self.convolutions = nn.Sequential(*layers)
-        self.output = nn.Linear(channels * bins, options.width)
-        # torch's default initialisation shrinks the signal in each layer, until the blocks' biases outweigh it.
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-                nn.init.zeros_(layer.bias)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """Maps (batch, frames, mel_bins) to (batch, output frames, width)."""
-        # Only the input is padded, and not each convolution's. After the first layer, the frames that follow a short
-        # row are no longer zero. Padding there would put zeros after the longest row only, so an utterance's output
-        # would depend on whether it is the longest of its batch.
-        x = F.pad(features, (0, 0, self.pad_frames, self.pad_frames))
-        x = x[..., None].permute(0, 3, 1, 2)  # (batch, 1, frames, bins), with the channels last in memory
-        x = self.convolutions(x)
-        x = x.permute(0, 2, 3, 1).flatten(2)  # (batch, output frames, bins * channels)
-        return self.output(x)
 
 
 class Convolution(nn.Module):
@@ -131,7 +99,7 @@ class ConformerBlock(nn.Module):
         self.convolution = Convolution(options.width, options.kernel)
         self.last_feed_forward = FeedForward(options.width, options.feed_forward)
         self.norm = nn.LayerNorm(options.width)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = Dropout(options)
         # The residual branches start small, so that an untrained block passes its input on almost unchanged.
         with torch.no_grad():
             for branch in (self.first_feed_forward, self.attention, self.convolution, self.last_feed_forward):
@@ -140,10 +108,10 @@ class ConformerBlock(nn.Module):
 
     def forward(self, x: Tensor, frame_mask: Tensor, padding: KeyPadding, rotary: Tensor) -> Tensor:
         """Transforms (batch, frames, width). The convolution reads `frame_mask`, and attention reads `padding`."""
-        x = torch.add(x, self.dropout(self.first_feed_forward(x)), alpha=0.5)
+        x = torch.add(x, self.dropout(apply_to_real_frames(self.first_feed_forward, x, frame_mask)), alpha=0.5)
         x = x + self.dropout(self.attention(x, padding, rotary))
         x = x + self.dropout(self.convolution(x, frame_mask))
-        x = torch.add(x, self.dropout(self.last_feed_forward(x)), alpha=0.5)
+        x = torch.add(x, self.dropout(apply_to_real_frames(self.last_feed_forward, x, frame_mask)), alpha=0.5)
         return self.norm(x)
 
 
@@ -166,7 +134,7 @@ class ConformerEncoder(Encoder):
         super().__init__(options)
         self.options = options
         self.subsampling = Subsampling(options)
-        self.dropout = nn.Dropout(options.dropout)
+        self.dropout = Dropout(options)
         self.blocks = EncoderBlocks(ConformerBlock(options) for _ in range(options.layers))
 
     def forward(self, features: Tensor, frames: Tensor, with_middle: bool = False) -> Tensor:
@@ -175,8 +143,9 @@ class ConformerEncoder(Encoder):
         With `with_middle`, it returns 2 * batch rows: the last block's output, and then the middle block's, for the
         intermediate CTC loss.
         """
-        x = self.dropout(self.subsampling(features).float())  # the residual stream stays fp32 under autocast
-        frame_mask = length_mask(self.output_frames(frames, self.options), x.shape[1])
+        padded_frames = self.output_frames(features.shape[1], self.options)
+        frame_mask = length_mask(self.output_frames(frames, self.options), padded_frames)
+        x = self.dropout(self.subsampling(features, frame_mask).float())  # the residual stream stays fp32 in autocast
         head_size = self.options.width // self.options.heads
         dtype = autocast_type(x)
         rotary = rotary_table(x.shape[1], head_size, x.device).to(dtype)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from accel_asr.data.audio import audio_io
 from accel_asr.data.index.corpus import Corpus
-from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs, PaddedWaves
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
@@ -65,7 +65,7 @@ class ConformerFamily(BuiltinFamily):
     Augment = SpecAugmentSection
     Decode = SearchSection
     sample_rate = features.SAMPLE_RATE
-    resumable_options = ("dropout", "label_smoothing", "intermediate_ctc")
+    resumable_options = ("dropout", "fast_dropout", "label_smoothing", "intermediate_ctc")
     weight_options = ("heads", "feature_mean")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         vocabulary.TOKENS_FILE: _VOCABULARY_TENSORS,
@@ -243,6 +243,10 @@ class ConformerFamily(BuiltinFamily):
             "labels": torch.from_numpy(padded_labels),
             "lengths": Lengths(output_frames, label_lengths),
         }
+
+    @property
+    def padded_waves(self) -> PaddedWaves:
+        return PaddedWaves("waves", self.pad_samples)
 
     def count(self, inputs: Inputs) -> int:
         """Returns the number of targets that the batch's loss is summed over."""

@@ -57,6 +57,7 @@ class ConformerOptions(ModelSection):
     subsampling_channels: Width = _dimension_key("Channels of the subsampling convolutions.")
     subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
     dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
+    fast_dropout: bool = key(True, "Whether dropout on a CPU draws 16 random bits an element, where torch's draws 64.")
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
     intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
     label_smoothing: Fraction = key(0.1, "Label smoothing in the attention loss.")

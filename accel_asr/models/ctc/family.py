@@ -22,6 +22,7 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import DecodeSection, Job
+from accel_asr.models.builtin import NewEntries
 from accel_asr.models.components.ctc_alignment import CtcAligner
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.ctc import export, head, language_adapters
@@ -176,6 +177,9 @@ class CtcFamily(PretrainedFamily):
         if self.vocabulary.head.pretrained_rows and "ctc.weight" not in weights:
             raise UserError(f'{source} lacks the weights of its CTC head. Set model.vocabulary = "new".')
         yield from head.resize_weights(weights, self.vocabulary.head, description.config.pad_token_id).items()
+
+    def new_token_entries(self) -> dict[str, NewEntries]:
+        return head.find_new_entries(self.vocabulary.head)
 
     # ---- Micro-batches and decoding
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_asr.errors import UserError
+from accel_asr.models.builtin import NewEntries
 from accel_asr.models.ctc.options import CtcOptions
 from accel_asr.models.ctc.vocabulary import HeadLayout
 from accel_asr.models.pretrained.options import find_covered_parts
@@ -67,6 +68,15 @@ def resize_weights(pretrained: Mapping[str, LazyTensor], head: HeadLayout, old_b
         elif layer == FEEDBACK_LAYER and kind == "weight":
             weights[name] = LazyTensor.of(_add_columns(tensor.read(), head, old_blank))
     return weights
+
+
+def find_new_entries(head: HeadLayout) -> dict[str, NewEntries]:
+    """Returns the rows and columns that `resize_weights` adds."""
+    if head.is_pretrained:
+        return {}
+    tokens = list(range(head.pretrained_rows, head.rows))
+    rows: dict[str, NewEntries] = {f"{layer}.{kind}": tokens for layer in HEAD_NAMES for kind in ("weight", "bias")}
+    return rows | {f"{FEEDBACK_LAYER}.weight": (slice(None), tokens)}
 
 
 def _add_rows(tensor: Tensor, rows: int, is_bias: bool) -> Tensor:

@@ -11,6 +11,7 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import RunError, UserError
 from accel_asr.models.builtin import LateSuggestions
+from accel_asr.models.suggestions import CommentedKeys
 from accel_asr.utils.seeding import Stream, generator
 from accel_asr.utils.terminal import show_progress
 
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 _LOADED_CLIPS = 48
 _VOTING_CLIPS = 12
 _LONG_ENOUGH_SECONDS = 3
+_MIN_CLEAR_VOTES = 8
 
 
 def choose_clips(utterances: Sequence[Utterance], sample_rate: int, seed: int) -> list[audio_io.Wave]:
@@ -57,8 +59,8 @@ def warn_of_minority(votes: Mapping[str, int], model_name: str) -> list[str]:
 def suggest_language(vote: Callable[[], Mapping[str, int]] | None, model_name: str) -> LateSuggestions:
     """Returns `model.language` for `init`. `vote` gives the votes, and is None if the model is unavailable.
 
-    The clips must all agree. This is stricter than `train`, which accepts a majority but warns of it. Once the job
-    names a language, `train` detects nothing, and so could not warn.
+    The clips must all agree, but for a few strays. This is stricter than `train`, which accepts a majority but warns of
+    it. Once the job names a language, `train` detects nothing, and so could not warn.
     """
     not_detected = (
         f"The job has no model.language, since {model_name} could not be loaded to listen to the clips. "
@@ -72,9 +74,19 @@ def suggest_language(vote: Callable[[], Mapping[str, int]] | None, model_name: s
     except RunError as error:
         logger.debug("The language could not be detected.", exc_info=True)
         return LateSuggestions({}, [not_detected, str(error)])
-    if len(votes) > 1:
+    winner, *others = votes
+    # A strong accent makes the model hear all sorts of languages, once each. A second language gets several votes.
+    are_others_strays = votes[winner] >= _MIN_CLEAR_VOTES and all(votes[language] == 1 for language in others)
+    if others and not are_others_strays:
         raise UserError(_describe_disagreement(votes, model_name))
-    return LateSuggestions({"model.language": (next(iter(votes)), format_votes(votes, model_name))}, [])
+    keys: CommentedKeys = {"model.language": (winner, format_votes(votes, model_name))}
+    if not others:
+        return LateSuggestions(keys, [])
+    warning = (
+        f"Warning: Every row is trained as {winner}, though {format_votes(votes, model_name)}. "
+        'An accent can cause that. If some rows are in another language, give each row its "language".'
+    )
+    return LateSuggestions(keys, [warning])
 
 
 def format_votes(votes: Mapping[str, int], model_name: str) -> str:

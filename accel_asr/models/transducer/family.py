@@ -21,6 +21,7 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
+from accel_asr.models.builtin import NewEntries
 from accel_asr.models.family import StreamingExporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained.building import build_for_training, build_without_weights
@@ -176,6 +177,9 @@ class TransducerFamily(PretrainedFamily):
             return weights
         # Another machine may round the rows of new tokens differently, so a run stores them even if they are frozen.
         return weights.select(name for name in weights if not resizing.is_resized(name, self.vocabulary.layout))
+
+    def new_token_entries(self) -> dict[str, NewEntries]:
+        return resizing.find_new_entries(self.vocabulary.layout)
 
     # ---- Micro-batches
 

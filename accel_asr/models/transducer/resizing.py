@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel_asr.models.builtin import NewEntries
 from accel_asr.models.transducer.vocabulary import TokenLayout
 from accel_asr.models.weights.lazy import LazyTensor
 
@@ -38,6 +39,15 @@ def resize_weights(pretrained: Mapping[str, LazyTensor], layout: TokenLayout, ol
             read = functools.partial(_read_resized, tensor, layout, old_rows, is_embedding=name.startswith(EMBEDDING))
             weights[name] = LazyTensor(shape, tensor.dtype, read)
     return weights
+
+
+def find_new_entries(layout: TokenLayout) -> dict[str, NewEntries]:
+    """Returns the rows that `resize_weights` makes up. The layers of a new vocabulary count as wholly new."""
+    if layout.origin == "kept":
+        return {}
+    tokens = [token for token, old_id in enumerate(layout.pretrained_ids) if old_id is None]
+    entries: NewEntries = ... if layout.origin == "new" else tokens
+    return {f"{layer}.{kind}": entries for layer in VOCABULARY_LAYERS for kind in ("weight", "bias")}
 
 
 def _read_resized(pretrained: LazyTensor, layout: TokenLayout, old_rows: int, is_embedding: bool) -> Tensor:

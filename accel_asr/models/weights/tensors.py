@@ -68,6 +68,11 @@ def is_adapter(name: str) -> bool:
     return ".lora_A." in name or ".lora_B." in name
 
 
+def is_adapter_output(name: str) -> bool:
+    """Returns whether the name is that of the second matrix of a LoRA adapter."""
+    return ".lora_B." in name
+
+
 def name_without_lora(name: str) -> str:
     """Returns the name that the tensor has in the same model without LoRA, which renames what it adapts.
 
@@ -76,15 +81,19 @@ def name_without_lora(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def select_without_adapters(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
+def select(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
     """Returns the stored names of the tensors that the patterns match, by their names with or without LoRA.
 
-    LoRA matrices are left out: they lie inside the part that they adapt, but are never frozen or excluded with it.
     `setting` is the job key that the error names if a pattern matches nothing.
     """
     stored_names = map_stored_names(model)
     stored_names |= {name_without_lora(name): stored_name for name, stored_name in stored_names.items()}
-    return {name for name in patterns.select(name_patterns, stored_names, setting) if not is_adapter(name)}
+    return patterns.select(name_patterns, stored_names, setting)
+
+
+def select_without_adapters(name_patterns: Sequence[str], model: nn.Module, setting: str) -> set[str]:
+    """Is `select` without the LoRA matrices, which are never frozen or excluded with the part that they lie in."""
+    return {name for name in select(name_patterns, model, setting) if not is_adapter(name)}
 
 
 def frozen_parts(model: nn.Module, frozen_names: Collection[str]) -> list[str]:

@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 from accel_asr.data.audio.audio_io import Wave
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.manifests.cues import CUES
-from accel_asr.data.sampling.batches import Inputs
+from accel_asr.data.sampling.batches import Inputs, PaddedWaves
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
@@ -303,6 +303,10 @@ class WhisperFamily(AutoregressiveFamily):
         share = self.augment.active_no_speech_share
         utterances, waves = no_speech_examples.add_examples(utterances, waves, share, self.sample_rate)
         return self._collate(utterances, waves, needs_full_window)
+
+    @property
+    def padded_waves(self) -> PaddedWaves:
+        return PaddedWaves("waves")
 
     def collate_largest(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         needs_full_window = self.options.full_share > 0 or self._cue_sampler.may_fill_window(len(waves[0]))

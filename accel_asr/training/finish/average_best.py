@@ -1,4 +1,4 @@
-"""Does the work of the `average-best` command: it averages a run's checkpoints, and validates the average.
+"""Does the work of the `average-best` command: it averages a run's checkpoints, blends and validates the average.
 
 The run may be training meanwhile, and may prune a checkpoint at any moment. So its folder is read with retries.
 
@@ -12,11 +12,13 @@ from pathlib import Path
 
 from accel_asr import scoring
 from accel_asr.checkpoint import average
+from accel_asr.checkpoint.blend import BaseWeights
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.lookup import find_run
 from accel_asr.checkpoint.result import RunResult, find_result
 from accel_asr.checkpoint.store import (
     Warn,
+    find_job_file,
     ignore_warning,
     move_average_aside,
     read_checkpoint_settings,
@@ -27,18 +29,22 @@ from accel_asr.data.index.indexer import Indexer
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.inference.recognizer import with_cpu_batch_limit
-from accel_asr.job import Job
+from accel_asr.job import CheckpointSection, Job
 from accel_asr.job.placeholder import DEVICE, device_setting
-from accel_asr.job.source import parse_override
+from accel_asr.job.schema import BaseWeight
+from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, byte_count, match_keyword
+from accel_asr.models.migration import migrate
 from accel_asr.models.resolution import family_of, restore_assets
+from accel_asr.reporting.comparison import compare_with_base
 from accel_asr.reporting.formatting import format_scores
-from accel_asr.reporting.reporter import Reporter, WarningReporter
+from accel_asr.reporting.reporter import Reporter, TerminalReporter
 from accel_asr.run_dir import consent, lock, outputs, stored_job
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
 from accel_asr.training.finish.run_average import Average, validate_average, write_average
+from accel_asr.training.finish.run_blend import Blender, open_base, open_base_if_possible
 from accel_asr.training.resume.reading_changes import READING_VERSION, describe_reread_rows
 from accel_asr.training.setup.data import read_validation_rows
 from accel_asr.utils.text import format_count
@@ -58,6 +64,7 @@ class AverageRequest:
     target: Path | None  # the folder to write; by default it is the run's own `average` folder
     base: Path | None  # the new place of the frozen tensors that the checkpoints leave out, if they have moved
     overrides: Sequence[str]  # the values of `--set`
+    base_weight: BaseWeight | None = None  # the share of the model before the first step; by default the job's
 
     @property
     def device(self) -> str:
@@ -74,17 +81,30 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
     """Writes and validates the average, and returns the text to show. All ranks call this together."""
     _refuse_ineffective_arguments(request)
     run = find_run(request.run)
-    written = ranks.on_main(lambda: _write(run, request, warn))
+    session = _Session(request, run, ranks, warn)
+    weight = request.base_weight
+    base = None
+    if weight is None:
+        weight = ranks.on_main(lambda: retry_if_pruned(run, lambda: _read_stored_base_weight(run)))
+        if weight == "auto" and request.target is not None:  # the job's "auto" is for the run's result only
+            weight = 0.0
+    elif weight != 0:  # a blend that was asked for is refused before anything is written, if it cannot be made
+        base = session.require_base(weight)
+    written = ranks.on_main(lambda: _write(run, request, weight, warn))
     checkpoint = written.checkpoint
-    if checkpoint.state.validation_due:  # False if there is no validation set, or if this same average has scores
+    if checkpoint.state.blend is None:  # otherwise this same blend was there already
         try:
-            checkpoint = _validate(written, run, request, ranks, warn)
+            checkpoint = session.blend_and_validate(written, weight, base)
         except RunError as error:
+            if base is not None:
+                raise
             if ranks.is_main:
                 warn(f"The average is not validated, so it is not the run's result. {error}")
 
     lines = [written.describe()]
-    if checkpoint.state.scores:
+    if checkpoint.state.blend:
+        lines += compare_with_base(checkpoint, retry_if_pruned(run, lambda: read_checkpoint_settings(run)).metric)
+    elif checkpoint.state.scores:
         lines.append(f"It validates at {format_scores(checkpoint.state.scores)}")
     result = ranks.on_main(lambda: retry_if_pruned(run, lambda: _peek_at_result(run)))
     lines.append(f"The run's result is {result.checkpoint.path}")
@@ -106,7 +126,11 @@ def _peek_at_result(run: RunDir) -> RunResult:
     return find_result(run, ignore_warning, verify=False)
 
 
-def _write(run: RunDir, request: AverageRequest, warn: Warn) -> Average:
+def _read_stored_base_weight(run: RunDir) -> BaseWeight:
+    return migrate(JobSource(find_job_file(run))).section("checkpoint", CheckpointSection).base_weight
+
+
+def _write(run: RunDir, request: AverageRequest, weight: BaseWeight, warn: Warn) -> Average:
     """Chooses the checkpoints, and writes their average. Only the main rank runs this."""
     # This raises unless the folder is free, or holds only an earlier average, which may be replaced.
     target = outputs.claim_folder(request.target or run.average, average.unchanged_files, average_of=run).path
@@ -120,10 +144,11 @@ def _write(run: RunDir, request: AverageRequest, warn: Warn) -> Average:
         checkpoints = average.choose_checkpoints(run, count, metric, warn)
         if target == run.average.resolve():
             _move_result_aside(run, checkpoints, warn)
-        return write_average(checkpoints, metric, target, byte_count(settings.max_shard_size), request.absolute_base)
+        shard_bytes = byte_count(settings.max_shard_size)
+        return write_average(checkpoints, metric, target, shard_bytes, request.absolute_base, weight)
 
     written = retry_if_pruned(run, choose_and_write)
-    averaged_count = len(written.checkpoint.state.averaged)
+    averaged_count = len(written.checkpoint.state.considered_steps)
     if request.count and averaged_count < request.count:
         available = format_count(averaged_count, "checkpoint")
         warn(f"-n is {request.count}, but the run has only {available} to choose from.")
@@ -139,20 +164,63 @@ def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: War
     """
     state = _peek_at_result(run).checkpoint.state
     new_steps = sorted(checkpoint.state.step for checkpoint in checkpoints)
-    if state.averaged and state.averaged != new_steps and not run.average.is_symlink():
+    if state.averaged and state.considered_steps != new_steps and not run.average.is_symlink():
         warn(f"{move_average_aside(run, state.step)}. It was the run's result.")
 
 
-def _validate(written: Average, run: RunDir, request: AverageRequest, ranks: Ranks, warn: Warn) -> Checkpoint:
-    """Validates the average on the validation sets of the run's stored job."""
-    checkpoint = written.checkpoint
-    job = with_cpu_batch_limit(_read_job(run, checkpoint, request.overrides), ranks, request.overrides)
-    family = family_of(job)
-    restore_assets(family, checkpoint.assets, job)
-    sets = _read_unchanged_validation_sets(written, job, Indexer(ranks, job.data, read_index_names(run)))
-    reporter = WarningReporter(warn) if ranks.is_main else Reporter()  # neither writes to the run's logs
-    scorer = CheckpointScorer(job, family, ranks, reporter, base_path=request.absolute_base)
-    return validate_average(written, scorer, sets, checkpoint.state.step)
+@dataclass(frozen=True)
+class _Session:
+    """The parts of the command that need the run's job and its model. All ranks call each method together."""
+
+    request: AverageRequest
+    run: RunDir
+    ranks: Ranks
+    warn: Warn
+
+    def _open_scorer(self, checkpoint: Checkpoint) -> CheckpointScorer:
+        overrides = self.request.overrides
+        job = with_cpu_batch_limit(_read_job(self.run, checkpoint, overrides), self.ranks, overrides)
+        family = family_of(job)
+        restore_assets(family, checkpoint.assets, job)
+        reporter = TerminalReporter(self.warn) if self.ranks.is_main else Reporter()  # neither writes to the run's logs
+        return CheckpointScorer(job, family, self.ranks, reporter, base_path=self.request.absolute_base)
+
+    def require_base(self, weight: BaseWeight) -> BaseWeights:
+        """Returns the weights to blend with, or raises if `--base-weight` cannot be followed."""
+        (newest,) = self.ranks.on_main(
+            lambda: retry_if_pruned(self.run, lambda: average.choose_checkpoints(self.run, 1, None, ignore_warning))
+        )
+        scorer = self._open_scorer(newest)
+        if weight == "auto" and not any(name.startswith("valid/") for name in newest.state.data):
+            raise UserError("--base-weight auto chooses on the validation sets, and the run has none. Give a number.")
+        base = open_base(scorer, newest.state)
+        if base.is_empty:
+            raise UserError("--base-weight has nothing to blend with: all that the run trains began at random.")
+        return base
+
+    def blend_and_validate(self, written: Average, weight: BaseWeight, base: BaseWeights | None) -> Checkpoint:
+        """Returns the finished average. `base` is None unless `--base-weight` asked for a blend."""
+        checkpoint = written.checkpoint
+        state = checkpoint.state
+        has_validation = state.validation_due or bool(state.scores)
+        may_blend = weight != 0 and (has_validation or weight != "auto")
+        if not (state.validation_due or may_blend):  # no validation is due if this same average has scores
+            return checkpoint
+        scorer = self._open_scorer(checkpoint)
+        if base is None and may_blend:
+            base = open_base_if_possible(scorer, state, weight)
+        if base is None and not state.validation_due:
+            return checkpoint
+        sets = {}
+        if has_validation:
+            indexer = Indexer(self.ranks, scorer.job.data, read_index_names(self.run))
+            sets = _read_unchanged_validation_sets(written, scorer.job, indexer)
+        if base is None:
+            return validate_average(written, scorer, sets, state.step)
+        request = self.request
+        has_chosen_checkpoints = bool(request.count or request.last or request.metric or request.target)
+        blender = Blender(written, base, scorer, sets)
+        return blender.write(blender.choose(weight, may_take_best_alone=not has_chosen_checkpoints), state.step)
 
 
 def _read_job(run: RunDir, checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:

@@ -1,6 +1,6 @@
 """Writes the average of some checkpoints and validates it, at the end of training and for `average-best`.
 
-An average becomes the run's result only if it validates at least as well as the best single checkpoint. The result is
+A plain average becomes the run's result only if it validates at least as well as the best checkpoint. The result is
 the model that other commands load when they are given the run's folder.
 """
 
@@ -12,7 +12,7 @@ from accel_asr import scoring
 from accel_asr.checkpoint import average
 from accel_asr.checkpoint.comparable import comparable_checkpoints, without_rates
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.state import State, Validation
+from accel_asr.checkpoint.state import Blend, State, Validation
 from accel_asr.checkpoint.store import (
     ignore_warning,
     rank_checkpoints,
@@ -21,7 +21,9 @@ from accel_asr.checkpoint.store import (
     skip_damaged,
 )
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.inference.evaluator import EvaluationResult
 from accel_asr.job import DecodeSection
+from accel_asr.job.schema import BaseWeight
 from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import decode_settings
 from accel_asr.run_dir.layout import RunDir
@@ -39,9 +41,15 @@ class Average:
     checkpoint: Checkpoint
     metric: str | None  # the score that chose the averaged checkpoints, or None if the latest were taken
     validation_keys: Mapping[str, str]  # the [decode] settings that those checkpoints were validated with
+    first_choice: Checkpoint  # the best of the averaged checkpoints, or the latest
+
+    def decode_settings(self, scorer: CheckpointScorer) -> DecodeSection:
+        """Returns the settings with which the averaged checkpoints were validated."""
+        settings = scorer.job.decode.model_copy(update=self.validation_keys)
+        return decode_settings(settings, scorer.family, validating=True)
 
     def describe(self) -> str:
-        steps = self.checkpoint.state.averaged
+        steps = self.checkpoint.state.considered_steps
         choice = f"best by {self.metric}" if self.metric else "last"
         shown_steps = format_list(steps, _MAX_LISTED_STEPS)
         return f"Averaged the {len(steps)} {choice} (steps {shown_steps}) into {self.checkpoint.path}"
@@ -57,33 +65,48 @@ class Average:
 
 
 def write_average(
-    checkpoints: Sequence[Checkpoint], metric: str | None, target: Path, max_shard_bytes: int, base: Path | None
+    checkpoints: Sequence[Checkpoint],
+    metric: str | None,
+    target: Path,
+    max_shard_bytes: int,
+    base: Path | None,
+    base_weight: BaseWeight,
 ) -> Average:
     """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did.
 
     `base` is the value of `--base`: the new place of the frozen tensors that the checkpoints leave out, if any.
+    If `target` already has their validated blend for `base_weight`, that is returned. Otherwise nothing is blended yet.
     """
     newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
     decode = JobSource(newest.job_file).table["decode"]
     validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
-    return Average(average.write_average(checkpoints, target, max_shard_bytes, base), metric, validation_keys)
+    written = None if base else average.find_finished_blend(target, checkpoints, base_weight)
+    written = written or average.write_average(checkpoints, target, max_shard_bytes, base)
+    return Average(written, metric, validation_keys, checkpoints[0])
 
 
 def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[str, Corpus], step: int) -> Checkpoint:
-    """Scores the average with the decoding settings that its checkpoints were scored with. All ranks call this.
+    """Scores the average as its checkpoints were scored, and returns it with those scores. All ranks call this."""
+    decode = written.decode_settings(scorer)
+    results = scorer.score(written.checkpoint, sets, "valid", decode)
+    return record_results(written.checkpoint, results, scorer, decode, step)
 
-    It stores the scores in the average's folder, and returns the updated average.
-    """
-    checkpoint = written.checkpoint
-    settings = scorer.job.decode.model_copy(update=written.validation_keys)
-    decode = decode_settings(settings, scorer.family, validating=True)
-    results = scorer.score(checkpoint, sets, "valid", decode)
-    report_scores(scorer.reporter, "average", step, results, checkpoint.state.averaged)
 
+def record_results(
+    checkpoint: Checkpoint,
+    results: Mapping[str, EvaluationResult],
+    scorer: CheckpointScorer,
+    decode: DecodeSection,
+    step: int,
+    blend: Blend | None = None,
+) -> Checkpoint:
+    """Reports an average's validation, stores it in the average's folder, and returns the updated average."""
+    report_scores(scorer.reporter, "average", step, results, checkpoint.state)
     state = checkpoint.state.model_copy()
     state.validations = [{"set": name, **result.fields} for name, result in results.items()]
     state.scores = next(iter(results.values())).scores
-    _rescore_rivals_if_outdated(state, scorer, sets, decode)
+    state.blend = blend
+    _rescore_rivals_if_outdated(state, scorer, {name: result.corpus for name, result in results.items()}, decode)
     return scorer.ranks.on_main(lambda: average.record_validation(checkpoint, state))
 
 

@@ -53,7 +53,7 @@ class DataChanges:
     training_change: str = ""  # empty if nothing has
     has_new_ranking_set: bool = False  # whether the first validation set has changed
     has_new_scoring_keys: bool = False  # whether the resume has changed how validation decodes or normalises
-    other_sets: tuple[str, ...] = ()  # the keys of the other validation and test sets that have changed
+    other_sets: tuple[str, ...] = ()  # the keys of the other sets, and of the noises and rooms, that have changed
     # For each set's key, message lines that name the rows which this release reads differently from an earlier one.
     reread_rows: Mapping[str, list[str]] = field(default_factory=dict)
 
@@ -173,6 +173,8 @@ def _ranking_key(digests: Mapping[str, str]) -> str:
 
 def _set_title(key: str) -> str:
     """Turns "train" into "training data", and "test/clean" into "test set clean"."""
+    if key.startswith("augment."):
+        return f"audio of {key}"
     return "training data" if key == "train" else key.replace("/", " set ", 1)
 
 

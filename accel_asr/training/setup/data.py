@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Self, TypeVar
 
 from accel_asr.checkpoint.folder import check_asset_names
+from accel_asr.data.augment.augmenter import Augmenter
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
 from accel_asr.data.index.rows import Rows
@@ -50,8 +51,10 @@ class RunData:
     assets: Mapping[str, bytes]
     batch_plan: BatchPlan
     row_ranges: list[RowRange]  # where each manifest or shard lies in `train`
+    augmenter: Augmenter | None  # None without noise, rooms or telephone lines
     worst_case: WorstCaseBatches  # finds the micro-batches that need the most memory
-    # A resume compares these digests with the checkpoint's. Their keys are "train", "valid/NAME" and "test/NAME".
+    # A resume compares these digests with the checkpoint's. Their keys are "train", "valid/NAME" and "test/NAME",
+    # and "augment.noise" and "augment.impulses" for those recordings.
     digests: dict[str, str]  # hashes of each set's rows, and under the key "plan" a hash of the batching settings
     audio_digests: dict[str, str]
 
@@ -86,6 +89,7 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
         assets = ranks.on_main(partial(selector.fit_assets, initial.files))
         check_asset_names(assets)
     restore_assets(family, assets, job)
+    augmenter = Augmenter.of(job.augment, job.data, job.seed, family.sample_rate)
     selection = selector.select(assets, ranks)
     del selector  # it caches its first pass, whose arrays are large for a large corpus
 
@@ -102,6 +106,8 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
     digests |= {key: corpus.digest for key, corpus in _by_digest_key(valid, test).items()}
     audio_digests = {"train": selection.rows.audio_digest}
     audio_digests |= {key: rows.audio_digest for key, rows in _by_digest_key(valid_rows, test_rows).items()}
+    if augmenter is not None:
+        digests |= {key: json_digest(sounds.names_and_lengths) for key, sounds in augmenter.sounds_by_key.items()}
     if any(on_rank != (digests, audio_digests) for on_rank in ranks.all_gather((digests, audio_digests))):
         raise UserError("The data differs between the machines. All ranks must read the same manifests and audio.")
     return RunData(
@@ -112,6 +118,7 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
         assets=assets,
         batch_plan=batch_plan,
         row_ranges=ranges,
+        augmenter=augmenter,
         worst_case=WorstCaseBatches(selection.train),
         digests=digests,
         audio_digests=audio_digests,

@@ -13,6 +13,7 @@ from accel_asr.engine.devices import HALF_TYPES
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.job.source import to_toml
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.resolution import decode_settings
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.training.batch_norm import RunningStatistics
@@ -76,8 +77,10 @@ def _build_training_loader(run: PreparedRun, shapes: PaddedShapes | None) -> Ite
     job = run.plan.job
     batch_plan = run.data.batch_plan
     device = run.engine.device
+    # Only a GPU takes the effects off the loader. A CPU would do the same work in either place.
+    device_waves = run.family.padded_waves if isinstance(run.family, BuiltinFamily) and device.type == "cuda" else None
     loader = build_loader(
-        TrainingBatches(run.data.train, run.family, job.seed, shapes),
+        TrainingBatches(run.data.train, run.family, job.seed, shapes, run.data.augmenter, device_waves),
         partial(batch_plan.batches_with_fillers, run.plan.step_shape, run.state.epoch, run.state.position),
         worker_count(job.data, device, launcher.local_cores()),
         device,

@@ -11,23 +11,26 @@ to `checkpoint.exclude`: it resets tensors to their initial values, which this f
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from accel_asr.checkpoint import base
+from accel_asr.checkpoint.blend import BaseWeights
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.checkpoint.weights import load_weights, match_pretrained, match_weights
 from accel_asr.errors import UserError
 from accel_asr.job import Job, OptimSection
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILIES
 from accel_asr.models.weights import tensors
 from accel_asr.models.weights.lazy import LazyTensors
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.training.optimizer import state_tensors_per_parameter
+from accel_asr.training.optimizer import match_lr_scales, state_tensors_per_parameter
 from accel_asr.utils import patterns
 from accel_asr.utils.seeding import Stream, seed_everything
 from accel_asr.utils.text import format_count, format_list
@@ -47,10 +50,14 @@ class BuiltModel:
     # The tensors of the base in full precision, while `module` may hold them in half. Most are read from their files.
     _base: LazyTensors
     _optimizer_state: Mapping[str, Tensor] = field(default_factory=dict)
+    first_digest: str | None = None  # in a new run, a hash of the loaded weights that training will change
+    _first_weights: LazyTensors = field(default_factory=LazyTensors)  # those weights, if the run must store them
     base_folder_bytes: int = field(init=False)  # the size of the tensors that the run stores in its base folder
+    first_weights_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.base_folder_bytes = sum(tensor.nbytes for tensor in self._base_folder_tensors().entries.values())
+        self.first_weights_bytes = sum(tensor.nbytes for tensor in self._first_weights.entries.values())
 
     def _base_folder_tensors(self) -> LazyTensors:
         return self._base.select(sorted(set(self.excluded_names) - set(self.pinned_names)))
@@ -59,6 +66,12 @@ class BuiltModel:
         """Returns the tensors for the run's base folder, and drops the references that hold their files open."""
         stored = self._base_folder_tensors()
         self._base = LazyTensors()
+        return stored
+
+    def take_first_weights(self) -> LazyTensors:
+        """Is `take_base_folder_tensors` for the folder of the first weights."""
+        stored = self._first_weights
+        self._first_weights = LazyTensors()
         return stored
 
     def take_optimizer_state(self) -> Mapping[str, Tensor]:
@@ -106,15 +119,50 @@ def build_new_model(
     """
     module, frozen = build_and_freeze(job, family)
     excluded = _select_excluded(job, module, frozen)
+    first = match_first_weights(family, module, frozen, warm_start)
+    base_tensors = _load(module, first.tensors, excluded, frozen_dtype)
+    pinned = _find_pinned(job, family, base_tensors, has_warm_start=warm_start is not None)
+    origin = first.origin or f"random, from seed {job.seed}"
+    is_on_hub = warm_start is None and bool(family.bases) and all("revision" in source for source in family.bases)
+    needs_copy = job.checkpoint.base_weight != 0 and not is_on_hub
+    return BuiltModel(
+        module,
+        origin,
+        _saved_names(module, excluded),
+        excluded,
+        pinned,
+        base_tensors,
+        first_digest=first.base.digest(),
+        _first_weights=first.base.tensors if needs_copy else LazyTensors(),
+    )
+
+
+class FirstWeights(NamedTuple):
+    """The weights that a new run loads in place of random ones."""
+
+    tensors: LazyTensors
+    origin: str  # where they come from, or empty if there are none
+    base: BaseWeights  # those that training changes, for blending
+
+
+def match_first_weights(
+    family: Family, module: nn.Module, frozen: set[str], warm_start: WarmStart | None
+) -> FirstWeights:
     pretrained = family.pretrained_weights()
     weights = match_pretrained(module, pretrained)
-    origin = family.origin if pretrained else f"random, from seed {job.seed}"
+    origin = family.origin if pretrained else ""
+    new_entries = family.new_token_entries() if isinstance(family, BuiltinFamily) else {}
     if warm_start is not None:
         warm_weights, origin = warm_start.match(module)
         weights |= warm_weights
-    base_tensors = _load(module, weights, excluded, frozen_dtype)
-    pinned = _find_pinned(job, family, base_tensors, has_warm_start=warm_start is not None)
-    return BuiltModel(module, origin, _saved_names(module, excluded), excluded, pinned, base_tensors)
+        # The tokens that the pretrained model lacks are not new to the model of `model.init_from`.
+        new_entries = {name: entries for name, entries in new_entries.items() if name not in warm_weights}
+    return FirstWeights(weights, origin, BaseWeights.of(list_trained(module, frozen), weights, new_entries))
+
+
+def list_trained(module: nn.Module, frozen: set[str]) -> list[str]:
+    """Returns the stored names of the tensors that training changes."""
+    return [name for name in tensors.stored_tensors(module) if name not in frozen]
 
 
 def build_resumed_model(
@@ -174,6 +222,7 @@ def build_and_freeze(job: Job, family: Family) -> tuple[nn.Module, set[str]]:
     seed_everything(job.seed, Stream.WEIGHTS)
     module = family.build()
     frozen = tensors.freeze(module, job.model.freeze)
+    match_lr_scales(module, job.optim.lr_scale)  # refuses a wrong pattern now, before the run's folder is written
     module.train()  # a model may override this to keep its frozen parts in eval mode
     return module, frozen
 

@@ -14,13 +14,14 @@ from dataclasses import dataclass, field, replace
 
 from rich.filesize import decimal
 
+from accel_asr.checkpoint.blend import NO_BASE
 from accel_asr.checkpoint.saver import fits_a_host_copy
 from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.warm_start import WarmStart
 from accel_asr.data.index.indexer import Indexer
 from accel_asr.data.index.rows import Rows
 from accel_asr.data.sampling.loader import largest_batch_bytes, shared_memory_warning, worker_count
-from accel_asr.engine import launcher
+from accel_asr.engine import devices, launcher
 from accel_asr.engine.base import Engine
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.start import set_threads, start_engine
@@ -89,7 +90,7 @@ def prepare_run(
     record_step_size(job.train, state, start.changed_keys, ranks.world_size)
     step_shape, uneven_step_warnings = share_step_between_ranks(job.train, state.batches_per_step, ranks.world_size)
     setup.warnings.extend(uneven_step_warnings)
-    engine = start_engine(ranks, job.train, job.optim, step_shape.accumulate)
+    engine = start_engine(ranks, job.train, job.optim, step_shape.accumulate, setup.choose_cpu_bf16())
     cleanup.callback(engine.close)
 
     warm_start = setup.open_warm_start()
@@ -165,6 +166,13 @@ class _Setup:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    def choose_cpu_bf16(self) -> bool:
+        """Returns whether "auto" means bf16 on this CPU. A run that began in another way never changes to that."""
+        is_fast = self.ranks.on_cpu and all(self.ranks.all_gather(devices.has_fast_cpu_bf16()))
+        if self.start.checkpoint is None:
+            self.state.cpu_bf16 = is_fast
+        return is_fast and self.state.cpu_bf16
+
     def open_warm_start(self) -> WarmStart | None:
         """Opens the weights of `model.init_from`. A resumed run does not need them."""
         settings = self.start.job.model
@@ -202,6 +210,7 @@ class _Setup:
         checkpoint = self.start.checkpoint
         if checkpoint is None:
             model = build_new_model(job, self.family, warm_start, engine.frozen_dtype)
+            self.state.base_digest = model.first_digest
         else:
             flags = self.flags
             model = build_resumed_model(job, self.family, checkpoint, flags.base, flags.exclude, engine.frozen_dtype)
@@ -258,6 +267,7 @@ class _Setup:
         job = self.start.job  # the plan's job would not do, since its "auto" values have been replaced
         launch = LaunchFacts(
             excludes_tensors=bool(model.excluded_names),
+            has_base=self.state.base_digest != NO_BASE,
             steps=schedule_length(job.train, self.state),
             ranks=self.ranks.world_size,
             device=self.ranks.device.type,

@@ -3,6 +3,7 @@
 from functools import partial
 
 from accel_asr.checkpoint import base
+from accel_asr.checkpoint.blend import write_first_weights
 from accel_asr.checkpoint.branching import branch_from
 from accel_asr.checkpoint.ranking import best_first
 from accel_asr.checkpoint.state import State
@@ -21,8 +22,8 @@ from accel_asr.training.setup.prepare import PreparedRun
 from accel_asr.utils import disk
 
 
-def write_run_files(run: PreparedRun, base_tensors: LazyTensors) -> None:
-    """Marks the run as running, and stores its job, its index names and the frozen tensors that checkpoints omit."""
+def write_run_files(run: PreparedRun, base_tensors: LazyTensors, first_weights: LazyTensors) -> None:
+    """Marks the run as running, and stores its job, its index names and the tensors that checkpoints do not hold."""
     start = run.start
     # `resume --exclude` resets tensors to their initial values. Its patterns are recorded by step, so that the next
     # resume repeats the reset if this session is killed before it saves.
@@ -36,6 +37,8 @@ def write_run_files(run: PreparedRun, base_tensors: LazyTensors) -> None:
         branch_from(start.checkpoint, run.run_dir)
     write_index_names(run.run_dir, run.index_names)  # so that a resume reads the same cached manifest indexes
     _write_base(run, base_tensors)
+    if first_weights:
+        write_first_weights(run.run_dir, first_weights, byte_count(run.plan.job.checkpoint.max_shard_size))
 
 
 def _write_base(run: PreparedRun, tensors: LazyTensors) -> None:

@@ -31,6 +31,7 @@ def report_summary(run: PreparedRun, model: BuiltModel, reporter: Reporter) -> N
     lines = [
         ("Run", str(run.run_dir)),
         *_training_data_lines(run),
+        *_augmentation_lines(run),
         *_scored_set_lines(run),
         *_model_lines(run, model),
         *_engine_lines(run),
@@ -108,6 +109,11 @@ def _training_data_lines(run: PreparedRun) -> Iterator[_Line]:
     for reason, count in left_out.counts.items():
         others = f" and others, named in {run.run_dir.log_file.name}" if count > 1 else ""
         yield "Left out", f"{count:,} {reason}: {left_out.names[reason][0]}{others}"
+
+
+def _augmentation_lines(run: PreparedRun) -> Iterator[_Line]:
+    for number, text in enumerate(run.data.augmenter.describe() if run.data.augmenter else []):
+        yield "" if number else "Augment", text
 
 
 def _scored_set_lines(run: PreparedRun) -> Iterator[_Line]:
@@ -192,6 +198,8 @@ def _describe_disk_use(run: PreparedRun, model: BuiltModel) -> str:
             text += ", which is MORE than is free"
     if model.base_folder_bytes:  # the frozen tensors that checkpoints leave out, and that the run stores once
         text += f"; {decimal(model.base_folder_bytes)} once, in {run.run_dir.base.name}/"
+    if model.first_weights_bytes:
+        text += f"; {decimal(model.first_weights_bytes)} once, in {run.run_dir.first_weights.name}/"
     return f"{text}; {decimal(free_bytes)} free"
 
 

@@ -122,6 +122,15 @@ def test_the_language_that_whisper_detects_is_written(tmp_path, tiny):
     assert token(f"<|{model['language']}|>") == first + logits[first : first + 99].argmax()
 
 
+def test_init_takes_a_clear_language_despite_strays_and_says_so(tiny):
+    arguments = table("m.csv", [0.5] * 12), "--pretrained", tiny["whisper"]
+    with hearing(*["en"] * 10, "zh", "zh"):
+        assert "en in 10 and zh in 2" in not_drafted(*arguments)
+    with hearing(*["en"] * 9, "zh", "ja", "nl"):
+        said = command("init", *arguments).out
+    assert 'language = "en"' in said and "Warning: Every row is trained as en, though Whisper heard en in 9" in said
+
+
 def test_init_asks_for_the_language_when_the_clips_disagree(tiny):
     arguments = table("m.csv", [0.5] * 6), "--pretrained", tiny["whisper"]
     with hearing("en", "zh", "en", "en", "zh", "en"):

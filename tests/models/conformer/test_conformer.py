@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from accel_asr.models.components.ctc_search import Hypothesis
 from accel_asr.models.components.features import Statistics
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.components.vocabulary import BLANK, BOUNDARY, build_vocabulary
-from accel_asr.models.conformer import ConformerOptions, search
+from accel_asr.models.conformer import ConformerOptions, encoder, search, subsampling
+from accel_asr.models.conformer.dropout import Dropout
 from accel_asr.models.conformer.family import STATISTICS_FILE, ConformerFamily
 from accel_asr.models.conformer.options import SearchSection
 from scripts import tones
@@ -120,3 +122,31 @@ def test_intermediate_ctc_mixes_in_the_loss_of_the_lower_half_and_only_in_traini
     lower.load_state_dict(model.state_dict(), strict=False)
     trained, top = model(**inputs).loss.item(), model.eval()(**inputs).loss.item()
     assert trained == pytest.approx(0.75 * top + 0.25 * lower(**inputs).loss.item(), rel=1e-5) and trained != top
+
+
+def test_the_cpus_shortcuts_give_the_gradients_of_the_plain_layers():
+    family = family_with(layers=1, dropout=0.0, subsampling_channels=128)
+    family.augment = SpecAugmentSection(enabled=False)
+    model, inputs = family.build(), inputs_of(family, [*TEXTS, "abcde" * 9])
+    for layer in model.encoder.subsampling.convolutions[::2]:
+        torch.nn.init.normal_(layer.bias, std=0.1)
+
+    def gradients():
+        return torch.autograd.grad(model(**inputs).loss / 100, list(model.parameters()))
+
+    with mock.patch.object(subsampling._TwoConvolutions, "apply", wraps=subsampling._TwoConvolutions.apply) as fused:
+        quick = gradients()
+        model.eval()
+        with mock.patch.object(encoder, "apply_to_real_frames", lambda layer, x, frame_mask: layer(x)):
+            plain = gradients()
+    assert fused.call_count == 1 and len(fused.call_args.args[0]) > subsampling._CHUNK_POSITIONS
+    torch.testing.assert_close(quick, plain, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_fast_dropout_drops_its_share_independently_and_keeps_the_mean(share):
+    torch.manual_seed(0)
+    dropped = Dropout(ConformerOptions(dropout=share))(torch.ones(100_000, 6))
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    assert dropped.mean(0).tolist() == pytest.approx([1] * 6, abs=0.012)
+    assert (dropped.T.corrcoef() - torch.eye(6)).abs().max() < 0.015

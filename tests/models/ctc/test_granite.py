@@ -49,7 +49,7 @@ def test_lora_trains_and_saves_the_shared_head_only_for_new_tokens(tmp_path, tin
     again = {"output_dir": "again", "model.init_from": "run", "train.steps": 1}
     assert '["encoder.out", "encoder.out_mid"]' in refused("train", job, *sets({**again, "model.vocabulary": "new"}))
     command("train", job, *sets(again))
-    assert events(tmp_path / "again", "valid")[0]["loss"] == events(tmp_path / "run", "valid")[-1]["loss"]
+    assert events(tmp_path / "again", "valid")[0]["loss"] == events(tmp_path / "run", "average")[-1]["loss"]
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": LORA, "vocabulary": "new"}])

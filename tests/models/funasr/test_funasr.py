@@ -205,7 +205,7 @@ def test_it_resumes_exactly_averages_and_exports_whole(tmp_path, small, name, mo
     shutil.rmtree(folder)
     command("resume", "--ckpt", "broken")
     assert_identical(tmp_path / "run", tmp_path / "broken")
-    assert state(tmp_path / "broken/average")["averaged"] == [2, 4]
+    assert state(tmp_path / "broken/average")["blend"]["considered"] == [2, 4]
 
     command("export", "broken", "--format", "funasr", "-o", "out")
     after = auto_model(tmp_path / "out").model.state_dict()

@@ -45,7 +45,8 @@ def test_a_hubs_base_is_pinned_by_revision_and_not_stored(tmp_path, tiny, hub):
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
     assert not (tmp_path / "run/base").exists()
     assert all(name.startswith("projector.") or ".lora_" in name for name in tensors(tmp_path / "run"))
-    assert scored("run") == events(tmp_path / "run", "valid")[-1]["loss"]
+    assert not (tmp_path / "run/first-weights").exists()
+    assert scored("run") == events(tmp_path / "run", "average")[-1]["loss"]
 
     command("train", job, *sets({"output_dir": "named", "model.llm": f"acme/lm@{OLD}"}))
     assert losses(tmp_path / "named") == losses(tmp_path / "run")
@@ -63,7 +64,7 @@ def test_a_local_base_is_stored_once_and_no_other_will_do(tmp_path, tiny, hub):
     shutil.rmtree(tmp_path / "lm")
     command("resume", "--ckpt", "run")
     assert {name.split(".")[0] for name in tensors(tmp_path / "run/base")} == {"llm"}
-    assert scored("run") == events(tmp_path / "run", "valid")[-1]["loss"]
+    assert scored("run") == events(tmp_path / "run", "average")[-1]["loss"]
 
     command("train", job, *sets({"output_dir": "other", "model.llm": tiny["other-llama"], "train.steps": 1}))
     assert "is not the base" in refused("evaluate", "run", "valid.jsonl", "--base", "other")

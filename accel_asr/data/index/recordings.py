@@ -1,16 +1,19 @@
-"""Finds the recordings that the arguments of `label` name: audio files, folders of them, and manifests."""
+"""Finds audio that needs no transcript, for `label` and for augmentation: in files, folders and manifests."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from accel_asr.data.audio.lengths import find_lengths
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.data.index.manifest_index import Index
+from accel_asr.data.index.rows import Rows
 from accel_asr.data.manifests import tree
 from accel_asr.data.utterance import Fault, Utterance
 from accel_asr.errors import UserError
-from accel_asr.inference.recognizer import Recognizer
 from accel_asr.job.values import absolute
 
 Recording = tuple[Utterance, float]  # with its length in seconds
@@ -18,23 +21,28 @@ Recording = tuple[Utterance, float]  # with its length in seconds
 
 @dataclass
 class Recordings:
-    """The audio to label."""
+    """The audio that was found."""
 
     readable: list[Recording] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)  # a message for each file or row that cannot be read
     index_folders: set[Path] = field(default_factory=set)  # caches, out of which audio must be copied
 
 
-def find_recordings(paths: Sequence[Path], recognizer: Recognizer) -> Recordings:
-    """Returns the recordings in the order of the paths. One that is named twice counts once."""
+def find_recordings(
+    paths: Sequence[Path], open_manifest: Callable[[Path], Index], run_once: Callable[..., Any] = operator.call
+) -> Recordings:
+    """Returns the recordings in the order of the paths. One that is named twice counts once.
+
+    `run_once` calls the function that it is given. With `Ranks.on_main`, only one rank measures the files.
+    """
     found = Recordings()
     for path in paths:
-        files = recognizer.ranks.on_main(partial(_measure_audio_files, path))
+        files = run_once(partial(_measure_audio_files, path))
         if files is not None:
             found.readable += files.readable
             found.unusable += files.unusable
             continue
-        rows = recognizer.open_rows([path], needs_text=False)
+        rows = Rows([open_manifest(path)])
         found.readable += Corpus.of(rows)
         found.unusable += [str(fault) for index in rows.indexes for fault, _ in index.faults()]
         found.index_folders |= {index.folder for index in rows.indexes}
