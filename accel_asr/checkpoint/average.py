@@ -128,6 +128,8 @@ def write_average(
 
 def write_blend(plain: Checkpoint, source: State, blend: Blend, weights: LazyTensors, shard_bytes: int) -> Checkpoint:
     """Replaces a plain average by a blend that has no scores yet. `source` is the state of what was blended."""
+    if _read_average_state(plain.path) != plain.state:
+        raise UserError(f"{plain.path} was replaced while its blend was validated. Run `average-best` again.")
     state = _new_average_state(source, source.weight_steps, plain.state.excluded)
     state.blend = blend
     contents = CheckpointContents(state, plain.job_text, plain.assets, weights.entries.items(), optimizer_state=None)

@@ -91,8 +91,8 @@ def _prefers_average(average: State, best: State, newest: State, metric: str) ->
     if average.validation_due or predates_ranking:  # `validation_due`: the average has not been validated yet
         return False
     # A blend gives up a little on the validation set to forget less, so it need not beat the checkpoints in it.
-    is_above_base = not average.first_scores or ranking.is_better(average.scores, average.first_scores, metric)
-    if average.base_weight > 0 and best.step <= max(average.considered_steps) and is_above_base:
+    is_above_base = not average.base_scores or ranking.is_better(average.scores, average.base_scores, metric)
+    if average.base_weight > 0 and best.step in average.considered_steps and is_above_base:
         return True
     best_scores = _scores_comparable_with_average(average, best, newest, metric)
     has_metric = ranking.has_score(average.scores, metric) or ranking.has_score(best_scores, metric)

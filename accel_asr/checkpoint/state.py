@@ -59,7 +59,9 @@ class Blend(BaseModel):
     requested: float | Literal["auto"]
     # The steps of the plain average. If the best of them validated better alone, only that one was blended.
     considered: list[int]
-    trials: list[dict[str, Any]] = []  # what "auto" tried: each has a "base_weight", a "set" and its scores
+    trials: list[
+        dict[str, Any]
+    ] = []  # the blends that were validated: each has a "base_weight", a "set" and its scores
 
 
 class State(BaseModel):
@@ -131,6 +133,12 @@ class State(BaseModel):
     def base_weight(self) -> float:
         """The share of the model before the first step in these weights."""
         return self.blend.weight if self.blend else 0.0
+
+    @property
+    def base_scores(self) -> Scores:
+        """The base's scores on the first validation set: from before the first step, or else from making a blend."""
+        trials = self.blend.trials if self.blend else []
+        return self.first_scores or next((trial for trial in trials if trial["base_weight"] == 1), {})
 
     @property
     def considered_steps(self) -> list[int]:

@@ -269,7 +269,7 @@ def _launch_rules(job: Job, launch: LaunchFacts) -> list[Rule]:
         ),
         Rule("optim.schedule", warmup != "auto" and warmup >= launch.steps, "since the run ends within its warm-up"),
         Rule("train.stall_minutes", launch.ranks == 1, "on one process"),
-        Rule("checkpoint.base_weight", is_blended and not launch.has_base, "on a model that is trained from scratch"),
+        Rule("checkpoint.base_weight", is_blended and not launch.has_base, "since all trained parts begin at random"),
         Rule("train.tf32", launch.device != "cuda", "without an NVIDIA GPU"),
         Rule("checkpoint.exclude", not launch.excludes_tensors and bool(job.checkpoint.exclude), "with no frozen part"),
     ]

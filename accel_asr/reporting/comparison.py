@@ -90,23 +90,26 @@ def describe_blend(state: State, metric: str) -> list[str]:
     return sentences
 
 
-def compare_with_base(checkpoint: Checkpoint, metric: str) -> Iterator[str]:
-    """Yields the sentences that close a run: the blend, each set's score beside the base's, and any dropped style."""
+def compare_with_base(checkpoint: Checkpoint, metric: str, name: str) -> Iterator[str]:
+    """Yields the sentences that close a run: the blend, each set's score beside the base's, and any dropped style.
+
+    `name` is what they call the model, such as "the result".
+    """
     state = checkpoint.state
     scored_sets = find_scores(checkpoint)
     if state.blend:
         yield " ".join(describe_blend(state, metric))
     validated = [scored for scored in scored_sets if scored.after["event"] == "valid"]
     # The state's own scores hold even where a resume has outdated the metrics lines.
-    base_scores = state.first_scores or (validated[0].before if validated else None) or {}
+    base_scores = state.base_scores
     if state.scores.get(metric) is not None:
         if base_scores.get(metric) is None:
             yield f"It validates at {format_score(metric, state.scores[metric])}."
         else:
-            yield _describe_change("Validation", metric, base_scores, state.scores)
+            yield _describe_change("Validation", metric, base_scores, state.scores, name)
     for before, after in scored_sets[min(len(validated), 1) :]:
         if before and before.get(metric) is not None and after.get(metric) is not None:
-            yield _describe_change(_name_set(after), metric, before, after)
+            yield _describe_change(_name_set(after), metric, before, after, name)
     yield from describe_dropped_style(scored_sets)
 
 
@@ -116,6 +119,6 @@ def _name_set(line: MetricsLine) -> str:
     return "The test" if line["set"] == "test" else f"The test set {line['set']}"
 
 
-def _describe_change(title: str, metric: str, before: MetricsLine, after: MetricsLine) -> str:
+def _describe_change(title: str, metric: str, before: MetricsLine, after: MetricsLine, name: str) -> str:
     first_score = format_score(metric, before[metric])
-    return f"{title} went from {first_score} at the start to {format_score(metric, after[metric])} in the result."
+    return f"{title} went from {first_score} at the start to {format_score(metric, after[metric])} in {name}."

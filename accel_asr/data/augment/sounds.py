@@ -56,13 +56,16 @@ class Sounds:
             self._held = [self._load_at_start(number, key) for number in range(len(recordings))]
 
     def _load_at_start(self, number: int, key: str) -> Wave:
-        sound, _ = self.recordings[number]
         try:
-            wave = audio_io.load(sound, self._sample_rate)
+            return self._load_whole(number)
         except audio_io.AudioError as error:
             raise UserError(f"{key}: {error}") from None
+
+    def _load_whole(self, number: int) -> Wave:
+        sound, _ = self.recordings[number]
+        wave = audio_io.load(sound, self._sample_rate)
         if not wave.any():
-            raise UserError(f"{key}: {sound.fault('is digital silence. Remove it.')}")
+            raise audio_io.AudioError(sound.fault("is digital silence. Remove it."))
         return wave
 
     @property
@@ -73,7 +76,7 @@ class Sounds:
     def draw_whole(self, random: np.random.Generator) -> Wave:
         """Returns one of the recordings. Each is as likely as any other."""
         number = int(random.integers(len(self.recordings)))
-        return self._held[number] if self._held else audio_io.load(self.recordings[number][0], self._sample_rate)
+        return self._held[number] if self._held else self._load_whole(number)
 
     def draw_excerpt(self, samples: int, random: np.random.Generator) -> Wave:
         """Returns that many samples from a random place in one of the recordings. A shorter recording is looped."""

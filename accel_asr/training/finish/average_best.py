@@ -73,6 +73,11 @@ class AverageRequest:
         return device_setting([f"{DEVICE}={default}", *self.overrides])
 
     @property
+    def may_take_best_alone(self) -> bool:
+        """Whether "auto" may blend the best checkpoint in place of a worse average, as it does at the end of a run."""
+        return not (self.count or self.last or self.metric or self.target)
+
+    @property
     def absolute_base(self) -> Path | None:
         return absolute(self.base) if self.base else None
 
@@ -103,7 +108,8 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
 
     lines = [written.describe()]
     if checkpoint.state.blend:
-        lines += compare_with_base(checkpoint, retry_if_pruned(run, lambda: read_checkpoint_settings(run)).metric)
+        metric = retry_if_pruned(run, lambda: read_checkpoint_settings(run)).metric
+        lines += compare_with_base(checkpoint, metric, "the blend" if checkpoint.state.base_weight else "the average")
     elif checkpoint.state.scores:
         lines.append(f"It validates at {format_scores(checkpoint.state.scores)}")
     result = ranks.on_main(lambda: retry_if_pruned(run, lambda: _peek_at_result(run)))
@@ -142,10 +148,13 @@ def _write(run: RunDir, request: AverageRequest, weight: BaseWeight, warn: Warn)
 
     def choose_and_write() -> Average:
         checkpoints = average.choose_checkpoints(run, count, metric, warn)
-        if target == run.average.resolve():
+        finished = None if request.base else average.find_finished_blend(target, checkpoints, weight)
+        if finished and finished.state.averaged != finished.state.considered_steps and not request.may_take_best_alone:
+            finished = None
+        if finished is None and target == run.average.resolve():
             _move_result_aside(run, checkpoints, warn)
         shard_bytes = byte_count(settings.max_shard_size)
-        return write_average(checkpoints, metric, target, shard_bytes, request.absolute_base, weight)
+        return write_average(checkpoints, metric, target, shard_bytes, request.absolute_base, finished)
 
     written = retry_if_pruned(run, choose_and_write)
     averaged_count = len(written.checkpoint.state.considered_steps)
@@ -159,12 +168,13 @@ def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: War
     """Moves an earlier average out of the way if it is the run's result, so that the new one does not overwrite it.
 
     The new average may turn out worse, and the checkpoints of the earlier one may have been pruned.
-    Nothing is moved if both average the same checkpoints. Nor is a symbolic link moved: the new average is written to
+    A plain average of the same checkpoints is not moved. Nor is a symbolic link: the new average is written to
     the link's target, so moving the link would save nothing, and would leave the run without its `average`.
     """
     state = _peek_at_result(run).checkpoint.state
     new_steps = sorted(checkpoint.state.step for checkpoint in checkpoints)
-    if state.averaged and state.considered_steps != new_steps and not run.average.is_symlink():
+    would_be_lost = state.averaged != new_steps or state.base_weight > 0
+    if state.averaged and would_be_lost and not run.average.is_symlink():
         warn(f"{move_average_aside(run, state.step)}. It was the run's result.")
 
 
@@ -185,13 +195,18 @@ class _Session:
         reporter = TerminalReporter(self.warn) if self.ranks.is_main else Reporter()  # neither writes to the run's logs
         return CheckpointScorer(job, family, self.ranks, reporter, base_path=self.request.absolute_base)
 
+    def _read_sets(self, written: Average, job: Job) -> dict[str, Corpus]:
+        return _read_unchanged_validation_sets(written, job, Indexer(self.ranks, job.data, read_index_names(self.run)))
+
     def require_base(self, weight: BaseWeight) -> BaseWeights:
         """Returns the weights to blend with, or raises if `--base-weight` cannot be followed."""
         (newest,) = self.ranks.on_main(
             lambda: retry_if_pruned(self.run, lambda: average.choose_checkpoints(self.run, 1, None, ignore_warning))
         )
         scorer = self._open_scorer(newest)
-        if weight == "auto" and not any(name.startswith("valid/") for name in newest.state.data):
+        if any(name.startswith("valid/") for name in newest.state.data):
+            self._read_sets(Average(newest, None, {}, newest), scorer.job)  # raises if they are gone or have changed
+        elif weight == "auto":
             raise UserError("--base-weight auto chooses on the validation sets, and the run has none. Give a number.")
         base = open_base(scorer, newest.state)
         if base.is_empty:
@@ -211,16 +226,11 @@ class _Session:
             base = open_base_if_possible(scorer, state, weight)
         if base is None and not state.validation_due:
             return checkpoint
-        sets = {}
-        if has_validation:
-            indexer = Indexer(self.ranks, scorer.job.data, read_index_names(self.run))
-            sets = _read_unchanged_validation_sets(written, scorer.job, indexer)
+        sets = self._read_sets(written, scorer.job) if has_validation else {}
         if base is None:
             return validate_average(written, scorer, sets, state.step)
-        request = self.request
-        has_chosen_checkpoints = bool(request.count or request.last or request.metric or request.target)
         blender = Blender(written, base, scorer, sets)
-        return blender.write(blender.choose(weight, may_take_best_alone=not has_chosen_checkpoints), state.step)
+        return blender.write(blender.choose(weight, self.request.may_take_best_alone), state.step)
 
 
 def _read_job(run: RunDir, checkpoint: Checkpoint, overrides: Sequence[str]) -> Job:

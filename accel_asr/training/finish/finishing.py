@@ -53,7 +53,7 @@ def finish_run(scorer: CheckpointScorer, data: RunData, step: int, stop_monitor:
         return stop_monitor.agreed_stop()
 
     if ranks.is_main:
-        for line in compare_with_base(result.checkpoint, result.metric):
+        for line in compare_with_base(result.checkpoint, result.metric, "the result"):
             reporter.say(line)
         if result.lost_to_base:  # it validates no better than the base
             advice = "`export` refuses the run. Try a lower optim.lr, or more data."
@@ -72,8 +72,9 @@ def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter
         return None
     metric = settings.metric if checkpoints[0].state.scores else None
     shard_bytes = byte_count(settings.max_shard_size)
+    finished = average.find_finished_blend(run.average, checkpoints, settings.base_weight)
     # The None is the flag `--base`, which would say where the checkpoints' frozen tensors have moved.
-    written = write_average(checkpoints, metric, run.average, shard_bytes, None, settings.base_weight)
+    written = write_average(checkpoints, metric, run.average, shard_bytes, None, finished)
     reporter.say(written.describe())
     return written
 

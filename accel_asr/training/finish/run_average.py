@@ -23,7 +23,6 @@ from accel_asr.checkpoint.store import (
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.inference.evaluator import EvaluationResult
 from accel_asr.job import DecodeSection
-from accel_asr.job.schema import BaseWeight
 from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import decode_settings
 from accel_asr.run_dir.layout import RunDir
@@ -70,18 +69,17 @@ def write_average(
     target: Path,
     max_shard_bytes: int,
     base: Path | None,
-    base_weight: BaseWeight,
+    finished_blend: Checkpoint | None,
 ) -> Average:
     """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did.
 
     `base` is the value of `--base`: the new place of the frozen tensors that the checkpoints leave out, if any.
-    If `target` already has their validated blend for `base_weight`, that is returned. Otherwise nothing is blended yet.
+    A `finished_blend` of these checkpoints, which `target` already holds, is returned in place of a new average.
     """
     newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
     decode = JobSource(newest.job_file).table["decode"]
     validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
-    written = None if base else average.find_finished_blend(target, checkpoints, base_weight)
-    written = written or average.write_average(checkpoints, target, max_shard_bytes, base)
+    written = finished_blend or average.write_average(checkpoints, target, max_shard_bytes, base)
     return Average(written, metric, validation_keys, checkpoints[0])
 
 

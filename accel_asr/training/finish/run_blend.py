@@ -6,6 +6,7 @@ only the chosen one is written, in the average's place.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -104,24 +105,32 @@ class Blender:
         try:
             if requested == "auto":
                 return self._search(blend, may_take_best_alone)
-            results = self._validate(checkpoint.weights(), requested) if self.sets else {}
             blend.weight = requested
-            return self._make_choice(blend, checkpoint.state, checkpoint.weights(), results)
+            tuned = checkpoint.weights()
+            if not self.sets:
+                return self._make_choice(blend, checkpoint.state, tuned, results={})
+            results_by_weight = {requested: self._validate(tuned, requested)}
+            # A blend is the run's result only if it beats the base, so the base needs a score.
+            if requested < 1 and not _stored_base_scores(checkpoint.state, self.scorer.job.checkpoint.metric):
+                results_by_weight[1.0] = self._validate(tuned, 1.0)
+            blend.trials = _list_trials(results_by_weight)
+            return self._make_choice(blend, checkpoint.state, tuned, results_by_weight[requested])
         finally:
             self._model = None
 
     def _search(self, blend: Blend, may_take_best_alone: bool) -> ChosenBlend:
         checkpoint = self.written.checkpoint
         metric = self.scorer.job.checkpoint.metric
+        best = self.written.first_choice
+        best_weights = best.weights()  # opened now, since a live run may prune it during the validation
         plain_results = self._validate(checkpoint.weights(), 0.0)
         plain_scores = next(iter(plain_results.values())).scores
         source = checkpoint
-        best = self.written.first_choice
         is_comparable = best.state.scoring == scoring.VERSION and best.state.scores
         if may_take_best_alone and is_comparable and ranking.is_better(best.state.scores, plain_scores, metric):
-            self.scorer.reporter.say(f"{best.path.name} validates better than the average, so it is blended instead.")
+            self.scorer.reporter.say(f"{best.path.name} validates better than the average, so its blends are tried.")
             source = best
-        tuned = source.weights()
+        tuned = best_weights if source is best else checkpoint.weights()
         results_by_weight = {0.0: plain_results} if source is checkpoint else {}
 
         def validate(weight: float) -> Trial:
@@ -133,12 +142,9 @@ class Blender:
         if not self.base.has_new_layers:
             base_scores = _stored_base_scores(checkpoint.state, metric) or validate(1.0).scores[0]
         blend.weight = BlendChooser(metric, base_scores).search(validate).weight
-        blend.trials = [
-            {"base_weight": weight, "set": name, **result.fields}
-            for weight, results in sorted(results_by_weight.items())
-            for name, result in results.items()
-        ]
+        blend.trials = _list_trials(results_by_weight)
         if blend.weight == 0:
+            self.scorer.reporter.say("Validation chose a base weight of 0, so nothing is blended.")
             return ChosenBlend(blend, checkpoint.state, LazyTensors(), plain_results)
         return self._make_choice(blend, source.state, tuned, results_by_weight[blend.weight])
 
@@ -174,6 +180,14 @@ def _stored_base_scores(state: State, metric: str) -> Scores:
     """Returns the base's scores from before the first step, or none if they cannot be compared with today's."""
     is_usable = state.scoring == scoring.VERSION and ranking.has_score(state.first_scores, metric)
     return state.first_scores if is_usable else {}
+
+
+def _list_trials(results_by_weight: Mapping[float, Results]) -> list[dict[str, Any]]:
+    return [
+        {"base_weight": weight, "set": name, **result.fields}
+        for weight, results in sorted(results_by_weight.items())
+        for name, result in results.items()
+    ]
 
 
 def _make_trial(weight: float, results: Results, metric: str) -> Trial:

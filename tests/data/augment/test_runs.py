@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +67,15 @@ def test_unusable_noise_is_refused_by_train_check_and_init(tmp_path, spoil, mess
     for said in (refused("train", job), str(checked(job, "--quick")["problems"]), refused(*init)):
         assert "augment.noise" in said and message in said
     assert not Path("run").exists()
+
+
+def test_a_silent_response_in_a_large_collection_is_named_and_silences_no_utterance(tmp_path):
+    soundfile.write("noise/a.wav", np.zeros(800), 16_000)
+    job = write_job(tmp_path, {"augment.reverb": 1.0, "augment.impulses": "noise"})
+    with mock.patch("accel_asr.data.augment.sounds._MAX_HELD_SECONDS", 0):
+        assert "digital silence" in command("train", job, stop_at=1).err
+    command("train", job, *sets({"augment.reverb": 0, "output_dir": "dry"}), stop_at=1)
+    assert losses(tmp_path / "run") == losses(tmp_path / "dry")
 
 
 def test_ratios_in_the_wrong_order_are_refused(tmp_path):

@@ -14,7 +14,8 @@ from accel_asr.scoring import style_shares
 from accel_asr.training.finish.blend_choice import BlendChooser
 from scripts import tones
 from scripts.crash_test import comparable_metrics
-from tests.support import checkpoints, command, events, refused, sets, state, tensors, write_job
+from tests.checkpoint.test_result import change_state
+from tests.support import checkpoints, command, events, refused, sets, snapshot, state, tensors, write_job
 
 TUNE = {"checkpoint.metric": "loss", "train.valid_every": 2, "optim.lr": 3e-3, "decode.method": "greedy"}
 
@@ -54,6 +55,20 @@ def test_the_weight_runs_from_the_average_to_the_pretrained_model(tmp_path, tiny
     assert f"result is {tmp_path}/run/average" in command("average-best", "run", "--base-weight", 0.6).out
     assert "blended with 0.6 of the base" in command("status", "run").out
     assert f"result is {tmp_path}/run/checkpoints" in command("average-best", "run", "--base-weight", 1).out
+
+
+def test_a_blend_displaces_neither_a_better_checkpoint_that_it_lacks_nor_the_result_when_it_fails(tmp_path, tiny):
+    command("train", tiny.job(tmp_path, "ctc", {**TUNE, "train.valid_at_start": False, "checkpoint.base_weight": 0.2}))
+    before = snapshot(tmp_path / "run")
+    Path("valid.jsonl").rename("away.jsonl")
+    assert "valid.jsonl" in refused("average-best", "run", "--base-weight", 0.5)
+    assert snapshot(tmp_path / "run") == before
+    Path("away.jsonl").rename("valid.jsonl")
+
+    the_base = command("average-best", "run", "--base-weight", 1)
+    assert "step-00000004" in the_base.out.splitlines()[-1] and "It was the run's result" in the_base.err
+    change_state(checkpoints(tmp_path / "run")[0], scores={"loss": 0.0})
+    assert "step-00000002" in command("average-best", "run", "--last", "-n", 1, "--base-weight", 0.2).out
 
 
 def test_adapters_are_scaled_and_the_exports_get_the_blend(tmp_path, tiny):
@@ -116,8 +131,9 @@ def test_auto_is_the_default_and_its_blend_is_tested_reported_and_kept_by_a_resu
         assert "blend is 0.5" in command("average-best", run).out
     assert comparable_metrics(run) == lines and not list(run.glob("average-step-*"))
 
-    command("average-best", run, "--base-weight", "AUTO", "-n", 2, "-o", "searched")
-    blend = state(Path("searched"))["blend"]
+    command("average-best", run, "--base-weight", "AUTO", "-n", 2)
+    blend = state(run / "average")["blend"]
+    assert state(run / "average")["averaged"] == [2, 4]
     totals = {trial["base_weight"]: 0 for trial in blend["trials"]}
     for trial in blend["trials"]:
         totals[trial["base_weight"]] += trial["loss"]
