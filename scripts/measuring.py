@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 SHARED_DATA = ROOT.parent / "shared" / "data"  # the speech and noise corpora, which are not part of the repository
 WHISPER_SAMPLE_RATE = 16_000
+NO_BLEND = "checkpoint.base_weight=0"  # for a comparison of what training does, which a blend would dilute
 
 
 class Usage(NamedTuple):

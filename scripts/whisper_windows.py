@@ -57,7 +57,9 @@ def main(
             if number == 0:  # all runs start from the same model, so only the first one scores it
                 run_settings.append("train.valid_at_start=true")
             run_settings += [*_CLIP_SETTINGS[clips], *_WINDOW_SETTINGS[window], *(settings or [])]
-            run = measuring.train(_JOB, folder / f"{clips}-{window}".replace(" ", "-"), *run_settings)
+            run = measuring.train(
+                _JOB, folder / f"{clips}-{window}".replace(" ", "-"), measuring.NO_BLEND, *run_settings
+            )
             rows += _measure_untrained_rows(run)
             rows.append(_format_trained_row(run, clips, window))
     print("\n".join(rows))

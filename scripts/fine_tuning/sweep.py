@@ -3,7 +3,7 @@
     python -m scripts.fine_tuning.sweep MODEL [SETTINGS]... [--corpus NAME]... [--lora]
 
 Each SETTINGS is one run's changes to the family's defaults, such as "optim.lr=1e-4 train.epochs=6". The word "default"
-changes nothing. Each corpus is cut to between 20 and 26 minutes, and a run has three epochs unless it says otherwise.
+changes nothing. Each corpus is cut to at most 26 minutes, and a run has three epochs unless it says otherwise.
 Held-out sentences of LibriSpeech show what the run forgets. The last checkpoint is scored, with no average or blend.
 """
 
@@ -38,6 +38,8 @@ CORPORA = {
     "speechocean": Corpus("speechocean/train.jsonl", slice(0, None, 5), "speechocean/valid.jsonl", slice(None)),
     "an4": Corpus("an4/fit.jsonl", slice(0, None, 2), "an4/valid.jsonl", slice(None)),
     "aishell1": Corpus("aishell1/train.jsonl", slice(0, None, 2), "aishell1/train.jsonl", slice(1, None, 6), "zh"),
+    # Single words with no silence around them, which is the hard case for a short margin in Whisper's window.
+    "fsdd": Corpus("fsdd/train.jsonl", slice(0, None, 3), "fsdd/valid.jsonl", slice(None)),
 }
 _UNRELATED = "librispeech/train.jsonl"
 _UNRELATED_ROWS = slice(0, None, 4)

@@ -44,7 +44,7 @@ _TRAINING_UTTERANCES = 40
 # The run saves at steps 2 and 4. It is killed once it has logged step 3, which the resumed run must repeat exactly.
 _KILLED_STEP = 3
 _SHORT_RUN = ["model.lora=true", "data.batch_seconds=15", "train.steps=4", "train.valid_every=2", "train.log_every=1"]
-_SHORT_RUN += ["train.valid_at_start=false", "checkpoint.average_best=0"]
+_SHORT_RUN += ["train.valid_at_start=false", "checkpoint.average_best=0", "checkpoint.base_weight=0"]
 _MAX_PEAK_FACTOR = 1.3  # a command may take this many times the weights in fp32, and `_MAX_PEAK_EXTRA_GB` more
 _MAX_PEAK_EXTRA_GB = 1.0
 _GB = 1e9

@@ -1,5 +1,6 @@
 """Applies rooms, noise and telephone lines to a padded batch of waves, in the order in which a call meets them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -96,8 +97,6 @@ def _pass_through_line(waves: Tensor, sample_rate: int) -> Tensor:
 
 def _quantize(waves: Tensor) -> Tensor:
     """Rounds each sample to the nearest level of mu-law. The levels are spaced evenly on a logarithmic scale."""
-    half_steps = torch.linspace(0, 1, 2 * _MU_STEPS + 1, device=waves.device)
-    levels_and_bounds = ((1 + _MU) ** half_steps - 1) / _MU
-    levels = levels_and_bounds[::2]
-    bounds = levels_and_bounds[1::2].contiguous()
-    return levels[torch.bucketize(waves.abs(), bounds)] * waves.sign()
+    step = math.log1p(_MU) / _MU_STEPS
+    levels = (waves.abs().clamp_max_(1).mul_(_MU).log1p_() / step).round_()
+    return (levels.mul_(step).expm1_() / _MU).copysign_(waves)
