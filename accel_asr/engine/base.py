@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from accel_asr.engine import accelerate_private, compiling, launcher
+from accel_asr.engine.amd_linear import speed_up_linear_layers
 from accel_asr.engine.devices import HALF_TYPES, fastest_precision
 from accel_asr.engine.half_weights import HalfWeights
 from accel_asr.engine.kernels import choose_kernels, make_repeatable
@@ -190,6 +191,8 @@ class Engine:
         if self._should_copy_weights_to_half():
             logger.debug("The weights are cast to %s once for each step.", self.precision)
             self._half_weights = HalfWeights(model, self.device.type, HALF_TYPES[self.precision])
+        elif not self.compiles_blocks:
+            speed_up_linear_layers(model, self.device)
         self._configure_wrapping(model, blocks, skips_parameters)
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
 

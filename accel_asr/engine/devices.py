@@ -108,6 +108,12 @@ def has_fast_cpu_bf16() -> bool:
     return uses_avx512 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def is_amd_with_avx512() -> bool:
+    """Returns whether the cores are AMD's from Zen 4 on. There, oneDNN's kernels are much faster than MKL's."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd and has_fast_cpu_bf16() and torch.backends.mkldnn.is_available()
+
+
 def fastest_precision(device: torch.device, cpu_bf16: bool = False) -> str:
     """Returns the precision that `auto` means on this device: bf16 or fp16 on an NVIDIA GPU, and fp32 elsewhere.
 

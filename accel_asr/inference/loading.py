@@ -22,6 +22,7 @@ from accel_asr.checkpoint.folder import Checkpoint, is_checkpoint
 from accel_asr.checkpoint.lookup import find_model
 from accel_asr.checkpoint.weights import load_weights, match_pretrained, match_weights
 from accel_asr.data.index.corpus import Corpus
+from accel_asr.engine.amd_linear import speed_up_linear_layers
 from accel_asr.engine.decoding import DecodingPrecision
 from accel_asr.engine.kernels import choose_kernels
 from accel_asr.engine.ranks import Ranks
@@ -134,6 +135,7 @@ def load_model(
     if precision.half_type is not None and checkpoint is not None and checkpoint.state.excluded:
         cast_to_half(model, set(checkpoint.state.excluded.keys), precision.half_type)
     load_weights(model, weights)
+    speed_up_linear_layers(model, device)
     return model.to(device).eval()
 
 

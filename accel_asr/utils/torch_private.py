@@ -30,6 +30,13 @@ def copy_tensors(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `F.linear` of CPU tensors as oneDNN computes it. It has no gradient."""
+    if not weight.T.is_contiguous():  # oneDNN is slow on any layout but the plain and the transposed one
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
 def is_batch_norm(module: nn.Module) -> TypeGuard[_BatchNorm]:
     """Returns whether the module is a batch normalisation of any kind. These have no public base class."""
     return isinstance(module, _BatchNorm)

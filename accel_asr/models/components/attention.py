@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from accel_asr.engine.devices import is_amd_with_avx512
+
 # On a GPU, torch copies a mask in every layer unless each of its rows starts at a multiple of this many elements.
 _MASK_ALIGNMENT = 16
 # Below this length, the flash kernel costs more than it saves. Attention is then under a twentieth of a Conformer
@@ -17,6 +19,10 @@ _MASK_ALIGNMENT = 16
 _MIN_FLASH_FRAMES = 256
 _FLASH_HEAD_SIZES = range(8, 129, 8)
 _MIN_FLASH_CAPABILITY = (8, 0)  # NVIDIA Ampere
+# Attention by plain products holds all its scores in memory, so their number is limited.
+_MAX_KEYS_WITH_GRADIENT = 512  # the backward pass needs every layer's scores
+_MAX_SCORES_OF_A_ROW = 2**26
+_SCORES_OF_A_CHUNK = 2**22  # these stay in the cache
 
 
 def autocast_type(x: Tensor) -> torch.dtype:
@@ -86,8 +92,38 @@ def attend(query: Tensor, key: Tensor, value: Tensor, padding: KeyPadding | None
         return _attend_with_flash(query, key, value, padding.boundaries)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     mask = None if padding is None else padding.mask
-    attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-    return attended.transpose(1, 2).flatten(2)
+    return attend_by_head(query, key, value, mask, is_causal=mask is None).transpose(1, 2).flatten(2)
+
+
+def attend_by_head(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0, is_causal: bool = False
+) -> Tensor:
+    """Returns `F.scaled_dot_product_attention` of (batch, heads, length, head size) tensors. `mask` is additive."""
+    _, heads, length, head_size = query.shape
+    key_count = key.shape[2]
+    if dropout or not _gains_by_plain_products(query, key_count):
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal)
+    if is_causal:
+        mask = query.new_full((1, 1, length, key_count), -torch.inf).triu(1)
+    rows = max(1, _SCORES_OF_A_CHUNK // (heads * length * key_count))
+    queries = (query * head_size**-0.5).split(rows)
+    masks = [None] * len(queries) if mask is None else mask.expand(len(query), -1, -1, -1).split(rows)
+    chunks = zip(queries, key.split(rows), value.split(rows), masks, strict=True)
+    return torch.cat([_attend_by_plain_products(*chunk) for chunk in chunks])
+
+
+def _gains_by_plain_products(query: Tensor, key_count: int) -> bool:
+    """torch's fused CPU kernel multiplies with MKL. On AMD's cores, that is no faster in bf16 than in fp32."""
+    if query.device.type != "cpu" or query.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+        return False
+    if torch.is_grad_enabled() and key_count > _MAX_KEYS_WITH_GRADIENT:
+        return False
+    return query.shape[1] * query.shape[2] * key_count <= _MAX_SCORES_OF_A_ROW and is_amd_with_avx512()
+
+
+def _attend_by_plain_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    scores = query @ key.mT
+    return (scores if mask is None else scores + mask).softmax(-1) @ value
 
 
 def _attend_with_flash(query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor) -> Tensor:

@@ -12,9 +12,8 @@ from accel_asr.models.conformer.packing import apply_to_real_frames
 
 _KERNEL = 3
 _STRIDE = 2
-# Both were measured. With fewer channels torch's convolutions are as fast, and a chunk of this size stays in the cache.
-_MIN_FUSED_CHANNELS = 128
-_CHUNK_POSITIONS = 1024
+_MIN_FUSED_CHANNELS = 128  # fusing gained with 256 channels, and not with 96 or 32
+_CHUNK_POSITIONS = 1024  # a chunk of this size stays in the cache
 
 
 class Subsampling(nn.Module):
