@@ -140,12 +140,12 @@ def write_blend(plain: Checkpoint, source: State, blend: Blend, weights: LazyTen
 def find_finished_blend(target: Path, chosen: Sequence[Checkpoint], requested: BaseWeight) -> Checkpoint | None:
     """Returns the average at `target` if it is already the validated outcome of this request, which took a while."""
     newest = max(chosen, key=lambda checkpoint: checkpoint.state.step)
-    if not is_average_of(target, [checkpoint.state.step for checkpoint in chosen]):
+    state = _read_average_state(target)
+    if not (state and state.blend and state.blend.requested == requested and state.scores):
         return None
-    existing = Checkpoint.open(target)
-    state = existing.state
-    if not (state.blend and state.blend.requested == requested and state.scores and state.scoring == scoring.VERSION):
+    if state.scoring != scoring.VERSION or not is_average_of(target, [checkpoint.state.step for checkpoint in chosen]):
         return None
+    existing = Checkpoint(target, state)
     has_same_data = (state.data, state.audio) == (newest.state.data, newest.state.audio)
     is_in_same_run = existing.run == newest.run  # elsewhere, it may be another run's average of the same steps
     return existing if has_same_data and is_in_same_run and existing.job_text == _job_text_for_average(newest) else None

@@ -1,4 +1,4 @@
-"""Stores and finds a checkpoint's base: the frozen tensors that `checkpoint.exclude` leaves out of it.
+"""Finds and verifies a checkpoint's base: the frozen tensors that `checkpoint.exclude` leaves out of it.
 
 Those tensors never change, so a run stores them once, in its `base` folder. Tensors that a model hub has at a fixed
 revision ("pinned" ones) are not stored at all. Each checkpoint records a digest of its base, to detect a wrong one.
@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from accel_asr.checkpoint.folder import Checkpoint
-from accel_asr.checkpoint.shards import MODEL, write_shards
 from accel_asr.checkpoint.state import Excluded
 from accel_asr.errors import UserError
 from accel_asr.job.source import JobSource, flatten
@@ -21,7 +20,6 @@ from accel_asr.models.weights.streaming import open_tensors, tensor_bytes
 from accel_asr.models.weights.tensors import name_without_lora
 from accel_asr.run_dir import consent
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.utils import disk
 from accel_asr.utils.patterns import parts
 from accel_asr.utils.text import format_list
 
@@ -36,12 +34,6 @@ def tensor_digest(tensors: LazyTensors, names: Iterable[str]) -> str:
         digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}\n".encode())
         digest.update(tensor_bytes(tensor))
     return digest.hexdigest()
-
-
-def write_base(run: RunDir, tensors: LazyTensors, max_shard_bytes: int) -> None:
-    """Writes the tensors as the run's base, replacing any earlier one."""
-    with disk.new_folder(run.base, replace=True) as folder:
-        write_shards(folder, MODEL, tensors.entries.items(), max_shard_bytes)
 
 
 def locate_base(checkpoint: Checkpoint, base_flag: Path | None) -> Path:

@@ -12,14 +12,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from accel_asr.checkpoint.shards import MODEL, write_shards
 from accel_asr.models.builtin import NewEntries
 from accel_asr.models.weights.files import weight_files
 from accel_asr.models.weights.lazy import LazyTensor, LazyTensors
 from accel_asr.models.weights.streaming import open_tensors, tensor_bytes
 from accel_asr.models.weights.tensors import is_adapter, is_adapter_output
 from accel_asr.run_dir.layout import RunDir
-from accel_asr.utils import disk
 
 NO_BASE = ""  # the digest of a run that has nothing to blend with
 
@@ -95,12 +93,6 @@ def _read_marked(unread: LazyTensor, new_entries: NewEntries) -> Tensor:
     return tensor
 
 
-def write_first_weights(run: RunDir, tensors: LazyTensors, max_shard_bytes: int) -> None:
-    """Stores `BaseWeights.tensors` in the run, so that its result does not depend on its source staying in place."""
-    with disk.new_folder(run.first_weights, replace=True) as folder:
-        write_shards(folder, MODEL, tensors.entries.items(), max_shard_bytes)
-
-
 def read_first_weights(run: RunDir) -> LazyTensors:
-    """Returns what `write_first_weights` has stored, which may be nothing."""
+    """Returns the run's own copy of `BaseWeights.tensors`. It is empty if a hub has them, or if nothing is blended."""
     return open_tensors(weight_files(run.first_weights))

@@ -59,9 +59,8 @@ class Blend(BaseModel):
     requested: float | Literal["auto"]
     # The steps of the plain average. If the best of them validated better alone, only that one was blended.
     considered: list[int]
-    trials: list[
-        dict[str, Any]
-    ] = []  # the blends that were validated: each has a "base_weight", a "set" and its scores
+    # The blends that were validated. Each has a "base_weight", a "set" and its scores.
+    trials: list[dict[str, Any]] = []
 
 
 class State(BaseModel):

@@ -59,12 +59,11 @@ def run_session(
 def _begin(run: PreparedRun, model: BuiltModel, stop_monitor: StopMonitor) -> Reporter:
     """Has the main rank write the run's files and its summary. Returns the reporter, which is silent on other ranks."""
     reporter = Reporter()
-    base_tensors = model.take_base_folder_tensors()
-    first_weights = model.take_first_weights()
+    tensors_to_store = model.take_tensors_to_store()
 
     def begin_on_main() -> None:
         nonlocal reporter
-        run_folder.write_run_files(run, base_tensors, first_weights)
+        run_folder.write_run_files(run, tensors_to_store)
         reporter = run_folder.open_reporter(run)
         run_folder.set_aside_outdated_files(run, reporter)
         report_summary(run, model, reporter)

@@ -9,10 +9,11 @@ short run of frames that is decoded as a spot check.
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import soundfile
 import soxr
 
@@ -297,3 +298,11 @@ def _find_quirks_in_all_samples(utterance: Utterance, seconds: float) -> int:
     if is_silent:
         quirks |= Quirk.SILENT
     return quirks
+
+
+def pad_waves(waves: Sequence[Wave], min_samples: int = 0) -> Wave:
+    """Returns the waves as the rows of one array, with zeros after each."""
+    padded = np.zeros((len(waves), max([min_samples, *map(len, waves)])), np.float32)
+    for row, wave in enumerate(waves):
+        padded[row, : len(wave)] = wave
+    return padded

@@ -81,9 +81,7 @@ def find_speech_in_waves(waves: Sequence[Wave]) -> list[list[TimeRange]]:
     """Returns the time ranges of speech in each mono wave at `SAMPLE_RATE`. The waves run as one batch on the CPU."""
     import torch  # imported late, because reading a manifest needs torch only if it gets here
 
-    batch = np.zeros((len(waves), max(map(len, waves)) + _TRAILING_SILENCE_SAMPLES), np.float32)
-    for row, wave in enumerate(waves):
-        batch[row, : len(wave)] = wave
+    batch = audio_io.pad_waves(waves, max(map(len, waves)) + _TRAILING_SILENCE_SAMPLES)
 
     # This may run in a forked process, where torch hangs with more than one thread. Importing silero-vad sets one
     # thread too, and leaves it so. The model is therefore loaded inside the `try`, which restores the count.

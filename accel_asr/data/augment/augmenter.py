@@ -1,14 +1,15 @@
 """Chooses the rooms, noises and telephone lines of each training micro-batch."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.audio.audio_io import Wave, pad_waves
 from accel_asr.data.augment import rooms
 from accel_asr.data.augment.effects import Effects
 from accel_asr.data.augment.sounds import Sounds, find_sounds
@@ -29,19 +30,29 @@ class Augmenter:
     simulated_rooms: Sequence[Wave]
 
     @classmethod
-    def of(cls, settings: AugmentSection, data: DataSection, seed: int, sample_rate: int) -> Self | None:
-        """Opens the sounds that the job names. Returns None if the job asks for no effect."""
+    def of(
+        cls,
+        settings: AugmentSection,
+        data: DataSection,
+        seed: int,
+        sample_rate: int,
+        run_once: Callable[..., Any] = operator.call,
+    ) -> Self | None:
+        """Opens the sounds that the job names. Returns None if the job asks for no effect.
+
+        With `Ranks.on_main` as `run_once`, only one rank measures the files.
+        """
         settings = settings.builtin_keys
         has_noise = settings.noise is not None and settings.noise_share > 0
         if not (settings.enabled and (has_noise or settings.reverb or settings.telephone)):
             return None
         noises = None
         if has_noise and settings.noise is not None:
-            noises = Sounds(find_sounds(settings.noise, "augment.noise", data), sample_rate, "augment.noise")
+            noises = Sounds(find_sounds(settings.noise, "augment.noise", data, run_once), sample_rate, "augment.noise")
         recorded_rooms = None
         simulated_rooms: Sequence[Wave] = ()
         if settings.reverb and settings.impulses is not None:
-            recordings = find_sounds(settings.impulses, "augment.impulses", data)
+            recordings = find_sounds(settings.impulses, "augment.impulses", data, run_once)
             recorded_rooms = Sounds(recordings, sample_rate, "augment.impulses")
         elif settings.reverb:
             simulated_rooms = rooms.simulate_rooms(seed, sample_rate)
@@ -82,14 +93,16 @@ class Augmenter:
         room_random, noise_random, line_random = generator(self.seed, Stream.EFFECTS, epoch, index).spawn(3)
         room_rows = _draw_rows(lengths, settings.reverb, room_random)
         noise_rows = _draw_rows(lengths, settings.noise_share if self.noises else 0.0, noise_random)
+        impulses = [self._draw_impulse(room_random) for _ in range(len(room_rows))]
+        noises = [self._draw_noise(lengths[row], noise_random) for row in noise_rows.tolist()]
         return Effects(
             sample_rate=self.sample_rate,
             samples=samples,
             lengths=torch.tensor(lengths),
             room_rows=room_rows,
-            impulses=pad_waves([self._draw_impulse(room_random) for _ in range(len(room_rows))]),
+            impulses=torch.from_numpy(pad_waves(impulses)),
             noise_rows=noise_rows,
-            noises=pad_waves([self._draw_noise(lengths[row], noise_random) for row in noise_rows.tolist()], samples),
+            noises=torch.from_numpy(pad_waves(noises, samples)),
             telephone_rows=_draw_rows(lengths, settings.telephone, line_random),
         )
 
@@ -111,11 +124,3 @@ class Augmenter:
 def _draw_rows(lengths: Sequence[int], share: float, random: np.random.Generator) -> Tensor:
     is_drawn = random.random(len(lengths)) < share
     return torch.from_numpy(np.flatnonzero(is_drawn & (np.array(lengths) > 0)))
-
-
-def pad_waves(waves: Sequence[Wave], min_samples: int = 0) -> Tensor:
-    """Returns the waves as the rows of one tensor, with zeros after each."""
-    padded = np.zeros((len(waves), max([min_samples, *map(len, waves)])), np.float32)
-    for row, wave in enumerate(waves):
-        padded[row, : len(wave)] = wave
-    return torch.from_numpy(padded)

@@ -1,7 +1,9 @@
 """Reads the recordings of `augment.noise` and `augment.impulses`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from accel_asr.utils.text import format_count
 _MAX_HELD_SECONDS = 1800  # 115 MB at 16 kHz. More audio than this is decoded each time that it is needed.
 
 
-def find_sounds(path: Path, key: str, settings: DataSection) -> list[Recording]:
+def find_sounds(path: Path, key: str, settings: DataSection, run_once: Callable[..., Any]) -> list[Recording]:
     """Returns the audio of a file, a folder or a manifest. Raises `UserError`, naming `key`, if any is unusable."""
     if not path.exists():
         raise UserError(f"{key}: {path} does not exist.")
@@ -33,7 +35,7 @@ def find_sounds(path: Path, key: str, settings: DataSection) -> list[Recording]:
         return cache.open_index(manifest, options, False, cache.cache_folder(settings.cache_dir), show_progress)
 
     try:
-        found = find_recordings([path], open_manifest)
+        found = find_recordings([path], open_manifest, run_once)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     faults = [*found.unusable, *(str(sound.fault("is empty.")) for sound, seconds in found.readable if seconds == 0)]

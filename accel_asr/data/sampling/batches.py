@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import Dataset
 
 from accel_asr.data.audio import audio_io
-from accel_asr.data.augment.augmenter import Augmenter, pad_waves
+from accel_asr.data.augment.augmenter import Augmenter
 from accel_asr.data.augment.effects import Effects
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.long_audio import Pieces
@@ -231,7 +231,7 @@ class TrainingBatches(Batches):
             return clips, None
         if self._device_waves is not None:
             return clips, (effects, self._device_waves)
-        waves = pad_waves([wave for _, wave in clips])
+        waves = torch.from_numpy(audio_io.pad_waves([wave for _, wave in clips]))
         effects.apply_on_one_thread(waves)
         return [(utterance, waves[row, : len(wave)].numpy()) for row, (utterance, wave) in enumerate(clips)], None
 

@@ -14,11 +14,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel_asr.data.audio.audio_io import Wave
+from accel_asr.data.audio.audio_io import Wave, pad_waves
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
@@ -306,12 +305,9 @@ class FunasrFamily(BuiltinFamily):
     def collate(self, utterances: Sequence[Utterance], waves: Sequence[Wave]) -> Inputs:
         """Returns the network's inputs. A wave that is too short for the encoder is lengthened with silence."""
         sample_counts = [max(len(wave), self._min_samples) for wave in waves]
-        padded_waves = np.zeros((len(waves), max(sample_counts)), np.float32)
-        for row, wave in enumerate(waves):
-            padded_waves[row, : len(wave)] = wave
         stacks = [self._frontend_settings.count_stacks(samples) for samples in sample_counts]
         return {
-            "waves": torch.from_numpy(padded_waves),
+            "waves": torch.from_numpy(pad_waves(waves, self._min_samples)),
             "frames": torch.tensor([self._frontend_settings.count_frames(samples) for samples in sample_counts]),
             "seconds": [samples / self.sample_rate for samples in sample_counts],
             **self.architecture.collate(utterances, stacks),

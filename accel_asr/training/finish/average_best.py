@@ -16,6 +16,7 @@ from accel_asr.checkpoint.blend import BaseWeights
 from accel_asr.checkpoint.folder import Checkpoint
 from accel_asr.checkpoint.lookup import find_run
 from accel_asr.checkpoint.result import RunResult, find_result
+from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.store import (
     Warn,
     find_job_file,
@@ -43,7 +44,7 @@ from accel_asr.run_dir import consent, lock, outputs, stored_job
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
-from accel_asr.training.finish.run_average import Average, validate_average, write_average
+from accel_asr.training.finish.run_average import Average, validate_average, was_ranked_on
 from accel_asr.training.finish.run_blend import Blender, open_base, open_base_if_possible
 from accel_asr.training.resume.reading_changes import READING_VERSION, describe_reread_rows
 from accel_asr.training.setup.data import read_validation_rows
@@ -86,7 +87,7 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
     """Writes and validates the average, and returns the text to show. All ranks call this together."""
     _refuse_ineffective_arguments(request)
     run = find_run(request.run)
-    session = _Session(request, run, ranks, warn)
+    finisher = _Finisher(request, run, ranks, warn)
     weight = request.base_weight
     base = None
     if weight is None:
@@ -94,12 +95,12 @@ def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
         if weight == "auto" and request.target is not None:  # the job's "auto" is for the run's result only
             weight = 0.0
     elif weight != 0:  # a blend that was asked for is refused before anything is written, if it cannot be made
-        base = session.require_base(weight)
+        base = finisher.require_base(weight)
     written = ranks.on_main(lambda: _write(run, request, weight, warn))
     checkpoint = written.checkpoint
     if checkpoint.state.blend is None:  # otherwise this same blend was there already
         try:
-            checkpoint = session.blend_and_validate(written, weight, base)
+            checkpoint = finisher.blend_and_validate(written, weight, base)
         except RunError as error:
             if base is not None:
                 raise
@@ -154,7 +155,8 @@ def _write(run: RunDir, request: AverageRequest, weight: BaseWeight, warn: Warn)
         if finished is None and target == run.average.resolve():
             _move_result_aside(run, checkpoints, warn)
         shard_bytes = byte_count(settings.max_shard_size)
-        return write_average(checkpoints, metric, target, shard_bytes, request.absolute_base, finished)
+        checkpoint = finished or average.write_average(checkpoints, target, shard_bytes, request.absolute_base)
+        return Average.of(checkpoint, checkpoints, metric)
 
     written = retry_if_pruned(run, choose_and_write)
     averaged_count = len(written.checkpoint.state.considered_steps)
@@ -179,7 +181,7 @@ def _move_result_aside(run: RunDir, checkpoints: Sequence[Checkpoint], warn: War
 
 
 @dataclass(frozen=True)
-class _Session:
+class _Finisher:
     """The parts of the command that need the run's job and its model. All ranks call each method together."""
 
     request: AverageRequest
@@ -195,8 +197,8 @@ class _Session:
         reporter = TerminalReporter(self.warn) if self.ranks.is_main else Reporter()  # neither writes to the run's logs
         return CheckpointScorer(job, family, self.ranks, reporter, base_path=self.request.absolute_base)
 
-    def _read_sets(self, written: Average, job: Job) -> dict[str, Corpus]:
-        return _read_unchanged_validation_sets(written, job, Indexer(self.ranks, job.data, read_index_names(self.run)))
+    def _read_sets(self, state: State, job: Job) -> dict[str, Corpus]:
+        return _read_unchanged_validation_sets(state, job, Indexer(self.ranks, job.data, read_index_names(self.run)))
 
     def require_base(self, weight: BaseWeight) -> BaseWeights:
         """Returns the weights to blend with, or raises if `--base-weight` cannot be followed."""
@@ -205,7 +207,7 @@ class _Session:
         )
         scorer = self._open_scorer(newest)
         if any(name.startswith("valid/") for name in newest.state.data):
-            self._read_sets(Average(newest, None, {}, newest), scorer.job)  # raises if they are gone or have changed
+            self._read_sets(newest.state, scorer.job)  # raises if they are gone or have changed
         elif weight == "auto":
             raise UserError("--base-weight auto chooses on the validation sets, and the run has none. Give a number.")
         base = open_base(scorer, newest.state)
@@ -226,7 +228,7 @@ class _Session:
             base = open_base_if_possible(scorer, state, weight)
         if base is None and not state.validation_due:
             return checkpoint
-        sets = self._read_sets(written, scorer.job) if has_validation else {}
+        sets = self._read_sets(state, scorer.job) if has_validation else {}
         if base is None:
             return validate_average(written, scorer, sets, state.step)
         blender = Blender(written, base, scorer, sets)
@@ -240,16 +242,16 @@ def _read_job(run: RunDir, checkpoint: Checkpoint, overrides: Sequence[str]) -> 
     return stored_job.with_overrides(job, run.job_file, overrides)
 
 
-def _read_unchanged_validation_sets(written: Average, job: Job, indexer: Indexer) -> dict[str, Corpus]:
+def _read_unchanged_validation_sets(state: State, job: Job, indexer: Indexer) -> dict[str, Corpus]:
     """Returns the validation sets. It raises if the first set has changed since the checkpoints were scored on it."""
     rows = read_validation_rows(job.data, indexer)
     sets = {name: Corpus.of(set_rows) for name, set_rows in rows.items()}
     name = next(iter(sets), None)
-    if name is None or not written.was_ranked_on(name, sets[name].digest, rows[name].audio_digest):
+    if name is None or not was_ranked_on(state, name, sets[name].digest, rows[name].audio_digest):
         raise UserError("The validation data has changed since its checkpoints were scored.")
     # An earlier release may have decoded the same audio files to other samples. The digests, which are hashes of the
     # set, cannot show that.
-    if written.checkpoint.state.reading != READING_VERSION:
+    if state.reading != READING_VERSION:
         lines = describe_reread_rows(rows[name], has_other_digest=False, is_training=False)
         if lines:
             raise UserError("\n  ".join(["Some validation rows are read differently since they were scored:", *lines]))

@@ -21,7 +21,7 @@ from accel_asr.reporting.comparison import compare_with_base
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
-from accel_asr.training.finish.run_average import Average, validate_average, write_average
+from accel_asr.training.finish.run_average import Average, validate_average, was_ranked_on
 from accel_asr.training.finish.run_blend import Blender, open_base_if_possible
 from accel_asr.training.scores_report import report_scores, weight_fields
 from accel_asr.training.setup.data import RunData
@@ -73,8 +73,8 @@ def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter
     metric = settings.metric if checkpoints[0].state.scores else None
     shard_bytes = byte_count(settings.max_shard_size)
     finished = average.find_finished_blend(run.average, checkpoints, settings.base_weight)
-    # The None is the flag `--base`, which would say where the checkpoints' frozen tensors have moved.
-    written = write_average(checkpoints, metric, run.average, shard_bytes, None, finished)
+    checkpoint = finished or average.write_average(checkpoints, run.average, shard_bytes, base=None)
+    written = Average.of(checkpoint, checkpoints, metric)
     reporter.say(written.describe())
     return written
 
@@ -99,7 +99,8 @@ def _comparable_sets(written: Average, data: RunData) -> Mapping[str, Corpus]:
     """Returns the validation sets, or none if the first has changed since the checkpoints were scored on it."""
     name = next(iter(data.valid), "")
     key = f"valid/{name}"
-    return data.valid if written.was_ranked_on(name, data.digests.get(key), data.audio_digests.get(key)) else {}
+    is_unchanged = was_ranked_on(written.checkpoint.state, name, data.digests.get(key), data.audio_digests.get(key))
+    return data.valid if is_unchanged else {}
 
 
 def _blend_and_validate(

@@ -1,4 +1,4 @@
-"""Writes the average of some checkpoints and validates it, at the end of training and for `average-best`.
+"""Validates the average of some checkpoints, at the end of training and for `average-best`.
 
 A plain average becomes the run's result only if it validates at least as well as the best checkpoint. The result is
 the model that other commands load when they are given the run's folder.
@@ -6,7 +6,7 @@ the model that other commands load when they are given the run's folder.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Self
 
 from accel_asr import scoring
 from accel_asr.checkpoint import average
@@ -42,6 +42,14 @@ class Average:
     validation_keys: Mapping[str, str]  # the [decode] settings that those checkpoints were validated with
     first_choice: Checkpoint  # the best of the averaged checkpoints, or the latest
 
+    @classmethod
+    def of(cls, written: Checkpoint, sources: Sequence[Checkpoint], metric: str | None) -> Self:
+        """`written` is the average of `sources`, or its blend. The best or latest of `sources` comes first."""
+        newest = max(sources, key=lambda checkpoint: checkpoint.state.step)
+        decode = JobSource(newest.job_file).table["decode"]
+        validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
+        return cls(written, metric, validation_keys, sources[0])
+
     def decode_settings(self, scorer: CheckpointScorer) -> DecodeSection:
         """Returns the settings with which the averaged checkpoints were validated."""
         settings = scorer.job.decode.model_copy(update=self.validation_keys)
@@ -53,34 +61,14 @@ class Average:
         shown_steps = format_list(steps, _MAX_LISTED_STEPS)
         return f"Averaged the {len(steps)} {choice} (steps {shown_steps}) into {self.checkpoint.path}"
 
-    def was_ranked_on(self, set_name: str, digest: str | None, audio_digest: str | None) -> bool:
-        """Returns whether the averaged checkpoints were validated on a set with this name and these digests."""
-        state = self.checkpoint.state
-        key = f"valid/{set_name}"
-        if key not in state.data or state.data[key] != digest:
-            return False
-        # `state.data` has a digest of the rows, and `state.audio` one of the audio, which an older checkpoint may lack.
-        return key not in state.audio or state.audio[key] == audio_digest
 
-
-def write_average(
-    checkpoints: Sequence[Checkpoint],
-    metric: str | None,
-    target: Path,
-    max_shard_bytes: int,
-    base: Path | None,
-    finished_blend: Checkpoint | None,
-) -> Average:
-    """Averages the checkpoints into the folder `target`. `metric` is the score that chose them, if one did.
-
-    `base` is the value of `--base`: the new place of the frozen tensors that the checkpoints leave out, if any.
-    A `finished_blend` of these checkpoints, which `target` already holds, is returned in place of a new average.
-    """
-    newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
-    decode = JobSource(newest.job_file).table["decode"]
-    validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
-    written = finished_blend or average.write_average(checkpoints, target, max_shard_bytes, base)
-    return Average(written, metric, validation_keys, checkpoints[0])
+def was_ranked_on(state: State, set_name: str, digest: str | None, audio_digest: str | None) -> bool:
+    """Returns whether the checkpoint with this state was validated on a set with this name and these digests."""
+    key = f"valid/{set_name}"
+    if key not in state.data or state.data[key] != digest:
+        return False
+    # `state.data` has a digest of the rows, and `state.audio` one of the audio, which an older checkpoint may lack.
+    return key not in state.audio or state.audio[key] == audio_digest
 
 
 def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[str, Corpus], step: int) -> Checkpoint:

@@ -89,7 +89,7 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
         assets = ranks.on_main(partial(selector.fit_assets, initial.files))
         check_asset_names(assets)
     restore_assets(family, assets, job)
-    augmenter = Augmenter.of(job.augment, job.data, job.seed, family.sample_rate)
+    augmenter = Augmenter.of(job.augment, job.data, job.seed, family.sample_rate, ranks.on_main)
     selection = selector.select(assets, ranks)
     del selector  # it caches its first pass, whose arrays are large for a large corpus
 

@@ -38,6 +38,13 @@ from accel_asr.utils.text import format_count, format_list
 _MAX_LISTED_PATTERNS = 12
 
 
+class TensorsToStore(NamedTuple):
+    """The tensors that a run writes once, each kind into a folder of its own."""
+
+    base: LazyTensors  # the frozen ones that checkpoints leave out
+    first_weights: LazyTensors  # the trained ones as they began, so that a blend does not need their source
+
+
 @dataclass
 class BuiltModel:
     """A model on the host with its weights loaded, before an engine has taken it."""
@@ -50,7 +57,7 @@ class BuiltModel:
     # The tensors of the base in full precision, while `module` may hold them in half. Most are read from their files.
     _base: LazyTensors
     _optimizer_state: Mapping[str, Tensor] = field(default_factory=dict)
-    first_digest: str | None = None  # in a new run, a hash of the loaded weights that training will change
+    blend_base: BaseWeights | None = None  # in a new run, the loaded weights that training will change
     _first_weights: LazyTensors = field(default_factory=LazyTensors)  # those weights, if the run must store them
     base_folder_bytes: int = field(init=False)  # the size of the tensors that the run stores in its base folder
     first_weights_bytes: int = field(init=False)
@@ -62,16 +69,11 @@ class BuiltModel:
     def _base_folder_tensors(self) -> LazyTensors:
         return self._base.select(sorted(set(self.excluded_names) - set(self.pinned_names)))
 
-    def take_base_folder_tensors(self) -> LazyTensors:
-        """Returns the tensors for the run's base folder, and drops the references that hold their files open."""
-        stored = self._base_folder_tensors()
-        self._base = LazyTensors()
-        return stored
-
-    def take_first_weights(self) -> LazyTensors:
-        """Is `take_base_folder_tensors` for the folder of the first weights."""
-        stored = self._first_weights
-        self._first_weights = LazyTensors()
+    def take_tensors_to_store(self) -> TensorsToStore:
+        """Returns the tensors that the run stores once, and drops the references that hold their files open."""
+        stored = TensorsToStore(self._base_folder_tensors(), self._first_weights)
+        self._base = self._first_weights = LazyTensors()
+        self.blend_base = None
         return stored
 
     def take_optimizer_state(self) -> Mapping[str, Tensor]:
@@ -132,7 +134,7 @@ def build_new_model(
         excluded,
         pinned,
         base_tensors,
-        first_digest=first.base.digest(),
+        blend_base=first.base,
         _first_weights=first.base.tensors if needs_copy else LazyTensors(),
     )
 

@@ -210,7 +210,8 @@ class _Setup:
         checkpoint = self.start.checkpoint
         if checkpoint is None:
             model = build_new_model(job, self.family, warm_start, engine.frozen_dtype)
-            self.state.base_digest = model.first_digest
+            if engine.ranks.is_main and model.blend_base is not None:  # only this rank writes the state
+                self.state.base_digest = model.blend_base.digest()
         else:
             flags = self.flags
             model = build_resumed_model(job, self.family, checkpoint, flags.base, flags.exclude, engine.frozen_dtype)

@@ -1,11 +1,12 @@
 """Writes a session's first files into the run's folder, and opens its log. Only the main rank runs this."""
 
 from functools import partial
+from pathlib import Path
 
 from accel_asr.checkpoint import base
-from accel_asr.checkpoint.blend import write_first_weights
 from accel_asr.checkpoint.branching import branch_from
 from accel_asr.checkpoint.ranking import best_first
+from accel_asr.checkpoint.shards import MODEL, write_shards
 from accel_asr.checkpoint.state import State
 from accel_asr.checkpoint.store import move_average_aside, move_damaged_aside
 from accel_asr.engine import memory
@@ -18,11 +19,12 @@ from accel_asr.reporting.trackers import TrackerConfig
 from accel_asr.run_dir import status
 from accel_asr.run_dir.indexes import write_index_names
 from accel_asr.run_dir.metrics import truncate_metrics
+from accel_asr.training.setup.model import TensorsToStore
 from accel_asr.training.setup.prepare import PreparedRun
 from accel_asr.utils import disk
 
 
-def write_run_files(run: PreparedRun, base_tensors: LazyTensors, first_weights: LazyTensors) -> None:
+def write_run_files(run: PreparedRun, stored: TensorsToStore) -> None:
     """Marks the run as running, and stores its job, its index names and the tensors that checkpoints do not hold."""
     start = run.start
     # `resume --exclude` resets tensors to their initial values. Its patterns are recorded by step, so that the next
@@ -36,20 +38,21 @@ def write_run_files(run: PreparedRun, base_tensors: LazyTensors, first_weights: 
     if start.is_branch and start.checkpoint is not None:
         branch_from(start.checkpoint, run.run_dir)
     write_index_names(run.run_dir, run.index_names)  # so that a resume reads the same cached manifest indexes
-    _write_base(run, base_tensors)
-    if first_weights:
-        write_first_weights(run.run_dir, first_weights, byte_count(run.plan.job.checkpoint.max_shard_size))
-
-
-def _write_base(run: PreparedRun, tensors: LazyTensors) -> None:
-    """Writes the frozen tensors that checkpoints leave out into the run's `base` folder, unless they are there."""
-    if not tensors:
-        return
-    checkpoint = run.start.checkpoint
-    if checkpoint is not None and base.locate_base(checkpoint, run.flags.base) == run.run_dir.base:
-        return  # it was loaded from this very folder
     max_shard_bytes = byte_count(run.plan.job.checkpoint.max_shard_size)
-    base.write_base(run.run_dir, tensors, max_shard_bytes)
+    if stored.base and not _loaded_base_from_own_folder(run):
+        _write_tensors(run.run_dir.base, stored.base, max_shard_bytes)
+    if stored.first_weights:
+        _write_tensors(run.run_dir.first_weights, stored.first_weights, max_shard_bytes)
+
+
+def _loaded_base_from_own_folder(run: PreparedRun) -> bool:
+    checkpoint = run.start.checkpoint
+    return checkpoint is not None and base.locate_base(checkpoint, run.flags.base) == run.run_dir.base
+
+
+def _write_tensors(target: Path, tensors: LazyTensors, max_shard_bytes: int) -> None:
+    with disk.new_folder(target, replace=True) as folder:
+        write_shards(folder, MODEL, tensors.entries.items(), max_shard_bytes)
 
 
 def open_reporter(run: PreparedRun) -> MainReporter:

@@ -10,8 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accel_asr.data.audio.audio_io import pad_waves
 from accel_asr.data.augment import rooms, sounds
-from accel_asr.data.augment.augmenter import Augmenter, pad_waves
+from accel_asr.data.augment.augmenter import Augmenter
 from accel_asr.job import AugmentSection, DataSection
 
 RATE = 16_000
@@ -22,7 +23,7 @@ def augmenter(rate=RATE, **keys):
 
 
 def augmented(augmenter, waves, index=0):
-    padded = pad_waves(waves)
+    padded = torch.from_numpy(pad_waves(waves))
     augmenter.draw([len(wave) for wave in waves], 1, index).apply_on_one_thread(padded)
     assert not any(padded[row, len(wave) :].any() for row, wave in enumerate(waves))
     return [padded[row, : len(wave)].numpy() for row, wave in enumerate(waves)]
