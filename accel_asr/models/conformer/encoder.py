@@ -95,7 +95,7 @@ class ConformerBlock(nn.Module):
     def __init__(self, options: ConformerOptions) -> None:
         super().__init__()
         self.first_feed_forward = FeedForward(options.width, options.feed_forward)
-        self.attention = SelfAttention(options.width, options.heads)
+        self.attention = SelfAttention(options.width, options.heads) if options.attention else None
         self.convolution = Convolution(options.width, options.kernel)
         self.last_feed_forward = FeedForward(options.width, options.feed_forward)
         self.norm = nn.LayerNorm(options.width)
@@ -103,13 +103,15 @@ class ConformerBlock(nn.Module):
         # The residual branches start small, so that an untrained block passes its input on almost unchanged.
         with torch.no_grad():
             for branch in (self.first_feed_forward, self.attention, self.convolution, self.last_feed_forward):
-                branch.output.weight.mul_(_INITIAL_BRANCH_SCALE)
-                branch.output.bias.zero_()
+                if branch is not None:
+                    branch.output.weight.mul_(_INITIAL_BRANCH_SCALE)
+                    branch.output.bias.zero_()
 
     def forward(self, x: Tensor, frame_mask: Tensor, padding: KeyPadding, rotary: Tensor) -> Tensor:
         """Transforms (batch, frames, width). The convolution reads `frame_mask`, and attention reads `padding`."""
         x = torch.add(x, self.dropout(apply_to_real_frames(self.first_feed_forward, x, frame_mask)), alpha=0.5)
-        x = x + self.dropout(self.attention(x, padding, rotary))
+        if self.attention is not None:
+            x = x + self.dropout(self.attention(x, padding, rotary))
         x = x + self.dropout(self.convolution(x, frame_mask))
         x = torch.add(x, self.dropout(apply_to_real_frames(self.last_feed_forward, x, frame_mask)), alpha=0.5)
         return self.norm(x)

@@ -110,6 +110,10 @@ class ConformerFamily(BuiltinFamily):
         no_decoder = "with model.ctc_weight = 1, which builds no decoder"
         yield Rule("model.label_smoothing", has_no_decoder, no_decoder)
         yield Rule("model.decoder_layers", has_no_decoder and options.is_resized("decoder_layers"), no_decoder)
+        has_no_attention = has_no_decoder and not options.attention and options.encoder is None
+        yield Rule(
+            "model.heads", has_no_attention and options.is_resized("heads"), "without model.attention and a decoder"
+        )
         # A user's own encoder may read `subsampling_channels` whatever the subsampling is.
         has_no_convolutions = options.subsampling == 1 and options.encoder is None
         yield Rule(

@@ -82,20 +82,24 @@ class Network(nn.Module):
         self.decoder = Decoder(options, vocabulary_size) if options.ctc_weight < 1 else None
 
     def encode(
-        self, waves: Tensor, frames: Tensor, with_middle: bool = False, spare_rows: int = 0
+        self, waves: Tensor, frames: Tensor, with_middle: bool = False, spare_rows: int = 0, views: int = 1
     ) -> tuple[Tensor, Tensor]:
         """Returns the encoder's output, (rows, output frames, width), and a mask that is true for its real frames.
 
         `waves` is (batch, samples), and `frames` has each row's number of feature frames. `spare_rows` empty rows are
-        appended to the batch, for CUDA graphs (see `forward`). With `with_middle`, the output has twice as many rows as
-        the mask: its second half is the output of the encoder's middle block, for the intermediate CTC loss.
+        appended to the batch, for CUDA graphs (see `forward`). Those rows are then repeated `views` times, each with
+        masks of its own. With `with_middle`, the output has twice as many rows as the mask: its second half is the
+        output of the encoder's middle block, for the intermediate CTC loss.
         """
         features = self.features(waves, frames)
+        if views > 1:
+            features, frames = features.repeat(views, 1, 1), frames.repeat(views)
         if self.training and self.augment.enabled:
             features = spec_augment(features, frames, self.augment)
         if spare_rows:
-            features = F.pad(features, (0, 0, 0, 0, 0, spare_rows))
-            frames = F.pad(frames, (0, spare_rows), value=1)  # attention over no frames would give NaN
+            features = F.pad(features.unflatten(0, (views, -1)), (0, 0, 0, 0, 0, spare_rows)).flatten(0, 1)
+            # Attention over no frames would give NaN.
+            frames = F.pad(frames.view(views, -1), (0, spare_rows), value=1).flatten()
         # A user's encoder does not take `with_middle`.
         encoded = self.encoder(features, frames, with_middle=True) if with_middle else self.encoder(features, frames)
         frame_mask = length_mask(self.encoder.output_frames(frames, self.options), encoded.shape[1])
@@ -114,14 +118,15 @@ class Network(nn.Module):
         """
         ctc_weight = self.options.ctc_weight
         middle_share = self.options.intermediate_ctc if self.training else 0.0
-        encoded, frame_mask = self.encode(waves, frames, middle_share > 0, spare_rows)
-        rows = len(frame_mask)  # the batch and its spare rows; any further rows of `encoded` are the middle block's
+        views = 2 if self.training and self.options.ctc_consistency > 0 else 1
+        encoded, frame_mask = self.encode(waves, frames, middle_share > 0, spare_rows, views)
+        rows = len(labels) + spare_rows  # further rows of `encoded` are the second view's, and the middle block's
         target_count = lengths.count_targets()
         metrics: dict[str, tuple[Tensor, Tensor | int]] = {}
 
         attention_terms = []
         if self.decoder is not None:
-            attention_loss, correct = self._attention_loss(labels, encoded[:rows], frame_mask)
+            attention_loss, correct = self._attention_loss(labels, encoded[:rows], frame_mask[:rows])
             attention_terms.append((1 - ctc_weight) * attention_loss)
             metrics["attention_loss"] = (attention_loss.detach(), target_count)
             metrics["acc"] = (correct, target_count)
@@ -131,10 +136,12 @@ class Network(nn.Module):
         # GPU's queue runs empty only once.
         ctc_terms = []
         if self.ctc is not None:
-            # The first loss is that of the last block. A second one, if there is one, is that of the middle block.
-            ctc_losses = [
-                _ctc_loss(log_probs, labels, lengths) for log_probs in self.ctc_log_probs(encoded).split(rows)
-            ]
+            # (blocks, views, batch, frames, vocabulary size). The last block comes first, and then the middle one.
+            log_probs = self.ctc_log_probs(encoded).unflatten(0, (-1, views, rows))[:, :, : len(labels)]
+            if views == 2:
+                consistency_loss = _consistency_loss(log_probs[0], frame_mask[: len(labels)])
+                ctc_terms.append(ctc_weight * self.options.ctc_consistency * consistency_loss)
+            ctc_losses = [_ctc_loss(block_log_probs, labels, lengths) for block_log_probs in log_probs]
             ctc_terms.append(ctc_weight * (1 - middle_share) * ctc_losses[0])
             if middle_share > 0:
                 ctc_terms.append(ctc_weight * middle_share * ctc_losses[1])
@@ -158,6 +165,17 @@ class Network(nn.Module):
 
 
 def _ctc_loss(log_probs: Tensor, labels: Tensor, lengths: Lengths) -> Tensor:
-    """Returns the summed CTC loss. Rows of `log_probs` beyond those of `labels` are spare rows, and are ignored."""
-    time_first = log_probs[: len(labels)].transpose(0, 1)
-    return F.ctc_loss(time_first, labels, lengths.output_frames, lengths.labels, BLANK, "sum")  # type: ignore[arg-type]
+    """Returns the CTC loss of (views, batch, frames, vocabulary size), summed over the batch, as the views' mean."""
+    views = len(log_probs)
+    time_first = log_probs.flatten(0, 1).transpose(0, 1)
+    frame_counts, label_lengths = lengths.output_frames * views, lengths.labels * views
+    return F.ctc_loss(time_first, labels.repeat(views, 1), frame_counts, label_lengths, BLANK, "sum") / views  # type: ignore[arg-type]
+
+
+def _consistency_loss(log_probs: Tensor, frame_mask: Tensor) -> Tensor:
+    """Returns the loss that CR-CTC (Yao et al., 2024) adds for (2, batch, frames, vocabulary size) log-probabilities.
+
+    It is the KL divergence of each view from the other, which acts as a fixed teacher, summed over the real frames.
+    """
+    divergence = F.kl_div(log_probs, log_probs.detach().flip(0), reduction="none", log_target=True)
+    return divergence.sum(-1).mean(0).masked_fill(~frame_mask, 0.0).sum()

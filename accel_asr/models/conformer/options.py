@@ -54,12 +54,18 @@ class ConformerOptions(ModelSection):
     layers: Layers = _dimension_key("Encoder blocks.")
     decoder_layers: Layers = _dimension_key("Decoder blocks.")
     kernel: PositiveInt = _dimension_key("The convolution's length in frames; odd.", le=1001)
+    attention: bool = key(
+        True, "Whether encoder blocks have self-attention. Without it, they overfit less on an hour of speech."
+    )
     subsampling_channels: Width = _dimension_key("Channels of the subsampling convolutions.")
     subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
     dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
     fast_dropout: bool = key(True, "Whether dropout on a CPU draws 16 random bits an element, where torch's draws 64.")
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
     intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
+    ctc_consistency: NonNegativeFloat = key(
+        0.0, "CR-CTC: the weight of the loss between two masked views of each utterance. Above 0, a step costs double."
+    )
     label_smoothing: Fraction = key(0.1, "Label smoothing in the attention loss.")
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
     vocabulary_size: VocabularySize = key(1000, "The largest number of subwords.")
@@ -107,7 +113,8 @@ class ConformerOptions(ModelSection):
         count = 0
         if self.encoder is None:
             # A block has two feed-forward layers, attention (4 square matrices) and a convolution module (3).
-            count += self.layers * self.width * (4 * self.feed_forward + 7 * self.width)
+            square_matrices = 7 if self.attention else 3
+            count += self.layers * self.width * (4 * self.feed_forward + square_matrices * self.width)
             count += self.subsampling_channels**2
         if self.ctc_weight < 1:
             # A block has one feed-forward layer and two attention layers.

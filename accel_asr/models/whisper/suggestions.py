@@ -9,13 +9,19 @@ from collections import Counter
 from accel_asr.data.manifests.tree import SUBTITLE_SUFFIXES
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning
+from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_fine_tuning, typical_epochs
 from accel_asr.models.whisper.languages import candidate_names, is_language, whisper_has_language
 
 DEFAULT_MODEL = "openai/whisper-small"
 
 # Languages that Whisper saw little of. A language that Whisper lacks takes over the token of one of these.
 _SPARE_CODES = ("sw", "ha", "yo", "so", "mg", "sn", "ln", "haw", "mi", "su")
+
+_DECODER_LR_SCALE = 0.3
+# With these, the decoder may be frozen, or have a new language to learn, or have a rate that the user chose.
+_KEYS_THAT_RULE_OUT_THE_SCALE = ("model.freeze", "model.lora", "model.borrow_language", "optim.lr")
+_FEW_EPOCHS = 3
+_MIN_HOURS_FOR_FEW_EPOCHS = 1
 
 
 def suggest_keys(context: InitContext) -> CommentedKeys:
@@ -29,7 +35,20 @@ def suggest_keys(context: InitContext) -> CommentedKeys:
         keys["data.gap_share"] = (float(is_subtitled), "of the long gaps between cues, learnt as no speech")
         keys["model.window"] = ("full", "these windows are long, so trimming them saves little")
         keys["data.batch_seconds"] = (60, "")  # two windows of 30 s, where the full window's default would be eight
-    return keys | _suggest_language(context) | _suggest_borrowed_languages(context)
+    borrowed_languages = _suggest_borrowed_languages(context)
+    if not borrowed_languages:
+        keys |= _suggest_gentle_tuning(context)
+    return keys | _suggest_language(context) | borrowed_languages
+
+
+def _suggest_gentle_tuning(context: InitContext) -> CommentedKeys:
+    """Suggests the keys that make Whisper forget less, where it already knows the language. See docs/results.md."""
+    keys: CommentedKeys = {}
+    if context.hours >= _MIN_HOURS_FOR_FEW_EPOCHS:
+        keys["train.epochs"] = (min(typical_epochs(context).fine_tuning, _FEW_EPOCHS), "")
+    if not any(key.startswith(_KEYS_THAT_RULE_OUT_THE_SCALE) for key in context.settings):
+        keys["optim.lr_scale"] = ({"decoder": _DECODER_LR_SCALE}, "a slower decoder forgets less")
+    return keys
 
 
 def utterances_to_detect(context: InitContext) -> list[Utterance]:

@@ -4,6 +4,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.ctc_search import Hypothesis
@@ -41,7 +42,13 @@ def test_sizes_are_as_named(size, tokens, millions):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"subsampling": 1, "ctc_weight": 1.0}, {"subsampling": 8, "ctc_weight": 0.0}, {"feature_mean": "utterance"}],
+    [
+        {},
+        {"subsampling": 1, "ctc_weight": 1.0},
+        {"subsampling": 8, "ctc_weight": 0.0},
+        {"feature_mean": "utterance"},
+        {"attention": False},
+    ],
 )
 @torch.no_grad()
 def test_padding_changes_no_loss_and_no_hypothesis(options):
@@ -150,3 +157,35 @@ def test_fast_dropout_drops_its_share_independently_and_keeps_the_mean(share):
     assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
     assert dropped.mean(0).tolist() == pytest.approx([1] * 6, abs=0.012)
     assert (dropped.T.corrcoef() - torch.eye(6)).abs().max() < 0.015
+
+
+def test_cr_ctc_averages_two_masked_views_and_adds_their_divergence():
+    family = family_with(layers=1, dropout=0.0, ctc_weight=1.0, ctc_consistency=0.5)
+    model, inputs = family.build(), inputs_of(family, TEXTS)
+    frame_counts, label_lengths = inputs["lengths"]
+    torch.manual_seed(1)
+    encoded, _ = model.encode(inputs["waves"], inputs["frames"], views=2)
+    first, second = model.ctc_log_probs(encoded).chunk(2)
+    expected = 0
+    for view, teacher in ((first, second.detach()), (second, first.detach())):
+        ctc = F.ctc_loss(view.transpose(0, 1), inputs["labels"], frame_counts, label_lengths, reduction="sum")
+        divergence = sum(
+            (teacher.exp() * (teacher - view))[row, :count].sum() for row, count in enumerate(frame_counts)
+        )
+        assert divergence > 0
+        expected += (ctc + 0.5 * divergence) / 2
+    for spare_rows in (0, 2):
+        torch.manual_seed(1)
+        loss = model(**inputs, spare_rows=spare_rows).loss
+        gradients = [torch.autograd.grad(each, model.ctc.weight, retain_graph=True) for each in (loss, expected)]
+        torch.testing.assert_close((loss, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("attention", [True, False])
+def test_only_attention_lets_the_first_frame_hear_the_end_of_an_utterance(attention):
+    family = family_with(layers=1, attention=attention)
+    model, inputs = family.build().eval(), inputs_of(family, ["abcde" * 5])
+    changed = inputs["waves"].clone()
+    changed[:, -4000:] = 0
+    first, second = (model.encode(waves, inputs["frames"])[0][0, 0] for waves in (inputs["waves"], changed))
+    assert torch.equal(first, second) != attention
