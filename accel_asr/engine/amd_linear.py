@@ -23,7 +23,7 @@ def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
         return
     for layer in model.modules():
         if type(layer) is nn.Linear and "forward" not in vars(layer):
-            layer.forward = functools.partial(_forward, layer)
+            layer.forward = functools.partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:

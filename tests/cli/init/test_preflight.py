@@ -295,3 +295,20 @@ def test_the_keys_for_reading_reach_every_read(tmp_path, data):
     assert checked("job.toml", "--clean", "clean.jsonl")["utterances"] == 4
     command("check", "clean.jsonl", *keys, "--clean", "again.jsonl")
     assert [row.target for row in read_manifest(Path("again.jsonl"))] == ["été"] * 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "scale"),
+    [
+        ("seed=1", {"decoder": 0.3}),
+        ("optim.lr_scale.encoder=0.5", {"encoder": 0.5}),
+        ("optim.lr=1e-5", None),
+        ("model.freeze=decoder", None),
+        ("model.lora=true", None),
+        ("model.language=tw", None),
+    ],
+)
+def test_whispers_decoder_is_slowed_only_in_a_plain_tune_of_a_known_language(tiny, setting, scale):
+    settings = "--set", "model.language=en", "--set", setting
+    job = drafted(table("m.csv", [0.5] * 4), "--pretrained", tiny["whisper"], *settings)
+    assert job.get("optim", {}).get("lr_scale") == scale
