@@ -53,7 +53,7 @@ class Figure:
 
 TARGETS = {
     "fsdd": Target(3, max_seconds=600),
-    "an4": Target(6, max_seconds=1500),
+    "an4": Target(4.5, max_seconds=1500),
     "whisper-an4": Target(2, max_seconds=600, exports=("hf", "ctranslate2"), max_export_gap=1.0),
     "whisper-aishell1": Target(100 * 2 / 3, "cer", is_relative=True),
     "granite-speechocean": Target(75, is_relative=True, max_seconds=5400),

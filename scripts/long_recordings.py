@@ -171,7 +171,9 @@ def main(
         measuring.run_command("init", folder / "calls", "--pretrained", _BASE_MODEL, "-o", job)
         base_scores = export_and_score(folder, "base", run=None)
         for window in windows or ("trimmed", "full"):
-            run = measuring.train(job, folder / window, f"model.window={window}", measuring.NO_BLEND)
+            run = measuring.train(
+                job, folder / window, f"model.window={window}", measuring.NO_BLEND, measuring.ONE_RATE
+            )
             scores = export_and_score(folder, window, run)
             if any(scores[name] > share * base_scores[name] for name, share in _MAX_SHARES_OF_BASE.items()):
                 has_missed = True

@@ -22,6 +22,7 @@ EXAMPLES = ROOT / "examples"
 SHARED_DATA = ROOT.parent / "shared" / "data"  # the speech and noise corpora, which are not part of the repository
 WHISPER_SAMPLE_RATE = 16_000
 NO_BLEND = "checkpoint.base_weight=0"  # for a comparison of what training does, which a blend would dilute
+ONE_RATE = "optim.lr_scale.decoder=1"  # undoes the slower decoder of `init`'s job for Whisper
 
 
 class Usage(NamedTuple):

@@ -98,7 +98,7 @@ def main(
         invented_words = {"base": count_invented_words(_BASE_MODEL, clips, folder / "base-ct2")}
         wer = {}
         for name in tunes or _TUNES:
-            run = measuring.train(job, folder / name, measuring.NO_BLEND, *_TUNES[name])
+            run = measuring.train(job, folder / name, measuring.NO_BLEND, measuring.ONE_RATE, *_TUNES[name])
             invented_words[name] = count_invented_words(run.path, clips, folder / f"{name}-ct2")
             wer[name] = run.events("test")[0]["wer"]
             wer["base"] = run.events("base")[0]["wer"]

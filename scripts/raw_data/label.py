@@ -34,7 +34,7 @@ def measure(teacher: material.Model, folder: Path) -> dict[str, float]:
     if not job.exists():
         settings = measuring.set_options([f"output_dir={run}", f"train.precision={base.precision}", *base.settings])
         measuring.run_command("init", labelled, "--pretrained", base.name, "-o", job, *settings)
-    measuring.run_command("train", job, "--set", measuring.NO_BLEND)
+    measuring.run_command("train", job, *measuring.set_options([measuring.NO_BLEND, measuring.ONE_RATE]))
 
     test = measuring.SHARED_DATA / "speechocean/test.jsonl"
     # The teacher and the base write some numbers as digits, which only this normaliser does not count as errors.

@@ -102,7 +102,7 @@ def attend_by_head(
     _, heads, length, head_size = query.shape
     key_count = key.shape[2]
     if dropout or not _gains_by_plain_products(query, key_count):
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal)
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, is_causal=is_causal)
     if is_causal:
         mask = query.new_full((1, 1, length, key_count), -torch.inf).triu(1)
     rows = max(1, _SCORES_OF_A_CHUNK // (heads * length * key_count))

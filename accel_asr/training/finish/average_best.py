@@ -44,7 +44,7 @@ from accel_asr.run_dir import consent, lock, outputs, stored_job
 from accel_asr.run_dir.indexes import read_index_names
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
-from accel_asr.training.finish.run_average import Average, validate_average, was_ranked_on
+from accel_asr.training.finish.run_average import Average, read_validation_keys, validate_average, was_ranked_on
 from accel_asr.training.finish.run_blend import Blender, open_base, open_base_if_possible
 from accel_asr.training.resume.reading_changes import READING_VERSION, describe_reread_rows
 from accel_asr.training.setup.data import read_validation_rows
@@ -155,8 +155,9 @@ def _write(run: RunDir, request: AverageRequest, weight: BaseWeight, warn: Warn)
         if finished is None and target == run.average.resolve():
             _move_result_aside(run, checkpoints, warn)
         shard_bytes = byte_count(settings.max_shard_size)
+        validation_keys = read_validation_keys(checkpoints)
         checkpoint = finished or average.write_average(checkpoints, target, shard_bytes, request.absolute_base)
-        return Average.of(checkpoint, checkpoints, metric)
+        return Average(checkpoint, metric, validation_keys, checkpoints[0])
 
     written = retry_if_pruned(run, choose_and_write)
     averaged_count = len(written.checkpoint.state.considered_steps)

@@ -21,7 +21,7 @@ from accel_asr.reporting.comparison import compare_with_base
 from accel_asr.reporting.reporter import Reporter
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.checkpoint_scorer import CheckpointScorer
-from accel_asr.training.finish.run_average import Average, validate_average, was_ranked_on
+from accel_asr.training.finish.run_average import Average, read_validation_keys, validate_average, was_ranked_on
 from accel_asr.training.finish.run_blend import Blender, open_base_if_possible
 from accel_asr.training.scores_report import report_scores, weight_fields
 from accel_asr.training.setup.data import RunData
@@ -73,8 +73,9 @@ def _write_average(run: RunDir, settings: CheckpointSection, step: int, reporter
     metric = settings.metric if checkpoints[0].state.scores else None
     shard_bytes = byte_count(settings.max_shard_size)
     finished = average.find_finished_blend(run.average, checkpoints, settings.base_weight)
+    validation_keys = read_validation_keys(checkpoints)
     checkpoint = finished or average.write_average(checkpoints, run.average, shard_bytes, base=None)
-    written = Average.of(checkpoint, checkpoints, metric)
+    written = Average(checkpoint, metric, validation_keys, checkpoints[0])
     reporter.say(written.describe())
     return written
 

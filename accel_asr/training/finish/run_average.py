@@ -6,7 +6,6 @@ the model that other commands load when they are given the run's folder.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from accel_asr import scoring
 from accel_asr.checkpoint import average
@@ -42,14 +41,6 @@ class Average:
     validation_keys: Mapping[str, str]  # the [decode] settings that those checkpoints were validated with
     first_choice: Checkpoint  # the best of the averaged checkpoints, or the latest
 
-    @classmethod
-    def of(cls, written: Checkpoint, sources: Sequence[Checkpoint], metric: str | None) -> Self:
-        """`written` is the average of `sources`, or its blend. The best or latest of `sources` comes first."""
-        newest = max(sources, key=lambda checkpoint: checkpoint.state.step)
-        decode = JobSource(newest.job_file).table["decode"]
-        validation_keys = {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
-        return cls(written, metric, validation_keys, sources[0])
-
     def decode_settings(self, scorer: CheckpointScorer) -> DecodeSection:
         """Returns the settings with which the averaged checkpoints were validated."""
         settings = scorer.job.decode.model_copy(update=self.validation_keys)
@@ -60,6 +51,13 @@ class Average:
         choice = f"best by {self.metric}" if self.metric else "last"
         shown_steps = format_list(steps, _MAX_LISTED_STEPS)
         return f"Averaged the {len(steps)} {choice} (steps {shown_steps}) into {self.checkpoint.path}"
+
+
+def read_validation_keys(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
+    """Returns `Average.validation_keys`. Call this before averaging, during which a live run may prune them."""
+    newest = max(checkpoints, key=lambda checkpoint: checkpoint.state.step)
+    decode = JobSource(newest.job_file).table["decode"]
+    return {key: decode[key] for key in ("valid_method", "normalize") if key in decode}
 
 
 def was_ranked_on(state: State, set_name: str, digest: str | None, audio_digest: str | None) -> bool:
