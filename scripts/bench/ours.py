@@ -9,13 +9,17 @@ from unittest import mock
 
 import tomlkit
 import torch
+from torch.nn import functional as F
 from torch.utils import flop_counter
 
 from accel_asr.cli import app as cli
 from accel_asr.data.sampling.batches import Batch
+from accel_asr.engine import amd_linear
 from accel_asr.engine.base import Engine
+from accel_asr.engine.devices import is_amd_with_avx512
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.training.loop import Loop
+from accel_asr.utils.torch_private import onednn_linear
 from scripts.bench.meter import ENDLESS_EPOCHS, Meter, Setup, count_parameters
 from scripts.measuring import set_options
 
@@ -61,7 +65,11 @@ def _count_flops(engine: Engine, batch: Batch) -> int:
 
     # torch's counter knows the attention kernels of a GPU only.
     cpu_attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: count_attention_flops}
-    with torch.no_grad(), flop_counter.FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter:
+    with (
+        torch.no_grad(),
+        mock.patch.object(amd_linear, "onednn_linear", F.linear),  # nor does it know oneDNN's product
+        flop_counter.FlopCounterMode(display=False, custom_mapping=cpu_attention) as counter,
+    ):
         engine.module(**batch.inputs)
     return _PASSES_PER_STEP * counter.get_total_flops()
 
@@ -70,11 +78,12 @@ def _measure_peak_flops(engine: Engine) -> float:
     """Returns the device's best FLOPs per second on a large matrix product, in the run's precision."""
     size = _MIN_MATRIX_SIZE
     best = 0.0
+    multiply = onednn_linear if engine.device.type == "cpu" and is_amd_with_avx512() else torch.matmul
     for _ in range(_MATRIX_PRODUCTS):
         matrix = torch.randn(size, size, device=engine.device, dtype=engine.frozen_dtype)
         float(matrix[0, 0])  # reading a value waits for a GPU
         started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        float(multiply(matrix, matrix)[0, 0])
         seconds = time.perf_counter() - started
         best = max(best, 2 * size**3 / seconds)
         if seconds < _MIN_PRODUCT_SECONDS and size < _MAX_MATRIX_SIZE:  # too quick to be timed well
