@@ -235,3 +235,18 @@ def test_a_launcher_setting_that_conflicts_with_the_job_is_refused_by_name(launc
     assert "mixed_precision = fp16, but the job's train.precision is bf16" in launch.results["precision"].err
     assert "gradient_accumulation_steps = 5, but the job's train.accumulate is 2" in launch.results["accumulation"].err
     assert not (launch.runs / "no").exists()
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"), reason="older cores never send linear layers through oneDNN"
+)
+@pytest.mark.parametrize("config", ["fsdp", "zero3"])
+def test_sharded_layers_that_are_large_enough_for_onednn_give_the_losses_of_one_process(tmp_path, config):
+    wide = {"model.width": 128, "model.feed_forward": 8192, "train.precision": "fp32"}
+    job = write_job(tmp_path, {**wide, "train.epochs": 1, "train.batches_per_step": 2}, "wide.toml")
+    command("train", job, *sets({"output_dir": tmp_path / "single"}))
+    run_on_ranks(
+        tmp_path, config, {"wide": train(config, "wide", "wide")}, environment={"ATEN_CPU_CAPABILITY": "avx512"}
+    )
+    assert losses(tmp_path / config / "wide") == pytest.approx(losses(tmp_path / "single"), rel=1e-4)
