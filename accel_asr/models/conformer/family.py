@@ -65,7 +65,7 @@ class ConformerFamily(BuiltinFamily):
     Augment = SpecAugmentSection
     Decode = SearchSection
     sample_rate = features.SAMPLE_RATE
-    resumable_options = ("dropout", "fast_dropout", "label_smoothing", "intermediate_ctc")
+    resumable_options = ("dropout", "fast_dropout", "label_smoothing", "intermediate_ctc", "ctc_consistency")
     weight_options = ("heads", "feature_mean")
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         vocabulary.TOKENS_FILE: _VOCABULARY_TENSORS,

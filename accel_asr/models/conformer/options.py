@@ -64,7 +64,7 @@ class ConformerOptions(ModelSection):
     ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
     intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
     ctc_consistency: NonNegativeFloat = key(
-        0.0, "CR-CTC: the weight of the loss between two masked views of each utterance. Above 0, a step costs double."
+        0.0, "CR-CTC: the weight of the loss between two masked views of each utterance. Above 0, both are encoded."
     )
     label_smoothing: Fraction = key(0.1, "Label smoothing in the attention loss.")
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
@@ -99,6 +99,8 @@ class ConformerOptions(ModelSection):
             )
         if self.encoder is not None or self.ctc_weight == 0 or self.layers == 1:
             self.refuse_ineffective(("intermediate_ctc",), "with your own encoder, with one block, or without CTC")
+        if self.ctc_weight == 0:
+            self.refuse_ineffective(("ctc_consistency",), "without CTC")
         if self.encoder is None:
             self.refuse_ineffective(("encoder_options",), "without encoder")
         return self
