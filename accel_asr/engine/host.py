@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,20 @@ from contextlib import contextmanager
 # Parameters of glibc's `mallopt`, as numbered in <malloc.h>.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+
+# oneDNN has a cache of generated kernels, and torch has another in front of it. Each holds 1,024 by default.
+_KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_CACHED_KERNELS = 128
+
+
+def limit_kernel_caches() -> None:
+    """Keeps only about one step's CPU kernels. It has an effect only before the process's first convolution.
+
+    Each shape needs kernels of its own, and a micro-batch's shape seldom comes again soon. Old kernels only fragment
+    the heap, until searching it takes a quarter of a small model's step.
+    """
+    for variable in _KERNEL_CACHE_VARIABLES:
+        os.environ.setdefault(variable, str(_CACHED_KERNELS))
 
 
 def reuse_freed_memory() -> None:

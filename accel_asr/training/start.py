@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from accel_asr.engine import host
 from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.job import Job
@@ -51,6 +52,7 @@ def _start(
 
     `make_plan` runs on the main rank only. It locks the run's folder, and leaves the unlocking to its `ExitStack`.
     """
+    host.limit_kernel_caches()
     with closing(Ranks(device)) as ranks, ExitStack() as cleanup:
         start = ranks.on_main(lambda: make_plan(cleanup))
         # Even a finished run gets a session for these two flags, so that they are not silently ignored. The session
