@@ -50,6 +50,7 @@ LEARNT = {"augment.enabled": False, "data.batch_size": 8, "optim.lr": 0.01, "tra
 LEARNT |= {"train.valid_every": 9999, "train.log_every": 100, "optim.warmup_steps": 20}
 EAGER_CONFORMER = {"model.width": 32, "model.feed_forward": 64, "model.layers": 1, "model.ctc_weight": 1.0}
 EAGER_CONFORMER |= {"model.pad_seconds": 0.05, "decode.method": "greedy"}
+AN4_METHODS = {"model.attention": False, "model.ctc_consistency": 0.2, "model.intermediate_ctc": 0.3}
 
 
 def write_easy_corpus(folder, *more_texts, longest=3):

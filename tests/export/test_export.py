@@ -53,9 +53,15 @@ def test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whispe
 
 
 @pytest.mark.matrix
-def test_onnx_takes_subwords_and_an_utterances_own_mean(tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.vocabulary": "bpe", "model.vocabulary_size": 12, "model.feature_mean": "utterance"},
+        {"model.attention": False},
+    ],
+)
+def test_onnx_follows_the_conformers_options(tmp_path, options):
     write_easy_corpus(tmp_path)
-    options = {"model.vocabulary": "bpe", "model.vocabulary_size": 12, "model.feature_mean": "utterance"}
     command("train", write_job(tmp_path, LEARNT | EAGER_CONFORMER | options))
     command("export", "run", "--format", "onnx", "-o", "out")
     ours = transcripts("run", FILES)

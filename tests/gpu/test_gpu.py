@@ -7,7 +7,7 @@ import torch
 
 from tests.gpu.support import EXACT, environment, max_ranks, needs_a_real_gpu
 from tests.launching import run_on_ranks, task
-from tests.support import command, edit_rows, events, losses, sets, state, tensors, toy_job, write_job
+from tests.support import AN4_METHODS, command, edit_rows, events, losses, sets, state, tensors, toy_job, write_job
 
 PLAIN = {**EXACT, "train.batches_per_step": 2, "data.test": "valid.jsonl"}
 PLAIN |= {"model.width": 64, "model.layers": 3, "train.epochs": 2}
@@ -114,6 +114,7 @@ def test_ranks_can_be_kept_on_the_cpu_of_a_machine_with_fewer_gpus(single, confi
         ({}, True, 1e-3),
         ({}, "graphs", 1e-3),
         ({"train.batches_per_step": 1}, "graphs", 1e-3),
+        (AN4_METHODS, "graphs", 1e-3),
         ({"model.dropout": 0.1}, True, 1e-3),
         ({"train.precision": "bf16"}, "graphs", 3e-2),
     ],

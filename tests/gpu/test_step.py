@@ -14,7 +14,19 @@ from accel_asr.training.loop import Loop
 from scripts import tones
 from scripts.bench import material
 from tests.gpu.support import EXACT, IS_SIMULATED
-from tests.support import command, edit_rows, events, losses, saved_steps, sets, state, tensors, toy_job, write_job
+from tests.support import (
+    AN4_METHODS,
+    command,
+    edit_rows,
+    events,
+    losses,
+    saved_steps,
+    sets,
+    state,
+    tensors,
+    toy_job,
+    write_job,
+)
 
 # 70% of the 2,619 and 936 launches of a step that leaves its casts, its clipping and its masks to torch.
 MAX_LAUNCHES = {"conformer": 1833, "whisper": 655}
@@ -88,6 +100,13 @@ def test_clipping_and_stepping_on_the_device_give_the_cpus_result(tmp_path, opti
         torch.testing.assert_close(
             tensors(tmp_path / "cuda", stem), tensors(tmp_path / "cpu", stem), rtol=1e-2, atol=2e-4
         )
+
+
+def test_cr_ctc_without_attention_gives_the_cpus_losses(tmp_path):
+    job = write_job(tmp_path, {**EXACT, **AN4_METHODS, "train.epochs": 1})
+    for device in ("cuda", "cpu"):
+        command("train", job, *sets({"output_dir": device, "train.device": device}))
+    assert losses(tmp_path / "cuda") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
 
 
 @pytest.fixture(params=["prompt", "late"])

@@ -19,7 +19,7 @@ from accel_asr.models.conformer.network import Network
 from accel_asr.utils import torch_private
 from scripts import tones
 from tests.launching import DIRECTLY, Process, run_on_ranks, task
-from tests.support import assert_identical, command, events, losses, sets, state, toy_job, write_job
+from tests.support import AN4_METHODS, assert_identical, command, events, losses, sets, state, toy_job, write_job
 
 needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs g++")
 # With no decoder there is one kind of block to compile. The epoch's last micro-batch has one row.
@@ -52,6 +52,16 @@ def test_compiled_blocks_give_the_same_losses_with_dropout_and_augmentation(runs
     start = events(runs / "watched", "start")[0]
     assert start["compile"] is True and start["compile_seconds"] > 0
     assert losses(runs / "watched") == pytest.approx(losses(runs / "plain"), abs=1e-4)
+
+
+@needs_a_compiler
+@pytest.mark.matrix
+def test_compiled_blocks_without_attention_give_the_same_cr_ctc_losses(tmp_path):
+    job = write_job(tmp_path, {**AN4_METHODS, "train.epochs": 1})
+    command("train", job)
+    command("train", job, *sets({"output_dir": "compiled", "train.compile": True}))
+    assert events(tmp_path / "compiled", "start")[0]["compile"] is True
+    assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "run"), abs=1e-4)
 
 
 @needs_a_compiler
