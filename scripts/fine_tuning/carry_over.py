@@ -1,8 +1,9 @@
 """Tunes whisper-tiny on speechocean with `init`'s job, and checks what it gains, what it forgets, and what noise adds.
 
-    python -m scripts.fine_tuning.carry_over [--no-noise] [--keep FOLDER]
+    python -m scripts.fine_tuning.carry_over [KEY=VALUE]... [--no-noise] [--keep FOLDER]
 
-The second run is the same job with `augment.noise`. Every WER is on a test set, with the `english` normaliser.
+The second run is the same job with `augment.noise`. Any KEY=VALUE changes both runs.
+Every WER is on a test set, with the `english` normaliser.
 """
 
 import json
@@ -98,6 +99,7 @@ def _show(figures: list[Figure]) -> list[Figure]:
 
 
 def main(
+    changes: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE")] = None,
     noise: Annotated[bool, typer.Option(help="Whether to train with noise too.")] = True,
     keep: Annotated[Path | None, typer.Option(help="A new folder for the runs.")] = None,
 ) -> None:
@@ -107,12 +109,12 @@ def main(
         folder.mkdir(parents=True, exist_ok=True)
         job = folder / "job.toml"
         measuring.run_command("init", _TEST.parent, "--pretrained", _BASE_MODEL, "-o", job)
-        plain = measuring.train(job, folder / "plain")
+        plain = measuring.train(job, folder / "plain", *changes or ())
         figures = _show(measure_forgetting(plain))
         if noise:
             # The second setting only spares it the base's test, which the first run has made.
             settings = (f"augment.noise={SHARED_DATA / 'noise/train'}", "train.valid_at_start=false")
-            with_noise = measuring.train(job, folder / "with-noise", *settings)
+            with_noise = measuring.train(job, folder / "with-noise", *changes or (), *settings)
             noisy_test = write_noisy_copy(_TEST, SHARED_DATA / "noise/test", folder / "noisy-test")
             figures += _show(measure_noise(plain, with_noise, noisy_test))
     if any(figure.value > figure.limit for figure in figures):
