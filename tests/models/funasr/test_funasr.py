@@ -240,8 +240,9 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, small, config):
         assert losses(run) == pytest.approx(losses(alone), rel=1e-4), case
         torch.testing.assert_close(tensors(run), tensors(alone), rtol=1e-3, atol=1e-4)
     assert any("running_mean" in key for key in tensors(tmp_path / "conformer"))
-    saved = json.loads(command("evaluate", "conformer", "valid.jsonl", "--json", "--set", "decode.method=greedy").out)
-    assert saved["loss"] == pytest.approx(events(tmp_path / "conformer", "valid")[0]["loss"], rel=1e-5)
+    for model, event in (("conformer/checkpoints/step-00000003", "valid"), ("conformer/average", "average")):
+        saved = json.loads(command("evaluate", model, "valid.jsonl", "--json", "--set", "decode.method=greedy").out)
+        assert saved["loss"] == pytest.approx(events(tmp_path / "conformer", event)[0]["loss"], rel=1e-5)
 
 
 def test_funasrs_own_run_is_translated_and_each_of_its_files_warm_starts_a_job(tmp_path, small):
