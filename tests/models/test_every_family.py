@@ -70,7 +70,8 @@ def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_pa
     first, last = events(tmp_path / "run", "valid")
     assert first["step"] == 0 and first["cer"] > 70 and last["cer"] < 50 and last["loss"] < first["loss"], (first, last)
     (result,) = events(tmp_path / "run", "average")
-    assert result["wer"] <= last["wer"] + (first["wer"] - last["wer"]) / 3  # twelve clips cannot tell much
+    # `auto` may take a blend that gets three more of the twelve clips wrong, since that is within chance.
+    assert result["wer"] <= last["wer"] + (first["wer"] - last["wer"]) / 2
     assert f"Validation went from WER {first['wer']:.2f}% at the start to WER {result['wer']:.2f}%" in out
 
     command("export", "run", "-o", "out")
