@@ -31,6 +31,7 @@ from accel_asr.data.manifests.reading import ManifestOptions
 from accel_asr.data.sampling.batches import Batches
 from accel_asr.data.sampling.loader import build_loader, iterating
 from accel_asr.data.sampling.plan import BatchBudget, BatchPlan
+from accel_asr.engine import host
 from accel_asr.run_dir.layout import RunDir
 from scripts import measuring
 
@@ -177,7 +178,9 @@ def memory_by_epoch(corpus: Corpus, epochs: int) -> Iterator[int]:
     loader = build_loader(dataset, lambda: micro_batches, _LOADER_WORKERS, torch.device("cpu"))
     this_process = psutil.Process()
     unrelated_children = set(this_process.children())
-    with mock.patch.object(audio_io, "load", lambda *_: np.zeros(1, np.float32)), iterating(loader) as batches:
+    without_audio = mock.patch.object(audio_io, "load", lambda *_: np.zeros(1, np.float32))
+    # The training loop freezes the collector too. A full collection would copy the pages that the workers share.
+    with without_audio, host.gc_frozen(), iterating(loader) as batches:
         for batch in batches:
             if (batch.plan.epoch, batch.plan.index) in sampled_positions:
                 workers = set(this_process.children()) - unrelated_children
