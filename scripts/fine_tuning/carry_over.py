@@ -104,17 +104,18 @@ def main(
     keep: Annotated[Path | None, typer.Option(help="A new folder for the runs.")] = None,
 ) -> None:
     """Prints the figures. The exit code is 1 if any misses its target."""
+    changes = changes or []
     with tempfile.TemporaryDirectory() as temporary:
         folder = (keep or Path(temporary)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         job = folder / "job.toml"
         measuring.run_command("init", _TEST.parent, "--pretrained", _BASE_MODEL, "-o", job)
-        plain = measuring.train(job, folder / "plain", *changes or ())
+        plain = measuring.train(job, folder / "plain", *changes)
         figures = _show(measure_forgetting(plain))
         if noise:
             # The second setting only spares it the base's test, which the first run has made.
             settings = (f"augment.noise={SHARED_DATA / 'noise/train'}", "train.valid_at_start=false")
-            with_noise = measuring.train(job, folder / "with-noise", *changes or (), *settings)
+            with_noise = measuring.train(job, folder / "with-noise", *changes, *settings)
             noisy_test = write_noisy_copy(_TEST, SHARED_DATA / "noise/test", folder / "noisy-test")
             figures += _show(measure_noise(plain, with_noise, noisy_test))
     if any(figure.value > figure.limit for figure in figures):

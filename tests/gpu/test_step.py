@@ -87,10 +87,11 @@ def test_a_step_of_three_micro_batches_casts_its_weights_once(tmp_path, counters
 
 
 @pytest.mark.parametrize(
-    "optimizer", [{"optim.clip_norm": 0.5}, {"optim.clip_norm": 0.0}, {"optim.name": "sgd", "optim.momentum": 0.9}]
+    "settings",
+    [{"optim.clip_norm": 0.5}, {"optim.clip_norm": 0.0}, {"optim.name": "sgd", "optim.momentum": 0.9}, AN4_METHODS],
 )
-def test_clipping_and_stepping_on_the_device_give_the_cpus_result(tmp_path, optimizer):
-    job = write_job(tmp_path, {**EXACT, **optimizer, "train.epochs": 1})
+def test_clipping_and_stepping_on_the_device_give_the_cpus_result(tmp_path, settings):
+    job = write_job(tmp_path, {**EXACT, **settings, "train.epochs": 1})
     for device in ("cuda", "cpu"):
         command("train", job, *sets({"output_dir": device, "train.device": device}))
     for field in ("loss", "grad_norm"):
@@ -100,13 +101,6 @@ def test_clipping_and_stepping_on_the_device_give_the_cpus_result(tmp_path, opti
         torch.testing.assert_close(
             tensors(tmp_path / "cuda", stem), tensors(tmp_path / "cpu", stem), rtol=1e-2, atol=2e-4
         )
-
-
-def test_cr_ctc_without_attention_gives_the_cpus_losses(tmp_path):
-    job = write_job(tmp_path, {**EXACT, **AN4_METHODS, "train.epochs": 1})
-    for device in ("cuda", "cpu"):
-        command("train", job, *sets({"output_dir": device, "train.device": device}))
-    assert losses(tmp_path / "cuda") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-3)
 
 
 @pytest.fixture(params=["prompt", "late"])
