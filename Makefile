@@ -1,5 +1,5 @@
 BIN := .venv/bin
-EXTRAS := deepspeed,demo,parquet,pretrained,ctranslate2,onnx,funasr,rooms,wandb
+EXTRAS := deepspeed,demo,parquet,pretrained,ctranslate2,onnx,sherpa-onnx,funasr,rooms,wandb
 # One missed target fails the whole, but does not keep the other scripts from running.
 each = code=0; for name in $(1); do $(BIN)/python -m scripts.$$name || code=1; done; exit $$code
 
@@ -28,12 +28,13 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
 	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
 	tests/engine/test_moving.py::test_one_run_goes_through_every_engine_in_mid_epoch
-EXPORT_TESTS := tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
+EXPORT_TESTS := tests/export/test_sherpa.py tests/export/test_int8.py tests/models/biasing \
+	tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
 	'tests/models/test_every_family.py::test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts[conformer]'
 
 .PHONY: install demo constraints test test-all test-lowest test-newest test-gpu test-models lint accuracy bench
 
-install: .venv/with-all
+install: .venv/with-kenlm
 
 demo: .venv/with-demo
 	$(BIN)/accel-asr demo
@@ -41,11 +42,11 @@ demo: .venv/with-demo
 constraints:
 	$(BIN)/python -m scripts.versions installed > constraints.txt
 
-test: .venv/with-all
+test: .venv/with-kenlm
 	$(PYTEST) -m "not matrix" --ignore tests/gpu
 	$(SIMULATED) $(PYTEST) -m "not matrix" tests/gpu
 
-test-all: .venv/with-all
+test-all: .venv/with-kenlm
 	$(PYTEST) --ignore tests/gpu
 	$(SIMULATED) $(PYTEST) tests/gpu
 	$(BIN)/python -m scripts.crash_test
@@ -54,7 +55,7 @@ test-all: .venv/with-all
 test-lowest: .venv/with-all | $(VENVS)/lowest/bin/python
 	$(BIN)/python -m scripts.versions lowest > $(VENVS)/lowest/constraints.txt
 	$(BIN)/uv pip install --quiet --exact --python $(VENVS)/lowest --constraints $(VENVS)/lowest/constraints.txt \
-		--editable ".[$(EXTRAS),test]" faster-whisper
+		--editable ".[$(EXTRAS),kenlm,test]"
 	$(call pytest_in,$(VENVS)/lowest) -m "not matrix" $(CORE_TESTS) $(EXPORT_TESTS)
 
 # The extras onnx and demo need onnxruntime, which has no wheel for the newest Python yet.
@@ -68,6 +69,7 @@ test-gpu: .venv/with-all
 
 test-models: .venv/with-all | $(VENVS)/torchaudio
 	$(BIN)/python -m scripts.real_models.check --torchaudio $(VENVS)/torchaudio $(MODELS)
+	$(if $(filter parakeet-tdt,$(or $(MODELS),parakeet-tdt)),$(BIN)/python -m scripts.real_models.deploy parakeet-tdt)
 
 lint: .venv/with-all
 	$(BIN)/ruff check .
@@ -75,8 +77,8 @@ lint: .venv/with-all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-accuracy: .venv/with-all
-	$(call each,accuracy quiet_whisper whisper_windows long_recordings fine_tuning.carry_over \
+accuracy: .venv/with-kenlm
+	$(call each,accuracy quiet_whisper whisper_windows long_recordings biasing fine_tuning.carry_over \
 		$(addprefix raw_data.,word_times align audit label))
 
 bench: .venv/with-bench
@@ -93,6 +95,11 @@ bench: .venv/with-bench
 .venv/with-all: setup.cfg constraints.txt
 	scripts/install.sh $(EXTRAS),dev
 	@touch $@ .venv/with-demo
+
+# kenlm is compiled from source, which takes a minute. As a target of its own, that can run beside `lint`.
+.venv/with-kenlm: .venv/with-all
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt kenlm
+	@touch $@
 
 $(VENVS)/lowest/bin/python: | .venv/with-all
 	$(BIN)/uv venv --clear --python $(LOWEST_PYTHON) $(VENVS)/lowest

@@ -5,7 +5,7 @@ python -m scripts.accuracy [EXAMPLE]...
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -49,6 +49,16 @@ class Figure:
             return ""
         verdict = "within" if self.value <= self.limit else "MISSES"
         return f"  {verdict} {self.limit:.3g}"
+
+
+def report(figures: Iterable[tuple[str, Figure]]) -> None:
+    """Prints each figure as it comes, after the name of what was measured. Exits with 1 if any misses its limit."""
+    has_missed = False
+    for subject, figure in figures:
+        print(f"{subject:<14}{figure.name:<38}{figure.value:>9.2f}{figure.format_verdict()}", flush=True)
+        has_missed |= figure.value > figure.limit
+    if has_missed:
+        raise SystemExit(1)
 
 
 TARGETS = {

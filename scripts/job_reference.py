@@ -14,9 +14,10 @@ from accel_asr.job import AugmentSection, DecodeSection, Job, ModelSection, Sect
 from accel_asr.job.source import SECTIONS
 from accel_asr.job.values import Interval
 from accel_asr.models.audio_llm.options import AudioLlmOptions
+from accel_asr.models.biasing.options import BiasSection
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.conformer.family import ConformerFamily
-from accel_asr.models.ctc.options import CtcOptions
+from accel_asr.models.ctc.options import CtcDecoding, CtcOptions
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
 from accel_asr.models.pretrained.options import BeamSection, LoraSection, PretrainedOptions
 from accel_asr.models.seq2seq.options import Seq2SeqOptions
@@ -61,10 +62,12 @@ _FAMILY_TABLES = {
         Table("[augment] for `whisper`", WhisperAugment, SpecAugmentSection),
     ],
     "decode": [
-        Table("[decode] for `conformer`", ConformerFamily.Decode, DecodeSection),
+        Table("[decode] for `conformer`, `ctc`, `transducer` and `funasr`", BiasSection, DecodeSection),
+        Table("[decode] for `conformer`", ConformerFamily.Decode, BiasSection),
+        Table("[decode] for `ctc`", CtcDecoding, BiasSection),
         Table("[decode] for `whisper`, `transducer`, `seq2seq` and `speech-llm`", BeamSection, DecodeSection),
         Table("[decode] for `whisper`", WhisperDecoding, BeamSection),
-        Table("[decode] for `funasr`", FunasrDecoding, DecodeSection),
+        Table("[decode] for `funasr`", FunasrDecoding, BiasSection),
     ],
 }
 

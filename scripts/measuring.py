@@ -90,6 +90,10 @@ def evaluate(model: str | Path, manifest: Path, *settings: str) -> dict[str, Any
     return json.loads(run_command("evaluate", model, manifest, "--json", *set_options(settings), capture=True))
 
 
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def split_into_words(text: str) -> list[str]:
     """Returns the words of a text, without case and punctuation."""
     return scoring.normalize(text, "basic").split()

@@ -20,8 +20,18 @@ def export(
         typer.Option(
             "--format",
             metavar="F",
-            help="Write this format, such as hf, peft or onnx. The default is the first that the model's family "
+            help="Write this format, such as hf, peft or sherpa-onnx. The default is the first that the model's family "
             "offers. If the family does not offer it, the error lists those that it does.",
+        ),
+    ] = None,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise the weights to 8 bits, for sherpa-onnx, onnx or ctranslate2.")
+    ] = False,
+    valid: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="MANIFEST",
+            help="Check a sherpa-onnx export, and score an int8 one, on this data. Default: the run's validation set.",
         ),
     ] = None,
     overrides: Overrides = None,
@@ -30,7 +40,8 @@ def export(
 ) -> None:
     """Write a model, or its LoRA adapter, for another runtime."""
     from accel_asr.export.folder import export_model
+    from accel_asr.export.request import ExportRequest
 
-    summary = export_model(model, format_name, output, overrides or [], base)
+    summary = export_model(ExportRequest(model, format_name, output, overrides or [], base, int8, valid))
     if summary:  # only the main rank gets a summary
         show(summary)

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rich.filesize import decimal
+
 from accel_asr import __version__
+from accel_asr.export.runtime_check import RuntimeReport
 from accel_asr.reporting.formatting import format_scored_set_size
 from accel_asr.utils.text import format_list, printable
 
 _MARKDOWN_CHARACTERS = re.compile(r"[\\`*_{}\[\]<>()#!|~&]")
 _MAX_LISTED_STEPS = 20
+_RATES = ("wer", "cer")
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,11 @@ class Card:
     remarks: Sequence[str]  # the family's sentences on how the model was trained
     sample_rate: int
     usage: str  # Python code that transcribes with the export
+    runtime: RuntimeReport
 
     def __str__(self) -> str:
-        lines = [*self._front_matter(), *self._origin_section(), *self._scores_section(), *self._usage_section()]
+        lines = [*self._front_matter(), *self._origin_section(), *self._scores_section()]
+        lines += [*self._runtime_section(), *self._usage_section()]
         return "\n".join(lines)
 
     def _front_matter(self) -> Iterator[str]:
@@ -67,6 +73,17 @@ class Card:
         yield "| Weights | Data | Size | WER | CER | Decoder | Normaliser |\n|---|---|---|---|---|---|---|"
         for line in self.scores:
             yield _format_score_row(line)
+
+    def _runtime_section(self) -> Iterator[str]:
+        if self.runtime.remarks:
+            yield "\n## In the runtime\n"
+        for remark in self.runtime.remarks:
+            yield f"- {_escape(remark)}"
+        if self.runtime.variants:
+            yield "\n| Weights | Size | WER | CER |\n|---|---|---|---|"
+        for variant in self.runtime.variants:
+            rates = [_format_error_rate(variant.rates[rate]) if variant.rates else "not measured" for rate in _RATES]
+            yield f"| {' | '.join([variant.name, decimal(variant.size), *rates])} |"
 
     def _usage_section(self) -> Iterator[str]:
         yield "\n## Use\n"

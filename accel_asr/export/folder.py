@@ -5,15 +5,19 @@ A family is the code for one kind of model, such as Whisper.
 
 import contextlib
 import functools
+import gc
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from accel_asr.errors import UserError
 from accel_asr.export.card import Card
+from accel_asr.export.check_plan import plan_check
 from accel_asr.export.file_list import find_unchanged_files, write_file_list
+from accel_asr.export.request import ExportRequest
+from accel_asr.export.runtime_check import RuntimeCheck, RuntimeReport
 from accel_asr.inference.loading import (
     ResolvedModel,
     build_with_unread_weights,
@@ -25,6 +29,7 @@ from accel_asr.inference.recognizer import decoding_ranks
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute, match_keyword
 from accel_asr.models.builtin import BuiltinFamily
+from accel_asr.models.deployment.exporter import Deployment, RuntimeExporter
 from accel_asr.models.family import StreamingExporter
 from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.weights.lazy import LazyTensors
@@ -39,48 +44,51 @@ logger = logging.getLogger(__name__)
 
 CARD_FILE = "README.md"
 
-Writer = Callable[[Path], str]  # writes the model into a folder, and returns the code for its card
+_KEYS_THAT_NO_CHECK_READS = "decode.*method decode.beam decode.hotword* decode.lm* decode.word_bonus decode.precision"
+
+Writer = Callable[[Path], str | Deployment]  # writes the model into a folder, and returns the code for its card
 
 
-def export_model(
-    name: str, requested_format: str | None, target: Path, overrides: Sequence[str], base: Path | None
-) -> str:
-    """Exports a model into the folder `target`, and returns the message for the user.
+def export_model(request: ExportRequest) -> str:
+    """Exports a model into the folder `request.target`, and returns the message for the user.
 
-    `name` is the command's MODEL: a run, a checkpoint or a pretrained model. `overrides` are the values of `--set`.
-    A checkpoint may leave out its frozen tensors, which are stored elsewhere. If they have moved, `base` says where to.
     Under a launcher such as torchrun, every rank must call this, since the ranks resolve the model together. Only the
-    main rank loads the weights and writes, and the others return an empty message.
+    main rank writes, and the others return an empty message.
     """
     # An existing folder is accepted only if it holds nothing but the unchanged files of an earlier export.
-    output = outputs.claim_folder(absolute(target), find_unchanged_files)
-    with contextlib.closing(decoding_ranks(overrides)) as ranks:
+    output = outputs.claim_folder(absolute(request.target), find_unchanged_files)
+    with contextlib.closing(decoding_ranks(request.overrides)) as ranks:
 
-        def load() -> tuple[ResolvedModel, Writer | None]:
-            # `must_beat_base` refuses a run that validates no better than the model that it started from.
-            resolved = open_model(name, overrides, ranks, must_beat_base=True)
-            format_name = _choose_format(resolved, requested_format)
-            return resolved, _prepare_writer(resolved, format_name, base) if ranks.is_main else None
+        def load() -> tuple[ResolvedModel, RuntimeCheck | None, Writer | None]:
+            resolved = open_model(request.model, request.overrides, ranks, to_export=True)
+            format_name = _choose_format(resolved, request.format_name)
+            check = plan_check(resolved, format_name, request, ranks)
+            return resolved, check, _prepare_writer(resolved, format_name, request.base) if ranks.is_main else None
 
         # A run that is still training may delete the chosen checkpoint while it is being opened.
-        resolved, write = retry_if_pruned(name, ranks, load)
+        resolved, check, write = retry_if_pruned(request.model, ranks, load)
     if write is None:  # this is not the main rank
         return ""
 
-    overridden_keys = dict(map(parse_override, overrides))
-    for warning in unread_key_warnings(overridden_keys, unread_patterns="data decode", command="export"):
+    overridden_keys = dict(map(parse_override, request.overrides))
+    unread_keys = "data decode" if check is None else _KEYS_THAT_NO_CHECK_READS
+    for warning in unread_key_warnings(overridden_keys, unread_keys, command="export"):
         show_warning(warning)
-    format_name = _choose_format(resolved, requested_format)
+    format_name = _choose_format(resolved, request.format_name)
     with output.write_folder() as folder:
-        _fill_folder(folder, resolved, write, format_name)
-    return f"Exported {resolved.name} as {format_name} into {output.user_path}\nIts {CARD_FILE} shows how to use it."
+        logger.debug("Writing %s as %s into %s.", resolved.name, format_name, folder)
+        written = write(folder)
+        del write  # it holds the model, whose memory the runtime may need
+        report = _finish_folder(folder, resolved, format_name, written, check)
+    lines = [f"Exported {resolved.name} as {format_name} into {output.user_path}", *report.describe()]
+    return "\n".join([*lines, f"Its {CARD_FILE} shows how to use it."])
 
 
 def _prepare_writer(resolved: ResolvedModel, format_name: str, base: Path | None) -> Writer:
-    """Opens the model's weights, and loads them unless the format's exporter reads them one at a time."""
+    """Opens the model's weights, and loads them unless the format's exporter reads them itself."""
     family = resolved.family
     exporter = family.exporters[format_name]
-    if not isinstance(exporter, StreamingExporter):
+    if not isinstance(exporter, StreamingExporter | RuntimeExporter):
         return functools.partial(exporter, family, load_model(family, resolved.checkpoint, base, torch.device("cpu")))
     network, saved = build_with_unread_weights(family, resolved.checkpoint, base)
     tensors = stored_tensors(network)
@@ -105,17 +113,26 @@ def _choose_format(resolved: ResolvedModel, requested: str | None) -> str:
     return format_name
 
 
-def _fill_folder(folder: Path, resolved: ResolvedModel, write: Writer, format_name: str) -> None:
-    """Writes all the files of the export."""
-    logger.debug("Writing %s as %s into %s.", resolved.name, format_name, folder)
-    usage = write(folder)
-    (folder / CARD_FILE).write_text(str(_build_card(resolved, format_name, usage)), encoding="utf-8")
+def _finish_folder(
+    folder: Path, resolved: ResolvedModel, format_name: str, written: str | Deployment, check: RuntimeCheck | None
+) -> RuntimeReport:
+    """Runs and quantises the written model if that is planned, and adds the card and the list of files."""
+    report = RuntimeReport([], [])
+    if isinstance(written, Deployment):
+        usage = f"{written.load_code}\n{written.transcribe_code}"
+        if check is not None:
+            gc.collect()
+            report = check.run(folder, written)
+    else:
+        usage = written
+    (folder / CARD_FILE).write_text(str(_build_card(resolved, format_name, usage, report)), encoding="utf-8")
     for path in folder.rglob("*.safetensors"):  # safetensors makes files that only their owner can read
         disk.share_like_its_folder(path)
     write_file_list(folder, format_name)
+    return report
 
 
-def _build_card(resolved: ResolvedModel, format_name: str, usage: str) -> Card:
+def _build_card(resolved: ResolvedModel, format_name: str, usage: str, report: RuntimeReport) -> Card:
     family = resolved.family
     checkpoint = resolved.checkpoint  # None for a pretrained model that is exported as it is
     languages: list[str] = []
@@ -137,4 +154,5 @@ def _build_card(resolved: ResolvedModel, format_name: str, usage: str) -> Card:
         remarks=remarks,
         sample_rate=family.sample_rate,
         usage=usage,
+        runtime=report,
     )

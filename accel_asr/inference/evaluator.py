@@ -29,6 +29,7 @@ from accel_asr.inference.batch_decoding import BatchDecoder, DecodedBatch, Task
 from accel_asr.inference.joining import DecodedPiece, join_pieces
 from accel_asr.inference.loss_sums import means_from_sums
 from accel_asr.job import DataSection, DecodeSection
+from accel_asr.models.biasing.options import biasing_keys
 from accel_asr.models.family import Family
 from accel_asr.models.transcript import Transcript
 from accel_asr.reporting.reporter import round_for_json
@@ -82,7 +83,7 @@ class EvaluationResult:
         fields["empty"] = round_for_json(self.empty_share)
         for style, share in scoring.style_shares(self.hypotheses).items():
             fields[style] = round_for_json(share)
-        fields["decoder"] = self.decode.method
+        fields["decoder"] = "+".join([self.decode.method, *biasing_keys(self.decode)])
         fields["normalizer"] = self.decode.normalize
         return fields
 

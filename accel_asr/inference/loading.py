@@ -32,6 +32,7 @@ from accel_asr.job.placeholder import DEVICE, placeholder_job
 from accel_asr.job.schema import MANIFEST_READING_KEYS
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
+from accel_asr.models.biasing.options import without_biasing
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_override_warnings
 from accel_asr.models.migration import migrate
@@ -88,10 +89,11 @@ def retry_if_pruned(name: str, ranks: Ranks, load: Callable[[], T]) -> T:
     return store.retry_if_pruned(RunDir(absolute(name)), load)
 
 
-def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base: bool = False) -> ResolvedModel:
+def open_model(name: str, overrides: Sequence[str], ranks: Ranks, to_export: bool = False) -> ResolvedModel:
     """Resolves MODEL and checks the overrides of `--set`. All ranks call this together.
 
-    With `must_beat_base`, it refuses a run whose result validates no better than the model that it started from.
+    With `to_export`, it refuses a run whose result validates no better than the model that it started from. The job
+    then has no hotwords and no language model, since no export holds those.
     """
     refuse_nemo_file(name, "MODEL")
     path = absolute(name)
@@ -101,10 +103,12 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, must_beat_base
         checkpoint = None
         job = _pretrained_job(name, overrides, names_a_hub)
     else:
-        checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base))
+        checkpoint = ranks.on_main(lambda: find_model(path, show_warning, must_beat_base=to_export))
         name = str(checkpoint.path)
         job = _checkpoint_job(checkpoint, overrides, None if is_checkpoint(path) else RunDir(path))
 
+    if to_export:
+        job = job.model_copy(update={"decode": without_biasing(job.decode)})
     model = ResolvedModel(name, job, family_of(job), checkpoint)
     _refuse_unsettable_keys(model, override_keys)
     _restore_assets(model, ranks)

@@ -27,6 +27,8 @@ from accel_asr.job.changes import replace_keys
 from accel_asr.job.placeholder import device_setting
 from accel_asr.job.source import parse_override
 from accel_asr.job.values import absolute
+from accel_asr.models.biasing.hotwords import read_hotwords
+from accel_asr.models.biasing.options import HotwordSection
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.ineffective_keys import unread_key_warnings
 from accel_asr.models.resolution import decode_settings
@@ -34,6 +36,7 @@ from accel_asr.models.transcript import Transcript
 from accel_asr.run_dir.hypotheses import format_hypothesis_line
 from accel_asr.run_dir.outputs import OutputPath
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors
+from accel_asr.scoring.hotwords import score_hotwords
 from accel_asr.utils.terminal import Progress, show_warning
 
 _MAX_CPU_BATCH_SECONDS = 240.0  # a rule of thumb; see `with_cpu_batch_limit`
@@ -69,6 +72,23 @@ def with_cpu_batch_limit(job: Job, ranks: Ranks, overrides: Sequence[str]) -> Jo
     if ranks.on_cpu and not is_overridden and (job.data.budget_seconds or 0) > _MAX_CPU_BATCH_SECONDS:
         return replace_keys(job, "data", batch_seconds=_MAX_CPU_BATCH_SECONDS)
     return job
+
+
+def safe_data_settings(settings: DataSection, manifest: Path, override_keys: Collection[str]) -> DataSection:
+    """Returns a stored job's [data] section for reading this manifest.
+
+    Keys that are unsafe, or that may not suit the manifest, are reset. A key that `--set` has given is kept.
+    """
+    # The model may be someone else's, so its job may neither run commands nor choose where files are written.
+    resets: dict[str, Any] = {"allow_pipes": False, "cache_dir": None}
+    train_manifests = [corpus.path for corpus in settings.corpora]
+    job_manifests = [*train_manifests, *settings.valid.values(), *settings.test.values()]
+    # The job's audio root, columns and encoding apply only to manifests in the same folders as its own. In any
+    # other manifest, a path such as "clips/1.wav" may mean a different file from the one under the job's root.
+    if manifest.resolve().parent not in {path.resolve().parent for path in job_manifests}:
+        resets |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
+    update = {key: value for key, value in resets.items() if f"data.{key}" not in override_keys}
+    return settings.model_copy(update=update)
 
 
 @dataclass(frozen=True)
@@ -176,24 +196,12 @@ class Recognizer:
             scored.append(ScoredUtterance(utterance.target, text, utterance.speaker, seconds, result.languages[row]))
         if hypotheses_file is not None:
             hypotheses_file.write(b"".join(lines))
+        if isinstance(result.decode, HotwordSection) and result.decode.hotwords is not None:
+            fields |= score_hotwords(scored, [hotword.text for hotword in read_hotwords(result.decode.hotwords)])
         return fields | break_down_errors(scored, result.decode.normalize)
 
     def data_settings_for(self, manifest: Path) -> DataSection:
-        """Returns the job's [data] section for reading this manifest.
-
-        Keys that are unsafe, or that may not suit the manifest, are reset. A key that `--set` has given is kept.
-        """
-        settings = self.evaluator.data
-        # The model may be someone else's, so its job may neither run commands nor choose where files are written.
-        resets: dict[str, Any] = {"allow_pipes": False, "cache_dir": None}
-        train_manifests = [corpus.path for corpus in settings.corpora]
-        job_manifests = [*train_manifests, *settings.valid.values(), *settings.test.values()]
-        # The job's audio root, columns and encoding apply only to manifests in the same folders as its own. In any
-        # other manifest, a path such as "clips/1.wav" may mean a different file from the one under the job's root.
-        if manifest.resolve().parent not in {path.resolve().parent for path in job_manifests}:
-            resets |= {"audio_root": None, "audio_column": None, "text_column": None, "encoding": "utf-8"}
-        update = {key: value for key, value in resets.items() if f"data.{key}" not in self.override_keys}
-        return settings.model_copy(update=update)
+        return safe_data_settings(self.evaluator.data, manifest, self.override_keys)
 
     def _decode(self, corpus: Corpus, task: Task) -> EvaluationResult:
         """Decodes the corpus. Unlike in validation, any unreadable audio is an error."""

@@ -147,7 +147,7 @@ def _job_folder(info: ValidationInfo) -> Path | None:
     return (info.context or {}).get("folder")
 
 
-def _validate_path(value: Any, info: ValidationInfo) -> Path:
+def validate_path(value: Any, info: ValidationInfo) -> Path:
     return job_path(value, _job_folder(info))
 
 
@@ -173,7 +173,7 @@ def _validate_size(value: str | int) -> str | int:
     return value
 
 
-JobPath = Annotated[Path, BeforeValidator(_validate_path)]
+JobPath = Annotated[Path, BeforeValidator(validate_path)]
 ModelSource = Annotated[Path | str, PlainValidator(_validate_model_source), PlainSerializer(str)]
 NamedSets = Annotated[dict[str, JobPath], BeforeValidator(_validate_named_sets)]
 Names = Annotated[list[str], BeforeValidator(split_at_commas)]

@@ -14,6 +14,8 @@ from accel_asr.data.sampling.batches import Inputs, PaddedWaves
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import Job
+from accel_asr.models.biasing.bias import load_bias
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.family import Family
 from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.suggestions import CommentedKeys, InitContext
@@ -123,6 +125,20 @@ class BuiltinFamily(Family):
     def decode_with_words(self, model: Any, inputs: Inputs, settings: Any) -> Sequence[str | Transcript]:
         """Works like `decode`, and adds the words' times and confidences. Validation does not pay for those."""
         return self.decode(model, inputs, settings)
+
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        """The decoding methods that follow `decode.hotwords` and `decode.lm`, best first."""
+        return ()
+
+    @property
+    def token_texts(self) -> TokenTexts:
+        """What each token adds to a text. A family with `biased_methods` defines this or `check_biasing`."""
+        raise NotImplementedError
+
+    def check_biasing(self, settings: Any) -> None:
+        """Reads the hotwords and the language model, so that a bad file fails before any training or decoding."""
+        load_bias(settings, self.token_texts)
 
     def with_timestamps(self, settings: Any) -> Any:
         """Returns the [decode] settings to use when segment times are asked of a model that was not fine-tuned."""

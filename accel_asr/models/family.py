@@ -23,15 +23,14 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.job import AugmentSection, DecodeSection, ModelSection
 from accel_asr.job.values import model_source
+from accel_asr.models.deployment.exporter import RuntimeExporter
 from accel_asr.models.suggestions import CommentedKeys, InitContext, suggest_max_seconds, typical_epochs
 from accel_asr.models.transcript import Transcript
-from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.models.weights.lazy import UnreadWeights
 
 # Takes the family, its model (on the CPU, in eval mode) and an empty folder, and writes the export into that folder.
 # Returns Python code for the model card, which computes `text` from the variables `folder` and `wave`.
 Exporter = Callable[[Any, Any, Path], str]
-# The values for each of a model's tensors, which are read only when they are written.
-UnreadWeights = Mapping[Tensor, LazyTensor]
 
 
 class StreamingExporter(NamedTuple):
@@ -245,4 +244,4 @@ class Family(ABC):
     # Maps each value of `export --format` to the function that writes it. The first is the default.
     # A format's name becomes the `library_name` on the model card, so name it after the library that loads it. The one
     # exception is "hf", which becomes "transformers".
-    exporters: ClassVar[Mapping[str, Exporter | StreamingExporter]] = {}
+    exporters: ClassVar[Mapping[str, Exporter | StreamingExporter | RuntimeExporter]] = {}

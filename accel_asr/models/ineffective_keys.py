@@ -17,6 +17,7 @@ from accel_asr.job import Job
 from accel_asr.job.changes import flat_settings
 from accel_asr.job.schema import RESOLVED_AT_FIRST_LAUNCH
 from accel_asr.job.source import flatten
+from accel_asr.models.biasing.options import biasing_keys
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.key_rules import LaunchFacts, Rule, RunFacts
@@ -205,6 +206,9 @@ def _decoding_rules(job: Job, family: Family, methods: set[str]) -> list[Rule]:
         ),
     ]
     if isinstance(family, BuiltinFamily):
+        biased_by = biasing_keys(job.decode)
+        rules.append(Rule("decode.hotword_weight", "hotwords" not in biased_by, "without decode.hotwords"))
+        rules.append(Rule("decode.lm_weight decode.word_bonus", "lm" not in biased_by, "without decode.lm"))
         rules += family.decoding_key_rules(methods)
     return rules
 

@@ -15,6 +15,8 @@ from accel_asr.job import DecodeSection, Job, ModelSection
 from accel_asr.job.changes import replace_keys
 from accel_asr.job.source import JobSource
 from accel_asr.job.values import job_path, match_keyword
+from accel_asr.models.biasing.options import biasing_keys, without_biasing
+from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Family
 from accel_asr.models.registry import FAMILIES, import_family, user_classes
 from accel_asr.utils.text import format_list
@@ -115,11 +117,31 @@ def restore_assets(family: Family, assets: Mapping[str, bytes], job: Job) -> Non
     family.restore(assets)
     _validate_choices(job, family, lambda _: "The job")
     family.check_decoding(job.decode)
+    if biasing_keys(job.decode) and isinstance(family, BuiltinFamily):
+        _check_biasing(decode_settings(job.decode, family), family)
+
+
+def _check_biasing(settings: DecodeSection, family: BuiltinFamily) -> None:
+    key = f"decode.{biasing_keys(settings)[0]}"
+    if not family.biased_methods:
+        raise UserError(f"{key} needs a CTC head, and this model has none.")
+    if settings.method not in family.biased_methods:
+        raise UserError(
+            f'{key} has no effect with decode.method = "{settings.method}". Set that to "{family.biased_methods[0]}".'
+        )
+    family.check_biasing(settings)
 
 
 def decode_settings(settings: DecodeSection, family: Family, validating: bool = False) -> DecodeSection:
-    """Returns the [decode] settings with `method` set to the one that will run, in validation or outside it."""
+    """Returns the [decode] settings with `method` set to the one that will run, in validation or outside it.
+
+    Validation has no hotwords and no language model, so its scores stay comparable when those files change.
+    """
+    if validating:
+        settings = without_biasing(settings)
     method = settings.valid_method if validating else settings.method
     if method == "auto":
         method = family.methods[0]
+        if biasing_keys(settings) and isinstance(family, BuiltinFamily) and family.biased_methods:
+            method = family.biased_methods[0]
     return settings.model_copy(update={"method": method})

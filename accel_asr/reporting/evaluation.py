@@ -22,6 +22,8 @@ def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"{result['model']} on {format_count(result['utterances'], 'utterance')}"
     yield f"{format_scores(result)}  (decoder {result['decoder']}, normalizer {result['normalizer']})"
     yield f"{errors} in {format_count(result['words'], unit)}"
+    if "hotword_recall" in result:
+        yield _format_hotwords(result)
     if result[rate] is None:
         yield f"The data {NO_WORDS}."
         return
@@ -37,6 +39,14 @@ def format_evaluation(result: Mapping[str, Any]) -> Iterator[str]:
         yield "\n" + _format_groups("speaker", worst_speakers_first[:_MAX_SPEAKERS])
     if len(worst_speakers_first) > _MAX_SPEAKERS:
         yield f"and {len(worst_speakers_first) - _MAX_SPEAKERS:,} better ones, which --json gives"
+
+
+def _format_hotwords(result: Mapping[str, Any]) -> str:
+    false_alarms = format_count(result["hotword_false_alarms"], "false alarm")
+    if result["hotword_recall"] is None:
+        return f"Hotwords: none in the references, and {false_alarms}"
+    spoken = result["hotwords_spoken"]
+    return f"Hotwords: {result['hotword_recall']:.1f}% recall of {spoken:,} spoken, and {false_alarms}"
 
 
 def _format_groups(heading: str, groups: Sequence[Group]) -> str:

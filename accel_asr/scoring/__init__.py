@@ -6,6 +6,7 @@ Start with `rates.py`, which computes the error rates. Most callers need only th
 - `unspaced.py` handles the scripts that put no spaces between words, such as Chinese and Thai.
 - `alignment.py` aligns one hypothesis with its reference.
 - `breakdown.py` breaks a set's errors down by type, speaker and length.
+- `hotwords.py` gives the recall of hotwords, and their false alarms.
 - `style.py` measures how often hypotheses have capitals and punctuation.
 - `version_1.py` tells whether the first release would have normalised a text differently.
 """

@@ -23,8 +23,8 @@ from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
 from accel_asr.models.registry import family_for_pretrained
 from accel_asr.run_dir.layout import RunDir
-from scripts.accuracy import Figure
-from scripts.measuring import SHARED_DATA, set_options
+from scripts.accuracy import Figure, report
+from scripts.measuring import SHARED_DATA, folder_bytes, set_options
 from scripts.real_models.processes import Measured, run_measured
 
 # Maps a short name to the hub id, and to the settings that say that the speech is English.
@@ -89,10 +89,6 @@ def _read_events(run: RunDir, event: str) -> list[dict[str, Any]]:
     return [line for line in lines if line["event"] == event]
 
 
-def _folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def measure(workspace: Workspace, name: str, language: Sequence[str]) -> Iterator[Figure]:
     """Yields the figures of one model."""
     folder = workspace.folder
@@ -120,7 +116,7 @@ def measure(workspace: Workspace, name: str, language: Sequence[str]) -> Iterato
         export = folder / format_name
         exporting = workspace.accel_asr("export", run.average, "--format", format_name, "-o", export)
         yield Figure(f"GB to export as {format_name}", exporting.peak_bytes / _GB, limit_gb)
-        yield Figure("  its MB on disk", _folder_bytes(export) / 1e6)
+        yield Figure("  its MB on disk", folder_bytes(export) / 1e6)
         yield Figure("  its other transcripts", workspace.count_differences(export, files, tuned), limit=0)
 
 
@@ -150,7 +146,7 @@ def _measure_training(workspace: Workspace, run: RunDir, name: str, language: Se
     yield Figure("seconds until the first step begins", seconds_until["start"])
     yield Figure("seconds until it ends", seconds_until["train"])
     yield Figure("changed losses after the kill", float(loss_after != loss_before), limit=0)
-    yield Figure("MB in a checkpoint", _folder_bytes(max(run.checkpoints.iterdir())) / 1e6)
+    yield Figure("MB in a checkpoint", folder_bytes(max(run.checkpoints.iterdir())) / 1e6)
 
 
 def main(
@@ -161,15 +157,14 @@ def main(
     if not _CORPUS.is_dir():
         print(f"Skipped, since the speech in {_CORPUS} is absent.")
         return
-    has_missed = False
-    for model in models or MODELS:
-        with tempfile.TemporaryDirectory() as temporary:
-            for figure in measure(Workspace(Path(temporary), torchaudio.absolute()), *MODELS[model]):
-                print(f"{model:<14}{figure.name:<38}{figure.value:>9.2f}{figure.format_verdict()}", flush=True)
-                if figure.value > figure.limit:
-                    has_missed = True
-    if has_missed:
-        raise SystemExit(1)
+
+    def measure_all() -> Iterator[tuple[str, Figure]]:
+        for model in models or MODELS:
+            with tempfile.TemporaryDirectory() as temporary:
+                workspace = Workspace(Path(temporary), torchaudio.absolute())
+                yield from ((model, figure) for figure in measure(workspace, *MODELS[model]))
+
+    report(measure_all())
 
 
 if __name__ == "__main__":

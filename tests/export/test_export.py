@@ -93,7 +93,7 @@ def test_the_card_has_only_scores_of_these_weights(tmp_path, tiny):
 def test_a_format_that_does_not_fit_is_refused_and_no_folder_is_harmed(finished, tiny):
     assert "Those that do: onnx" in refused("export", finished, "--format", "hf", "-o", "out")
     assert "Those that do: hf, peft, ctranslate2" in refused("export", tiny["whisper"], "--format", "onnx", "-o", "out")
-    assert "Those that do: hf, peft." in refused("export", tiny["hubert"], "--format", "ctranslate2", "-o", "out")
+    assert "hf, peft, sherpa-onnx." in refused("export", tiny["hubert"], "--format", "ctranslate2", "-o", "out")
     assert "not overwritten" in refused("export", finished, "-o", finished)
     command("export", tiny["hubert"], "-o", "out")
     assert json.loads((finished.parent / "out/accel-asr-export.json").read_text())["format"] == "hf"

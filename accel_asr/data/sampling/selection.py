@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from accel_asr.data.index import overlap
 from accel_asr.data.index.corpus import Corpus, encode_for_digest
+from accel_asr.data.index.indexer import Indexer
 from accel_asr.data.index.manifest_index import Flag, file_checksum, map_array
 from accel_asr.data.index.rows import RowNumbers, Rows
 from accel_asr.data.manifests.reading import PART_ROWS
@@ -206,3 +207,12 @@ def _check_chunk(corpus: Corpus, find_problem: ProblemFinder, rows: range) -> tu
         else:
             encoded_rows.append(encode_for_digest(utterance))
     return problems, b"".join(encoded_rows)
+
+
+def read_validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
+    """Returns only the validation sets. The training data is read only if they are held out of it."""
+    if not settings.hold_out:
+        return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
+    # Rows that share audio with a test set are dropped before the hold-out is chosen, so the test sets affect it.
+    test_rows = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
+    return {"valid": Selection.before_model_checks(indexer.training_rows(), test_rows, settings).held}

@@ -18,6 +18,7 @@ from accel_asr.inference.batch_decoding import Task
 from accel_asr.inference.labelling.clips import ClipLimits, Clips, cut_out, find_clips
 from accel_asr.inference.labelling.journal import Journal, make_key, open_journal
 from accel_asr.inference.recognizer import Recognizer
+from accel_asr.models.biasing.bias import file_stamps
 from accel_asr.models.transcript import Transcript
 from accel_asr.utils.terminal import show_progress
 from accel_asr.utils.text import format_count
@@ -127,5 +128,5 @@ def _describe_model(recognizer: Recognizer) -> str:
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     # The precision is left out, so that the work can go on on another device.
-    decode = evaluator.decode.model_dump(exclude={"precision"})
+    decode = [evaluator.decode.model_dump(mode="json", exclude={"precision"}), file_stamps(evaluator.decode)]
     return make_key(recognizer.name, stamps, evaluator.family.bases, evaluator.family.options.model_dump(), decode)

@@ -1,4 +1,4 @@
-"""Greedy search and prefix beam search over the output of a CTC model whose blank is token 0.
+"""Greedy search and prefix beam search over the output of any CTC model.
 
 Both take `log_probs` of shape (batch, frames, vocabulary size), and each row's number of frames in `lengths`.
 """
@@ -10,100 +10,172 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from accel_asr.models.components.vocabulary import BLANK
+from accel_asr.models.biasing.bias import Bias, BiasState
 
 Tokens = tuple[int, ...]
 
 _LOG_ZERO = -math.inf
-# To save time, beam search skips a token whose log-probability is more than this below the best token of its frame.
-# The value is a rule of thumb: such a token is over 160,000 times less likely than the best.
-_MAX_LOG_PROB_GAP = 12.0
+_MIN_LOG_PROB = -1e4  # replaces minus infinity and NaN, so that some hypothesis is always the best
+_NO_TOKEN = -1
 
 
 class Hypothesis(NamedTuple):
-    """A candidate transcript, without blanks, and the log of the summed probability of its alignments."""
+    """A candidate transcript."""
 
-    tokens: Tokens
-    log_prob: float
+    tokens: Tokens  # without blanks and special tokens
+    log_prob: float  # the log of the summed probability of all the paths that write its text
+    bias: float  # what the hotwords and the language model add to that
+
+    @property
+    def score(self) -> float:
+        return self.log_prob + self.bias
 
 
-def ctc_greedy(log_probs: Tensor, lengths: Sequence[int]) -> list[Tokens]:
+def ctc_greedy(log_probs: Tensor, lengths: Sequence[int], blank: int) -> list[Tokens]:
     """Returns each row's best path, with repeated tokens merged and blanks removed."""
     hypotheses = []
     for path, length in zip(log_probs.argmax(-1).cpu(), lengths, strict=True):
         merged = path[:length].unique_consecutive()
-        hypotheses.append(tuple(merged[merged != BLANK].tolist()))
+        hypotheses.append(tuple(merged[merged != blank].tolist()))
     return hypotheses
 
 
-def ctc_prefix_beam(log_probs: Tensor, lengths: Sequence[int], beam: int) -> list[list[Hypothesis]]:
-    """Returns up to `beam` hypotheses for each row, best first. Each has the summed probability of its alignments."""
-    best = log_probs.topk(min(beam + 1, log_probs.shape[-1]))  # one more than the beam, since one may be the blank
-    scores = best.values.tolist()
-    tokens = best.indices.tolist()
-    return [_search_utterance(scores[row][:length], tokens[row][:length], beam) for row, length in enumerate(lengths)]
+def ctc_prefix_beam(log_probs: Tensor, lengths: Sequence[int], beam: int, bias: Bias) -> list[list[Hypothesis]]:
+    """Returns up to `beam` hypotheses for each row, best first.
+
+    Each token without text in `bias.token_texts` counts as a blank. Only the size of the beam limits the search, so a
+    wide one is exact.
+    """
+    textless = [token for token, text in enumerate(bias.token_texts) if not text]
+    with_spaces = [token for token, text in enumerate(bias.token_texts) if " " in text]
+    is_alphabet = len(with_spaces) == 1 and bias.token_texts[with_spaces[0]] == " "
+    space = with_spaces[0] if is_alphabet else _NO_TOKEN
+
+    results = []
+    for padded, length in zip(log_probs, lengths, strict=True):
+        scores = padded[:length].float().nan_to_num(_MIN_LOG_PROB, neginf=_MIN_LOG_PROB).cpu()
+        blank_scores = scores[:, textless].logsumexp(1)
+        scores[:, textless] = _LOG_ZERO
+        best_tokens = scores.topk(min(beam, scores.shape[1] - len(textless))).indices
+        search = _Search(beam, bias, space)
+        for frame in zip(scores.numpy(), blank_scores.tolist(), best_tokens.tolist(), strict=True):
+            search.read_frame(*frame)
+        results.append(search.finish())
+    return results
 
 
 def _log_add(a: float, b: float) -> float:
     """Returns log(exp(a) + exp(b))."""
-    high, low = (a, b) if a > b else (b, a)
-    if low == _LOG_ZERO:
-        return high
-    return high + math.log1p(math.exp(low - high))
+    if a < b:
+        a, b = b, a
+    return a if b == _LOG_ZERO else a + math.log1p(math.exp(b - a))
 
 
-@dataclass(slots=True)
-class _PrefixScore:
-    """The log-probability of the alignments that spell a prefix, split by what their last frame holds."""
+@dataclass(slots=True, eq=False)
+class _Prefix:
+    """The start of a transcript, as a node in the tree of all those that the search has tried."""
 
-    ends_in_blank: float = _LOG_ZERO
-    ends_in_token: float = _LOG_ZERO
+    parent: "_Prefix | None"
+    token: int  # the last one
+    bias_state: BiasState
+    bias: float
 
-    def total(self) -> float:
-        return _log_add(self.ends_in_blank, self.ends_in_token)
-
-
-_Prefixes = list[tuple[Tokens, _PrefixScore]]
-
-
-def _search_utterance(frame_scores: list[list[float]], frame_tokens: list[list[int]], beam: int) -> list[Hypothesis]:
-    """Searches one utterance, given the best tokens of each frame and their log-probabilities, best first."""
-    prefixes: _Prefixes = [((), _PrefixScore(ends_in_blank=0.0))]
-    for scores, tokens in zip(frame_scores, frame_tokens, strict=True):
-        extended = _extend_by_frame(prefixes, scores, tokens)
-        if extended:  # it is empty once every prefix has probability 0; the old ones then stay, to have a result
-            prefixes = heapq.nlargest(beam, extended.items(), key=lambda item: item[1].total())
-    return [Hypothesis(prefix, score.total()) for prefix, score in prefixes]
+    def tokens(self) -> Tokens:
+        tokens = []
+        prefix = self
+        while prefix.parent is not None:
+            tokens.append(prefix.token)
+            prefix = prefix.parent
+        return tuple(reversed(tokens))
 
 
-def _extend_by_frame(prefixes: _Prefixes, scores: list[float], tokens: list[int]) -> dict[Tokens, _PrefixScore]:
-    """Returns every prefix that one more frame can lead to, with its score.
+# The paths that spell a prefix: their score with the bias, their log-probability, and the log-probabilities of those
+# among them that end in a blank and in a token. It is a plain tuple, since the search makes millions.
+_Paths = tuple[float, float, float, float]
 
-    `tokens` are the best tokens of that frame, best first, and `scores` are their log-probabilities.
-    """
-    extended: dict[Tokens, _PrefixScore] = defaultdict(_PrefixScore)
 
-    def add_token_ending(prefix: Tokens, log_prob_before: float, score: float) -> None:
-        """Adds to `prefix` the alignments that had `log_prob_before`, and now emit a token with `score`."""
-        if log_prob_before != _LOG_ZERO:
-            after = extended[prefix]
-            after.ends_in_token = _log_add(after.ends_in_token, log_prob_before + score)
+class _Search:
+    """The search through one utterance."""
 
-    for score, token in zip(scores, tokens, strict=True):
-        if score < scores[0] - _MAX_LOG_PROB_GAP:
-            break
-        for prefix, before in prefixes:
-            if token == BLANK:
-                total = before.total()
-                if total != _LOG_ZERO:
-                    # A prefix gains a blank ending in only this one way, so there is no earlier value to add to.
-                    extended[prefix].ends_in_blank = total + score
-            elif prefix and token == prefix[-1]:
-                # A repeated token merges with the last one, unless a blank lies between them.
-                add_token_ending(prefix, before.ends_in_token, score)
-                add_token_ending((*prefix, token), before.ends_in_blank, score)
+    def __init__(self, beam: int, bias: Bias, space: int) -> None:
+        """`space` is the token between words, if the tokens are letters. After a space, another changes nothing."""
+        self._size = beam
+        self._bias = bias
+        self._space = space
+        empty = _Prefix(None, space, bias.start, 0.0)
+        self._beam: dict[_Prefix, _Paths] = {empty: (0.0, 0.0, 0.0, _LOG_ZERO)}  # best first
+        # Each prefix that has been in the beam, by its parent and its last token. One may return while its child is
+        # still there, and must then be the same node.
+        self._known: dict[tuple[_Prefix | None, int], _Prefix] = {}
+
+    def read_frame(self, scores: NDArray[np.float32], blank_score: float, best_tokens: list[int]) -> None:
+        """Takes one frame's log-probabilities, and its likeliest tokens in order."""
+        candidates = self._continue_prefixes(scores, blank_score)
+        self._add_longer_prefixes(candidates, scores, best_tokens)
+        self._beam = dict(sorted(candidates.items(), key=lambda item: -item[1][0])[: self._size])
+        for prefix in self._beam:
+            self._known[prefix.parent, prefix.token] = prefix
+
+    def _continue_prefixes(self, scores: NDArray[np.float32], blank_score: float) -> dict[_Prefix, _Paths]:
+        """Returns the paths of the beam's own prefixes after the frame."""
+        beam = self._beam
+        space = self._space
+        pause_score = blank_score if space == _NO_TOKEN else _log_add(blank_score, scores.item(space))
+        continued = {}
+        for prefix, (_, total, _, in_token) in beam.items():
+            token_score = scores.item(prefix.token)
+            if prefix.token == space:
+                in_blank = total + pause_score
+                in_token = _LOG_ZERO
             else:
-                add_token_ending((*prefix, token), before.total(), score)
-    return extended
+                in_blank = total + blank_score
+                in_token += token_score  # a repeated token merges with the last one
+            parent = prefix.parent
+            if parent is not None and parent in beam:
+                _, parent_total, parent_in_blank, _ = beam[parent]
+                before = parent_in_blank if parent.token == prefix.token else parent_total
+                in_token = _log_add(in_token, before + token_score)
+            total = _log_add(in_blank, in_token)
+            continued[prefix] = (total + prefix.bias, total, in_blank, in_token)
+        return continued
+
+    def _add_longer_prefixes(
+        self, candidates: dict[_Prefix, _Paths], scores: NDArray[np.float32], best_tokens: list[int]
+    ) -> None:
+        """Adds the prefixes that are one token longer than one in the beam, if they can enter it."""
+        # A heap of the best scores so far. Its first is the one to beat.
+        best_scores = [paths[0] for paths in candidates.values()] + [_LOG_ZERO] * (self._size - len(candidates))
+        heapq.heapify(best_scores)
+        for token in best_tokens:
+            token_score = scores.item(token)
+            max_gain = token_score + self._bias.max_gains[token]
+            for prefix, (score, total, in_blank, _) in self._beam.items():
+                if score + max_gain <= best_scores[0]:
+                    break
+                longer = self._known.get((prefix, token))
+                if longer in self._beam or prefix.token == token == self._space:
+                    continue  # `_continue_prefixes` has counted these paths
+                if longer is None:
+                    bias_state, gain = self._bias.advance(prefix.bias_state, token)
+                    longer = _Prefix(prefix, token, bias_state, prefix.bias + gain)
+                log_prob = (in_blank if token == prefix.token else total) + token_score
+                if log_prob + longer.bias > best_scores[0]:
+                    heapq.heapreplace(best_scores, log_prob + longer.bias)
+                    candidates[longer] = (log_prob + longer.bias, log_prob, _LOG_ZERO, log_prob)
+
+    def finish(self) -> list[Hypothesis]:
+        """Returns the hypotheses, best first. Token sequences with the same text become one."""
+        by_text = defaultdict(list)
+        for prefix, (_, total, _, _) in self._beam.items():
+            tokens = prefix.tokens()
+            words = tuple("".join(self._bias.token_texts[token] for token in tokens).split())
+            by_text[words].append(Hypothesis(tokens, total, prefix.bias + self._bias.finish(prefix.bias_state)))
+        hypotheses = []
+        for spellings in by_text.values():
+            log_prob = float(np.logaddexp.reduce([spelling.log_prob for spelling in spellings]))
+            hypotheses.append(max(spellings, key=lambda spelling: spelling.log_prob)._replace(log_prob=log_prob))
+        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)

@@ -5,6 +5,7 @@ A vocabulary is passed around as *assets*, a dict from a file's name to its byte
 joins text: SentencePiece's own ids are not used.
 """
 
+import functools
 import io
 import itertools
 import json
@@ -16,6 +17,7 @@ from typing import Any
 import sentencepiece
 
 from accel_asr.errors import UserError
+from accel_asr.models.biasing.spelling import TokenTexts, read_token_texts
 
 TOKENS_FILE = "vocabulary.json"
 PIECES_FILE = "sentencepiece.model"
@@ -66,6 +68,10 @@ class Vocabulary:
             return ""
         text = "".join(tokens) if self._sentencepiece is None else self._sentencepiece.decode_pieces(tokens)
         return " ".join(text.split())
+
+    @functools.cached_property
+    def token_texts(self) -> TokenTexts:
+        return read_token_texts(self.decode, len(self))
 
 
 def min_ctc_frames(label: Sequence[object]) -> int:

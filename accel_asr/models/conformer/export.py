@@ -1,45 +1,44 @@
-"""Exports a Conformer to ONNX: its features, encoder and CTC head, from audio samples to log-probabilities.
+"""Exports a Conformer's encoder and CTC head to ONNX, for ONNX Runtime or for sherpa-onnx.
 
+For ONNX Runtime, the graph computes the features from samples. sherpa-onnx computes them itself.
 The attention decoder is not exported.
 """
 
-import contextlib
-import logging
-import warnings
-from collections.abc import Iterator
+import functools
+import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.errors import RunError, UserError, import_extra
+from accel_asr.errors import UserError
 from accel_asr.models.components import features, vocabulary
 from accel_asr.models.conformer.network import Network
+from accel_asr.models.deployment import sherpa
+from accel_asr.models.deployment.exporter import Deployment, RuntimeExporter
+from accel_asr.models.deployment.int8 import quantize_graphs
+from accel_asr.models.deployment.onnx_graph import Graph, make_noise, require_onnx, write_graph
+from accel_asr.models.weights.lazy import UnreadWeights
+from accel_asr.models.weights.tensors import fill
 
 if TYPE_CHECKING:
     from accel_asr.models.conformer.family import ConformerFamily
 
-logger = logging.getLogger(__name__)
-
 _ONNX_FILE = "model.onnx"
-_MAX_PROBABILITY_ERROR = 0.01  # a loose limit, meant to catch a wrong graph and not rounding
-# A batch of noise is described by the length of each of its rows, in samples. The model is traced with one such batch,
-# and the export is then checked on two others. The numbers are arbitrary, but give each batch another shape.
-_TRACED_LENGTHS = (16_000, 12_345)
-_CHECKED_LENGTHS = [(3_000,), (40_000, 7_777, 21_000)]
+# The lengths of the rows of three batches of noise, in samples. They are arbitrary, but give each batch another shape.
+_EXAMPLE_SAMPLES = [(16_000, 12_345), (3_000,), (40_000, 7_777, 21_000)]
 
-# The usage example that goes, unchanged, into the export's README (its model card). The README tells its reader to
-# define `folder`, the export's path, and `wave`, an array of samples. The example then decodes greedily into `text`.
-# It keeps only ids above 2, because 0 to 2 are the special tokens <blank>, <unk> and <sos/eos>. "▁" is SentencePiece's
-# mark for the start of a word.
-_USAGE_CODE = """\
+# The card's code decodes greedily. It keeps only ids above 2, because 0 to 2 are the special tokens <blank>, <unk> and
+# <sos/eos>. "▁" is SentencePiece's mark for the start of a word.
+_LOAD_CODE = """\
 import itertools, json, pathlib, numpy, onnxruntime
 
 session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
 tokens = json.loads(pathlib.Path(folder, "vocabulary.json").read_bytes())
+"""
+_TRANSCRIBE_CODE = """\
 # A batch is padded with zeros, and `lengths` holds the samples of each row.
 log_probs, frames = session.run(None, {"waves": wave[None], "lengths": numpy.array([len(wave)])})
 best = [token for token, _ in itertools.groupby(log_probs[0, : frames[0]].argmax(-1))]
@@ -47,8 +46,8 @@ text = "".join(tokens[token] for token in best if token > 2).replace("▁", " ")
 """
 
 
-class _CtcModel(nn.Module):
-    """The exported module. It also adds silence and counts frames, as `ConformerFamily.collate` does in training."""
+class _FromSamples(nn.Module):
+    """The graph for ONNX Runtime. It adds silence and counts frames, as `ConformerFamily.collate` does in training."""
 
     def __init__(self, network: Network, pad_samples: int) -> None:
         super().__init__()
@@ -68,75 +67,77 @@ class _CtcModel(nn.Module):
         return self.network.ctc_log_probs(encoded), frame_mask.sum(1)
 
 
-@torch.no_grad()
-def write_onnx(family: "ConformerFamily", model: Network, folder: Path) -> str:
-    """Writes `model.onnx` and `vocabulary.json` into the folder, and returns the example code for the model card.
+class _FromSherpaFeatures(nn.Module):
+    """The graph for sherpa-onnx, which runs it as a Zipformer CTC model. That type has the runtime's own features."""
 
-    `folder` is temporary: the caller moves it to the user's path on success, and deletes it if this raises. So a model
-    that is saved here but fails its check leaves nothing written.
-    """
-    import_extra("onnxscript", "onnx")  # torch's exporter needs it; if it is missing, this says what to install
-    onnxruntime = import_extra("onnxruntime", "onnx")
-    if model.ctc is None:
-        raise UserError("The onnx format holds the CTC path, and this model has none (model.ctc_weight = 0).")
-    ctc_model = _CtcModel(model, family.pad_samples).eval()
-    _trace_and_save(ctc_model, folder / _ONNX_FILE)
-    session = onnxruntime.InferenceSession(folder / _ONNX_FILE, providers=["CPUExecutionProvider"])
-    _check_same_output(ctc_model, session)
+    def __init__(self, network: Network, text_only: sherpa.TextOnly) -> None:
+        super().__init__()
+        self.network = network
+        self.text_only = text_only
+
+    def forward(self, log_mel: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps (batch, frames, bins) features and each row's length to what `_FromSamples` returns."""
+        network = self.network
+        silent_frames = network.features.silent_frames
+        log_mel = log_mel + math.log(features.PCM_SCALE**2)  # the runtime's waves lie between -1 and 1
+        # Our features lack the runtime's first and last frame. `normalize` fills the padding with silence.
+        log_mel = F.pad(log_mel, (0, 0, silent_frames, silent_frames + 2))[:, 1:]
+        frames = (frames - 2 + 2 * silent_frames).clamp_min(1)
+        encoded = network.encoder(network.features.normalize(log_mel, frames), frames)
+        return self.text_only(network.ctc_log_probs(encoded)), network.encoder.output_frames(frames, network.options)
+
+
+def _require_ctc(family: "ConformerFamily", format_name: str) -> None:
+    if family.options.ctc_weight == 0:
+        raise UserError(f"The {format_name} format holds the CTC path, and this model has none (model.ctc_weight = 0).")
+
+
+def _require_for_onnx(family: "ConformerFamily") -> None:
+    _require_ctc(family, "onnx")
+    require_onnx("onnx")
+
+
+def _write_onnx(family: "ConformerFamily", network: Network, weights: UnreadWeights, folder: Path) -> Deployment:
+    fill(weights)
+    examples = []
+    for samples in _EXAMPLE_SAMPLES:
+        lengths = torch.tensor(samples)
+        waves = make_noise(len(samples), max(samples)) / 10
+        examples.append((waves * features.length_mask(lengths, max(samples)), lengths))
+    module = _FromSamples(network, family.pad_samples)
+    inputs = {"waves": (0, 1), "lengths": (0,)}
+    write_graph(Graph(module, inputs, ["log_probs", "frames"], examples), folder / _ONNX_FILE)
     (folder / vocabulary.TOKENS_FILE).write_bytes(family.vocabulary.to_bytes())
-    return _USAGE_CODE
+    return Deployment(_LOAD_CODE, _TRANSCRIBE_CODE, functools.partial(quantize_graphs, folder))
 
 
-def _trace_and_save(ctc_model: _CtcModel, path: Path) -> None:
-    any_size = torch.export.Dim.DYNAMIC
-    try:
-        with _silence_exporter():
-            program = torch.onnx.export(
-                ctc_model,
-                _make_noise_batch(_TRACED_LENGTHS),
-                input_names=["waves", "lengths"],
-                output_names=["log_probs", "frames"],
-                dynamic_shapes=({0: any_size, 1: any_size}, {0: any_size}),
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        logger.debug("torch.onnx.export failed", exc_info=True)
-        cause = str(error.__cause__ or error).splitlines()[0]
-        raise RunError(f"ONNX cannot express this model: {cause}") from None
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
-    program.save(path)
+def _require_for_sherpa(family: "ConformerFamily") -> None:
+    _require_ctc(family, sherpa.FORMAT)
+    if family.feature_settings != features.SHERPA_FEATURES:
+        raise UserError(
+            "This Conformer was trained on features with a Hamming window, which sherpa-onnx cannot compute. "
+            'Use --format onnx, or tune it for some epochs in a job with model.features = "sherpa-onnx" and '
+            "model.init_from."
+        )
+    sherpa.require_packages()
 
 
-def _check_same_output(ctc_model: _CtcModel, session: Any) -> None:
-    """Raises `RunError` unless ONNX Runtime agrees with torch on batches of other shapes than the traced one.
-
-    Tracing can silently fix a length into the graph, above all in a user's own encoder. The file is saved by now, but
-    only in a temporary folder that the error discards, so the message can say that nothing is written.
-    """
-    for row_lengths in _CHECKED_LENGTHS:
-        waves, lengths = _make_noise_batch(row_lengths)
-        onnx_log_probs, _ = session.run(None, {"waves": waves.numpy(), "lengths": lengths.numpy()})
-        torch_log_probs, _ = ctc_model(waves, lengths)
-        if not np.allclose(np.exp(onnx_log_probs), torch_log_probs.exp().numpy(), atol=_MAX_PROBABILITY_ERROR):
-            raise RunError("ONNX Runtime gives other results than the model at another length, so nothing is written.")
-
-
-def _make_noise_batch(row_lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Returns zero-padded (batch, samples) waves of noise, and their lengths."""
-    lengths = torch.tensor(row_lengths)
-    samples = max(row_lengths)
-    waves = torch.randn(len(lengths), samples, generator=torch.Generator().manual_seed(0)) / 10
-    return waves * features.length_mask(lengths, samples), lengths
+def _write_sherpa(family: "ConformerFamily", network: Network, weights: UnreadWeights, folder: Path) -> Deployment:
+    fill(weights)
+    bins = family.options.mel_bins
+    examples = []
+    for samples in _EXAMPLE_SAMPLES:
+        frames = torch.tensor(samples) // features.HOP_SAMPLES
+        examples.append((make_noise(len(frames), int(frames.max()), bins) - 8, frames))  # about as loud as speech
+    module = _FromSherpaFeatures(network, sherpa.TextOnly(family.token_texts, vocabulary.BLANK))
+    metadata = {"model_type": "zipformer2_ctc", "subsampling_factor": family.options.subsampling}
+    graph = Graph(module, {"x": (0, 1), "x_lens": (0,)}, ["log_probs", "log_probs_len"], examples, metadata)
+    write_graph(graph, folder / _ONNX_FILE)
+    sherpa.write_ctc_tokens(folder, family.token_texts, vocabulary.BLANK)
+    return sherpa.describe(folder, "from_zipformer_ctc", {"feature_dim": bins})
 
 
-@contextlib.contextmanager
-def _silence_exporter() -> Iterator[None]:
-    """Hides the many warnings and log lines of torch's exporter, none of which a user can act on."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+EXPORTERS = {
+    "onnx": RuntimeExporter(_write_onnx, _require_for_onnx),
+    sherpa.FORMAT: RuntimeExporter(_write_sherpa, _require_for_sherpa, is_checked=True),
+}

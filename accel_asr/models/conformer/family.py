@@ -2,7 +2,7 @@
 
 A *family* adapts one type of model to the trainer, and `models/family.py` says what each overridden member is for.
 The *job* is the user's TOML file of settings. This family's *assets*, the small files that every checkpoint stores, are
-its vocabulary and the statistics that normalise its features.
+its vocabulary, the settings of its features, and the statistics that normalise them.
 """
 
 import json
@@ -22,6 +22,8 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
+from accel_asr.models.biasing.bias import load_bias
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.builtin import BuiltinFamily, LateSuggestions
 from accel_asr.models.components import ctc_search, features, vocabulary
 from accel_asr.models.components.ctc_alignment import CtcAligner
@@ -30,7 +32,7 @@ from accel_asr.models.conformer import export, search, suggestions
 from accel_asr.models.conformer.encoder import ConformerEncoder, Encoder
 from accel_asr.models.conformer.network import PADDING, Lengths, Network
 from accel_asr.models.conformer.options import ConformerOptions, SearchSection, read_size_name
-from accel_asr.models.family import Exporter, Family
+from accel_asr.models.family import Family
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.registry import import_class
 from accel_asr.models.suggestions import CommentedKeys, InitContext
@@ -38,6 +40,7 @@ from accel_asr.models.transcript import Transcript
 from accel_asr.utils.text import format_count, format_list
 
 STATISTICS_FILE = "features.json"
+FEATURE_SETTINGS_FILE = "filter-bank.json"
 
 _VOCABULARY_TENSORS = ("ctc", "decoder.embedding", "decoder.output")  # these have one row for each token
 _DECODER_LENGTH_MULTIPLE = 16  # GPU kernels are fastest on multiples of 8, and 16 gives fewer distinct shapes
@@ -71,8 +74,9 @@ class ConformerFamily(BuiltinFamily):
         vocabulary.TOKENS_FILE: _VOCABULARY_TENSORS,
         vocabulary.PIECES_FILE: _VOCABULARY_TENSORS,
         STATISTICS_FILE: ("encoder",),
+        FEATURE_SETTINGS_FILE: ("encoder",),
     }
-    exporters: ClassVar[Mapping[str, Exporter]] = {"onnx": export.write_onnx}
+    exporters = export.EXPORTERS
     options: ConformerOptions
 
     def __init__(self, options: ConformerOptions, augment: SpecAugmentSection) -> None:
@@ -83,7 +87,6 @@ class ConformerFamily(BuiltinFamily):
         # This lets the trainer pad batches to a few fixed shapes with `widen`. A user's encoder is not padded so, since
         # the extra padding might change what it computes.
         self.has_few_shapes = options.encoder is None
-        self.pad_samples = round(options.pad_seconds * self.sample_rate)  # of silence, at each end of every wave
 
     # ---- The job's keys
 
@@ -131,15 +134,18 @@ class ConformerFamily(BuiltinFamily):
     # ---- Assets
 
     def fit(self, corpus: Corpus, seed: int, kept: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Returns the feature statistics and the vocabulary, as assets.
+        """Returns the features' settings and statistics, and the vocabulary, as assets.
 
         `kept` holds the assets that come from the checkpoint in `model.init_from`. They are neither made nor returned.
         """
         options = self.options
         assets = {}
+        settings = features.SHERPA_FEATURES
+        if STATISTICS_FILE not in kept or options.features == "sherpa-onnx":
+            assets[FEATURE_SETTINGS_FILE] = settings.to_bytes()
         if STATISTICS_FILE not in kept:
             waves = features.load_sample_waves(corpus, seed, self.sample_rate)
-            assets[STATISTICS_FILE] = features.Statistics.measure(waves, options.mel_bins).to_bytes()
+            assets[STATISTICS_FILE] = features.Statistics.measure(waves, options.mel_bins, settings).to_bytes()
         if vocabulary.TOKENS_FILE in kept:
             self._check_inherited_vocabulary(kept)
         elif options.vocabulary_file is not None:
@@ -168,6 +174,11 @@ class ConformerFamily(BuiltinFamily):
         self.statistics = features.Statistics.from_bytes(assets[STATISTICS_FILE])
         if len(self.statistics.mean) != self.options.mel_bins:
             raise UserError(f"model.mel_bins must be {len(self.statistics.mean)}, as in the model it starts from.")
+        self.feature_settings = features.HAMMING_FEATURES
+        if FEATURE_SETTINGS_FILE in assets:
+            self.feature_settings = features.FeatureSettings.from_bytes(assets[FEATURE_SETTINGS_FILE])
+        unit = features.HOP_SAMPLES if self.feature_settings.pads_whole_frames else 1
+        self.pad_samples = round(self.options.pad_seconds * self.sample_rate / unit) * unit  # at each end of a wave
 
     # ---- The data that the model takes
 
@@ -218,7 +229,9 @@ class ConformerFamily(BuiltinFamily):
                 "Lower model.width, model.feed_forward, model.layers or model.subsampling_channels."
             )
         encoder = self.encoder_class(self.options)
-        return Network(self.options, self.augment, encoder, self.statistics, len(self.vocabulary))
+        utterance_mean = self.options.feature_mean == "utterance"
+        feature_layer = features.Features(self.statistics, self.feature_settings, utterance_mean, self.pad_samples)
+        return Network(self.options, self.augment, encoder, feature_layer, len(self.vocabulary))
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -285,9 +298,37 @@ class ConformerFamily(BuiltinFamily):
         has_ctc_and_decoder = 0 < self.options.ctc_weight < 1
         return ("rescore", "beam", "greedy") if has_ctc_and_decoder else ("beam", "greedy")
 
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        return tuple(method for method in self.methods if method != "greedy" and self.options.ctc_weight > 0)
+
+    @property
+    def token_texts(self) -> TokenTexts:
+        return self.vocabulary.token_texts
+
     def decode(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[str]:
         encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
-        return [self.vocabulary.decode(tokens) for tokens in _search(model, encoded, frame_mask, inputs, settings)]
+        return list(map(self.vocabulary.decode, self._search(model, encoded, frame_mask, inputs, settings)))
+
+    def _search(
+        self, model: Network, encoded: torch.Tensor, frame_mask: torch.Tensor, inputs: Inputs, settings: SearchSection
+    ) -> list[ctc_search.Tokens]:
+        """Returns each row's best tokens. `greedy` and `beam` use the CTC head or, without one, the decoder."""
+        if model.ctc is None:
+            assert model.decoder is not None
+            beam = 1 if settings.method == "greedy" else settings.beam
+            return search.attention_beam(model.decoder, encoded, frame_mask, beam)
+
+        log_probs = model.ctc_log_probs(encoded)
+        output_frames = inputs["lengths"].output_frames
+        if settings.method == "greedy":
+            return ctc_search.ctc_greedy(log_probs, output_frames, vocabulary.BLANK)
+        bias = load_bias(settings, self.token_texts)
+        candidates = ctc_search.ctc_prefix_beam(log_probs, output_frames, settings.beam, bias)
+        del log_probs  # rescoring needs the memory for its own logits
+        if model.decoder is not None and settings.method == "rescore":
+            return search.rescore(model.decoder, encoded, frame_mask, candidates, settings.ctc_weight)
+        return [hypotheses[0].tokens for hypotheses in candidates]
 
     @property
     def has_word_times(self) -> bool:
@@ -295,7 +336,7 @@ class ConformerFamily(BuiltinFamily):
 
     def decode_with_words(self, model: Network, inputs: Inputs, settings: SearchSection) -> list[Transcript]:
         encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
-        return self._align(model, encoded, _search(model, encoded, frame_mask, inputs, settings), inputs)
+        return self._align(model, encoded, self._search(model, encoded, frame_mask, inputs, settings), inputs)
 
     def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
         encoded, _ = model.encode(inputs["waves"], inputs["frames"])
@@ -307,7 +348,7 @@ class ConformerFamily(BuiltinFamily):
         self, model: Network, encoded: torch.Tensor, token_rows: Sequence[Sequence[int]], inputs: Inputs
     ) -> list[Transcript]:
         hop_seconds = features.HOP_SAMPLES / self.sample_rate
-        pad_seconds = self.options.pad_seconds
+        pad_seconds = self.pad_samples / self.sample_rate
         aligner = CtcAligner(
             vocabulary.BLANK, self.vocabulary.decode, self.options.subsampling * hop_seconds, -pad_seconds
         )
@@ -318,23 +359,3 @@ class ConformerFamily(BuiltinFamily):
             frames = inputs["lengths"].output_frames[row]
             transcripts.append(aligner.align(log_probs[row, :frames], token_rows[row], seconds))
         return transcripts
-
-
-def _search(
-    model: Network, encoded: torch.Tensor, frame_mask: torch.Tensor, inputs: Inputs, settings: SearchSection
-) -> list[ctc_search.Tokens]:
-    """Returns each row's best tokens. `greedy` and `beam` use the CTC head, or the decoder if the model has none."""
-    if model.ctc is None:
-        assert model.decoder is not None
-        beam = 1 if settings.method == "greedy" else settings.beam
-        return search.attention_beam(model.decoder, encoded, frame_mask, beam)
-
-    log_probs = model.ctc_log_probs(encoded)
-    output_frames = inputs["lengths"].output_frames
-    if settings.method == "greedy":
-        return ctc_search.ctc_greedy(log_probs, output_frames)
-    candidates = ctc_search.ctc_prefix_beam(log_probs, output_frames, settings.beam)
-    del log_probs  # rescoring needs the memory for its own logits
-    if model.decoder is not None and settings.method == "rescore":
-        return search.rescore(model.decoder, encoded, frame_mask, candidates, settings.ctc_weight)
-    return [hypotheses[0].tokens for hypotheses in candidates]

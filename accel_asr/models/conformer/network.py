@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from accel_asr.models.components.features import Features, Statistics, length_mask
+from accel_asr.models.components.features import Features, length_mask
 from accel_asr.models.components.specaugment import SpecAugmentSection, spec_augment
 from accel_asr.models.components.vocabulary import BLANK, BOUNDARY
 from accel_asr.models.conformer.decoder import Decoder
@@ -70,13 +70,13 @@ class Network(nn.Module):
         options: ConformerOptions,
         augment: SpecAugmentSection,
         encoder: Encoder,
-        statistics: Statistics,
+        features: Features,
         vocabulary_size: int,
     ) -> None:
         super().__init__()
         self.options = options
         self.augment = augment
-        self.features = Features(statistics, options.feature_mean == "utterance")
+        self.features = features
         self.encoder = encoder
         self.ctc = _make_ctc_head(options.width, vocabulary_size) if options.ctc_weight > 0 else None
         self.decoder = Decoder(options, vocabulary_size) if options.ctc_weight < 1 else None

@@ -5,8 +5,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from accel_asr.job import DecodeSection, JobPath, ModelSection
+from accel_asr.job import JobPath, ModelSection
 from accel_asr.job.schema import Beam, Fraction, Layers, Share, VocabularySize, Width, key
+from accel_asr.models.biasing.options import BiasSection
 
 
 class Dimensions(NamedTuple):
@@ -70,6 +71,9 @@ class ConformerOptions(ModelSection):
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
     vocabulary_size: VocabularySize = key(1000, "The largest number of subwords.")
     vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
+    features: Literal["auto", "sherpa-onnx"] = key(
+        "auto", "auto takes the features of `init_from`, and otherwise those that sherpa-onnx computes."
+    )
     mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")
     pad_seconds: NonNegativeFloat = key(
@@ -124,7 +128,7 @@ class ConformerOptions(ModelSection):
         return count
 
 
-class SearchSection(DecodeSection):
+class SearchSection(BiasSection):
     """The job's [decode] section for the `conformer` family."""
 
     beam: Beam = key(8, "Hypotheses kept by `beam` and `rescore`.")

@@ -28,7 +28,8 @@ def rescore(
     for row, hypotheses in enumerate(candidates):  # one utterance at a time, to limit the memory for the logits
         decoder_scores = _score_hypotheses(decoder, encoded[row : row + 1], frame_mask[row : row + 1], hypotheses)
         ctc_scores = torch.tensor([hypothesis.log_prob for hypothesis in hypotheses], device=encoded.device)
-        best_indexes.append((ctc_weight * ctc_scores + (1 - ctc_weight) * decoder_scores).argmax())
+        biases = torch.tensor([hypothesis.bias for hypothesis in hypotheses], device=encoded.device)
+        best_indexes.append((ctc_weight * ctc_scores + (1 - ctc_weight) * decoder_scores + biases).argmax())
     indexes = torch.stack(best_indexes).tolist()  # one copy from the GPU for the whole batch
     return [hypotheses[index].tokens for hypotheses, index in zip(candidates, indexes, strict=True)]
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from accel_asr.models.ctc import head, language_adapters
 from accel_asr.models.ctc.network import Network
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.ctc_models import AUTO_CLASS, has_head
 from accel_asr.models.pretrained.export import format_pipeline_usage, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
+from accel_asr.models.weights.lazy import UnreadWeights
 
 if TYPE_CHECKING:
     from accel_asr.models.ctc.family import CtcFamily

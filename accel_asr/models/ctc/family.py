@@ -9,7 +9,6 @@ The network has two parts: `encoder`, and the output layer `ctc`, which is calle
 """
 
 import copy
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -21,15 +20,20 @@ from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
-from accel_asr.job import DecodeSection, Job
+from accel_asr.job import Job
+from accel_asr.models.biasing.bias import load_bias
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.builtin import NewEntries
 from accel_asr.models.components.ctc_alignment import CtcAligner
+from accel_asr.models.components.ctc_search import Tokens, ctc_greedy, ctc_prefix_beam
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.ctc import export, head, language_adapters
 from accel_asr.models.ctc.fitting import fit_vocabulary
 from accel_asr.models.ctc.network import Network
-from accel_asr.models.ctc.options import CtcOptions
+from accel_asr.models.ctc.options import CtcDecoding, CtcOptions
+from accel_asr.models.ctc.sherpa_export import SHERPA_EXPORTER
 from accel_asr.models.ctc.vocabulary import Vocabulary
+from accel_asr.models.deployment.exporter import RuntimeExporter
 from accel_asr.models.family import StreamingExporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained import ctc_models
@@ -55,15 +59,17 @@ _MAX_LISTED_CHARACTERS = 12
 
 
 class CtcFamily(PretrainedFamily):
-    """A pretrained encoder with a CTC head, decoded greedily."""
+    """A pretrained encoder with a CTC head."""
 
     Options = CtcOptions
+    Decode = CtcDecoding
     adaptable_parts = ("encoder",)
     decoding_options = ("language",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: head.HEAD_NAMES, MODEL_FILE: ("encoder",)}
-    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+    exporters: ClassVar[Mapping[str, StreamingExporter | RuntimeExporter]] = {
         "hf": StreamingExporter(export.write_hf),
         "peft": StreamingExporter(export.write_peft),
+        "sherpa-onnx": SHERPA_EXPORTER,
     }
     options: CtcOptions
 
@@ -211,19 +217,35 @@ class CtcFamily(PretrainedFamily):
         """Counts the tokens, plus one for each utterance so that an utterance without text counts too."""
         return sum(inputs["label_lengths"]) + len(inputs["label_lengths"])
 
-    def decode(self, model: Network, inputs: Inputs, settings: DecodeSection) -> list[str]:
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("greedy", "beam")  # without hotwords or a language model, a beam hardly changes the text
+
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        return ("beam",)
+
+    @property
+    def token_texts(self) -> TokenTexts:
+        return self.vocabulary.token_texts
+
+    def decode(self, model: Network, inputs: Inputs, settings: CtcDecoding) -> list[str]:
         inputs["log_probs"] = model.log_probs(**inputs)  # the validation loss reuses them
-        paths = inputs["log_probs"].argmax(-1).tolist()
-        return [self.vocabulary.decode(path[:frames]) for path, frames in zip(paths, inputs["frames"], strict=True)]
+        return list(map(self.vocabulary.detokenize, self._search(inputs["log_probs"], inputs["frames"], settings)))
+
+    def _search(self, log_probs: Tensor, frames: Sequence[int], settings: CtcDecoding) -> list[Tokens]:
+        if settings.method != "beam":
+            return ctc_greedy(log_probs, frames, self.vocabulary.head.blank)
+        rows = ctc_prefix_beam(log_probs, frames, settings.beam, load_bias(settings, self.token_texts))
+        return [hypotheses[0].tokens for hypotheses in rows]
 
     @property
     def has_word_times(self) -> bool:
         return True
 
-    def decode_with_words(self, model: Network, inputs: Inputs, settings: DecodeSection) -> list[Transcript]:
+    def decode_with_words(self, model: Network, inputs: Inputs, settings: CtcDecoding) -> list[Transcript]:
         log_probs = model.log_probs(**inputs)
-        paths = [path[:frames] for path, frames in zip(log_probs.argmax(-1).tolist(), inputs["frames"], strict=True)]
-        return self._align(log_probs, [[token for token, _ in itertools.groupby(path)] for path in paths], inputs)
+        return self._align(log_probs, self._search(log_probs, inputs["frames"], settings), inputs)
 
     def align(self, model: Network, inputs: Inputs) -> list[Transcript]:
         rows = zip(inputs["labels"].tolist(), inputs["label_lengths"], strict=True)

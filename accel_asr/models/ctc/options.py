@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from accel_asr.job.schema import key
+from accel_asr.job.schema import Beam, key
+from accel_asr.models.biasing.options import BiasSection
 from accel_asr.models.pretrained.options import OneModelOptions
 
 
@@ -18,3 +19,9 @@ class CtcOptions(OneModelOptions):
         "transcripts. auto extends the model's if it has one.",
     )
     train_feature_encoder: bool = key(False, "Also train the convolutions that read the samples, as in wav2vec2.")
+
+
+class CtcDecoding(BiasSection):
+    """The keys of [decode] for a pretrained CTC model."""
+
+    beam: Beam = key(16, "The number of hypotheses that the `beam` method keeps.")

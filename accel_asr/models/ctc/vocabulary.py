@@ -1,11 +1,11 @@
 """The vocabulary of a CTC model: its tokenizer, its blank token and its letter case, as a checkpoint stores them."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from accel_asr.models.biasing.spelling import TokenTexts, read_token_texts
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.subwords import TranscriptEncoder
 from accel_asr.models.pretrained.text_case import normalize_text
@@ -75,9 +75,9 @@ class Vocabulary:
             return self._subword_encoder.encode(text)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def decode(self, path: Sequence[int]) -> str:
-        """Returns the text of a CTC path, which has one token per frame."""
-        return self.detokenize([token for token, _ in itertools.groupby(path)])
+    @functools.cached_property
+    def token_texts(self) -> TokenTexts:
+        return read_token_texts(self.detokenize, self.head.rows)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """Returns the text of the tokens, without the blank and special tokens."""

@@ -24,12 +24,13 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import AugmentSection, DecodeSection, Job
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.builtin import BuiltinFamily
 from accel_asr.models.family import Exporter
 from accel_asr.models.funasr import building, export, files, fitting, funasr_private, library
 from accel_asr.models.funasr import config as config_utils
 from accel_asr.models.funasr.architectures import ARCHITECTURES, find_architecture
-from accel_asr.models.funasr.architectures.base import Architecture
+from accel_asr.models.funasr.architectures.base import CTC_BEAM, Architecture
 from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend, FrontendSettings
 from accel_asr.models.funasr.network import FUNASR_METRIC_NAMES, Network
@@ -325,7 +326,15 @@ class FunasrFamily(BuiltinFamily):
     @property
     def methods(self) -> tuple[str, ...]:
         """The architecture's decoding methods or, before `restore`, those that any architecture has."""
-        return self._architecture.methods if self._architecture else ("beam", "greedy")
+        return self._architecture.methods if self._architecture else ("beam", "greedy", CTC_BEAM)
+
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        return self._architecture.biased_methods if self._architecture else ()
+
+    @property
+    def token_texts(self) -> TokenTexts:
+        return self.architecture.token_texts
 
     @property
     def decodes_token_by_token(self) -> bool:
@@ -333,6 +342,8 @@ class FunasrFamily(BuiltinFamily):
         return "llm" in self.config
 
     def decode(self, model: Network, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
+        if settings.method == CTC_BEAM:
+            return self.architecture.decode_with_ctc_beam(model, inputs, settings)
         return self.architecture.decode(model, inputs, settings)
 
     @property

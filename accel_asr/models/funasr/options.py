@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from accel_asr.job import DecodeSection, ModelSection
+from accel_asr.job import ModelSection
 from accel_asr.job.schema import Beam, VocabularySize, key
 from accel_asr.job.values import ModelSource
+from accel_asr.models.biasing.options import BiasSection
 from accel_asr.models.pretrained.options import Lora
 
 
@@ -31,9 +32,9 @@ class FunasrOptions(ModelSection):
     prompt: str = key("语音转写：", 'Nano: the prompt for rows with no "messages" or "prompt".')
 
 
-class FunasrDecoding(DecodeSection):
+class FunasrDecoding(BiasSection):
     """The job's [decode] section for the `funasr` family."""
 
-    beam: Beam = key(10, "Hypotheses kept by `beam`.")
+    beam: Beam = key(10, "Hypotheses kept by `beam` and `ctc-beam`.")
     language: str = key("auto", "SenseVoice: the language to decode, or auto to detect it.")
     tags: bool = key(False, "SenseVoice: keep the tags of language, emotion, event and ITN before the text.")

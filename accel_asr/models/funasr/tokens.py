@@ -1,16 +1,33 @@
-"""Builds a FunASR tokenizer's files from the training text, for a config that has none.
+"""The tokens of FunASR's tokenizers: what each writes, and how to build them for a config that has none.
 
-FunASR's recipes do this with scripts before training. Both functions return assets: file contents by name.
+FunASR's recipes build them with scripts before training. The functions that do it here return assets, which are file
+contents by name.
 """
 
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from accel_asr import scoring
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.components import vocabulary
-from accel_asr.models.funasr import files
+from accel_asr.models.funasr import files, funasr_private
 
 _CONTINUATION_MARK = "@@"  # ends every piece of a word but the last
 _SPECIAL_TOKENS = ["<blank>", "<s>", "</s>"]  # FunASR's models expect these at ids 0, 1 and 2
+_TOKEN_WITHOUT_TEXT = re.compile(r"<[^<>]+>")  # such as <blank>, <unk> and SenseVoice's <|en|>
+
+
+def read_token_texts(tokenizer: Any) -> TokenTexts:
+    """Returns what each token of a SentencepiecesTokenizer or a CharTokenizer adds to a text."""
+    if (sentencepiece := funasr_private.find_sentencepiece(tokenizer)) is not None:
+        tokens = sentencepiece.id_to_piece(list(range(sentencepiece.get_piece_size())))
+        texts = [token.replace("▁", " ") for token in tokens]
+    else:
+        tokens = tokenizer.token_list
+        texts = [f"{token} ".removesuffix(f"{_CONTINUATION_MARK} ") for token in tokens]
+    pairs = zip(tokens, texts, strict=True)
+    return tuple("" if _TOKEN_WITHOUT_TEXT.fullmatch(token) else text for token, text in pairs)
 
 
 def build_char_tokenizer_files(texts: Iterable[str], max_subwords: int, unknown_token: str) -> dict[str, bytes]:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from accel_asr.errors import UserError, import_extra
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import lora
 from accel_asr.models.pretrained.options import LoraSection
-from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.models.weights.lazy import LazyTensor, UnreadWeights
 from accel_asr.models.weights.streaming import write_tensors
 from accel_asr.models.weights.tensors import is_adapter, name_without_lora, stored_tensors
 from accel_asr.utils.text import format_list

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained.source import transformers_silenced
 from accel_asr.models.pretrained.transformers_private import with_published_names
 from accel_asr.models.weights.files import SAFETENSORS
+from accel_asr.models.weights.lazy import UnreadWeights
 from accel_asr.models.weights.streaming import write_tensors
 from accel_asr.models.weights.tensors import stored_tensors
 

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from accel_asr.errors import UserError, import_extra
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained.options import LoraSection
-from accel_asr.models.weights.lazy import LazyTensor
+from accel_asr.models.weights.lazy import LazyTensor, UnreadWeights
 from accel_asr.models.weights.tensors import fill, is_adapter
 from accel_asr.utils.text import format_list
 
@@ -85,10 +84,15 @@ def _read_merged(layer: Any, weights: UnreadWeights) -> Tensor:
     return weights[layer.base_layer.weight].read() + (update.T if layer.fan_in_fan_out else update)
 
 
+def load_merged(network: nn.Module, weights: UnreadWeights) -> None:
+    """Loads the weights into the network, which then has plain layers with the adapters added to them."""
+    fill(merge_adapters(network, weights))
+
+
 def merge_loaded_adapters(network: nn.Module) -> None:
     """Does what `merge_adapters` does, in place, for a network whose weights are loaded."""
     loaded: UnreadWeights = {parameter: LazyTensor.of(parameter) for parameter in network.parameters()}
-    fill(merge_adapters(network, loaded))
+    load_merged(network, loaded)
 
 
 def _choose_layers(

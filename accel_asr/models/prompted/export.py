@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, format_loading, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.pretrained.source import Source
 from accel_asr.models.prompted.network import PromptedNetwork
+from accel_asr.models.weights.lazy import UnreadWeights
 
 if TYPE_CHECKING:
     from accel_asr.models.prompted.family import PromptedFamily

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from accel_asr.errors import UserError
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.export import MAX_NEW_TOKENS, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.speech_llm.encoder_adapters import MARGIN_SECONDS, WhisperEncoderAdapter
 from accel_asr.models.speech_llm.network import Network
+from accel_asr.models.weights.lazy import UnreadWeights
 from accel_asr.models.weights.streaming import write_tensors
 from accel_asr.models.weights.tensors import stored_tensors
 

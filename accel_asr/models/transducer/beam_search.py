@@ -16,11 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accel_asr.models.biasing.bias import Bias, BiasState
 from accel_asr.models.transducer.network import DecoderState, Network
 from accel_asr.models.transducer.word_times import Token
 
 # A hypothesis is dropped if its log-probability is this far below that of one that has read at least as much audio.
 _MARGIN = 10.0
+# With hotwords or a language model, at least this many tokens are tried, since an unlikely one may gain enough.
+_MIN_BIASED_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class _Text:
     """A sequence of tokens, which all hypotheses that have written it share."""
 
     tokens: tuple[int, ...]  # they start with the blank
+    bias_state: BiasState
     previous_state: DecoderState | None  # the decoder's state before the last token
     state: DecoderState | None = None  # it is computed only if a hypothesis with this text stays in the beam
 
@@ -35,7 +39,7 @@ class _Text:
 @dataclass(frozen=True)
 class _Hypothesis:
     text: _Text
-    score: float  # the log-probability of all the paths that were merged into it
+    score: float  # the log-probability of all the paths that were merged into it, plus the text's bias
     path: tuple[Token, ...]  # the times and scores of the likeliest of those paths
 
 
@@ -51,7 +55,8 @@ class _Choices(NamedTuple):
 class _Search:
     """The search through one utterance. A round extends the hypotheses of one frame by one blank or token each."""
 
-    def __init__(self, network: Network, frames: int, beam: int) -> None:
+    def __init__(self, network: Network, frames: int, beam: int, bias: Bias) -> None:
+        self._bias = bias
         self._network = network
         self._frames = frames
         self._beam = beam
@@ -59,7 +64,7 @@ class _Search:
         self._rounds_on_frame = 0
         # The hypotheses by their frame and their tokens. Those that have read all the audio are on the frame `frames`.
         self._waiting: dict[int, dict[tuple[int, ...], _Hypothesis]] = defaultdict(dict)
-        self._add(0, _Hypothesis(_Text((network.blank,), None), 0.0, ()))
+        self._add(0, _Hypothesis(_Text((network.blank,), bias.start, None), 0.0, ()))
 
     def start_round(self) -> list[_Hypothesis]:
         """Returns the hypotheses to extend, which are on `self.frame`. There are none once the search has ended."""
@@ -82,11 +87,14 @@ class _Search:
         min_duration = 1 if self._rounds_on_frame >= self._network.max_symbols else 0
         lowest_score = max(choices.blank_score, *choices.token_scores) + max(score for _, score in durations) - _MARGIN
         for token, token_score in zip(choices.tokens, choices.token_scores, strict=True):
-            text = _Text((*hypothesis.text.tokens, token), hypothesis.text.state)
+            if token_score + self._bias.max_gains[token] < lowest_score:
+                continue
+            bias_state, gain = self._bias.advance(hypothesis.text.bias_state, token)
+            text = _Text((*hypothesis.text.tokens, token), bias_state, hypothesis.text.state)
             for duration, duration_score in durations:
-                if token_score + duration_score >= lowest_score:
+                if token_score + duration_score + max(gain, 0.0) >= lowest_score:
                     path = (*hypothesis.path, Token(token, self.frame, duration, token_score))
-                    score = hypothesis.score + token_score + duration_score
+                    score = hypothesis.score + token_score + duration_score + gain
                     self._add(self.frame + max(duration, min_duration), _Hypothesis(text, score, path))
 
     def _add(self, frame: int, hypothesis: _Hypothesis) -> None:
@@ -97,21 +105,24 @@ class _Search:
         on_frame[hypothesis.text.tokens] = hypothesis
 
     def result(self) -> list[Token]:
-        return list(max(self._waiting[self._frames].values(), key=_score).path)
+        finished = self._waiting[self._frames].values()
+        best = max(finished, key=lambda hypothesis: hypothesis.score + self._bias.finish(hypothesis.text.bias_state))
+        return list(best.path)
 
 
 def _score(hypothesis: _Hypothesis) -> float:
     return hypothesis.score
 
 
-def beam_search(network: Network, encoded: Tensor, frames: Sequence[int], beam: int) -> list[list[Token]]:
-    """Returns the tokens of each row's likeliest text. The arguments are those of `greedy_search`."""
-    searches = [_Search(network, length, beam) for length in frames]
+def beam_search(network: Network, encoded: Tensor, frames: Sequence[int], beam: int, bias: Bias) -> list[list[Token]]:
+    """Returns the tokens of each row's best text. The first arguments are those of `greedy_search`."""
+    searches = [_Search(network, length, beam, bias) for length in frames]
+    token_count = max(beam, _MIN_BIASED_TOKENS) if bias.is_active else beam
     while pairs := [(row, hypothesis) for row, search in enumerate(searches) for hypothesis in search.start_round()]:
         rows = [row for row, _ in pairs]
         on_frame = encoded[rows, [searches[row].frame for row in rows]]
         decoded = _run_decoder(network, [hypothesis.text for _, hypothesis in pairs], encoded.device)
-        for (row, hypothesis), choices in zip(pairs, _predict(network, on_frame, decoded, beam), strict=True):
+        for (row, hypothesis), choices in zip(pairs, _predict(network, on_frame, decoded, token_count), strict=True):
             searches[row].extend(hypothesis, choices)
     return [search.result() for search in searches]
 
@@ -127,10 +138,10 @@ def _run_decoder(network: Network, texts: Sequence[_Text], device: torch.device)
     return torch.stack([text.state.output for text in texts if text.state is not None])
 
 
-def _predict(network: Network, encoded: Tensor, decoded: Tensor, beam: int) -> list[_Choices]:
+def _predict(network: Network, encoded: Tensor, decoded: Tensor, token_count: int) -> list[_Choices]:
     token_scores, duration_scores = network.joint.log_probs(encoded, decoded)
     blank_scores = token_scores[:, network.blank].tolist()
     token_scores[:, network.blank] = -math.inf
-    best = token_scores.topk(min(beam, token_scores.shape[1] - 1))
+    best = token_scores.topk(min(token_count, token_scores.shape[1] - 1))
     columns = (blank_scores, best.indices.tolist(), best.values.tolist(), duration_scores.tolist())
     return [_Choices(*values) for values in zip(*columns, strict=True)]

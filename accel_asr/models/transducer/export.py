@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import transformers
 
-from accel_asr.models.family import UnreadWeights
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.export import format_loading, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.transducer import resizing
 from accel_asr.models.transducer.network import Network, durations_of
+from accel_asr.models.weights.lazy import UnreadWeights
 
 if TYPE_CHECKING:
     from accel_asr.models.transducer.family import TransducerFamily

@@ -21,14 +21,17 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
+from accel_asr.models.biasing.bias import load_bias
+from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.builtin import NewEntries
+from accel_asr.models.deployment.exporter import RuntimeExporter
 from accel_asr.models.family import StreamingExporter
 from accel_asr.models.key_rules import VOCABULARY_IS_INHERITED, Rule, RunFacts
 from accel_asr.models.pretrained.building import build_for_training, build_without_weights
 from accel_asr.models.pretrained.description import Description, description_file
 from accel_asr.models.pretrained.encoder_inputs import EncoderCollator, EncoderRunner
 from accel_asr.models.pretrained.family import PretrainedFamily
-from accel_asr.models.pretrained.options import BeamSection, parse_names, uses_lora
+from accel_asr.models.pretrained.options import parse_names, uses_lora
 from accel_asr.models.pretrained.stored_model import StoredModel
 from accel_asr.models.pretrained.text_case import describe_case
 from accel_asr.models.pretrained.tokens import pad_rows
@@ -40,7 +43,8 @@ from accel_asr.models.transducer.beam_search import beam_search
 from accel_asr.models.transducer.fitting import fit_vocabulary
 from accel_asr.models.transducer.greedy_search import greedy_search
 from accel_asr.models.transducer.network import PARTS, Network, durations_of
-from accel_asr.models.transducer.options import TransducerOptions
+from accel_asr.models.transducer.options import TransducerDecoding, TransducerOptions
+from accel_asr.models.transducer.sherpa_export import SHERPA_EXPORTER
 from accel_asr.models.transducer.vocabulary import Vocabulary
 from accel_asr.models.transducer.word_times import align_labels, to_transcript
 from accel_asr.models.weights.lazy import LazyTensor, LazyTensors
@@ -61,12 +65,13 @@ class TransducerFamily(PretrainedFamily):
     """A pretrained encoder, an LSTM decoder over the text so far, and a joint network that combines the two."""
 
     Options = TransducerOptions
-    Decode = BeamSection
+    Decode = TransducerDecoding
     adaptable_parts = ("encoder",)
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {VOCABULARY_FILE: resizing.VOCABULARY_LAYERS}
-    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+    exporters: ClassVar[Mapping[str, StreamingExporter | RuntimeExporter]] = {
         "hf": StreamingExporter(export.write_hf),
         "peft": StreamingExporter(export.write_peft),
+        "sherpa-onnx": SHERPA_EXPORTER,
     }
     options: TransducerOptions
 
@@ -210,10 +215,19 @@ class TransducerFamily(PretrainedFamily):
     def methods(self) -> tuple[str, ...]:
         return ("greedy", "beam")
 
-    def decode(self, model: Network, inputs: Inputs, settings: BeamSection) -> list[Transcript]:
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        return ("beam",)
+
+    @property
+    def token_texts(self) -> TokenTexts:
+        return self.vocabulary.token_texts
+
+    def decode(self, model: Network, inputs: Inputs, settings: TransducerDecoding) -> list[Transcript]:
         inputs["encoded"] = model.encode(inputs)  # the validation loss reuses it
         if settings.method == "beam":
-            rows = beam_search(model, inputs["encoded"], inputs["frames"], settings.beam)
+            bias = load_bias(settings, self.token_texts)
+            rows = beam_search(model, inputs["encoded"], inputs["frames"], settings.beam, bias)
         else:
             rows = greedy_search(model, inputs["encoded"], inputs["frames"])
         return [

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel_asr.job.schema import key
-from accel_asr.models.pretrained.options import OneModelOptions
+from accel_asr.models.biasing.options import BiasSection
+from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
 
 
 class TransducerOptions(OneModelOptions):
@@ -19,3 +20,7 @@ class TransducerOptions(OneModelOptions):
     vocabulary_size: Annotated[int, Field(gt=0, le=1_000_000)] = key(
         1024, "A new vocabulary has every character of the transcripts, and is filled up to this size with subwords."
     )
+
+
+class TransducerDecoding(BeamSection, BiasSection):
+    """The keys of [decode] for a transducer."""

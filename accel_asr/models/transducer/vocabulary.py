@@ -1,9 +1,11 @@
 """The vocabulary of a transducer: its tokenizer, its blank and its letter case, as a checkpoint stores them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from accel_asr.models.biasing.spelling import TokenTexts, read_token_texts
 from accel_asr.models.pretrained.description import Description
 from accel_asr.models.pretrained.subwords import TranscriptEncoder
 from accel_asr.models.pretrained.text_case import normalize_text
@@ -55,6 +57,14 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         """Returns a transcript's labels. They hold the unknown token for what `unknown_characters` returns."""
         return list(filter(self._is_label, self._encoder.encode(normalize_text(text, self.case))))
+
+    @functools.cached_property
+    def token_texts(self) -> TokenTexts:
+        def detokenize(tokens: list[int]) -> str:
+            labels = list(filter(self._is_label, tokens))
+            return self.tokenizer.backend_tokenizer.decode(labels, skip_special_tokens=True)
+
+        return read_token_texts(detokenize, self.layout.rows)
 
     def unknown_characters(self, text: str) -> list[str]:
         """Returns the characters of the text that the model cannot write, sorted, and as the tokenizer spells them."""

@@ -33,6 +33,10 @@ class LazyTensor:
         return LazyTensor(self.shape, dtype, lambda: self.read().to(dtype))
 
 
+# The values for each of a model's tensors, which are read only when they are written.
+UnreadWeights = Mapping["Tensor", LazyTensor]
+
+
 class LazyTensors(Mapping[str, "Tensor"]):
     """Lazy tensors by name. Looking a name up reads that tensor, while `entries` has them all unread."""
 

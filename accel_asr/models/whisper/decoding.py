@@ -14,12 +14,14 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList,
 
 from accel_asr import scoring
 from accel_asr.data.sampling.batches import Inputs
+from accel_asr.models.biasing.hotwords import read_hotwords
 from accel_asr.models.pretrained.tokens import token_limit, trim_hypothesis
 from accel_asr.models.transcript import Transcript
 from accel_asr.models.whisper.encoder import EncoderWindow
 from accel_asr.models.whisper.language_detection import detect_languages
 from accel_asr.models.whisper.network import Network
 from accel_asr.models.whisper.options import WhisperDecoding
+from accel_asr.models.whisper.prompt import encode_prompt
 from accel_asr.models.whisper.text_settings import TextSettings
 from accel_asr.models.whisper.vocabulary import Vocabulary
 from accel_asr.models.whisper.word_times import WordAligner
@@ -48,12 +50,13 @@ class Transcriber:
         encoded = self._encode(model, inputs)
         with_timestamps = self.text_settings.trains_timestamps if settings.timestamps == "auto" else settings.timestamps
         codes = self._fill_in_languages(model, encoded, inputs["languages"])
-        prefix_rows = [self.vocabulary.prefix(code, with_timestamps) for code in codes]
+        prompt = self.prompt(settings)
+        prefix_rows = [prompt + self.vocabulary.prefix(code, with_timestamps) for code in codes]
         prefixes = torch.tensor(prefix_rows, device=encoded.device)
         # For a row of unknown language, `collate` put English into the decoder's inputs as a stand-in. The validation
         # loss should use the detected language instead.
         if self.vocabulary.is_multilingual:
-            inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, _LANGUAGE_POSITION]
+            inputs["tokens"][:, _LANGUAGE_POSITION] = prefixes[:, len(prompt) + _LANGUAGE_POSITION]
 
         prefix_length = prefixes.shape[1]
         limits = [min(token_limit(seconds), self.max_length - prefix_length) for seconds in inputs["seconds"]]
@@ -75,6 +78,13 @@ class Transcriber:
                 transcript = replace(transcript, text=scoring.join(text for _, _, text in segments), segments=segments)
             transcripts[row] = replace(transcript, is_cut_off=self.vocabulary.end not in generated[row][: limits[row]])
         return transcripts
+
+    def prompt(self, settings: WhisperDecoding) -> list[int]:
+        """Returns the tokens that name the hotwords, which go before the prefix."""
+        if settings.hotwords is None:
+            return []
+        hotwords = read_hotwords(settings.hotwords)
+        return encode_prompt(hotwords, self.vocabulary, self.text_settings.case, self.max_length)
 
     def align(self, model: Network, inputs: Inputs, text_rows: Sequence[Sequence[int]]) -> list[Transcript]:
         """Returns each row's text tokens as a transcript with words."""

@@ -1,16 +1,18 @@
 """Exports Whisper for transformers, for peft, and for CTranslate2, which faster-whisper runs on."""
 
 import copy
+import functools
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from accel_asr.errors import import_extra
-from accel_asr.models.family import UnreadWeights
+from accel_asr.models.deployment.exporter import Deployment, RuntimeExporter
 from accel_asr.models.pretrained import adapter_export
 from accel_asr.models.pretrained.export import format_pipeline_usage, save_model, save_pretrained
 from accel_asr.models.pretrained.lora import merge_adapters
 from accel_asr.models.pretrained.source import transformers_silenced
+from accel_asr.models.weights.lazy import UnreadWeights
 from accel_asr.models.whisper.network import AUTO_CLASS, Network
 
 if TYPE_CHECKING:
@@ -20,18 +22,19 @@ if TYPE_CHECKING:
 # assumes 80 mel bins.
 _FASTER_WHISPER_FILES = ["tokenizer.json", "preprocessor_config.json"]
 
-_FASTER_WHISPER_USAGE = """\
+_FASTER_WHISPER_LOADING = """\
 from faster_whisper import WhisperModel
 
-segments, _ = WhisperModel(folder).transcribe(wave, {arguments})
+model = WhisperModel(folder)
+"""
+_FASTER_WHISPER_USAGE = """\
+segments, _ = model.transcribe(wave, {arguments})
 text = "".join(segment.text for segment in segments)
 """
 _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS = """\
-from faster_whisper import WhisperModel
-
 # With suppress_tokens left out, faster-whisper would keep the model from writing brackets, quotes and the like.
-segments, _ = WhisperModel(folder).transcribe(
-    wave, {arguments}, suppress_tokens={suppressed}
+segments, _ = model.transcribe(
+    wave, {arguments}, suppress_tokens={suppressed!r}
 )
 text = "".join(segment.text for segment in segments)
 """
@@ -81,20 +84,34 @@ def _pipeline_arguments(family: "WhisperFamily") -> list[str]:
     return [*arguments, 'generate_kwargs={"num_beams": 1}']
 
 
-def write_ctranslate2(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> str:
-    """Writes the transformers export and converts it for CTranslate2. Returns the model card's code."""
-    converters = import_extra("ctranslate2.converters", "ctranslate2")
+def _require_ctranslate2(family: "WhisperFamily") -> None:
+    import_extra("ctranslate2.converters", "ctranslate2")
+
+
+def _write_ctranslate2(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> Deployment:
+    merged = merge_adapters(model, weights)
+    convert = functools.partial(_convert_for_ctranslate2, family, model, merged, folder)
+    convert(quantization=None)
+    to_int8 = functools.partial(convert, quantization="int8")
+    return Deployment(_FASTER_WHISPER_LOADING, _format_faster_whisper_usage(family), to_int8)
+
+
+def _convert_for_ctranslate2(
+    family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path, quantization: str | None
+) -> None:
+    """Writes the transformers export and converts it. The result replaces any earlier one in the folder."""
+    from ctranslate2 import converters
+
     hf_folder = folder / "hf"
     converted_folder = folder / "converted"
     write_hf(family, model, weights, hf_folder)
     with transformers_silenced():
-        converters.TransformersConverter(str(hf_folder)).convert(str(converted_folder))
+        converters.TransformersConverter(str(hf_folder)).convert(str(converted_folder), quantization=quantization)
     # The files are moved by hand. The converter's `copy_files` would copy their modes too, which some mounts refuse.
     for path in [*converted_folder.iterdir(), *(hf_folder / name for name in _FASTER_WHISPER_FILES)]:
-        path.rename(folder / path.name)
+        path.replace(folder / path.name)
     converted_folder.rmdir()
     shutil.rmtree(hf_folder)
-    return _format_faster_whisper_usage(family)
 
 
 def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
@@ -111,3 +128,6 @@ def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
     if set(suppressed.anywhere) == set(suppressed_by_pretrained):
         return _FASTER_WHISPER_USAGE.format(arguments=arguments)
     return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed.anywhere)
+
+
+CTRANSLATE2_EXPORTER = RuntimeExporter(_write_ctranslate2, _require_ctranslate2)

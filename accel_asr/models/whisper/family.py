@@ -25,6 +25,7 @@ from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.job import Job
 from accel_asr.models.builtin import LateSuggestions, RowCheck
+from accel_asr.models.deployment.exporter import RuntimeExporter
 from accel_asr.models.family import Family, StreamingExporter
 from accel_asr.models.key_rules import Rule, RunFacts
 from accel_asr.models.pretrained.building import build_for_training
@@ -45,6 +46,7 @@ from accel_asr.models.whisper.examples import ExampleBuilder
 from accel_asr.models.whisper.language_detection import MODEL_NAME, vote_on_language
 from accel_asr.models.whisper.network import AUTO_CLASS, Network, find_parts
 from accel_asr.models.whisper.options import WhisperAugment, WhisperDecoding, WhisperOptions
+from accel_asr.models.whisper.sherpa_export import SHERPA_EXPORTER
 from accel_asr.models.whisper.text_settings import (
     TEXT_FILE,
     Languages,
@@ -71,10 +73,11 @@ class WhisperFamily(AutoregressiveFamily):
     decoding_options = ("language",)
     # No tensor depends on this asset, so a run with `model.init_from` makes it anew from its own data.
     asset_tensors: ClassVar[Mapping[str, Sequence[str]]] = {TEXT_FILE: ()}
-    exporters: ClassVar[Mapping[str, StreamingExporter]] = {
+    exporters: ClassVar[Mapping[str, StreamingExporter | RuntimeExporter]] = {
         "hf": StreamingExporter(export.write_hf),
         "peft": StreamingExporter(export.write_peft),
-        "ctranslate2": StreamingExporter(export.write_ctranslate2),
+        "ctranslate2": export.CTRANSLATE2_EXPORTER,
+        "sherpa-onnx": SHERPA_EXPORTER,
     }
     options: WhisperOptions
     augment: WhisperAugment
@@ -334,6 +337,13 @@ class WhisperFamily(AutoregressiveFamily):
     def check_decoding(self, settings: WhisperDecoding) -> None:
         if settings.timestamps is True and not self.vocabulary.has_timestamps:
             raise UserError("decode.timestamps is true, but this Whisper has no timestamp tokens.")
+
+    @property
+    def biased_methods(self) -> tuple[str, ...]:
+        return self.methods
+
+    def check_biasing(self, settings: WhisperDecoding) -> None:
+        self._transcriber.prompt(settings)
 
     def with_timestamps(self, settings: WhisperDecoding) -> WhisperDecoding:
         """Turns timestamps on unless the user has set `decode.timestamps`.

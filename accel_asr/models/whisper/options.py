@@ -9,6 +9,7 @@ from typing import Literal, Self
 from pydantic import NonNegativeFloat, model_validator
 
 from accel_asr.job.schema import Share, key
+from accel_asr.models.biasing.options import HotwordSection
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
 
@@ -59,7 +60,7 @@ class WhisperAugment(SpecAugmentSection):
         return self.no_speech_share if self.enabled else 0.0
 
 
-class WhisperDecoding(BeamSection):
+class WhisperDecoding(BeamSection, HotwordSection):
     """The keys of [decode] for Whisper."""
 
     timestamps: Literal["auto", True, False] = key(

@@ -27,6 +27,7 @@ from accel_asr.checkpoint.store import (
 )
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.data.index.indexer import Indexer
+from accel_asr.data.sampling.selection import read_validation_rows
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import RunError, UserError
 from accel_asr.inference.recognizer import with_cpu_batch_limit
@@ -47,7 +48,6 @@ from accel_asr.training.checkpoint_scorer import CheckpointScorer
 from accel_asr.training.finish.run_average import Average, read_validation_keys, validate_average, was_ranked_on
 from accel_asr.training.finish.run_blend import Blender, open_base, open_base_if_possible
 from accel_asr.training.resume.reading_changes import READING_VERSION, describe_reread_rows
-from accel_asr.training.setup.data import read_validation_rows
 from accel_asr.utils.text import format_count
 
 _DEFAULT_COUNT = 5  # for a run whose job turns averaging off

@@ -21,7 +21,7 @@ from accel_asr.data.sampling.selection import Selection
 from accel_asr.data.sampling.worst_case import WorstCaseBatches
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
-from accel_asr.job import DataSection, Job
+from accel_asr.job import Job
 from accel_asr.job.changes import replace_keys
 from accel_asr.models.family import Family
 from accel_asr.models.resolution import restore_assets
@@ -123,15 +123,6 @@ def build_data(job: Job, family: Family, indexer: Indexer, ranks: Ranks, initial
         digests=digests,
         audio_digests=audio_digests,
     )
-
-
-def read_validation_rows(settings: DataSection, indexer: Indexer) -> dict[str, Rows]:
-    """Returns only the validation sets. The training data is read only if they are held out of it."""
-    if not settings.hold_out:
-        return {name: indexer.scored_rows(path) for name, path in settings.valid.items()}
-    # Rows that share audio with a test set are dropped before the hold-out is chosen, so the test sets affect it.
-    test_rows = Rows([indexer.scored_rows(path).indexes[0] for path in settings.test.values()])
-    return {"valid": Selection.before_model_checks(indexer.training_rows(), test_rows, settings).held}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+from accel_asr.models.biasing.bias import Bias
+from accel_asr.models.biasing.hotwords import Hotword, HotwordScorer
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.pretrained.encoder_inputs import EncoderRunner
 from accel_asr.models.transducer.beam_search import beam_search
@@ -16,6 +18,7 @@ from accel_asr.models.transducer.word_times import Token, to_transcript
 from tests.models.tiny import random_transducer
 
 pytestmark = pytest.mark.parametrize("kind", ["tdt", "rnnt"])
+NO_BIAS = Bias(("a",) * 12)
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +51,7 @@ def test_greedy_gives_the_tokens_frames_and_durations_of_transformers(kind):
         assert [token[:3] for token in tokens] == expected
 
 
-@pytest.mark.parametrize("search", [greedy_search, lambda *arguments: beam_search(*arguments, 3)])
+@pytest.mark.parametrize("search", [greedy_search, lambda *arguments: beam_search(*arguments, 3, NO_BIAS)])
 def test_a_search_ignores_its_batch_and_gives_the_models_own_scores(kind, search):
     network = network_of(kind, 12, seed=1, max_symbols_per_step=3)
     encoded, frames = 2 * torch.randn(3, 9, 16), [9, 1, 5]
@@ -63,7 +66,7 @@ def test_a_search_ignores_its_batch_and_gives_the_models_own_scores(kind, search
             assert token.score == pytest.approx(logits.log_softmax(0)[token.id].item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("search", [greedy_search, lambda *arguments: beam_search(*arguments, 2)])
+@pytest.mark.parametrize("search", [greedy_search, lambda *arguments: beam_search(*arguments, 2, NO_BIAS)])
 def test_a_model_that_never_moves_on_is_made_to(kind, search):
     network = network_of(kind, 12, seed=0, max_symbols_per_step=3)
     network.joint.head.bias[[4, 12] if kind == "tdt" else 4] = 100
@@ -102,9 +105,24 @@ def test_a_wide_beam_finds_the_likeliest_text_where_greedy_does_not(kind):
         best.append(max(totals, key=totals.get))
     by_beam, by_greedy = (
         [tuple(token.id for token in row) for row in rows]
-        for rows in (beam_search(network, encoded, [2] * 6, 100), greedy_search(network, encoded, [2] * 6))
+        for rows in (beam_search(network, encoded, [2] * 6, 100, NO_BIAS), greedy_search(network, encoded, [2] * 6))
     )
     assert by_beam == best != by_greedy
+
+
+def test_a_wide_beam_finds_the_best_text_with_hotwords(kind):
+    network = network_of(kind, 3, seed=0, max_symbols_per_step=2, **({"durations": [0, 1, 2]} if kind == "tdt" else {}))
+    network.joint.head.weight *= 0.3
+    encoded, texts = torch.randn(6, 2, 16), (" a", "B", "")
+    bias = Bias(texts, [HotwordScorer([Hotword("ab", "")], weight=1.5)])
+    best, unbiased = [], []
+    for row in encoded:
+        totals = probabilities_of_all_texts(network, row)
+        counts = {text: "".join(texts[token] for token in text).split().count("aB") for text in totals}
+        best.append(max((math.log(totals[text]) + 3 * counts[text], text) for text in totals)[1])
+        unbiased.append(max(totals, key=totals.get))
+    rows = beam_search(network, encoded, [2] * 6, 100, bias)
+    assert [tuple(token.id for token in row) for row in rows] == best != unbiased
 
 
 def test_words_get_the_times_and_the_probabilities_of_their_tokens(kind, tiny):

@@ -4,6 +4,7 @@ A *stack* is one frame of the encoder's input: several filter-bank frames that t
 In a FunASR config, a key such as `encoder` names a class, and `encoder_conf` holds that class's arguments.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -15,6 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from accel_asr.data.sampling.batches import Inputs
 from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
+from accel_asr.models.biasing.bias import load_bias
+from accel_asr.models.biasing.spelling import TokenTexts
+from accel_asr.models.components.ctc_search import Tokens, ctc_prefix_beam
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.funasr import config as config_utils
@@ -23,6 +27,7 @@ from accel_asr.models.funasr.config import Config
 from accel_asr.models.funasr.frontend import Frontend
 from accel_asr.models.funasr.network import Network
 from accel_asr.models.funasr.options import FunasrDecoding, FunasrOptions
+from accel_asr.models.funasr.tokens import read_token_texts
 from accel_asr.models.pretrained.tokens import pad_rows
 from accel_asr.models.transcript import Transcript
 from accel_asr.utils.text import format_count, format_list
@@ -36,6 +41,8 @@ _SUBSAMPLING_CONVOLUTIONS = {
     "conv2d8": [(3, 2), (3, 2), (3, 2)],
 }
 _ENCODERS_THAT_MASK_PADDING = ("SANMEncoder", "SenseVoiceEncoderSmall")
+CTC_BEAM = "ctc-beam"  # the method that searches only the CTC head of a model that also has a decoder
+
 _DEFAULT_CTC_WEIGHT = 0.5  # FunASR's default for CTC's share of the loss
 _MAX_QUOTED_CHARACTERS = 40
 
@@ -47,7 +54,8 @@ class Architecture(ABC):
     a CharTokenizer or a SentencepiecesTokenizer. `place` names the model in error messages.
     """
 
-    methods: ClassVar[tuple[str, ...]] = ("greedy",)  # the values of `decode.method`, best first
+    methods: tuple[str, ...] = ("greedy",)  # the values of `decode.method`, best first
+    biased_methods: tuple[str, ...] = ()  # those of them that follow hotwords and a language model
     lora_parts: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # the top-level modules that can take LoRA
     exclusive_job_keys: ClassVar[tuple[str, ...]] = ()  # the job keys that no other architecture reads
     encoder_key: ClassVar[str] = "encoder"  # the config key that names the encoder's class
@@ -156,6 +164,27 @@ class Architecture(ABC):
     def decode_with_words(self, network: Any, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
         """Works like `decode`, and adds the words' times and confidences if the model can give them."""
         return self.decode(network, inputs, settings)
+
+    def _offer_ctc_beam(self) -> None:
+        """Adds that method to a model with a decoder, if it has a CTC head too."""
+        if self.ctc_weight > 0:
+            self.methods = (*self.methods, CTC_BEAM)
+            self.biased_methods = (CTC_BEAM,)
+
+    @functools.cached_property
+    def token_texts(self) -> TokenTexts:
+        return read_token_texts(self.tokenizer)
+
+    def decode_with_ctc_beam(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
+        model = network.funasr_model
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        rows = self._search_ctc_beam(model.ctc.log_softmax(encoded), lengths.tolist(), settings)
+        return [self._decode_tokens(token_ids, model) for token_ids in rows]
+
+    def _search_ctc_beam(self, log_probs: Tensor, lengths: Sequence[int], settings: FunasrDecoding) -> list[Tokens]:
+        rows = ctc_prefix_beam(log_probs, lengths, settings.beam, load_bias(settings, self.token_texts))
+        return [hypotheses[0].tokens for hypotheses in rows]
 
     def _encode_for_decoding(
         self, encode: Callable[[Tensor, Tensor], Any], features: Tensor, stacks: Tensor

@@ -24,6 +24,7 @@ class Conformer(Architecture):
         super().__init__(config, tokenizer, options, place)
         if self.ctc_weight == 1:
             raise UserError(f"{place}: model_conf.ctc_weight is 1, which FunASR's own model cannot train with.")
+        self._offer_ctc_beam()
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
@@ -31,7 +32,7 @@ class Conformer(Architecture):
         features, stacks = network.frontend(inputs["waves"], inputs["frames"])
         encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
         if settings.method == "greedy" and model.ctc is not None:
-            hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist())
+            hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist(), model.blank_id)
             return [self._decode_tokens(token_ids, model) for token_ids in hypotheses]
         # FunASR's search takes the `beam` best tokens at each step, so the beam cannot exceed the vocabulary.
         beam = min(settings.beam, model.vocab_size) if settings.method == "beam" else 1

@@ -66,6 +66,7 @@ class Paraformer(Architecture):
         self.end_token_count = config_utils.get(config, "model_conf.predictor_bias", 0)
         if self.ctc_weight == 1:
             raise UserError(f"{place}: model_conf.ctc_weight is 1, which leaves a Paraformer no decoder.")
+        self._offer_ctc_beam()
 
     @property
     def metrics(self) -> tuple[str, ...]:

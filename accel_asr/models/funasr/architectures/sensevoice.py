@@ -18,7 +18,7 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.errors import UserError
 from accel_asr.models.components.ctc_alignment import CtcAligner
-from accel_asr.models.components.ctc_search import ctc_greedy
+from accel_asr.models.components.ctc_search import Tokens, ctc_greedy
 from accel_asr.models.components.vocabulary import BLANK
 from accel_asr.models.funasr import funasr_private
 from accel_asr.models.funasr.architectures.base import Architecture
@@ -77,8 +77,10 @@ def _read_tags(utterance: Utterance, defaults: Tags) -> Tags:
 
 
 class SenseVoice(Architecture):
-    """Puts each row's four tags before its label, and decodes by greedy CTC search."""
+    """Puts each row's four tags before its label, and decodes its CTC head."""
 
+    methods = ("greedy", "beam")
+    biased_methods = ("beam",)
     lora_parts = ("encoder",)
     has_word_times = True
     exclusive_job_keys = (*_JOB_KEYS_OF_DEFAULTS, "decode.language", "decode.tags")
@@ -161,7 +163,7 @@ class SenseVoice(Architecture):
         return {**self._collate_labels(labels), "count": len(labels), "itn_tags": itn_tags}
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
-        hypotheses = ctc_greedy(*self._log_probs(network, inputs, settings))
+        hypotheses = self._search(*self._log_probs(network, inputs, settings), settings)
         detokenize = self.tokenizer.decode if settings.tags else self._detokenize_without_tags
         return [detokenize(list(token_ids)) for token_ids in hypotheses]
 
@@ -172,12 +174,22 @@ class SenseVoice(Architecture):
         # The frames of the queries come before those of the audio.
         aligner = CtcAligner(BLANK, self._detokenize_without_tags, frame_seconds, -len(Tags._fields) * frame_seconds)
         transcripts = []
-        for row, token_ids in enumerate(ctc_greedy(log_probs, lengths)):
+        for row, token_ids in enumerate(self._search(log_probs, lengths, settings)):
             transcript = aligner.align(log_probs[row, : lengths[row]], token_ids, inputs["seconds"][row])
             if settings.tags:
                 transcript = replace(transcript, text=self.tokenizer.decode(list(token_ids)))
             transcripts.append(transcript)
         return transcripts
+
+    def _search(self, log_probs: torch.Tensor, lengths: list[int], settings: FunasrDecoding) -> list[Tokens]:
+        """Returns each row's tags and text. The beam search finds only text, so the tags are always the greedy ones."""
+        greedy_rows = ctc_greedy(log_probs, lengths, BLANK)
+        if settings.method != "beam":
+            return greedy_rows
+        tag_ids = set(self._tag_ids.values())
+        tag_rows = [tuple(token for token in row if token in tag_ids) for row in greedy_rows]
+        text_rows = self._search_ctc_beam(log_probs, lengths, settings)
+        return [tags + text for tags, text in zip(tag_rows, text_rows, strict=True)]
 
     def _detokenize_without_tags(self, token_ids: list[int]) -> str:
         return " ".join(_TAG_PATTERN.sub("", self.tokenizer.decode(token_ids)).split())

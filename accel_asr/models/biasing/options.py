@@ -1,0 +1,63 @@
+"""The keys of [decode] for hotwords and a language model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo
+
+from accel_asr.job import DecodeSection, JobPath
+from accel_asr.job.schema import key
+from accel_asr.job.values import validate_path
+
+
+def _none_if_empty(value: Any) -> Any:
+    """TOML has no null, so `--set decode.lm=""` is how a stored job's file is turned off."""
+    return None if value in ("", []) else value
+
+
+def _validate_hotwords(value: Any, info: ValidationInfo) -> Path | list[str] | None:
+    if _none_if_empty(value) is None:
+        return None
+    if isinstance(value, str | Path):
+        return validate_path(value, info)
+    if isinstance(value, list) and all(isinstance(phrase, str) for phrase in value):
+        return [str(phrase) for phrase in value]
+    raise ValueError('should be a file with one phrase a line, or a list such as ["Ada Lovelace", "Babbage"]')
+
+
+def _serialize_hotwords(value: Path | list[str] | None) -> str | list[str] | None:
+    return str(value) if isinstance(value, Path) else value
+
+
+Hotwords = Annotated[Path | list[str] | None, PlainValidator(_validate_hotwords), PlainSerializer(_serialize_hotwords)]
+Weight = Annotated[float, Field(ge=0, le=100)]
+
+
+class HotwordSection(DecodeSection):
+    """The keys of [decode] for a model that takes hotwords. Validation never uses them."""
+
+    hotwords: Hotwords = key(None, "Names and terms to favour: a file with one phrase a line, or a list.")
+
+
+class BiasSection(HotwordSection):
+    """The keys of [decode] for a model whose beam search takes hotwords and a language model."""
+
+    hotword_weight: Weight = key(2.5, "What each letter of a hotword adds to the log-probability of a hypothesis.")
+    lm: Annotated[JobPath | None, BeforeValidator(_none_if_empty)] = key(
+        None, "An n-gram model of words, as an ARPA or KenLM file."
+    )
+    lm_weight: Weight = key(0.75, "The weight of the n-gram model's log-probability.")
+    word_bonus: Annotated[float, Field(ge=-100, le=100)] = key(
+        0.5, "What each word adds to the log-probability of a hypothesis, with an n-gram model."
+    )
+
+
+def biasing_keys(settings: DecodeSection) -> list[str]:
+    """Returns which of "hotwords" and "lm" are set. A user's own family may have such keys, and handles them itself."""
+    if not isinstance(settings, HotwordSection):
+        return []
+    return [name for name in ("hotwords", "lm") if getattr(settings, name, None) is not None]
+
+
+def without_biasing(settings: DecodeSection) -> DecodeSection:
+    return settings.model_copy(update=dict.fromkeys(biasing_keys(settings)))
