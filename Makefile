@@ -58,7 +58,7 @@ test-lowest: .venv/with-all | $(VENVS)/lowest/bin/python
 		--editable ".[$(EXTRAS),kenlm,test]"
 	$(call pytest_in,$(VENVS)/lowest) -m "not matrix" $(CORE_TESTS) $(EXPORT_TESTS)
 
-# The extras onnx and demo need onnxruntime, which has no wheel for the newest Python yet.
+# The extras onnx, sherpa-onnx and demo need onnxruntime, which has no wheel for the newest Python yet.
 test-newest: .venv/with-all | $(VENVS)/newest/bin/python
 	$(BIN)/uv pip install --quiet --exact --python $(VENVS)/newest \
 		--editable ".[deepspeed,parquet,pretrained,ctranslate2,funasr,wandb,test]"

@@ -14,6 +14,7 @@ from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import resolve_job
 from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import job_reference, tones
+from scripts.arpa import write_arpa
 from tests.support import ROOT, command, write_job
 
 
@@ -50,6 +51,12 @@ def write_what_the_pages_speak_of(folder, page, tiny):
         for name in ("books/1", "podcasts/1", "talk"):
             tones.write_recording(folder / f"{name}.wav", ["ab", "cd"], [0.3, 0.6])
         Path("books/1.txt").write_text("Ab, cd.")
+    elif page == "docs/decoding.md":
+        pytest.importorskip("kenlm")
+        shutil.copytree(tiny["wav2vec2"], folder / "facebook/wav2vec2-base-960h")
+        shutil.copy(folder / "valid/0.wav", folder / "talk.wav")
+        Path("names.txt").write_text("Ada\n")
+        write_arpa(tones.texts(22), Path("domain.arpa"))
     elif page == "docs/funasr.md":
         Path("conf").mkdir()
         schedule = "train_conf: {max_epoch: 1}\ndataset_conf: {batch_size: 11}\n"

@@ -23,6 +23,7 @@ def migrate(source: JobSource) -> JobSource:
         earlier_values["augment.no_speech_share"] = 0.0
     if source.table["model"].get("family") == "conformer":
         earlier_values["model.fast_dropout"] = False
+        earlier_values["model.features"] = "hamming"
     return source.with_defaults(earlier_values)
 
 

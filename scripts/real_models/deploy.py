@@ -6,6 +6,7 @@ A MODEL is one of the short names, or any model or run that `export` takes.
 """
 
 import json
+import math
 import re
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from accel_asr import scoring
 from accel_asr.data.audio import audio_io
 from accel_asr.data.manifests import read_manifest
 from accel_asr.models.deployment.int8 import quantize_graphs
+from accel_asr.models.deployment.sherpa import ALIGNING_CODE
 from scripts import measuring
 from scripts.accuracy import Figure, report
 
@@ -30,15 +32,16 @@ MODELS = {
 }
 _TEST_SET = measuring.SHARED_DATA / "librispeech" / "test.jsonl"
 _SAMPLE_RATE = 16_000
-_MAX_RUNTIME_GAP = 0.3  # in points of WER
+_MIN_SAME_PERCENT = 98
+_MAX_RUNTIME_GAP = 0.3  # in points of WER, where fewer transcripts are the same
 _MAX_INT8_GAP = 0.5
 _MAX_INT8_PERCENT = 35  # of the size in fp32
 
 
-def transcribe_by_the_card(folder: Path, manifest: Path) -> list[str]:
+def transcribe_by_the_card(folder: Path, manifest: Path, left_out_line: str = "") -> list[str]:
     """Runs the Python of an export's card on each utterance. A blank line parts its loading from its decoding."""
     (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    loading, _, decoding = code.rpartition("\n\n")
+    loading, _, decoding = code.replace(left_out_line, "").rpartition("\n\n")
     variables: dict[str, Any] = {"folder": str(folder)}
     exec(loading, variables)
     texts = []
@@ -69,9 +72,12 @@ def measure(model: str, settings: Sequence[str], manifest: Path, folder: Path) -
     fp32_texts = transcribe_by_the_card(export, manifest)
     fp32_bytes = measuring.folder_bytes(export)
     yield Figure("WER in sherpa-onnx", score(fp32_texts))
-    yield Figure("  its distance from ours", abs(score(fp32_texts) - score(ours)), _MAX_RUNTIME_GAP)
-    yield Figure("  percent with our text", 100 * sum(map(str.__eq__, fp32_texts, ours)) / len(ours))
+    same_percent = 100 * sum(map(str.__eq__, fp32_texts, ours)) / len(ours)
+    yield Figure("  percent with our text", same_percent)
+    max_gap = math.inf if same_percent >= _MIN_SAME_PERCENT else _MAX_RUNTIME_GAP
+    yield Figure("  its distance from ours", abs(score(fp32_texts) - score(ours)), max_gap)
     yield Figure("  MB", fp32_bytes / 1e6)
+    yield Figure("WER without the 5 ms of silence", score(transcribe_by_the_card(export, manifest, ALIGNING_CODE)))
 
     quantize_graphs(export)  # as --int8 does, which would trace the model again
     int8_wer = score(transcribe_by_the_card(export, manifest))

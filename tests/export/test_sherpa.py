@@ -12,7 +12,6 @@ import torch
 from accel_asr import scoring
 from accel_asr.errors import RunError
 from accel_asr.export.runtime import transcribe_in_runtime
-from accel_asr.models.components.features import HAMMING_FEATURES
 from accel_asr.models.ctc.sherpa_export import drop_a_spare_frame
 from accel_asr.models.deployment import sherpa
 from accel_asr.models.deployment.onnx_graph import Graph, write_graph
@@ -32,7 +31,7 @@ CASES = {
     "whisper": ("whisper", "whisper", WHISPER),
     "parakeet": ("ctc", "ctc", {"model.pretrained": "parakeet", **NO_DROPOUT}),
     "tdt": ("tdt", "transducer", {"train.epochs": 12, **NO_DROPOUT}),
-    "rnnt": ("rnnt", "transducer", {"model.vocabulary": "new", "train.epochs": 7, **NO_DROPOUT}),
+    "rnnt": ("rnnt", "transducer", {"train.epochs": 12, **NO_DROPOUT}),
 }
 MORE_CASES = {
     "conformer-subwords": (
@@ -155,12 +154,9 @@ def test_models_that_the_runtime_cannot_take_are_refused(tmp_path, tiny):
     assert "absent.jsonl" in refused("export", tiny["parakeet"], *EXPORT, "--valid", "absent.jsonl")
 
 
-def test_a_conformer_of_release_1_keeps_its_features_until_it_is_told_to_change(tmp_path, monkeypatch):
+def test_a_conformer_with_hamming_features_keeps_them_until_it_is_told_to_change(tmp_path):
     job = write_job(tmp_path, {"train.epochs": 1})
-    with monkeypatch.context() as earlier:  # it stored no settings, and measured these features
-        earlier.setattr("accel_asr.models.components.features.SHERPA_FEATURES", HAMMING_FEATURES)
-        earlier.setattr("accel_asr.models.conformer.family.FEATURE_SETTINGS_FILE", "unread.json")
-        command("train", job)
+    command("train", job, "--set", "model.features=hamming")
     assert 'model.features = "sherpa-onnx"' in refused("export", "run", *EXPORT)
     for name, start, features in [
         ("kept", "run", "auto"),
@@ -170,3 +166,5 @@ def test_a_conformer_of_release_1_keeps_its_features_until_it_is_told_to_change(
         command("train", job, *sets({"output_dir": name, "model.init_from": start, "model.features": features}))
     windows = [trained(name)[0].feature_settings.fft_window for name in ("run", "kept", "changed", "on")]
     assert windows == ["hamming", "hamming", "povey", "povey"]
+    back = {"output_dir": "back", "model.init_from": "on", "model.features": "hamming"}
+    assert "model.init_from has the features of sherpa-onnx" in refused("train", job, *sets(back))

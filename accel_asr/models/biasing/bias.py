@@ -13,6 +13,7 @@ from accel_asr.models.biasing.spelling import TokenTexts, find_alphabet, fold, f
 BiasState = tuple[Hashable, ...]  # each scorer's state
 
 _MAX_CACHED_STEPS = 200_000
+_MIN_TRIED_TOKENS = 32
 
 
 class Scorer(Protocol):
@@ -30,13 +31,16 @@ class Bias:
 
     def __init__(self, token_texts: TokenTexts, scorers: Sequence[Scorer] = ()) -> None:
         self.token_texts = token_texts
-        self.is_active = bool(scorers)
         self.start: BiasState = tuple(scorer.start for scorer in scorers)
         self._scorers = scorers
         self._folded = [fold(text) for text in token_texts]
         # By token. A search need not try a token that would stay out of its beam even with this gain.
         self.max_gains = [sum(scorer.max_gain(text) for scorer in scorers) for text in self._folded]
         self.advance = functools.lru_cache(_MAX_CACHED_STEPS)(self._advance)
+
+    def count_tokens_to_try(self, beam: int) -> int:
+        """Returns how many of the likeliest tokens a search should try. With a scorer, an unlikely one may win."""
+        return max(beam, _MIN_TRIED_TOKENS) if self._scorers else beam
 
     def _advance(self, state: BiasState, token: int) -> tuple[BiasState, float]:
         """Returns the state after the token, and what the token adds to the log-probability."""

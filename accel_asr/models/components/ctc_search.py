@@ -54,13 +54,14 @@ def ctc_prefix_beam(log_probs: Tensor, lengths: Sequence[int], beam: int, bias: 
     with_spaces = [token for token, text in enumerate(bias.token_texts) if " " in text]
     is_alphabet = len(with_spaces) == 1 and bias.token_texts[with_spaces[0]] == " "
     space = with_spaces[0] if is_alphabet else _NO_TOKEN
+    token_count = min(bias.count_tokens_to_try(beam), log_probs.shape[-1] - len(textless))
 
     results = []
     for padded, length in zip(log_probs, lengths, strict=True):
         scores = padded[:length].float().nan_to_num(_MIN_LOG_PROB, neginf=_MIN_LOG_PROB).cpu()
         blank_scores = scores[:, textless].logsumexp(1)
         scores[:, textless] = _LOG_ZERO
-        best_tokens = scores.topk(min(beam, scores.shape[1] - len(textless))).indices
+        best_tokens = scores.topk(token_count).indices
         search = _Search(beam, bias, space)
         for frame in zip(scores.numpy(), blank_scores.tolist(), best_tokens.tolist(), strict=True):
             search.read_frame(*frame)

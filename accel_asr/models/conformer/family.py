@@ -139,11 +139,9 @@ class ConformerFamily(BuiltinFamily):
         `kept` holds the assets that come from the checkpoint in `model.init_from`. They are neither made nor returned.
         """
         options = self.options
-        assets = {}
-        settings = features.SHERPA_FEATURES
-        if STATISTICS_FILE not in kept or options.features == "sherpa-onnx":
-            assets[FEATURE_SETTINGS_FILE] = settings.to_bytes()
+        assets = self._choose_feature_settings(kept)
         if STATISTICS_FILE not in kept:
+            settings = _read_feature_settings(assets)
             waves = features.load_sample_waves(corpus, seed, self.sample_rate)
             assets[STATISTICS_FILE] = features.Statistics.measure(waves, options.mel_bins, settings).to_bytes()
         if vocabulary.TOKENS_FILE in kept:
@@ -154,6 +152,15 @@ class ConformerFamily(BuiltinFamily):
             texts = (utterance.target for utterance in corpus.sample())
             assets |= vocabulary.build_vocabulary(texts, options.vocabulary, options.vocabulary_size)
         return assets
+
+    def _choose_feature_settings(self, inherited: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Returns the asset with the settings, or nothing if the features are inherited or Hamming's."""
+        kind = self.options.features
+        if kind == "hamming" and FEATURE_SETTINGS_FILE in inherited:
+            raise UserError('model.features is "hamming", but model.init_from has the features of sherpa-onnx.')
+        if kind == "sherpa-onnx" or (kind == "auto" and STATISTICS_FILE not in inherited):
+            return {FEATURE_SETTINGS_FILE: features.SHERPA_FEATURES.to_bytes()}
+        return {}
 
     def _check_inherited_vocabulary(self, inherited: Mapping[str, bytes]) -> None:
         """Raises `UserError` if the job asks for another vocabulary than the one of `model.init_from`."""
@@ -174,9 +181,7 @@ class ConformerFamily(BuiltinFamily):
         self.statistics = features.Statistics.from_bytes(assets[STATISTICS_FILE])
         if len(self.statistics.mean) != self.options.mel_bins:
             raise UserError(f"model.mel_bins must be {len(self.statistics.mean)}, as in the model it starts from.")
-        self.feature_settings = features.HAMMING_FEATURES
-        if FEATURE_SETTINGS_FILE in assets:
-            self.feature_settings = features.FeatureSettings.from_bytes(assets[FEATURE_SETTINGS_FILE])
+        self.feature_settings = _read_feature_settings(assets)
         unit = features.HOP_SAMPLES if self.feature_settings.pads_whole_frames else 1
         self.pad_samples = round(self.options.pad_seconds * self.sample_rate / unit) * unit  # at each end of a wave
 
@@ -359,3 +364,9 @@ class ConformerFamily(BuiltinFamily):
             frames = inputs["lengths"].output_frames[row]
             transcripts.append(aligner.align(log_probs[row, :frames], token_rows[row], seconds))
         return transcripts
+
+
+def _read_feature_settings(assets: Mapping[str, bytes]) -> features.FeatureSettings:
+    if FEATURE_SETTINGS_FILE in assets:
+        return features.FeatureSettings.from_bytes(assets[FEATURE_SETTINGS_FILE])
+    return features.HAMMING_FEATURES

@@ -71,8 +71,8 @@ class ConformerOptions(ModelSection):
     vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
     vocabulary_size: VocabularySize = key(1000, "The largest number of subwords.")
     vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
-    features: Literal["auto", "sherpa-onnx"] = key(
-        "auto", "auto takes the features of `init_from`, and otherwise those that sherpa-onnx computes."
+    features: Literal["auto", "sherpa-onnx", "hamming"] = key(
+        "auto", "The kind of filter bank. auto is that of `init_from`, and otherwise the one that sherpa-onnx computes."
     )
     mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")

@@ -65,7 +65,7 @@ def _write(family: "CtcFamily", network: Network, weights: UnreadWeights, folder
     graph = Graph(_CtcModel(family, network), parakeet.INPUTS, ["logprobs"], parakeet.make_examples(bins), metadata)
     write_graph(graph, folder / "model.onnx")
     sherpa.write_ctc_tokens(folder, family.token_texts, network.blank)
-    return sherpa.describe(folder, "from_nemo_ctc", {"feature_dim": bins})
+    return sherpa.describe(folder, "from_nemo_ctc", {"feature_dim": bins}, sherpa.ALIGNING_CODE)
 
 
 SHERPA_EXPORTER = RuntimeExporter(_write, _require, is_checked=True)

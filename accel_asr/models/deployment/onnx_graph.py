@@ -80,7 +80,9 @@ def _check_same_output(graph: Graph, path: Path) -> None:
     """
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     for example in graph.examples[1:]:
         feeds = {name: tensor.numpy() for name, tensor in zip(graph.inputs, example, strict=True)}
         for found, wanted in zip(session.run(None, feeds), graph.module(*example), strict=True):

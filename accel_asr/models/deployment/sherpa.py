@@ -24,6 +24,7 @@ HOP_SAMPLES = 160
 FRAME_SAMPLES = 400
 BLANK_SYMBOL = "<blk>"
 
+_MAX_THREADS = 4
 _WORD_MARK = "▁"  # the runtime writes it as a space at the start of a symbol
 # The runtime leaves these out of a CTC model's text. It looks for the first symbol of that name.
 _DROPPED_SYMBOLS = ("SIL", "</s>")
@@ -31,6 +32,8 @@ _DROPPED_SYMBOLS = ("SIL", "</s>")
 _HIGHEST_BYTE_OF_BYTE_BPE = 0xC6
 GUARD_SYMBOL = "⁇"
 
+# Parakeet and Whisper centre their first frame on the first sample, and the runtime centres it 80 samples later.
+ALIGNING_CODE = "wave = numpy.pad(wave, (80, 0))  # optional: it puts the runtime's frames where accel-asr has them\n"
 _TRANSCRIBE_CODE = """\
 stream = recognizer.create_stream()
 {options}stream.accept_waveform(16000, wave)
@@ -49,12 +52,17 @@ def describe(
 ) -> Deployment:
     """Returns the export in the folder. `loader` is the method of `OfflineRecognizer` that takes its files.
 
-    `arguments` are the loader's others, and `stream_code` has lines that set options of the stream.
+    `arguments` are the loader's others, and `stream_code` has lines to run before the stream takes the wave.
     """
     files = [*sorted(folder.glob("*.onnx")), folder / TOKENS_FILE]
-    lines = ["import sherpa_onnx", "", f"recognizer = sherpa_onnx.OfflineRecognizer.{loader}("]
+    lines = [
+        "import numpy, sherpa_onnx" if "numpy" in stream_code else "import sherpa_onnx",
+        "",
+        f"recognizer = sherpa_onnx.OfflineRecognizer.{loader}(",
+    ]
     lines += [f'    {file.stem}=f"{{folder}}/{file.name}",' for file in files]
-    lines += [f"    {name}={value!r}," for name, value in {**arguments, "num_threads": 2}.items()]
+    threads = min(torch.get_num_threads(), _MAX_THREADS)  # more threads than free cores make the runtime very slow
+    lines += [f"    {name}={value!r}," for name, value in {**arguments, "num_threads": threads}.items()]
     load_code = "\n".join([*lines, ")\n"])
     transcribe_code = _TRANSCRIBE_CODE.format(options=stream_code)
     return Deployment(load_code, transcribe_code, functools.partial(quantize_graphs, folder), remarks)

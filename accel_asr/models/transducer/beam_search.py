@@ -22,8 +22,6 @@ from accel_asr.models.transducer.word_times import Token
 
 # A hypothesis is dropped if its log-probability is this far below that of one that has read at least as much audio.
 _MARGIN = 10.0
-# With hotwords or a language model, at least this many tokens are tried, since an unlikely one may gain enough.
-_MIN_BIASED_TOKENS = 32
 
 
 @dataclass(eq=False)
@@ -117,7 +115,7 @@ def _score(hypothesis: _Hypothesis) -> float:
 def beam_search(network: Network, encoded: Tensor, frames: Sequence[int], beam: int, bias: Bias) -> list[list[Token]]:
     """Returns the tokens of each row's best text. The first arguments are those of `greedy_search`."""
     searches = [_Search(network, length, beam, bias) for length in frames]
-    token_count = max(beam, _MIN_BIASED_TOKENS) if bias.is_active else beam
+    token_count = bias.count_tokens_to_try(beam)
     while pairs := [(row, hypothesis) for row, search in enumerate(searches) for hypothesis in search.start_round()]:
         rows = [row for row, _ in pairs]
         on_frame = encoded[rows, [searches[row].frame for row in rows]]

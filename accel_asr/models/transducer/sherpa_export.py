@@ -107,7 +107,8 @@ def _write(family: "TransducerFamily", network: Network, weights: UnreadWeights,
     write_graph(encoder, folder / "encoder.onnx")
     write_graph(_make_decoder(network, tokens), folder / "decoder.onnx")
     write_graph(_make_joiner(network, tokens), folder / "joiner.onnx")
-    return sherpa.describe(folder, "from_transducer", {"model_type": "nemo_transducer", "feature_dim": bins})
+    arguments = {"model_type": "nemo_transducer", "feature_dim": bins}
+    return sherpa.describe(folder, "from_transducer", arguments, sherpa.ALIGNING_CODE)
 
 
 def _make_decoder(network: Network, tokens: list[int]) -> Graph:

@@ -42,7 +42,7 @@ def _write(family: "WhisperFamily", network: Network, weights: UnreadWeights, fo
     write_graph(_make_decoder(family, network), folder / "decoder.onnx")
     _write_tokens(family.vocabulary, folder)
     arguments = {"language": family.language or ""}  # an empty one is detected
-    return sherpa.describe(folder, "from_whisper", arguments, _STREAM_CODE, _REMARKS)
+    return sherpa.describe(folder, "from_whisper", arguments, _STREAM_CODE + sherpa.ALIGNING_CODE, _REMARKS)
 
 
 def _make_encoder(family: "WhisperFamily", network: Network) -> Graph:

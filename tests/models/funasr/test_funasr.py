@@ -245,6 +245,27 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, small, config):
         assert saved["loss"] == pytest.approx(events(tmp_path / "conformer", event)[0]["loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["conformer", "paraformer"])
+def test_a_ctc_head_beside_a_decoder_takes_hotwords(tmp_path, small, name):
+    hotwords = sets({"decode.hotwords": ["b e d"], "decode.hotword_weight": 30})  # each letter is a word here
+    job, model = small.job(tmp_path, name), small[name]
+    if name == "paraformer":
+        assert "needs a CTC head" in refused("train", job, *hotwords)
+        head = {"model.config": {"model_conf": {"ctc_weight": 0.3}}, "model.pretrained": model / "config.yaml"}
+        command("train", small.job(tmp_path, name, head))
+        model = "run"
+    (plain,), (favoured,) = transcripts(model, FILES[:1]), transcripts(model, FILES[:1], *hotwords)
+    assert "bed" in favoured.lower() and "bed" not in plain.lower()
+
+
+def test_sensevoice_takes_hotwords(tmp_path, small):
+    write_job(tmp_path)
+    (plain,) = transcripts(small["sensevoice"], FILES[:1])
+    hotword = "#" + plain.rpartition("#")[2]  # one of the pieces that it runs together
+    hotwords = sets({"decode.hotwords": [hotword], "decode.hotword_weight": 30})
+    assert transcripts(small["sensevoice"], FILES[:1], *hotwords)[0].split()[0] == hotword != plain
+
+
 def test_funasrs_own_run_is_translated_and_each_of_its_files_warm_starts_a_job(tmp_path, small):
     funasr_private.import_funasr()
     from funasr.bin import train_ds
