@@ -31,7 +31,8 @@ def export(
         Path | None,
         typer.Option(
             metavar="MANIFEST",
-            help="Check a sherpa-onnx export, and score an int8 one, on this data. Default: the run's validation set.",
+            help="Check a sherpa-onnx export, and score an int8 one, on this data. Only utterances of up to 30 s "
+            "are taken. The default is the run's validation set.",
         ),
     ] = None,
     overrides: Overrides = None,

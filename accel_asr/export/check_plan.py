@@ -1,5 +1,7 @@
 """Decides whether an export is run in its runtime, and gathers the audio and our own transcripts for that."""
 
+from dataclasses import replace
+
 import torch
 
 from accel_asr.data.index.corpus import Corpus
@@ -32,11 +34,15 @@ def plan_check(model: ResolvedModel, format_name: str, request: ExportRequest, r
             raise UserError(f"--valid has no effect on the format {format_name}, except with --int8.")
         return None
 
+    if exporter.require_runtime is not None:
+        exporter.require_runtime()
     override_keys = dict(map(parse_override, request.overrides))
     sample = draw_sample(model, request.valid, override_keys, ranks, exporter.max_seconds)
     our_texts = []
     if sample is not None and exporter.is_checked:
-        corpus = Corpus(sample.corpus.utterances[:CHECKED_UTTERANCES], sample.corpus.seconds[:CHECKED_UTTERANCES])
+        # The card's code is not told each row's language, so neither is our model.
+        utterances = [replace(row, language=None) for row in sample.corpus.utterances[:CHECKED_UTTERANCES]]
+        corpus = Corpus(utterances, sample.corpus.seconds[:CHECKED_UTTERANCES])
         our_texts = _decode_greedily(model, corpus, request, ranks)
     return RuntimeCheck(format_name, sample, our_texts, family.sample_rate, model.job.decode.normalize, request.int8)
 

@@ -1,8 +1,8 @@
 """Chooses the utterances that an export is run on: those of `--valid`, or of the run's first validation set."""
 
-import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,6 @@ from accel_asr.job.changes import with_moved_paths
 from accel_asr.job.values import absolute
 from accel_asr.utils.seeding import Stream, generator
 from accel_asr.utils.terminal import show_warning
-
-logger = logging.getLogger(__name__)
 
 _MAX_UTTERANCES = 500
 _MAX_TOTAL_SECONDS = 1800.0
@@ -49,10 +47,11 @@ def draw_sample(
     max_seconds = min(max_seconds, model.family.most_seconds, _MAX_CLIP_SECONDS)
     if manifest is not None:
         settings = safe_data_settings(model.job.data, manifest, override_keys)
-        return _draw(model, Indexer(ranks, settings).scored_rows(absolute(manifest)), max_seconds)
+        rows = Indexer(ranks, settings).scored_rows(absolute(manifest))
+        return ranks.on_main(partial(_draw, model, rows, max_seconds))
     try:
-        rows = _read_own_validation_rows(model, override_keys, ranks)
-        return None if rows is None else _draw(model, rows, max_seconds)
+        own_rows = _read_own_validation_rows(model, override_keys, ranks)
+        return None if own_rows is None else ranks.on_main(partial(_draw, model, own_rows, max_seconds))
     except UserError as error:
         if ranks.is_main:
             show_warning(f"The run's validation set cannot be used. {error}")
@@ -78,11 +77,14 @@ def _draw(model: ResolvedModel, rows: Rows, max_seconds: float) -> ValidationSam
         raise UserError(f"An export is run on utterances of up to {max_seconds:g} s, and the validation set has none.")
     costs = seconds[order].clip(min=model.family.least_decoded_seconds(model.job.decode))
     chosen = order[np.cumsum(costs) <= _MAX_TOTAL_SECONDS]
-    utterances = [rows[row] for row in chosen.tolist()]
-    corpus = Corpus(utterances, seconds[chosen])
-    model.family.check(corpus)
-    try:
-        waves = [audio_io.load(utterance, model.family.sample_rate) for utterance in utterances]
-    except audio_io.AudioError as error:
-        raise UserError(str(error)) from None
-    return ValidationSample(corpus, waves, [language_of(row, model.family) for row in utterances], len(rows))
+    waves = {}
+    for row in chosen.tolist():
+        try:
+            waves[row] = audio_io.load(rows[row], model.family.sample_rate)
+        except audio_io.AudioError as error:
+            show_warning(f"The export is not run on this utterance. {error}")
+    if not waves:
+        raise UserError("None of the validation audio could be read.")
+    utterances = [rows[row] for row in waves]
+    languages = [language_of(utterance, model.family) for utterance in utterances]
+    return ValidationSample(Corpus(utterances, seconds[list(waves)]), list(waves.values()), languages, len(rows))

@@ -16,9 +16,14 @@ _MAX_FILE_BYTES = 2_000_000  # about 100,000 phrases
 _MAX_PHRASE_CHARACTERS = 200
 _MAX_LISTED_PHRASES = 10
 _SEPARATORS = ",;\t|，；、"
+_COMMENT = re.compile(r"#+(\s|$)")
+_IN_SINGLE_QUOTES = re.compile(r"['‘](.*\w.*)['’]")
 _TRAILING_WEIGHT = re.compile(r":\s*-?\d*\.?\d+$")  # as in sherpa-onnx's "Lovelace :2.5"
 _CHOICES_PER_LETTER = 6  # in running text, a letter is about as surprising as a choice among this many
 _MIN_COUNTED_LETTERS = 0.5
+# With a larger bonus, hypotheses that wait inside a long hotword would push all others out of the beam, and the
+# words after "Massachusetts" would be lost because of "Massachusetts General Hospital".
+_MAX_COUNTED_LETTERS = 5
 _WIDE_CHARACTER_LETTERS = 3  # a Han character or a Korean syllable is about as much speech as this many letters
 
 
@@ -34,15 +39,10 @@ def read_hotwords(source: Path | Sequence[str]) -> list[Hotword]:
     if isinstance(source, Path):
         entries = list(_read_file(source))
     else:
-        entries = [Hotword(phrase.strip(), "decode.hotwords") for phrase in source]
+        entries = [_parse_phrase(phrase.strip(), "decode.hotwords") for phrase in source]
     by_words: dict[tuple[str, ...], Hotword] = {}
     for hotword in entries:
-        if len(hotword.text) > _MAX_PHRASE_CHARACTERS:
-            raise UserError(f"{hotword.place}: a hotword may have at most {_MAX_PHRASE_CHARACTERS} characters.")
-        words = tuple(fold_words(hotword.text))
-        if not words:
-            raise UserError(f'{hotword.place}: the hotword "{hotword.text}" has no letter.')
-        by_words.setdefault(words, hotword)
+        by_words.setdefault(tuple(fold_words(hotword.text)), hotword)
     if not by_words:
         raise UserError(f"{source}: decode.hotwords names a file without any phrase.")
     return list(by_words.values())
@@ -65,17 +65,25 @@ def _read_file(path: Path) -> Iterator[Hotword]:
         raise UserError(f"{path}: this is not UTF-8 text. Save the hotwords as UTF-8 text.")
     for line_number, line in enumerate(text.split("\n"), 1):
         phrase = line.strip(f' "{_SEPARATORS}').strip()  # a spreadsheet adds quotes, and separators for empty cells
-        if not phrase or phrase.startswith("# "):
-            continue
-        place = f"{path}:{line_number}"
-        if separators := [separator for separator in _SEPARATORS if separator in phrase]:
-            raise UserError(
-                f"{place}: this line has a {separators[0]!r}, so it may hold several phrases or columns. "
-                "Write one phrase a line. Punctuation inside a phrase can be left out."
-            )
-        if _TRAILING_WEIGHT.search(phrase):
-            raise UserError(f"{place}: a hotword has no weight of its own. Remove it, and set decode.hotword_weight.")
-        yield Hotword(phrase, place)
+        if phrase and not _COMMENT.match(phrase):
+            yield _parse_phrase(phrase, f"{path}:{line_number}")
+
+
+def _parse_phrase(phrase: str, place: str) -> Hotword:
+    """Refuses text that may be more than one phrase, and removes quotation marks around it."""
+    if len(phrase) > _MAX_PHRASE_CHARACTERS:
+        raise UserError(f"{place}: a hotword may have at most {_MAX_PHRASE_CHARACTERS} characters.")
+    if separators := [separator for separator in (*_SEPARATORS, " # ") if separator in phrase]:
+        raise UserError(
+            f'{place}: "{phrase}" has a {separators[0]!r}, so it may hold several phrases or columns. '
+            "Give each phrase its own line or entry. Punctuation inside a phrase can be left out."
+        )
+    if _TRAILING_WEIGHT.search(phrase):
+        raise UserError(f"{place}: a hotword has no weight of its own. Remove it, and set decode.hotword_weight.")
+    if not fold_words(phrase):
+        raise UserError(f'{place}: the hotword "{phrase}" has no letter.')
+    quoted = _IN_SINGLE_QUOTES.fullmatch(phrase)
+    return Hotword(quoted[1] if quoted else phrase, place)
 
 
 def check_spelling(hotwords: Iterable[Hotword], alphabet: frozenset[str]) -> None:
@@ -84,7 +92,7 @@ def check_spelling(hotwords: Iterable[Hotword], alphabet: frozenset[str]) -> Non
     for hotword in hotwords:
         if missing := sorted(set("".join(fold_words(hotword.text))) - alphabet):
             characters = format_list(f'"{character}"' for character in missing)
-            lines.append(f'{hotword.place}: the model cannot write "{hotword.text}", since it has no {characters}.')
+            lines.append(f'{hotword.place}: the model cannot write "{hotword.text}", since no token has {characters}.')
     if lines:
         advice = f"Remove {format_count(len(lines), 'such hotword')}, or spell them with the model's letters."
         raise UserError("\n".join([*lines[:_MAX_LISTED_PHRASES], advice]))
@@ -94,6 +102,7 @@ class HotwordScorer:
     """Adds a bonus for each hotword in a folded text. Only whole words match.
 
     The bonus is `weight` for each letter, less the few letters that some hotword of so long a list has by chance.
+    At most five letters count.
     A hotword that has only begun already earns its share, or the beam would drop it before it is complete. That share
     is taken back if the text goes on otherwise.
 
@@ -104,15 +113,18 @@ class HotwordScorer:
 
     def __init__(self, hotwords: Sequence[Hotword], weight: float) -> None:
         self._weight = weight
+        self.max_lead = weight * _MAX_COUNTED_LETTERS
         self._bonuses = {}  # by phrase, with a space at each end
         self._shares: dict[str, float] = {}  # by the beginning of a phrase
         chance_letters = math.log(len(hotwords), _CHOICES_PER_LETTER)
         for hotword in hotwords:
             phrase = f" {' '.join(fold_words(hotword.text))} "
             *letters_so_far, letters = itertools.accumulate(map(count_letters, phrase), initial=0)
-            self._bonuses[phrase] = bonus = weight * max(letters - chance_letters, _MIN_COUNTED_LETTERS)
+            bonus = weight * max(letters - chance_letters, _MIN_COUNTED_LETTERS)
+            self._bonuses[phrase] = min(bonus, self.max_lead)
             for length, written in enumerate(letters_so_far):
-                self._shares[phrase[:length]] = max(self._shares.get(phrase[:length], 0), bonus * written / letters)
+                share = min(bonus * written / letters, self.max_lead)
+                self._shares[phrase[:length]] = max(self._shares.get(phrase[:length], 0), share)
 
     def advance(self, state: str, text: str) -> tuple[str, float]:
         """Returns the state after more folded text, and what that text adds to the score."""
@@ -131,6 +143,9 @@ class HotwordScorer:
         """Returns what the end of the text adds."""
         state, gain = self.advance(state, " ")
         return gain - self._shares[state]
+
+    def lead(self, state: str) -> float:
+        return self._shares[state]
 
     def max_gain(self, text: str) -> float:
         """Returns about the most that this text can add."""

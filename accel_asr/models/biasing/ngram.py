@@ -17,6 +17,7 @@ from accel_asr.scoring.unspaced import is_unspaced
 from accel_asr.utils.text import format_list
 
 _LN_10 = math.log(10)  # KenLM's logarithms have the base 10
+_NEVER = -90 * _LN_10  # toolkits write -99 for a word that cannot occur, and KenLM gives a missing <unk> -100
 # An unknown word has the probability of <unk>, times that of a random spelling. Without the second factor, the search
 # would run many words together into one unknown word.
 _LETTER_LOG_PROB = -math.log(30)
@@ -45,6 +46,7 @@ class NgramScorer:
         self._model, self._new_context, file_words = open_ngram_file(path)
         self._weight = weight
         self._word_bonus = word_bonus
+        self.max_lead = weight * _TYPICAL_MAX_GAIN
         self.start = NgramState(self._new_context(), "")
         self._model.BeginSentenceWrite(self.start.context)
 
@@ -52,10 +54,12 @@ class NgramScorer:
         self._model.NullContextWrite(no_context)
         unigrams = {word: self._score_word(no_context, word)[1] for word in file_words}
         # Maps a folded word to the file's. Of "The" and "the", the likelier is written last, and so stays.
-        self._file_words = _fold_file_words(sorted(unigrams, key=unigrams.__getitem__), alphabet, path)
+        by_folded = _fold_file_words(sorted(unigrams, key=unigrams.__getitem__), alphabet, path)
+        self._file_words = {folded: word for folded, word in by_folded.items() if unigrams[word] > _NEVER}
         log_probs = {folded: unigrams[word] for folded, word in self._file_words.items()}
-        self._rarest_log_prob = min(log_probs.values())
-        self._unknown_log_prob = self._score_word(no_context, UNKNOWN)[1]
+        self._rarest_log_prob = min(log_probs.values(), default=_NEVER)
+        self._has_unknown = self._score_word(no_context, UNKNOWN)[1] > _NEVER
+        self._unknown_log_prob = self._score_unknown(no_context)[1]
         self._extra_words = set(extra_words) - set(log_probs)
         log_probs |= dict.fromkeys(self._extra_words, self._rarest_log_prob)
         self._sorted_words = sorted(log_probs)
@@ -68,11 +72,13 @@ class NgramScorer:
         gain = -self._estimate(state.beginning)
         *words, beginning = (state.beginning + text).split(" ")
         for word in filter(None, words):
-            context, log_prob = self._score_word(context, self._file_words.get(word, UNKNOWN))
-            if word in self._extra_words:
-                log_prob = self._rarest_log_prob
-            elif word not in self._file_words:
+            if word in self._file_words:
+                context, log_prob = self._score_word(context, self._file_words[word])
+            else:
+                context, log_prob = self._score_unknown(context)
                 log_prob += _LETTER_LOG_PROB * count_letters(word)
+                if word in self._extra_words:
+                    log_prob = max(log_prob, self._rarest_log_prob)
             gain += self._weight * log_prob + self._word_bonus
         return NgramState(context, beginning), gain + self._estimate(beginning)
 
@@ -81,14 +87,22 @@ class NgramScorer:
         state, gain = self.advance(state, " ")
         return gain + self._weight * self._score_word(state.context, END)[1]
 
+    def lead(self, state: NgramState) -> float:
+        return 0.0  # the estimate for a word that has begun is a cost
+
     def max_gain(self, text: str) -> float:
         """Returns about the most that this text can add."""
-        return self._weight * _TYPICAL_MAX_GAIN + max(self._word_bonus, 0)
+        return self.max_lead + max(self._word_bonus, 0)
 
     def _score_word(self, context: Any, word: str) -> tuple[Any, float]:
         """Returns the context after one of the file's words, and the natural logarithm of its probability."""
         new_context = self._new_context()
         return new_context, _LN_10 * self._model.BaseScore(context, word, new_context)
+
+    def _score_unknown(self, context: Any) -> tuple[Any, float]:
+        """Scores <unk>. In a file without it, the rarest word stands in, or no other word could ever be written."""
+        new_context, log_prob = self._score_word(context, UNKNOWN)
+        return new_context, log_prob if self._has_unknown else self._rarest_log_prob
 
     def _estimate_word(self, beginning: str) -> float:
         """Returns the score of the likeliest word that begins so, without any context."""

@@ -1,7 +1,7 @@
 """The keys of [decode] for hotwords and a language model."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo
 
@@ -30,7 +30,7 @@ def _serialize_hotwords(value: Path | list[str] | None) -> str | list[str] | Non
 
 
 Hotwords = Annotated[Path | list[str] | None, PlainValidator(_validate_hotwords), PlainSerializer(_serialize_hotwords)]
-Weight = Annotated[float, Field(ge=0, le=100)]
+Weight = Annotated[float, Field(ge=0, le=100)] | Literal["auto"]
 
 
 class HotwordSection(DecodeSection):
@@ -42,11 +42,17 @@ class HotwordSection(DecodeSection):
 class BiasSection(HotwordSection):
     """The keys of [decode] for a model whose beam search takes hotwords and a language model."""
 
-    hotword_weight: Weight = key(2.5, "What each letter of a hotword adds to the log-probability of a hypothesis.")
+    hotword_weight: Weight = key(
+        "auto",
+        "What each letter of a hotword adds to the log-probability of a hypothesis. auto is 2.5 for a model whose "
+        "tokens are letters, and otherwise 1.25.",
+    )
     lm: Annotated[JobPath | None, BeforeValidator(_none_if_empty)] = key(
         None, "An n-gram model of words, as an ARPA or KenLM file."
     )
-    lm_weight: Weight = key(0.75, "The weight of the n-gram model's log-probability.")
+    lm_weight: Weight = key(
+        "auto", "The weight of the n-gram model's log-probability. auto is 0.75 for letters, and otherwise 0.15."
+    )
     word_bonus: Annotated[float, Field(ge=-100, le=100)] = key(
         0.5, "What each word adds to the log-probability of a hypothesis, with an n-gram model."
     )

@@ -35,7 +35,8 @@ def _fold_character(character: str) -> str:
         return " "
     if UNSPACED_CHARACTER.match(character):
         return f" {character} "
-    return character.casefold()
+    # The capital "I" may stand for the Turkic "ı", so the four letters are one here.
+    return "i" if character in "İı" else character.casefold()
 
 
 def find_alphabet(token_texts: Iterable[str]) -> frozenset[str]:

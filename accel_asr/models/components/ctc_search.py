@@ -84,6 +84,7 @@ class _Prefix:
     token: int  # the last one
     bias_state: BiasState
     bias: float
+    lead: float = 0.0  # the part of `bias` that is for a hotword which has only begun
 
     def tokens(self) -> Tokens:
         tokens = []
@@ -97,6 +98,7 @@ class _Prefix:
 # The paths that spell a prefix: their score with the bias, their log-probability, and the log-probabilities of those
 # among them that end in a blank and in a token. It is a plain tuple, since the search makes millions.
 _Paths = tuple[float, float, float, float]
+_NO_PATHS = (_LOG_ZERO,) * 4
 
 
 class _Search:
@@ -109,6 +111,7 @@ class _Search:
         self._space = space
         empty = _Prefix(None, space, bias.start, 0.0)
         self._beam: dict[_Prefix, _Paths] = {empty: (0.0, 0.0, 0.0, _LOG_ZERO)}  # best first
+        self._anchor = empty  # the best prefix without its lead, which the beam keeps even beyond its size
         # Each prefix that has been in the beam, by its parent and its last token. One may return while its child is
         # still there, and must then be the same node.
         self._known: dict[tuple[_Prefix | None, int], _Prefix] = {}
@@ -117,7 +120,10 @@ class _Search:
         """Takes one frame's log-probabilities, and its likeliest tokens in order."""
         candidates = self._continue_prefixes(scores, blank_score)
         self._add_longer_prefixes(candidates, scores, best_tokens)
-        self._beam = dict(sorted(candidates.items(), key=lambda item: -item[1][0])[: self._size])
+        best = sorted(candidates.items(), key=lambda item: -item[1][0])[: self._size]
+        self._beam = dict(best)
+        self._anchor = max(candidates, key=lambda prefix: candidates[prefix][0] - prefix.lead)
+        self._beam[self._anchor] = candidates[self._anchor]
         for prefix in self._beam:
             self._known[prefix.parent, prefix.token] = prefix
 
@@ -148,25 +154,37 @@ class _Search:
         self, candidates: dict[_Prefix, _Paths], scores: NDArray[np.float32], best_tokens: list[int]
     ) -> None:
         """Adds the prefixes that are one token longer than one in the beam, if they can enter it."""
-        # A heap of the best scores so far. Its first is the one to beat.
+        # The best scores so far, as a heap. Its first is the one to beat.
         best_scores = [paths[0] for paths in candidates.values()] + [_LOG_ZERO] * (self._size - len(candidates))
-        heapq.heapify(best_scores)
+        best_scores = heapq.nlargest(self._size, best_scores)[::-1]
         for token in best_tokens:
             token_score = scores.item(token)
             max_gain = token_score + self._bias.max_gains[token]
-            for prefix, (score, total, in_blank, _) in self._beam.items():
-                if score + max_gain <= best_scores[0]:
+            for prefix, paths in self._beam.items():
+                if paths[0] + max_gain <= best_scores[0]:
                     break
-                longer = self._known.get((prefix, token))
-                if longer in self._beam or prefix.token == token == self._space:
-                    continue  # `_continue_prefixes` has counted these paths
-                if longer is None:
-                    bias_state, gain = self._bias.advance(prefix.bias_state, token)
-                    longer = _Prefix(prefix, token, bias_state, prefix.bias + gain)
-                log_prob = (in_blank if token == prefix.token else total) + token_score
-                if log_prob + longer.bias > best_scores[0]:
-                    heapq.heapreplace(best_scores, log_prob + longer.bias)
-                    candidates[longer] = (log_prob + longer.bias, log_prob, _LOG_ZERO, log_prob)
+                longer, longer_paths = self._extend(prefix, token, token_score)
+                if longer_paths[0] > best_scores[0]:
+                    heapq.heapreplace(best_scores, longer_paths[0])
+                    candidates[longer] = longer_paths
+        # The anchor's next token must have its chance to become the anchor, however low its score is.
+        token = best_tokens[0]
+        if not any(prefix.parent is self._anchor and prefix.token == token for prefix in candidates):
+            longer, longer_paths = self._extend(self._anchor, token, scores.item(token))
+            if longer_paths[0] > _LOG_ZERO:
+                candidates[longer] = longer_paths
+
+    def _extend(self, prefix: _Prefix, token: int, token_score: float) -> tuple[_Prefix, _Paths]:
+        """Returns the prefix with one more token, and those of its paths that `_continue_prefixes` has not counted."""
+        longer = self._known.get((prefix, token))
+        if longer in self._beam or prefix.token == token == self._space:
+            return prefix, _NO_PATHS
+        if longer is None:
+            bias_state, gain = self._bias.advance(prefix.bias_state, token)
+            longer = _Prefix(prefix, token, bias_state, prefix.bias + gain, self._bias.lead(bias_state))
+        _, total, in_blank, _ = self._beam[prefix]
+        log_prob = (in_blank if token == prefix.token else total) + token_score
+        return longer, (log_prob + longer.bias, log_prob, _LOG_ZERO, log_prob)
 
     def finish(self) -> list[Hypothesis]:
         """Returns the hypotheses, best first. Token sequences with the same text become one."""
@@ -179,4 +197,4 @@ class _Search:
         for spellings in by_text.values():
             log_prob = float(np.logaddexp.reduce([spelling.log_prob for spelling in spellings]))
             hypotheses.append(max(spellings, key=lambda spelling: spelling.log_prob)._replace(log_prob=log_prob))
-        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
+        return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)[: self._size]

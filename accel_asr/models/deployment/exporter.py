@@ -27,6 +27,8 @@ class RuntimeExporter(NamedTuple):
     write: Callable[[Any, Any, UnreadWeights, Path], Deployment]
     # Takes the family, before any work is done. It raises `UserError` for a missing package or an unfit model.
     require: Callable[[Any], None]
+    # If running the export needs a package that writing it does not, this raises `UserError` where that is missing.
+    require_runtime: Callable[[], object] | None = None
     # Whether the export is kept only if its transcripts in the runtime are as good as ours.
     is_checked: bool = False
     max_seconds: float = math.inf  # the longest audio that the runtime takes

@@ -85,7 +85,11 @@ def _check_same_output(graph: Graph, path: Path) -> None:
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     for example in graph.examples[1:]:
         feeds = {name: tensor.numpy() for name, tensor in zip(graph.inputs, example, strict=True)}
-        for found, wanted in zip(session.run(None, feeds), graph.module(*example), strict=True):
+        try:
+            outputs = session.run(None, feeds)
+        except Exception as error:  # ONNX Runtime's errors have no other base class
+            raise RunError(f"ONNX Runtime fails at another length, so nothing is written: {error}") from None
+        for found, wanted in zip(outputs, graph.module(*example), strict=True):
             if not _is_close(torch.from_numpy(found), wanted):
                 raise RunError(
                     "ONNX Runtime gives other results than the model at another length, so nothing is written."

@@ -33,7 +33,7 @@ _HIGHEST_BYTE_OF_BYTE_BPE = 0xC6
 GUARD_SYMBOL = "⁇"
 
 # Parakeet and Whisper centre their first frame on the first sample, and the runtime centres it 80 samples later.
-ALIGNING_CODE = "wave = numpy.pad(wave, (80, 0))  # optional: it puts the runtime's frames where accel-asr has them\n"
+ALIGNING_CODE = "wave = numpy.pad(wave, (80, 0))  # this puts the runtime's frames where accel-asr has them\n"
 _TRANSCRIBE_CODE = """\
 stream = recognizer.create_stream()
 {options}stream.accept_waveform(16000, wave)

@@ -70,8 +70,13 @@ class _Search:
             self._rounds_on_frame = self._rounds_on_frame + 1 if frame == self.frame else 1
             self.frame = frame
             best_score = max(_score(other) for others in self._waiting.values() for other in others.values())
-            best = heapq.nlargest(self._beam, self._waiting.pop(frame).values(), key=_score)
-            if hypotheses := [hypothesis for hypothesis in best if not hypothesis.score < best_score - _MARGIN]:
+            on_frame = self._waiting.pop(frame).values()
+            best = heapq.nlargest(self._beam, on_frame, key=_score)
+            best_without_lead = max(on_frame, key=lambda other: other.score - self._bias.lead(other.text.bias_state))
+            if not any(hypothesis is best_without_lead for hypothesis in best):
+                best.append(best_without_lead)
+            lowest_score = best_score - _MARGIN - self._bias.max_lead
+            if hypotheses := [hypothesis for hypothesis in best if not hypothesis.score < lowest_score]:
                 return hypotheses
         return []
 

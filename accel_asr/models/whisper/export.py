@@ -88,6 +88,10 @@ def _require_ctranslate2(family: "WhisperFamily") -> None:
     import_extra("ctranslate2.converters", "ctranslate2")
 
 
+def _require_faster_whisper() -> None:
+    import_extra("faster_whisper", "ctranslate2")
+
+
 def _write_ctranslate2(family: "WhisperFamily", model: Network, weights: UnreadWeights, folder: Path) -> Deployment:
     merged = merge_adapters(model, weights)
     convert = functools.partial(_convert_for_ctranslate2, family, model, merged, folder)
@@ -130,4 +134,4 @@ def _format_faster_whisper_usage(family: "WhisperFamily") -> str:
     return _FASTER_WHISPER_USAGE_WITH_SUPPRESSED_TOKENS.format(arguments=arguments, suppressed=suppressed.anywhere)
 
 
-CTRANSLATE2_EXPORTER = RuntimeExporter(_write_ctranslate2, _require_ctranslate2)
+CTRANSLATE2_EXPORTER = RuntimeExporter(_write_ctranslate2, _require_ctranslate2, _require_faster_whisper)

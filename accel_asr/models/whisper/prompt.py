@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from accel_asr.errors import UserError
 from accel_asr.models.biasing.hotwords import Hotword
 from accel_asr.models.pretrained.text_case import convert_case
-from accel_asr.models.whisper.vocabulary import SPECIAL_TOKEN, Vocabulary
+from accel_asr.models.whisper.vocabulary import Vocabulary
 
 
 def encode_prompt(hotwords: Sequence[Hotword], vocabulary: Vocabulary, text_case: str, max_length: int) -> list[int]:
@@ -16,8 +16,6 @@ def encode_prompt(hotwords: Sequence[Hotword], vocabulary: Vocabulary, text_case
     max_tokens = max_length // 2
     tokens = [vocabulary.start_of_previous]
     for index, hotword in enumerate(hotwords):
-        if special_token := SPECIAL_TOKEN.search(hotword.text):
-            raise UserError(f"{hotword.place}: {special_token[0]} is a special token of Whisper's, and no hotword.")
         mark = "." if index == len(hotwords) - 1 else ","
         tokens += vocabulary.encode(convert_case(hotword.text, text_case) + mark)
         if len(tokens) > max_tokens:

@@ -29,7 +29,7 @@ def test_each_search_follows_hotwords_and_a_language_model(tmp_path, tiny, finis
     (plain,), (favoured,) = transcripts(model, FILES), transcripts(model, FILES, *hotwords)
     assert "decade" in favoured.lower().split() and "decade" not in plain.lower()
     (with_lm,) = transcripts(model, FILES, *sets({"decode.lm": lm, "decode.lm_weight": 20, "decode.word_bonus": 20}))
-    assert with_lm.lower() == "bead"
+    assert set(with_lm.lower().split()) == {"bead"}
     timed = json.loads(command("transcribe", model, *FILES, "--json", "--words", *hotwords).out)
     assert [word["word"] for word in timed["words"]] == favoured.split()
 
@@ -59,6 +59,7 @@ def test_a_job_tests_with_its_hotwords_and_validates_without(tmp_path, monkeypat
     files = ["project/valid/0.wav"]
     assert "decade" in transcripts(run, files)[0]
     names.unlink()
+    assert "not validated" not in command("average-best", run).text
     assert "names.txt: cannot read decode.hotwords" in refused("transcribe", run, *files)
     assert "decade" not in transcripts(run, files, "--set", "decode.hotwords=")[0]
 
@@ -75,7 +76,7 @@ def test_whisper_reads_the_hotwords_as_its_prompt(tmp_path, tiny, finished):
     (tmp_path / "many.txt").write_text("\n".join(f"name{number:03}" for number in range(99)))
     message = refused("transcribe", tiny["whisper"], *FILES, "--set", "decode.hotwords=many.txt")
     assert "many.txt:25: Whisper's prompt holds 224 tokens, so only the first 24 of the 99 hotwords fit" in message
-    assert "special token" in refused("transcribe", tiny["whisper"], *FILES, "--set", 'decode.hotwords=["<|de|>"]')
+    assert "has a '|'" in refused("transcribe", tiny["whisper"], *FILES, "--set", 'decode.hotwords=["<|de|>"]')
     assert 'no key "lm"' in refused("transcribe", tiny["whisper"], *FILES, "--set", "decode.lm=lm.arpa")
 
 

@@ -6,7 +6,9 @@ import random
 import pytest
 
 from accel_asr.errors import UserError
+from accel_asr.models.biasing.bias import load_bias
 from accel_asr.models.biasing.hotwords import Hotword, HotwordScorer, check_spelling, read_hotwords
+from accel_asr.models.biasing.options import BiasSection
 from accel_asr.models.biasing.spelling import find_alphabet, fold, read_token_texts
 from accel_asr.models.components.vocabulary import Vocabulary, build_vocabulary
 from accel_asr.scoring.breakdown import ScoredUtterance
@@ -34,6 +36,7 @@ def total_score(phrases, pieces):
         "\ufeffAda Lovelace\r\nZoë\r\n",
         "Ada Lovelace\rZoë\r",
         "# Our names\n\n  Ada Lovelace \n\t\nZoë\nADA  LOVELACE\nZoe\u0308\n",
+        "#\n'Ada Lovelace'\n‘Zoë’",
         '"Ada Lovelace";;\n;;\nZoë,\n',
     ],
 )
@@ -61,10 +64,32 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, message):
         phrases_in(tmp_path / "names.txt", content)
 
 
+def test_a_list_is_checked_like_a_file():
+    with pytest.raises(UserError, match="several phrases"):
+        read_hotwords(["Ada, Babbage, Turing"])
+
+
+def test_auto_gives_a_model_with_subwords_a_lower_weight():
+    def bonus(texts, tokens):
+        bias = load_bias(BiasSection(hotwords=["ab"]), texts)
+        state, total = bias.start, 0.0
+        for token in tokens:
+            state, gain = bias.advance(state, token)
+            total += gain
+        return total + bias.finish(state)
+
+    assert (bonus(("", " ", "a", "b"), [2, 3]), bonus(("", " ab"), [1])) == (2 * 2.5, 2 * 1.25)
+
+
+def test_turkish_capitals_match_both_their_letters():
+    check_spelling(read_hotwords(["İstanbul", "Işık"]), find_alphabet("abiıklnsştu"))
+    assert total_score(["Işık"], "ışık") == total_score(["İşık"], "işık") == 4
+
+
 def test_only_letters_that_the_model_lacks_make_a_hotword_unspellable():
     alphabet = find_alphabet(["", " ", *"ABEILNO'"])
     check_spelling(read_hotwords(["O’Neil", "Bo-Bo", "lea."]), alphabet)
-    with pytest.raises(UserError, match=r'cannot write "Béa 2", since it has no "2", "é"'):
+    with pytest.raises(UserError, match=r'cannot write "Béa 2", since no token has "2", "é"'):
         check_spelling(read_hotwords(["Bob", "Béa 2"]), alphabet)
 
 
@@ -75,7 +100,7 @@ def test_each_whole_hotword_earns_its_bonus_however_the_text_is_split():
         words = generator.choices(["a", "ab", "aab", "b", "aba"], k=8)
         spans = [" ".join(words[start:stop]) for start in range(8) for stop in range(start + 1, 9)]
         letters = [len(span.replace(" ", "")) for span in spans if span in phrases]
-        wanted = sum(max(count - math.log(len(phrases), 6), 0.5) for count in letters)
+        wanted = sum(min(max(count - math.log(len(phrases), 6), 0.5), 5) for count in letters)
         text = generator.choice([" ", ", ", "-"]).join(words).upper()
         cuts = sorted(generator.choices(range(len(text)), k=6))
         pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -83,7 +108,7 @@ def test_each_whole_hotword_earns_its_bonus_however_the_text_is_split():
 
 
 def test_hotwords_in_a_script_without_spaces_match_anywhere():
-    assert total_score(["北京"], "我在北京用") == 6
+    assert total_score(["北京"], "我在北京用") == 5
     assert total_score(["Py"], ["用", "py", "写"]) == 2
     assert total_score(["北京"], "北方的京") == 0
 

@@ -3,6 +3,7 @@
 import gzip
 import math
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,16 @@ def test_case_punctuation_and_the_files_form_change_no_score(tmp_path, arpa):
 def test_a_hotword_that_the_model_lacks_is_scored_like_its_rarest_word(arpa):
     assert score(arpa, "the lovelace", ["lovelace"]) > score(arpa, "the lovelace") + 8 * 3
     assert score(arpa, "the lovelace", ["lovelace"]) < score(arpa, "the dog")
+
+
+def test_words_that_cannot_occur_forbid_no_other_word(tmp_path, arpa):
+    """SRILM lists a pause at -99, and leaves out <unk>."""
+    srilm = tmp_path / "srilm.arpa"
+    srilm.write_text(re.sub(r"\S+\t<unk>", "-99\t-pau-", arpa.read_text()))
+    for extra_words in ([], ["lovelace"]):
+        assert score(srilm, "the lovelace", extra_words) == pytest.approx(
+            score(arpa, "the lovelace", extra_words), abs=2
+        )
 
 
 def test_each_character_of_a_script_without_spaces_is_a_word(tmp_path):

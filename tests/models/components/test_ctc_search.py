@@ -85,6 +85,17 @@ def test_a_narrow_beam_never_counts_a_path_twice():
         assert all(score <= wanted[text] + 1e-4 for text, score in search(log_probs, Bias(texts), beam=3).items())
 
 
+@pytest.mark.parametrize("beam", [1, 8])
+@pytest.mark.parametrize("doubt", [8.0, 15.0])
+def test_the_start_of_a_long_hotword_costs_no_later_word(doubt, beam):
+    texts = ("", " ", *"abcdefghijklmnopqrstuvwxyz")
+    spoken = "she moved to massachusetts last year with her two children"
+    path = [token for letter in spoken for token in (texts.index(letter), 0)]
+    logits = doubt * torch.eye(len(texts))[path] + random_log_probs(0, len(texts), len(path)) / 10
+    bias = load_bias(BiasSection(hotwords=["Massachusetts General Hospital"]), texts)
+    assert next(iter(search(logits.log_softmax(-1), bias, beam))) == spoken
+
+
 def test_padding_and_values_that_are_no_number_do_no_harm():
     texts = VOCABULARIES["letters"]
     log_probs = torch.stack([random_log_probs(0, 4), random_log_probs(1, 4), torch.full((FRAMES, 4), math.nan)])
