@@ -19,7 +19,7 @@ _SEPARATORS = ",;\t|，；、"
 _COMMENT = re.compile(r"#+(\s|$)")
 _IN_SINGLE_QUOTES = re.compile(r"['‘](.*\w.*)['’]")
 _TRAILING_WEIGHT = re.compile(r":\s*-?\d*\.?\d+$")  # as in sherpa-onnx's "Lovelace :2.5"
-_CHOICES_PER_LETTER = 6  # in running text, a letter is about as surprising as a choice among this many
+_CHOICES_PER_LETTER = 10  # a letter is about as surprising as a choice among this many
 _MIN_COUNTED_LETTERS = 0.5
 # With a larger bonus, hypotheses that wait inside a long hotword would push all others out of the beam, and the
 # words after "Massachusetts" would be lost because of "Massachusetts General Hospital".

@@ -100,7 +100,7 @@ def test_each_whole_hotword_earns_its_bonus_however_the_text_is_split():
         words = generator.choices(["a", "ab", "aab", "b", "aba"], k=8)
         spans = [" ".join(words[start:stop]) for start in range(8) for stop in range(start + 1, 9)]
         letters = [len(span.replace(" ", "")) for span in spans if span in phrases]
-        wanted = sum(min(max(count - math.log(len(phrases), 6), 0.5), 5) for count in letters)
+        wanted = sum(min(max(count - math.log(len(phrases), 10), 0.5), 5) for count in letters)
         text = generator.choice([" ", ", ", "-"]).join(words).upper()
         cuts = sorted(generator.choices(range(len(text)), k=6))
         pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -63,7 +63,7 @@ def test_a_wide_beam_gives_those_sums_with_a_language_model(tmp_path, texts, hot
         unknown_letters = sum(len(word) for word in words if word not in model)
         score = 1.3 * (math.log(10) * model.score(text) - math.log(30) * unknown_letters) + 0.4 * len(words)
         found = words.count("ab") + list(itertools.pairwise(words)).count(("a", "b")) if hotwords else 0
-        return score + found * 0.7 * (2 - math.log(2, 6))
+        return score + found * 0.7 * (2 - math.log(2, 10))
 
     changed = 0
     for seed in range(8):

@@ -8,12 +8,12 @@ from torch.nn import functional as F
 
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.components.ctc_search import Hypothesis
-from accel_asr.models.components.features import Statistics
+from accel_asr.models.components.features import SHERPA_FEATURES, Statistics
 from accel_asr.models.components.specaugment import SpecAugmentSection
 from accel_asr.models.components.vocabulary import BLANK, BOUNDARY, build_vocabulary
 from accel_asr.models.conformer import ConformerOptions, encoder, search, subsampling
 from accel_asr.models.conformer.dropout import Dropout
-from accel_asr.models.conformer.family import STATISTICS_FILE, ConformerFamily
+from accel_asr.models.conformer.family import FEATURE_SETTINGS_FILE, STATISTICS_FILE, ConformerFamily
 from accel_asr.models.conformer.options import SearchSection
 from scripts import tones
 
@@ -23,7 +23,8 @@ TEXTS = ["a", "abc de", "", "edcbaa"]
 def family_with(letters=tones.LETTERS, **options):
     family = ConformerFamily(ConformerOptions(**options), SpecAugmentSection())
     statistics = Statistics([10.0] * 80, [4.0] * 80).to_bytes()
-    family.restore({**build_vocabulary([letters], "char", 0), STATISTICS_FILE: statistics})
+    features = {STATISTICS_FILE: statistics, FEATURE_SETTINGS_FILE: SHERPA_FEATURES.to_bytes()}
+    family.restore({**build_vocabulary([letters], "char", 0), **features})
     torch.manual_seed(0)
     return family
 
@@ -77,10 +78,10 @@ def test_rescoring_weighs_ctc_against_the_decoder_token_by_token():
     model, inputs = family.build().eval(), inputs_of(family, ["abc"])
     encoded, frame_mask = model.encode(inputs["waves"], inputs["frames"])
     candidates = [
-        Hypothesis((3, 4, 5, 6), -1.0),
-        Hypothesis((4, 4), -2.0),
-        Hypothesis((), -30.0),
-        Hypothesis((5,), -9.0),
+        Hypothesis((3, 4, 5, 6), -1.0, 0.0),
+        Hypothesis((4, 4), -2.0, 0.0),
+        Hypothesis((), -30.0, 0.0),
+        Hypothesis((5,), -9.0, 0.0),
     ]
 
     def attention(label):
@@ -89,11 +90,13 @@ def test_rescoring_weighs_ctc_against_the_decoder_token_by_token():
 
     picks = set()
     for weight in (0.0, 0.5, 1.0):
-        scores = {label: weight * log_prob + (1 - weight) * attention(label) for label, log_prob in candidates}
+        scores = {label: weight * log_prob + (1 - weight) * attention(label) for label, log_prob, _ in candidates}
         wanted = max(scores, key=scores.get)
         assert search.rescore(model.decoder, encoded, frame_mask, [candidates], weight) == [wanted]
         picks.add(wanted)
     assert len(picks) == 3
+    favoured = [*candidates, Hypothesis((6,), -40.0, 99.0)]
+    assert search.rescore(model.decoder, encoded, frame_mask, [favoured], 0.0) == [(6,)]
 
 
 @torch.no_grad()

@@ -54,7 +54,7 @@ def test_the_loss_is_that_of_transformers(tmp_path, tiny, kind):
 def test_another_letter_case_is_no_unknown_token(tmp_path, tiny, kind, choice):
     family, _ = untrained(job_for(tmp_path, tiny, kind, "Ab CD", vocabulary=choice))
     tokens = family.vocabulary.encode("Ab CD")
-    assert family.vocabulary.decode(tokens).lower() == "ab cd" and not family.vocabulary.head.added_characters
+    assert family.vocabulary.detokenize(tokens).lower() == "ab cd" and not family.vocabulary.head.added_characters
 
 
 def test_a_case_that_was_insisted_on_is_reported(tmp_path, tiny):
@@ -72,7 +72,7 @@ def test_an_extended_vocabulary_keeps_every_trained_row(tmp_path, tiny, kind):
     torch.testing.assert_close(model.ctc.bias[:rows], before.ctc.bias, rtol=0, atol=0)
     original = transformers.AutoTokenizer.from_pretrained(tiny[kind]).get_vocab()
     assert family.vocabulary.tokenizer.get_vocab().items() >= original.items()
-    assert family.vocabulary.decode(family.vocabulary.encode("ae\u0301b 我c")) == "aéb 我c"
+    assert family.vocabulary.detokenize(family.vocabulary.encode("ae\u0301b 我c")) == "aéb 我c"
 
 
 @pytest.mark.parametrize(("kind", "choice"), [("wav2vec2", "auto"), ("parakeet", "auto"), ("parakeet", "new")])
@@ -81,7 +81,7 @@ def test_characters_that_depend_on_their_neighbours_get_their_tokens(tmp_path, t
     case = "upper" if kind == "wav2vec2" else "lower"
     family, _ = untrained(job_for(tmp_path, tiny, kind, text, vocabulary=choice, text_case=case))
     expected = getattr("aé bè ó ΟΔΟΣ", case)()
-    assert family.vocabulary.decode(family.vocabulary.encode(text)) == expected
+    assert family.vocabulary.detokenize(family.vocabulary.encode(text)) == expected
 
 
 @pytest.mark.parametrize("text", ["a 1b 1", "น้ำ a²", "你\uff0c好", "a <pad> b"])
@@ -95,7 +95,7 @@ def test_subwords_learn_digits_other_scripts_and_the_names_of_special_tokens_as_
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     family, _ = untrained(job_for(tmp_path, tiny, "./edited", text))
     vocabulary = pickle.loads(pickle.dumps(family.vocabulary))  # as a loader worker gets it
-    assert vocabulary.decode(vocabulary.encode(text)) == text
+    assert vocabulary.detokenize(vocabulary.encode(text)) == text
 
 
 def test_a_kept_vocabulary_names_what_it_leaves_out(tmp_path, tiny):
