@@ -26,6 +26,7 @@ EXTRAS = {
     "parquet": "pyarrow.parquet",
     "ctranslate2": "accel_asr.models.whisper.export, ctranslate2.converters",
     "onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript",
+    "sherpa-onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript, sherpa_onnx",
     "wandb": "wandb",
     "demo": "accel_asr.cli.demo.walkthrough, piper, huggingface_hub",
 }

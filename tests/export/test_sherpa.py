@@ -21,6 +21,7 @@ from accel_asr.models.deployment import sherpa
 from accel_asr.models.deployment.onnx_graph import Graph, write_graph
 from scripts import tones
 from scripts.real_models.deploy import transcribe_by_the_card
+from tests.launching import run_on_ranks, task
 from tests.models.support import inputs_of, trained
 from tests.models.tiny import random_transducer, transducer
 from tests.support import EAGER_CONFORMER, LEARNT, command, refused, sets, write_easy_corpus, write_job
@@ -149,6 +150,15 @@ def test_an_export_that_is_wrong_in_the_runtime_is_not_kept(tmp_path, monkeypatc
     result = command("export", "run", *EXPORT, expect=1)
     assert "transcribes the validation data clearly worse than accel-asr" in result.err
     assert not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.matrix
+def test_two_ranks_share_the_check_and_one_writes(tmp_path):
+    write_easy_corpus(tmp_path)
+    command("train", write_job(tmp_path, LEARNT | EAGER_CONFORMER))
+    (result,) = run_on_ranks(tmp_path, "ddp", {"export": task("export", "run", *EXPORT)}).values()
+    assert result.code == 0, result.text
+    assert "of 12 validation utterances" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_runtime_that_ends_its_process_gives_an_error(tmp_path):
