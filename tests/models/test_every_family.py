@@ -31,11 +31,9 @@ QUICK = [
     "speech-llm-lora",
     "granite-ctc-lora",
     "tdt-lora",
-    "rnnt",
     "seq2seq-lora",
-    "qwen3-asr-lora",
 ]
-QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora", "tdt-lora", "rnnt"]
+QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora", "tdt-lora"]
 QUICK_LEARNERS = ["conformer", "whisper", "parakeet", "wav2vec2", "speech-llm"]
 LEARNING = {
     "conformer": ("conformer", EAGER_CONFORMER),

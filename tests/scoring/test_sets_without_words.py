@@ -7,6 +7,7 @@ import pytest
 import regex
 
 from accel_asr.export.card import Card
+from accel_asr.export.runtime_check import RuntimeReport
 from accel_asr.reporting import evaluation
 from accel_asr.scoring import error_rates
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors
@@ -56,7 +57,7 @@ def test_a_run_is_not_ranked_by_a_set_without_a_word(tmp_path):
     evaluated = command("evaluate", run, "valid.jsonl")
     assert "has no word in its references" in evaluated.out
     command("report", run, "-o", "report.html", "--no-audio")
-    card = Card("conformer", "onnx", [], [], [24], events(run, "test"), [], 16_000, "")
+    card = Card("conformer", "onnx", [], [], [24], events(run, "test"), [], 16_000, "", RuntimeReport([], []))
     assert "| no reference word |" in str(card)
     shown = [trained.text, averaged.text, evaluated.out, command("status", run).out, Path("report.html").read_text()]
     assert not any(regex.search(r"[WCM]ER \d", text) for text in shown)

@@ -171,7 +171,8 @@ def test_a_folder_transcribes_as_in_funasr_whatever_shares_the_batch(tmp_path, s
     assert name == "nano" or ours == theirs
 
 
-@pytest.mark.parametrize("name", [pytest.param("paraformer", marks=pytest.mark.matrix), "sensevoice"])
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", ["paraformer", "sensevoice"])
 def test_an_example_learns_from_its_config_alone_and_funasr_gives_the_same_transcripts(tmp_path, small, name):
     write_easy_corpus(tmp_path, longest=2)
     settings = {**LEARNT, "optim.lr": 3e-3, "model.config": {"encoder_conf": {"num_blocks": 2}}}
@@ -193,7 +194,7 @@ def test_an_example_learns_from_its_config_alone_and_funasr_gives_the_same_trans
         ("paraformer", {"model.config": {"frontend_conf": {"dither": 1.0}}, "train.precision": "bf16"}),
         ("conformer", {"data.workers": 1}),
         ("sensevoice", LORA),
-        ("nano", LORA),
+        pytest.param("nano", LORA, marks=pytest.mark.matrix),
     ],
 )
 def test_it_resumes_exactly_averages_and_exports_whole(tmp_path, small, name, more):
