@@ -12,12 +12,12 @@ from tests.models.funasr.small import CONFIGS
 from tests.models.tiny import MODELS
 from tests.support import command, events, losses, sets, state, tensors
 
-QUICK = ["conformer", "whisper", "ctc", "tdt-lora", "rnnt", "speech-llm-lora", "funasr-paraformer"]
+QUICK = ["conformer", "whisper", "ctc", "tdt-lora", "speech-llm-lora", "funasr-paraformer"]
 CASES = [*MODELS, *(f"funasr-{name}" for name in CONFIGS)]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(
     "case", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.matrix) for name in CASES]
 )

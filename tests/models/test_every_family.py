@@ -34,7 +34,7 @@ QUICK = [
     "seq2seq-lora",
 ]
 QUICK_ON_RANKS = ["conformer", "whisper-lora", "ctc", "speech-llm-lora", "tdt-lora"]
-QUICK_LEARNERS = ["conformer", "whisper", "parakeet", "wav2vec2", "speech-llm"]
+QUICK_LEARNERS = ["conformer", "whisper", "wav2vec2"]
 LEARNING = {
     "conformer": ("conformer", EAGER_CONFORMER),
     "whisper": ("whisper", {"model.pretrained": "whisper-30", "model.dropout": None, "optim.lr": 5e-3}),
@@ -106,7 +106,7 @@ def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
 @pytest.mark.parametrize(
     ("config", "engine", "cases"),
     [
-        pytest.param("ddp", "ddp", QUICK_ON_RANKS, id="ddp-quick"),
+        pytest.param("ddp", "ddp", QUICK_ON_RANKS, marks=pytest.mark.matrix, id="ddp-quick"),
         pytest.param(
             "ddp", "ddp", ["ctc", *sorted(MODELS.keys() - QUICK_ON_RANKS)], marks=pytest.mark.matrix, id="ddp"
         ),
