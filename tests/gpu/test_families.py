@@ -12,7 +12,7 @@ from tests.models.funasr.small import CONFIGS
 from tests.models.tiny import MODELS
 from tests.support import command, events, losses, sets, state, tensors
 
-QUICK = ["conformer", "whisper", "ctc", "tdt-lora", "speech-llm-lora", "funasr-paraformer"]
+QUICK = ["conformer", "whisper", "ctc", "tdt-lora", "speech-llm-lora"]
 CASES = [*MODELS, *(f"funasr-{name}" for name in CONFIGS)]
 
 

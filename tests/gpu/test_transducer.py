@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from accel_asr.models.biasing.bias import Bias
 from accel_asr.models.transducer.beam_search import beam_search
 from accel_asr.models.transducer.greedy_search import greedy_search
 from tests.models.transducer.test_loss import TDT, Batch, assert_stable_in_half_precision
@@ -36,5 +37,10 @@ def test_both_searches_find_what_they_find_on_the_cpu(kind):
     found = []
     for device in ("cpu", "cuda"):
         arguments = (network.to(device), encoded.to(device), [6, 4])
-        found.append([[token[:3] for token in row] for row in greedy_search(*arguments) + beam_search(*arguments, 3)])
+        found.append(
+            [
+                [token[:3] for token in row]
+                for row in greedy_search(*arguments) + beam_search(*arguments, 3, Bias(("a",) * 99))
+            ]
+        )
     assert any(found[0]) and found[0] == found[1]
