@@ -8,13 +8,14 @@ from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
 from accel_asr.export.request import ExportRequest
-from accel_asr.export.runtime_check import CHECKED_UTTERANCES, RuntimeCheck
+from accel_asr.export.runtime_check import CHECKED_UTTERANCES, SCORED_UTTERANCES, RuntimeCheck
 from accel_asr.export.validation_sample import draw_sample
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.inference.loading import ResolvedModel, load_model
 from accel_asr.inference.recognizer import with_cpu_batch_limit
 from accel_asr.job.source import parse_override
 from accel_asr.models.deployment.exporter import RuntimeExporter
+from accel_asr.models.family import Family
 from accel_asr.utils.terminal import Progress
 from accel_asr.utils.text import format_list
 
@@ -23,21 +24,19 @@ def plan_check(model: ResolvedModel, format_name: str, request: ExportRequest, r
     """Returns None if the export is not run. It raises for a request that cannot be met. All ranks call it together."""
     family = model.family
     exporter = family.exporters[format_name]
-    if request.int8 and not isinstance(exporter, RuntimeExporter):
-        formats = [name for name, other in family.exporters.items() if isinstance(other, RuntimeExporter)]
-        advice = f"Those that do: {format_list(formats)}." if formats else "Nor does any other format of this model."
-        raise UserError(f"The format {format_name} does not take --int8. {advice}")
-    if isinstance(exporter, RuntimeExporter):
-        exporter.require(family)
-    if not isinstance(exporter, RuntimeExporter) or not (exporter.is_checked or request.int8):
-        if request.valid is not None:
-            raise UserError(f"--valid has no effect on the format {format_name}, except with --int8.")
+    if not isinstance(exporter, RuntimeExporter):
+        _refuse_runtime_options(family, format_name, request)
+        return None
+    exporter.require(family)
+    if not (exporter.is_checked or request.int8):
+        _refuse_runtime_options(family, format_name, request)
         return None
 
     if exporter.require_runtime is not None:
         exporter.require_runtime()
     override_keys = dict(map(parse_override, request.overrides))
-    sample = draw_sample(model, request.valid, override_keys, ranks, exporter.max_seconds)
+    count = SCORED_UTTERANCES if request.int8 else CHECKED_UTTERANCES
+    sample = draw_sample(model, request.valid, override_keys, ranks, count, exporter.max_seconds)
     our_texts = []
     if sample is not None and exporter.is_checked:
         # The card's code is not told each row's language, so neither is our model.
@@ -45,6 +44,16 @@ def plan_check(model: ResolvedModel, format_name: str, request: ExportRequest, r
         corpus = Corpus(utterances, sample.corpus.seconds[:CHECKED_UTTERANCES])
         our_texts = _decode_greedily(model, corpus, request, ranks)
     return RuntimeCheck(format_name, sample, our_texts, family.sample_rate, model.job.decode.normalize, request.int8)
+
+
+def _refuse_runtime_options(family: Family, format_name: str, request: ExportRequest) -> None:
+    """Raises `UserError` if an export that is not run was given `--int8` or `--valid`."""
+    if request.int8:
+        formats = [name for name, other in family.exporters.items() if isinstance(other, RuntimeExporter)]
+        advice = f"Those that do: {format_list(formats)}." if formats else "Nor does any other format of this model."
+        raise UserError(f"The format {format_name} does not take --int8. {advice}")
+    if request.valid is not None:
+        raise UserError(f"--valid has no effect on the format {format_name}, except with --int8.")
 
 
 def _decode_greedily(model: ResolvedModel, corpus: Corpus, request: ExportRequest, ranks: Ranks) -> list[str]:

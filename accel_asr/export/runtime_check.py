@@ -15,7 +15,8 @@ from accel_asr.models.deployment.exporter import Deployment
 from accel_asr.reporting.formatting import format_scores
 from accel_asr.utils.terminal import show_progress, show_warning
 
-CHECKED_UTTERANCES = 50
+CHECKED_UTTERANCES = 50  # the runtime's transcripts are compared with ours on this many
+SCORED_UTTERANCES = 500  # fp32 and int8 are scored on this many
 
 # Transcripts are clearly worse than others if their CER is higher by this many points, and by more than chance.
 _MIN_CER_GAP = 1.0
@@ -84,7 +85,7 @@ class RuntimeCheck:
             noise = np.random.default_rng(0).normal(0, _NOISE_LEVEL, _NOISE_SECONDS * self.sample_rate)
             waves = [noise.astype(np.float32)]
         else:
-            waves = self.sample.waves if self.int8 else self.sample.waves[:CHECKED_UTTERANCES]
+            waves = self.sample.waves
         return transcribe_in_runtime(folder, deployment, waves, self.sample_rate, f"Running the {variant} export on")
 
     def _describe_data(self) -> str:

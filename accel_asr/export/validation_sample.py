@@ -22,7 +22,6 @@ from accel_asr.job.values import absolute
 from accel_asr.utils.seeding import Stream, generator
 from accel_asr.utils.terminal import show_warning
 
-_MAX_UTTERANCES = 500
 _MAX_TOTAL_SECONDS = 1800.0
 _MAX_CLIP_SECONDS = 30.0  # we would cut longer audio at its pauses, and a runtime does not
 
@@ -38,9 +37,14 @@ class ValidationSample:
 
 
 def draw_sample(
-    model: ResolvedModel, manifest: Path | None, override_keys: Collection[str], ranks: Ranks, max_seconds: float
+    model: ResolvedModel,
+    manifest: Path | None,
+    override_keys: Collection[str],
+    ranks: Ranks,
+    count: int,
+    max_seconds: float,
 ) -> ValidationSample | None:
-    """Returns None if there is no validation data. A run's own may be gone, which is only a warning.
+    """Returns up to `count` utterances, or None without validation data. If a run's own are gone, it only warns.
 
     `max_seconds` is the longest audio that the runtime takes. All ranks call this together.
     """
@@ -48,10 +52,10 @@ def draw_sample(
     if manifest is not None:
         settings = safe_data_settings(model.job.data, manifest, override_keys)
         rows = Indexer(ranks, settings).scored_rows(absolute(manifest))
-        return ranks.on_main(partial(_draw, model, rows, max_seconds))
+        return ranks.on_main(partial(_draw, model, rows, count, max_seconds))
     try:
         own_rows = _read_own_validation_rows(model, override_keys, ranks)
-        return None if own_rows is None else ranks.on_main(partial(_draw, model, own_rows, max_seconds))
+        return None if own_rows is None else ranks.on_main(partial(_draw, model, own_rows, count, max_seconds))
     except UserError as error:
         if ranks.is_main:
             show_warning(f"The run's validation set cannot be used. {error}")
@@ -70,9 +74,9 @@ def _read_own_validation_rows(model: ResolvedModel, override_keys: Collection[st
     return rows
 
 
-def _draw(model: ResolvedModel, rows: Rows, max_seconds: float) -> ValidationSample:
+def _draw(model: ResolvedModel, rows: Rows, count: int, max_seconds: float) -> ValidationSample:
     seconds = rows.column("seconds")
-    order = generator(0, Stream.VALIDATE).permutation(np.flatnonzero(seconds <= max_seconds))[:_MAX_UTTERANCES]
+    order = generator(0, Stream.VALIDATE).permutation(np.flatnonzero(seconds <= max_seconds))[:count]
     if not len(order):
         raise UserError(f"An export is run on utterances of up to {max_seconds:g} s, and the validation set has none.")
     costs = seconds[order].clip(min=model.family.least_decoded_seconds(model.job.decode))

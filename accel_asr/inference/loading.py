@@ -32,7 +32,7 @@ from accel_asr.job.placeholder import DEVICE, placeholder_job
 from accel_asr.job.schema import MANIFEST_READING_KEYS
 from accel_asr.job.source import JobSource, flatten, parse_override
 from accel_asr.job.values import absolute, model_source
-from accel_asr.models.biasing.options import without_biasing
+from accel_asr.models.biasing.options import job_without_biasing
 from accel_asr.models.family import Family
 from accel_asr.models.ineffective_keys import BEAM_WITH_GREEDY, ineffective_override_warnings
 from accel_asr.models.migration import migrate
@@ -108,7 +108,7 @@ def open_model(name: str, overrides: Sequence[str], ranks: Ranks, to_export: boo
         job = _checkpoint_job(checkpoint, overrides, None if is_checkpoint(path) else RunDir(path))
 
     if to_export:
-        job = job.model_copy(update={"decode": without_biasing(job.decode)})
+        job = job_without_biasing(job)
     model = ResolvedModel(name, job, family_of(job), checkpoint)
     _refuse_unsettable_keys(model, override_keys)
     _restore_assets(model, ranks)

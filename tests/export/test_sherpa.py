@@ -226,3 +226,15 @@ def test_a_conformer_with_hamming_features_keeps_them_until_it_is_told_to_change
     assert windows == ["hamming", "hamming", "povey", "povey"]
     back = {"output_dir": "back", "model.init_from": "on", "model.features": "hamming"}
     assert "model.init_from has the features of sherpa-onnx" in refused("train", job, *sets(back))
+
+
+def test_a_graph_that_scores_the_likely_tokens_differently_is_refused(tmp_path):
+    class WrongWhenTraced(torch.nn.Module):
+        def forward(self, scores):
+            shift = 0.0 if torch.compiler.is_exporting() else 0.5
+            return (scores + torch.tensor([shift, 0.0, -1000.0]),)  # the error is small beside the last token's score
+
+    examples = [(torch.zeros(2, 3),), (torch.zeros(5, 3),)]
+    write_graph(Graph(WrongWhenTraced(), {"x": (0,)}, ["encoded"], examples), tmp_path / "encoder.onnx")
+    with pytest.raises(RunError, match="other results than the model"):
+        write_graph(Graph(WrongWhenTraced(), {"x": (0,)}, ["log_probs"], examples), tmp_path / "model.onnx")

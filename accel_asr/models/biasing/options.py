@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo
 
-from accel_asr.job import DecodeSection, JobPath
+from accel_asr.job import DecodeSection, Job, JobPath
 from accel_asr.job.schema import key
 from accel_asr.job.values import validate_path
 
@@ -67,3 +67,7 @@ def biasing_keys(settings: DecodeSection) -> list[str]:
 
 def without_biasing(settings: DecodeSection) -> DecodeSection:
     return settings.model_copy(update=dict.fromkeys(biasing_keys(settings)))
+
+
+def job_without_biasing(job: Job) -> Job:
+    return job.model_copy(update={"decode": without_biasing(job.decode)})

@@ -44,6 +44,11 @@ def ctc_greedy(log_probs: Tensor, lengths: Sequence[int], blank: int) -> list[To
     return hypotheses
 
 
+def ctc_beam(log_probs: Tensor, lengths: Sequence[int], beam: int, bias: Bias) -> list[Tokens]:
+    """Returns the tokens of each row's best hypothesis."""
+    return [hypotheses[0].tokens for hypotheses in ctc_prefix_beam(log_probs, lengths, beam, bias)]
+
+
 def ctc_prefix_beam(log_probs: Tensor, lengths: Sequence[int], beam: int, bias: Bias) -> list[list[Hypothesis]]:
     """Returns up to `beam` hypotheses for each row, best first.
 

@@ -25,7 +25,7 @@ from accel_asr.models.biasing.bias import load_bias
 from accel_asr.models.biasing.spelling import TokenTexts
 from accel_asr.models.builtin import NewEntries
 from accel_asr.models.components.ctc_alignment import CtcAligner
-from accel_asr.models.components.ctc_search import Tokens, ctc_greedy, ctc_prefix_beam
+from accel_asr.models.components.ctc_search import Tokens, ctc_beam, ctc_greedy
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.ctc import export, head, language_adapters
 from accel_asr.models.ctc.fitting import fit_vocabulary
@@ -236,8 +236,7 @@ class CtcFamily(PretrainedFamily):
     def _search(self, log_probs: Tensor, frames: Sequence[int], settings: CtcDecoding) -> list[Tokens]:
         if settings.method != "beam":
             return ctc_greedy(log_probs, frames, self.vocabulary.head.blank)
-        rows = ctc_prefix_beam(log_probs, frames, settings.beam, load_bias(settings, self.token_texts))
-        return [hypotheses[0].tokens for hypotheses in rows]
+        return ctc_beam(log_probs, frames, settings.beam, load_bias(settings, self.token_texts))
 
     @property
     def has_word_times(self) -> bool:

@@ -62,7 +62,7 @@ def _write(family: "CtcFamily", network: Network, weights: UnreadWeights, folder
     bins = family.extractor.feature_size
     metadata = {"model_type": "EncDecCTCModelBPE", "vocab_size": len(family.token_texts)}
     metadata |= parakeet.make_metadata(family.config)
-    graph = Graph(_CtcModel(family, network), parakeet.INPUTS, ["logprobs"], parakeet.make_examples(bins), metadata)
+    graph = Graph(_CtcModel(family, network), parakeet.INPUTS, ["log_probs"], parakeet.make_examples(bins), metadata)
     write_graph(graph, folder / "model.onnx")
     sherpa.write_ctc_tokens(folder, family.token_texts, network.blank)
     return sherpa.describe(folder, "from_nemo_ctc", {"feature_dim": bins}, sherpa.ALIGNING_CODE)

@@ -15,9 +15,13 @@ from accel_asr.utils.terminal import show_progress
 
 logger = logging.getLogger(__name__)
 
-# This loose limit is meant to catch a wrong graph, and not rounding. It is relative to an output's largest value.
-_MAX_ERROR = 0.005
-_OPSET = 18  # older runtimes on phones read this one
+# These loose limits are meant to catch a wrong graph, and not rounding.
+_MAX_RELATIVE_ERROR = 0.005  # as a share of an output's largest value
+_MAX_PROBABILITY_ERROR = 0.01
+# Outputs with these names score the tokens. Their largest values belong to tokens that do not matter, so they are also
+# compared as probabilities.
+_TOKEN_SCORES = ("log_probs", "logits")
+_OPSET = 18  # it is fixed, so that a newer torch does not make the files need a newer runtime
 
 
 @dataclass(frozen=True)
@@ -89,18 +93,20 @@ def _check_same_output(graph: Graph, path: Path) -> None:
             outputs = session.run(None, feeds)
         except Exception as error:  # ONNX Runtime's errors have no other base class
             raise RunError(f"ONNX Runtime fails at another length, so nothing is written: {error}") from None
-        for found, wanted in zip(outputs, graph.module(*example), strict=True):
-            if not _is_close(torch.from_numpy(found), wanted):
+        for name, found, wanted in zip(graph.outputs, outputs, graph.module(*example), strict=True):
+            if not _is_close(name, torch.from_numpy(found).double(), wanted.double()):
                 raise RunError(
                     "ONNX Runtime gives other results than the model at another length, so nothing is written."
                 )
 
 
-def _is_close(found: Tensor, wanted: Tensor) -> bool:
+def _is_close(name: str, found: Tensor, wanted: Tensor) -> bool:
     if found.shape != wanted.shape:
         return False
-    largest = float(wanted.double().nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return torch.allclose(found.double(), wanted.double(), rtol=0, atol=_MAX_ERROR * largest)
+    if name in _TOKEN_SCORES and (found.softmax(-1) - wanted.softmax(-1)).abs().max() > _MAX_PROBABILITY_ERROR:
+        return False
+    largest = float(wanted.nan_to_num(0.0, 0.0, 0.0).abs().max())
+    return torch.allclose(found, wanted, rtol=0, atol=_MAX_RELATIVE_ERROR * largest)
 
 
 def make_noise(*shape: int) -> Tensor:

@@ -8,18 +8,17 @@ from torch.nn import functional as F
 from transformers.audio_utils import hertz_to_mel
 
 from accel_asr.errors import UserError
-from accel_asr.models.components.features import length_mask
-from accel_asr.models.deployment import sherpa
+from accel_asr.models.components.features import FRAME_SAMPLES, HOP_SAMPLES, SAMPLE_RATE, length_mask
 from accel_asr.models.deployment.onnx_graph import make_noise
 
 INPUTS = {"audio_signal": (0, 2), "length": (0,)}  # (batch, mel bins, frames) features, and each row's frames
 
-_MAX_HZ = sherpa.SAMPLE_RATE / 2
+_MAX_HZ = SAMPLE_RATE / 2
 _DEVIATION_GUARD = 1e-5  # as in transformers' feature extractor
 _RUNTIME_SETTINGS = {
-    "sampling_rate": sherpa.SAMPLE_RATE,
-    "hop_length": sherpa.HOP_SAMPLES,
-    "win_length": sherpa.FRAME_SAMPLES,
+    "sampling_rate": SAMPLE_RATE,
+    "hop_length": HOP_SAMPLES,
+    "win_length": FRAME_SAMPLES,
     "n_fft": 512,
     "preemphasis": 0.97,
 }

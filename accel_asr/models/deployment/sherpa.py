@@ -19,9 +19,6 @@ from accel_asr.models.deployment.onnx_graph import require_onnx
 
 FORMAT = "sherpa-onnx"
 TOKENS_FILE = "tokens.txt"
-SAMPLE_RATE = 16_000
-HOP_SAMPLES = 160
-FRAME_SAMPLES = 400
 BLANK_SYMBOL = "<blk>"
 
 _MAX_THREADS = 4

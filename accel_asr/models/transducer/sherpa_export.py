@@ -123,7 +123,7 @@ def _make_decoder(network: Network, tokens: list[int]) -> Graph:
 def _make_joiner(network: Network, tokens: list[int]) -> Graph:
     examples = [tuple(pair) for pair in make_noise(2, 2, 1, network.joint.head.in_features, 1)]
     inputs = dict.fromkeys(["encoder_outputs", "decoder_outputs"], ())
-    return Graph(_Joiner(network, tokens), inputs, ["outputs"], examples)
+    return Graph(_Joiner(network, tokens), inputs, ["logits"], examples)
 
 
 SHERPA_EXPORTER = RuntimeExporter(_write, _require, is_checked=True)

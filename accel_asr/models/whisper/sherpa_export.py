@@ -8,6 +8,7 @@ import torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from accel_asr.errors import UserError
+from accel_asr.models.components.features import FRAME_SAMPLES, HOP_SAMPLES, SAMPLE_RATE
 from accel_asr.models.deployment import sherpa
 from accel_asr.models.deployment.exporter import Deployment, RuntimeExporter
 from accel_asr.models.deployment.onnx_graph import Graph, make_noise, write_graph
@@ -31,7 +32,7 @@ _REMARKS = [f"sherpa-onnx reads only the first {_MAX_SECONDS} s of the audio. Cu
 def _require(family: "WhisperFamily") -> None:
     extractor = family.description.extractor
     features = (extractor.sampling_rate, extractor.hop_length, extractor.n_fft)
-    if features != (sherpa.SAMPLE_RATE, sherpa.HOP_SAMPLES, sherpa.FRAME_SAMPLES):
+    if features != (SAMPLE_RATE, HOP_SAMPLES, FRAME_SAMPLES):
         raise UserError("sherpa-onnx computes the features of the published Whisper models, and this one has others.")
     sherpa.require_packages()
 
@@ -46,7 +47,7 @@ def _write(family: "WhisperFamily", network: Network, weights: UnreadWeights, fo
 
 
 def _make_encoder(family: "WhisperFamily", network: Network) -> Graph:
-    window_features = family.window.full_samples // sherpa.HOP_SAMPLES
+    window_features = family.window.full_samples // HOP_SAMPLES
     bins = family.description.config.num_mel_bins
     examples = [(make_noise(1, bins, frames),) for frames in (window_features // 2, window_features + 9)]
     module = sherpa_graphs.Encoder(network, window_features)

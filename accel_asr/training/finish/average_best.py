@@ -36,7 +36,7 @@ from accel_asr.job.placeholder import DEVICE, device_setting
 from accel_asr.job.schema import BaseWeight
 from accel_asr.job.source import JobSource, parse_override
 from accel_asr.job.values import absolute, byte_count, match_keyword
-from accel_asr.models.biasing.options import without_biasing
+from accel_asr.models.biasing.options import job_without_biasing
 from accel_asr.models.migration import migrate
 from accel_asr.models.resolution import family_of, restore_assets
 from accel_asr.reporting.comparison import compare_with_base
@@ -194,7 +194,7 @@ class _Finisher:
     def _open_scorer(self, checkpoint: Checkpoint) -> CheckpointScorer:
         overrides = self.request.overrides
         job = with_cpu_batch_limit(_read_job(self.run, checkpoint, overrides), self.ranks, overrides)
-        job = job.model_copy(update={"decode": without_biasing(job.decode)})  # this command only validates
+        job = job_without_biasing(job)  # this command only validates
         family = family_of(job)
         restore_assets(family, checkpoint.assets, job)
         reporter = TerminalReporter(self.warn) if self.ranks.is_main else Reporter()  # neither writes to the run's logs

@@ -18,7 +18,7 @@ from accel_asr.data.sampling.problems import Problem
 from accel_asr.data.utterance import Utterance
 from accel_asr.models.biasing.bias import load_bias
 from accel_asr.models.biasing.spelling import TokenTexts
-from accel_asr.models.components.ctc_search import Tokens, ctc_prefix_beam
+from accel_asr.models.components.ctc_search import Tokens, ctc_beam
 from accel_asr.models.components.features import length_mask
 from accel_asr.models.components.vocabulary import min_ctc_frames
 from accel_asr.models.funasr import config as config_utils
@@ -177,14 +177,18 @@ class Architecture(ABC):
 
     def decode_with_ctc_beam(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
-        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
-        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        encoded, lengths = self._encode_inputs(network, inputs)
         rows = self._search_ctc_beam(model.ctc.log_softmax(encoded), lengths.tolist(), settings)
         return [self._decode_tokens(token_ids, model) for token_ids in rows]
 
     def _search_ctc_beam(self, log_probs: Tensor, lengths: Sequence[int], settings: FunasrDecoding) -> list[Tokens]:
-        rows = ctc_prefix_beam(log_probs, lengths, settings.beam, load_bias(settings, self.token_texts))
-        return [hypotheses[0].tokens for hypotheses in rows]
+        return ctc_beam(log_probs, lengths, settings.beam, load_bias(settings, self.token_texts))
+
+    def _encode_inputs(self, network: Network, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Returns what `_encode_for_decoding` does, for the waves of a micro-batch."""
+        # `stacks` has each row's length in stacks, which are groups of filter-bank frames that the front end joins.
+        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
+        return self._encode_for_decoding(network.funasr_model.encode, features, stacks)
 
     def _encode_for_decoding(
         self, encode: Callable[[Tensor, Tensor], Any], features: Tensor, stacks: Tensor

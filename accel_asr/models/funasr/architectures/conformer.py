@@ -28,9 +28,7 @@ class Conformer(Architecture):
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
-        # `stacks` has each row's length in stacks, which are groups of filter-bank frames that the front end joins.
-        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
-        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        encoded, lengths = self._encode_inputs(network, inputs)
         if settings.method == "greedy" and model.ctc is not None:
             hypotheses = ctc_greedy(model.ctc.log_softmax(encoded), lengths.tolist(), model.blank_id)
             return [self._decode_tokens(token_ids, model) for token_ids in hypotheses]

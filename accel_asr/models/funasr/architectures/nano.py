@@ -197,8 +197,7 @@ class Nano(Architecture):
 
     def decode(self, network: NanoNetwork, inputs: Inputs, settings: FunasrDecoding) -> Sequence[str | Transcript]:
         model = network.funasr_model
-        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
-        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        encoded, lengths = self._encode_inputs(network, inputs)
         embedded = network.embed_chat(encoded, lengths, inputs)
         token_limits = [min(tokens.token_limit(seconds), _MAX_DECODED_TOKENS) for seconds in inputs["seconds"]]
         generation = GenerationConfig(

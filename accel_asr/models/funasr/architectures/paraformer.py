@@ -82,9 +82,7 @@ class Paraformer(Architecture):
 
     def decode(self, network: Network, inputs: Inputs, settings: FunasrDecoding) -> list[str]:
         model = network.funasr_model
-        # `stacks` has each row's length in stacks, which are groups of filter-bank frames that the front end joins.
-        features, stacks = network.frontend(inputs["waves"], inputs["frames"])
-        encoded, lengths = self._encode_for_decoding(model.encode, features, stacks)
+        encoded, lengths = self._encode_inputs(network, inputs)
         with _use_safe_cif():
             embeddings, token_counts = model.calc_predictor(encoded, lengths)[:2]  # (batch, tokens, width), (batch,)
         token_counts = token_counts.round().long()  # the predictor's counts are floats
