@@ -59,6 +59,7 @@ class Encoder(nn.Module):
         for layer in encoder.layers:
             layer.conv.pointwise_conv1 = _PointwiseAsLinear(layer.conv.pointwise_conv1)
             layer.conv.pointwise_conv2 = _PointwiseAsLinear(layer.conv.pointwise_conv2)
+            layer.self_attn.register_forward_pre_hook(_let_padding_attend_to_itself, with_kwargs=True)
 
     def forward(self, features: Tensor, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the (batch, output frames, width) output, and each row's length in it."""
@@ -72,6 +73,17 @@ class Encoder(nn.Module):
         deviation = (centred.square().sum(1, keepdim=True) / (count - 1)).sqrt()
         output = self.encoder(input_features=centred / (deviation + _DEVIATION_GUARD), attention_mask=mask.long())
         return output.last_hidden_state, output.attention_mask.long().sum(1)
+
+
+def _let_padding_attend_to_itself(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Gives each padded frame one key to attend to. The other frames' results stay the same.
+
+    transformers 5.17 masks every key of a padded frame with -inf. ONNX's softmax then gives NaN, which the next
+    layers spread to all frames.
+    """
+    mask = kwargs["attention_mask"]  # (batch, 1, queries, keys)
+    frames = torch.arange(mask.shape[-1], device=mask.device)
+    return args, {**kwargs, "attention_mask": mask | (frames[:, None] == frames)}
 
 
 def _interpolate_bins(bins: int, runtime_max_hz: float) -> Tensor:
