@@ -12,6 +12,7 @@ from tests.support import command, write_job
 os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
 if platform.machine() == "x86_64":  # so that "auto" means fp32 on any cores, in the processes that tests start
     os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+os.environ["MODELSCOPE_DOWNLOAD_MAX_RETRIES"] = "0"  # it is read at import, and the retries would wait for 30 s
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -68,3 +69,9 @@ def finished(_finished, tmp_path):
 def uncut_loops(monkeypatch):
     """For comparisons with other runtimes. A random model loops, and they do not cut that."""
     monkeypatch.setattr("accel_asr.models.pretrained.tokens._find_loop_start", len)
+
+
+@pytest.fixture
+def short_hypotheses(monkeypatch):
+    """Ends every decoder after 16 tokens. A random model writes up to its limit, which takes most of a test's time."""
+    monkeypatch.setattr("accel_asr.models.pretrained.tokens._MAX_TOKENS_PER_SECOND", 0)

@@ -53,7 +53,6 @@ def hub_on_loopback(tmp_path, monkeypatch):
     monkeypatch.setenv("MODELSCOPE_ENDPOINT", server.url)
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope-cache"))
     monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-    monkeypatch.setenv("MODELSCOPE_DOWNLOAD_MAX_RETRIES", "0")
     try:
         yield server
     finally:

@@ -16,6 +16,7 @@ QUICK = ["conformer", "whisper", "ctc", "tdt-lora", "speech-llm-lora"]
 CASES = [*MODELS, *(f"funasr-{name}" for name in CONFIGS)]
 
 
+@pytest.mark.usefixtures("short_hypotheses")
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(

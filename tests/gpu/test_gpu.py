@@ -17,8 +17,8 @@ JOBS = {
     "fp16": ("job.toml", {"train.precision": "fp16", "train.epochs": 4}),
     "poisoned": ("poisoned.toml", {}),
 }
-QUICK = ["ddp", "fsdp", "zero2"]
-ENGINES = [*QUICK, "zero1", "zero3", "zero3-offload"]
+QUICK = ["fsdp"]
+ENGINES = [*QUICK, "ddp", "zero1", "zero2", "zero3", "zero3-offload"]
 
 
 @pytest.fixture(scope="module")

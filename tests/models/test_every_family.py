@@ -86,6 +86,7 @@ def test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts(tmp_pa
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[] if case in QUICK else pytest.mark.matrix) for case in MODELS]
 )
+@pytest.mark.usefixtures("short_hypotheses")
 def test_it_resumes_exactly_and_averages(tmp_path, tiny, case):
     job = tiny.job(tmp_path, case, {"train.valid_every": 2, "data.test": "valid.jsonl"})
     command("train", job)

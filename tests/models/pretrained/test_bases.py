@@ -13,6 +13,8 @@ from tests.models.support import untrained
 from tests.models.tiny import LORA
 from tests.support import assert_identical, checkpoints, command, events, losses, refused, sets, state, tensors
 
+pytestmark = pytest.mark.usefixtures("short_hypotheses")
+
 OLD, NEW = "a" * 40, "b" * 40
 
 

@@ -184,7 +184,7 @@ def test_python_gets_words_with_times_and_confidence(tmp_path, tiny, method):
     assert all(0 <= word.start < word.end <= seconds + 1e-3 and 0 < word.confidence <= 1 for word in transcript.words)
 
 
-@pytest.mark.parametrize("case", ["tdt-lora", "rnnt"])
+@pytest.mark.parametrize("case", ["tdt-lora", pytest.param("rnnt", marks=pytest.mark.matrix)])
 def test_a_killed_process_resumes_bit_for_bit(tmp_path, tiny, case):
     job = tiny.job(tmp_path, case, {"train.epochs": 6, "train.valid_at_start": False, "checkpoint.average_best": 0})
     with Process([*DIRECTLY, "train", job], tmp_path) as process:

@@ -17,6 +17,8 @@ from scripts.crash_test import comparable_metrics
 from tests.checkpoint.test_result import change_state
 from tests.support import checkpoints, command, events, refused, sets, snapshot, state, tensors, write_job
 
+pytestmark = pytest.mark.usefixtures("short_hypotheses")
+
 TUNE = {"checkpoint.metric": "loss", "train.valid_every": 2, "optim.lr": 3e-3, "decode.method": "greedy"}
 
 
