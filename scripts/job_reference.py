@@ -35,6 +35,7 @@ class Table(NamedTuple):
     title: str
     schema: type[BaseModel]
     parent: type[BaseModel] = Section
+    note: str = ""  # a sentence between the title and the table
 
 
 # The tables of the model families' own keys, by the section of the job whose table they follow.
@@ -50,14 +51,20 @@ _FAMILY_TABLES = {
         Table("[model] for `seq2seq`", Seq2SeqOptions, PretrainedOptions),
         Table("[model] for `speech-llm` with a published model", AudioLlmOptions, PretrainedOptions),
         Table("[model] for `speech-llm` with an encoder and a language model", SpeechLlmOptions, PretrainedOptions),
-        Table("[model] for `funasr`", FunasrOptions, ModelSection),
+        Table(
+            "[model] for `funasr`",
+            FunasrOptions,
+            ModelSection,
+            "The keys for SenseVoice and for Nano (Fun-ASR-Nano) are refused for other models.",
+        ),
         Table("[model.lora]", LoraSection, Section),
     ],
     "augment": [
         Table(
-            "[augment] for the built-in families but `funasr`, whose config has its SpecAugment",
+            "[augment] for the built-in families except `funasr`",
             SpecAugmentSection,
             AugmentSection,
+            "These keys set SpecAugment. A FunASR model takes its SpecAugment from its own config.",
         ),
         Table("[augment] for `whisper`", WhisperAugment, SpecAugmentSection),
     ],
@@ -81,18 +88,22 @@ def _format_default(section: str, key: str, field: FieldInfo, schema: type[BaseM
     value = str(field.default) if isinstance(field.default, Interval) else field.default
     if value in (None, [], {}):
         return ""
-    return f"`{json.dumps(value)}`"
+    return f"`{json.dumps(value, ensure_ascii=False)}`"
 
 
 def _format_table(table: Table, section: str) -> list[str]:
     """Returns the table's lines of Markdown. `section` is the job's section, and is empty for the top-level keys."""
-    lines = ["", f"### {table.title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    lines = ["", f"### {table.title}", ""]
+    if table.note:
+        lines += [table.note, ""]
+    lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     inherited_descriptions = {key: field.description for key, field in table.parent.model_fields.items()}
     for key, field in table.schema.model_fields.items():
         has_its_own_table = not section and key in SECTIONS
         if has_its_own_table or inherited_descriptions.get(key) == field.description:
             continue
-        lines.append(f"| `{key}` | {_format_default(section, key, field, table.schema)} | {field.description} |")
+        meaning = str(field.description).replace("\n", "<br>")  # a Markdown cell cannot hold a newline
+        lines.append(f"| `{key}` | {_format_default(section, key, field, table.schema)} | {meaning} |")
     return lines
 
 

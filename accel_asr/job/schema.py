@@ -120,11 +120,13 @@ def _literal_values(annotation: Any) -> list[Any]:
 class WeightedManifest(Section):
     """An entry of `data.train` that is written as a table."""
 
-    path: JobPath = key(..., "The path of the manifest.")
+    path: JobPath = key(..., "The rows are read from this manifest.")
     weight: PositiveFloat = key(
-        1.0, "How often each epoch shows the manifest: 2 is twice, and 0.5 is a different half each time.", le=1000
+        1.0,
+        "Each epoch shows the manifest this many times. 0.5 shows half of it, and the other half in the next epoch.",
+        le=1000,
     )
-    audio_root: JobPath | None = key(None, "Replaces `data.audio_root` for this manifest.")
+    audio_root: JobPath | None = key(None, "This folder replaces `data.audio_root` for this manifest.")
 
 
 def _entry_tag(value: Any) -> str:
@@ -149,77 +151,114 @@ class DataSection(Section):
 
     train: Annotated[list[TrainEntry], BeforeValidator(as_list)] = key(
         ...,
-        'The manifest to train on, or a list of them. An entry may be a table: `{ path = "a.jsonl", weight = 2 }`.',
+        "The model trains on this manifest, or on a list of manifests. An entry may have a weight: `{ path = "
+        '"a.jsonl", weight = 2 }`.',
         min_length=1,
     )
     valid: NamedSets = key(
-        {}, "The manifest to validate on, or a table of named ones. Checkpoints are ranked by the first."
+        {},
+        "The model is validated on this manifest, or on a table of named manifests. The first one ranks the "
+        "checkpoints.",
     )
-    hold_out: Fraction = key(0.0, "The share of the training utterances to validate on, if there is no `valid`.")
+    hold_out: Fraction = key(
+        0.0, "This share of the training utterances becomes the validation set. Use it if you have no `valid`."
+    )
     hold_out_by: Literal["utterance", "speaker", "recording"] = key(
-        "utterance", "Whether `hold_out` takes each `utterance` alone, or a whole `speaker` or `recording` at a time."
+        "utterance",
+        "`utterance` holds out single utterances. `speaker` and `recording` hold out whole speakers or whole "
+        "recordings.",
     )
     hold_out_order: Literal["key", "path"] = key(
         "key",
-        "What decides which recordings are held out: the `key` of their utterances, or the `path` of their files. "
-        "With `path`, a corpus that is moved gets another validation set.",
+        "`key` chooses the held-out recordings by the ids of their utterances, and `path` by their file paths.\n"
+        "`key` is the default because the validation set then stays the same when you move the corpus.",
     )
-    test: NamedSets = key({}, "The manifest to score when training ends, or a table of named ones.")
-    allow_overlap: bool = key(False, "Whether to train on audio that is also in a validation or test set.")
+    test: NamedSets = key(
+        {}, "When training ends, the result is scored on this manifest, or on a table of named manifests."
+    )
+    allow_overlap: bool = key(
+        False,
+        "`true` keeps training rows whose audio is also in a validation or test set. By default they are left out.",
+    )
     audio_root: JobPath | None = key(
-        None, "The folder where relative audio paths start. By default they start at their manifest."
+        None, "Relative audio paths start at this folder. By default they start at their manifest's folder."
     )
-    audio_column: str | None = key(None, "The field or column that names the audio file, if it is not detected.")
-    text_column: str | None = key(None, "The field or column that holds the transcript, if it is not detected.")
+    audio_column: str | None = key(
+        None, "This field or column holds the audio path. Set it if the column is not detected."
+    )
+    text_column: str | None = key(
+        None, "This field or column holds the transcript. Set it if the column is not detected."
+    )
     encoding: str = key(
-        "utf-8", "The text encoding of all manifests, subtitles and `.txt` files, such as cp1252. It is never guessed."
+        "utf-8",
+        "All manifests, subtitles and `.txt` files are read in this text encoding, such as `cp1252`. The encoding is "
+        "never guessed.",
     )
-    allow_pipes: bool = key(False, "Whether to run the shell commands that a manifest gives in place of audio files.")
+    allow_pipes: bool = key(
+        False, "`true` runs the shell commands that a manifest gives in place of audio files, as Kaldi's `wav.scp` can."
+    )
     trust_duration: bool = key(
-        True, "Whether to take the lengths in a large training manifest from `duration`. `false` measures all audio."
+        True,
+        "`true` takes the lengths in a large training manifest from its `duration` field. `false` measures every "
+        "audio file.",
     )
     cache_dir: JobPath | None = key(
-        None, "The folder for the manifests' indexes. The default is `$ACCEL_ASR_CACHE`, or `~/.cache/accel-asr`."
+        None,
+        "The manifests' indexes are stored in this folder. The default is `$ACCEL_ASR_CACHE` if that is set, and "
+        "otherwise `~/.cache/accel-asr`.",
     )
     batch_seconds: Annotated[float, Field(gt=0, le=1e6)] | Literal["auto"] | None = key(
-        None, "The seconds of audio in a micro-batch, padding included. `auto` finds the most that fits in memory."
+        None,
+        "A micro-batch holds up to this many seconds of audio, including padding. `auto` finds the largest value that "
+        "fits in memory.",
     )
     batch_size: PositiveInt | None = key(
-        None, "The number of utterances in a micro-batch. Give this or `batch_seconds`.", le=10**6
+        None, "A micro-batch holds this many utterances. Set either this key or `batch_seconds`.", le=10**6
     )
     min_seconds: NonNegativeFloat = key(0.0, "Training utterances that are shorter than this are left out.")
     max_seconds: PositiveFloat = key(
-        30.0, "Training utterances that are longer than this are left out. Cues are joined up to this length."
+        30.0,
+        "Training utterances that are longer than this are left out. Cues are joined into utterances of up to this "
+        "length.",
     )
     subtitles: bool = key(
-        True, "Whether to read the `.srt` or `.vtt` file beside a recording. It is preferred to a `.txt` file."
+        True,
+        "`true` reads a recording's transcript from the `.srt` or `.vtt` file next to it, even if there is also a "
+        "`.txt` file.",
     )
     join: Literal["auto", True, False] = key(
         "auto",
-        "Whether to join neighbouring cues into longer utterances. `auto` joins subtitles, and tables that have a "
-        "start and an end. `true` joins any rows that have times.",
+        "`auto` joins neighbouring cues into longer utterances if they come from subtitles, or from a table with "
+        "start and end columns. `true` joins any rows that have times, and `false` joins none.",
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
     gap_share: Share = key(
-        0.0, "The share of the silent gaps between joined cues that are trained on, with an empty transcript."
+        0.0, "This share of the silent gaps between joined utterances is trained on, with an empty transcript."
     )
     find_speech: bool = key(
         True,
-        "Whether to look for speech in the gaps between cues and in clips with no text, so that it is not learnt as "
-        "silence.",
+        "`true` searches for speech in the gaps between cues and in clips with an empty transcript. Any such speech "
+        "is left out.\n"
+        "It is on because a model that learns speech as silence learns to drop words.",
     )
     max_left_out: Share | Literal["auto"] = key(
         "auto",
-        "The share of the training rows that may be left out. `auto` allows 20% of the rows, and always at least five.",
+        "Training does not start if more than this share of its rows is left out. `auto` allows 20% of the rows, and "
+        "always at least five.",
     )
     max_unreadable: NonNegativeInt = key(
-        100, "The run stops if the audio of more utterances than this fails to decode in one epoch."
+        100, "The run stops if more than this many utterances have unreadable audio in one epoch."
     )
     workers: Annotated[int, Field(ge=0, le=1024)] | Literal["auto"] = key(
-        "auto", "The number of processes that decode audio for each rank. `auto` uses none when training on a CPU."
+        "auto",
+        "Each rank has this many worker processes that decode audio. On a CPU, `auto` uses none, because the model "
+        "needs the cores more.",
     )
     slices: PositiveInt = key(
-        1, "Each epoch visits the corpus in this many parts, and holds only one part in memory.", le=100_000
+        1,
+        "Each epoch goes through the corpus in this many slices, and plans the batches of one slice at a time. This "
+        "saves memory on a very large corpus.",
+        le=100_000,
     )
 
     @field_validator("encoding")
@@ -259,18 +298,25 @@ class DataSection(Section):
 class ModelSection(Section):
     """The [model] section. A family subclasses it to declare its own keys."""
 
-    family: str = key("conformer", 'The model family: a built-in one, or your own as `"my.module:MyFamily"`.')
+    family: str = key(
+        "conformer",
+        'The job trains a model of this family. Give a built-in family, or your own class as `"my.module:MyFamily"`.',
+    )
     code_dir: JobPath | None = key(
-        None, "The folder that your own modules are imported from. The default is the job's folder."
+        None, "Your own modules are imported from this folder. The default is the job file's folder."
     )
     init_from: JobPath | None = key(
-        None, "A checkpoint, run, safetensors file or `model.pt` whose weights training starts from."
+        None, "Training starts from the weights of this run, checkpoint, safetensors file or `model.pt`."
     )
-    init_exclude: Names = key([], "Tensors that match these patterns are not taken from `init_from`.")
+    init_exclude: Names = key([], "Tensors that match these patterns are not loaded from `init_from`.")
     init_rename: dict[str, str] = key(
-        {}, "A table that maps prefixes of the tensor names in `init_from` to their prefixes in this model."
+        {},
+        "This table renames the tensors of `init_from`. It maps the start of a name there to its start in this model: "
+        '`{ "net.head" = "ctc" }`.',
     )
-    freeze: Names = key([], "Tensors that match these patterns stay fixed. That includes running statistics.")
+    freeze: Names = key(
+        [], "Tensors that match these patterns are not trained. Running statistics that match stay fixed too."
+    )
 
     @model_validator(mode="after")
     def _refuse_ineffective_init_keys(self) -> Self:
@@ -284,18 +330,32 @@ class AugmentSection(Section):
 
     enabled: bool = key(True, "`false` turns off all augmentation.")
     speeds: list[Annotated[float, Field(ge=0.5, le=2)]] = key(
-        [0.9, 1.0, 1.1], "Each micro-batch is played at one of these speeds.", min_length=1
+        [0.9, 1.0, 1.1], "Each micro-batch is played at one of these speeds, chosen at random.", min_length=1
     )
-    noise: JobPath | None = key(None, "Background noise to mix in: an audio file, a folder or a manifest.")
-    noise_share: Share = key(0.5, "The share of the utterances that get noise.")
+    noise: JobPath | None = key(
+        None,
+        "Background noise is mixed in from this audio file, folder or manifest.\n"
+        "Noise helped whisper-tiny only a little, probably because Whisper was already pretrained on noisy audio.",
+    )
+    noise_share: Share = key(
+        0.5,
+        "This share of the utterances gets noise.\n"
+        "The default is mild because, with whisper-tiny, more and louder noise tended to cost accuracy on clean audio.",
+    )
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
-        [5.0, 20.0], "The lowest and the highest signal-to-noise ratio, in decibels.", min_length=2, max_length=2
+        [5.0, 20.0],
+        "The signal-to-noise ratio is drawn from this range, in decibels.\n"
+        "The default is mild for the same reason as that of `noise_share`.",
+        min_length=2,
+        max_length=2,
     )
-    reverb: Share = key(0.0, "The share of the utterances that are heard in a room.")
+    reverb: Share = key(0.0, "This share of the utterances gets the reverberation of a room.")
     impulses: JobPath | None = key(
-        None, "Impulse responses to use in place of the simulated rooms: an audio file, a folder or a manifest."
+        None,
+        "`reverb` takes its impulse responses from this audio file, folder or manifest. By default the rooms are "
+        "simulated.",
     )
-    telephone: Share = key(0.0, "The share of the utterances that pass through an 8 kHz telephone line.")
+    telephone: Share = key(0.0, "This share of the utterances passes through a simulated 8 kHz telephone line.")
 
     @model_validator(mode="after")
     def _check_effects(self) -> Self:
@@ -321,26 +381,35 @@ class AugmentSection(Section):
 class OptimSection(Section):
     """The [optim] section: the optimizer and its learning-rate schedule."""
 
-    name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer: `adamw`, `adam` or `sgd`.")
-    lr: NonNegativeFloat = key(1e-3, "The peak learning rate.")
+    name: Literal["adamw", "adam", "sgd"] = key("adamw", "The optimizer is `adamw`, `adam` or `sgd`.")
+    lr: NonNegativeFloat = key(
+        1e-3,
+        "The learning rate peaks at this value.\n"
+        "In full fine-tunes of whisper-tiny, Whisper's default learnt best on two of three corpora, and a lower rate "
+        "forgot less. The other families' defaults were not compared in this way.",
+    )
     lr_scale: dict[str, NonNegativeFloat] = key(
         {},
-        "Multiplies the rate of the tensors that match a pattern: `{ encoder = 0.1 }`. Where several patterns match, "
-        "the longest holds.",
+        "This table multiplies the learning rate of the tensors that match a pattern: `{ encoder = 0.1 }`. If several "
+        "patterns match, the longest applies.\n"
+        "`init` usually lowers the rate of Whisper's decoder, because whisper-tiny then forgot a little less.",
     )
     schedule: Literal["cosine", "linear", "inverse-sqrt", "tri-stage", "constant"] = key(
-        "cosine", "The schedule after the warm-up: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` or `constant`."
+        "cosine",
+        "After the warm-up, the learning rate follows this schedule: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` "
+        "or `constant`.\n"
+        "With whisper-tiny, neither `linear` nor `constant` beat `cosine` at both learning more and forgetting less.",
     )
     warmup_steps: NonNegativeInt | Literal["auto"] = key(
-        "auto", "The number of warm-up steps. `auto` takes a tenth of the run, and at most 10,000 steps."
+        "auto", "The warm-up lasts this many steps. `auto` is a tenth of the run, and at most 10,000 steps."
     )
     clip_norm: NonNegativeFloat = key(5.0, "The gradient is clipped to this norm. 0 turns clipping off.")
     weight_decay: NonNegativeFloat = key(
-        0.01, "The weight decay. It applies to matrices and kernels, and not to biases or norms."
+        0.01, "This weight decay applies to matrices and convolution kernels. Biases and normalisation layers get none."
     )
-    betas: list[Fraction] = key([0.9, 0.98], "The two betas of `adamw` and `adam`.", min_length=2, max_length=2)
-    eps: PositiveFloat = key(1e-8, "The epsilon of `adamw` and `adam`.")
-    momentum: Fraction = key(0.0, "The momentum of `sgd`.")
+    betas: list[Fraction] = key([0.9, 0.98], "`adamw` and `adam` use these two betas.", min_length=2, max_length=2)
+    eps: PositiveFloat = key(1e-8, "`adamw` and `adam` use this epsilon.")
+    momentum: Fraction = key(0.0, "`sgd` uses this momentum.")
 
     @field_validator("lr_scale", mode="before")
     @classmethod
@@ -358,56 +427,65 @@ class OptimSection(Section):
 class TrainSection(Section):
     """The [train] section: the length of the run, how it uses the hardware, and when it validates and stops."""
 
-    epochs: PositiveInt | None = key(None, "The run's length in epochs. Give this or `steps`.")
-    steps: PositiveInt | None = key(None, "The run's length in optimizer steps.")
+    epochs: PositiveInt | None = key(None, "The run lasts this many epochs. Set either this key or `steps`.")
+    steps: PositiveInt | None = key(None, "The run lasts this many optimizer steps.")
     accumulate: PositiveInt | None = key(
-        None, "The number of micro-batches that each rank takes in a step. The default is 1.", le=100_000
+        None, "Each rank accumulates the gradients of this many micro-batches in a step. The default is 1.", le=100_000
     )
     batches_per_step: PositiveInt | None = key(
         None,
-        "The number of micro-batches in a step over all ranks, however many there are. Give this or `accumulate`.",
+        "A step has this many micro-batches in total, whatever the number of ranks. Set either this key or "
+        "`accumulate`.",
         le=100_000,
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = key(
-        "auto", "The device: `cpu`, `cuda` or `mps`. At each launch, `auto` takes a CUDA GPU, or else the CPU."
+        "auto",
+        "Training runs on `cpu`, `cuda` or `mps`. `auto` chooses again at each launch: a CUDA GPU if there is one, "
+        "and otherwise the CPU.",
     )
     precision: Precision = key(
         "auto",
-        "The precision of training: `fp32`, `bf16` or `fp16`. `auto` takes the launcher's, or else the "
-        "device's fastest: bf16 or fp16 on a GPU, and on a CPU bf16 if its cores have it.",
+        "Training runs in `fp32`, `bf16` or `fp16`. `auto` follows the launcher if that sets a precision. Otherwise "
+        "it takes bf16 on a CUDA GPU or a CPU that supports it, fp16 on an older CUDA GPU, and fp32 elsewhere.\n"
+        "In one comparison, whisper-tiny was about as accurate in bf16 as in fp32.",
     )
-    tf32: bool = key(True, "Whether NVIDIA GPUs may use TF32 for fp32 matrix products.")
+    tf32: bool = key(True, "`true` lets NVIDIA GPUs use TF32 for fp32 matrix products.")
     compile: Literal["auto", True, False, "graphs"] = key(
         "auto",
-        "`true` compiles the model's repeated blocks, and `graphs` adds CUDA graphs. `auto` compiles where that is "
-        "known to save time.",
+        "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles only a "
+        "family that is known to get faster.\n"
+        "`auto` leaves all built-in families uncompiled. The Conformer showed no clear gain on a CPU, and no GPU has "
+        "been measured.",
     )
     try_batches: bool = key(
-        True, "Whether each launch first runs the largest micro-batches, to check that they fit in memory."
+        True, "`true` starts each launch with a dry run, which checks that the largest micro-batches fit in memory."
     )
-    gradient_checkpointing: bool = key(False, "Whether to recompute each block in the backward pass, to save memory.")
+    gradient_checkpointing: bool = key(False, "`true` recomputes each block in the backward pass, which saves memory.")
     threads: Annotated[int, Field(gt=0, le=1024)] | Literal["auto"] = key(
-        "auto", "The number of CPU threads for each rank. `auto` divides the cores among the ranks."
+        "auto", "Each rank uses this many CPU threads. `auto` divides the cores among the ranks."
     )
     log_every: PositiveInt | Literal["auto"] = key(
-        "auto", "The number of steps between `train` lines in the log. `auto` is 50, or a twentieth of a short run."
+        "auto",
+        "The log gets a `train` line at intervals of this many steps. `auto` is a twentieth of the run, and at most "
+        "50 steps.",
     )
     valid_every: ValidationInterval = key(
         Interval(1, "epoch"),
-        'How often to validate: a number of steps, or like `"5 epochs"`. Each validation also saves a checkpoint.',
+        'The model is validated at this interval. Give a number of steps, or epochs as in `"5 epochs"`. Each '
+        "validation also saves a checkpoint.",
     )
     valid_at_start: bool = key(
-        False, "Whether to score the validation and test sets before the first step, as a baseline."
+        False, "`true` scores the validation and test sets before the first step, as a baseline."
     )
     patience: NonNegativeInt = key(
         0, "Training ends after this many validations without an improvement. 0 turns early stopping off."
     )
     max_skipped_steps: PositiveInt = key(
-        10, "The run stops after this many steps in a row with a gradient that is not finite."
+        10, "The run stops after this many steps in a row whose gradient is not finite."
     )
     max_hours: PositiveFloat | None = key(None, "The run saves and stops this many hours after each launch.", le=1e6)
     stall_minutes: PositiveFloat = key(
-        10.0, "A run on several ranks stops if one step takes this many minutes.", le=1e6
+        10.0, "A run on several ranks fails if a rank has not heard from all the others for this many minutes.", le=1e6
     )
 
     @model_validator(mode="after")
@@ -421,45 +499,56 @@ class CheckpointSection(Section):
     """The [checkpoint] section: when checkpoints are saved, and which are kept and averaged."""
 
     every: SaveInterval = key(
-        Interval(30, "minute"), "How often to save between validations: a time, or a number of steps. 0 is never."
+        Interval(30, "minute"),
+        "A checkpoint is saved at this interval, in addition to those after validations. Give a time or a number of "
+        "steps. 0 turns these saves off.",
     )
-    keep_best: NonNegativeInt = key(10, "The number of best checkpoints to keep. 0 keeps every checkpoint.")
-    keep_last: NonNegativeInt = key(2, "The number of latest checkpoints to keep as well. The newest is always kept.")
+    keep_best: NonNegativeInt = key(10, "The run keeps this many of its best checkpoints. 0 keeps every checkpoint.")
+    keep_last: NonNegativeInt = key(
+        2, "The run also keeps this many of its latest checkpoints. The newest is always kept."
+    )
     metric: str = key(
         "auto",
-        "The metric that ranks checkpoints: `wer`, `cer`, `mer`, `loss` or `acc`. `auto` is `wer`, or `cer` for a "
-        "script without spaces.",
+        "Checkpoints are ranked by `wer`, `cer`, `mer`, `loss` or `acc`. `auto` is `cer` for a script without spaces, "
+        "such as Chinese, and otherwise `wer`.",
     )
     average_best: NonNegativeInt = key(
-        5, "The number of best checkpoints to average when training ends. 0 turns averaging off."
+        5, "This many of the best checkpoints are averaged when training ends. 0 turns averaging off."
     )
     base_weight: BaseWeight = key(
         "auto",
-        "The share of the starting model in a fine-tune's result, which then forgets less: 0 is the average alone. "
-        "`auto` chooses on the validation sets.",
+        "A fine-tune's average is blended with its base, which gets this weight. 0 keeps the plain average, and "
+        "`auto` chooses on the validation sets.\n"
+        "With whisper-tiny, a higher weight forgot less but also kept less of the gain. Separate weights for the "
+        "model's parts did no better than one.",
     )
     exclude: Names = key(
         [], "Frozen tensors that match these patterns are not saved in checkpoints. `auto` matches every frozen part."
     )
-    max_shard_size: Size = key("2GB", "The largest size of a file of tensors. A larger tensor gets a file of its own.")
+    max_shard_size: Size = key(
+        "2GB",
+        "A checkpoint's tensors are split into files of at most this size. A larger tensor gets a file of its own.",
+    )
 
 
 class DecodeSection(Section):
     """The [decode] section: how text is decoded and scored. A family may subclass it to add keys."""
 
     method: str = key(
-        "auto", "The decoding method for test sets, `evaluate` and `transcribe`. `auto` is the model's best."
+        "auto",
+        "The test sets, `evaluate` and `transcribe` use this decoding method, such as `greedy` or `beam`. `auto` is "
+        "the model's best method.",
     )
-    valid_method: str = key("greedy", "The decoding method for validation.")
+    valid_method: str = key("greedy", "Validation uses this decoding method.")
     precision: Precision = key(
         "auto",
-        "The precision for test sets, `evaluate` and `transcribe`: `fp32`, `bf16` or `fp16`. `auto` is half precision "
-        "on a GPU, and otherwise fp32.",
+        "The test sets, `evaluate` and `transcribe` run in `fp32`, `bf16` or `fp16`. On a CUDA GPU, `auto` is half "
+        "precision unless `train.precision` is `fp32`. On other devices it is fp32.",
     )
     normalize: Literal["basic", "english", "none"] = key(
         "basic",
-        "How text is normalised for scoring. `basic` ignores case and punctuation, `english` is Whisper's normaliser, "
-        "and `none` changes nothing.",
+        "This normaliser is applied before scoring. `basic` ignores case and punctuation, `english` is Whisper's "
+        "normaliser, and `none` changes nothing.",
     )
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
@@ -468,22 +557,26 @@ class DecodeSection(Section):
     )
     piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
-        "The longest piece that such audio is cut into. `auto` is the length of the longest training utterance, kept "
-        "between 5 and 30.",
+        "The pieces of long audio last at most this many seconds. `auto` is the length of the longest training "
+        "utterance, kept between 5 and 30.\n"
+        "The reason is that a model does poorly on audio that is much longer than it was trained on.",
     )
 
 
 class LogSection(Section):
     """The [log] section: where metrics go besides the run's own files."""
 
-    trackers: Names = key(["tensorboard"], "The experiment trackers to log to. Any that Accelerate supports will do.")
+    trackers: Names = key(
+        ["tensorboard"],
+        "Metrics are logged to these experiment trackers. You can name any tracker that Accelerate supports.",
+    )
 
 
 class Job(Section):
     """A validated job: two top-level keys, and the sections."""
 
-    output_dir: JobPath = key(..., "The folder that the run is written to.")
-    seed: NonNegativeInt = key(0, "The seed for the initial weights, the data order, dropout and augmentation.")
+    output_dir: JobPath = key(..., "The run is written to this folder.")
+    seed: NonNegativeInt = key(0, "This seed determines the initial weights, the data order, dropout and augmentation.")
     data: DataSection
     model: ModelSection
     augment: AugmentSection

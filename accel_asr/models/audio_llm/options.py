@@ -19,5 +19,7 @@ class AudioLlmOptions(PromptedOptions):
     """The keys of [model] for `speech-llm` with `model.pretrained`."""
 
     prompt: Annotated[str, AfterValidator(_refuse_placeholder)] | None = key(
-        None, "Replaces Granite Speech's instruction to transcribe. For Qwen3-ASR it is context, such as names."
+        None,
+        "For Granite Speech, this text replaces the instruction to transcribe. For Qwen3-ASR, it gives context, such "
+        "as names.",
     )

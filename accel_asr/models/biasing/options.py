@@ -36,7 +36,9 @@ Weight = Annotated[float, Field(ge=0, le=100)] | Literal["auto"]
 class HotwordSection(DecodeSection):
     """The keys of [decode] for a model that takes hotwords. Validation never uses them."""
 
-    hotwords: Hotwords = key(None, "Names and terms to favour: a file with one phrase a line, or a list.")
+    hotwords: Hotwords = key(
+        None, "Decoding favours these names and terms. Give a list, or a file with one phrase on each line."
+    )
 
 
 class BiasSection(HotwordSection):
@@ -44,17 +46,23 @@ class BiasSection(HotwordSection):
 
     hotword_weight: Weight = key(
         "auto",
-        "What each letter of a hotword adds to the log-probability of a hypothesis. auto is 2.5 for a model whose "
-        "tokens are letters, and otherwise 1.25.",
+        "Each letter of a hotword adds this much to the log-probability of a hypothesis. `auto` is 2.5 if the model's "
+        "tokens are letters, and otherwise 1.25.\n"
+        "These values were chosen on validation data, with wav2vec2 for letters and Parakeet CTC for subwords.",
     )
     lm: Annotated[JobPath | None, BeforeValidator(_none_if_empty)] = key(
-        None, "An n-gram model of words, as an ARPA or KenLM file."
+        None,
+        "The beam search uses this n-gram language model of words. Give an ARPA or KenLM file.\n"
+        "An n-gram model that is built from too little text helps less, and can even add errors.",
     )
     lm_weight: Weight = key(
-        "auto", "The weight of the n-gram model's log-probability. auto is 0.75 for letters, and otherwise 0.15."
+        "auto",
+        "The n-gram model's log-probability is multiplied by this weight. `auto` is 0.75 if the model's tokens are "
+        "letters, and otherwise 0.15.\n"
+        "These values were chosen in the same way as those of `hotword_weight`.",
     )
     word_bonus: Annotated[float, Field(ge=-100, le=100)] = key(
-        0.5, "What each word adds to the log-probability of a hypothesis, with an n-gram model."
+        0.5, "With an n-gram model, each word adds this much to the log-probability of a hypothesis."
     )
 
 

@@ -14,11 +14,11 @@ _FRAME_SECONDS = 0.01  # `time_width` counts frames of this length
 class SpecAugmentSection(AugmentSection):
     """The job's [augment] section, for the families that use `spec_augment`."""
 
-    frequency_masks: NonNegativeInt = key(2, "Frequency masks per utterance.", le=1000)
-    frequency_width: NonNegativeInt = key(15, "The widest frequency mask, in mel bins.")
-    time_masks: NonNegativeInt = key(2, "Time masks per utterance.", le=1000)
-    time_width: NonNegativeInt = key(40, "The widest time mask, in 10 ms frames.")
-    time_share: Share = key(0.1, "The widest time mask, as a share of the utterance. The smaller limit holds.")
+    frequency_masks: NonNegativeInt = key(2, "Each utterance gets this many frequency masks.", le=1000)
+    frequency_width: NonNegativeInt = key(15, "A frequency mask covers at most this many mel bins.")
+    time_masks: NonNegativeInt = key(2, "Each utterance gets this many time masks.", le=1000)
+    time_width: NonNegativeInt = key(40, "A time mask covers at most this many frames of 10 ms.")
+    time_share: Share = key(0.1, "A time mask also covers at most this share of the utterance.")
 
     def at_frame_rate(self, frames: int, seconds: float) -> Self:
         """Returns the settings for features with `frames` frames in `seconds`. The widest time mask lasts as long."""

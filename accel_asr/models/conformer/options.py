@@ -48,39 +48,76 @@ def _dimension_key(description: str, **limits: Any) -> Any:
 class ConformerOptions(ModelSection):
     """The job's [model] section for the `conformer` family."""
 
-    size: Literal["tiny", "small", "base", "large"] = key("tiny", "tiny, small, base or large.")
-    width: Width = _dimension_key("The model's width.")
-    heads: Width = _dimension_key("Attention heads.")
-    feed_forward: Width = _dimension_key("The feed-forward layers' width.")
-    layers: Layers = _dimension_key("Encoder blocks.")
-    decoder_layers: Layers = _dimension_key("Decoder blocks.")
-    kernel: PositiveInt = _dimension_key("The convolution's length in frames; odd.", le=1001)
+    size: Literal["tiny", "small", "base", "large"] = key(
+        "tiny", 'The size is `tiny`, `small`, `base` or `large`. It sets the defaults that are marked "by size".'
+    )
+    width: Width = _dimension_key("The encoder and the decoder have this hidden size.")
+    heads: Width = _dimension_key("Each attention layer has this many heads.")
+    feed_forward: Width = _dimension_key("The feed-forward layers have this hidden size.")
+    layers: Layers = _dimension_key("The encoder has this many blocks.")
+    decoder_layers: Layers = _dimension_key("The decoder has this many blocks.")
+    kernel: PositiveInt = _dimension_key(
+        "The convolution in each encoder block spans this many frames. The number must be odd.", le=1001
+    )
     attention: bool = key(
-        True, "Whether encoder blocks have self-attention. Without it, they overfit less on an hour of speech."
+        True,
+        "`false` removes self-attention from the encoder's blocks.\n"
+        "Try that with about an hour of speech. In one comparison on AN4, the tiny Conformer then made fewer errors "
+        "and trained faster.",
     )
-    subsampling_channels: Width = _dimension_key("Channels of the subsampling convolutions.")
-    subsampling: Literal[1, 2, 4, 8] = key(4, "10 ms frames per encoder frame: 1, 2, 4 or 8.")
-    dropout: Fraction = key(0.1, "Dropout after each sub-layer.")
-    fast_dropout: bool = key(True, "Whether dropout on a CPU draws 16 random bits an element, where torch's draws 64.")
-    ctc_weight: Share = key(0.3, "CTC's share of the loss. 1 builds no decoder, and 0 no CTC head.")
-    intermediate_ctc: Fraction = key(0.0, "The share of the CTC loss that training takes from the middle block.")
+    subsampling_channels: Width = _dimension_key("The subsampling convolutions have this many channels.")
+    subsampling: Literal[1, 2, 4, 8] = key(
+        4, "Each encoder frame covers this many feature frames of 10 ms: 1, 2, 4 or 8."
+    )
+    dropout: Fraction = key(0.1, "This dropout rate applies after each sub-layer.")
+    fast_dropout: bool = key(
+        True, "`true` speeds up dropout on a CPU. It draws 16 random bits for each element instead of torch's 64."
+    )
+    ctc_weight: Share = key(
+        0.3,
+        "CTC has this share of the loss, and the attention decoder has the rest. 1 builds no decoder, and 0 builds no "
+        "CTC head.",
+    )
+    intermediate_ctc: Fraction = key(
+        0.0, "In training, this share of the CTC loss is computed on the output of the middle encoder block."
+    )
     ctc_consistency: NonNegativeFloat = key(
-        0.0, "CR-CTC: the weight of the loss between two masked views of each utterance. Above 0, both are encoded."
+        0.0,
+        "A value above 0, such as 0.2, turns on CR-CTC. Each utterance is then encoded twice with different masks, "
+        "and a loss with this weight pulls the two outputs together.\n"
+        "On AN4, CR-CTC did slightly better in the same training time, but the gain was smaller than the spread "
+        "between seeds. It improved further with more epochs.",
     )
-    label_smoothing: Fraction = key(0.1, "Label smoothing in the attention loss.")
-    vocabulary: Literal["char", "unigram", "bpe"] = key("char", "Characters, or SentencePiece unigram or bpe.")
-    vocabulary_size: VocabularySize = key(1000, "The largest number of subwords.")
-    vocabulary_file: JobPath | None = key(None, "A SentencePiece `.model`, or one character a line, to use instead.")
+    label_smoothing: Fraction = key(0.1, "The attention decoder's loss uses this much label smoothing.")
+    vocabulary: Literal["char", "unigram", "bpe"] = key(
+        "char", "`char` makes each character a token. `unigram` and `bpe` build SentencePiece subwords."
+    )
+    vocabulary_size: VocabularySize = key(1000, "A subword vocabulary has at most this many tokens.")
+    vocabulary_file: JobPath | None = key(
+        None,
+        "The vocabulary is read from this file instead of being built. Give a SentencePiece `.model`, or a text file "
+        "with one character on each line.",
+    )
     features: Literal["auto", "sherpa-onnx", "hamming"] = key(
-        "auto", "The kind of filter bank. auto is that of `init_from`, and otherwise the one that sherpa-onnx computes."
+        "auto",
+        "The filter bank is `sherpa-onnx` or `hamming`. `auto` keeps that of `init_from`. Otherwise it takes "
+        "`sherpa-onnx`, so that this runtime can run the model.",
     )
-    mel_bins: int = key(80, "Filter-bank channels.", ge=16, le=128)
-    feature_mean: Literal["global", "utterance"] = key("global", "Subtract the corpus's mean, or each utterance's.")
+    mel_bins: int = key(80, "The filter bank has this many mel bins.", ge=16, le=128)
+    feature_mean: Literal["global", "utterance"] = key(
+        "global",
+        "`global` subtracts the corpus's mean from the features. `utterance` subtracts each utterance's own mean.",
+    )
     pad_seconds: NonNegativeFloat = key(
-        0.0, "Silence added at each end, which gives CTC frames on clipped audio.", le=10
+        0.0,
+        "This much silence is added at each end of a clip. It gives CTC enough frames for clips that are trimmed "
+        "tightly.",
+        le=10,
     )
-    encoder: str | None = key(None, 'Your own encoder, as `"my.module:MyEncoder"`.')
-    encoder_options: dict[str, Any] = key({}, "A table for your own encoder to read.")
+    encoder: str | None = key(
+        None, 'This class of yours replaces the built-in encoder. Give it as `"my.module:MyEncoder"`.'
+    )
+    encoder_options: dict[str, Any] = key({}, "This table holds any settings of your own encoder.")
 
     @model_validator(mode="before")
     @classmethod
@@ -131,5 +168,7 @@ class ConformerOptions(ModelSection):
 class SearchSection(BiasSection):
     """The job's [decode] section for the `conformer` family."""
 
-    beam: Beam = key(8, "Hypotheses kept by `beam` and `rescore`.")
-    ctc_weight: Share = key(0.5, "CTC's share of the score in `rescore`.")
+    beam: Beam = key(8, "The `beam` and `rescore` methods keep this many hypotheses.")
+    ctc_weight: Share = key(
+        0.5, "In the `rescore` method, CTC has this share of the score, and the attention decoder has the rest."
+    )

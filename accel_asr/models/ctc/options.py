@@ -11,17 +11,19 @@ class CtcOptions(OneModelOptions):
     """The keys of [model] for a pretrained CTC model."""
 
     language: str | None = key(
-        None, "For MMS, the language whose adapter is used. Default: the language of the rows, or else the model's own."
+        None, "MMS uses the adapter of this language. The default is the language of the rows, or else the model's own."
     )
     vocabulary: Literal["auto", "keep", "extend", "new"] = key(
         "auto",
-        "keep uses the model's vocabulary, extend adds the characters that it lacks, and new builds one from the "
-        "transcripts. auto extends the model's if it has one.",
+        "`keep` uses the model's vocabulary, and `extend` adds the characters that it lacks. `new` builds a "
+        "vocabulary from the transcripts. `auto` is `extend`, or `new` if the model has no vocabulary.",
     )
-    train_feature_encoder: bool = key(False, "Also train the convolutions that read the samples, as in wav2vec2.")
+    train_feature_encoder: bool = key(
+        False, "`true` also trains the convolutions that read the waveform, in models such as wav2vec2."
+    )
 
 
 class CtcDecoding(BiasSection):
     """The keys of [decode] for a pretrained CTC model."""
 
-    beam: Beam = key(16, "The number of hypotheses that the `beam` method keeps.")
+    beam: Beam = key(16, "The `beam` method keeps this many hypotheses.")

@@ -15,26 +15,51 @@ class FunasrOptions(ModelSection):
     A key whose description starts with "SenseVoice" or "Nano" (Fun-ASR-Nano) is refused for the other models.
     """
 
-    pretrained: ModelSource = key(..., "A model's folder, a hub id, or a `config.yaml` alone, for random weights.")
-    hub: Literal["ms", "hf"] | None = key(None, "Where a hub id is downloaded from: ms (ModelScope) or hf.")
-    trust_remote_code: bool = key(False, "Run the `model.py` of the model's folder.")
-    config: dict[str, Any] = key({}, "Changes to the network's keys, such as `config.encoder_conf.dropout_rate = 0.2`.")
-    lora: Lora = key(None, "Train adapters on a frozen base, such as `{ rank = 16 }`.")
-    batch_norm: Literal["update", "fixed"] = key("update", "fixed keeps batch normalisation's pretrained statistics.")
-    vocabulary_size: VocabularySize = key(
-        5000, "The largest number of subwords, if the config has no tokens and they are built from the text."
+    pretrained: ModelSource = key(
+        ..., "The model is loaded from this folder or hub id. A `config.yaml` alone gives a model with random weights."
     )
-    allow_unknown: bool = key(False, "Train on text outside the vocabulary as `<unk>`, in place of leaving it out.")
-    language: str = key("zh", 'SenseVoice: the language of rows with no "text_language" or "language".')
-    emotion: str = key("NEUTRAL", 'SenseVoice: the emotion of rows with no "emo_target".')
-    event: str = key("Speech", 'SenseVoice: the audio event of rows with no "event_target".')
-    itn: bool = key(False, 'SenseVoice: whether rows with no "with_or_wo_itn" have punctuation and numerals.')
-    prompt: str = key("语音转写：", 'Nano: the prompt for rows with no "messages" or "prompt".')
+    hub: Literal["ms", "hf"] | None = key(
+        None,
+        "A hub id is downloaded from ModelScope with `ms`, or from Hugging Face with `hf`. Without this key, nothing "
+        "is downloaded.",
+    )
+    trust_remote_code: bool = key(False, "`true` runs the `model.py` in the model's folder.")
+    config: dict[str, Any] = key(
+        {}, "This table overrides the model's keys in FunASR's config, as in `config.encoder_conf.dropout_rate = 0.2`."
+    )
+    lora: Lora = key(
+        None,
+        "A table such as `{ rank = 16 }` trains LoRA adapters on a frozen base. Its keys are under `[model.lora]`.",
+    )
+    batch_norm: Literal["update", "fixed"] = key(
+        "update", "`update` updates the running statistics of batch normalisation. `fixed` keeps the pretrained ones."
+    )
+    vocabulary_size: VocabularySize = key(
+        5000, "If FunASR's config has no tokens, at most this many subwords are built from the transcripts."
+    )
+    allow_unknown: bool = key(
+        False, "`true` trains on text outside the vocabulary as `<unk>`. By default such rows are left out."
+    )
+    language: str = key(
+        "zh", "SenseVoice uses this language for rows that have no `text_language` or `language` field."
+    )
+    emotion: str = key("NEUTRAL", "SenseVoice uses this emotion for rows that have no `emo_target` field.")
+    event: str = key("Speech", "SenseVoice uses this audio event for rows that have no `event_target` field.")
+    itn: bool = key(
+        False,
+        "SenseVoice uses this value for rows that have no `with_or_wo_itn` field. `true` means that their text has "
+        "punctuation and numerals.",
+    )
+    prompt: str = key("语音转写：", "Nano uses this prompt for rows that have no `messages` or `prompt` field.")
 
 
 class FunasrDecoding(BiasSection):
     """The job's [decode] section for the `funasr` family."""
 
-    beam: Beam = key(10, "Hypotheses kept by `beam` and `ctc-beam`.")
-    language: str = key("auto", "SenseVoice: the language to decode, or auto to detect it.")
-    tags: bool = key(False, "SenseVoice: keep the tags of language, emotion, event and ITN before the text.")
+    beam: Beam = key(10, "The `beam` and `ctc-beam` methods keep this many hypotheses.")
+    language: str = key("auto", "SenseVoice decodes in this language. `auto` detects the language.")
+    tags: bool = key(
+        False,
+        "SenseVoice starts its text with tags for the language, emotion, event and inverse text normalisation. `true` "
+        "keeps them.",
+    )

@@ -18,14 +18,18 @@ from accel_asr.utils import patterns
 class LoraSection(Section):
     """The table `model.lora`. A part is a top-level module of the network, such as `encoder`."""
 
-    rank: Annotated[int, Field(gt=0, le=4096)] = key(16, "The adapters' rank.")
-    alpha: PositiveFloat | None = key(None, "An adapter's output is scaled by alpha / rank. Default: twice the rank.")
-    dropout: Fraction = key(0.0, "The dropout rate on an adapter's input.")
+    rank: Annotated[int, Field(gt=0, le=4096)] = key(16, "The adapters' matrices have this rank.")
+    alpha: PositiveFloat | None = key(
+        None, "An adapter's output is scaled by `alpha / rank`. The default is twice the rank."
+    )
+    dropout: Fraction = key(0.0, "This dropout rate applies to an adapter's input.")
     parts: Names = key(
-        [], "The parts of the model that get adapters, such as encoder. The default depends on the family."
+        [], "These parts of the model get adapters, such as `encoder`. The default depends on the family."
     )
     layers: Names = key(
-        [], "The linear layers to adapt, by their last name, such as q_proj. Default: all in the blocks."
+        [],
+        "Linear layers get adapters if the last piece of their name is in this list, such as `q_proj`. By default, "
+        "all linear layers in the blocks do.",
     )
 
     @property
@@ -48,27 +52,38 @@ Lora = Annotated[LoraSection | None, BeforeValidator(_expand_boolean)]
 class PretrainedOptions(ModelSection):
     """The keys of [model] that every family built on transformers has."""
 
-    lora: Lora = key(None, "Train adapters on a frozen base, such as `{ rank = 16 }`.")
+    lora: Lora = key(
+        None,
+        "A table such as `{ rank = 16 }` trains LoRA adapters on a frozen base. Its keys are under `[model.lora]`.",
+    )
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto",
-        "The letter case that transcripts are converted to. auto takes the case of a CTC model's or a transducer's "
-        "vocabulary, if that has only one. Otherwise it lowers a corpus that is all in capitals.",
+        "`lower` and `upper` convert the transcripts, and `keep` does not. `auto` follows the vocabulary of a CTC "
+        "model or a transducer, if that has only one case.\n"
+        "Otherwise `auto` lower-cases a corpus that is all in capitals, since subword tokenizers split capitals "
+        "almost letter by letter.",
     )
-    dropout: Fraction | None = key(None, "Replaces each of the pretrained model's dropout rates.")
-    layerdrop: Fraction = key(0.0, "The chance that training skips a block. FSDP and DeepSpeed do not allow it.")
-    allow_pickle: bool = key(False, "Read the tensors of a `pytorch_model.bin` where there is no safetensors file.")
+    dropout: Fraction | None = key(None, "This rate replaces all dropout rates of the pretrained model.")
+    layerdrop: Fraction = key(
+        0.0, "Training skips each block with this probability. Under FSDP and DeepSpeed it must be 0."
+    )
+    allow_pickle: bool = key(
+        False, "`true` reads the weights from `pytorch_model.bin` if the model has no safetensors file."
+    )
 
 
 class OneModelOptions(PretrainedOptions):
     """The keys of [model] for a family that starts from a single pretrained model."""
 
-    pretrained: ModelSource = key(..., "A hub id, with an optional `@revision`, or a folder.")
+    pretrained: ModelSource = key(
+        ..., "The model is loaded from this folder or hub id. A hub id may end in `@revision`."
+    )
 
 
 class BeamSection(DecodeSection):
     """The keys of [decode] for a model that can decode with beam search."""
 
-    beam: Beam = key(5, "The number of hypotheses that the `beam` method keeps.")
+    beam: Beam = key(5, "The `beam` method keeps this many hypotheses.")
 
 
 def parse_names(value: object) -> list[str]:

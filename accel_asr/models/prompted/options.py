@@ -7,4 +7,6 @@ from accel_asr.models.pretrained.options import OneModelOptions
 class PromptedOptions(OneModelOptions):
     """The keys of [model] for a published model that is prompted."""
 
-    language: str | None = key(None, 'The language of the rows that have no "language". Default: that of the others.')
+    language: str | None = key(
+        None, "Rows that have no `language` field get this language. The default is the language of the other rows."
+    )

@@ -10,8 +10,12 @@ class Seq2SeqOptions(PromptedOptions):
     """The keys of [model] for `seq2seq`."""
 
     target_language: str | None = key(
-        None, 'The language to translate into, for the rows that have no "target_lang". Default: the spoken language.'
+        None,
+        "Rows that have no `target_lang` field are translated into this language. The default is the target language "
+        "that all training rows share, or else the spoken language.",
     )
     punctuation: Literal["auto", True, False] = key(
-        "auto", "Prompt for punctuation and capitals. auto does so unless the training text has no punctuation."
+        "auto",
+        "`true` prompts the model for punctuation and capitals. `auto` does so unless the training text has no "
+        "punctuation.",
     )

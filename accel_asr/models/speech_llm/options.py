@@ -21,18 +21,23 @@ def _require_one_placeholder(prompt: str) -> str:
 class SpeechLlmOptions(PretrainedOptions):
     """The keys of [model] for a speech LLM."""
 
-    encoder: ModelSource = key(..., "A Whisper, or a model of the `ctc` family: a hub id or a folder.")
-    llm: ModelSource = key(..., "A causal language model: a hub id or a folder.")
+    encoder: ModelSource = key(
+        ..., "The encoder is loaded from this folder or hub id. It must be a Whisper or a model of the `ctc` family."
+    )
+    llm: ModelSource = key(..., "The causal language model is loaded from this folder or hub id.")
     freeze: Names = key(
-        DEFAULT_FREEZE, "Patterns of tensors that stay fixed. The parts are encoder, projector and llm."
+        DEFAULT_FREEZE,
+        "Tensors that match these patterns are not trained. The parts are `encoder`, `projector` and `llm`, so by "
+        "default only the projector is trained.",
     )
     prompt: Annotated[str, AfterValidator(_require_one_placeholder)] = key(
         f"Audio:{AUDIO_PLACEHOLDER}\nText:",
-        f"What the language model reads before it writes, with the speech at `{AUDIO_PLACEHOLDER}`.",
+        f"The language model reads this prompt before the transcript. The speech replaces `{AUDIO_PLACEHOLDER}`.",
     )
-    chat: bool = key(False, "Put the prompt into the model's chat template, as the user's turn.")
-    stack: PositiveInt = key(5, "How many encoder frames the projector turns into one token.", le=64)
-    projector_width: Width = key(1024, "The width of the projector's hidden layer.")
+    chat: bool = key(False, "`true` puts the prompt into the language model's chat template, as the user's turn.")
+    stack: PositiveInt = key(5, "The projector turns this many encoder frames into one token.", le=64)
+    projector_width: Width = key(1024, "The projector's hidden layer has this width.")
     window: Literal["trimmed", "full"] = key(
-        "trimmed", "For a Whisper encoder: trimmed pads each utterance with a margin, and full pads it to 30 s."
+        "trimmed",
+        "With a Whisper encoder, `trimmed` adds a short silence to each utterance, and `full` pads it to 30 s.",
     )

@@ -14,8 +14,8 @@ class TransducerOptions(OneModelOptions):
 
     vocabulary: Literal["auto", "keep", "extend", "new"] = key(
         "auto",
-        "keep uses the model's vocabulary, extend adds the characters that it lacks, and new builds subwords from the "
-        "transcripts. auto extends the model's if it has one.",
+        "`keep` uses the model's vocabulary, and `extend` adds the characters that it lacks. `new` builds subwords "
+        "from the transcripts. `auto` is `extend`, or `new` if the model has no vocabulary.",
     )
     vocabulary_size: Annotated[int, Field(gt=0, le=1_000_000)] = key(
         1024, "A new vocabulary has every character of the transcripts, and is filled up to this size with subwords."

@@ -17,25 +17,41 @@ from accel_asr.models.pretrained.options import BeamSection, OneModelOptions
 class WhisperOptions(OneModelOptions):
     """The keys of [model] for Whisper."""
 
-    language: str | None = key(None, 'The language of the rows that have no "language". Default: Whisper detects it.')
+    language: str | None = key(
+        None,
+        "Rows that have no `language` field get this language. By default they get that of the other rows, or Whisper "
+        "detects it.",
+    )
     borrow_language: dict[str, str] = key(
-        {}, 'Maps a language that Whisper lacks to the language whose token it takes over: `{ rw = "sw" }`.'
+        {}, 'This table lets a language that Whisper lacks take over the token of another language: `{ rw = "sw" }`.'
     )
     window: Literal["trimmed", "full"] = key(
         "trimmed",
-        "trimmed pads a training micro-batch to its longest utterance plus a margin, and full pads it to 30 s. "
-        "Decoding always pads to 30 s.",
+        "`trimmed` pads a training micro-batch to its longest utterance plus a margin, and `full` pads it to 30 s. "
+        "Decoding always pads to 30 s.\n"
+        "In short runs of whisper-tiny, `trimmed` was several times as fast and about as accurate.\n"
+        "For data with cues, `init` writes `full`. Trimming saved little time there, and the model invented some "
+        "words in silence.",
     )
-    margin_seconds: NonNegativeFloat = key(1.0, "The silence after the longest utterance in a trimmed window.", le=30)
+    margin_seconds: NonNegativeFloat = key(
+        1.0,
+        "A trimmed window has this much silence after the longest utterance.\n"
+        "Without a margin, whisper-tiny made more errors on clips that have no silence of their own.",
+        le=30,
+    )
     full_share: Share = key(
-        0.0, "With a trimmed window, the share of micro-batches that get the full window. They need its memory."
+        0.0,
+        "With a trimmed window, this share of the micro-batches is still padded to 30 s.\n"
+        "With 0.1, whisper-tiny made slightly fewer errors. The default is 0 because full windows take much more time "
+        "and memory.\n"
+        "In a long run on short clips, validate on some long ones, and raise this share if they get worse.",
     )
-    timestamp_share: Share = key(0.7, "The share of the utterances with cues that are trained with timestamps.")
-    prompt_share: Share = key(0.5, "The share of the utterances with cues that get the preceding text as a prompt.")
+    timestamp_share: Share = key(0.7, "Of the utterances with cues, this share is trained with timestamps.")
+    prompt_share: Share = key(0.5, "Of the utterances with cues, this share gets the preceding text as a prompt.")
     cut_share: Share = key(
         0.3,
-        "The share of the utterances with timestamps whose audio is cut off inside the last cue, as happens when a "
-        "runtime transcribes long audio.",
+        "Of the utterances with timestamps, this share has its audio cut off inside the last cue. The same happens "
+        "when a runtime transcribes long audio.",
     )
 
     @model_validator(mode="after")
@@ -50,8 +66,9 @@ class WhisperAugment(SpecAugmentSection):
 
     no_speech_share: Share = key(
         0.05,
-        "How many examples without speech are added per training utterance. They teach Whisper to write nothing for "
-        "silence and noise.",
+        "Training adds this many examples without speech for each utterance, so 0.05 adds one for every 20. They "
+        "teach Whisper to output nothing for silence and noise.\n"
+        "With them, whisper-tiny invented far fewer words, and was as accurate on speech.",
     )
 
     @property
@@ -64,5 +81,5 @@ class WhisperDecoding(BeamSection, HotwordSection):
     """The keys of [decode] for Whisper."""
 
     timestamps: Literal["auto", True, False] = key(
-        "auto", "Decode with timestamp tokens. auto does so if the model was fine-tuned with them."
+        "auto", "`true` decodes with timestamp tokens. `auto` does so if the model was fine-tuned with them."
     )
