@@ -4,6 +4,7 @@ The launcher is `accelerate launch` or `torchrun`. It starts one process for eac
 environment variables. Without a launcher, this process is rank 0 of 1. Importing this module does not import torch.
 """
 
+import importlib.metadata
 import logging
 import os
 import shlex
@@ -17,6 +18,7 @@ from accel_asr.utils.parallel import machine_cores
 logger = logging.getLogger(__name__)
 
 _LAUNCHER_PROGRAMS = ("accelerate", "torchrun")
+_FIRST_QUIET_ACCELERATE = (1, 16)
 # Settings that both a launch configuration and a job can hold: the launcher's name for each, and the job's.
 _JOB_KEYS = {
     "gradient_accumulation_steps": "train.accumulate",
@@ -91,6 +93,18 @@ def restart_command() -> str:
             end = arguments.index("accel_asr") + 1
             return shlex.join([program, *arguments[:end]])
     return "accelerate launch -m accel_asr" if is_launched() else "accel-asr"
+
+
+def can_shut_down_quietly() -> bool:
+    """Returns whether the launcher has started this program itself, and would end on SIGTERM without a traceback.
+
+    `accelerate launch` does so from release 1.16 on. Earlier releases and `torchrun` do not.
+    """
+    words = read_command_line()
+    if "accel_asr" not in words or "accelerate" not in (Path(word).name for word in words):
+        return False
+    major, minor = importlib.metadata.version("accelerate").split(".")[:2]
+    return (int(major), int(minor)) >= _FIRST_QUIET_ACCELERATE
 
 
 def asks_for_cpu() -> bool:

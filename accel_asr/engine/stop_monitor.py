@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # the monitor starts before torch is imported, which takes se
 _CTRL_C_NOTICE = "Finishing the step and saving. Press Ctrl-C again to stop at once."
 _POLL_SECONDS = 0.2
 _MAX_SECONDS_WITHOUT_LAUNCHER = 120  # the time that a rank has to finish its step and save, once the launcher exits
+_MAX_SECONDS_FOR_SHUTDOWN_SIGNAL = 2  # a launcher that is told to shut down passes SIGTERM on within milliseconds
 _SECONDS_PER_MINUTE = 60
 _SECONDS_PER_HOUR = 3600
 _STDERR = 2  # the file descriptor
@@ -84,6 +85,7 @@ class StopMonitor:
         self._reason = StopReason.NO  # of the reasons that this rank has seen, the one with the highest value
         self._is_armed = False
         self._has_seen_ctrl_c = False
+        self._sigterm_count = 0
         self._announce: Callable[[str], bool] = lambda notice: False
         self._launcher_pid = os.getppid() if launcher.is_launched() else None
         self._previous_handlers: dict[int, Any] = {}
@@ -153,6 +155,35 @@ class StopMonitor:
         """Restarts the clock for stalls. Call this when all ranks have just met, which shows that none is stalled."""
         self._ranks_met_at = time.monotonic()
 
+    @contextlib.contextmanager
+    def ending_launcher_quietly(self) -> Iterator[None]:
+        """Encloses the last lines of a stopped run, and keeps the launcher from printing anything after them.
+
+        A launcher prints a traceback if a rank exits with any code but 0, and 0 would tell scripts that the run is
+        finished. So it is sent SIGTERM, on which it waits some seconds for its ranks, and exits with 143.
+        All ranks must enter this together, once the run is saved.
+        """
+        if not launcher.has_rank():
+            # This launcher logs nothing. It goes last, since it kills us at once if it was shutting down already.
+            yield
+            self._signal_launcher()
+            return
+        # This launcher logs a line for each rank, and then passes the signal on to that rank.
+        sigterm_count = self._sigterm_count
+        self._ranks.barrier()
+        if launcher.local_rank() == 0:
+            self._signal_launcher()
+        if launcher.can_shut_down_quietly():
+            deadline = time.monotonic() + _MAX_SECONDS_FOR_SHUTDOWN_SIGNAL
+            while self._sigterm_count == sigterm_count and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        self._ranks.barrier()
+        yield
+
+    def _signal_launcher(self) -> None:
+        if os.getppid() == self._launcher_pid and launcher.can_shut_down_quietly():
+            os.kill(os.getppid(), signal.SIGTERM)
+
     def _request_stop(self, reason: StopReason) -> None:
         """Records a reason to stop, or ends the process if training has not begun."""
         if not self._is_armed:
@@ -163,6 +194,8 @@ class StopMonitor:
         # A launcher follows up the terminal's SIGINT with a SIGTERM, so only another SIGINT is a second Ctrl-C.
         if number == signal.SIGINT:
             self._on_ctrl_c()
+        if number == signal.SIGTERM:
+            self._sigterm_count += 1
         self._request_stop(StopReason[signal.Signals(number).name])
 
     def _on_ctrl_c(self) -> None:

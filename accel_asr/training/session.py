@@ -52,8 +52,13 @@ def run_session(
         raise
     finally:
         reporter.close()
-    ranks.on_main(lambda: _record_end(run, reporter, stop))
-    return EXIT_STOPPED if stop else 0
+    if not stop:
+        ranks.on_main(lambda: _record_finish(run, reporter))
+        return 0
+    ranks.on_main(lambda: _record_stop(run, reporter, stop))
+    with stop_monitor.ending_launcher_quietly():
+        ranks.on_main(lambda: _show_how_to_continue(run, reporter, stop))
+    return EXIT_STOPPED
 
 
 def _begin(run: PreparedRun, model: BuiltModel, stop_monitor: StopMonitor) -> Reporter:
@@ -149,22 +154,27 @@ def _record_failure(run: PreparedRun, reporter: Reporter, error: BaseException) 
         status.set_status(run.run_dir, "failed", newest_step, str(error))
 
 
-def _record_end(run: PreparedRun, reporter: Reporter, stop: StopReason) -> None:
-    """Stores the run's status, and shows the command to type next."""
+def _record_stop(run: PreparedRun, reporter: Reporter, stop: StopReason) -> None:
+    reporter.sync()
+    status.set_status(run.run_dir, "stopped", run.state.step, str(stop))
+
+
+def _show_how_to_continue(run: PreparedRun, reporter: Reporter, stop: StopReason) -> None:
+    step = run.state.step
+    when = f"and saved at step {step}" if step else "before the first step"
+    resume = consent.resume_command(run.run_dir.path, flat_settings(run.plan.job))
+    if launcher.is_launched() and not launcher.can_shut_down_quietly():
+        reporter.say("The launcher may report this stop as a failure. Nothing is wrong.")
+    reporter.say(f"Stopped by {stop} {when}. To continue:\n  {launcher.restart_command()} {resume}")
+
+
+def _record_finish(run: PreparedRun, reporter: Reporter) -> None:
+    """Stores that the run is finished, and shows the commands to type next."""
     step = run.state.step
     path = run.run_dir.path
-    settings = flat_settings(run.plan.job)
     reporter.sync()
-    if stop:
-        status.set_status(run.run_dir, "stopped", step, str(stop))
-        when = f"and saved at step {step}" if step else "before the first step"
-        resume = f"{launcher.restart_command()} {consent.resume_command(path, settings)}"
-        reporter.say(f"Stopped by {stop} {when}. To continue:\n  {resume}")
-        if launcher.is_launched():  # a launcher such as torchrun reports any exit code but 0 as a failure
-            reporter.say("The launcher will now call this stop a failure. Nothing is wrong.")
-    else:
-        has_ended_early = run.plan.progress.steps_left(run.state) > 0
-        status.set_status(run.run_dir, "finished", step, "train.patience" if has_ended_early else "")
-        transcribe = consent.transcribe_command(path, settings)
-        report = f"accel-asr report {shlex.quote(str(path))} -o report.html"
-        reporter.say(f"Finished at step {step}. To use the model, and to see its errors:\n  {transcribe}\n  {report}")
+    has_ended_early = run.plan.progress.steps_left(run.state) > 0
+    status.set_status(run.run_dir, "finished", step, "train.patience" if has_ended_early else "")
+    transcribe = consent.transcribe_command(path, flat_settings(run.plan.job))
+    report = f"accel-asr report {shlex.quote(str(path))} -o report.html"
+    reporter.say(f"Finished at step {step}. To use the model, and to see its errors:\n  {transcribe}\n  {report}")

@@ -112,7 +112,10 @@ def test_even_the_shortest_max_hours_gets_a_run_to_its_end(tmp_path):
     ("config", "number", "target", "why"),
     [
         ("single", signal.SIGKILL, "launcher", "the launcher's exit"),
-        ("ddp", signal.SIGTERM, "group", "SIGTERM"),
+        ("ddp", None, "stop file", "the stop file"),
+        pytest.param("single", None, "stop file", "the stop file", marks=matrix),
+        pytest.param("ddp", signal.SIGTERM, "group", "SIGTERM", marks=matrix),
+        pytest.param("ddp", signal.SIGTERM, "rank 1", "SIGTERM", marks=matrix),
         pytest.param("ddp", signal.SIGUSR1, "launcher", "the launcher's exit", marks=matrix),
         pytest.param("single", signal.SIGTERM, "launcher", "SIGTERM", marks=matrix),
         pytest.param("single", signal.SIGINT, "group", "SIGINT", marks=matrix),
@@ -128,8 +131,13 @@ def test_under_a_launcher_all_ranks_save_and_none_outlives_it(tmp_path, config, 
         process.until_training(run)
         assert len(process.survivors()) >= 2 * ranks, "each rank and its worker"
         pid = process.rank(1).pid if target == "rank 1" else process.popen.pid
-        (os.killpg if target == "group" else os.kill)(pid, number)
-        process.wait(60)
+        if target == "stop file":
+            (run / "STOP").touch()
+        else:
+            (os.killpg if target == "group" else os.kill)(pid, number)
+        assert process.wait(60) != 0, "a script must not take the run for finished"
+    assert f"resume --ckpt {run}" in process.text.splitlines()[-1], process.text
+    assert "Traceback" not in process.text
     assert events(run, "start")[0]["world_size"] == ranks
     assert_saved_and_stopped(process, run, why)
 
