@@ -28,7 +28,7 @@ EXTRAS = {
     "onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript",
     "sherpa-onnx": "accel_asr.models.conformer.export, onnxruntime, onnxscript, sherpa_onnx",
     "wandb": "wandb",
-    "demo": "accel_asr.cli.demo.walkthrough, piper, huggingface_hub",
+    "demo": "accel_asr.cli.demo.walkthrough, piper, transformers, sherpa_onnx",
 }
 
 
@@ -104,6 +104,7 @@ def test_the_base_install_trains_shows_and_reports(tmp_path, repository, wheel, 
     assert "Finished at step 8" in succeeds(*program, "train", job)
     assert "Finished at step 8" in succeeds(*program, "status", "run")
     succeeds(*program, "report", "run")
+    assert list(tmp_path.glob("environment/lib/*/site-packages/accel_asr/py.typed"))
     assert "<audio" in Path("report.html").read_text()
     code, output = run(*program, "train", job, "--set", "model.family=whisper")
     assert code == 2 and 'pip install "accel-asr[pretrained]"' in output

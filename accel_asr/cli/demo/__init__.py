@@ -1,1 +1,1 @@
-"""The `demo` command, which trains a tiny model on synthetic speech."""
+"""The `demo` command, which fine-tunes a small Whisper on synthetic speech."""

@@ -6,19 +6,28 @@ from typing import Annotated
 import typer
 
 from accel_asr.cli.arguments import Verbose
+from accel_asr.engine import launcher
+from accel_asr.errors import Stopped, UserError
 
 
 def demo(
     folder: Annotated[
         Path, typer.Argument(metavar="[DIR]", help="The folder to write the corpus, the job and the run to.")
     ] = Path("demo"),
+    recordings_only: Annotated[
+        bool, typer.Option("--recordings-only", help="Write the tutorial's sample recordings, and train nothing.")
+    ] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Synthesize a small corpus, then train, average and transcribe."""
-    from accel_asr.engine.stop_monitor import StopMonitor
+    """Fine-tune whisper-tiny on synthetic speech, survive a kill, and export the model."""
+    if launcher.is_launched():
+        raise UserError("Run the demo without a launcher. Afterwards, its job.toml trains under any launcher.")
+    try:
+        from accel_asr.cli.demo import walkthrough
 
-    # The monitor handles stop signals such as Ctrl-C. It starts first, since importing torch takes seconds.
-    with StopMonitor() as stop_monitor:
-        from accel_asr.cli.demo.walkthrough import run_demo
-
-        raise typer.Exit(run_demo(folder, stop_monitor))
+        if recordings_only:
+            walkthrough.write_tutorial_recordings(folder)
+        else:
+            raise typer.Exit(walkthrough.run_demo(folder))
+    except KeyboardInterrupt:
+        raise Stopped("The demo was stopped. Run the same command to continue.") from None

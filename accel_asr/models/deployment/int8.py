@@ -1,7 +1,7 @@
 """Quantises the weights of ONNX files to 8 bits.
 
 Each block of a weight matrix has its own scale, and so has each block of the layer's input when it runs. ONNX Runtime's
-usual dynamic quantisation has one scale for the whole input, and changes three times as many of Parakeet's words.
+usual dynamic quantisation has one scale for the whole input, and changes more of Parakeet's words.
 """
 
 from pathlib import Path

@@ -118,8 +118,12 @@ def make_noise(*shape: int) -> Tensor:
 def silence_libraries() -> Iterator[None]:
     """Hides the many warnings and log lines of the exporter and the quantiser, none of which a user can act on."""
     logging.disable(logging.WARNING)
+    # Importing the quantiser calls `logging.basicConfig`, which does nothing while the root logger has a handler.
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        logging.root.removeHandler(placeholder)
         logging.disable(logging.NOTSET)

@@ -1,22 +1,46 @@
 import json
+from pathlib import Path
 
-from accel_asr.cli.demo import corpus, walkthrough
+import pytest
+
+from accel_asr.cli.demo import corpus, voices, walkthrough
 from scripts import tones
-from tests.support import command, refused, status
+from tests.support import command, events, refused, status
 
 
-def test_demo_synthesizes_trains_averages_and_transcribes(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "load_voices", lambda: [lambda text, pace: (tones.speak(text, 22_050), 22_050)])
+@pytest.fixture(autouse=True)
+def tone_voices(monkeypatch):
+    monkeypatch.setattr(voices, "load_voices", lambda: [lambda text, pace: (tones.speak(text[:9], 22_050), 22_050)])
+
+
+def test_the_demo_trains_through_a_kill_exports_and_says_what_to_try(tmp_path, tiny, monkeypatch, short_hypotheses):
+    pytest.importorskip("sherpa_onnx")
     monkeypatch.setattr(corpus, "SET_SIZES", {"train": 6, "valid": 2, "test": 2})
-    monkeypatch.setattr(walkthrough, "JOB", walkthrough.JOB.replace("epochs = 20", "epochs = 2"))
+    monkeypatch.setattr(walkthrough, "BASE_MODEL", str(tiny["whisper"]))
+    monkeypatch.setattr(walkthrough, "JOB", walkthrough.JOB.replace("epochs = 3", "epochs = 3\nvalid_at_start = false"))
+    monkeypatch.setattr(walkthrough, "_SECONDS_FROM_SAVE_TO_KILL", 0)
+    monkeypatch.setattr(walkthrough, "_POLL_SECONDS", 0.01)
     printed = command("demo").out
-    assert "synthetic" in printed and printed.count("hypothesis:") == 2
-    assert status(tmp_path / "demo/run") == "finished" and (tmp_path / "demo/run/average").is_dir()
-    rows = [
-        json.loads(line)
-        for path in (tmp_path / "demo/corpus").glob("*.jsonl")
-        for line in path.read_text().splitlines()
-    ]
-    assert len({row["target"] for row in rows}) == 10
-    assert "is finished" in command("demo").out
-    assert "is not overwritten" in refused("demo", "demo/corpus")
+    assert "Killed with SIGKILL" in printed and len(events(tmp_path / "demo/run", "start")) == 2
+    assert printed.count("before:") == printed.count("after:") == 2
+    assert "synthetic" in printed and "tutorial" in printed.splitlines()[-1]
+    assert status(tmp_path / "demo/run") == "finished"
+    assert Path("demo/model/encoder.onnx").is_file() and Path("demo/report.html").is_file()
+    manifests = Path("demo/corpus").glob("*.jsonl")
+    assert len({json.loads(line)["target"] for path in manifests for line in path.read_text().splitlines()}) == 10
+
+
+@pytest.mark.parametrize("options", [[], ["--recordings-only"]])
+def test_the_demo_overwrites_nothing(options):
+    pytest.importorskip("sherpa_onnx")
+    Path("mine").mkdir()
+    Path("mine/job.toml").write_text("# mine")
+    assert "Give the demo a new folder" in refused("demo", "mine", *options)
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["# mine"]
+
+
+def test_each_sample_recording_has_its_text():
+    command("demo", "samples", "--recordings-only")
+    texts = [path.read_text() for path in sorted(Path("samples/recordings").glob("*.txt"))]
+    assert len(texts) == len(list(Path("samples/recordings").glob("*.wav"))) == 8
+    assert len(list(Path("samples/untranscribed").iterdir())) == 1 and Path("samples/new.wav").is_file()

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from accel_asr.cli.demo import corpus
+from accel_asr.cli.demo import voices
 from accel_asr.errors import RunError
 from tests.hubs import hub_on_loopback
 
@@ -19,11 +19,11 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_voice_of_the_demo_that_breaks_off_gives_a_message_and_continues(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", piper := mock.Mock())
-    hub.files = {voice + end: (voice + end).encode() for voice in corpus.VOICE_FILES for end in ("", ".json")}
-    hub.faults[corpus.VOICE_FILES[1]] = "cut"
+    hub.files = {voice + end: (voice + end).encode() for voice in voices.VOICE_FILES for end in ("", ".json")}
+    hub.faults[voices.VOICE_FILES[1]] = "cut"
     with pytest.raises(RunError, match="Run the command again"):
-        corpus.load_voices()
+        voices.load_voices()
     hub.faults = {}
-    corpus.load_voices()
-    assert Path(piper.PiperVoice.load.call_args[0][0]).read_text() == corpus.VOICE_FILES[1]
+    voices.load_voices()
+    assert Path(piper.PiperVoice.load.call_args[0][0]).read_text() == voices.VOICE_FILES[1]
     assert sorted(hub.sent) == sorted(hub.files)
