@@ -22,14 +22,14 @@ CORE_TESTS := tests/job tests/data tests/scoring tests/utils tests/cli/check tes
 	tests/models/pretrained/test_transformers_private.py tests/models/funasr/test_funasr_private.py \
 	tests/models/pretrained/test_hub_downloads.py tests/models/funasr/test_modelscope_downloads.py \
 	tests/models/weights/test_sharded_weights.py tests/models/test_ineffective_keys.py \
-	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/models/transducer tests/export/test_peft.py \
+	tests/models/pretrained/test_stored_model.py tests/models/prompted tests/models/transducer tests/exporting/test_peft.py \
 	tests/models/whisper/test_whisper.py tests/checkpoint/test_format.py tests/inference/matching \
 	tests/reporting/test_trackers.py tests/reporting/test_resumed_trackers.py \
 	tests/training/test_loop.py tests/training/resume/test_reading_changes.py tests/training/resume/test_scoring_changes.py \
 	tests/training/resume/test_resume.py::test_stops_inside_an_epoch_and_at_its_end_change_no_bit \
 	tests/engine/test_moving.py::test_one_run_goes_through_every_engine_in_mid_epoch
-EXPORT_TESTS := tests/export/test_sherpa.py tests/export/test_int8.py tests/models/biasing \
-	tests/export/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
+EXPORT_TESTS := tests/exporting/test_sherpa.py tests/exporting/test_int8.py tests/models/biasing \
+	tests/exporting/test_export.py::test_a_lora_whisper_with_128_bins_loads_in_transformers_and_in_faster_whisper \
 	'tests/models/test_every_family.py::test_it_learns_and_the_code_on_its_exports_card_gives_its_transcripts[conformer]'
 
 .PHONY: install demo constraints test test-all test-lowest test-newest test-gpu test-models lint accuracy bench

@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING, Any
 from accel_asr.errors import RunError, Stopped, UserError
 
 if TYPE_CHECKING:
-    from accel_asr.api import Model, Transcript, align, audit, label, load_job, load_model, train, transcribe
+    from accel_asr.api import (
+        Model,
+        Transcript,
+        align,
+        audit,
+        average_best,
+        evaluate,
+        export,
+        label,
+        load_job,
+        load_model,
+        train,
+        transcribe,
+    )
 
 # Any use of the package runs this file first, so this check precedes the modules that need POSIX signals or file locks.
 if sys.platform == "win32":
@@ -29,6 +42,9 @@ __all__ = [
     "UserError",
     "align",
     "audit",
+    "average_best",
+    "evaluate",
+    "export",
     "label",
     "load_job",
     "load_model",

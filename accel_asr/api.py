@@ -8,13 +8,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import soundfile
 
+from accel_asr.checkpoint.lookup import find_run
+from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
+from accel_asr.exporting.folder import export_model
+from accel_asr.exporting.request import ExportRequest
 from accel_asr.inference.aligning.aligner import AlignResult, align_recordings
 from accel_asr.inference.auditing.auditor import AuditResult, audit_transcripts
 from accel_asr.inference.labelling.labeller import LabelRequest, LabelResult, label_recordings
@@ -23,9 +27,12 @@ from accel_asr.job import Job
 from accel_asr.job.source import JobSource, to_inline_toml, to_toml
 from accel_asr.models.resolution import resolve_job
 from accel_asr.models.transcript import Transcript
+from accel_asr.run_dir.hypotheses import claim_hypotheses_file
 from accel_asr.run_dir.layout import JOB_FILE
+from accel_asr.training.finish.average_best import AverageRequest, parse_base_weight, run_average_best
 from accel_asr.training.resume.start_plan import StartFlags
 from accel_asr.training.start import train_job
+from accel_asr.utils.terminal import show, show_warning
 
 Settings = Mapping[str, Any] | None  # keys of a job with new values, as in `{"train.epochs": 60}`
 Paths = str | Path | Sequence[str | Path]  # one path, or several
@@ -52,6 +59,57 @@ def train(job: Job | str | Path) -> Path:
     if exit_code != 0:
         raise Stopped(f"{validated.output_dir} was stopped and saved. Train the same job to continue it.")
     return validated.output_dir
+
+
+def average_best(
+    run: str | Path,
+    count: int | None = None,
+    metric: str | None = None,
+    last: bool = False,
+    base_weight: float | Literal["auto"] | None = None,
+    output: str | Path | None = None,
+    settings: Settings = None,
+) -> Path:
+    """Averages a run's best checkpoints, blends a fine-tune with its base, and returns the average's folder."""
+    if count is not None and count < 1:
+        raise UserError(f"The number of checkpoints to average must be at least 1, and not {count}.")
+    target = Path(output) if output else None
+    weight = parse_base_weight(base_weight)
+    request = AverageRequest(Path(run), count, metric, last, target, None, _to_overrides(settings), weight)
+    with closing(Ranks(request.device)) as ranks:
+        summary = run_average_best(request, ranks, show_warning)
+    if ranks.is_main:
+        show(summary)
+    return target or find_run(request.run).average
+
+
+def evaluate(
+    model: str | Path, data: str | Path, hyp: str | Path | None = None, whole: bool = False, settings: Settings = None
+) -> dict[str, Any]:
+    """Scores a model on a manifest, and returns the fields of `evaluate --json`. The file `hyp` gets the hypotheses."""
+    hypotheses_file = claim_hypotheses_file(Path(hyp)) if hyp else None
+    overrides = _to_overrides(settings)
+    with closing(decoding_ranks(overrides)) as ranks:
+        recognizer = Recognizer.load(str(model), overrides, None, ranks, "evaluate")
+        scores = recognizer.evaluate(Path(data), hypotheses_file, whole)
+        return ranks.on_main(lambda: scores)  # only the main rank has computed all fields
+
+
+def export(
+    model: str | Path,
+    output: str | Path,
+    format: str | None = None,
+    int8: bool = False,
+    valid: str | Path | None = None,
+    settings: Settings = None,
+) -> Path:
+    """Writes a model for another runtime into the folder `output`, and returns that folder."""
+    valid_manifest = Path(valid) if valid else None
+    request = ExportRequest(str(model), format, Path(output), _to_overrides(settings), None, int8, valid_manifest)
+    summary = export_model(request)
+    if summary:  # only the main rank gets a summary
+        show(summary)
+    return request.target
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
     python -m scripts.benchmark [CASE]... [--json] [--set KEY=VALUE]...
 
-The speed covers everything from reading the audio files to the optimizer step. docs/speed.md describes the method.
+The speed covers everything from reading the audio files to the optimizer step. docs/results.md describes the method.
 """
 
 import importlib.util

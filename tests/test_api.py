@@ -1,3 +1,5 @@
+import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -36,3 +38,34 @@ def test_a_model_gives_the_commands_text_for_files_and_for_samples(tmp_path):
     for wrong in ([samples], [samples, 0], [samples[None], rate]):
         with pytest.raises(accel_asr.UserError, match=r"sample_rate, .* as \(frames, channels\)"):
             model.transcribe(*wrong)
+
+
+def test_averaging_evaluating_and_exporting_give_what_their_commands_give(tmp_path, tiny):
+    command("train", tiny.job(tmp_path, "whisper", {"train.epochs": 2}))
+    average = accel_asr.average_best("run", count=2, base_weight=0.5, output="by-function")
+    command("average-best", "run", "-n", 2, "--base-weight", 0.5, "-o", "by-command")
+    assert (average / "model.safetensors").read_bytes() == Path("by-command/model.safetensors").read_bytes()
+    assert accel_asr.average_best("job.toml", last=True, base_weight=0).samefile("run/average")
+
+    scores = accel_asr.evaluate(average, "valid.jsonl", hyp="function.jsonl", settings={"decode.method": "greedy"})
+    words = ["evaluate", average, "valid.jsonl", "--json", "--hyp", "command.jsonl", "--set", "decode.method=greedy"]
+    assert scores == json.loads(command(*words).out) and scores["decoder"] == "greedy"
+    assert Path("function.jsonl").read_text() == Path("command.jsonl").read_text()
+
+    folder = accel_asr.export(average, "exported", format="hf")
+    command("export", average, "-o", "exported-by-command")
+    assert (folder / "model.safetensors").read_bytes() == Path("exported-by-command/model.safetensors").read_bytes()
+
+    for call, message in [
+        (lambda: accel_asr.average_best("run", count=0), "at least 1"),
+        (lambda: accel_asr.average_best("run", base_weight=2), "from 0 to 1"),
+        (lambda: accel_asr.evaluate("run", "valid.jsonl", hyp="job.toml"), "is not overwritten"),
+        (lambda: accel_asr.export("run", "other", format="onnx"), "does not fit"),
+    ]:
+        with pytest.raises(accel_asr.UserError, match=message):
+            call()
+
+
+def test_no_public_function_has_the_name_of_a_module():
+    """Importing `accel_asr.export` would replace the function `accel_asr.export`."""
+    assert {module.name for module in pkgutil.iter_modules(accel_asr.__path__)}.isdisjoint(accel_asr.__all__)

@@ -40,6 +40,8 @@ def _format_lines(result: "AuditResult") -> Iterator[str]:
         yield f"  {count:,} with {reason}"
     if result.suspects > _MAX_USUAL_SHARE * result.rows:
         yield "With so many, the model may not suit this audio or its language. Listen before you drop them."
-    yield f"Listen to them in {result.page}."
+    if result.suspects:
+        yield f"Listen to them in {result.page}."
     yield f"{result.ranked} has every row, the most suspect first."
-    yield f"{result.clean} has the {format_count(result.rows - result.suspects, 'other row')}, ready to train on."
+    clean_rows = format_count(result.rows - result.suspects, "other row" if result.suspects else "row")
+    yield f"{result.clean} has the {clean_rows}, ready to train on."

@@ -1,25 +1,13 @@
 """`accel-asr average-best`: averages the weights of a run's best checkpoints, and validates the average."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from accel_asr.cli.arguments import Base, Overrides, Run, Verbose
-from accel_asr.errors import UserError
 from accel_asr.utils.terminal import show, show_warning
-
-
-def _parse_base_weight(text: str | None) -> float | Literal["auto"] | None:
-    if text is None:
-        return None
-    if text.lower() == "auto":
-        return "auto"
-    with suppress(ValueError):
-        if 0 <= float(text) <= 1:
-            return float(text)
-    raise UserError(f'--base-weight takes a number from 0 to 1, or auto, and not "{text}".')
 
 
 def average_best(
@@ -49,9 +37,9 @@ def average_best(
 ) -> None:
     """Average a run's best checkpoints, blend a fine-tune with its base, and validate the outcome."""
     from accel_asr.engine.ranks import Ranks
-    from accel_asr.training.finish.average_best import AverageRequest, run_average_best
+    from accel_asr.training.finish.average_best import AverageRequest, parse_base_weight, run_average_best
 
-    request = AverageRequest(run, count, metric, last, output, base, overrides or [], _parse_base_weight(base_weight))
+    request = AverageRequest(run, count, metric, last, output, base, overrides or [], parse_base_weight(base_weight))
     with closing(Ranks(request.device)) as ranks:
         summary = run_average_best(request, ranks, show_warning)
     if ranks.is_main:

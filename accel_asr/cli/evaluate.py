@@ -27,11 +27,10 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Score a model on a manifest."""
-    from accel_asr.run_dir.outputs import claim_file
+    from accel_asr.run_dir.hypotheses import claim_hypotheses_file
 
-    # `claim_file` refuses to overwrite a file of the user's. It is called now so that no decoding is wasted.
-    # The file type "hypotheses" lets it replace the unchanged file of an earlier `evaluate`.
-    hypotheses_file = claim_file(hyp, "hypotheses", "Give another name with --hyp.") if hyp else None
+    # A file of the user's is refused now, so that no decoding is wasted.
+    hypotheses_file = claim_hypotheses_file(hyp) if hyp else None
     with decoding_process(overrides or []) as ranks:
         from accel_asr.inference.recognizer import Recognizer
 

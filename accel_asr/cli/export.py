@@ -40,8 +40,8 @@ def export(
     verbose: Verbose = False,
 ) -> None:
     """Write a model, or its LoRA adapter, for another runtime."""
-    from accel_asr.export.folder import export_model
-    from accel_asr.export.request import ExportRequest
+    from accel_asr.exporting.folder import export_model
+    from accel_asr.exporting.request import ExportRequest
 
     summary = export_model(ExportRequest(model, format_name, output, overrides or [], base, int8, valid))
     if summary:  # only the main rank gets a summary

@@ -5,12 +5,14 @@ A run keeps the latest ones of each set for `report`. `evaluate --hyp` writes a 
 
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from accel_asr.data.utterance import Utterance
 from accel_asr.run_dir.layout import RunDir
 from accel_asr.run_dir.line_file import read_complete_lines
+from accel_asr.run_dir.outputs import OutputPath, claim_file
 from accel_asr.utils import disk
 
 
@@ -35,6 +37,11 @@ class Hypothesis(BaseModel):
             seconds=seconds,
             language=language,
         )
+
+
+def claim_hypotheses_file(path: Path) -> OutputPath:
+    """Claims the file of `evaluate --hyp`. It may replace only the unchanged file of an earlier `evaluate`."""
+    return claim_file(path, "hypotheses", "Give another name with --hyp.")
 
 
 def format_hypothesis_line(key: str, reference: str, hypothesis: str) -> bytes:

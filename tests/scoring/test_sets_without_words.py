@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import regex
 
-from accel_asr.export.card import Card
-from accel_asr.export.runtime_check import RuntimeReport
+from accel_asr.exporting.card import Card
+from accel_asr.exporting.runtime_check import RuntimeReport
 from accel_asr.reporting import evaluation
 from accel_asr.scoring import error_rates
 from accel_asr.scoring.breakdown import ScoredUtterance, break_down_errors

@@ -34,7 +34,12 @@ def write_job(data: Path, family: str | None, pretrained: str | None, path: Path
     output.write(draft.text.encode())
 
     quoted_path = shlex.quote(str(path))
-    next_steps = ["Next:", f"  accel-asr check {quoted_path}", f"  accelerate launch -m accel_asr train {quoted_path}"]
+    next_steps = [
+        "Next:",
+        f"  accel-asr check {quoted_path}",
+        f"  accel-asr train {quoted_path}",
+        f"On several GPUs, train with: accelerate launch -m accel_asr train {quoted_path}",
+    ]
     return "\n".join([f"Wrote {path}:", "", draft.text, *draft.notes, *next_steps])
 
 

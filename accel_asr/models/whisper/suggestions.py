@@ -42,7 +42,7 @@ def suggest_keys(context: InitContext) -> CommentedKeys:
 
 
 def _suggest_gentle_tuning(context: InitContext) -> CommentedKeys:
-    """Suggests the keys that make Whisper forget less, where it already knows the language. See docs/results.md."""
+    """Suggests the keys that make Whisper forget less, if it already knows the language. See docs/forgetting.md."""
     keys: CommentedKeys = {}
     if context.hours >= _MIN_HOURS_FOR_FEW_EPOCHS:
         keys["train.epochs"] = (min(typical_epochs(context).fine_tuning, _FEW_EPOCHS), "")

@@ -7,6 +7,7 @@ its best checkpoint, whichever validates better, so a new average can change it.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,6 +83,18 @@ class AverageRequest:
     @property
     def absolute_base(self) -> Path | None:
         return absolute(self.base) if self.base else None
+
+
+def parse_base_weight(value: str | float | None) -> BaseWeight | None:
+    """Returns the value of `--base-weight` as a number or "auto", or None if it was not given."""
+    if value is None:
+        return None
+    if str(value).lower() == "auto":
+        return "auto"
+    with suppress(ValueError):
+        if 0 <= float(value) <= 1:
+            return float(value)
+    raise UserError(f'--base-weight takes a number from 0 to 1, or auto, and not "{value}".')
 
 
 def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:

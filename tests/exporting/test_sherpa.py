@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from accel_asr import scoring
 from accel_asr.data.manifests import read_manifest
 from accel_asr.errors import RunError
-from accel_asr.export.runtime import transcribe_in_runtime
+from accel_asr.exporting.runtime import transcribe_in_runtime
 from accel_asr.models.ctc.sherpa_export import drop_a_spare_frame
 from accel_asr.models.deployment import sherpa
 from accel_asr.models.deployment.onnx_graph import Graph, write_graph

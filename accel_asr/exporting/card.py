@@ -9,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from accel_asr import __version__
-from accel_asr.export.runtime_check import RuntimeReport
+from accel_asr.exporting.runtime_check import RuntimeReport
 from accel_asr.reporting.formatting import format_scored_set_size
 from accel_asr.utils.text import format_list, printable
 

@@ -7,9 +7,9 @@ import torch
 from accel_asr.data.index.corpus import Corpus
 from accel_asr.engine.ranks import Ranks
 from accel_asr.errors import UserError
-from accel_asr.export.request import ExportRequest
-from accel_asr.export.runtime_check import CHECKED_UTTERANCES, SCORED_UTTERANCES, RuntimeCheck
-from accel_asr.export.validation_sample import draw_sample
+from accel_asr.exporting.request import ExportRequest
+from accel_asr.exporting.runtime_check import CHECKED_UTTERANCES, SCORED_UTTERANCES, RuntimeCheck
+from accel_asr.exporting.validation_sample import draw_sample
 from accel_asr.inference.evaluator import Evaluator
 from accel_asr.inference.loading import ResolvedModel, load_model
 from accel_asr.inference.recognizer import with_cpu_batch_limit

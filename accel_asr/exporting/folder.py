@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 from accel_asr.errors import UserError
-from accel_asr.export.card import Card
-from accel_asr.export.check_plan import plan_check
-from accel_asr.export.file_list import find_unchanged_files, write_file_list
-from accel_asr.export.request import ExportRequest
-from accel_asr.export.runtime_check import RuntimeCheck, RuntimeReport
+from accel_asr.exporting.card import Card
+from accel_asr.exporting.check_plan import plan_check
+from accel_asr.exporting.file_list import find_unchanged_files, write_file_list
+from accel_asr.exporting.request import ExportRequest
+from accel_asr.exporting.runtime_check import RuntimeCheck, RuntimeReport
 from accel_asr.inference.loading import (
     ResolvedModel,
     build_with_unread_weights,

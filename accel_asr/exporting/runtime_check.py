@@ -9,8 +9,8 @@ from rich.filesize import decimal
 
 from accel_asr import scoring
 from accel_asr.errors import RunError
-from accel_asr.export.runtime import transcribe_in_runtime
-from accel_asr.export.validation_sample import ValidationSample
+from accel_asr.exporting.runtime import transcribe_in_runtime
+from accel_asr.exporting.validation_sample import ValidationSample
 from accel_asr.models.deployment.exporter import Deployment
 from accel_asr.reporting.formatting import format_scores
 from accel_asr.utils.terminal import show_progress, show_warning

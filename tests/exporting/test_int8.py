@@ -1,13 +1,16 @@
 """`export --int8`, and what its card says."""
 
+import logging
 import re
 import shutil
+import sys
 
 import onnx
 import pytest
 
 from accel_asr import scoring
 from accel_asr.data.manifests import read_manifest
+from accel_asr.models.deployment.onnx_graph import silence_libraries
 from scripts import tones
 from scripts.measuring import folder_bytes
 from scripts.real_models.deploy import transcribe_by_the_card
@@ -66,3 +69,12 @@ def test_an_int8_whisper_for_ctranslate2_keeps_its_adapters(tmp_path, tiny):
     command("export", "run", "--format", "hf", "-o", "hf")
     converters.TransformersConverter("hf").convert("expected", quantization="int8")
     assert (tmp_path / "out/model.bin").read_bytes() == (tmp_path / "expected/model.bin").read_bytes()
+
+
+def test_importing_the_quantiser_leaves_the_programs_logging_alone(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr(logging.root, "level", logging.WARNING)
+    monkeypatch.delitem(sys.modules, "onnxruntime.quantization.matmul_nbits_quantizer", raising=False)
+    with silence_libraries():
+        import onnxruntime.quantization.matmul_nbits_quantizer  # noqa: F401
+    assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
