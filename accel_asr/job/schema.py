@@ -247,7 +247,7 @@ class DataSection(Section):
         "always at least five.",
     )
     max_unreadable: NonNegativeInt = key(
-        100, "The run stops if more than this many utterances have unreadable audio in one epoch."
+        100, "The run stops if more utterances than this are unreadable in one epoch, or in a validation or test set."
     )
     workers: Annotated[int, Field(ge=0, le=1024)] | Literal["auto"] = key(
         "auto",
@@ -548,7 +548,7 @@ class DecodeSection(Section):
     normalize: Literal["basic", "english", "none"] = key(
         "basic",
         "This normaliser is applied before scoring. `basic` ignores case and punctuation, `english` is Whisper's "
-        "normaliser, and `none` changes nothing.",
+        "normaliser, and `none` keeps both.",
     )
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
