@@ -157,8 +157,8 @@ class DataSection(Section):
     )
     valid: NamedSets = key(
         {},
-        "The model is validated on this manifest, or on a table of named manifests. The first one ranks the "
-        "checkpoints.",
+        'The model is validated on this manifest, or on several named ones: `{ calls = "a.jsonl", books = "b.jsonl" '
+        "}`. The score on the first one decides which checkpoints are best.",
     )
     hold_out: Fraction = key(
         0.0, "This share of the training utterances becomes the validation set. Use it if you have no `valid`."
@@ -170,11 +170,12 @@ class DataSection(Section):
     )
     hold_out_order: Literal["key", "path"] = key(
         "key",
-        "`key` chooses the held-out recordings by the ids of their utterances, and `path` by their file paths.\n"
+        'With `hold_out_by = "recording"`, a hash decides which recordings are held out. `key` hashes the ids of '
+        "their utterances, and `path` hashes their file paths.\n"
         "`key` is the default because the validation set then stays the same when you move the corpus.",
     )
     test: NamedSets = key(
-        {}, "When training ends, the result is scored on this manifest, or on a table of named manifests."
+        {}, "When training ends, the result is scored on this manifest, or on several named ones as in `valid`."
     )
     allow_overlap: bool = key(
         False,
@@ -228,8 +229,9 @@ class DataSection(Section):
     )
     join: Literal["auto", True, False] = key(
         "auto",
-        "`auto` joins neighbouring cues into longer utterances if they come from subtitles, or from a table with "
-        "start and end columns. `true` joins any rows that have times, and `false` joins none.",
+        "`auto` joins neighbouring cues into longer utterances if they come from subtitles, or from a table, such as "
+        "a CSV file, with start and end columns. `true` also joins the timed rows of other manifest formats. `false` "
+        "joins nothing.",
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
     gap_share: Share = key(
@@ -243,8 +245,8 @@ class DataSection(Section):
     )
     max_left_out: Share | Literal["auto"] = key(
         "auto",
-        "Training does not start if more than this share of its rows is left out. `auto` allows 20% of the rows, and "
-        "always at least five.",
+        "Training does not start if more than this share of its rows is left out. `auto` allows 20% of the rows or "
+        "five rows, whichever is more.",
     )
     max_unreadable: NonNegativeInt = key(
         100, "The run stops if more utterances than this are unreadable in one epoch, or in a validation or test set."
@@ -311,8 +313,8 @@ class ModelSection(Section):
     init_exclude: Names = key([], "Tensors that match these patterns are not loaded from `init_from`.")
     init_rename: dict[str, str] = key(
         {},
-        "This table renames the tensors of `init_from`. It maps the start of a name there to its start in this model: "
-        '`{ "net.head" = "ctc" }`.',
+        'This table renames the tensors of `init_from`. Each entry replaces a prefix, so `{ "net.head" = "ctc" }` '
+        "loads `net.head.weight` as `ctc.weight`.",
     )
     freeze: Names = key(
         [], "Tensors that match these patterns are not trained. Running statistics that match stay fixed too."
@@ -340,12 +342,12 @@ class AugmentSection(Section):
     noise_share: Share = key(
         0.5,
         "This share of the utterances gets noise.\n"
-        "The default is mild because, with whisper-tiny, more and louder noise tended to cost accuracy on clean audio.",
+        "With louder noise on more of the utterances, whisper-tiny tended to make more errors on clean audio.",
     )
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
         [5.0, 20.0],
         "The signal-to-noise ratio is drawn from this range, in decibels.\n"
-        "The default is mild for the same reason as that of `noise_share`.",
+        "The default keeps the noise moderate, for the reason given under `noise_share`.",
         min_length=2,
         max_length=2,
     )
@@ -385,8 +387,9 @@ class OptimSection(Section):
     lr: NonNegativeFloat = key(
         1e-3,
         "The learning rate peaks at this value.\n"
-        "In full fine-tunes of whisper-tiny, Whisper's default learnt best on two of three corpora, and a lower rate "
-        "forgot less. The other families' defaults were not compared in this way.",
+        "Whisper's default without LoRA was compared with other rates on whisper-tiny. It gave the best result on two "
+        "of three corpora, but the model forgot less at a lower rate. The other families' defaults were not compared "
+        "in this way.",
     )
     lr_scale: dict[str, NonNegativeFloat] = key(
         {},
@@ -398,7 +401,8 @@ class OptimSection(Section):
         "cosine",
         "After the warm-up, the learning rate follows this schedule: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` "
         "or `constant`.\n"
-        "With whisper-tiny, neither `linear` nor `constant` beat `cosine` at both learning more and forgetting less.",
+        "With whisper-tiny, `linear` and `constant` were no clear improvement: the model never both learnt more and "
+        "forgot less than with `cosine`.",
     )
     warmup_steps: NonNegativeInt | Literal["auto"] = key(
         "auto", "The warm-up lasts this many steps. `auto` is a tenth of the run, and at most 10,000 steps."
@@ -446,16 +450,16 @@ class TrainSection(Section):
     precision: Precision = key(
         "auto",
         "Training runs in `fp32`, `bf16` or `fp16`. `auto` follows the launcher if that sets a precision. Otherwise "
-        "it takes bf16 on a CUDA GPU or a CPU that supports it, fp16 on an older CUDA GPU, and fp32 elsewhere.\n"
+        "it is bf16 if the CUDA GPU or the CPU supports bf16 natively. Other CUDA GPUs get fp16, and all other "
+        "devices get fp32.\n"
         "In one comparison, whisper-tiny was about as accurate in bf16 as in fp32.",
     )
     tf32: bool = key(True, "`true` lets NVIDIA GPUs use TF32 for fp32 matrix products.")
     compile: Literal["auto", True, False, "graphs"] = key(
         "auto",
-        "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles only a "
-        "family that is known to get faster.\n"
-        "`auto` leaves all built-in families uncompiled. The Conformer showed no clear gain on a CPU, and no GPU has "
-        "been measured.",
+        "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles none of the "
+        "built-in families. Your own family can opt in with `compile_hours`.\n"
+        "Compiling gave the Conformer no clear gain on a CPU, and has not been measured on a GPU.",
     )
     try_batches: bool = key(
         True, "`true` starts each launch with a dry run, which checks that the largest micro-batches fit in memory."
@@ -517,13 +521,16 @@ class CheckpointSection(Section):
     )
     base_weight: BaseWeight = key(
         "auto",
-        "A fine-tune's average is blended with its base, which gets this weight. 0 keeps the plain average, and "
-        "`auto` chooses on the validation sets.\n"
-        "With whisper-tiny, a higher weight forgot less but also kept less of the gain. Separate weights for the "
-        "model's parts did no better than one.",
+        "When fine-tuning ends, the averaged model is blended with the base, the model that training started from. "
+        "This is the base's share of the blend. 0 turns blending off, and `auto` validates several shares and picks "
+        "one.\n"
+        "With a higher share, whisper-tiny forgot less, but also kept less of what it had learnt. Giving each part of "
+        "the model its own share did not help.",
     )
     exclude: Names = key(
-        [], "Frozen tensors that match these patterns are not saved in checkpoints. `auto` matches every frozen part."
+        [],
+        "Frozen tensors that match these patterns are left out of checkpoints. The run stores them once, or reads "
+        "them from the hub again. `auto` matches every frozen part.",
     )
     max_shard_size: Size = key(
         "2GB",
@@ -547,19 +554,20 @@ class DecodeSection(Section):
     )
     normalize: Literal["basic", "english", "none"] = key(
         "basic",
-        "This normaliser is applied before scoring. `basic` ignores case and punctuation, `english` is Whisper's "
-        "normaliser, and `none` keeps both.",
+        "This normaliser is applied before scoring. `basic` ignores case and punctuation, and `none` counts them. "
+        "`english` is Whisper's normaliser.",
     )
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
-        "Audio that is longer than this is cut at its pauses, and decoded in pieces. `auto` is twice `piece_seconds`, "
-        "and at least 30.",
+        "Audio up to this length is decoded whole. Longer audio is cut at its pauses, into pieces of at most "
+        "`piece_seconds`. `auto` is twice `piece_seconds`, and at least 30.",
     )
     piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
         "The pieces of long audio last at most this many seconds. `auto` is the length of the longest training "
         "utterance, kept between 5 and 30.\n"
-        "The reason is that a model does poorly on audio that is much longer than it was trained on.",
+        "`auto` follows the training data because a model does poorly on audio that is much longer than it was "
+        "trained on.",
     )
 
 

@@ -100,8 +100,8 @@ class ConformerOptions(ModelSection):
     )
     features: Literal["auto", "sherpa-onnx", "hamming"] = key(
         "auto",
-        "The filter bank is `sherpa-onnx` or `hamming`. `auto` keeps that of `init_from`. Otherwise it takes "
-        "`sherpa-onnx`, so that this runtime can run the model.",
+        "The filter bank is `sherpa-onnx` or `hamming`. If `init_from` is a run or a checkpoint, `auto` keeps its "
+        "filter bank. Otherwise `auto` is `sherpa-onnx`, which an export to the sherpa-onnx runtime needs.",
     )
     mel_bins: int = key(80, "The filter bank has this many mel bins.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key(

@@ -20,8 +20,8 @@ class FunasrOptions(ModelSection):
     )
     hub: Literal["ms", "hf"] | None = key(
         None,
-        "A hub id is downloaded from ModelScope with `ms`, or from Hugging Face with `hf`. Without this key, nothing "
-        "is downloaded.",
+        "The `pretrained` model is downloaded from this hub: `ms` is ModelScope, and `hf` is Hugging Face. Without "
+        "this key, nothing is downloaded.",
     )
     trust_remote_code: bool = key(False, "`true` runs the `model.py` in the model's folder.")
     config: dict[str, Any] = key(

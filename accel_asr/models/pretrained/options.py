@@ -28,8 +28,8 @@ class LoraSection(Section):
     )
     layers: Names = key(
         [],
-        "Linear layers get adapters if the last piece of their name is in this list, such as `q_proj`. By default, "
-        "all linear layers in the blocks do.",
+        "These linear layers get adapters. Give the last piece of each name, such as `q_proj`. The default is all "
+        "linear layers in the blocks.",
     )
 
     @property
@@ -58,8 +58,8 @@ class PretrainedOptions(ModelSection):
     )
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto",
-        "`lower` and `upper` convert the transcripts, and `keep` does not. `auto` follows the vocabulary of a CTC "
-        "model or a transducer, if that has only one case.\n"
+        "`lower` and `upper` convert the transcripts, and `keep` does not. If the vocabulary of a CTC model or a "
+        "transducer has only one case, `auto` converts the transcripts to that case.\n"
         "Otherwise `auto` lower-cases a corpus that is all in capitals, since subword tokenizers split capitals "
         "almost letter by letter.",
     )

@@ -11,8 +11,8 @@ class Seq2SeqOptions(PromptedOptions):
 
     target_language: str | None = key(
         None,
-        "Rows that have no `target_lang` field are translated into this language. The default is the target language "
-        "that all training rows share, or else the spoken language.",
+        "The model is prompted to write in this language, unless a row has its own `target_lang` field. If all "
+        "training rows have the same `target_lang`, that is the default. Otherwise the default is the spoken language.",
     )
     punctuation: Literal["auto", True, False] = key(
         "auto",

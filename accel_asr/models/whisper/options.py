@@ -19,8 +19,9 @@ class WhisperOptions(OneModelOptions):
 
     language: str | None = key(
         None,
-        "Rows that have no `language` field get this language. By default they get that of the other rows, or Whisper "
-        "detects it.",
+        "Rows that have no `language` field get this language. Without this key, they get the other rows' language if "
+        "at least half of all rows name it. If fewer do, Whisper detects the language. If the other rows name several "
+        "languages, you must set this key.",
     )
     borrow_language: dict[str, str] = key(
         {}, 'This table lets a language that Whisper lacks take over the token of another language: `{ rw = "sw" }`.'
@@ -30,8 +31,8 @@ class WhisperOptions(OneModelOptions):
         "`trimmed` pads a training micro-batch to its longest utterance plus a margin, and `full` pads it to 30 s. "
         "Decoding always pads to 30 s.\n"
         "In short runs of whisper-tiny, `trimmed` was several times as fast and about as accurate.\n"
-        "For data with cues, `init` writes `full`. Trimming saved little time there, and the model invented some "
-        "words in silence.",
+        "For data with cues, `init` writes `full`. On such data, `trimmed` saved little time and made the model "
+        "invent some words in silence.",
     )
     margin_seconds: NonNegativeFloat = key(
         1.0,
@@ -44,14 +45,15 @@ class WhisperOptions(OneModelOptions):
         "With a trimmed window, this share of the micro-batches is still padded to 30 s.\n"
         "With 0.1, whisper-tiny made slightly fewer errors. The default is 0 because full windows take much more time "
         "and memory.\n"
-        "In a long run on short clips, validate on some long ones, and raise this share if they get worse.",
+        "If you train for many steps on short clips, put some long clips in the validation set. Raise this share if "
+        "their error rate rises.",
     )
     timestamp_share: Share = key(0.7, "Of the utterances with cues, this share is trained with timestamps.")
     prompt_share: Share = key(0.5, "Of the utterances with cues, this share gets the preceding text as a prompt.")
     cut_share: Share = key(
         0.3,
-        "Of the utterances with timestamps, this share has its audio cut off inside the last cue. The same happens "
-        "when a runtime transcribes long audio.",
+        "Of the utterances with timestamps, this share has its audio cut off inside the last cue. This prepares the "
+        "model for long audio, where a 30 s window often ends in mid-sentence.",
     )
 
     @model_validator(mode="after")
@@ -66,8 +68,8 @@ class WhisperAugment(SpecAugmentSection):
 
     no_speech_share: Share = key(
         0.05,
-        "Training adds this many examples without speech for each utterance, so 0.05 adds one for every 20. They "
-        "teach Whisper to output nothing for silence and noise.\n"
+        "Training adds examples that have no speech, at this rate: 0.05 adds one for every 20 utterances. They teach "
+        "Whisper to output nothing for silence and noise.\n"
         "With them, whisper-tiny invented far fewer words, and was as accurate on speech.",
     )
 
