@@ -68,6 +68,7 @@ test-gpu: .venv/with-all
 	$(BIN)/pytest tests/gpu --gpu
 
 test-models: .venv/with-all | $(VENVS)/torchaudio
+	$(if $(MODELS),,$(BIN)/python -m scripts.real_models.tutorial)
 	$(BIN)/python -m scripts.real_models.check --torchaudio $(VENVS)/torchaudio $(MODELS)
 	$(if $(filter parakeet-tdt,$(or $(MODELS),parakeet-tdt)),$(BIN)/python -m scripts.real_models.deploy parakeet-tdt)
 

@@ -3,11 +3,14 @@ import platform
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from accel_asr.data.audio import vad
+from scripts import tones
 from tests.models.tiny import Tiny
-from tests.support import command, write_job
+from tests.support import EAGER_CONFORMER, LEARNT, command, write_job
 
 os.environ["ACCELERATE_USE_CPU"] = "1"  # identical bits are promised on a CPU only
 if platform.machine() == "x86_64":  # so that "auto" means fp32 on any cores, in the processes that tests start
@@ -75,3 +78,27 @@ def uncut_loops(monkeypatch):
 def short_hypotheses(monkeypatch):
     """Ends every decoder after 16 tokens. A random model writes up to its limit, which takes most of a test's time."""
     monkeypatch.setattr("accel_asr.models.pretrained.tokens._MAX_TOKENS_PER_SECOND", 0)
+
+
+@pytest.fixture(scope="session")
+def listener(tmp_path_factory):
+    """The run of a Conformer that has learnt the tones."""
+    folder = tmp_path_factory.mktemp("listener")
+    tones.write_corpus(folder / "train.jsonl", tones.texts(200, 0, 9))
+    command("train", write_job(folder, {**LEARNT, **EAGER_CONFORMER, "train.epochs": 8, "model.subsampling": 2}))
+    return folder / "run"
+
+
+@pytest.fixture
+def tones_are_speech(monkeypatch):
+    """The real detector takes tones for no speech. This one takes everything loud for speech, except a steady hum."""
+
+    def find_speech(waves):
+        found = []
+        for wave in waves:
+            levels = wave[: len(wave) // 512 * 512].reshape(-1, 512).std(1)
+            is_loud = np.convolve((levels > 0.02) & (levels < 0.3), np.ones(3), "same") > 0
+            found.append(vad._find_speech_ranges(is_loud, len(wave) / vad.SAMPLE_RATE))
+        return found
+
+    monkeypatch.setattr(vad, "find_speech_in_waves", find_speech)

@@ -2,6 +2,7 @@ import re
 import shlex
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,14 @@ import soundfile
 from accelerate.commands.launch import launch_command_parser
 
 import accel_asr
+from accel_asr.cli.demo import corpus, voices
 from accel_asr.data.utterance import Utterance
 from accel_asr.job.source import JobSource
 from accel_asr.models.resolution import resolve_job
 from accel_asr.reporting.transcripts import Format, format_subtitles
 from scripts import job_reference, tones
 from scripts.arpa import write_arpa
-from tests.support import ROOT, command, write_job
+from tests.support import ROOT, command, sets, write_job
 
 
 def code_blocks(page, language):
@@ -77,6 +79,11 @@ def write_what_the_pages_speak_of(folder, page, tiny):
         shutil.copytree(tiny["tdt"], folder / "nvidia/parakeet-tdt-0.6b-v3")
         shutil.copy(folder / "valid/0.wav", folder / "talk.wav")
         Path("test.csv").unlink()  # `init` would take it for the test set, and it has the training audio
+    elif page == "docs/how-to/out-of-memory.md":
+        command("train", job, "--set", "output_dir=runs/clips", stop_at=3)
+    elif page == "docs/how-to/loss-does-not-fall.md":
+        command("train", job, "--set", "output_dir=runs/clips")
+        Path("few.csv").write_text("".join(["audio,text\n", *rows[:5]]))
     elif page == "docs/watching.md":
         for name in ("clips", "branch"):
             command("train", job, "--set", f"output_dir=runs/{name}")
@@ -84,10 +91,11 @@ def write_what_the_pages_speak_of(folder, page, tiny):
         job.unlink()
 
 
-PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))]
+PAGES = [str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])]
+TUTORIAL = "docs/tutorial.md"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if shown_commands(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if shown_commands(page) and page != TUTORIAL])
 def test_the_commands_of_a_page_run_in_their_order(tmp_path, tiny, page):
     """In this process. Installing, the launchers, SLURM and the benchmark have tests of their own."""
     write_what_the_pages_speak_of(tmp_path, page, tiny)
@@ -97,16 +105,48 @@ def test_the_commands_of_a_page_run_in_their_order(tmp_path, tiny, page):
             assert launch.training_script == "accel_asr" and (ROOT / (launch.config_file or ".")).exists()
             command(*launch.training_script_args)
         elif program == "accel-asr":
-            command(*words)
+            command(*(word.replace("train.steps=300", "train.steps=2") for word in words))
         elif program == "make":
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
         elif program == "pip":
             assert f"\n{words[1].rstrip(']').partition('[')[2]} =\n" in (ROOT / "setup.cfg").read_text()
         else:
             assert (ROOT / (words[0] if program == "sbatch" else f"{words[1].replace('.', '/')}.py")).is_file()
-        if (page, words[0]) == ("README.md", "init"):
-            language = re.compile(r"language = .*\n")  # a random Whisper hears any
-            assert language.sub("", code_blocks(page, "toml")[0]) in language.sub("", Path("job.toml").read_text())
+        if (page, words[0]) == ("docs/how-to/new-language.md", "init"):
+            assert tomllib.loads(Path("job.toml").read_text())["model"]["borrow_language"] == {"rw": "sw"}
+
+
+def test_the_tutorial_runs_from_its_recordings_to_its_exported_model(
+    tiny, listener, tones_are_speech, short_hypotheses, monkeypatch, capsys
+):
+    """Tones stand in for the voices, and tiny models for the real ones. `make test-models` runs the real thing."""
+    pytest.importorskip("sherpa_onnx")
+    monkeypatch.setattr(voices, "load_voices", lambda: [lambda text, pace: (tones.speak(text), 16_000)])
+    monkeypatch.setattr(corpus, "_TEMPLATES", ["ab {}", "de {}", "{} ca", "{} ed", "ba {}"])
+    monkeypatch.setattr(corpus, "_DRUGS", ["ace", "bed", "cab", "dab", "ebd"])
+    monkeypatch.setattr(corpus, "_PAUSE_SECONDS_RANGE", (2.2, 2.3))  # the tiny Whisper takes only one sentence
+    monkeypatch.setattr(corpus, "TRANSCRIBED_RECORDINGS", 3)
+    monkeypatch.setattr(corpus, "SENTENCES_PER_RECORDING", 4)
+    printed = {}
+    for program, *words in shown_commands(TUTORIAL):
+        if program == "cd":
+            monkeypatch.chdir(*words)
+            shutil.copytree(listener, "facebook/wav2vec2-base-960h")
+            shutil.copytree(tiny["whisper"], "openai/whisper-tiny")
+        else:
+            assert program == "accel-asr"
+            # The model of tones was trained on clips of a second, and does not hear longer pieces well.
+            short_pieces = sets({"decode.max_seconds": 2, "decode.piece_seconds": 2}) if words[0] == "align" else []
+            printed[words[0]] = command(*words, *short_pieces).out
+    exec(*code_blocks(TUTORIAL, "python"), {})
+    assert capsys.readouterr().out.strip() and Path("model/encoder.onnx").is_file()
+
+    (shown_job,) = code_blocks(TUTORIAL, "toml")
+    language = re.compile(r"language = .*\n")  # a random Whisper hears any
+    assert language.sub("", shown_job) in language.sub("", Path("job.toml").read_text())
+    (suggested,) = re.findall(r"^  (.* train job.toml)$", printed["init"], re.MULTILINE)
+    for page in ("README.md", TUTORIAL):
+        assert next(words for words in shown_commands(page) if "train" in words) == suggested.split()
 
 
 @pytest.fixture
@@ -155,7 +195,26 @@ def test_each_example_is_a_valid_job(path):
     assert resolve_job(JobSource(path)).output_dir == ROOT.resolve() / "runs" / path.stem
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and [link for link in links if not link.exists()] == []
+def anchors(path):
+    """The anchors that GitHub gives the headings of a page."""
+    text = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings_and_the_readme_links_every_page():
+    broken = []
+    for page in (ROOT / page for page in PAGES):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if f"]({page})" not in readme] == ["README.md"]
+
+
+def test_the_readmes_figures_are_those_of_the_results():
+    figures = re.findall(r"\d+\.\d+(?:%| times| s\b| GB)", (ROOT / "README.md").read_text())
+    results = (ROOT / "docs/results.md").read_text()
+    assert figures and [figure for figure in figures if figure.removesuffix(" times") not in results] == []

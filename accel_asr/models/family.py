@@ -73,7 +73,7 @@ class Family(ABC):
     resumable_options: ClassVar[tuple[str, ...]] = ()
     # The keys of [model] that `evaluate` and `transcribe` may set.
     decoding_options: ClassVar[tuple[str, ...]] = ()
-    # The keys of [model] that change what the weights mean but not their shapes. A warm start warns if they differ.
+    # The keys of [model] that change what the weights mean but not their shapes. A warm start compares them.
     weight_options: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -117,7 +117,7 @@ class Family(ABC):
     # ---- The data that the model takes
 
     sample_rate: int = 16_000
-    # The minimum input length. Training pads shorter audio to this length, and `data.batch_seconds` counts the padding.
+    # The minimum input length. `collate` must pad shorter audio to it, and `data.batch_seconds` counts that padding.
     least_seconds: float = 0.0
     # The maximum input length. Longer audio is decoded in pieces.
     most_seconds: float = math.inf

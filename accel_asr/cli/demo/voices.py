@@ -16,6 +16,7 @@ VOICE_FILES = ("en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx", "en/en_US/
 
 def load_voices() -> list[Voice]:
     """Loads the demo's voices, and downloads them first if they are not cached."""
+    import_extra("onnxruntime", "demo").set_seed(0)  # a voice draws noise, and each demo should get the same audio
     return [_load_voice(file) for file in VOICE_FILES]
 
 

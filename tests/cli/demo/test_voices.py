@@ -19,6 +19,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_voice_of_the_demo_that_breaks_off_gives_a_message_and_continues(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "piper", piper := mock.Mock())
+    monkeypatch.setitem(sys.modules, "onnxruntime", mock.Mock())
     hub.files = {voice + end: (voice + end).encode() for voice in voices.VOICE_FILES for end in ("", ".json")}
     hub.faults[voices.VOICE_FILES[1]] = "cut"
     with pytest.raises(RunError, match="Run the command again"):
