@@ -170,9 +170,9 @@ class DataSection(Section):
     )
     hold_out_order: Literal["key", "path"] = key(
         "key",
-        'With `hold_out_by = "recording"`, a hash decides which recordings are held out. `key` hashes the ids of '
-        "their utterances, and `path` hashes their file paths.\n"
-        "`key` is the default because the validation set then stays the same when you move the corpus.",
+        'This decides which recordings `hold_out_by = "recording"` holds out. `key` chooses by utterance id, so '
+        "moving the corpus does not change the choice. `path` chooses by file path.\n"
+        "Use `path` only to get the same validation set as a run from before this key existed.",
     )
     test: NamedSets = key(
         {}, "When training ends, the result is scored on this manifest, or on several named ones as in `valid`."
@@ -229,9 +229,9 @@ class DataSection(Section):
     )
     join: Literal["auto", True, False] = key(
         "auto",
-        "`auto` joins neighbouring cues into longer utterances if they come from subtitles, or from a table, such as "
-        "a CSV file, with start and end columns. `true` also joins the timed rows of other manifest formats. `false` "
-        "joins nothing.",
+        "Neighbouring cues can be joined into longer utterances. `auto` joins subtitles, and the rows of a CSV or "
+        "other table that has start and end columns. `true` also joins the timed rows of other manifest formats. "
+        "`false` joins nothing.",
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
     gap_share: Share = key(
@@ -239,8 +239,8 @@ class DataSection(Section):
     )
     find_speech: bool = key(
         True,
-        "`true` searches for speech in the gaps between cues and in clips with an empty transcript. Any such speech "
-        "is left out.\n"
+        "`true` searches for speech in the gaps between cues and in clips with an empty transcript. A gap or a clip "
+        "that has speech is not trained on.\n"
         "It is on because a model that learns speech as silence learns to drop words.",
     )
     max_left_out: Share | Literal["auto"] = key(
@@ -401,8 +401,7 @@ class OptimSection(Section):
         "cosine",
         "After the warm-up, the learning rate follows this schedule: `cosine`, `linear`, `inverse-sqrt`, `tri-stage` "
         "or `constant`.\n"
-        "With whisper-tiny, `linear` and `constant` were no clear improvement: the model never both learnt more and "
-        "forgot less than with `cosine`.",
+        "With whisper-tiny, neither `linear` nor `constant` was clearly better than `cosine`.",
     )
     warmup_steps: NonNegativeInt | Literal["auto"] = key(
         "auto", "The warm-up lasts this many steps. `auto` is a tenth of the run, and at most 10,000 steps."
@@ -449,9 +448,11 @@ class TrainSection(Section):
     )
     precision: Precision = key(
         "auto",
-        "Training runs in `fp32`, `bf16` or `fp16`. `auto` follows the launcher if that sets a precision. Otherwise "
-        "it is bf16 if the CUDA GPU or the CPU supports bf16 natively. Other CUDA GPUs get fp16, and all other "
-        "devices get fp32.\n"
+        "Training runs in `fp32`, `bf16` or `fp16`. `auto` takes the launcher's precision, if it sets one. "
+        "Otherwise the device decides:\n"
+        "• bf16 on a CUDA GPU or a CPU with native bf16\n"
+        "• fp16 on other CUDA GPUs\n"
+        "• fp32 on all other devices\n"
         "In one comparison, whisper-tiny was about as accurate in bf16 as in fp32.",
     )
     tf32: bool = key(True, "`true` lets NVIDIA GPUs use TF32 for fp32 matrix products.")
@@ -560,12 +561,14 @@ class DecodeSection(Section):
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
         "Audio up to this length is decoded whole. Longer audio is cut at its pauses, into pieces of at most "
-        "`piece_seconds`. `auto` is twice `piece_seconds`, and at least 30.",
+        "`piece_seconds`. `auto` is twice `piece_seconds`, and at least 30.\n"
+        "For example, with pieces of 20 s, a 35 s file is decoded whole, and a 45 s file is cut. A model's own "
+        "limit, such as Whisper's 30 s, also applies.",
     )
     piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
         "The pieces of long audio last at most this many seconds. `auto` is the length of the longest training "
-        "utterance, kept between 5 and 30.\n"
+        "utterance, but at least 5 s and at most 30 s.\n"
         "`auto` follows the training data because a model does poorly on audio that is much longer than it was "
         "trained on.",
     )

@@ -46,8 +46,8 @@ class BiasSection(HotwordSection):
 
     hotword_weight: Weight = key(
         "auto",
-        "Each letter of a hotword adds this much to the log-probability of a hypothesis. `auto` is 2.5 if the model's "
-        "tokens are letters, and otherwise 1.25.\n"
+        "Each letter of a hotword adds this much to the log-probability of a hypothesis. At most five letters count. "
+        "`auto` is 2.5 if the model's tokens are letters, and otherwise 1.25.\n"
         "These values were chosen on validation data, with wav2vec2 for letters and Parakeet CTC for subwords.",
     )
     lm: Annotated[JobPath | None, BeforeValidator(_none_if_empty)] = key(

@@ -58,10 +58,12 @@ class PretrainedOptions(ModelSection):
     )
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto",
-        "`lower` and `upper` convert the transcripts, and `keep` does not. If the vocabulary of a CTC model or a "
-        "transducer has only one case, `auto` converts the transcripts to that case.\n"
-        "Otherwise `auto` lower-cases a corpus that is all in capitals, since subword tokenizers split capitals "
-        "almost letter by letter.",
+        "Transcripts are converted to this letter case: `lower`, `upper`, or `keep` for no change. `auto` converts "
+        "them in two situations:\n"
+        "• A CTC model or a transducer has only upper or only lower case. The transcripts are converted to match.\n"
+        "• The corpus is all in capitals, which a subword tokenizer would split almost letter by letter. It is "
+        "converted to lower case.\n"
+        'With `vocabulary = "new"`, `auto` converts nothing.',
     )
     dropout: Fraction | None = key(None, "This rate replaces all dropout rates of the pretrained model.")
     layerdrop: Fraction = key(

@@ -19,9 +19,8 @@ class WhisperOptions(OneModelOptions):
 
     language: str | None = key(
         None,
-        "Rows that have no `language` field get this language. Without this key, they get the other rows' language if "
-        "at least half of all rows name it. If fewer do, Whisper detects the language. If the other rows name several "
-        "languages, you must set this key.",
+        "Rows that have no `language` field get this language. By default, it is "
+        "[taken from the other rows or detected](pretrained.md#language).",
     )
     borrow_language: dict[str, str] = key(
         {}, 'This table lets a language that Whisper lacks take over the token of another language: `{ rw = "sw" }`.'
