@@ -19,6 +19,7 @@ def test_the_documented_program_runs_and_a_stopped_job_goes_on(tmp_path, capsys)
     with stopping_at(3), pytest.raises(accel_asr.Stopped):
         accel_asr.train(accel_asr.load_job(job, {"train.epochs": 2}))
     exec(code_blocks("docs/python.md", "python")[0], names := {})
+    assert "Continuing from step 3." in capsys.readouterr().out
     command("train", job, "--set", "train.epochs=2", "--set", "output_dir=by-command")
     assert_identical(names["run"], tmp_path / "by-command")
     with pytest.raises(accel_asr.UserError, match='Did you mean "epochs"'):

@@ -96,7 +96,7 @@ class RuntimeCheck:
             )
         return (
             f"The error rates of fp32 and int8 are for {len(self.sample.corpus):,} of {self.sample.set_size:,} "
-            f"validation utterances, by the card's code and with the {self.normalizer} normaliser."
+            f"validation utterances, decoded by the export and scored with the {self.normalizer} normaliser."
         )
 
     def _compare_with_ours(self, texts: Sequence[str]) -> str:

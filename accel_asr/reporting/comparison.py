@@ -71,7 +71,7 @@ def describe_dropped_style(scored_sets: Sequence[ScoredSet]) -> list[str]:
         return []
     styles = " and ".join(dropped)
     return [
-        f"The base wrote {styles}, and this model mostly does not. To keep that, train on transcripts that have it."
+        f"The base wrote {styles}, and this model mostly does not. To keep them, train on transcripts that have them."
     ]
 
 
@@ -98,7 +98,9 @@ def compare_with_base(checkpoint: Checkpoint, metric: str, name: str) -> Iterato
     state = checkpoint.state
     scored_sets = find_scores(checkpoint)
     if state.blend:
-        yield " ".join(describe_blend(state, metric))
+        yield from describe_blend(state, metric)
+        if state.blend.requested == "auto" and state.blend.weight > 0:
+            yield "If it is only for speech like yours, leave the base out with `average-best --base-weight 0`."
     validated = [scored for scored in scored_sets if scored.after["event"] == "valid"]
     # The state's own scores hold even where a resume has outdated the metrics lines.
     base_scores = state.base_scores

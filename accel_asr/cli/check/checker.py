@@ -75,7 +75,7 @@ def check_data(path: Path, overrides: Sequence[str], decode_audio: bool, clean_p
         if clean_manifests:
             findings.notes += clean_manifests.write(usable_sets)
     if not subject.applies_model:
-        findings.notes.append("Check a job to have the rows judged against its model and its limits too.")
+        findings.notes.append("This checks the files only. To check them against a model's limits too, check a job.")
     return findings
 
 

@@ -60,6 +60,7 @@ from accel_asr.models.whisper.word_times import WordAligner
 from accel_asr.utils.text import format_list
 
 _DECODING_MEMORY_SHARE = 1 / 4  # decoding a full window takes about this share of the memory that training on it does
+_PADDING_BY_WINDOW = {"trimmed": "audio is padded only a little, and not to 30 s", "full": "audio is padded to 30 s"}
 _MAX_LISTED_LANGUAGES = 12
 
 
@@ -235,24 +236,24 @@ class WhisperFamily(AutoregressiveFamily):
         notes = [language_note]
         if not self.options.language:
             notes += warn_of_minority(languages.votes, MODEL_NAME)
-        notes.append(f"window: {self.options.window}")
+        notes.append(f"window: {self.options.window}, so {_PADDING_BY_WINDOW[self.options.window]}")
         notes += describe_case(self.text_settings.case)
         if share := self.augment.active_no_speech_share:
-            notes.append(f"{share:.0%} more examples have no speech, which keeps it quiet in silence and noise")
+            notes.append(f"{share:.0%} more examples without speech teach it to write nothing for silence and noise")
         if self.text_settings.trains_timestamps:
             notes.append(
                 f"of the windows with cues, {self.options.timestamp_share:.0%} have timestamps "
                 f"and {self.options.prompt_share:.0%} a prompt"
             )
         else:
-            notes.append("no timings are trained; subtitles or timed rows have them")
+            notes.append("timestamps are not trained, since that needs subtitles or rows with times")
         return notes
 
     def card_remarks(self) -> list[str]:
         borrowed = self.options.borrow_language
         return [
             *super().card_remarks(),
-            f"Trained on the {self.options.window} window. The scores are for the full window.",
+            f"In training, {_PADDING_BY_WINDOW[self.options.window]}. For the scores, it is padded to 30 s.",
             "Trained with timestamps." if self.text_settings.trains_timestamps else "Trained without timestamps.",
             *(f"For {language}, ask for the language {lender}." for language, lender in borrowed.items()),
         ]

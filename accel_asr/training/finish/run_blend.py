@@ -123,6 +123,7 @@ class Blender:
         metric = self.scorer.job.checkpoint.metric
         best = self.written.first_choice
         best_weights = best.weights()  # opened now, since a live run may prune it during the validation
+        self.scorer.reporter.say("Trying blends with the base, which is the model before training. They forget less.")
         plain_results = self._validate(checkpoint.weights(), 0.0)
         plain_scores = next(iter(plain_results.values())).scores
         source = checkpoint

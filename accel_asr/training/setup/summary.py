@@ -41,6 +41,8 @@ def report_summary(run: PreparedRun, model: BuiltModel, reporter: Reporter) -> N
     if run.state.step == 0:  # `reporter.note` writes only to the log file, while `say` also prints
         _log_left_out_rows(run, reporter)
         reporter.note(f"Model structure:\n{model.module}")
+    else:
+        reporter.say(f"Continuing from step {run.state.step}.")
     for note in run.notes:
         reporter.say(note)
     if advice := run.device_use.advice():

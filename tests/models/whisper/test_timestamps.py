@@ -78,7 +78,7 @@ def test_an_empty_transcript_trains_as_no_speech_and_a_run_without_timings_says_
     inputs = inputs_of(family, read_manifest(tones.write_corpus(tmp_path / "quiet.jsonl", [""])))
     targets = family.vocabulary.tokenizer.convert_ids_to_tokens(inputs["targets"].tolist())
     assert targets == ["<|nospeech|>", "<|endoftext|>"]
-    assert "no timings are trained" in command("train", job).text
+    assert "timestamps are not trained" in command("train", job).text
     command("export", "run/average", "-o", "out")
     assert "Trained without timestamps" in Path("out/README.md").read_text()
 
