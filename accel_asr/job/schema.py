@@ -235,7 +235,9 @@ class DataSection(Section):
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
     gap_share: Share = key(
-        0.0, "This share of the silent gaps between joined utterances is trained on, with an empty transcript."
+        0.0,
+        "Joining cues into utterances leaves silent gaps between one utterance and the next. This share of those gaps "
+        "is trained on, with an empty transcript.",
     )
     find_speech: bool = key(
         True,
@@ -342,7 +344,8 @@ class AugmentSection(Section):
     noise_share: Share = key(
         0.5,
         "This share of the utterances gets noise.\n"
-        "With louder noise on more of the utterances, whisper-tiny tended to make more errors on clean audio.",
+        "With more noise than these defaults give (a higher share and a lower `noise_snr`), whisper-tiny tended to "
+        "make more errors on clean audio.",
     )
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
         [5.0, 20.0],
@@ -459,7 +462,8 @@ class TrainSection(Section):
     compile: Literal["auto", True, False, "graphs"] = key(
         "auto",
         "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles none of the "
-        "built-in families. Your own family can opt in with `compile_hours`.\n"
+        "built-in families. It compiles a family of your own only if the class [sets `compile_hours`]"
+        "(extending.md#training-and-compiling) and the run covers at least that many hours of audio.\n"
         "Compiling gave the Conformer no clear gain on a CPU, and has not been measured on a GPU.",
     )
     try_batches: bool = key(

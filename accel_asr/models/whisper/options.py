@@ -30,8 +30,8 @@ class WhisperOptions(OneModelOptions):
         "`trimmed` pads a training micro-batch to its longest utterance plus a margin, and `full` pads it to 30 s. "
         "Decoding always pads to 30 s.\n"
         "In short runs of whisper-tiny, `trimmed` was several times as fast and about as accurate.\n"
-        "For data with cues, `init` writes `full`. On such data, `trimmed` saved little time and made the model "
-        "invent some words in silence.",
+        "For data with cues, `init` writes `full`. On such data, `trimmed` saved little time and "
+        "validated slightly worse.",
     )
     margin_seconds: NonNegativeFloat = key(
         1.0,
