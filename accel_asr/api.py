@@ -91,8 +91,7 @@ def evaluate(
     overrides = _to_overrides(settings)
     with closing(decoding_ranks(overrides)) as ranks:
         recognizer = Recognizer.load(str(model), overrides, None, ranks, "evaluate")
-        scores = recognizer.evaluate(Path(data), hypotheses_file, whole)
-        return ranks.on_main(lambda: scores)  # only the main rank has computed all fields
+        return recognizer.evaluate(Path(data), hypotheses_file, whole)
 
 
 def export(

@@ -43,7 +43,7 @@ while true; do
     kill -0 "$launcher" 2>/dev/null || break
 done
 
-# The launcher's exit code is the same for a stop and for a failure, so run.json has to tell them apart.
+# The launcher does not pass the trainer's exit code on, so run.json has to tell a stop from a failure.
 if has_status finished; then
     exit "$code"
 fi

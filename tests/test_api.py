@@ -8,6 +8,7 @@ import pytest
 import soundfile
 
 import accel_asr
+from tests.launching import Process, launcher
 from tests.support import assert_identical, command, stopping_at, train_a_talker, write_job
 from tests.test_docs import code_blocks
 
@@ -70,3 +71,26 @@ def test_averaging_evaluating_and_exporting_give_what_their_commands_give(tmp_pa
 def test_no_public_function_has_the_name_of_a_module():
     """Importing `accel_asr.export` would replace the function `accel_asr.export`."""
     assert {module.name for module in pkgutil.iter_modules(accel_asr.__path__)}.isdisjoint(accel_asr.__all__)
+
+
+PROGRAM_FOR_RANKS = """
+import json, os
+import accel_asr
+
+run = accel_asr.train("job.toml")
+scores = accel_asr.evaluate(accel_asr.average_best(run, count=2), "valid.jsonl")
+files = sorted(os.listdir(accel_asr.export(run, "exported")))
+with open(f"rank-{os.environ['RANK']}.json", "w") as file:
+    json.dump([scores, files], file)
+os._exit(0)
+"""
+
+
+@pytest.mark.matrix
+def test_on_two_ranks_each_gets_all_scores_and_a_finished_export(tmp_path, tiny):
+    tiny.job(tmp_path, "whisper", {"train.epochs": 2})
+    Path("program.py").write_text(PROGRAM_FOR_RANKS)
+    with Process(launcher("ddp", module="program"), tmp_path) as process:
+        assert process.wait() == 0, process.text
+    first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in range(2))
+    assert first == second and "by_length" in second[0] and "model.safetensors" in second[1]

@@ -163,26 +163,32 @@ class StopMonitor:
         finished. So it is sent SIGTERM, on which it waits some seconds for its ranks, and exits with 143.
         All ranks must enter this together, once the run is saved.
         """
+        launcher_pid = self._launcher_pid
+        self._launcher_pid = None  # from here on, the launcher's exit must not end this process
+        # A user's own program goes on after a stop, and would be killed along with the launcher.
+        can_signal = self._exits and os.getppid() == launcher_pid and launcher.can_shut_down_quietly()
+
+        def signal_launcher() -> None:
+            if can_signal and os.getppid() == launcher_pid:
+                os.kill(os.getppid(), signal.SIGTERM)
+
         if not launcher.has_rank():
             # This launcher logs nothing. It goes last, since it kills us at once if it was shutting down already.
             yield
-            self._signal_launcher()
+            signal_launcher()
             return
         # This launcher logs a line for each rank, and then passes the signal on to that rank.
         sigterm_count = self._sigterm_count
         self._ranks.barrier()
         if launcher.local_rank() == 0:
-            self._signal_launcher()
-        if launcher.can_shut_down_quietly():
-            deadline = time.monotonic() + _MAX_SECONDS_FOR_SHUTDOWN_SIGNAL
-            while self._sigterm_count == sigterm_count and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+            signal_launcher()
+        deadline = time.monotonic() + _MAX_SECONDS_FOR_SHUTDOWN_SIGNAL
+        while can_signal and os.getppid() == launcher_pid and time.monotonic() < deadline:
+            if self._sigterm_count > sigterm_count:
+                break
+            time.sleep(_POLL_SECONDS)
         self._ranks.barrier()
         yield
-
-    def _signal_launcher(self) -> None:
-        if os.getppid() == self._launcher_pid and launcher.can_shut_down_quietly():
-            os.kill(os.getppid(), signal.SIGTERM)
 
     def _request_stop(self, reason: StopReason) -> None:
         """Records a reason to stop, or ends the process if training has not begun."""

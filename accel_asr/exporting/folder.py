@@ -52,24 +52,32 @@ Writer = Callable[[Path], str | Deployment]  # writes the model into a folder, a
 def export_model(request: ExportRequest) -> str:
     """Exports a model into the folder `request.target`, and returns the message for the user.
 
-    Under a launcher such as torchrun, every rank must call this, since the ranks resolve the model together. Only the
-    main rank writes, and the others return an empty message.
+    Under a launcher, every rank must call this. Only the main rank writes, and the others wait for it.
     """
     # An existing folder is accepted only if it holds nothing but the unchanged files of an earlier export.
     output = outputs.claim_folder(absolute(request.target), find_unchanged_files)
     with contextlib.closing(decoding_ranks(request.overrides)) as ranks:
 
-        def load() -> tuple[ResolvedModel, RuntimeCheck | None, Writer | None]:
+        def load() -> tuple[ResolvedModel, RuntimeCheck | None, list[Writer]]:
             resolved = open_model(request.model, request.overrides, ranks, to_export=True)
             format_name = _choose_format(resolved, request.format_name)
             check = plan_check(resolved, format_name, request, ranks)
-            return resolved, check, _prepare_writer(resolved, format_name, request.base) if ranks.is_main else None
+            return resolved, check, [_prepare_writer(resolved, format_name, request.base)] if ranks.is_main else []
 
         # A run that is still training may delete the chosen checkpoint while it is being opened.
-        resolved, check, write = retry_if_pruned(request.model, ranks, load)
-    if write is None:  # this is not the main rank
-        return ""
+        resolved, check, writers = retry_if_pruned(request.model, ranks, load)
+        message = ranks.on_main(lambda: _write_export(request, output, resolved, check, writers))
+    return message if ranks.is_main else ""
 
+
+def _write_export(
+    request: ExportRequest,
+    output: outputs.OutputPath,
+    resolved: ResolvedModel,
+    check: RuntimeCheck | None,
+    writers: list[Writer],
+) -> str:
+    """Writes the folder. It takes the one writer out of `writers`, so that the model is freed before the check."""
     overridden_keys = dict(map(parse_override, request.overrides))
     unread_keys = "data decode" if check is None else _KEYS_THAT_NO_CHECK_READS
     for warning in unread_key_warnings(overridden_keys, unread_keys, command="export"):
@@ -77,8 +85,7 @@ def export_model(request: ExportRequest) -> str:
     format_name = _choose_format(resolved, request.format_name)
     with output.write_folder() as folder:
         logger.debug("Writing %s as %s into %s.", resolved.name, format_name, folder)
-        written = write(folder)
-        del write  # it holds the model, whose memory the runtime may need
+        written = writers.pop()(folder)
         report = _finish_folder(folder, resolved, format_name, written, check)
     lines = [f"Exported {resolved.name} as {format_name} into {output.user_path}", *report.describe()]
     return "\n".join([*lines, f"Its {CARD_FILE} shows how to use it."])

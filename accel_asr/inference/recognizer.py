@@ -177,17 +177,17 @@ class Recognizer:
         return Rows([self.open_index(manifest) for manifest in manifests])
 
     def evaluate(self, manifest: Path, hypotheses_file: OutputPath | None, whole: bool = False) -> dict[str, Any]:
-        """Scores a manifest, and returns the fields of `evaluate --json`. Only the main rank gets all of them.
+        """Scores a manifest, and returns the fields of `evaluate --json`.
 
         A recording with subtitles normally gives several rows, each a stretch of it. With `whole`, it is a single row.
         """
         ranks = self.evaluator.ranks
         rows = Indexer(ranks, self.data_settings_for(manifest)).scored_rows(absolute(manifest), whole)
         result = self._decode(Corpus.of(rows), Task.DECODE)
-        fields = {**result.fields, "model": self.name}
-        if not ranks.is_main:
-            return fields
+        return ranks.on_main(lambda: self._score(result, hypotheses_file))
 
+    def _score(self, result: EvaluationResult, hypotheses_file: OutputPath | None) -> dict[str, Any]:
+        fields = {**result.fields, "model": self.name}
         lines = []
         scored = []
         for row, (utterance, seconds) in enumerate(result.corpus):

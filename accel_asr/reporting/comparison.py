@@ -100,7 +100,7 @@ def compare_with_base(checkpoint: Checkpoint, metric: str, name: str) -> Iterato
     if state.blend:
         yield from describe_blend(state, metric)
         if state.blend.requested == "auto" and state.blend.weight > 0:
-            yield "If it is only for speech like yours, leave the base out with `average-best --base-weight 0`."
+            yield "If it is only for speech like yours, give this run to `average-best` with `--base-weight 0`."
     validated = [scored for scored in scored_sets if scored.after["event"] == "valid"]
     # The state's own scores hold even where a resume has outdated the metrics lines.
     base_scores = state.base_scores

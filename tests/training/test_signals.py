@@ -135,7 +135,7 @@ def test_under_a_launcher_all_ranks_save_and_none_outlives_it(tmp_path, config, 
             (run / "STOP").touch()
         else:
             (os.killpg if target == "group" else os.kill)(pid, number)
-        assert process.wait(60) != 0, "a script must not take the run for finished"
+        assert process.wait(60) in (143, 130, -number if number else 143)
     assert f"resume --ckpt {run}" in process.text.splitlines()[-1], process.text
     assert "Traceback" not in process.text
     assert events(run, "start")[0]["world_size"] == ranks

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from accel_asr import api
 from accel_asr.cli.demo import corpus, voices
 from accel_asr.data.manifests import read_manifest
 from accel_asr.engine.stop_monitor import StopMonitor
-from accel_asr.errors import UserError, import_extra
+from accel_asr.errors import RunError, UserError, import_extra
 from accel_asr.job.source import JobSource
 from accel_asr.reporting.report import write_report
 from accel_asr.run_dir import outputs
@@ -76,7 +77,7 @@ def run_demo(folder: Path) -> int:
     if not run.checkpoint_steps():
         _show_command("train", job_file)
         exit_code = _train_until_killed(job_file, run)
-        if exit_code > 0:  # it failed or was stopped before the kill, and has said why
+        if exit_code != 0:
             return exit_code
 
     show("\n3. The same command continues from that checkpoint.")
@@ -117,18 +118,28 @@ def _ensure_job_file(folder: Path) -> Path:
 
 
 def _train_until_killed(job_file: Path, run: RunDir) -> int:
-    """Trains in a new process, and sends it SIGKILL after its first checkpoint. A negative exit code means a kill."""
-    with subprocess.Popen([sys.executable, "-m", "accel_asr", "train", job_file]) as process:
-        try:
-            while process.poll() is None and not run.checkpoint_steps():
+    """Trains in a new process, and kills it after its first checkpoint. Returns its exit code if it ends sooner."""
+    # SIGTERM then raises KeyboardInterrupt too, so that the new process is never left behind.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    process = subprocess.Popen([sys.executable, "-m", "accel_asr", "train", job_file])
+    try:
+        while not run.checkpoint_steps():
+            if process.poll() is None:
                 time.sleep(_POLL_SECONDS)
-            time.sleep(_SECONDS_FROM_SAVE_TO_KILL)
-        finally:
-            process.kill()
-            Console().show_cursor()  # the killed process's live display has hidden it
-    if process.returncode < 0:
+            elif process.returncode < 0:
+                raise RunError(f"Training was ended by {signal.Signals(-process.returncode).name} before it had saved.")
+            else:
+                return process.returncode  # it has said why
+        time.sleep(_SECONDS_FROM_SAVE_TO_KILL)
+        process.kill()
+    finally:
+        process.terminate()  # after an interruption, this makes it save and exit
+        process.wait()
+        signal.signal(signal.SIGTERM, previous_handler)
+        Console().show_cursor()  # a killed process's live display leaves it hidden
+    if process.returncode == -signal.SIGKILL:
         show("\nKilled with SIGKILL.")
-    return process.returncode
+    return 0
 
 
 def _compare_transcripts(run: Path, manifest: Path) -> None:

@@ -98,7 +98,7 @@ def _suggest_hold_out(rows: Rows, user_settings: Mapping[str, Any]) -> Commented
         keys["data.hold_out"] = (rounded_share, "the data has no validation set, so this share is kept back")
     unit = _choose_hold_out_unit(rows)
     if unit != "utterance":  # the default need not be written
-        keys["data.hold_out_by"] = (unit, f"no {unit} is on both sides")
+        keys["data.hold_out_by"] = (unit, f"no {unit} is in both training and validation")
     return keys
 
 

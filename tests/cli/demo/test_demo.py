@@ -1,5 +1,7 @@
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -28,6 +30,8 @@ def test_the_demo_trains_through_a_kill_exports_and_says_what_to_try(tmp_path, t
     assert Path("demo/model/encoder.onnx").is_file() and Path("demo/report.html").is_file()
     manifests = Path("demo/corpus").glob("*.jsonl")
     assert len({json.loads(line)["target"] for path in manifests for line in path.read_text().splitlines()}) == 10
+    with mock.patch("accel_asr.api.export"):  # exporting is the slowest step
+        assert "is finished" in command("demo").out
 
 
 @pytest.mark.parametrize("options", [[], ["--recordings-only"]])
@@ -44,3 +48,14 @@ def test_each_sample_recording_has_its_text():
     texts = [path.read_text() for path in sorted(Path("samples/recordings").glob("*.txt"))]
     assert len(texts) == len(list(Path("samples/recordings").glob("*.wav"))) == 8
     assert len(list(Path("samples/untranscribed").iterdir())) == 1 and Path("samples/new.wav").is_file()
+
+
+@pytest.mark.parametrize(("program", "code", "message"), [("kill -SEGV $$", 1, "by SIGSEGV"), ("exit 2", 2, "")])
+def test_a_trainer_that_ends_before_its_first_checkpoint_ends_the_demo(tmp_path, monkeypatch, program, code, message):
+    pytest.importorskip("sherpa_onnx")
+    monkeypatch.setattr(corpus, "SET_SIZES", {"train": 1})
+    (python := tmp_path / "python").write_text(f"#!/bin/sh\nulimit -c 0\n{program}\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    result = command("demo", expect=code)
+    assert message in result.err and "Killed" not in result.out and "3." not in result.out

@@ -122,7 +122,7 @@ def test_auto_is_the_default_and_its_blend_is_tested_reported_and_kept_by_a_resu
     first = events(run, "valid")[1]["loss"]
     blended = evaluated(run, "other.jsonl")["loss"]
     assert f"set other went from loss {first:.4f} at the start to loss {blended:.4f}" in said
-    assert "The base's weight in the blend is 0.5, chosen on the validation data" in said
+    assert "The base's weight in the blend is 0.5, chosen on the validation data" in said and "--base-weight 0`" in said
     command("export", run, "-o", "model")
     card = Path("model/README.md").read_text()
     assert "blend is 0.5" in card and card.count("| before training |") == card.count("| these |") == 3
