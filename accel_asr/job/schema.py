@@ -172,7 +172,7 @@ class DataSection(Section):
         "key",
         'This decides which recordings `hold_out_by = "recording"` holds out. `key` chooses by utterance id, so '
         "moving the corpus does not change the choice. `path` chooses by file path.\n"
-        "Use `path` only to get the same validation set as a run from before this key existed.",
+        "Use `path` only to get the same validation set as a run of release 0.1.0.",
     )
     test: NamedSets = key(
         {}, "When training ends, the result is scored on this manifest, or on several named ones as in `valid`."
@@ -554,8 +554,9 @@ class DecodeSection(Section):
     valid_method: str = key("greedy", "Validation uses this decoding method.")
     precision: Precision = key(
         "auto",
-        "The test sets, `evaluate` and `transcribe` run in `fp32`, `bf16` or `fp16`. On a CUDA GPU, `auto` is half "
-        "precision unless `train.precision` is `fp32`. On other devices it is fp32.",
+        "The final test, `evaluate` and `transcribe` run in `fp32`, `bf16` or `fp16`. Averages and blends are "
+        "validated in this precision too. On a CUDA GPU, `auto` is half precision unless `train.precision` is `fp32`. "
+        "On other devices it is fp32.",
     )
     normalize: Literal["basic", "english", "none"] = key(
         "basic",
@@ -566,7 +567,7 @@ class DecodeSection(Section):
         "auto",
         "Audio up to this length is decoded whole. Longer audio is cut at its pauses, into pieces of at most "
         "`piece_seconds`. `auto` is twice `piece_seconds`, and at least 30.\n"
-        "For example, with pieces of 20 s, a 35 s file is decoded whole, and a 45 s file is cut. A model's own "
+        "For example, with pieces of 20 s, only audio of over 40 s is cut. A model's own "
         "limit, such as Whisper's 30 s, also applies.",
     )
     piece_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
