@@ -70,7 +70,7 @@ def was_ranked_on(state: State, set_name: str, digest: str | None, audio_digest:
 
 
 def validate_average(written: Average, scorer: CheckpointScorer, sets: Mapping[str, Corpus], step: int) -> Checkpoint:
-    """Scores the average as its checkpoints were, but in `decode.precision`, and returns it with those scores. All ranks call this."""
+    """Validates the average in `decode.precision`, and returns it with those scores. All ranks call this."""
     decode = written.decode_settings(scorer)
     results = scorer.score(written.checkpoint, sets, "valid", decode)
     return record_results(written.checkpoint, results, scorer, decode, step)
