@@ -20,8 +20,8 @@ def demo(
     verbose: Verbose = False,
 ) -> None:
     """Fine-tune whisper-tiny on synthetic speech, survive a kill, and export the model."""
-    if launcher.is_launched():
-        raise UserError("Run the demo without a launcher. Afterwards, its job.toml trains under any launcher.")
+    if launcher.world_size() > 1:
+        raise UserError("The demo runs as one process. Afterwards, its job.toml trains under any launcher.")
     try:
         from accel_asr.cli.demo import walkthrough
 

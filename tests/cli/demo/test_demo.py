@@ -22,6 +22,7 @@ def test_the_demo_trains_through_a_kill_exports_and_says_what_to_try(tmp_path, t
     monkeypatch.setattr(walkthrough, "JOB", walkthrough.JOB.replace("epochs = 3", "epochs = 3\nvalid_at_start = false"))
     monkeypatch.setattr(walkthrough, "_SECONDS_FROM_SAVE_TO_KILL", 0)
     monkeypatch.setattr(walkthrough, "_POLL_SECONDS", 0.01)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")  # as `accelerate launch` does for one process
     printed = command("demo").out
     assert "Killed with SIGKILL" in printed and len(events(tmp_path / "demo/run", "start")) == 2
     assert printed.count("before:") == printed.count("after:") == 2
