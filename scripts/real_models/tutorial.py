@@ -11,7 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-PAGE = Path(__file__).parent.parent.parent / "docs" / "tutorial.md"
+from scripts.measuring import ROOT
+
+PAGE = ROOT / "docs" / "tutorial.md"
 
 
 def main() -> None:
