@@ -94,7 +94,9 @@ def main(
         folder = keep or Path(temporary)
         job = folder / "job.toml"
         clips = write_clips_without_speech(folder / "clips", noise)
-        measuring.run_command("init", write_corpus(folder / "corpus"), "--pretrained", _BASE_MODEL, "-o", job)
+        corpus = write_corpus(folder / "corpus")
+        # Whisper takes some of these accented clips for other languages, so `init` must be told the language.
+        measuring.run_command("init", corpus, "--pretrained", _BASE_MODEL, "-o", job, "--set", "model.language=en")
         invented_words = {"base": count_invented_words(_BASE_MODEL, clips, folder / "base-ct2")}
         wer = {}
         for name in tunes or _TUNES:
