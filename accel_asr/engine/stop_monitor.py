@@ -232,8 +232,10 @@ class StopMonitor:
 
     def _check_launcher(self, now: float) -> None:
         """Requests a stop if the launcher has exited, and ends the process if that stop takes too long."""
-        # A process gets another parent when its own exits.
-        if self._launcher_pid is None or os.getppid() == self._launcher_pid:
+        # A process gets another parent when its own exits. The parent is read first, since the main thread clears
+        # `_launcher_pid` just before it ends the launcher on purpose.
+        parent_pid = os.getppid()
+        if self._launcher_pid in (None, parent_pid):
             return
         if self._launcher_gone_at is None:
             self._launcher_gone_at = now
