@@ -32,7 +32,7 @@ def test_the_summary_says_what_the_run_will_do_and_the_structure_is_logged_once(
     job = write_job(tmp_path, {"model.freeze": "ctc", "data.max_seconds": 1.5})
     soundfile.write("train/0.wav", np.full((16_000, 2), 0.1), 8000)
     soundfile.write("train/1.wav", np.full((8000, 2), 0.1), 8000)
-    edit_rows(tmp_path / "train.jsonl", lambda rows: rows[1].update(duration=0.5, start=0.1))
+    edit_rows(tmp_path / "train.jsonl", lambda rows: rows[1].update(duration=0.5, confidence=0.9, start=0.1))
     printed = command("train", job, stop_at=2).out
     for wanted in (
         "21 utterances, 0.00 hours",
@@ -40,7 +40,7 @@ def test_the_summary_says_what_the_run_will_do_and_the_structure_is_logged_once(
         "train.jsonl:1: train/0.wav",
         "1 with several channels, which are mixed",
         '1 whose "duration" is not the file\'s',
-        "only passes to the model's family: start",
+        "only passes to the model's family: confidence, start",
         "ctc: 0 trainable, 153 frozen",
         "single, 1 rank",
         "cpu with 1 thread and",

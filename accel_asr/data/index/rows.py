@@ -24,8 +24,7 @@ from accel_asr.utils.text import format_list
 
 RowNumbers = NDArray[np.integer[Any]]  # positions of rows, counted from 0
 
-# Cues are kept among the extra fields, but they are understood. `align` and `label` write the other two.
-_OUR_EXTRA_FIELDS = (CUES, PREVIOUS_CUES, "confidence", "labelled_by")
+_CUE_FIELDS = (CUES, PREVIOUS_CUES)  # these are kept among the extra fields, but the trainer does read them
 _MAX_LISTED_FIELDS = 8
 
 
@@ -167,7 +166,7 @@ class Rows(Sequence[Utterance]):
         if self.uncovered_seconds:
             yield f"{self.uncovered_seconds:,.1f} s of speech that no text covers; `accel-asr check` gives the places"
 
-        unread_fields = [name for name in self._extra_fields if name not in _OUR_EXTRA_FIELDS]
+        unread_fields = [name for name in self._extra_fields if name not in _CUE_FIELDS]
         if unread_fields:
             names = format_list(unread_fields, _MAX_LISTED_FIELDS)
             yield f"fields that the trainer does not read, and only passes to the model's family: {names}"
