@@ -14,7 +14,6 @@ import numpy as np
 import soundfile
 
 from accel_asr.checkpoint.lookup import find_run
-from accel_asr.engine.ranks import Ranks
 from accel_asr.engine.stop_monitor import StopMonitor
 from accel_asr.errors import Stopped, UserError
 from accel_asr.exporting.folder import export_model
@@ -76,9 +75,8 @@ def average_best(
     target = Path(output) if output else None
     weight = parse_base_weight(base_weight)
     request = AverageRequest(Path(run), count, metric, last, target, None, _to_overrides(settings), weight)
-    with closing(Ranks(request.device)) as ranks:
-        summary = run_average_best(request, ranks, show_warning)
-    if ranks.is_main:
+    summary = run_average_best(request, show_warning)
+    if summary:  # only the main rank gets a summary
         show(summary)
     return target or find_run(request.run).average
 

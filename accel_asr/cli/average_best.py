@@ -1,6 +1,5 @@
 """`accel-asr average-best`: averages the weights of a run's best checkpoints, and validates the average."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -36,11 +35,9 @@ def average_best(
     verbose: Verbose = False,
 ) -> None:
     """Average a run's best checkpoints, blend a fine-tune with its base, and validate the outcome."""
-    from accel_asr.engine.ranks import Ranks
     from accel_asr.training.finish.average_best import AverageRequest, parse_base_weight, run_average_best
 
     request = AverageRequest(run, count, metric, last, output, base, overrides or [], parse_base_weight(base_weight))
-    with closing(Ranks(request.device)) as ranks:
-        summary = run_average_best(request, ranks, show_warning)
-    if ranks.is_main:
+    summary = run_average_best(request, show_warning)
+    if summary:  # only the main rank gets a summary
         show(summary)

@@ -7,7 +7,7 @@ its best checkpoint, whichever validates better, so a new average can change it.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,8 +97,17 @@ def parse_base_weight(value: str | float | None) -> BaseWeight | None:
     raise UserError(f'--base-weight takes a number from 0 to 1, or auto, and not "{value}".')
 
 
-def run_average_best(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
-    """Writes and validates the average, and returns the text to show. All ranks call this together."""
+def run_average_best(request: AverageRequest, warn: Warn) -> str:
+    """Writes and validates the average, and returns the text to show.
+
+    Under a launcher, every rank must call this. Only the main rank gets the text.
+    """
+    with closing(Ranks(request.device)) as ranks:
+        summary = _average_on_ranks(request, ranks, warn)
+    return summary if ranks.is_main else ""
+
+
+def _average_on_ranks(request: AverageRequest, ranks: Ranks, warn: Warn) -> str:
     _refuse_ineffective_arguments(request)
     run = find_run(request.run)
     finisher = _Finisher(request, run, ranks, warn)
