@@ -70,9 +70,7 @@ def describe_dropped_style(scored_sets: Sequence[ScoredSet]) -> list[str]:
     if not dropped:
         return []
     styles = " and ".join(dropped)
-    return [
-        f"The base wrote {styles}, and this model mostly does not. To keep them, train on transcripts that have them."
-    ]
+    return [f"The base wrote {styles}, and this model mostly does not. To keep that style, use it in your transcripts."]
 
 
 def describe_blend(state: State, metric: str) -> list[str]:
