@@ -229,21 +229,21 @@ class DataSection(Section):
     )
     join: Literal["auto", True, False] = key(
         "auto",
-        "Neighbouring cues can be joined into longer utterances. `auto` joins subtitles, and the rows of a CSV or "
-        "other table that has start and end columns. `true` also joins the timed rows of other manifest formats. "
+        "Neighbouring cues can be joined into longer utterances. `auto` does so for subtitle files, and for tables "
+        "such as a CSV that have start and end columns. `true` does so for any manifest whose rows have times. "
         "`false` joins nothing.",
     )
     max_gap_seconds: NonNegativeFloat = key(10.0, "Cues that are further apart than this are not joined.")
     gap_share: Share = key(
         0.0,
-        "Joining cues into utterances leaves silent gaps between one utterance and the next. This share of those gaps "
-        "is trained on, with an empty transcript.",
+        "A recording with cues has silent gaps between its utterances. This share of the gaps is added to the "
+        "training data, with an empty transcript.",
     )
     find_speech: bool = key(
         True,
         "`true` searches for speech in the gaps between cues and in clips with an empty transcript. A gap or a clip "
         "that has speech is not trained on.\n"
-        "It is on because a model that learns speech as silence learns to drop words.",
+        "It is on because training on speech with an empty transcript teaches the model to drop words.",
     )
     max_left_out: Share | Literal["auto"] = key(
         "auto",
@@ -344,8 +344,7 @@ class AugmentSection(Section):
     noise_share: Share = key(
         0.5,
         "This share of the utterances gets noise.\n"
-        "With more noise than these defaults give (a higher share and a lower `noise_snr`), whisper-tiny tended to "
-        "make more errors on clean audio.",
+        "When we raised this share and lowered `noise_snr`, whisper-tiny tended to make more errors on clean audio.",
     )
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
         [5.0, 20.0],
@@ -390,9 +389,9 @@ class OptimSection(Section):
     lr: NonNegativeFloat = key(
         1e-3,
         "The learning rate peaks at this value.\n"
-        "Whisper's default without LoRA was compared with other rates on whisper-tiny. It gave the best result on two "
-        "of three corpora, but the model forgot less at a lower rate. The other families' defaults were not compared "
-        "in this way.",
+        "For Whisper without LoRA, the default is 3e-5. Of the rates that we tried on whisper-tiny, it was the best "
+        "on two of three corpora. A lower rate made the model forget less. The other families' defaults were not "
+        "compared in this way.",
     )
     lr_scale: dict[str, NonNegativeFloat] = key(
         {},
@@ -463,7 +462,8 @@ class TrainSection(Section):
         "auto",
         "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles none of the "
         "built-in families. It compiles a family of your own only if the class [sets `compile_hours`]"
-        "(extending.md#training-and-compiling) and the run covers at least that many hours of audio.\n"
+        "(extending.md#training-and-compiling) and the run trains on at least that many hours of audio, summed over "
+        "all epochs.\n"
         "Compiling gave the Conformer no clear gain on a CPU, and has not been measured on a GPU.",
     )
     try_batches: bool = key(
@@ -534,8 +534,9 @@ class CheckpointSection(Section):
     )
     exclude: Names = key(
         [],
-        "Frozen tensors that match these patterns are left out of checkpoints. The run stores them once, or reads "
-        "them from the hub again. `auto` matches every frozen part.",
+        "Frozen tensors that match these patterns are left out of checkpoints. Those that came from the Hugging Face "
+        "Hub are loaded from its cache when needed. The others are stored once, in the run's `base` folder. "
+        "`auto` matches every frozen part.",
     )
     max_shard_size: Size = key(
         "2GB",
@@ -565,8 +566,8 @@ class DecodeSection(Section):
     )
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
-        "Audio up to this length is decoded whole. Longer audio is cut at its pauses, into pieces of at most "
-        "`piece_seconds`. `auto` is twice `piece_seconds`, and at least 30.\n"
+        "Audio up to this length is decoded whole. Longer audio is cut into pieces at its pauses. "
+        "`auto` is twice the piece length (`piece_seconds`), or 30 s if that is more.\n"
         "For example, with pieces of 20 s, only audio of over 40 s is cut. A model's own "
         "limit, such as Whisper's 30 s, also applies.",
     )

@@ -46,7 +46,7 @@ class BiasSection(HotwordSection):
 
     hotword_weight: Weight = key(
         "auto",
-        "Each letter of a hotword adds this much to the log-probability of a hypothesis, for up to five letters. "
+        "Each letter of a hotword adds this much to the log-probability of a hypothesis. At most five letters count. "
         "With many hotwords, [the bonus is smaller](decoding.md#choosing-the-weight). "
         "`auto` is 2.5 if the model's tokens are letters, and otherwise 1.25.\n"
         "These values were chosen on validation data, with wav2vec2 for letters and Parakeet CTC for subwords.",

@@ -100,8 +100,9 @@ class ConformerOptions(ModelSection):
     )
     features: Literal["auto", "sherpa-onnx", "hamming"] = key(
         "auto",
-        "The filter bank is `sherpa-onnx` or `hamming`. If `init_from` is a run or a checkpoint, `auto` keeps its "
-        "filter bank. Otherwise `auto` is `sherpa-onnx`, which an export to the sherpa-onnx runtime needs.",
+        "There are [two kinds of filter bank](models.md#features), named `sherpa-onnx` and `hamming`. Only the first "
+        "can be exported to sherpa-onnx. If `init_from` is a run or a checkpoint, `auto` keeps its filter bank. "
+        "Otherwise `auto` is `sherpa-onnx`.",
     )
     mel_bins: int = key(80, "The filter bank has this many mel bins.", ge=16, le=128)
     feature_mean: Literal["global", "utterance"] = key(

@@ -60,9 +60,9 @@ class PretrainedOptions(ModelSection):
         "auto",
         "Transcripts are converted to this letter case: `lower`, `upper`, or `keep` for no change. `auto` converts "
         "them in two situations:\n"
-        "• A CTC model or a transducer has only upper or only lower case. The transcripts are converted to match.\n"
-        "• The corpus is all in capitals, which a subword tokenizer would split almost letter by letter. It is "
-        "converted to lower case.\n"
+        "• If the vocabulary of a CTC model or a transducer has only one case, they are converted to that case.\n"
+        "• If the corpus is all in capitals, they are converted to lower case, because a subword tokenizer would "
+        "split capitals almost letter by letter.\n"
         'With `vocabulary = "new"`, `auto` converts nothing.',
     )
     dropout: Fraction | None = key(None, "This rate replaces all dropout rates of the pretrained model.")
