@@ -344,7 +344,7 @@ class AugmentSection(Section):
     noise_share: Share = key(
         0.5,
         "This share of the utterances gets noise.\n"
-        "When we raised this share and lowered `noise_snr`, whisper-tiny tended to make more errors on clean audio.",
+        "With a higher share and a lower `noise_snr`, whisper-tiny tended to make more errors on clean audio.",
     )
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
         [5.0, 20.0],
