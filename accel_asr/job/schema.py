@@ -170,9 +170,10 @@ class DataSection(Section):
     )
     hold_out_order: Literal["key", "path"] = key(
         "key",
-        'This decides which recordings `hold_out_by = "recording"` holds out. `key` chooses by utterance id, so '
-        "moving the corpus does not change the choice. `path` chooses by file path.\n"
-        "Use `path` only to get the same validation set as a run of release 0.1.0.",
+        'With `hold_out_by = "recording"`, recordings are held out in a pseudo-random order. `"key"` derives that '
+        'order from their utterance ids, so moving the corpus does not change it. `"path"` derives it from their '
+        "file paths.\n"
+        'Use `"path"` only to get the same validation set as a run of release 0.1.0.',
     )
     test: NamedSets = key(
         {}, "When training ends, the result is scored on this manifest, or on several named ones as in `valid`."
@@ -247,8 +248,8 @@ class DataSection(Section):
     )
     max_left_out: Share | Literal["auto"] = key(
         "auto",
-        "Training does not start if more than this share of its rows is left out. `auto` allows 20% of the rows or "
-        "five rows, whichever is more.",
+        "The run does not start if more than this share of the training rows is left out. `auto` allows 20% of the "
+        "rows or five rows, whichever is more.",
     )
     max_unreadable: NonNegativeInt = key(
         100, "The run stops if more utterances than this are unreadable in one epoch, or in a validation or test set."
@@ -349,7 +350,7 @@ class AugmentSection(Section):
     noise_snr: list[Annotated[float, Field(ge=-100, le=100)]] = key(
         [5.0, 20.0],
         "The signal-to-noise ratio is drawn from this range, in decibels.\n"
-        "The default keeps the noise moderate, for the reason given under `noise_share`.",
+        "With louder noise on more of the utterances, whisper-tiny tended to make more errors on clean audio.",
         min_length=2,
         max_length=2,
     )
@@ -460,10 +461,9 @@ class TrainSection(Section):
     tf32: bool = key(True, "`true` lets NVIDIA GPUs use TF32 for fp32 matrix products.")
     compile: Literal["auto", True, False, "graphs"] = key(
         "auto",
-        "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. `auto` compiles none of the "
-        "built-in families. It compiles a family of your own only if the class [sets `compile_hours`]"
-        "(extending.md#training-and-compiling) and the run trains on at least that many hours of audio, summed over "
-        "all epochs.\n"
+        "`true` compiles the model's repeated blocks, and `graphs` also uses CUDA graphs. For the built-in "
+        "families, `auto` means `false`. A family of your own can make `auto` compile long runs, by "
+        "[setting `compile_hours`](extending.md#training-and-compiling).\n"
         "Compiling gave the Conformer no clear gain on a CPU, and has not been measured on a GPU.",
     )
     try_batches: bool = key(
@@ -534,9 +534,10 @@ class CheckpointSection(Section):
     )
     exclude: Names = key(
         [],
-        "Frozen tensors that match these patterns are left out of checkpoints. Those that came from the Hugging Face "
-        "Hub are loaded from its cache when needed. The others are stored once, in the run's `base` folder. "
-        "`auto` matches every frozen part.",
+        "Frozen tensors that match these patterns are left out of checkpoints. The pattern `auto` matches every "
+        "frozen part, and the default [depends on the family](#defaults-that-depend-on-the-family). If an excluded "
+        "tensor came from the Hugging Face Hub, it is loaded from the hub's cache when needed. Otherwise it is stored "
+        "once, in the run's `base` folder.",
     )
     max_shard_size: Size = key(
         "2GB",
@@ -567,7 +568,7 @@ class DecodeSection(Section):
     max_seconds: Annotated[float, Field(ge=2, le=600)] | Literal["auto"] = key(
         "auto",
         "Audio up to this length is decoded whole. Longer audio is cut into pieces at its pauses. "
-        "`auto` is twice the piece length (`piece_seconds`), or 30 s if that is more.\n"
+        "`auto` is twice `piece_seconds`, but at least 30 s.\n"
         "For example, with pieces of 20 s, only audio of over 40 s is cut. A model's own "
         "limit, such as Whisper's 30 s, also applies.",
     )

@@ -46,8 +46,8 @@ class BiasSection(HotwordSection):
 
     hotword_weight: Weight = key(
         "auto",
-        "Each letter of a hotword adds this much to the log-probability of a hypothesis. At most five letters count. "
-        "With many hotwords, [the bonus is smaller](decoding.md#choosing-the-weight). "
+        "A hotword in a hypothesis adds a bonus to its log-probability: this weight for each letter, up to five times "
+        "the weight in total. With many hotwords, [the bonus is smaller](decoding.md#choosing-the-weight). "
         "`auto` is 2.5 if the model's tokens are letters, and otherwise 1.25.\n"
         "These values were chosen on validation data, with wav2vec2 for letters and Parakeet CTC for subwords.",
     )

@@ -58,11 +58,13 @@ class PretrainedOptions(ModelSection):
     )
     text_case: Literal["auto", "keep", "lower", "upper"] = key(
         "auto",
-        "Transcripts are converted to this letter case: `lower`, `upper`, or `keep` for no change. `auto` converts "
-        "them in two situations:\n"
-        "• If the vocabulary of a CTC model or a transducer has only one case, they are converted to that case.\n"
-        "• If the corpus is all in capitals, they are converted to lower case, because a subword tokenizer would "
-        "split capitals almost letter by letter.\n"
+        "Transcripts are converted to this letter case: `lower`, `upper`, or `keep` for no change. `auto` follows the "
+        "first rule that applies:\n"
+        "• A CTC model or a transducer whose vocabulary is all upper case or all lower case gets transcripts to "
+        "match.\n"
+        "• A model with subwords gets lower case if the corpus is all in capitals, because its tokenizer would split "
+        "capitals almost letter by letter.\n"
+        "• Any other model gets the transcripts unchanged.\n"
         'With `vocabulary = "new"`, `auto` converts nothing.',
     )
     dropout: Fraction | None = key(None, "This rate replaces all dropout rates of the pretrained model.")

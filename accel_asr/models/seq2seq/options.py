@@ -11,9 +11,9 @@ class Seq2SeqOptions(PromptedOptions):
 
     target_language: str | None = key(
         None,
-        "The model is prompted to write in this language, unless a row has its own `target_lang` field. The default "
-        "is the spoken language.\n"
-        "A model that was tuned only to translate into one language keeps translating into it by default.",
+        "The model is prompted to write in this language, unless a row has its own `target_lang` field. If all "
+        "training rows have the same `target_lang`, that language is the default. Otherwise the default is the spoken "
+        "language.",
     )
     punctuation: Literal["auto", True, False] = key(
         "auto",

@@ -51,9 +51,9 @@ class WhisperOptions(OneModelOptions):
     prompt_share: Share = key(0.5, "Of the utterances with cues, this share gets the preceding text as a prompt.")
     cut_share: Share = key(
         0.3,
-        "When an utterance is trained with timestamps, its audio is cut off inside the last cue with this "
-        "probability. This prepares the model for long audio, where a 30 s window often ends in mid-sentence. An "
-        "utterance is cut only if it has several cues and nearly fills the window.",
+        "In long audio, a 30 s window often ends in mid-sentence. To prepare the model for that, this share of the "
+        "utterances is cut off partway through the last cue. This applies only to utterances that are trained with "
+        "timestamps, have several cues, and nearly fill the window.",
     )
 
     @model_validator(mode="after")
