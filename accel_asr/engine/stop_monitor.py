@@ -24,7 +24,6 @@ from accel_asr.utils.parallel import STOP_SIGNALS
 if TYPE_CHECKING:  # the monitor starts before torch is imported, which takes seconds
     from accel_asr.engine.ranks import Ranks
 
-_CTRL_C_NOTICE = "Finishing the step and saving. Press Ctrl-C again to stop at once."
 _POLL_SECONDS = 0.2
 _MAX_SECONDS_WITHOUT_LAUNCHER = 120  # the time that a rank has to finish its step and save, once the launcher exits
 _MAX_SECONDS_FOR_SHUTDOWN_SIGNAL = 2  # a launcher that is told to shut down passes SIGTERM on within milliseconds
@@ -211,8 +210,10 @@ class StopMonitor:
         """
         if self._is_armed and not self._has_seen_ctrl_c:
             self._has_seen_ctrl_c = True
-            if launcher.global_rank() == 0 and not self._announce(_CTRL_C_NOTICE):
-                _write_to_stderr(f"\n{_CTRL_C_NOTICE}")
+            how_often = "twice more" if launcher.has_rank() else "again"  # `_check_launcher` says why
+            notice = f"Finishing the step and saving. Press Ctrl-C {how_often} to stop at once."
+            if launcher.global_rank() == 0 and not self._announce(notice):
+                _write_to_stderr(f"\n{notice}")
         elif not self._exits:
             raise KeyboardInterrupt
         elif self._is_armed:
@@ -239,8 +240,8 @@ class StopMonitor:
             return
         if self._launcher_gone_at is None:
             self._launcher_gone_at = now
-        # A second Ctrl-C ends the launcher, but never reaches the ranks, which run in sessions of their own. So after
-        # a first Ctrl-C, the launcher's exit is taken for the second.
+        # Ranks run in sessions of their own, so the terminal's Ctrl-C goes only to their launcher. That forwards the
+        # first, swallows the second, and exits on the third. So after a Ctrl-C, its exit means "stop at once".
         if self._has_seen_ctrl_c or now - self._launcher_gone_at > _MAX_SECONDS_WITHOUT_LAUNCHER:
             _exit_at_once("The launcher is gone. The run can resume from its last checkpoint.", EXIT_STOPPED)
         self._request_stop(StopReason.LAUNCHER_GONE)

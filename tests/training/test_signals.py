@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -77,6 +78,19 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
         process.until(lambda: "Press Ctrl-C again" in process.text)
         os.killpg(process.popen.pid, signal.SIGINT)
         assert process.wait(20) == 75 and "Stopped at once" in process.text
+
+
+@matrix
+def test_on_several_ranks_a_third_ctrl_c_stops_at_once(tmp_path):
+    job, run = toy_job(tmp_path, SLOW | {"model.step_seconds": 300, "train.try_batches": False}), tmp_path / "run"
+    with Process([*launcher("ddp"), "train", job], tmp_path) as process:
+        process.until(lambda: events(run, "start") and len(process.survivors()) >= 4)
+        os.killpg(process.popen.pid, signal.SIGINT)
+        process.until(lambda: "Press Ctrl-C twice more" in process.text)
+        for _ in range(2):
+            time.sleep(1)  # signals that come too close together are merged
+            os.killpg(process.popen.pid, signal.SIGINT)
+        assert process.wait(20) != 0 and "can resume from its last checkpoint" in process.text
 
 
 @matrix
