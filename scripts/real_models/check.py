@@ -6,6 +6,7 @@ Only the reference gets torchaudio, which transformers needs for Granite's featu
 """
 
 import json
+import math
 import re
 import sys
 import tempfile
@@ -16,7 +17,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import huggingface_hub
+import safetensors
 import soundfile
+import torch
 import typer
 
 from accel_asr.data.audio import audio_io
@@ -36,6 +39,7 @@ MODELS = {
     "whisper": ("openai/whisper-large-v3-turbo", ["model.language=en"]),
 }
 _CORPUS = SHARED_DATA / "speechocean"
+_WEIGHTS_FILE = "model.safetensors"
 _SAMPLE_RATE = 16_000
 _COMPARED_UTTERANCES = 20  # for the model as it was published
 _TRANSDUCER_TEST_UTTERANCES = 50  # its search is our own, so it is compared on the test set too
@@ -89,10 +93,17 @@ def _read_events(run: RunDir, event: str) -> list[dict[str, Any]]:
     return [line for line in lines if line["event"] == event]
 
 
+def _count_fp32_bytes(weights_file: Path) -> int:
+    """Returns the size of the file's tensors in fp32, the precision of decoding. The file may store fewer bits."""
+    with safetensors.safe_open(weights_file, "pt") as weights:
+        names = weights.keys()
+        return torch.float32.itemsize * sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
+
+
 def measure(workspace: Workspace, name: str, language: Sequence[str]) -> Iterator[Figure]:
     """Yields the figures of one model."""
     folder = workspace.folder
-    huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"])
+    snapshot = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", _WEIGHTS_FILE])
     workspace.write_clips("train", _TRAINING_UTTERANCES, _TRAINING_UTTERANCES)
     files = workspace.write_clips("valid", _COMPARED_UTTERANCES, _EXPORT_UTTERANCES)
     untuned = workspace.accel_asr("transcribe", name, *files, *set_options(language))
@@ -105,7 +116,7 @@ def measure(workspace: Workspace, name: str, language: Sequence[str]) -> Iterato
 
     run = RunDir(folder / "run")
     yield from _measure_training(workspace, run, name, language)
-    weight_gb = _read_events(run, "start")[0]["parameter_bytes"] / _GB
+    weight_gb = _count_fp32_bytes(Path(snapshot) / _WEIGHTS_FILE) / _GB
     limit_gb = _MAX_PEAK_FACTOR * weight_gb + _MAX_PEAK_EXTRA_GB
     yield Figure("GB of weights in fp32", weight_gb)
     yield Figure("GB to average and validate", workspace.accel_asr("average-best", run.path).peak_bytes / _GB, limit_gb)
