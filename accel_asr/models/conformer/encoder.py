@@ -21,6 +21,10 @@ from accel_asr.models.conformer.subsampling import Subsampling
 
 Count = TypeVar("Count", int, Tensor)  # one number of frames, or a tensor with one for each row
 
+# In bf16, oneDNN's channels-last convolution can hang forever if the kernel is longer than this (torch 2.11 to 2.13).
+# Whether it does depends on the batch's shape and the number of threads.
+_MAX_CHANNELS_LAST_KERNEL = 13
+
 _INITIAL_BRANCH_SCALE = 0.1
 
 
@@ -72,6 +76,8 @@ class Convolution(nn.Module):
         That tensor already has the memory layout of a channels-last image of height 1, so `Conv2d` needs no copy.
         """
         image = x[:, None].permute(0, 3, 1, 2)  # (batch, width, 1, frames)
+        if x.is_cpu and x.dtype != torch.float32 and self.depthwise.kernel_size[1] > _MAX_CHANNELS_LAST_KERNEL:
+            image = image.contiguous()  # this copy is channels-first, which oneDNN convolves with other code
         return self.depthwise(image).permute(0, 2, 3, 1).squeeze(1)
 
     def _convolve_by_shifting(self, x: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 from unittest import mock
 
 import numpy as np
@@ -151,6 +153,29 @@ def test_the_cpus_shortcuts_give_the_gradients_of_the_plain_layers():
             plain = gradients()
     assert fused.call_count == 1 and len(fused.call_args.args[0]) > subsampling._CHUNK_POSITIONS
     torch.testing.assert_close(quick, plain, rtol=1e-3, atol=1e-5)
+
+
+CONVOLUTIONS_IN_BF16 = """
+import torch
+from accel_asr.models.conformer.encoder import Convolution
+
+torch.manual_seed(0)
+cases = [(1, 16, 15, 3, 200), (2, 144, 15, 3, 202), (6, 96, 15, 7, 222), (16, 256, 15, 1, 208), (32, 512, 31, 1, 352)]
+for threads, width, kernel, rows, frames in [*cases, (1, 16, 13, 3, 200), (6, 96, 13, 7, 222)]:
+    torch.set_num_threads(threads)
+    module, x, mask = Convolution(width, kernel), torch.randn(rows, frames, width), torch.ones(rows, frames).bool()
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        module(x, mask)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = module(x, mask).float()
+    output.sum().backward()
+    torch.testing.assert_close(output, module(x, mask), atol=0.1, rtol=0)
+"""
+
+
+def test_the_convolution_finishes_in_bf16_with_any_number_of_threads():
+    # Only another process can be stopped if it hangs inside oneDNN.
+    assert subprocess.run([sys.executable, "-c", CONVOLUTIONS_IN_BF16], timeout=60).returncode == 0
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5])
