@@ -141,7 +141,7 @@ def test_the_tutorial_runs_from_its_recordings_to_its_exported_model(
     exec(*code_blocks(TUTORIAL, "python"), {})
     assert capsys.readouterr().out.strip() and Path("model/encoder.onnx").is_file()
 
-    assert "does not read" not in printed["train"], "align's own fields need no remark"
+    assert "family: confidence" in printed["train"], "the run must say that it does not read this field"
     (shown_job,) = code_blocks(TUTORIAL, "toml")
     language = re.compile(r"language = .*\n")  # a random Whisper hears any
     assert language.sub("", shown_job) in language.sub("", Path("job.toml").read_text())
