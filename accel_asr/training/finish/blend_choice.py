@@ -15,7 +15,10 @@ from accel_asr.checkpoint.state import Scores
 _COARSE_TENTHS = (0, 2, 4, 6, 8)
 _MAX_TENTHS = 9
 _KEPT_GAIN = 0.9
-_HOPELESS_GAIN = 0.5  # once a blend keeps less of the gain than this, no larger share is tried
+# A tiny set can tell no blend from another. So a blend that is not significantly worse than the best must still keep
+# this share of the gain, or have at most this many times the best blend's error rate.
+_MIN_KEPT_GAIN = 0.5
+_MAX_ERROR_RATIO = 1.1
 _STANDARD_ERRORS = 1.96  # a smaller difference is not significant at the usual 5% level
 
 
@@ -85,13 +88,20 @@ class BlendChooser:
         # A run that has gained must not end with a model that validates no better than its base.
         if not ranking.is_better(trial.scores[0], self.base_scores, self.metric):
             return False
-        return self._keeps_gain(trial, best, _KEPT_GAIN) or is_within_chance(trial.errors, best.errors)
+        if self._keeps_gain(trial, best, _KEPT_GAIN):
+            return True
+        return is_within_chance(trial.errors, best.errors) and self._loses_little(trial, best)
+
+    def _loses_little(self, trial: Trial, best: Trial) -> bool:
+        error_rate, best_error_rate = (ranking.cost(blend.scores[0], self.metric) for blend in (trial, best))
+        return self._keeps_gain(trial, best, _MIN_KEPT_GAIN) or error_rate <= _MAX_ERROR_RATIO * best_error_rate
 
     def _is_hopeless(self, trial: Trial, trials: Sequence[Trial]) -> bool:
+        """Returns whether this blend is so poor that no larger share of the base is worth a validation."""
         best = self._find_best(trials)
         if trial is best or not self._trades_gain(trial):
             return False
-        return not (self._keeps_gain(trial, best, _HOPELESS_GAIN) or is_within_chance(trial.errors, best.errors))
+        return not (self._keeps_gain(trial, best, _MIN_KEPT_GAIN) or is_within_chance(trial.errors, best.errors))
 
 
 def is_within_chance(errors: Sequence[int], best_errors: Sequence[int]) -> bool:

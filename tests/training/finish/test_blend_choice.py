@@ -38,6 +38,12 @@ def test_a_set_that_is_too_small_to_tell_gives_more_but_never_a_model_that_is_no
     assert search(6.35, curve, errors=[100 * counts for counts in errors])[0] == 0.1
 
 
+def test_a_set_of_one_utterance_does_not_give_most_of_a_large_gain_away():
+    errors = [1, 1, 1, 2, 2, 3, 4, 4, 4, 5]
+    curve = [100 * count / 14 for count in errors]
+    assert search(curve[8], curve, errors=[[count] for count in errors])[0] == 0.4
+
+
 def test_several_sets_give_the_best_mean_and_a_set_without_words_counts_for_nothing():
     own = [20, 20, 20.5, 21, 22, 24, 27, 31, 35, 39]
     other = [12, 11, 9.5, 8, 7.5, 7, 7, 7, 7, 7]
