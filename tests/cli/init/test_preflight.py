@@ -65,7 +65,7 @@ def hearing(*languages):
         ([130], "ab", [], "longer than data.max_seconds = 120"),
         ([40], "ab", ["--family", "whisper"], "put a .srt or .vtt file beside"),
         ([40], "ab", ["--family", "whisper", "--set", "data.max_seconds=60"], "30 s that Whisper takes"),
-        ([40], "ab", ["--family", "speech-llm"], "30 s that Whisper takes"),
+        ([40], "ab", ["--family", "speech-llm"], "longer than the 30 s"),
         ([1] * 4 + [31] * 9, "ab", ["--family", "whisper"], "data.max_left_out"),
         ([0.01], "a", [], "25 ms"),
         ([0.3], "abc" * 20, [], "too short for CTC"),
