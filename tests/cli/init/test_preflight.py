@@ -65,7 +65,7 @@ def hearing(*languages):
         ([130], "ab", [], "longer than data.max_seconds = 120"),
         ([40], "ab", ["--family", "whisper"], "put a .srt or .vtt file beside"),
         ([40], "ab", ["--family", "whisper", "--set", "data.max_seconds=60"], "30 s that Whisper takes"),
-        ([40], "ab", ["--family", "speech-llm"], "longer than the 30 s"),
+        ([40], "ab", ["--family", "speech-llm"], "30 s that Whisper takes"),
         ([1] * 4 + [31] * 9, "ab", ["--family", "whisper"], "data.max_left_out"),
         ([0.01], "a", [], "25 ms"),
         ([0.3], "abc" * 20, [], "too short for CTC"),
@@ -82,7 +82,9 @@ def hearing(*languages):
     ],
     ids=range(17),
 )
-def test_no_job_is_written_that_would_be_refused(seconds, text, arguments, words):
+def test_no_job_is_written_that_would_be_refused(seconds, text, arguments, words, tmp_path, monkeypatch):
+    # If the hub's cache has a family's default model, the message comes from that model, and is worded otherwise.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     assert words in not_drafted(table("m.csv", seconds, text), *arguments)
 
 
