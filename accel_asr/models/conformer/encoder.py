@@ -73,7 +73,7 @@ class Convolution(nn.Module):
     def _convolve(self, x: Tensor) -> Tensor:
         """Applies the depthwise convolution to (batch, frames, width).
 
-        That tensor already has the memory layout of a channels-last image of height 1, so `Conv2d` needs no copy.
+        That tensor already has the memory layout of a channels-last image of height 1, so it usually needs no copy.
         """
         image = x[:, None].permute(0, 3, 1, 2)  # (batch, width, 1, frames)
         if x.is_cpu and x.dtype != torch.float32 and self.depthwise.kernel_size[1] > _MAX_CHANNELS_LAST_KERNEL:
